@@ -1,0 +1,51 @@
+"""Linear regression and PCA for any array library, on the device where the data already is."""
+
+import importlib
+from types import ModuleType
+
+from ._backend import BackendInfo, backends
+from ._io import load, save
+from ._moments import Moments, moments
+from ._pca import (
+    OutlierLimits,
+    PCAResult,
+    choose_k,
+    covariance,
+    impute,
+    outlier_limits,
+    pca,
+    pca_from_covariance,
+)
+from ._pcr import PCRResult, pcr
+from ._regression import OLSResult, RankWarning, ols
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendInfo",
+    "Moments",
+    "OLSResult",
+    "OutlierLimits",
+    "PCAResult",
+    "PCRResult",
+    "RankWarning",
+    "backends",
+    "choose_k",
+    "covariance",
+    "impute",
+    "load",
+    "moments",
+    "ols",
+    "outlier_limits",
+    "pca",
+    "pca_from_covariance",
+    "pcr",
+    "save",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the modules that need optional libraries when they are first used."""
+    if name in ("datasets", "plot", "sklearn"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,151 @@
+"""Finding the backend of an array, or of a name. Optional libraries load on first use."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from ._numpy import NumpyBackend
+from .base import Backend
+from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tree_map
+
+__all__ = [
+    "HOST",
+    "Array",
+    "Backend",
+    "BackendInfo",
+    "DType",
+    "backend_named",
+    "backend_of",
+    "backends",
+    "compiled",
+    "leaves",
+    "merge_in_order",
+    "move",
+    "namespace",
+    "register_result",
+    "spans",
+    "take_rows",
+    "to_numpy",
+    "tree_map",
+]
+
+P = ParamSpec("P")
+HOST: Backend = NumpyBackend.default()
+
+
+class Library(NamedTuple):
+    module: str
+    backend: str
+    install: str
+
+
+LIBRARIES = {
+    "numpy": Library("._numpy", "NumpyBackend", "pip install numpy"),
+    "cupy": Library("._cupy", "CupyBackend", "pip install cupy-cuda12x (CUDA 13: cupy-cuda13x)"),
+    "jax": Library("._jax", "JaxBackend", 'pip install jax (for a GPU: "jax[cuda12]")'),
+    "torch": Library("._torch", "TorchBackend", "pip install torch"),
+}
+
+
+def _load(name: str) -> type[Backend]:
+    library = LIBRARIES[name]
+    loaded: type[Backend] = getattr(
+        importlib.import_module(library.module, __name__), library.backend
+    )
+    return loaded
+
+
+@cache
+def _backend_class(array_type: type) -> type[Backend]:
+    for ancestor in array_type.__mro__:
+        package = ancestor.__module__.partition(".")[0].replace("jaxlib", "jax")
+        if package in LIBRARIES:
+            return _load(package)
+    return Backend
+
+
+def backend_of(array: Array) -> Backend:
+    """The library and device that hold `array`."""
+    kind: type = type(array)
+    return HOST if kind is np.ndarray else _backend_class(kind).of(array)
+
+
+def namespace(array: Array) -> Any:
+    """The Array API namespace of `array`."""
+    return backend_of(array).xp
+
+
+def backend_named(name: str) -> Backend:
+    """The named library on its default device, or an error that says what to install."""
+    if not isinstance(name, str) or name not in LIBRARIES:
+        raise ValueError(f"backend={name!r} is unknown. Choose from {', '.join(LIBRARIES)}.")
+    try:
+        return _load(name).default()
+    except ImportError as error:
+        raise ValueError(
+            f"backend={name!r} could not be imported ({error}). "
+            f"Install it: {LIBRARIES[name].install}."
+        ) from error
+    except RuntimeError as error:
+        raise ValueError(f"backend={name!r} is installed but unusable: {error}.") from error
+
+
+class BackendInfo(NamedTuple):
+    """Whether a backend can run here, on which devices, and if not, why."""
+
+    usable: bool
+    version: str | None
+    devices: tuple[str, ...]
+    problem: str | None
+
+
+def backends() -> dict[str, BackendInfo]:
+    """Report on every backend, importing those that are installed.
+
+    >>> backends()["numpy"].usable
+    True
+    """
+    report = {}
+    for name in LIBRARIES:
+        try:
+            devices, problem = tuple(backend_named(name).devices()), None
+        except ValueError as error:
+            devices, problem = (), str(error)
+        version = getattr(sys.modules.get(name), "__version__", None)
+        report[name] = BackendInfo(problem is None, version, devices, problem)
+    return report
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    """`array` on the host."""
+    return backend_of(array).to_numpy(array) if hasattr(array, "device") else np.asarray(array)
+
+
+def move(array: Array, target: Backend, dtype: DType = None) -> Array:
+    """`array` in the `target` library. One that is there already keeps its device."""
+    origin = backend_of(array)
+    if origin.xp is not target.xp:
+        if not (origin.accelerator and target.accelerator):
+            return target.from_numpy(origin.to_numpy(array), dtype)
+        array = target.xp.from_dlpack(array)
+    return array if dtype is None else target.cast(array, dtype)
+
+
+def compiled(kernel: Callable[P, T]) -> Callable[P, T]:
+    """Run a pure function on the backend of its first array, compiled where that helps."""
+
+    @wraps(kernel)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        return backend_of(next(leaves(args))).run(kernel, *args, **kwargs)
+
+    return run
+
+
+def register_result(kind: type, arrays: Sequence[str], static: Sequence[str]) -> None:
+    """Make a result class a JAX pytree, if the program has imported JAX."""
+    if "jax" in sys.modules:
+        _load("jax").register_result(kind, arrays, static)

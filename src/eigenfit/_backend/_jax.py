@@ -1,0 +1,228 @@
+"""JAX: compiled kernels, traceable loops, implicit derivatives and sharded rows."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+
+from .base import Backend, State
+from .trees import Array, DType, T, leaves, merge_in_order, take_rows, tree_map
+
+# A compiled loop adds its blocks one after another, so rounding grows with their number.
+MAX_BLOCKS = 256
+
+_registered: set[type] = set()
+_registering = threading.Lock()
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves(tree))
+
+
+@cache
+def _compile(kernel: Callable[..., Any]) -> Any:
+    def call(arrays: list[Any], constants: tuple[Any, ...], structure: Any) -> Any:
+        mixed = [c if a is None else a for a, c in zip(arrays, constants, strict=True)]
+        return kernel(*structure.unflatten(mixed))
+
+    call.__name__ = kernel.__name__
+    return jax.jit(call, static_argnums=(1, 2))
+
+
+def _fold_shard(data: Any, kernel: Any, merge: Any, args: Any, rows: int) -> Any:
+    length = next(leaves(data)).shape[-2]
+    rows = max(rows, -(-length // MAX_BLOCKS))
+    if length < 2 * rows:
+        return kernel(data, *args)
+    head = length % rows or rows
+
+    def step(total: Any, start: Array) -> tuple[Any, None]:
+        block = tree_map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, rows, a.ndim - 2), data)
+        return merge(total, kernel(block, *args)), None
+
+    first = kernel(take_rows(data, 0, head), *args)
+    return jax.lax.scan(step, first, jnp.arange(head, length, rows))[0]
+
+
+def _fold(data: Any, kernel: Any, merge: Any, args: Any, rows: int, shards: int) -> Any:
+    if shards == 1:
+        return _fold_shard(data, kernel, merge, args, rows)
+
+    # Slicing sharded rows would gather them. A leading axis of shards keeps each at home.
+    def split(array: Array) -> Array:
+        *batch, length, width = array.shape
+        return jnp.moveaxis(array.reshape(*batch, shards, length // shards, width), -3, 0)
+
+    def pick(shard: int, parts: Array) -> Array:
+        chosen = jnp.arange(shards).reshape(-1, *[1] * (parts.ndim - 1)) == shard
+        return jnp.sum(jnp.where(chosen, parts, 0), axis=0, dtype=parts.dtype)
+
+    parts = jax.vmap(lambda own: _fold_shard(own, kernel, merge, args, rows))(tree_map(split, data))
+    return merge_in_order(merge, (tree_map(partial(pick, i), parts) for i in range(shards)))
+
+
+def _row_shards(array: Array) -> int:
+    length: int = array.shape[-2]
+    if _is_traced(array):
+        # A tracer hides its layout, and any even split over the devices divides this one.
+        return math.gcd(length, jax.device_count())
+    return int(length // array.sharding.shard_shape(array.shape)[-2])
+
+
+class JaxBackend(Backend):
+    compiles = True
+    float64_remedy = 'call jax.config.update("jax_enable_x64", True) at start-up'
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        devices = () if _is_traced(array) else tuple(array.devices())
+        return cls(jnp, devices[0] if len(devices) == 1 else None)
+
+    @classmethod
+    def default(cls) -> Self:
+        jax.devices()
+        return cls(jnp)
+
+    def devices(self) -> list[str]:
+        return [f"{device.platform}:{device.id} {device.device_kind}" for device in jax.devices()]
+
+    @property
+    def accelerator(self) -> bool:
+        return bool((self.device or jax.devices()[0]).platform != "cpu")
+
+    @property
+    def wide(self) -> DType:
+        return jax.dtypes.canonicalize_dtype(np.float64)
+
+    def memory(self) -> int:
+        statistics = (self.device or jax.local_devices()[0]).memory_stats() or {}
+        return int(statistics.get("bytes_limit") or super().memory())
+
+    def check_input(self, array: Array, name: str) -> None:
+        if any(axis is not None for axis in jax.typeof(array).sharding.spec):
+            raise ValueError(
+                f"{name} is sharded over explicit mesh axes. Use automatic ones: build the mesh "
+                "with jax.sharding.Mesh, or give jax.make_mesh axis_types=(AxisType.Auto,)."
+            )
+
+    # New arrays stay uncommitted, so they follow the data to its device or devices.
+
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+        native = array.dtype.newbyteorder("=") if dtype is None else dtype
+        return jnp.asarray(np.asarray(array, dtype=native))
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        if _is_traced(array):
+            array = jax.lax.stop_gradient(array)
+        if _is_traced(array):
+            raise TypeError(
+                "This needs values, which jit and vmap hide. Return the result from the "
+                "transformed function and ask for this outside it."
+            )
+        return np.asarray(array)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+        return jnp.full(shape, value, dtype=type(value) if dtype is None else dtype)
+
+    def eye(self, order: int, dtype: DType) -> Array:
+        return jnp.eye(order, dtype=dtype)
+
+    def arange(self, stop: int) -> Array:
+        return jnp.arange(stop)
+
+    def wait(self, array: Array) -> None:
+        array.block_until_ready()
+
+    def invert_upper(self, upper: Array) -> Array:
+        identity = jnp.broadcast_to(self.eye(upper.shape[-1], upper.dtype), upper.shape)
+        return jax.scipy.linalg.solve_triangular(upper, identity)
+
+    def qr_factor(self, matrix: Array) -> Array:
+        return jnp.linalg.qr(matrix, mode="r")
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        at_home = self.device is None or self.device == jax.devices()[0]
+        device = nullcontext() if at_home else jax.default_device(self.device)
+        # On a GPU, float32 products otherwise keep only ten bits.
+        with device, jax.default_matmul_precision("highest"):
+            yield
+
+    def run(self, kernel: Callable[..., T], *args: Any) -> T:
+        mixed, structure = jax.tree.flatten(args)
+        arrays = [leaf if _is_array(leaf) else None for leaf in mixed]
+        constants = tuple(None if _is_array(leaf) else leaf for leaf in mixed)
+        result: T = _compile(kernel)(arrays, constants, structure)
+        return result
+
+    def barrier(self, tree: T) -> T:
+        hidden: T = jax.lax.optimization_barrier(tree)
+        return hidden
+
+    def is_concrete(self, array: Array) -> bool:
+        # Inside jit even a captured constant is traced as soon as anything is computed from it.
+        return not _is_traced(array) and not _is_traced(jax.lax.full((), 0))
+
+    def surely(self, condition: Array) -> bool:
+        return not _is_traced(condition) and bool(np.any(jax.device_get(condition)))
+
+    def maybe(self, condition: Array) -> bool:
+        return _is_traced(condition) or self.surely(condition)
+
+    def loop(self, trip: Callable[[State], State], state: State) -> State:
+        state = super().loop(trip, state)
+        if not _is_traced(state.pending):
+            return state
+        final: State = jax.lax.while_loop(
+            lambda old: jnp.any(old.pending),
+            lambda old: self.select(old.pending, trip(old), old),
+            state,
+        )
+        return final
+
+    def implicit(self, solve: Callable[[Any], T], nearby: Callable[..., T], data: Any) -> T:
+        if not _is_traced(data):
+            return solve(data)
+
+        @jax.custom_jvp  # type: ignore[untyped-decorator]
+        def solved(data: Any) -> T:
+            with self.scope():
+                return solve(data)
+
+        def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[T, T]:
+            solution = solved(*primals)
+            with self.scope():
+                return solution, jax.jvp(partial(nearby, solution, *primals), primals, tangents)[1]
+
+        solved.defjvp(rule)
+        result: T = solved(data)
+        return result
+
+    @classmethod
+    def register_result(cls, kind: type, arrays: Sequence[str], static: Sequence[str]) -> None:
+        with _registering:
+            if kind not in _registered:
+                jax.tree_util.register_dataclass(kind, list(arrays), list(static))
+                _registered.add(kind)
+
+    def fold(
+        self, kernel: Callable[..., T], merge: Callable[[T, T], T], data: Any, *args: Any, rows: int
+    ) -> T:
+        result: T = self.run(
+            _fold, data, kernel, merge, args, rows, _row_shards(next(leaves(data)))
+        )
+        return result
+
+    def map_rows(self, kernel: Callable[..., Array], data: Any, *args: Any) -> Array:
+        return self.run(kernel, data, *args)

@@ -1,0 +1,160 @@
+"""NumPy: cache-sized blocks on our own threads, each over single-threaded BLAS."""
+
+import contextvars
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, cached_property
+from typing import Any, Self
+
+import array_api_compat.numpy
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from .base import Backend, SharedSetting
+from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tree_map
+
+# A block and its shifted copy fit a 2 MB second-level cache, or nearly.
+BLOCK_VALUES = 160_000
+# Above this, a block keeps BLAS's own threads busy and one copy per thread is too much memory.
+MAX_THREADED_BLOCK_VALUES = 4_000_000
+# Runs of blocks handed to the threads: enough to even out their speeds.
+TASKS_PER_PASS = 32
+# A slice of a batch: large enough to amortise the solver's Python, small enough for the cache.
+BATCH_SLICE_VALUES = 500_000
+# NumPy's matmul keeps the interpreter lock unless it has more outputs than this.
+MATMUL_UNLOCKS_ABOVE = 500
+# Below this order one LAPACK call beats halving.
+DIRECT_INVERSE_ORDER = 48
+
+_on_one_core = contextvars.ContextVar("on_one_core", default=False)
+
+
+class _Blas:
+    """The BLAS thread pools, and the thread count that the user has allowed them."""
+
+    def __init__(self) -> None:
+        self.allowed_threads = 1
+        self.single_threaded = SharedSetting(self._limit)
+
+    @cached_property
+    def _pools(self) -> Any:
+        # Looking for the pools takes milliseconds, so it waits for the first large input.
+        return ThreadpoolController().select(user_api="blas")
+
+    def _limit(self) -> Callable[[], object]:
+        self.allowed_threads = min((pool["num_threads"] for pool in self._pools.info()), default=1)
+        restore: Callable[[], object] = self._pools.limit(limits=1).restore_original_limits
+        return restore
+
+
+_blas = _Blas()
+
+
+class NumpyBackend(Backend):
+    symmetric_gram = True
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        return cls.default()
+
+    @classmethod
+    @cache
+    def default(cls) -> Self:
+        return cls(array_api_compat.numpy)
+
+    @property
+    def wide(self) -> DType:
+        return np.float64
+
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+        return np.asarray(array, dtype=dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+        return np.full(shape, value, dtype=dtype)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        if a.ndim == b.ndim == 2 and a.shape[0] * b.shape[1] <= MATMUL_UNLOCKS_ABOVE:
+            return np.dot(a, b)
+        return a @ b
+
+    def invert_upper(self, upper: Array) -> Array:
+        # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
+        order = upper.shape[-1]
+        if order == 1:
+            return 1 / upper
+        if order <= DIRECT_INVERSE_ORDER and upper.size < DIRECT_INVERSE_ORDER * order**2:
+            return np.linalg.inv(upper)
+        half = order // 2
+        inverse = np.zeros_like(upper)
+        inverse[..., :half, :half] = first = self.invert_upper(upper[..., :half, :half])
+        inverse[..., half:, half:] = last = self.invert_upper(upper[..., half:, half:])
+        inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ last
+        return inverse
+
+    def qr_factor(self, matrix: Array) -> Array:
+        return np.linalg.qr(matrix, mode="r")
+
+    def surely(self, condition: Array) -> bool:
+        return bool(condition.any())
+
+    @property
+    def block_values(self) -> int:
+        return BLOCK_VALUES
+
+    def sharing_cores(self) -> AbstractContextManager[object]:
+        return _blas.single_threaded
+
+    @contextmanager
+    def one_core(self) -> Iterator[None]:
+        token = _on_one_core.set(True)
+        try:
+            with self.sharing_cores():
+                yield
+        finally:
+            _on_one_core.reset(token)
+
+    def each(self, task: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
+        if len(items) == 1 or _on_one_core.get():
+            return map(task, items)
+
+        def work(item: Any) -> T:
+            _on_one_core.set(True)
+            with self.scope():
+                return task(item)
+
+        with self.sharing_cores(), ThreadPoolExecutor(_blas.allowed_threads) as pool:
+            return list(pool.map(work, items))
+
+    def fold(
+        self, kernel: Callable[..., T], merge: Callable[[T, T], T], data: Any, *args: Any, rows: int
+    ) -> T:
+        fold_serially = super().fold
+        first = next(leaves(data))
+        length = first.shape[-2]
+        block_size = first.size // max(length, 1) * rows
+        if length <= 2 * rows or block_size > MAX_THREADED_BLOCK_VALUES:
+            return fold_serially(kernel, merge, data, *args, rows=rows)
+
+        def fold_run(span: tuple[int, int]) -> T:
+            return fold_serially(kernel, merge, take_rows(data, *span), *args, rows=rows)
+
+        blocks = -(-length // rows)
+        runs = spans(length, rows * -(-blocks // TASKS_PER_PASS))
+        return merge_in_order(merge, self.each(fold_run, runs))
+
+    def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
+        first = next(leaves(data))
+        if first.ndim == 2 or first.size <= BATCH_SLICE_VALUES // 4:
+            return solve(data)
+        members = first.shape[0]
+        step = max(1, min(members * BATCH_SLICE_VALUES // first.size, -(-members // 2)))
+
+        def solve_slice(span: tuple[int, int]) -> T:
+            return solve(tree_map(lambda array: array[slice(*span)], data))
+
+        parts = self.each(solve_slice, spans(members, step))
+        return tree_map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -1,0 +1,100 @@
+"""PyTorch: full-precision products, and factorisations that neither raise nor wait."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Self
+
+import array_api_compat.torch
+import numpy as np
+import torch
+
+from .base import Backend, SharedSetting
+from .trees import Array, DType
+
+
+def _ask_for_full_precision() -> Callable[[], object]:
+    """Turn off TF32 and bfloat16 products, and return the function that undoes it."""
+    switches = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    before = [switch.fp32_precision for switch in switches]
+    if all(value in ("none", "ieee") for value in before):
+        return lambda: None
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        # Raised when the caller set only the per-library switches.
+        overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+
+    def restore() -> None:
+        torch.set_float32_matmul_precision(overall)
+        for switch, value in zip(switches, before, strict=True):
+            switch.fp32_precision = value
+
+    return restore
+
+
+_full_precision = SharedSetting(_ask_for_full_precision)
+
+
+class TorchBackend(Backend):
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        return cls(array_api_compat.torch, array.device)
+
+    @classmethod
+    def default(cls) -> Self:
+        return cls(array_api_compat.torch, torch.get_default_device())
+
+    def devices(self) -> list[str]:
+        gpus = range(torch.cuda.device_count())
+        return ["cpu", *(f"cuda:{i} {torch.cuda.get_device_name(i)}" for i in gpus)]
+
+    @property
+    def accelerator(self) -> bool:
+        return bool(self.device.type != "cpu")
+
+    def memory(self) -> int:
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        return super().memory()
+
+    def check_input(self, array: Array, name: str) -> None:
+        if array.requires_grad:
+            raise ValueError(
+                f"{name} requires grad, and eigenfit does not differentiate PyTorch tensors. "
+                f"Pass {name}.detach(), or use JAX for gradients."
+            )
+        if array.layout != torch.strided:
+            raise TypeError(
+                f"{name} is a sparse tensor. Pass a SciPy sparse array, or {name}.to_dense()."
+            )
+
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+        # Tensors cannot be read-only, byte-swapped or run backwards.
+        if not (array.flags.writeable and array.flags.forc and array.dtype.isnative):
+            array = np.array(array, dtype=array.dtype.newbyteorder("="))
+        return torch.asarray(array, dtype=dtype, device=self.device)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array.cpu().numpy())
+
+    def wait(self, array: Array) -> None:
+        if self.accelerator:
+            torch.accelerator.synchronize(self.device)
+
+    def cholesky(self, matrix: Array) -> Array:
+        return torch.linalg.cholesky_ex(matrix).L
+
+    def invert_upper(self, upper: Array) -> Array:
+        identity = self.eye(upper.shape[-1], upper.dtype).expand(upper.shape)
+        return torch.linalg.solve_triangular(upper, identity, upper=True)
+
+    def qr_factor(self, matrix: Array) -> Array:
+        return torch.linalg.qr(matrix, mode="r").R
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        kind = self.device.type
+        casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        with _full_precision, torch.autocast(kind, enabled=False) if casting else nullcontext():
+            yield

@@ -1,0 +1,53 @@
+"""Nested tuples of arrays, the only containers that kernels exchange."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+T = TypeVar("T")
+
+
+def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
+    """Apply `function` to corresponding leaves, leaving `None` in place."""
+    if tree is None:
+        return tree
+    mapped: Any
+    if isinstance(tree, tuple):
+        items = [tree_map(function, *parts) for parts in zip(tree, *others, strict=True)]
+        mapped = type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    else:
+        mapped = function(tree, *others)
+    return mapped  # type: ignore[no-any-return]
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """Yield everything in `tree` that is neither a tuple nor `None`."""
+    if isinstance(tree, tuple):
+        for item in tree:
+            yield from leaves(item)
+    elif tree is not None:
+        yield tree
+
+
+def take_rows(tree: T, start: int, stop: int) -> T:
+    """Slice the rows of every array in `tree`."""
+    return tree_map(lambda array: array[..., start:stop, :], tree)
+
+
+def spans(length: int, step: int) -> list[tuple[int, int]]:
+    """Cut `range(length)` into consecutive (start, stop) pieces; there is always one."""
+    return [(start, min(start + step, length)) for start in range(0, max(length, 1), step)]
+
+
+def merge_in_order(merge: Callable[[T, T], T], parts: Iterable[T]) -> T:
+    """Merge neighbours pairwise, so that rounding and memory grow only with log(parts)."""
+    stack: list[T] = []
+    for count, part in enumerate(parts, start=1):
+        stack.append(part)
+        while count % 2 == 0:
+            stack[-2:] = [merge(*stack[-2:])]
+            count //= 2
+    while len(stack) > 1:
+        stack[-2:] = [merge(*stack[-2:])]
+    return stack[0]

@@ -1,0 +1,158 @@
+"""One argument, whatever holds it, as an array of real numbers that nothing has copied."""
+
+import numbers
+import sys
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import array_api_compat
+import numpy as np
+
+from .._backend import HOST, Backend, backend_of
+from .._sources import DiskArray
+from .frames import Names, as_frame, read_frame
+
+Kind = Literal["memory", "mapped", "disk", "dask", "sparse"]
+
+
+class Argument(NamedTuple):
+    name: str
+    values: Any
+    kind: Kind
+    backend: Backend
+    columns: Names | None = None
+    row_labels: Any = None
+    library: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+    @property
+    def float_bits(self) -> int | None:
+        """32 or 64, or `None` for integers and booleans."""
+        xp, dtype = self.backend.xp, self.values.dtype
+        if self.backend is HOST:
+            return None if dtype.kind != "f" else 32 if dtype.itemsize <= 4 else 64
+        return max(xp.finfo(dtype).bits, 32) if xp.isdtype(dtype, "real floating") else None
+
+
+def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
+    for place, value in np.ndenumerate(array):
+        if not (value is None or isinstance(value, numbers.Number | np.bool_)) or (
+            isinstance(value, complex)
+        ):
+            raise TypeError(
+                f"{name}{list(place)} is {value!r}, not a real number. Convert text to numbers, "
+                "and encode categories as indicator columns."
+            )
+    return array.astype(np.float64)
+
+
+def _unmasked(array: Any) -> np.ndarray:
+    """Masked entries as NaN."""
+    if not np.ma.is_masked(array) or array.dtype.kind not in "biuf":
+        return np.asarray(array)
+    floats = array if array.dtype.kind == "f" else array.astype(np.float64)
+    return np.asarray(floats.filled(np.nan))
+
+
+def _from_host(data: Any, name: str) -> np.ndarray:
+    try:
+        array = _unmasked(data)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. Make it rectangular.") from error
+    return _from_objects(array, name) if array.dtype == object else array
+
+
+def _from_dask(data: Any, name: str) -> Argument:
+    if isinstance(data._meta, np.ma.MaskedArray):
+        dtype = data.dtype if data.dtype.kind not in "biu" else np.float64
+        data = data.astype(dtype).map_blocks(_unmasked, meta=np.empty((0,) * data.ndim, dtype))
+    if is_sparse(data._meta):
+        raise TypeError(f"{name} has sparse chunks. Pass one SciPy sparse array, or dense chunks.")
+    backend = backend_of(data._meta)
+    # Each worker has its own device.
+    return Argument(
+        name, data, "dask", backend if backend is HOST else replace(backend, device=None)
+    )
+
+
+def is_dask(data: Any) -> bool:
+    return bool(array_api_compat.is_dask_array(data))
+
+
+def is_sparse(data: Any) -> bool:
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
+
+
+def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
+    if isinstance(data, np.memmap):
+        return Argument(name, np.asarray(data), "mapped", HOST)
+    if isinstance(data, np.ndarray | np.generic | list | tuple | range):
+        return Argument(name, _from_host(data, name), "memory", HOST)
+    if is_dask(data):
+        return _from_dask(data, name)
+    if is_sparse(data):
+        return Argument(name, data, "sparse", HOST)
+    if array_api_compat.is_array_api_obj(data):
+        backend = backend_of(data)
+        backend.check_input(data, name)
+        return Argument(name, data, "memory", backend)
+    if (frame := as_frame(data, name)) is not None:
+        values, *labels = read_frame(frame, name, wanted, by_rows)
+        return Argument(name, values, "memory", HOST, *labels)
+    if hasattr(data, "chunks") and hasattr(data, "shape"):
+        return Argument(name, data, "disk", HOST)
+    return Argument(name, _from_host(data, name), "memory", HOST)
+
+
+def read(data: Any, name: str, wanted: Names | None = None, by_rows: bool = False) -> Argument:
+    """Recognise `data` and check its type. A frame's variables are matched to `wanted`."""
+    argument = _recognise(data, name, wanted, by_rows)
+    dtype = argument.values.dtype
+    if isinstance(dtype, np.dtype) and argument.backend is HOST:
+        is_complex, is_real = dtype.kind == "c", dtype.kind in "biuf"
+    else:
+        is_complex = argument.backend.xp.isdtype(dtype, "complex floating")
+        is_real = not is_complex
+    if is_complex:
+        raise TypeError(
+            f"{name} is complex ({dtype}). Pass its real and imaginary parts as separate columns."
+        )
+    if not is_real:
+        kind = "text" if dtype.kind in "SUT" else "dates or other non-numbers"
+        raise TypeError(
+            f"{name} holds {kind} ({dtype}). Convert it to numbers, and encode categories as "
+            "indicator columns."
+        )
+    if not argument.shape:
+        raise ValueError(f"{name} is a single number. Pass an array with one row per sample.")
+    return argument
+
+
+def as_columns(argument: Argument, is_vector: bool, transpose: bool = False) -> Argument:
+    """Shape (..., rows, columns): a vector gains an axis, and `transpose` swaps the last two."""
+    values: Any = argument.values
+    if argument.kind == "disk":
+        values = DiskArray(values, (-1, None) if is_vector else (-1, -2) if transpose else (-2, -1))
+    elif argument.kind == "sparse":
+        values = values.reshape((-1, 1)) if is_vector else values.T if transpose else values
+    elif is_vector:
+        with argument.backend.scope():
+            values = values[..., None]
+    elif transpose:
+        values = values.swapaxes(-1, -2) if argument.kind == "dask" else values.mT
+    return argument._replace(values=values)
+
+
+def in_memory(argument: Argument) -> Argument:
+    """An argument shaped by `as_columns`, read whole."""
+    values = argument.values
+    if argument.kind == "disk":
+        values = values[..., :, :]
+    elif argument.kind == "sparse":
+        values = values.toarray()
+    elif argument.kind == "dask":
+        values = values.compute()
+    return argument._replace(values=values, kind="memory", backend=backend_of(values))

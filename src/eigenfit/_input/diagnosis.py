@@ -1,0 +1,73 @@
+"""Why a solve stopped: one more pass finds the value at fault and says where it is."""
+
+import numpy as np
+
+from .._backend import to_numpy
+from .._kernels.faults import block_faults, merge_faults
+from .._sources import Source
+from .frames import Labels
+
+DROP_REMEDY = 'Pass missing="drop" to leave out those rows, or fill them in.'
+GAPS_REMEDY = (
+    'Fill the gaps with eigenfit.impute, or pass missing="drop" to leave out those samples.'
+)
+FILL_REMEDY = "Remove those rows, or fill the gaps with eigenfit.impute."
+
+
+def _in_member(member: list[int]) -> str:
+    return f" of batch member {tuple(map(int, member))}" if member else ""
+
+
+def _bad_value(source: Source, labels: Labels, on_nan: str, by_rows: bool) -> ValueError | None:
+    faults = source.widened().reduce(block_faults, merge_faults)
+    counts, first_rows = to_numpy(faults.counts)[..., 0, :], to_numpy(faults.first_rows)[..., 0, :]
+    p = source.columns
+    m = 0 if source.data.y is None else source.data.y.shape[-1]
+    row, column = ("column", "row") if by_rows else ("row", "column")
+    parts = (
+        ("weights", slice(p + m, None), None),
+        ("x", slice(0, p), labels.variables),
+        ("y", slice(p, p + m), labels.responses),
+    )
+    kinds = (
+        ("missing (NaN)", on_nan),
+        ("infinite", "Remove or replace them; a logarithm of zero is a common cause."),
+        ("negative", "A weight is a relative precision: pass zero or more."),
+    )
+    for name, columns, names in parts:
+        for kind, (what, remedy) in enumerate(kinds[: 3 if name == "weights" else 2]):
+            found = counts[kind][..., columns]
+            if not found.any():
+                continue
+            place = tuple(np.argwhere(found)[0])
+            *member, index = place
+            where = ""
+            if names is not None or name == "x" or found.shape[-1] > 1:
+                where = f" in {column} {int(index) if names is None else names[index]!r}"
+            others = found.sum() - found[place]
+            return ValueError(
+                f"{name}{_in_member(member)} has {found[place]} {what} "
+                f"value{'s' * int(found[place] > 1)}{where}, the first in {row} "
+                f"{first_rows[kind][..., columns][place]}"
+                f"{f', and {others} more elsewhere' if others else ''}. {remedy}"
+            )
+    return None
+
+
+def diagnose(
+    source: Source, labels: Labels, min_rows: int, on_nan: str, by_rows: bool
+) -> ValueError:
+    if (error := _bad_value(source, labels, on_nan, by_rows)) is not None:
+        return error
+    usable = to_numpy(source.widened().sums(False, False).tally)[..., 0, 1]
+    if usable.min() < min_rows:
+        member = list(np.argwhere(usable < min_rows)[0])
+        return ValueError(
+            f"x{_in_member(member)} has too few samples: {usable[tuple(member)]} once those that "
+            f"are missing or have zero weight are left out. Pass at least {min_rows}."
+        )
+    bits = source.backend.xp.finfo(source.dtype).bits
+    return ValueError(
+        f"The answer (a variance or a coefficient) is too large or too small for float{bits} to "
+        "hold. Rescale the data to other units; for pca, scale=True also works."
+    )

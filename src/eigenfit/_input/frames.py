@@ -1,0 +1,161 @@
+"""Data frames in and out, through narwhals."""
+
+import importlib.util
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")
+# Long lists of names are cut to this many in a message.
+NAMES_SHOWN = 8
+
+Names = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The names that came with the data, and the library of the frame that held them."""
+
+    variables: Names | None = None
+    responses: Names | None = None
+    library: str | None = None
+
+
+class Framed(NamedTuple):
+    values: np.ndarray
+    columns: Names | None
+    index: Any
+    """The pandas index, if there is one."""
+    library: str
+
+
+def listing(names: Sequence[Any]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:NAMES_SHOWN])) + more
+
+
+def as_names(labels: Any) -> Names:
+    """Names as plain strings and numbers, which can be hashed, compared and saved."""
+    plain = (label.item() if isinstance(label, np.number | np.str_) else label for label in labels)
+    return tuple(label if isinstance(label, str | int | float) else str(label) for label in plain)
+
+
+def as_frame(data: Any, name: str) -> Any:
+    """`data` as a narwhals frame or series, or `None` if it is neither."""
+    if isinstance(data, list | tuple):
+        return None
+    import narwhals as nw
+
+    frame = nw.from_native(data, pass_through=True, allow_series=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(
+            f"{name} is a lazy frame. Collect it first, or for Dask pass {name}.to_dask_array()."
+        )
+    return frame if isinstance(frame, nw.DataFrame | nw.Series) else None
+
+
+def index_of(frame: Any) -> Any:
+    import narwhals as nw
+
+    return nw.maybe_get_index(frame)
+
+
+def _refuse_column(column: Any, name: str) -> TypeError:
+    import narwhals as nw
+
+    present = column.drop_nulls()
+    sample = present[0] if len(present) else None
+    if column.dtype.is_temporal():
+        remedy = "Convert it to a number, such as days since a start date, or leave it out."
+    elif column.dtype in (nw.Categorical, nw.Enum):
+        remedy = "Encode it with get_dummies (polars: to_dummies), or leave it out."
+    else:
+        remedy = (
+            'If these are numbers, read them as such (decimal="," for a decimal comma, na_values '
+            "for marks of missing values). If they are categories, encode them with get_dummies. "
+            "If they are labels, leave them out or make them the index."
+        )
+    return TypeError(
+        f"Column {column.name!r} of {name} holds {column.dtype} values such as {sample!r}, "
+        f"not numbers. {remedy}"
+    )
+
+
+def _numbers(frame: Any, name: str) -> np.ndarray:
+    """The frame's values as floats, with NaN for nulls."""
+    import narwhals as nw
+
+    schema = frame.schema
+    for column, dtype in schema.items():
+        if not (dtype.is_numeric() or dtype == nw.Boolean):
+            raise _refuse_column(frame.get_column(column), name)
+    single = all(dtype in (nw.Float16, nw.Float32) for dtype in schema.values())
+    target = np.float32 if single else np.float64
+    if frame.implementation.is_pandas():
+        # One call for all the columns, and no copy if they are floats already.
+        return np.asarray(frame.to_native().to_numpy(dtype=target, na_value=np.nan))
+    floats = frame.select(nw.all().cast(nw.Float32 if single else nw.Float64))
+    return np.asarray(floats.to_numpy(), dtype=target)
+
+
+def _positions(wanted: Names, present: Names, name: str) -> list[int]:
+    position = {label: i for i, label in enumerate(present)}
+    absent = [label for label in wanted if label not in position]
+    if absent:
+        raise ValueError(
+            f"{name} lacks {listing(absent)}, which the model was fitted on; it has "
+            f"{listing(present)}. Add or rename them, or pass an array in the fitted order."
+        )
+    if len(position) < len(present):
+        raise ValueError(f"{name} has repeated names, so they cannot be matched. Pass an array.")
+    return [position[label] for label in wanted]
+
+
+def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Framed:
+    """The numbers in a frame or series; with `wanted`, those variables in that order."""
+    import narwhals as nw
+
+    library, index = frame.implementation.name.lower(), index_of(frame)
+    if isinstance(frame, nw.Series):
+        label = None if frame.name in (None, "") else as_names([frame.name])
+        values = _numbers(frame.alias(name if label is None else str(label[0])).to_frame(), name)
+        return Framed(values[:, 0], label, index, library)
+    if by_rows:
+        values, names = _numbers(frame, name), None if index is None else as_names(index)
+        if wanted is not None and names is not None and names != wanted:
+            values, names = values[_positions(wanted, names, name)], wanted
+        return Framed(values, names, None if index is None else frame.to_native().columns, library)
+    names = as_names(frame.columns)
+    if wanted is not None and names != wanted:
+        frame, names = frame[:, _positions(wanted, names, name)], wanted
+    return Framed(_numbers(frame, name), names, index, library)
+
+
+def make_frame(
+    keys: Mapping[str, Sequence[Any]], columns: Mapping[str, np.ndarray], library: str | None
+) -> Any:
+    """A frame labelled by `keys`: its index in pandas, and its first columns elsewhere."""
+    import narwhals as nw
+
+    choices = (library, *FRAME_LIBRARIES)
+    found = next((c for c in choices if c in FRAME_LIBRARIES and importlib.util.find_spec(c)), None)
+    if found is None:
+        raise ImportError("A table needs a frame library: pip install pandas (or polars).")
+    if found == "pandas":
+        import pandas as pd
+
+        return pd.DataFrame({**keys, **columns}).set_index(list(keys))
+    text = {key: [str(label) for label in labels] for key, labels in keys.items()}
+    return nw.from_dict({**text, **columns}, backend=found).to_native()  # type: ignore[arg-type]
+
+
+def refill_frame(frame: Any, values: np.ndarray) -> Any:
+    """A frame with the labels of `frame` and these values."""
+    import narwhals as nw
+
+    if frame.implementation.is_pandas():
+        native = frame.to_native()
+        return type(native)(values, index=native.index, columns=native.columns)
+    return nw.from_numpy(values, frame.columns, backend=frame.implementation).to_native()

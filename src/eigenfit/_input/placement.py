@@ -1,0 +1,72 @@
+"""Where the work happens, in which float type, and through which kind of source."""
+
+import math
+from collections.abc import Sequence
+
+from .._backend import HOST, Backend, DType, backend_named, leaves
+from .._kernels.blocks import Block, Reading
+from .._sources import Source, StreamedSource
+from .._sources.streamed import to_device
+from .arrays import Argument
+
+
+def choose_backend(arguments: Sequence[Argument], name: str | None) -> Backend:
+    """The named backend, or else that of the data; host data follows the rest."""
+    placed = [argument for argument in arguments if argument.backend is not HOST]
+    if name is not None:
+        named = backend_named(name)
+        placed = [argument for argument in placed if argument.backend.xp is named.xp]
+        if not placed:
+            return named
+    for first, other in zip(placed, placed[1:], strict=False):
+        a, b = first.backend, other.backend
+        if a.xp is not b.xp:
+            raise TypeError(
+                f"{first.name} is a {a.name} array and {other.name} is a {b.name} array. "
+                "Convert one, or say where to work with backend=."
+            )
+        if a.device != b.device and None not in (a.device, b.device) and not a.compiles:
+            raise ValueError(
+                f"{first.name} is on device {a.device} and {other.name} is on {b.device}. "
+                "Move them to the same device."
+            )
+    return placed[0].backend if placed else HOST
+
+
+def require_float64(backend: Backend, name: str) -> None:
+    if backend.wide != backend.xp.float64:
+        raise ValueError(
+            f"{name} is float64, which {backend.name} cannot hold as it is set up. Either "
+            f"{backend.float64_remedy}, or convert the data to float32."
+        )
+
+
+def choose_dtype(arguments: Sequence[Argument], backend: Backend) -> DType:
+    """float32 if every argument is, and otherwise the widest float of the backend."""
+    for argument in arguments:
+        if argument.float_bits == 64:
+            require_float64(backend, argument.name)
+    single = all(argument.float_bits == 32 for argument in arguments)
+    return backend.xp.float32 if single else backend.wide
+
+
+def make_source(
+    x: Argument, data: Block, backend: Backend, reading: Reading, progress: bool
+) -> Source:
+    dtype = reading.dtype
+    if x.kind == "dask":
+        from .._sources.dask import DaskSource, in_row_blocks
+
+        return DaskSource(in_row_blocks(data), backend, dtype, reading, progress=progress)
+    if x.kind == "sparse":
+        from .._sources.sparse import SparseSource, canonical
+
+        data = data._replace(x=canonical(data.x))
+        return SparseSource(data, backend, dtype, reading, progress=progress)
+    uploads = backend.accelerator and not x.backend.accelerator
+    too_large = uploads and math.prod(x.shape) > backend.block_values
+    if x.kind != "memory" or (
+        (too_large or progress) and all(backend.is_concrete(array) for array in leaves(data))
+    ):
+        return StreamedSource(data, backend, dtype, reading, progress=progress)
+    return Source(to_device(data, backend, dtype), backend, dtype, reading)

@@ -1,0 +1,214 @@
+"""All the data arguments of a call, checked against each other and joined in one source."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._backend import Backend, DType, backend_of
+from .._kernels.blocks import Block, Reading
+from .._solvers.summary import UnusableDataError
+from .._sources import DiskArray, Source
+from .arrays import Argument, as_columns, in_memory, is_dask, read
+from .diagnosis import diagnose
+from .frames import Labels
+from .groups import read_groups
+from .options import check_choice, check_flag
+from .placement import choose_backend, choose_dtype, make_source
+
+
+class Fitted(NamedTuple):
+    """What a fitted model asks of new rows."""
+
+    name: str
+    """Of the argument that holds them."""
+    labels: Labels
+    columns: int
+    batch: tuple[int, ...]
+    backend: Backend
+    float_bits: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    source: Source
+    labels: Labels
+    one_response: bool = False
+    clusters: int = 0
+    """At least the number of distinct cluster labels."""
+    by_rows: bool = False
+    index: Any = None
+    """The pandas index of the samples, if they came with one."""
+
+    @contextmanager
+    def solving(self, min_rows: int, on_nan: str) -> Iterator[None]:
+        """The backend's scope, in which a solve stopped by bad values raises a clear error."""
+        with self.source.backend.scope():
+            if self.source.rows < min_rows:
+                rows = self.source.rows
+                raise ValueError(
+                    f"x has {rows} sample{'s' * (rows != 1)}, and at least {min_rows} are needed. "
+                    f"Samples are its {'columns' if self.by_rows else 'rows'}: pass more of them."
+                )
+            try:
+                yield
+            except UnusableDataError:
+                raise diagnose(self.source, self.labels, min_rows, on_nan, self.by_rows) from None
+
+    def check_index(self, other: Argument) -> None:
+        _check_indexes([other._replace(name="x", row_labels=self.index), other])
+
+    def check_weights(self) -> None:
+        """For passes that would not notice a negative weight, and that are not lazy."""
+        weights = self.source.data.weights
+        if isinstance(weights, DiskArray) or is_dask(weights):
+            return
+        if backend_of(weights).surely(weights < 0):
+            raise ValueError(
+                "weights has negative values. A weight is a precision: pass zero or more."
+            )
+
+
+def _check_rows(x: Argument, other: Argument, shape: tuple[int, ...]) -> None:
+    rows = (x.shape[-2], other.shape[-2])
+    if rows[0] != rows[1] and not any(map(math.isnan, rows)):
+        raise ValueError(
+            f"x has {rows[0]} rows but {other.name} has {rows[1]} (shape {shape}). "
+            "They need one row for each sample."
+        )
+    if other.shape[:-2] != x.shape[:-2]:
+        raise ValueError(
+            f"x has batch axes {x.shape[:-2]} but {other.name} has {other.shape[:-2]} "
+            f"(shape {shape}). Broadcast them to match."
+        )
+
+
+def _check_indexes(arguments: list[Argument]) -> None:
+    indexed = [argument for argument in arguments if argument.row_labels is not None]
+    for other in indexed[1:]:
+        if not indexed[0].row_labels.equals(other.row_labels):
+            first, second = indexed[0].name, other.name
+            raise ValueError(
+                f"The indexes of {first} and {second} differ, so their rows may not correspond. "
+                f"Align them with {second}.loc[{first}.index], or pass arrays to pair by position."
+            )
+
+
+def _predictors(x: Any, by_rows: bool, model: Fitted | None) -> Argument:
+    name, wanted = ("x", None) if model is None else (model.name, model.labels.variables)
+    argument = read(x, name, wanted, by_rows)
+    shape = argument.shape
+    argument = as_columns(argument, len(shape) == 1, by_rows)
+    if 0 in (*argument.shape[:-2], argument.shape[-1]):
+        raise ValueError(f"x has shape {shape}, which holds no variables. Pass at least one.")
+    if math.isnan(argument.shape[-1]):
+        raise ValueError("x has an unknown number of variables. Call x.compute_chunk_sizes().")
+    if model is not None and argument.shape[-1] != model.columns:
+        hint = " For one sample, add an axis." if len(shape) == 1 else ""
+        raise ValueError(
+            f"{name} has shape {shape}, but the model needs {model.columns} values for each sample.{hint}"
+        )
+    if model is not None and model.batch and argument.shape[:-2] not in ((), model.batch):
+        raise ValueError(
+            f"{name} has batch axes {argument.shape[:-2]} but the model has {model.batch}. "
+            "Make them match, or pass one matrix for all."
+        )
+    return argument
+
+
+def _responses(y: Any, x: Argument, model: Fitted | None) -> tuple[Argument, bool]:
+    argument = read(y, "y", None if model is None else model.labels.responses)
+    shape, axes = argument.shape, len(x.shape)
+    if len(shape) not in (axes - 1, axes) or shape[axes - 1 :] == (0,):
+        raise ValueError(
+            f"y has shape {shape}, but x has {x.shape}. Pass y with shape {x.shape[:-1]}, or with "
+            "a last axis more for several responses."
+        )
+    argument = as_columns(argument, len(shape) < axes)
+    _check_rows(x, argument, shape)
+    return argument, len(shape) < axes
+
+
+def _per_row(argument: Argument, x: Argument) -> Argument:
+    """One value for each row; a single vector serves every member of a batch."""
+    shape = argument.shape
+    if len(shape) not in (1, len(x.shape) - 1):
+        raise ValueError(
+            f"{argument.name} has shape {shape}. Pass one value for each row of x: {x.shape[:-1]}."
+        )
+    argument = as_columns(argument, True)
+    if len(shape) == 1 and len(x.shape) > 2:
+        argument = in_memory(argument)
+        values = argument.backend.xp.broadcast_to(argument.values, (*x.shape[:-2], *argument.shape))
+        argument = argument._replace(values=values)
+    _check_rows(x, argument, shape)
+    return argument
+
+
+def _placement(
+    arguments: list[Argument], name: str | None, model: Fitted | None
+) -> tuple[Backend, DType]:
+    if model is None:
+        backend = choose_backend(arguments, name)
+        return backend, choose_dtype([a for a in arguments if a.name in ("x", "y")], backend)
+    # A model on the host follows its input to a device; otherwise the input comes to the model.
+    backend = choose_backend(arguments, None)
+    if model.backend.name not in ("numpy", backend.name):
+        backend = model.backend
+    return backend, backend.xp.float32 if model.float_bits == 32 else backend.wide
+
+
+def open_problem(
+    x: Any,
+    y: Any = None,
+    *,
+    weights: Any = None,
+    clusters: Any = None,
+    missing: str = "raise",
+    variables: str = "columns",
+    backend: str | None = None,
+    progress: bool = False,
+    model: Fitted | None = None,
+) -> Problem:
+    check_choice("missing", missing, ("raise", "drop"))
+    check_choice("variables", variables, ("columns", "rows"))
+    by_rows = variables == "rows"
+    first = _predictors(x, by_rows, model)
+    given = {"x": first}
+    one_response, groups = False, None
+    if y is not None:
+        given["y"], one_response = _responses(y, first, model)
+    if weights is not None:
+        given["weights"] = _per_row(read(weights, "weights"), first)
+    if clusters is not None:
+        groups = read_groups(clusters, "clusters")
+        given["clusters"] = _per_row(groups.codes, first)
+        if groups.missing and missing == "raise":
+            raise ValueError(
+                f"clusters has {groups.missing} missing labels. Fill them in, or pass "
+                'missing="drop" to leave out those rows.'
+            )
+    arguments = list(given.values())
+    _check_indexes(arguments)
+    target, dtype = _placement(arguments, backend, model)
+
+    # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
+    lazy = (first.kind,) if first.kind == "dask" else ("disk",) if first.kind != "memory" else ()
+    values = {
+        n: (a if a is first or a.kind in lazy else in_memory(a)).values for n, a in given.items()
+    }
+    with target.scope():
+        reading = Reading(dtype, missing == "drop")
+        source = make_source(
+            first, Block(**values), target, reading, check_flag("progress", progress)
+        )
+    labels = Labels(first.columns, given["y"].columns if "y" in given else None, first.library)
+    return Problem(
+        source,
+        labels,
+        one_response,
+        0 if groups is None else groups.count,
+        by_rows,
+        first.row_labels,
+    )

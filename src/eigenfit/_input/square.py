@@ -1,0 +1,65 @@
+"""A covariance matrix that the user supplies."""
+
+import numpy as np
+
+from .._backend import Array, Backend, move, to_numpy
+from .._solvers.principal_axes import asymmetric_entries
+from .arrays import as_columns, in_memory, read
+from .frames import Labels, as_names
+from .placement import choose_backend, choose_dtype
+
+
+def open_matrix(
+    c: object, mean: object, backend: str | None
+) -> tuple[Array, Array | None, Labels, Backend]:
+    """The matrix and the mean, as a row, on the backend that will do the work."""
+    matrix = read(c, "c")
+    shape = matrix.shape
+    if len(shape) < 2 or shape[-1] != shape[-2] or 0 in shape:
+        raise ValueError(
+            f"c has shape {shape}, which is not square. Pass a (p, p) covariance matrix, or pass "
+            "the data itself to pca."
+        )
+    arguments = [in_memory(as_columns(matrix, False))]
+    if mean is not None:
+        centre = read(mean, "mean")
+        if centre.shape != shape[:-1]:
+            raise ValueError(f"mean has shape {centre.shape}. For this c it must be {shape[:-1]}.")
+        names = None if centre.row_labels is None else as_names(centre.row_labels)
+        if names and matrix.columns and names != matrix.columns:
+            raise ValueError("mean's index differs from c's columns. Pass mean[c.columns].")
+        arguments.append(in_memory(as_columns(centre, True)))
+    target = choose_backend(arguments, backend)
+    dtype = choose_dtype(arguments[:1], target)
+    with target.scope():
+        values, *given = (move(argument.values, target, dtype) for argument in arguments)
+        if given and target.surely(~target.xp.isfinite(given[0])):
+            raise ValueError("mean has NaN or infinite values. Pass the mean of each variable.")
+        row = given[0].mT if given else None
+    return values, row, Labels(matrix.columns, None, matrix.library), target
+
+
+def explain_matrix(matrix: Array) -> ValueError:
+    """Why a matrix was refused."""
+    values = to_numpy(matrix)
+
+    def first(mask: np.ndarray) -> list[int]:
+        return [int(i) for i in np.unravel_index(np.argmax(mask), mask.shape)]
+
+    if (bad := ~np.isfinite(values)).any():
+        return ValueError(
+            f"c has {bad.sum()} NaN or infinite values, the first at {first(bad)}. "
+            "Compute it from complete rows, or fill the gaps with eigenfit.impute."
+        )
+    if (bad := asymmetric_entries(values)).any():
+        *member, i, j = first(bad)
+        return ValueError(
+            f"c is not symmetric: it has {values[(*member, i, j)]} at {[*member, i, j]} but "
+            f"{values[(*member, j, i)]} at {[*member, j, i]}. If that is only rounding, pass "
+            "(c + c.T) / 2; if c is data, pass it to pca."
+        )
+    return ValueError(
+        "c is indefinite: it has a negative eigenvalue beyond rounding, so it is not positive "
+        "semidefinite and not a covariance matrix. Pairwise deletion of missing values is a "
+        "common cause; compute it from complete rows, or fill the gaps with eigenfit.impute."
+    )

@@ -1,0 +1,116 @@
+"""`save` and `load`: one `.npz` file, with no pickle and no trace of the backend."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ._input import Labels
+from ._moments import Moments
+from ._pca import OutlierLimits, PCAResult
+from ._pcr import PCRResult
+from ._regression import OLSResult
+from ._result import Result, field_names, unwrapped
+
+FORMAT = 1
+HEADER = "eigenfit"
+KINDS: dict[str, type[Result]] = {
+    kind.__name__: kind for kind in (Moments, OLSResult, OutlierLimits, PCAResult, PCRResult)
+}
+# What reading raises when the bytes, the header or the set of arrays is not what `save` wrote.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """The header's entry for a result, whose arrays are added to `arrays`."""
+    array_names, static_names = field_names(type(result))
+    static = {name: getattr(result, name) for name in static_names} | {
+        "labels": asdict(result.labels)
+    }
+    entry: dict[str, Any] = {
+        "kind": type(result).__name__,
+        "static": static,
+        "absent": [],
+        "parts": {},
+    }
+    for name in array_names:
+        value = getattr(result, name)
+        if value is None:
+            entry["absent"].append(name)
+        elif isinstance(value, Result):
+            entry["parts"][name] = _describe(value, f"{prefix}{name}.", arrays)
+        else:
+            arrays[prefix + name] = value
+    return entry
+
+
+def _restore(entry: dict[str, Any], prefix: str, archive: Any) -> Result:
+    kind = KINDS[entry["kind"]]
+    values = dict(entry["static"])
+    labels = {key: tuple(v) if isinstance(v, list) else v for key, v in values["labels"].items()}
+    values["labels"] = Labels(**labels)
+    for name in field_names(kind)[0]:
+        if name in entry["parts"]:
+            values[name] = _restore(entry["parts"][name], f"{prefix}{name}.", archive)
+        else:
+            values[name] = None if name in entry["absent"] else unwrapped(archive[prefix + name])
+    return kind(**values)
+
+
+def save(path: str | os.PathLike[str], result: Result) -> None:
+    """Write any result or `Moments` to exactly `path`. A failure leaves an earlier file whole."""
+    if type(result) not in KINDS.values():
+        raise TypeError(
+            f"save(path, result) takes one of {', '.join(KINDS)}, not {type(result).__name__}."
+        )
+    arrays: dict[str, Any] = {}
+    header = {"format": FORMAT, "result": _describe(result.to("numpy"), "", arrays)}
+    arrays[HEADER] = np.array(json.dumps(header))
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {target.parent} to save in. Create it first.")
+    draft = target.with_name(f".eigenfit-{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
+    """Read what `save` wrote, onto `backend`. Nothing in the file is ever executed."""
+    with Path(path).open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(str(archive[HEADER]))
+                is_newer = header["format"] > FORMAT
+                result = None if is_newer else _restore(header["result"], "", archive)
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{path} is not an eigenfit file, or is truncated or damaged ({error}). "
+                "Load a complete copy of a file written by eigenfit.save."
+            ) from error
+    if result is None:
+        raise ValueError(
+            f"{path} is in format {header['format']}, from a newer eigenfit; this one reads up to "
+            f"format {FORMAT}. Upgrade eigenfit to open it."
+        )
+    return result.to(backend)

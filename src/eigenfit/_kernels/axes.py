@@ -1,0 +1,187 @@
+"""Principal axes: settling small variances level by level, null components and signs."""
+
+from typing import NamedTuple
+
+from .._backend import Array, DType, backend_of, compiled, namespace
+from .matrices import (
+    anywhere,
+    at_least,
+    count,
+    descending_eigh,
+    diagonal_matrix,
+    invert_factor,
+    largest,
+    norm,
+    ratio,
+)
+from .pairs import Pair, narrow
+from .precision import Precision
+
+EIGH, KRYLOV = 0, 1
+
+
+class Eigenpairs(NamedTuple):
+    """The leading eigenvalues, as a column, and eigenvectors, as rows."""
+
+    values: Array
+    vectors: Array
+    lowest: Array
+    """The most negative eigenvalue that came to light."""
+    solver: Array
+    ok: Array
+
+
+class Level(NamedTuple):
+    pairs: Eigenpairs
+    settled: Array
+    """How many of the pairs meet the contract."""
+    pending: Array
+
+
+@compiled
+def leading_eigenpairs(matrix: Array, k: int) -> Eigenpairs:
+    backend = backend_of(matrix)
+    batch = matrix.shape[:-2]
+    values, vectors = descending_eigh(matrix)
+    values, vectors = backend.cast(values, backend.wide), vectors[..., :k, :]
+    return Eigenpairs(
+        values[..., :k, :],
+        backend.cast(vectors, backend.wide),
+        values[..., -1:, :],
+        backend.full(batch, EIGH),
+        backend.full(batch, True),
+    )
+
+
+def deflate(rows: Array, settled: Array | None) -> Array:
+    """`rows` with their parts along the `settled` axes removed."""
+    if settled is None:
+        return rows
+    settled = backend_of(rows).cast(settled, rows.dtype)
+    return rows - (rows @ settled.mT) @ settled
+
+
+def orthonormalise(rows: Array, used: Array) -> Array:
+    """Make nearly orthogonal rows orthonormal, moving the later ones; unused rows become zero."""
+    backend = backend_of(rows)
+    rows = backend.xp.where(used, ratio(rows, norm(rows, -1)), 0.0)
+    gram = rows @ rows.mT + diagonal_matrix(backend.cast(norm(rows, -1) == 0, rows.dtype).mT)
+    return invert_factor(backend.cholesky(gram).mT).mT @ rows
+
+
+def _ranks(values: Array) -> Array:
+    return backend_of(values).arange(values.shape[-2])[:, None]
+
+
+def _settle(
+    pairs: Eigenpairs, before: Array, top: Array, sums: Precision, data: Precision
+) -> Level:
+    """Accept the values near `top`, the largest of a Gram matrix summed in precision `sums`."""
+    xp, values = namespace(top), pairs.values
+    ranks = _ranks(values)
+    settled = count((ranks < before) | (values >= sums.trusted_share * top))
+    could_be = xp.abs(values) + sums.trusted_share * sums.variance_error * top
+    could_matter = (ranks >= settled) & (could_be > data.null_share * values[..., :1, :])
+    return Level(pairs, settled, anywhere(could_matter & (settled > before)) & pairs.ok)
+
+
+@compiled
+def first_level(pairs: Eigenpairs, data: Precision) -> Level:
+    top = pairs.values[..., :1, :]
+    return _settle(pairs, count(top < top), top, data, data)
+
+
+@compiled
+def settled_axes(level: Level, data: Precision) -> tuple[Array, Array, Array]:
+    """The settled axes among rows of zeros, how many more are wanted, and to what residual."""
+    values, vectors = level.pairs.values, level.pairs.vectors
+    floor = data.variance_error * data.variance_range * values[..., :1, :]
+    axes = orthonormalise(vectors, _ranks(values) < level.settled)
+    return axes, values.shape[-2] - level.settled, floor
+
+
+@compiled
+def next_level(
+    level: Level, axes: Array, more: Eigenpairs, sums: Precision, data: Precision
+) -> Level:
+    """Put the eigenpairs of the deflated data in place of the unsettled ones."""
+    xp, old = namespace(axes), level.pairs
+    place = _ranks(old.values) - level.settled
+
+    def joined(settled: Array, new: Array) -> Array:
+        source = xp.broadcast_to(xp.where(place < 0, 0, place), new.shape)
+        return xp.where(place < 0, settled, xp.take_along_axis(new, source, axis=-2))
+
+    pairs = Eigenpairs(
+        joined(old.values, more.values),
+        joined(axes, deflate(more.vectors, axes)),
+        old.lowest,
+        xp.minimum(old.solver, more.solver),
+        more.ok,
+    )
+    return _settle(pairs, level.settled, more.values[..., :1, :], sums, data)
+
+
+def with_fixed_signs(components: Array, tie: float) -> Array:
+    """Make the first of each row's largest loadings positive."""
+    backend = backend_of(components)
+    xp, size = backend.xp, backend.xp.abs(components)
+    tied = size >= (1 - tie) * largest(size, -1)
+    first = xp.argmax(xp.astype(tied, xp.int8), axis=-1, keepdims=True)
+    flipped = xp.take_along_axis(components, first, axis=-1) < 0
+    return xp.where(flipped, 0.0 - components, components)
+
+
+class Axes(NamedTuple):
+    """A principal component analysis in the user's units and float type."""
+
+    components: Array
+    variances: Array
+    total_variance: Array
+    mean: Pair | None
+    scale: Array
+    rank: Array
+    tally: Array | None
+    solver: Array
+    ok: Array
+
+
+class Frame(NamedTuple):
+    """What turns eigenpairs of the standardised data into the user's terms."""
+
+    trace: Array
+    """The sum of all the eigenvalues."""
+    total_variance: Array
+    mean: Pair | None
+    scale: Array
+    tally: Array | None
+    ok: Array
+
+
+@compiled
+def as_axes(
+    pairs: Eigenpairs, frame: Frame, null_share: float, tie: float, polish: bool, dtype: DType
+) -> Axes:
+    """Zero the null components and fix the signs; `polish` also re-orthonormalises."""
+    backend = backend_of(pairs.values)
+    xp, values = backend.xp, at_least(pairs.values, 0.0)
+    # A later level's rounding can put two nearly equal values out of order.
+    values = -xp.sort(-values, axis=-2)
+    real = values > null_share * values[..., :1, :]
+    vectors = orthonormalise(pairs.vectors, real) if polish else xp.where(real, pairs.vectors, 0.0)
+    ok = frame.ok & pairs.ok
+
+    def final(array: Array) -> Array:
+        return xp.where(ok[..., None, None], backend.cast(array, dtype), xp.nan)
+
+    return Axes(
+        components=final(with_fixed_signs(vectors, tie)),
+        variances=final(xp.where(real, ratio(values, frame.trace), 0.0) * frame.total_variance),
+        total_variance=final(frame.total_variance),
+        mean=None if frame.mean is None else Pair(*map(final, narrow(frame.mean, dtype))),
+        scale=final(frame.scale),
+        rank=backend.cast(count(real), pairs.solver.dtype),
+        tally=frame.tally,
+        solver=pairs.solver,
+        ok=ok,
+    )

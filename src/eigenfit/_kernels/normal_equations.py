@@ -1,0 +1,144 @@
+"""The normal equations in the solver's units, and the way back to the user's."""
+
+from typing import NamedTuple
+
+from .._backend import Array, DType, backend_of, compiled, namespace
+from .blocks import Units
+from .factor import rank_threshold
+from .matrices import all_finite, at_least, diagonal_matrix, nonzero, power_of_two
+from .pairs import Pair, narrow, two_sum
+from .precision import precision_for
+from .scaling import Origin, Summary
+from .sums import Columns
+from .whitening import Design, Whitening
+
+
+class Side(NamedTuple):
+    """The columns of x or of y."""
+
+    shift: Pair
+    """The mean of the rows that passes read."""
+    mean: Pair
+    """The mean of the data, which differs from `shift` for stand-in rows."""
+    variance: Array
+
+
+class Equations(NamedTuple):
+    """Everything is per unit of weight, and scaled by powers of two to a spread near one."""
+
+    units: Units
+    weight: Array
+    design: Design
+    x: Side
+    y: Side
+    gram: Array | None
+    xy: Array
+
+
+def _side(columns: Columns, mean: Pair, weight: Array, ridge: Array) -> tuple[Side, Array]:
+    xp = namespace(weight)
+    spread = xp.sqrt(at_least(columns.squares, 0.0) / weight)
+    size = xp.hypot(spread, ridge)
+    unit = 1 / power_of_two(nonzero(xp.where(size > 0, size, xp.abs(mean.high))))
+    shift, mean = two_sum(*columns.mean).scaled(unit), two_sum(*mean).scaled(unit)
+    return Side(shift, mean, (spread * unit) ** 2), unit
+
+
+@compiled
+def normalise(
+    summary: Summary, ridge: Array | None, origin: Origin | None, dtype: DType
+) -> Equations:
+    sums, before = summary.sums, summary.units
+    xp, weight = namespace(sums.weight), sums.weight
+    assert sums.y is not None and summary.y_mean is not None
+    no_ridge = xp.zeros_like(weight)
+    root_ridge = (
+        no_ridge if ridge is None else xp.sqrt(ridge * (before.weights / weight)) * before.x
+    )
+    x, x_unit = _side(sums.x, summary.x_mean, weight, root_ridge)
+    y, y_unit = _side(sums.y, summary.y_mean, weight, no_ridge)
+    weight_unit = 1 / power_of_two(weight / summary.count)
+    units = Units(before.x * x_unit, before.y * y_unit, before.weights * weight_unit)
+
+    penalty = (root_ridge * x_unit) ** 2
+    gram = None if sums.xx is None else sums.xx * (x_unit / weight) * x_unit.mT
+    if gram is not None and ridge is not None:
+        gram = gram + diagonal_matrix(penalty)
+    spread = xp.sqrt(x.variance + penalty)
+    # Independent roundings add in quadrature.
+    roundings = xp.ones_like(weight) if origin is None else origin.roundings
+    eps = xp.hypot(
+        xp.full_like(weight, precision_for(xp, dtype).eps),
+        precision_for(xp, weight.dtype).eps * xp.sqrt(roundings - 1),
+    )
+    design = Design(
+        units=units.x,
+        mean=x.mean.high,
+        spread=spread,
+        size=nonzero(xp.hypot(spread, x.mean.high)),
+        penalty=None if ridge is None else penalty.mT,
+        threshold=rank_threshold(eps, spread.shape[-1]),
+    )
+    xy = sums.xy * (y_unit / weight) * x_unit.mT
+    return Equations(units, weight * weight_unit, design, x, y, gram, xy)
+
+
+class Fit(NamedTuple):
+    """A least-squares solution in the user's units and float type."""
+
+    coef: Array
+    intercept: Array
+    residual_rms: Array
+    """Weighted root mean square of the residuals."""
+    y_rms: Array
+    """The same of y about its mean."""
+    x_mean: Pair
+    y_mean: Pair
+    spread: Array
+    whitener: Array
+    """Makes the columns of `(x - x_mean) / spread` uncorrelated, with unit mean square."""
+    root_weight: Array
+    log_weight: Array
+    rank: Array
+    identified: Array
+    tally: Array
+    solver: Array
+    ok: Array
+
+
+def in_user_units(
+    coef: Array,
+    intercept: Array,
+    mean_square: Array,
+    solver: Array,
+    equations: Equations,
+    whitening: Whitening,
+    summary: Summary,
+    dtype: DType,
+) -> Fit:
+    backend = backend_of(coef)
+    xp, units = backend.xp, equations.units
+    spread = nonzero(equations.design.spread)
+    coef = backend.cast(coef * (units.x.mT / units.y), dtype)
+    ok = summary.ok & all_finite(coef)
+
+    def final(array: Array) -> Array:
+        return xp.where(ok[..., None, None], backend.cast(array, dtype), xp.nan)
+
+    return Fit(
+        coef=final(coef),
+        intercept=final(intercept / units.y),
+        residual_rms=final(xp.sqrt(at_least(mean_square, 0.0)) / units.y),
+        y_rms=final(xp.sqrt(equations.y.variance) / units.y),
+        x_mean=Pair(*map(final, narrow(equations.x.mean.scaled(1 / units.x), dtype))),
+        y_mean=Pair(*map(final, narrow(equations.y.mean.scaled(1 / units.y), dtype))),
+        spread=final(spread / units.x),
+        whitener=final(whitening.matrix * spread.mT),
+        root_weight=final(xp.sqrt(equations.weight) / xp.sqrt(units.weights)),
+        log_weight=final(summary.log_weight),
+        rank=whitening.rank,
+        identified=whitening.identified,
+        tally=summary.sums.tally,
+        solver=solver,
+        ok=ok,
+    )

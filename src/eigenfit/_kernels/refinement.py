@@ -1,0 +1,197 @@
+"""Newton steps on the least-squares problem, each with an estimate of the error it leaves.
+
+The first step starts from zero and needs only the sums of the first pass. Later steps read the
+residuals at some `depth`: 0 is plain arithmetic, and each level above adds one exact slice.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, backend_of, compiled, namespace, tree_map
+from .blocks import Block, weighted
+from .matrices import anywhere, at_least, cross, norm, total
+from .normal_equations import Equations
+from .pairs import (
+    Pair,
+    add,
+    as_pair,
+    exact_cross,
+    exact_product,
+    multiply,
+    slice_bits,
+    slice_columns,
+    subtract,
+    two_sum,
+)
+from .precision import Precision, precision_of
+from .whitening import Whitening
+
+# A step gains -log10(eps·κ) digits, so this reaches any aim within the contract's range.
+MAX_STEPS = 8
+# The estimates are typical sizes, not bounds, so they must clear the contract by this factor.
+SAFETY = 4
+
+
+class Goal(NamedTuple):
+    data: Precision
+    """Of the user's floats."""
+    noise: float
+    """Relative error of the first pass's sums."""
+    coef_error: float
+    intercept: bool
+
+
+class Estimate(NamedTuple):
+    """The model `y - y_shift = (x - x_shift) @ coef + lift`, with the shifts' high parts."""
+
+    coef: Pair
+    lift: Pair
+    intercept: Array
+    mean_square: Array
+    steps: Array
+    inaccurate: Array
+    pending: Array
+    """Inaccurate, and another step at the same depth would help."""
+
+
+class Residuals(NamedTuple):
+    """Weighted sums of the residuals times x, times one, and times themselves."""
+
+    gradient: Pair
+    level: Pair
+    squares: Array
+
+
+def residual_sums(
+    block: Block, x_shift: Array, y_shift: Array, coef: Pair, lift: Pair, depth: int
+) -> Residuals:
+    backend = backend_of(block.x)
+    xp, weights = backend.xp, block.weights
+    if depth == 0:
+        x = block.x - x_shift
+        residuals = (block.y - y_shift) - (x @ coef.high + lift.high)
+        pull = weighted(residuals, weights)
+        return Residuals(
+            as_pair(cross(x, pull)), as_pair(total(pull, -2)), total(pull * residuals, -2)
+        )
+    x, y = two_sum(block.x, -x_shift), two_sum(block.y, -y_shift)
+    if weights is not None:
+        # A dropped row lies far from the shift, and would set the scale of the slices.
+        x = tree_map(lambda part: xp.where(weights > 0, part, 0.0), x)
+    x = slice_columns(x, depth)
+    residuals = subtract(y, add(exact_product(x, coef), lift))
+    pull = residuals if weights is None else multiply(residuals, weights)
+    sliced = slice_columns(pull, depth)
+    ones = backend.full((block.x.shape[-2], 1), 1.0, block.x.dtype)
+    return Residuals(
+        exact_cross(x.slices, sliced).scaled(x.scale.mT),
+        exact_cross((ones,), sliced),
+        total(pull.high * residuals.high, -2),
+    )
+
+
+def merge_residuals(a: Residuals, b: Residuals) -> Residuals:
+    return Residuals(add(a.gradient, b.gradient), add(a.level, b.level), a.squares + b.squares)
+
+
+class _Errors(NamedTuple):
+    fitted: Array
+    """Root mean square error of the fitted values."""
+    mean_square: Array
+    intercept: Array
+    """Rounding in forming the intercept."""
+
+
+def _misses(
+    estimate: Estimate, errors: _Errors, equations: Equations, whitening: Whitening, goal: Goal
+) -> Array:
+    """Whether errors of these sizes break the contract, for each response."""
+    xp, y = namespace(errors.fitted), equations.y
+    coef_tolerance, sigma_tolerance = goal.coef_error / SAFETY, goal.data.coef_error / SAFETY
+    y_spread = xp.sqrt(y.variance)
+    sigma = xp.sqrt(at_least(estimate.mean_square - errors.mean_square, 0.0))
+    sigma_floor = xp.maximum(sigma, goal.data.eps * xp.hypot(y_spread, y.mean.high))
+
+    coef_size = xp.maximum(norm(estimate.coef.high, -2), y_spread)
+    coef_misses = whitening.gain * errors.fitted > coef_tolerance * coef_size
+    reach = 1 + norm(equations.x.mean.high @ whitening.matrix)
+    intercept_size = xp.maximum(xp.abs(estimate.intercept), sigma_floor)
+    intercept_misses = reach * errors.fitted + errors.intercept > coef_tolerance * intercept_size
+    allowed = sigma_tolerance * sigma_floor
+    misses = coef_misses | (errors.mean_square > allowed * (2 * sigma + allowed))
+    return misses | intercept_misses if goal.intercept else misses
+
+
+def _intercept(coef: Pair, lift: Pair, equations: Equations, depth: int) -> tuple[Array, Array]:
+    """The intercept, and the size of the terms that cancel in it."""
+    xp, x, y = namespace(coef.high), equations.x, equations.y
+    terms = xp.abs(y.mean.high) + xp.abs(x.mean.high) @ xp.abs(coef.high)
+    if depth == 0:
+        return y.mean.high - x.mean.high @ coef.high, terms
+    # The data's own coordinates of the point that the passes treat as zero.
+    x_zero = add(subtract(x.mean, x.shift), as_pair(x.shift.high))
+    y_zero = add(subtract(y.mean, y.shift), as_pair(y.shift.high))
+    fitted = exact_product(slice_columns(x_zero, depth), coef)
+    return subtract(add(y_zero, lift), fitted).high, terms
+
+
+@compiled
+def first_estimate(equations: Equations, whitening: Whitening, goal: Goal) -> Estimate:
+    backend = backend_of(equations.xy)
+    xp, x, y = backend.xp, equations.x, equations.y
+    whitened = whitening.matrix.mT @ equations.xy
+    coef = as_pair(whitening.matrix @ whitened)
+    mean_square = y.variance - total(whitened * whitened, -2)
+    if equations.design.penalty is not None:
+        mean_square = mean_square - total(equations.design.penalty * coef.high**2, -2)
+    lift = as_pair(y.shift.low - x.shift.low @ coef.high)
+    intercept, terms = _intercept(coef, lift, equations, 0)
+    steps = backend.full(equations.xy.shape[:-2], 0)
+    estimate = Estimate(coef, lift, intercept, mean_square, steps, None, None)
+
+    size = xp.sqrt(y.variance) + norm(coef.high, -2)
+    errors = _Errors(
+        goal.noise * whitening.gain * size, goal.noise * size**2, precision_of(size).eps * terms
+    )
+    inaccurate = anywhere(_misses(estimate, errors, equations, whitening, goal))
+    return estimate._replace(inaccurate=inaccurate, pending=inaccurate)
+
+
+@compiled
+def next_estimate(
+    old: Estimate,
+    sums: Residuals,
+    equations: Equations,
+    whitening: Whitening,
+    goal: Goal,
+    depth: int,
+) -> Estimate:
+    xp, penalty = namespace(sums.squares), equations.design.penalty
+    x_low, gain = equations.x.shift.low, whitening.gain
+    level = sums.level.high / equations.weight * float(goal.intercept)
+    squares = sums.squares / equations.weight
+    gradient = sums.gradient.high / equations.weight - x_low.mT * level
+    if penalty is not None:
+        gradient = gradient - penalty * old.coef.high
+    whitened = whitening.matrix.mT @ gradient
+    step = whitening.matrix @ whitened
+    moved = xp.sqrt(total(whitened * whitened, -2) + level * level)
+    mean_square = squares - moved * moved
+    if penalty is not None:
+        mean_square = mean_square - total(penalty * step * (2 * old.coef.high + step), -2)
+    coef, lift = add(old.coef, as_pair(step)), add(old.lift, as_pair(level - x_low @ step))
+    intercept, terms = _intercept(coef, lift, equations, depth)
+    estimate = Estimate(coef, lift, intercept, mean_square, old.steps + 1, None, None)
+
+    # What the imperfect whitening left of this step; the next step would shrink it.
+    drift = goal.noise * (gain * moved + xp.where(whitening.squared, gain, 1.0) * norm(step, -2))
+    # What the arithmetic of the residuals left; only a greater depth would shrink that.
+    precision = precision_of(step)
+    rounding = max(precision.eps * 2.0 ** (-depth * slice_bits(precision)), precision.eps**2)
+    size, rms = xp.sqrt(equations.y.variance) + norm(coef.high, -2), xp.sqrt(squares)
+    floor = rounding * (size + gain * rms)
+    cancelled = 2 * moved * (drift + floor) + precision.gram_noise * moved * moved
+    errors = _Errors(drift + floor, cancelled + 2 * rms * rounding * size, rounding * terms)
+    misses = _misses(estimate, errors, equations, whitening, goal)
+    improving = (drift > floor) | (moved > SAFETY * floor) & (moved * moved > mean_square)
+    pending = anywhere(misses & improving) & (estimate.steps < MAX_STEPS)
+    return estimate._replace(inaccurate=anywhere(misses), pending=pending)

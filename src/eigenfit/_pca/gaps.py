@@ -1,0 +1,182 @@
+"""`impute`: regularised iterative PCA (Josse and Husson), with Anderson acceleration."""
+
+import math
+from collections import deque
+from dataclasses import replace
+from typing import Any, Literal
+
+import array_api_compat
+import numpy as np
+
+from .._backend import Array, backend_of, compiled, namespace, to_numpy
+from .._input import Problem, open_problem
+from .._input.diagnosis import FILL_REMEDY
+from .._input.frames import as_frame, as_names, listing, refill_frame
+from .._input.options import check_count, check_share
+from .._kernels.axes import Axes
+from .._kernels.blocks import Block, prepare
+from .._kernels.matrices import at_least, descending_eigh, ratio, total
+from .._kernels.precision import precision_of
+from .._solvers.principal_axes import principal_axes
+from .._solvers.summary import UnusableDataError
+from .folds import whole_matrix
+
+# Earlier steps that each extrapolation combines.
+MEMORY = 8
+# An extrapolation that makes the next move this much larger than the best is forgotten.
+SETBACK = 2
+# Rounding errors in one fitted cell.
+ROUNDINGS = 8
+
+
+def impute(
+    x: Any,
+    k: int,
+    *,
+    scale: bool = False,
+    variables: Literal["columns", "rows"] = "columns",
+    tolerance: float = 1e-6,
+    max_iterations: int = 1000,
+    backend: str | None = None,
+) -> Any:
+    """`x` with its gaps (NaN, nulls or masked entries) filled from a rank-`k` fit to the rest.
+
+    Each component is shrunk by the share of its variance that noise would explain, so sparse rows
+    are pulled towards the mean instead of being overfitted. Observed cells are untouched, and a
+    frame comes back as a frame with the same labels.
+
+    Parameters
+    ----------
+    tolerance : float
+        Stop when an iteration moves the filled cells by less than this, in root mean square,
+        relative to the spread of the data.
+    max_iterations : int
+        Not converging within this many is an error.
+
+    The other parameters are those of `pca`.
+    """
+    problem = whole_matrix(open_problem(x, variables=variables, backend=backend), "impute")
+    source = problem.source
+    xp, n, p = source.backend.xp, int(source.rows), source.columns
+    frame = None if array_api_compat.is_array_api_obj(x) else as_frame(x, "x")
+    with problem.solving(3, FILL_REMEDY):
+        why = f"x has {n} samples of {p} variables, and a fit of full rank says nothing about gaps"
+        k = check_count("k", k, 1, min(n - 1, p) - 1, why)
+        limits = (
+            check_share("tolerance", tolerance),
+            check_count("max_iterations", max_iterations, 1, np.inf),
+        )
+        values = prepare(source.data, source.reading).x
+        gaps = to_numpy(xp.isnan(values))
+        _check_observed(gaps, problem)
+    filled = _fill(problem, values, gaps, k, scale, *limits)
+    filled = filled.mT if problem.by_rows else filled
+    return filled if frame is None else refill_frame(frame, to_numpy(filled))
+
+
+def _check_observed(gaps: np.ndarray, problem: Problem) -> None:
+    sample, variable = ("column", "row") if problem.by_rows else ("row", "column")
+    samples = None if problem.index is None else as_names(problem.index)
+    for axis, word, names in ((0, variable, problem.labels.variables), (1, sample, samples)):
+        if len(empty := np.flatnonzero(gaps.all(axis=axis))):
+            which = listing([int(i) if names is None else names[i] for i in empty])
+            raise ValueError(
+                f"x has no observed value in {len(empty)} {word}{'s' * (len(empty) > 1)} ({which}), "
+                "so there is nothing to fill them from. Drop them first."
+            )
+
+
+@compiled
+def _with_cells(values: Array, gaps: Array, places: Array, cells: Array) -> Array:
+    """`values` with `cells` in its gaps; `places` is the number of the cell for each gap."""
+    xp = namespace(values)
+    return xp.where(gaps, xp.reshape(xp.take(cells, places), values.shape), values)
+
+
+@compiled
+def _fitted_cells(filled: Array, axes: Axes, cells: Array) -> Array:
+    """The shrunken rank-k fit, at the flat positions `cells`."""
+    xp, (n, p), k = namespace(filled), filled.shape, axes.variances.shape[0]
+    assert axes.mean is not None
+    # The noise variance per cell, from the residual sum of squares and its degrees of freedom...
+    noise = at_least(axes.total_variance - total(axes.variances), 0.0) * (n - 1)
+    noise = noise / ((n - 1 - k) * (p - k))
+    # ...and what it adds to each eigenvalue.
+    shrinkage = at_least(
+        ratio(axes.variances - noise * max(n - 1, p) / (n - 1), axes.variances), 0.0
+    )
+    scores = (filled - axes.mean.high) @ (axes.components / axes.scale).mT
+    fitted = scores @ (shrinkage * axes.components * axes.scale) + axes.mean.high
+    return xp.take(xp.reshape(fitted, (-1,)), cells)
+
+
+@compiled
+def _extrapolate(images: Array, moves: Array) -> Array:
+    """The mix of recent iterates whose moves cancel best."""
+    changes = moves[:-1, :] - moves[-1:, :]
+    values, vectors = descending_eigh(changes @ changes.mT)
+    values = namespace(values).where(
+        values > math.sqrt(precision_of(values).eps) * values[:1, :], values, 0.0
+    )
+    mix = vectors.mT @ ratio(vectors @ (changes @ moves[-1:, :].mT), values)
+    return (images[-1:, :] - mix.mT @ (images[:-1, :] - images[-1:, :]))[0, :]
+
+
+def _fill(
+    problem: Problem,
+    values: Array,
+    gaps: np.ndarray,
+    k: int,
+    scale: bool,
+    tolerance: float,
+    max_iterations: int,
+) -> Array:
+    backend = backend_of(values)
+    xp = backend.xp
+
+    def on(filled: Array) -> Problem:
+        return replace(problem, source=replace(problem.source, data=Block(filled)))
+
+    with backend.scope():
+        is_gap, positions = backend.from_numpy(gaps), backend.from_numpy(np.flatnonzero(gaps))
+        places = backend.from_numpy(np.maximum(np.cumsum(gaps) - 1, 0))
+        columns = positions % values.shape[1]
+        observed = xp.where(is_gap, 0.0, values)
+    # Infinities are reported from the data as given, before they spread into the gaps.
+    with on(observed).solving(3, FILL_REMEDY):
+        if backend.surely(xp.isinf(observed)):
+            raise UnusableDataError
+        if not gaps.any():
+            return observed
+        means = xp.sum(observed / total(backend.cast(~is_gap, values.dtype), -2), axis=0)
+        cells = xp.take(means, columns)
+        history: deque[tuple[Array, Array]] = deque(maxlen=MEMORY + 1)
+        best = math.inf
+        for _ in range(max_iterations):
+            filled = _with_cells(values, is_gap, places, cells)
+            axes = principal_axes(on(filled).source, k, center=True, scale=scale, solver="auto")
+            image = _fitted_cells(filled, axes, positions)
+            spread = xp.sqrt(axes.total_variance[0, :] / values.shape[1])
+            unit = spread * xp.take(axes.scale[0, :], columns)
+            # A move within the rounding of the cell itself is no move.
+            move = ratio(
+                image - cells,
+                unit + ROUNDINGS * precision_of(image).eps / tolerance * (unit + xp.abs(image)),
+            )
+            size = float(xp.sqrt(xp.mean(move * move)))
+            if size <= tolerance:
+                return _with_cells(values, is_gap, places, image)
+            if size > SETBACK * best:
+                history.clear()
+            best = size if not history else min(best, size)
+            history.append((image, move))
+            cells = (
+                image
+                if len(history) == 1
+                else _extrapolate(*map(xp.stack, zip(*history, strict=True)))
+            )
+    raise RuntimeError(
+        f"impute did not converge in {max_iterations} iterations: the last moved the gaps by "
+        f"{size:.2g} of the data's spread, against a tolerance of {tolerance:g}. Lower k, drop the "
+        "rows and columns that are mostly gaps, or raise max_iterations."
+    )

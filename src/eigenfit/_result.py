@@ -1,0 +1,148 @@
+"""What all results share: frozen fields that can be moved, pickled, saved and traced."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import numpy as np
+
+from ._backend import Array, Backend, backend_named, backend_of, move, register_result, to_numpy
+from ._input import Labels, Problem, open_problem
+from ._input.placement import require_float64
+from ._input.problem import Fitted
+
+P = ParamSpec("P")
+R = TypeVar("R", bound="Result")
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that never depends on the data's values."""
+    return field(metadata={"static": True}, **options)
+
+
+def on_host() -> Any:
+    """Declare a field of counts that stay in NumPy, whose integers are wide enough for them."""
+    return field(metadata={"host": True})
+
+
+@cache
+def field_names(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of a result's array fields, and of its static ones."""
+    is_static = {f.name: f.metadata.get("static", False) for f in fields(kind)}
+    return (
+        tuple(name for name in is_static if not is_static[name]),
+        tuple(name for name in is_static if is_static[name]),
+    )
+
+
+def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P], T]:
+    """Run a method on the result's device, at full precision."""
+
+    @wraps(method)
+    def run(result: R, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with result._backend.scope():
+            return method(result, *args, **kwargs)
+
+    return run
+
+
+def unwrapped(array: Array) -> Array:
+    """NumPy's arrays with no axes as scalars, which print and format like numbers."""
+    return array[()] if isinstance(array, np.ndarray) and array.ndim == 0 else array
+
+
+def _moved(array: Array, target: Backend) -> Array:
+    if isinstance(array, Result):
+        return array._on(target)
+    if array is None or isinstance(array, int):
+        return array
+    origin = backend_of(array)
+    if origin.xp is target.xp:
+        return array
+    if origin.xp.isdtype(array.dtype, "real floating") and origin.xp.finfo(array.dtype).bits == 64:
+        require_float64(target, "The result")
+    if origin.xp.isdtype(array.dtype, "integral") and target.wide != target.xp.float64:
+        counts = to_numpy(array)
+        if counts.max() > np.iinfo(np.int32).max:
+            # Such a device has no 64-bit integers either.
+            return counts if counts.ndim else int(counts)
+    return unwrapped(move(array, target))
+
+
+def _rebuild(kind: type[R], values: dict[str, Any]) -> R:
+    return kind(**values)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result:
+    ok: Array
+    """False for a problem whose input was bad under `jit` or `vmap`; its numbers are NaN."""
+    labels: Labels = static()
+
+    def __post_init__(self) -> None:
+        register_result(type(self), *field_names(type(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through the constructor, so that a process that only unpickles has the pytree too.
+        return _rebuild, (type(self), {f.name: getattr(self, f.name) for f in fields(self)})
+
+    @property
+    def _backend(self) -> Backend:
+        return backend_of(self.ok)
+
+    def to(self, backend: str) -> Self:
+        """The same result with its arrays in another library."""
+        return self._on(backend_named(backend))
+
+    def _on(self, target: Backend) -> Self:
+        if self._backend.xp is target.xp:
+            return self
+        on_host = {f.name for f in fields(self) if f.metadata.get("host")}
+        names = [name for name in field_names(type(self))[0] if name not in on_host]
+        with target.scope():
+            return replace(self, **{name: _moved(getattr(self, name), target) for name in names})
+
+    def _open(
+        self, sample: Array, columns: int, x: Any, y: Any = None, name: str = "x", **more: Any
+    ) -> tuple[Self, Problem]:
+        """New rows as a source, and this result beside them. `sample` is one of its floats."""
+        backend = self._backend
+        bits = backend.xp.finfo(sample.dtype).bits
+        fitted = Fitted(
+            name,
+            self.labels if name == "x" else Labels(),
+            columns,
+            tuple(self.ok.shape),
+            backend,
+            bits,
+        )
+        problem = open_problem(x, y, model=fitted, **more)
+        return self._on(problem.source.backend), problem
+
+    def _single(self, what: str) -> Self:
+        """This result on the host, for output that describes one problem."""
+        if self.ok.ndim:
+            raise ValueError(
+                f"{what} describes one problem, and this is a batch of shape "
+                f"{tuple(self.ok.shape)}. Read the arrays, or fit the member alone."
+            )
+        return self.to("numpy")
+
+    def _described(self, shape: str, details: Callable[[], str]) -> str:
+        """A short repr, with `details` only where there is one problem with values."""
+        backend = self._backend
+        if self.ok.ndim:
+            shape += f", batch={tuple(self.ok.shape)}"
+        elif backend.is_concrete(self.ok):
+            shape += f", {details()}"
+        return f"{type(self).__name__}({shape}, backend={backend.name!r})"
+
+
+def solver_name(code: Array, names: Sequence[str], costliest: Callable[..., Any]) -> str:
+    return names[int(costliest(to_numpy(code)))]
+
+
+def variable_names(labels: Labels, count: int) -> Sequence[Any]:
+    return labels.variables or [f"x{i}" for i in range(count)]

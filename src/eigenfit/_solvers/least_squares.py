@@ -1,0 +1,104 @@
+"""Least squares: one pass if that meets the contract, otherwise precondition and refine."""
+
+import math
+from functools import partial
+
+from .._backend import Array, DType, compiled, namespace
+from .._kernels.normal_equations import Equations, Fit, in_user_units, normalise
+from .._kernels.precision import precision_for
+from .._kernels.refinement import (
+    SAFETY,
+    Estimate,
+    Goal,
+    first_estimate,
+    merge_residuals,
+    next_estimate,
+    residual_sums,
+)
+from .._kernels.scaling import Summary
+from .._kernels.sums import centred_rows
+from .._kernels.whitening import Whitening, whiten_factor, whiten_gram, whiten_rows
+from .._sources import Source
+from .derivatives import nearby_fit
+from .root import accurate_root
+from .summary import summarise
+
+SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement")
+# Up to this many values, an exact pass costs less than the Python around it.
+SMALL_PROBLEM = 10_000
+# Plain residuals, then exact ones with two and three slices: each costs more and reaches further.
+DEPTHS = (0, 2, 3)
+
+
+def least_squares(source: Source, *, intercept: bool, ridge: Array | None) -> Fit:
+    """`ridge` is `None` or has shape (..., 1, 1)."""
+    width = source.columns + source.data.y.shape[-1]
+    small = math.prod(source.batch) * source.rows * width <= SMALL_PROBLEM
+    solve = partial(_solve, intercept=intercept, polish=small)
+    return source.solve(solve, partial(nearby_fit, intercept=intercept), ridge)
+
+
+def _solve(source: Source, ridge: Array | None, *, intercept: bool, polish: bool) -> Fit:
+    backend, data = source.backend, source.precision
+    wide = source.columns > source.rows
+    if polish or not backend.accelerator:
+        # On a CPU, one float64 pass beats the two that float32 sums would usually need.
+        source = source.widened()
+    noise = precision_for(backend.xp, source.reading.dtype).gram_noise
+    goal = Goal(data, noise, data.polished_error if polish else data.coef_error, intercept)
+
+    summary = summarise(source, center=intercept, gram=not wide, min_rows=1 + intercept)
+    equations = normalise(summary, ridge, source.origin, source.dtype)
+    source = source.widened().in_units(equations.units)
+    whitening = _whiten(source, equations, goal)
+    estimate = first_estimate(equations, whitening, goal)
+    # Under tracing every depth is compiled whether or not it runs, so the middle one is left out.
+    traced = not backend.is_concrete(summary.ok)
+    for depth in DEPTHS[-1:] if polish else DEPTHS[::2] if traced else DEPTHS:
+        if not backend.maybe(estimate.inaccurate):
+            break
+        step = partial(_refine, source, equations, whitening, goal, depth)
+        estimate = backend.loop(step, estimate._replace(pending=estimate.inaccurate))
+    return _conclude(estimate, equations, whitening, summary, source.dtype)
+
+
+def _whiten(source: Source, equations: Equations, goal: Goal) -> Whitening:
+    design, gram = equations.design, equations.gram
+    if gram is None:
+        return whiten_rows(source.gather(centred_rows, equations.x.shift), equations.weight, design)
+
+    def from_root() -> Whitening:
+        shift, penalty = equations.x.shift.high, design.penalty
+        root = accurate_root(
+            source, gram, shift, center=goal.intercept, penalty=penalty, must_turn=True
+        )
+        return whiten_factor(root, design)
+
+    whitening, doubtful = whiten_gram(gram, design, goal.noise, goal.data.coef_error / SAFETY)
+    return source.backend.when(doubtful, from_root, whitening)
+
+
+def _refine(
+    source: Source,
+    equations: Equations,
+    whitening: Whitening,
+    goal: Goal,
+    depth: int,
+    estimate: Estimate,
+) -> Estimate:
+    shifts = (equations.x.shift.high, equations.y.shift.high)
+    sums = source.reduce(
+        residual_sums, merge_residuals, *shifts, estimate.coef, estimate.lift, depth
+    )
+    return next_estimate(estimate, sums, equations, whitening, goal, depth)
+
+
+@compiled
+def _conclude(
+    estimate: Estimate, equations: Equations, whitening: Whitening, summary: Summary, dtype: DType
+) -> Fit:
+    xp, steps = namespace(estimate.steps), estimate.steps
+    refined, squared = xp.astype(steps > 0, steps.dtype), whitening.squared[..., 0, 0]
+    solver = xp.where(squared, refined, refined + 2)
+    solution = (estimate.coef.high, estimate.intercept, estimate.mean_square, solver)
+    return in_user_units(*solution, equations, whitening, summary, dtype)

@@ -1,0 +1,55 @@
+"""A factor of the centred data, read as many times as its conditioning demands."""
+
+from .._backend import Array
+from .._kernels.factor import Root, first_root, next_root, principal_turn, turned_sums
+from .._kernels.matrices import nonzero
+from .._kernels.pairs import two_sum
+from .._kernels.scaling import Summary
+from .._kernels.sums import centred_rows, merge_sums
+from .._kernels.triangles import Triangle, as_triangle, unit_gram
+from .._sources import Source
+from .summary import summarise
+
+# Up to this many rows per column, a QR decomposition of the rows is the cheaper way to a factor.
+SHORT_ROWS_PER_COLUMN = 4
+
+
+def accurate_root(
+    source: Source,
+    gram: Array,
+    shift: Array,
+    *,
+    center: bool,
+    penalty: Array | None = None,
+    must_turn: bool = False,
+) -> Array:
+    """F with `F.mT @ F == gram`, but as accurate as R from a QR decomposition of the rows.
+
+    The source is read in units that give `gram`, which is per unit of weight, a diagonal near one.
+    """
+
+    def turn_once(root: Root) -> Root:
+        turn = principal_turn(root)
+        sums = source.reduce(
+            turned_sums, merge_sums, shift, turn, center, min_rows=source.gram_rows
+        )
+        return next_root(root, turn, sums, penalty)
+
+    return source.backend.loop(turn_once, first_root(gram, must_turn)).factor
+
+
+def triangle_of(source: Source) -> tuple[Triangle, Summary]:
+    """The triangular factor of the centred columns of x and y together."""
+    columns = source.columns + (0 if source.data.y is None else source.data.y.shape[-1])
+    source, short = source.widened().joined(), source.rows <= SHORT_ROWS_PER_COLUMN * columns
+    summary = summarise(source, center=True, gram=not short, min_rows=0)
+    unit, gram = unit_gram(summary)
+    units = summary.units._replace(x=summary.units.x * unit)
+    source, mean = source.in_units(units), two_sum(*summary.sums.x.mean).scaled(unit)
+    if short:
+        rows = source.gather(centred_rows, mean) / source.backend.xp.sqrt(
+            nonzero(summary.sums.weight)
+        )
+    else:
+        rows = accurate_root(source, gram, mean.high, center=True)
+    return as_triangle(rows, summary, units.x), summary

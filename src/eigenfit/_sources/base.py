@@ -1,0 +1,162 @@
+"""The source of blocks that every solver reads, and its simplest form: arrays in memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+from .._backend import Array, Backend, DType, leaves, tree_map
+from .._kernels.blocks import Block, Reading, Units, on_prepared
+from .._kernels.precision import Precision, precision_for
+from .._kernels.scaling import Origin
+from .._kernels.standardise import Standard, standardised
+from .._kernels.sums import Sums, block_magnitudes, block_sums, merge_magnitudes, merge_sums
+
+T = TypeVar("T")
+
+# A block's Gram matrix is worth its merge once the block has this many rows per column...
+GRAM_ROWS_PER_COLUMN = 4
+# ...or this many in all, however wide it is.
+GRAM_ROWS = 2048
+
+
+def _projected(block: Block, standard: Standard, matrix: Array, offset: Array) -> Array:
+    return standardised(block.x, standard) @ matrix + offset
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Rows of x with their y, weights and clusters. Kernels see them one block at a time."""
+
+    data: Block
+    backend: Backend
+    dtype: DType
+    """The float type of the work, and so of its results."""
+    reading: Reading
+    origin: Origin | None = None
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return tuple(self.data.x.shape[:-2])
+
+    @property
+    def rows(self) -> float:
+        """How many rows there are, or infinity if only a pass can tell."""
+        rows: float = self.data.x.shape[-2]
+        return math.inf if math.isnan(rows) else rows
+
+    @property
+    def columns(self) -> int:
+        return int(self.data.x.shape[-1])
+
+    @property
+    def stored_values(self) -> float:
+        """How many numbers of x a product with it has to touch, per problem."""
+        return self.rows * self.columns
+
+    @property
+    def precision(self) -> Precision:
+        return precision_for(self.backend.xp, self.dtype)
+
+    @property
+    def is_concrete(self) -> bool:
+        return all(self.backend.is_concrete(array) for array in leaves(self.data))
+
+    @property
+    def weighted(self) -> bool:
+        return self.data.weights is not None or self.reading.drop_missing
+
+    @property
+    def gram_rows(self) -> int:
+        """The fewest rows per block for a pass that forms a Gram matrix."""
+        return min(GRAM_ROWS_PER_COLUMN * self.columns, GRAM_ROWS)
+
+    def in_units(self, units: Units) -> Self:
+        return replace(self, reading=self.reading._replace(units=units))
+
+    def widened(self) -> Self:
+        """The same source, read in the widest float type."""
+        return replace(self, reading=self.reading._replace(dtype=self.backend.wide))
+
+    def joined(self) -> Self:
+        """The same source, with y read as further columns of x."""
+        return replace(self, reading=self.reading._replace(join_y=True))
+
+    def sized(self) -> Self:
+        """The same source with its number of rows known, which may cost a pass."""
+        return self
+
+    def transposed(self, beside: Any) -> Self:
+        """A source whose rows are the columns of x, with the rows of `beside` as their y."""
+        carried = tree_map(lambda row: row.mT, beside)
+        return replace(
+            self, data=Block(self._x_transposed(), carried), reading=Reading(self.reading.dtype)
+        )
+
+    def _x_transposed(self) -> Any:
+        return self.data.x.mT
+
+    def reduce(
+        self, kernel: Callable[..., T], merge: Callable[[T, T], T], *args: Any, min_rows: int = 0
+    ) -> T:
+        """Merge `kernel(block, *args)` over all the blocks, in order."""
+        return fold_in_memory(self.backend, self.data, self.reading, kernel, merge, args, min_rows)
+
+    def gather(self, kernel: Callable[..., Array], *args: Any) -> Array:
+        """The rows that `kernel(block, *args)` gives for each block, as one array in memory."""
+        return self.backend.map_rows(on_prepared, self.data, self.reading, kernel, *args)
+
+    def map(self, kernel: Callable[..., Array], *args: Any, width: int) -> Array:
+        """As `gather`, but lazy if the source is. `width` is the number of columns returned."""
+        return self.gather(kernel, *args)
+
+    def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
+        """`solver(self, *arrays)`, which transformations differentiate through `nearby`.
+
+        `nearby(solution, source, moved_source, arrays, moved_arrays)` is the solution for
+        slightly different data, right to first order.
+        """
+        if self.origin is not None:
+            return solver(self, *arrays)
+
+        def solve_part(data: Any) -> T:
+            return solver(replace(self, data=data[0]), *data[1])
+
+        def first_order(solution: T, data: Any, moved: Any) -> T:
+            sources = (replace(self, data=data[0]), replace(self, data=moved[0]))
+            return nearby(solution, *sources, data[1], moved[1])
+
+        return self.backend.implicit(
+            lambda data: self.backend.map_batch(solve_part, data), first_order, (self.data, arrays)
+        )
+
+    # Passes that a sparse source does without making its blocks dense
+
+    def sums(self, center: bool, gram: bool) -> Sums:
+        min_rows = self.gram_rows if gram else 0
+        return self.reduce(block_sums, merge_sums, center, gram, min_rows=min_rows)
+
+    def magnitudes(self) -> Block:
+        return self.reduce(block_magnitudes, merge_magnitudes)
+
+    def project(self, mean: Array, matrix: Array, offset: Array) -> Array:
+        """`(x - mean) @ matrix + offset`."""
+        standard = Standard(None, mean, None, None)
+        return self.map(_projected, standard, matrix, offset, width=matrix.shape[-1])
+
+    def implicit_gram(self, standard: Standard, wide: bool) -> Callable[[Array], Array] | None:
+        """A way to multiply by the standardised Gram matrix that beats reading dense blocks."""
+        return None
+
+
+def fold_in_memory(
+    backend: Backend,
+    data: Block,
+    reading: Reading,
+    kernel: Callable[..., T],
+    merge: Callable[[T, T], T],
+    args: tuple[Any, ...],
+    min_rows: int,
+) -> T:
+    rows = backend.block_rows(data, min_rows)
+    return backend.fold(on_prepared, merge, data, reading, kernel, *args, rows=rows)

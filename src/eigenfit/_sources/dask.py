@@ -1,0 +1,162 @@
+"""Dask arrays: each chunk is folded where it lives, and the summaries merge in a tree."""
+
+import math
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import dask
+import dask.array as da
+import numpy as np
+
+from .._backend import Array, Backend, DType, leaves, merge_in_order, to_numpy, tree_map
+from .._kernels.blocks import Block, Reading, on_prepared
+from .base import Source, fold_in_memory
+from .streamed import SLAB_VALUES, to_device
+
+T = TypeVar("T")
+
+# Summaries merged by one task: few tasks, yet little memory held while they wait.
+FAN_IN = 8
+
+
+def _rows_unknown(array: Any) -> bool:
+    return bool(math.isnan(array.shape[-2]))
+
+
+def _sized(array: Any) -> Any:
+    return array.copy().compute_chunk_sizes() if _rows_unknown(array) else array
+
+
+def _in_row_chunks(array: Any, rows: Any) -> Any:
+    """`array` cut only between rows, into the chunks `rows`."""
+    chunks = (*[-1] * (array.ndim - 2), rows, -1)
+    if not isinstance(array, da.Array):
+        return da.from_array(to_numpy(array), chunks=chunks, name=False)
+    if _rows_unknown(array):
+        return array.rechunk({axis: -1 for axis in range(array.ndim) if axis != array.ndim - 2})
+    return array.rechunk(chunks)
+
+
+def in_row_blocks(data: Block) -> Block:
+    """Chunk all the arrays alike, in whole rows, computing their sizes only if it must."""
+    arrays = list(leaves(data))
+    if all(isinstance(a, da.Array) and _rows_unknown(a) for a in arrays) and (
+        len({array.numblocks[-2] for array in arrays}) == 1
+    ):
+        return tree_map(lambda array: _in_row_chunks(array, None), data)
+    data = tree_map(_sized, data)
+    lengths = sorted({array.shape[-2] for array in leaves(data)})
+    if len(lengths) > 1:
+        raise ValueError(f"The arrays have {lengths} rows. They need one row for each sample.")
+    lead = next(array for array in leaves(data) if isinstance(array, da.Array))
+    rows = lead.chunks[-2]
+    width = math.prod(data.x.shape[:-2]) * data.x.shape[-1]
+    if max(rows) * width > max(SLAB_VALUES, math.prod(data.x.chunksize if data.x is lead else ())):
+        # Joining a row of chunks would make a block too large for a worker.
+        rows = max(1, SLAB_VALUES // width)
+    return tree_map(lambda array: _in_row_chunks(array, rows), data)
+
+
+@dataclass(frozen=True)
+class _ChunkTask:
+    """Runs on a worker: `action` on one chunk of each array."""
+
+    layout: Block
+    backend: Backend
+    dtype: DType
+    action: Callable[[Block], Any]
+    if_empty: Any
+
+    def __call__(self, *chunks: Array) -> Any:
+        lengths = sorted({chunk.shape[-2] for chunk in chunks})
+        if len(lengths) > 1:
+            raise ValueError(
+                f"Corresponding chunks have {lengths} rows. Filter all the arrays with the same "
+                "mask, or call compute_chunk_sizes() on them."
+            )
+        if lengths == [0]:
+            return self.if_empty
+        block = tree_map(lambda position: chunks[position], self.layout)
+        with self.backend.scope(), self.backend.one_core():
+            return self.action(to_device(block, self.backend, self.dtype))
+
+
+def _fold(backend: Backend, reading: Reading, pass_: tuple[Any, ...], block: Block) -> Any:
+    return fold_in_memory(backend, block, reading, *pass_)
+
+
+def _map(backend: Backend, reading: Reading, kernel: Any, args: Any, block: Block) -> Array:
+    return backend.map_rows(on_prepared, block, reading, kernel, *args)
+
+
+def _merge(backend: Backend, merge: Callable[[T, T], T], *parts: T | None) -> T | None:
+    present = [part for part in parts if part is not None]
+    with backend.scope():
+        return merge_in_order(partial(backend.run, merge), present) if present else None
+
+
+@dataclass(frozen=True, eq=False)
+class DaskSource(Source):
+    progress: bool = False
+
+    def _over_chunks(self, action: Callable[[Block], Any], if_empty: Any, **output: Any) -> Any:
+        arrays = list(leaves(self.data))
+        positions = iter(range(len(arrays)))
+        layout = tree_map(lambda _: next(positions), self.data)
+        task = _ChunkTask(layout, self.backend, self.dtype, action, if_empty)
+        return da.map_blocks(task, *arrays, name=f"eigenfit-{uuid.uuid4().hex}", **output)
+
+    def _per_chunk(self, action: Callable[[Block], Any]) -> list[Any]:
+        """The delayed result for each chunk, which is `None` if the chunk is empty."""
+        meta = np.empty((0,) * self.data.x.ndim, dtype=object)
+        return list(self._over_chunks(action, None, meta=meta).to_delayed().ravel())
+
+    def _compute(self, lazy: Any) -> Any:
+        bar: Any = nullcontext()
+        if self.progress:
+            from tqdm.dask import TqdmCallback
+
+            bar = TqdmCallback(desc="eigenfit pass")
+        with bar:
+            return lazy.compute()
+
+    def reduce(
+        self, kernel: Callable[..., T], merge: Callable[[T, T], T], *args: Any, min_rows: int = 0
+    ) -> T:
+        action = partial(_fold, self.backend, self.reading, (kernel, merge, args, min_rows))
+        parts = self._per_chunk(action)
+        merge_task = dask.delayed(partial(_merge, self.backend, merge), name="eigenfit-merge")
+        while len(parts) > 1:
+            parts = [merge_task(*parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
+        result: T | None = self._compute(parts[0])
+        if result is None:
+            raise ValueError("x has no rows. Check the filter that made it.")
+        return result
+
+    def map(self, kernel: Callable[..., Array], *args: Any, width: int) -> Array:
+        action = partial(_map, self.backend, self.reading, kernel, args)
+        empty = self.backend.full((*self.batch, 0, width), 0.0, self.reading.dtype)
+        chunks = (*self.data.x.chunks[:-1], (width,))
+        return self._over_chunks(action, empty, chunks=chunks, meta=empty)
+
+    def gather(self, kernel: Callable[..., Array], *args: Any) -> Array:
+        action = partial(_map, self.backend, self.reading, kernel, args)
+        parts = self._compute(dask.delayed(self._per_chunk(action)))
+        return self.backend.stack_rows([part for part in parts if part is not None])
+
+    def transposed(self, beside: Any) -> Self:
+        source = super().transposed(beside)
+        return replace(source, data=in_row_blocks(source.data))
+
+    def _x_transposed(self) -> Any:
+        return self.data.x.swapaxes(-1, -2)
+
+    def sized(self) -> Self:
+        return replace(self, data=tree_map(_sized, self.data))
+
+    def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
+        return solver(self, *arrays)

@@ -1,0 +1,156 @@
+"""Symmetric matrices as the eigen solvers see them: formed on request, or only multiplied by."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from .._backend import Array, Backend, backend_of, compiled
+from .._kernels.blocks import Block, add_all
+from .._kernels.precision import Precision
+from .._kernels.standardise import (
+    Standard,
+    gram_of,
+    gram_times,
+    in_dtype,
+    projection,
+    scaled_gram,
+    tall_block,
+    wide_block,
+)
+from .base import Source
+
+
+class Operator(Protocol):
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def precision(self) -> Precision:
+        """Of its products."""
+
+    @property
+    def order(self) -> int: ...
+
+    @property
+    def forming_work(self) -> float:
+        """Multiplications needed to form the matrix."""
+
+    @property
+    def product_work(self) -> float:
+        """Multiplications needed to apply it to one vector."""
+
+    def matrix(self, settled: Array | None) -> Array:
+        """The matrix, with the `settled` axes projected out."""
+
+    def times(self, vectors: Array) -> Array:
+        """`vectors @ matrix`."""
+
+
+@compiled
+def _times(matrix: Array, vectors: Array) -> Array:
+    backend = backend_of(matrix)
+    # With the thin factor on the left, BLAS streams the matrix about twice as fast.
+    return backend.cast(backend.cast(vectors, matrix.dtype) @ matrix, backend.wide)
+
+
+@dataclass(frozen=True, eq=False)
+class GivenMatrix:
+    values: Array
+    backend: Backend
+    precision: Precision
+    forming_work = 0.0
+
+    @property
+    def order(self) -> int:
+        return int(self.values.shape[-1])
+
+    @property
+    def product_work(self) -> float:
+        return self.order**2
+
+    def matrix(self, settled: Array | None) -> Array:
+        return self.values
+
+    def times(self, vectors: Array) -> Array:
+        return _times(self.values, vectors)
+
+
+def _on_standardised(
+    block: Block,
+    standardise: Callable[..., Array],
+    how: Any,
+    kernel: Callable[..., Array],
+    arg: Any,
+) -> Array:
+    return kernel(standardise(block, how), arg)
+
+
+def _weights(block: Block) -> Array:
+    return block.weights
+
+
+@dataclass(frozen=True, eq=False)
+class DataGram:
+    """The smaller of ZᵀZ and ZZᵀ, for the standardised and weighted data Z."""
+
+    source: Source
+    standard: Standard
+    precision: Precision
+    known: Array | None = None
+    """The centred but unscaled ZᵀZ, if the first pass formed it."""
+
+    @property
+    def backend(self) -> Backend:
+        return self.source.backend
+
+    @property
+    def wide(self) -> bool:
+        return self.source.columns > self.source.rows
+
+    @property
+    def order(self) -> int:
+        return int(min(self.source.rows, self.source.columns))
+
+    @property
+    def forming_work(self) -> float:
+        return self.source.rows * self.source.columns * self.order / 2
+
+    @property
+    def product_work(self) -> float:
+        return 2 * self.source.stored_values
+
+    @cached_property
+    def _blocks(self) -> tuple[Source, Callable[..., Array], Any]:
+        """The source that runs along the long side, and how to standardise its blocks."""
+        source = self.source
+        standard = in_dtype(self.standard, source.reading.dtype)
+        if not self.wide:
+            # The source applies the units itself.
+            return source, tall_block, standard._replace(units=None)
+        weights = source.gather(_weights) if source.weighted else None
+        return source.transposed(standard), wide_block, weights
+
+    @cached_property
+    def _shortcut(self) -> Callable[[Array], Array] | None:
+        return self.source.implicit_gram(self.standard, self.wide)
+
+    def _sum(self, kernel: Callable[..., Array], arg: Any, min_rows: int) -> Array:
+        source, *how = self._blocks
+        return source.reduce(_on_standardised, add_all, *how, kernel, arg, min_rows=min_rows)
+
+    def matrix(self, settled: Array | None) -> Array:
+        if self.known is not None:
+            return scaled_gram(self.known, self.standard.multiplier)
+        return self._sum(gram_of, settled, self._blocks[0].gram_rows)
+
+    def times(self, vectors: Array) -> Array:
+        if self._shortcut is not None:
+            return self._shortcut(vectors)
+        return self._sum(gram_times, vectors, 0)
+
+    def lift(self, vectors: Array) -> Array:
+        """From eigenvectors of ZZᵀ to those of ZᵀZ, not normalised."""
+        source, *how = self._blocks
+        lifted = source.gather(_on_standardised, *how, projection, vectors)
+        return self.backend.cast(lifted.mT, self.backend.wide)

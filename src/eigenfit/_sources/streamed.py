@@ -1,0 +1,120 @@
+"""Data that reaches the device a slab at a time: from disk, or from the host to a GPU."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._backend import (
+    Array,
+    Backend,
+    DType,
+    merge_in_order,
+    move,
+    namespace,
+    spans,
+    take_rows,
+    tree_map,
+)
+from .._kernels.blocks import Block, on_prepared
+from .base import Source, fold_in_memory
+
+T = TypeVar("T")
+
+# 64 MB of float64: long enough to keep every core busy between reads.
+SLAB_VALUES = 2**23
+# A slab grows this far to cover a whole stored chunk, which it would otherwise decode repeatedly.
+MAX_SLAB_GROWTH = 2
+
+
+@dataclass(frozen=True)
+class DiskArray:
+    """A stored array seen as (..., rows, columns). Slicing its rows is what reads it."""
+
+    stored: Any
+    axes: tuple[int | None, int | None]
+    """The stored axes of the rows and the columns; `None` is a new axis of length one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored.shape
+        batch = shape[: -sum(axis is not None for axis in self.axes)]
+        return (*batch, *(1 if axis is None else shape[axis] for axis in self.axes))
+
+    @property
+    def dtype(self) -> DType:
+        return self.stored.dtype
+
+    @property
+    def mT(self) -> "DiskArray":
+        return DiskArray(self.stored, (self.axes[1], self.axes[0]))
+
+    @property
+    def chunk_rows(self) -> int:
+        chunks = getattr(self.stored, "chunks", None)
+        return 1 if not chunks or self.axes[0] is None else int(chunks[self.axes[0]])
+
+    def __getitem__(self, key: tuple[Any, slice, slice]) -> np.ndarray:
+        index = [slice(None)] * len(self.stored.shape)
+        if self.axes[0] is not None:
+            index[self.axes[0]] = key[1]
+        values = np.asarray(self.stored[tuple(index)])
+        if None in self.axes:
+            return np.expand_dims(values, self.axes.index(None) - 2)
+        return values if self.axes == (-2, -1) else values.mT
+
+
+def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
+    """Move a block to the backend, for work in `dtype`."""
+
+    def moved(array: Array) -> Array:
+        # An array already in the library is cast later, one small block at a time.
+        return array if namespace(array) is backend.xp else move(array, backend, dtype)
+
+    weights = tree_map(lambda array: move(array, backend, backend.wide), block.weights)
+    clusters = tree_map(lambda array: move(array, backend), block.clusters)
+    return Block(moved(block.x), tree_map(moved, block.y), weights, clusters)
+
+
+@dataclass(frozen=True, eq=False)
+class StreamedSource(Source):
+    progress: bool = False
+
+    def _slab_rows(self, min_rows: int) -> int:
+        width = math.prod(self.batch) * self.columns
+        rows = max(max(SLAB_VALUES, self.backend.block_values) // width, min_rows, 1)
+        chunk: int = getattr(self.data.x, "chunk_rows", 1)
+        return max(rows - rows % chunk, chunk) if chunk <= MAX_SLAB_GROWTH * rows else rows
+
+    def _read(self, start: int, stop: int) -> Block:
+        return to_device(take_rows(self.data, start, stop), self.backend, self.dtype)
+
+    def _over_slabs(self, task: Callable[[Block], T], min_rows: int = 0) -> Iterator[T]:
+        slabs: Iterable[tuple[int, int]] = spans(int(self.rows), self._slab_rows(min_rows))
+        if self.progress:
+            from tqdm.auto import tqdm
+
+            slabs = tqdm(slabs, desc="eigenfit pass", unit="block")
+        return (task(self._read(start, stop)) for start, stop in slabs)
+
+    def reduce(
+        self, kernel: Callable[..., T], merge: Callable[[T, T], T], *args: Any, min_rows: int = 0
+    ) -> T:
+        def fold(slab: Block) -> T:
+            return fold_in_memory(self.backend, slab, self.reading, kernel, merge, args, min_rows)
+
+        def compiled_merge(a: T, b: T) -> T:
+            return self.backend.run(merge, a, b)
+
+        return merge_in_order(compiled_merge, self._over_slabs(fold, min_rows))
+
+    def gather(self, kernel: Callable[..., Array], *args: Any) -> Array:
+        def rows(slab: Block) -> Array:
+            return self.backend.map_rows(on_prepared, slab, self.reading, kernel, *args)
+
+        return self.backend.stack_rows(list(self._over_slabs(rows)))
+
+    def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
+        return solver(self, *arrays)
