@@ -62,7 +62,9 @@ def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, 
 def _restore(entry: dict[str, Any], prefix: str, archive: Any) -> Result:
     kind = KINDS[entry["kind"]]
     values = dict(entry["static"])
-    labels = {key: tuple(v) if isinstance(v, list) else v for key, v in values["labels"].items()}
+    labels: dict[str, Any] = {
+        key: tuple(v) if isinstance(v, list) else v for key, v in values["labels"].items()
+    }
     values["labels"] = Labels(**labels)
     for name in field_names(kind)[0]:
         if name in entry["parts"]:

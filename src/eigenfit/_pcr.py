@@ -153,7 +153,7 @@ def _whitened(sums: Sums) -> tuple[Array, Array]:
     rounding for every number of leading components at once.
     """
     backend = backend_of(sums.xx)
-    null = diagonal_matrix(backend.cast(sums.x.squares == 0, sums.xx.dtype))
+    null = diagonal_matrix(backend.cast(sums.x.squares == 0, backend.wide))
     whitener = invert_factor(backend.cholesky(sums.xx + null).mT)
     return whitener, whitener.mT @ sums.xy
 

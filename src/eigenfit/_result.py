@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
@@ -27,8 +27,7 @@ def on_host() -> Any:
     return field(metadata={"host": True})
 
 
-@cache
-def field_names(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def field_names(kind: type["Result"]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of a result's array fields, and of its static ones."""
     is_static = {f.name: f.metadata.get("static", False) for f in fields(kind)}
     return (

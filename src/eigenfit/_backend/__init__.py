@@ -14,6 +14,7 @@ from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tr
 
 __all__ = [
     "HOST",
+    "LIBRARIES",
     "Array",
     "Backend",
     "BackendInfo",

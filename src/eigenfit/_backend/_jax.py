@@ -105,6 +105,9 @@ class JaxBackend(Backend):
     def wide(self) -> DType:
         return jax.dtypes.canonicalize_dtype(np.float64)
 
+    def enable_float64(self) -> None:
+        jax.config.update("jax_enable_x64", True)
+
     def memory(self) -> int:
         statistics = (self.device or jax.local_devices()[0]).memory_stats() or {}
         return int(statistics.get("bytes_limit") or super().memory())

@@ -102,6 +102,9 @@ class Backend:
         """The widest float that the device has."""
         return self.xp.float64 if _has_float64(self.xp, self.device) else self.xp.float32
 
+    def enable_float64(self) -> None:
+        """For programs such as the demo. The library itself never changes this setting."""
+
     def memory(self) -> int:
         """The device's total memory in bytes."""
         if not hasattr(os, "sysconf"):

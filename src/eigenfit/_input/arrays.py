@@ -100,8 +100,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Arg
         backend.check_input(data, name)
         return Argument(name, data, "memory", backend)
     if (frame := as_frame(data, name)) is not None:
-        values, *labels = read_frame(frame, name, wanted, by_rows)
-        return Argument(name, values, "memory", HOST, *labels)
+        framed = read_frame(frame, name, wanted, by_rows)
+        return Argument(name, framed.values, "memory", HOST, *framed[1:])
     if hasattr(data, "chunks") and hasattr(data, "shape"):
         return Argument(name, data, "disk", HOST)
     return Argument(name, _from_host(data, name), "memory", HOST)

@@ -13,7 +13,7 @@ from .frames import as_frame, index_of
 class Groups(NamedTuple):
     codes: Argument
     """From zero, and -1 where the label is missing."""
-    count: int
+    size: int
     """At least the number of distinct labels."""
     missing: int
 

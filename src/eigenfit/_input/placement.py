@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from .._backend import HOST, Backend, DType, backend_named, leaves
 from .._kernels.blocks import Block, Reading
@@ -18,7 +19,7 @@ def choose_backend(arguments: Sequence[Argument], name: str | None) -> Backend:
         placed = [argument for argument in placed if argument.backend.xp is named.xp]
         if not placed:
             return named
-    for first, other in zip(placed, placed[1:], strict=False):
+    for first, other in pairwise(placed):
         a, b = first.backend, other.backend
         if a.xp is not b.xp:
             raise TypeError(

@@ -12,7 +12,7 @@ from .._solvers.summary import UnusableDataError
 from .._sources import DiskArray, Source
 from .arrays import Argument, as_columns, in_memory, is_dask, read
 from .diagnosis import diagnose
-from .frames import Labels
+from .frames import Labels, Names
 from .groups import read_groups
 from .options import check_choice, check_flag
 from .placement import choose_backend, choose_dtype, make_source
@@ -62,7 +62,7 @@ class Problem:
     def check_weights(self) -> None:
         """For passes that would not notice a negative weight, and that are not lazy."""
         weights = self.source.data.weights
-        if isinstance(weights, DiskArray) or is_dask(weights):
+        if weights is None or isinstance(weights, DiskArray) or is_dask(weights):
             return
         if backend_of(weights).surely(weights < 0):
             raise ValueError(
@@ -95,8 +95,8 @@ def _check_indexes(arguments: list[Argument]) -> None:
             )
 
 
-def _predictors(x: Any, by_rows: bool, model: Fitted | None) -> Argument:
-    name, wanted = ("x", None) if model is None else (model.name, model.labels.variables)
+def _predictors(x: Any, by_rows: bool, model: Fitted | None, wanted: Names | None) -> Argument:
+    name = "x" if model is None else model.name
     argument = read(x, name, wanted, by_rows)
     shape = argument.shape
     argument = as_columns(argument, len(shape) == 1, by_rows)
@@ -107,7 +107,8 @@ def _predictors(x: Any, by_rows: bool, model: Fitted | None) -> Argument:
     if model is not None and argument.shape[-1] != model.columns:
         hint = " For one sample, add an axis." if len(shape) == 1 else ""
         raise ValueError(
-            f"{name} has shape {shape}, but the model needs {model.columns} values for each sample.{hint}"
+            f"{name} has shape {shape}, but the model needs {model.columns} values for each "
+            f"sample.{hint}"
         )
     if model is not None and model.batch and argument.shape[:-2] not in ((), model.batch):
         raise ValueError(
@@ -170,11 +171,13 @@ def open_problem(
     backend: str | None = None,
     progress: bool = False,
     model: Fitted | None = None,
+    wanted: Names | None = None,
 ) -> Problem:
+    """Check and join the data. A frame's variables are matched to `wanted`, or to the `model`'s."""
     check_choice("missing", missing, ("raise", "drop"))
     check_choice("variables", variables, ("columns", "rows"))
     by_rows = variables == "rows"
-    first = _predictors(x, by_rows, model)
+    first = _predictors(x, by_rows, model, wanted if model is None else model.labels.variables)
     given = {"x": first}
     one_response, groups = False, None
     if y is not None:
@@ -208,7 +211,7 @@ def open_problem(
         source,
         labels,
         one_response,
-        0 if groups is None else groups.count,
+        0 if groups is None else groups.size,
         by_rows,
         first.row_labels,
     )

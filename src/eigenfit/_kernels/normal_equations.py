@@ -118,6 +118,7 @@ def in_user_units(
 ) -> Fit:
     backend = backend_of(coef)
     xp, units = backend.xp, equations.units
+    assert units.y is not None
     spread = nonzero(equations.design.spread)
     coef = backend.cast(coef * (units.x.mT / units.y), dtype)
     ok = summary.ok & all_finite(coef)

@@ -1,6 +1,6 @@
 """The middle of the sandwich estimators, in coordinates where the bread is the identity."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .._backend import Array, backend_of, namespace, tree_map
 from .blocks import Block, weighted
@@ -8,6 +8,8 @@ from .matrices import at_least, cross, nonzero, norm, ratio, total
 from .normal_equations import Fit
 from .pairs import Pair
 from .precision import precision_of
+
+T = TypeVar("T")
 
 # A leverage this many roundings from one is one: the row fits itself and has no residual.
 UNIT_LEVERAGE_ROUNDINGS = 1000
@@ -31,29 +33,28 @@ def plane_of(fit: Fit, has_intercept: bool) -> Plane:
     return Plane(**fields, has_intercept=has_intercept)
 
 
-def _as_block(plane: Plane, block: Block) -> Plane:
-    backend = backend_of(block.x)
-    arrays = tree_map(lambda array: backend.cast(array, block.x.dtype), tuple(plane[:-1]))
-    return Plane(*arrays, plane.has_intercept)
+def _like(block: Block, arrays: T) -> T:
+    return tree_map(lambda array: backend_of(block.x).cast(array, block.x.dtype), arrays)
 
 
-def block_residuals(block: Block, plane: Plane) -> Array:
-    plane = _as_block(plane, block)
-    level = plane.y_mean.low - plane.x_mean.low @ plane.coef
-    return (block.y - plane.y_mean.high) - ((block.x - plane.x_mean.high) @ plane.coef + level)
+def block_residuals(block: Block, coef: Array, x_mean: Pair, y_mean: Pair) -> Array:
+    coef, x_mean, y_mean = _like(block, (coef, x_mean, y_mean))
+    level = y_mean.low - x_mean.low @ coef
+    return (block.y - y_mean.high) - ((block.x - x_mean.high) @ coef + level)
 
 
 def block_coordinates(block: Block, plane: Plane) -> Array:
     """Rows in a basis with uncorrelated columns of unit mean square; the constant comes last."""
-    xp, plane = namespace(block.x), _as_block(plane, block)
-    whitened = (block.x - plane.x_mean.high - plane.x_mean.low) / plane.spread @ plane.whitener
+    xp = namespace(block.x)
+    mean, spread, whitener = _like(block, (plane.x_mean, plane.spread, plane.whitener))
+    whitened = (block.x - mean.high - mean.low) / spread @ whitener
     constant = xp.full_like(whitened[..., :1], float(plane.has_intercept))
     return xp.concat([whitened, constant], axis=-1)
 
 
 def _shares(block: Block, plane: Plane) -> Array:
     """Each row's share of the total weight."""
-    root = backend_of(block.x).cast(plane.root_weight, block.x.dtype)
+    root = _like(block, plane.root_weight)
     return weighted(1 / root, block.weights) / root
 
 
@@ -69,8 +70,12 @@ def free_share(leverage: Array, plane: Plane) -> Array:
 
 def _pulls(block: Block, plane: Plane) -> Array:
     """How hard each row pulls on the fit, relative to a typical residual: (..., m, n, 1)."""
-    typical = backend_of(block.x).cast(nonzero(plane.residual_rms), block.x.dtype)
-    pulls = block_residuals(block, plane) / typical * _shares(block, plane)
+    typical = _like(block, nonzero(plane.residual_rms))
+    pulls = (
+        block_residuals(block, plane.coef, plane.x_mean, plane.y_mean)
+        / typical
+        * _shares(block, plane)
+    )
     return pulls.mT[..., None]
 
 

@@ -30,7 +30,8 @@ def whole_matrix(problem: Problem, function: str) -> Problem:
         )
     if type(source) is not Source:
         raise TypeError(
-            f"{function} needs x as a dense array in memory. Load it, or a random sample of its rows."
+            f"{function} needs x as a dense array in memory, not sparse, lazy or on disk. "
+            "Load it, or a random sample of its rows."
         )
     return problem
 
@@ -44,10 +45,10 @@ def fold_codes(folds: Any, problem: Problem) -> np.ndarray:
     groups = read_groups(folds, "folds")
     problem.check_index(groups.codes)
     codes = to_numpy(groups.codes.values)
-    if codes.shape != (rows,) or groups.missing or groups.count < 2:
+    if codes.shape != (rows,) or groups.missing or groups.size < 2:
         raise ValueError(
             f"folds must be a count, or {rows} labels of at least two groups with none missing. It "
-            f"has shape {codes.shape}, {groups.count} groups and {groups.missing} missing labels."
+            f"has shape {codes.shape}, {groups.size} groups and {groups.missing} missing labels."
         )
     return codes
 

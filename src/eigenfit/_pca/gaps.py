@@ -81,8 +81,8 @@ def _check_observed(gaps: np.ndarray, problem: Problem) -> None:
         if len(empty := np.flatnonzero(gaps.all(axis=axis))):
             which = listing([int(i) if names is None else names[i] for i in empty])
             raise ValueError(
-                f"x has no observed value in {len(empty)} {word}{'s' * (len(empty) > 1)} ({which}), "
-                "so there is nothing to fill them from. Drop them first."
+                f"x has no observed value in {len(empty)} {word}{'s' * (len(empty) > 1)} "
+                f"({which}), so there is nothing to fill them from. Drop them first."
             )
 
 

@@ -46,8 +46,8 @@ class Request(NamedTuple):
             axes = solve(k, share)
             if self.backend.surely(~axes.ok):
                 raise RuntimeError(
-                    f"The leading {k} eigenvalues are too close to the next to converge, and a full "
-                    "decomposition does not fit on this device. Ask for fewer components."
+                    f"The leading {k} eigenvalues are too close to the next to converge, and a "
+                    "full decomposition does not fit on this device. Ask for fewer components."
                 )
             return axes
 

@@ -159,12 +159,13 @@ class PCAResult(Result):
         model = self._single("summary()")
         shares, (k, p) = model.explained_variance_ratio, model.components.shape
         names = variable_names(self.labels, p)
-        tops = [str(names[np.argmax(abs(row))]) if row.any() else "" for row in model.components]
+        tops = [str(names[abs(row).argmax()]) if row.any() else "" for row in model.components]
         samples = "" if model.n_samples is None else f"{model.n_samples} samples, "
         return Report.of(
             "Principal components",
             [
-                f"{samples}{p} variables; total variance {model.total_variance:.6g}; solver {model.solver}"
+                f"{samples}{p} variables; total variance {model.total_variance:.6g}",
+                f"Solver: {model.solver}",
             ],
             ["component", "variance", "share", "cumulative", "largest loading"],
             [

@@ -27,7 +27,8 @@ def block_reach(
 def _standardised(block: Block, plane: Plane, sigma: Array) -> tuple[Array, Array]:
     xp, leverage = namespace(block.x), block_leverage(block, plane)
     free = free_share(leverage, plane)
-    residuals = root_weighted(block_residuals(block, plane), block.weights)
+    residuals = block_residuals(block, plane.coef, plane.x_mean, plane.y_mean)
+    residuals = root_weighted(residuals, block.weights)
     return residuals / (sigma * xp.sqrt(xp.where(free > 0, free, xp.nan))), leverage
 
 

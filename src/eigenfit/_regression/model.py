@@ -45,6 +45,13 @@ class LinearModel(Result):
     def _coef_matrix(self) -> Array:
         return self.coef[..., None] if self._one_response else self.coef
 
+    @property
+    def _means(self) -> tuple[Pair, Pair]:
+        return (
+            Pair(self.x_mean[..., None, :], self.x_mean_error[..., None, :]),
+            Pair(self._as_row(self.y_mean), self._as_row(self.y_mean_error)),
+        )
+
     def _rows(self, x: Any, y: Any = None, weights: Any = None) -> tuple[Self, Problem]:
         model, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, weights=weights)
         responses = self._coef_matrix.shape[-1]
@@ -57,16 +64,22 @@ class LinearModel(Result):
 
     @scoped
     def _fitted(self, problem: Problem) -> Array:
-        coef = self._coef_matrix
-        rest = self._as_row(self.y_mean_error) - self.x_mean_error[..., None, :] @ coef
-        return problem.source.project(
-            self.x_mean[..., None, :], coef, self._as_row(self.y_mean) + rest
-        )
+        coef, (x_mean, y_mean) = self._coef_matrix, self._means
+        level = y_mean.high + (y_mean.low - x_mean.low @ coef)
+        return problem.source.project(x_mean.high, coef, level)
 
     def predict(self, x: Any) -> Array:
         """Fitted values for the rows of `x`. A frame's columns are matched by name."""
         model, problem = self._rows(x)
         return model._squeezed(model._fitted(problem))
+
+    def residuals(self, x: Any, y: Any) -> Array:
+        """`y - predict(x)`."""
+        model, problem = self._rows(x, y)
+        with model._backend.scope():
+            surface = (model._coef_matrix, *model._means)
+            width = surface[0].shape[-1]
+            return model._squeezed(problem.source.map(block_residuals, *surface, width=width))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -103,8 +116,7 @@ class LeastSquaresModel(LinearModel):
     def _plane(self) -> Plane:
         return Plane(
             self._coef_matrix,
-            Pair(self.x_mean[..., None, :], self.x_mean_error[..., None, :]),
-            Pair(self._as_row(self.y_mean), self._as_row(self.y_mean_error)),
+            *self._means,
             self.x_spread[..., None, :],
             self.whitener,
             self.root_weight[..., None, None],
@@ -137,11 +149,3 @@ class LeastSquaresModel(LinearModel):
     def solver(self) -> str:
         """How the fit was found; in a batch, for its hardest member."""
         return solver_name(self.solver_code, SOLVER_NAMES, np.max)
-
-    def residuals(self, x: Any, y: Any) -> Array:
-        """`y - predict(x)`."""
-        model, problem = self._rows(x, y)
-        with model._backend.scope():
-            plane = model._plane
-            residuals = problem.source.map(block_residuals, plane, width=plane.coef.shape[-1])
-            return model._squeezed(residuals)

@@ -65,7 +65,7 @@ class OLSResult(InferentialModel):
     def studentized_residuals(
         self, x: Any, y: Any, *, weights: Any = None, external: bool = True
     ) -> Array:
-        """Residuals over their standard deviations, estimated without their own row if `external`."""
+        """Residuals over their deviations, estimated without their own row if `external`."""
         model, problem = self._weighted_rows(x, y, weights)
         with model._backend.scope():
             df = model._df if external else None
@@ -126,7 +126,9 @@ class OLSResult(InferentialModel):
         if self._one_response and self.labels.responses:
             title += f" for {self.labels.responses[0]}"
         cells: list[Any] = [[str(label) for label in labels] for labels in keys.values()]
-        return Report.of(title, fit._notes(level), [*keys, *columns], [*cells, *columns.values()])
+        return Report.of(
+            title, fit._notes(level), [*keys, *columns], [*cells, *map(list, columns.values())]
+        )
 
     def _repr_html_(self) -> str | None:
         return None if self.ok.ndim else self.summary()._repr_html_()

@@ -50,15 +50,14 @@ def principal_axes(
     source: Source, k: int, *, center: bool, scale: bool, solver: Solver, share: float | None = None
 ) -> Axes:
     """The k leading axes, or fewer if they already explain `share` of the variance."""
-    options = {"center": center, "scale": scale}
     chosen = plan_for_source(source, k, solver)
-    solve = partial(_axes_of_source, k=k, chosen=chosen, share=share, **options)
+    solve = partial(_axes_of_source, k=k, chosen=chosen, share=share, center=center, scale=scale)
 
     def all_axes(source: Source) -> Axes:
         order = int(min(source.rows, source.columns))
         return principal_axes(source, order, center=center, scale=scale, solver="eigh")
 
-    return source.solve(solve, partial(nearby_axes, all_axes=all_axes, **options))
+    return source.solve(solve, partial(nearby_axes, all_axes=all_axes, center=center, scale=scale))
 
 
 def _axes_of_source(

@@ -150,7 +150,7 @@ class SparseSource(StreamedSource):
         for whole, part in zip((*x.mean, x.squares), (*known.x.mean, known.x.squares), strict=True):
             whole[:, crowded] = part[:, :width]
 
-        def products(columns: np.ndarray) -> np.ndarray:
+        def products(columns: np.ndarray) -> Array:
             """The centred x, transposed, times centred and weighted `columns`."""
             result = split.transposed_times(columns) - mean.T * columns.sum(axis=0)
             result[crowded] = dense[:, :width].T @ columns

@@ -1,0 +1,95 @@
+"""`python -m eigenfit`: three small analyses, with their numbers and pictures."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import covariance, datasets, ols, pca, pca_from_covariance
+from ._backend import LIBRARIES, backend_named
+
+
+class Gallery:
+    """Writes each picture to a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        from matplotlib.figure import Figure
+
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._figure = folder, Figure
+
+    def draw(self, plot: Any, *args: Any, **text: str) -> None:
+        figure = self._figure(figsize=(6, 4.2), layout="constrained")
+        plot(*args, ax=figure.subplots()).set(**text)
+        path = self._folder / f"{plot.__name__}.png"
+        figure.savefig(path, dpi=150)
+        print(f"  wrote {path}")
+
+
+def regression(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
+    try:
+        x, y = datasets.load_penguins(download=download)[:2]
+        title, x_name, y_name = "Macaroni penguins", "heart rate", "VO2"
+    except FileNotFoundError:
+        x, y = datasets.load_crickets()
+        title, x_name, y_name = "Crickets", "chirps per second", "temperature (°F)"
+        print("The penguin file is not in EIGENFIT_DATA, so the crickets stand in. See --download.")
+    fit = ols(x, y, backend=backend)
+    print(f"{title}: {y_name} on {x_name}, {len(x)} measurements")
+    print(f"  slope {float(fit.coef[0]):.15g}, intercept {float(fit.intercept):.14g}")
+    print(f"  R² {float(fit.r2):.15g}")
+    gallery.draw(plot.fit, fit, x, y, title=title, xlabel=x_name, ylabel=y_name)
+    gallery.draw(plot.residuals, fit, x, y, title=title, xlabel=x_name, ylabel=f"residual {y_name}")
+
+
+def expression(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
+    try:
+        table, title = datasets.load_spellman(download=download), "Spellman yeast genes"
+    except FileNotFoundError:
+        table, title = datasets.simulate_spellman(), "Spellman-like matrix (simulated)"
+    model = pca(table.expression, backend=backend)
+    given = pca_from_covariance(covariance(table.expression, backend=backend), 10)
+    n, p = table.expression.shape
+    print(f"{title}: {n} times × {p} genes, rank {int(model.rank)}")
+    for result, origin in ((model, "the data"), (given, f"its {p} × {p} covariance matrix")):
+        share = np.sum(result.to("numpy").explained_variance_ratio[:10])
+        print(f"  ten components explain {share:.15f} of the variance, from {origin}")
+    gallery.draw(plot.scree, model, title=title)
+
+
+def crickets(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
+    data = np.column_stack(datasets.load_crickets())
+    model = pca(data, backend=backend).to("numpy")
+    (across, up), (first, second) = model.components[0], model.explained_variance
+    print(f"Crickets: principal axes of {len(data)} measurements")
+    print(f"  variances {first:.8f} and {second:.8f}")
+    print(f"  first axis ({across:.8f}, {up:.8f}), slope {up / across:.6f}")
+    names = {"xlabel": "chirps per second", "ylabel": "temperature (°F)"}
+    gallery.draw(plot.principal_axes, model, data, title="Crickets", **names)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m eigenfit", description=__doc__)
+    parser.add_argument("--backend", default="numpy", metavar="NAME", help=", ".join(LIBRARIES))
+    parser.add_argument("--download", action="store_true", help="fetch the penguin and gene files")
+    parser.add_argument(
+        "--out", type=Path, default="eigenfit-demo", metavar="DIR", help="folder for the pictures"
+    )
+    options = parser.parse_args(arguments)
+    try:
+        from . import plot
+
+        backend_named(options.backend).enable_float64()
+        gallery = Gallery(options.out)
+        for analysis in (regression, expression, crickets):
+            analysis(options.backend, options.download, gallery, plot)
+    except (ImportError, OSError, ValueError) as error:
+        hint = "\nIf the download failed, run without --download." if options.download else ""
+        sys.exit(f"eigenfit: {error}{hint}")
+
+
+if __name__ == "__main__":
+    main()

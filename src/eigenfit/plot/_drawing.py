@@ -1,0 +1,202 @@
+"""Marks and text shared by the plots."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backend import to_numpy
+from .._input import open_problem
+from .._input.frames import Names
+from .._input.groups import encode, host_labels
+from .._kernels.blocks import Block
+from .._result import Result, variable_names
+
+try:
+    import matplotlib as mpl
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("Plots need Matplotlib: pip install matplotlib.") from error
+
+__all__ = ["Axes"]
+
+POINTS, ACCENT, GUIDE = "#33668f", "#c8502a", "#666666"
+# Beyond this many points, only one is drawn in each cell of a grid this fine.
+MANY_POINTS, GRID = 10_000, 220
+# Colours and markers can tell this many groups apart; a legend has room for no more.
+MAX_LEGEND = 30
+MARKERS, MARKER_COLOURS = "o^s", 10
+# Up to this many variables get a bar and a name each.
+MAX_BARS = 30
+# A user's text is shown as written, never typeset.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def canvas(ax: Axes | None, xlabel: object, ylabel: object) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(figsize=(6, 4.2), layout="constrained")[1]
+    ax.set_xlabel(str(xlabel), **PLAIN)
+    ax.set_ylabel(str(ylabel), **PLAIN)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def whole_ticks(ax: Axes) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def host(array: Any) -> np.ndarray:
+    return np.asarray(to_numpy(array.compute() if hasattr(array, "compute") else array), float)
+
+
+def _x_of(block: Block) -> Any:
+    return block.x
+
+
+def host_columns(data: Any, names: Names | None = None, by: str = "columns") -> np.ndarray:
+    """Any input that a fit accepts, as a NumPy matrix; with `names`, those variables of a frame."""
+    source = open_problem(data, variables=by, wanted=names).source
+    with source.backend.scope():
+        return host(source.gather(_x_of))
+
+
+def names_of(result: Result, count: int) -> list[str]:
+    return [str(name) for name in variable_names(result.labels, count)]
+
+
+def _cells(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def position(values: np.ndarray) -> np.ndarray:
+        return np.asarray((values - values.min()) / (np.ptp(values) or 1) * (GRID - 1), np.intp)
+
+    return np.asarray(position(x) * GRID + position(y))
+
+
+def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The points to draw, and if not all, how many each stands for. Outliers always remain."""
+    shown = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
+    if len(shown) <= MANY_POINTS:
+        return shown, None
+    # Shuffled, so that a cell's colour is a fair draw from the groups in it.
+    shown = np.random.default_rng(0).permutation(shown)
+    cells = _cells(x[shown], y[shown])
+    delegate, counts = np.zeros(GRID * GRID, np.intp), np.bincount(cells, minlength=GRID * GRID)
+    delegate[cells] = shown
+    order = np.flatnonzero(counts)[np.argsort(counts[counts > 0], kind="stable")]
+    return delegate[order], counts[order]
+
+
+def points(ax: Axes, x: np.ndarray, y: np.ndarray, groups: Any = None) -> None:
+    """A scatter plot that stays quick and legible at any size."""
+    shown, counts = _thinned(x, y)
+    size = float(np.clip(600 / np.sqrt(max(len(shown), 1)), 5, 32))
+    style: dict[str, Any] = {"s": size, "linewidths": 0, "rasterized": counts is not None}
+    if groups is not None:
+        _grouped_points(ax, x, y, shown, groups, style)
+    elif counts is None:
+        ax.scatter(x[shown], y[shown], color=POINTS, alpha=0.7, **style)
+    else:
+        shades = mpl.colors.LinearSegmentedColormap.from_list("density", ["#9dbfdc", "#0b2740"])
+        ax.scatter(x[shown], y[shown], c=np.log(counts), cmap=shades, **style)
+
+
+def _grouped_points(
+    ax: Axes, x: np.ndarray, y: np.ndarray, shown: np.ndarray, groups: Any, style: dict[str, Any]
+) -> None:
+    values, missing, _ = host_labels(groups, "groups")
+    if values.shape != x.shape:
+        raise ValueError(
+            f"groups has shape {values.shape}. Pass one label for each of {len(x)} samples."
+        )
+    codes, labels = encode(values, missing)
+    if len(labels) > MARKER_COLOURS and values.dtype.kind in "iuf":
+        marks = ax.scatter(x[shown], y[shown], c=values[shown], cmap="viridis", **style)
+        ax.figure.colorbar(marks, ax=ax)
+        return
+    names = ["(missing)", *map(str, labels)]
+    colours = np.array(
+        [
+            mpl.colors.to_rgba("#bbbbbb"),
+            *mpl.colormaps["tab10"](np.arange(len(labels)) % MARKER_COLOURS),
+        ]
+    )
+    shapes = np.array([0, *(np.arange(len(labels)) // MARKER_COLOURS % len(MARKERS))])
+    for shape in np.unique(shapes):
+        rows = shown[shapes[codes[shown] + 1] == shape]
+        ax.scatter(x[rows], y[rows], c=colours[codes[rows] + 1], marker=MARKERS[shape], **style)
+    present = np.unique(codes) + 1
+    if len(present) <= MAX_LEGEND:
+        keys = [Line2D([], [], color=colours[i], marker=MARKERS[shapes[i]], ls="") for i in present]
+        columns = 1 + (len(keys) - 1) // 15
+        legend = ax.legend(
+            keys,
+            ["-"] * len(keys),
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+            ncols=columns,
+            frameon=False,
+            fontsize="small",
+        )
+        for text, i in zip(legend.get_texts(), present, strict=True):
+            text.set(text=names[i], **PLAIN)
+
+
+def name_points(
+    ax: Axes, x: np.ndarray, y: np.ndarray, names: Sequence[str], colour: str = "black"
+) -> None:
+    """Label points in order of importance, moving each label clear of the earlier ones."""
+    ax.autoscale_view()
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    taken: list[tuple[float, float]] = []
+    for x_i, y_i, name in zip(x, y, names, strict=True):
+        across, up = (x_i - left) / (right - left), (y_i - bottom) / (top - bottom)
+        inward = -1 if up > 0.5 else 1
+        place = up
+        while any(
+            abs(across - a) < 0.017 * len(name) + 0.02 and abs(place - b) < 0.04 for a, b in taken
+        ):
+            place += 0.02 * inward
+        taken.append((across, place))
+        side = -1 if across > 0.85 else 1
+        ax.annotate(
+            name,
+            (x_i, y_i),
+            (across + 0.015 * side, place),
+            textcoords="axes fraction",
+            ha="left" if side > 0 else "right",
+            va="center",
+            fontsize="small",
+            color=colour,
+            arrowprops=None if place == up else {"arrowstyle": "-", "color": "#aaaaaa", "lw": 0.5},
+            **PLAIN,
+        )
+
+
+def profile(
+    ax: Axes | None, values: np.ndarray, names: list[str], label: str, positions: Any, top: int
+) -> Axes:
+    """A value for each variable: named bars for a few, or else points or a line."""
+    if positions is None and len(values) <= MAX_BARS:
+        ax = canvas(ax, label, "")
+        ax.barh(np.arange(len(values)), values, color=POINTS)
+        ax.set_yticks(np.arange(len(values)), names, **PLAIN)
+        ax.axvline(0, color=GUIDE, lw=0.8)
+        ax.yaxis.set_inverted(True)
+        return ax
+    at = np.arange(len(values)) if positions is None else host_columns(positions)[:, 0]
+    if at.shape != values.shape:
+        raise ValueError(
+            f"positions has {len(at)} values. Pass one for each of {len(values)} variables."
+        )
+    ax = canvas(ax, "variable" if positions is None else "", label)
+    ax.axhline(0, color=GUIDE, lw=0.8)
+    if positions is None:
+        points(ax, at, values)
+    else:
+        ax.plot(at, values, color=POINTS, lw=1.2)
+    peaks = np.argsort(-np.abs(values), kind="stable")[:top]
+    name_points(ax, at[peaks], values[peaks], [names[j] for j in peaks])
+    return ax

@@ -1,0 +1,155 @@
+"""Plots of principal components. Components are counted from 0 and labelled from PC1."""
+
+from typing import Any
+
+import numpy as np
+
+from .._input.options import check_count
+from .._pca import OutlierLimits, PCAResult
+from ._drawing import (
+    ACCENT,
+    GUIDE,
+    POINTS,
+    Axes,
+    canvas,
+    host,
+    host_columns,
+    name_points,
+    names_of,
+    points,
+    profile,
+    whole_ticks,
+)
+
+# Beyond this many components, bars and markers run together.
+MAX_SCREE_BARS = 60
+
+
+def _title(model: PCAResult, component: int) -> str:
+    shares = model._single("A plot").explained_variance_ratio
+    why = f"components count from 0, and there are {len(shares)}"
+    component = check_count("component", component, 0, len(shares) - 1, why)
+    return f"PC{component + 1} ({shares[component]:.1%})"
+
+
+def scree(model: PCAResult, *, ax: Axes | None = None) -> Axes:
+    """The fraction of the variance that each component explains, and the running total."""
+    shares = model._single("A plot").explained_variance_ratio
+    numbers, few = np.arange(1, len(shares) + 1), len(shares) <= MAX_SCREE_BARS
+    ax = canvas(ax, "principal component", "fraction of variance")
+    if few:
+        ax.bar(numbers, shares, color=POINTS, label="each")
+    else:
+        ax.stairs(shares, np.arange(len(shares) + 1) + 0.5, fill=True, color=POINTS, label="each")
+    ax.plot(numbers, shares.cumsum(), color=ACCENT, marker="o" * few, ms=4, label="cumulative")
+    ax.set_ylim(0, 1.03)
+    ax.legend(frameon=False, loc="best" if few else "center right")
+    whole_ticks(ax)
+    return ax
+
+
+def principal_axes(model: PCAResult, x: Any, *, k: int = 1, ax: Axes | None = None) -> Axes:
+    """Two variables at equal aspect, with `k` axes drawn two deviations either side of the mean."""
+    model = model._single("A plot")
+    if model.components.shape[1] != 2:
+        raise ValueError(
+            f"This plot needs two variables, and the model has {model.components.shape[1]}. "
+            "Use plot.scores or plot.biplot."
+        )
+    data = host_columns(x, model.labels.variables, model.variables)
+    centre = model._subspace.mean[0]
+    ax = canvas(ax, *names_of(model, 2))
+    points(ax, data[:, 0], data[:, 1])
+    for i in range(check_count("k", k, 1, len(model.components))):
+        reach = 2 * np.sqrt(model.explained_variance[i]) * model.components[i] * model.scale
+        ends = np.stack([centre - reach, centre + reach], axis=1)
+        ax.plot(*ends, color=(ACCENT, GUIDE)[i], lw=2, label=_title(model, i))
+    ax.set_aspect("equal", adjustable="datalim")
+    ax.legend(frameon=False, loc="upper left")
+    return ax
+
+
+def scores(
+    model: PCAResult,
+    x: Any,
+    *,
+    components: tuple[int, int] = (0, 1),
+    groups: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Samples on two components, coloured by `groups`: labels, or a number such as time."""
+    ax = canvas(ax, *(_title(model, component) for component in components))
+    values = host(model.transform(x))
+    ax.axhline(0, color=GUIDE, lw=0.5, zorder=0)
+    ax.axvline(0, color=GUIDE, lw=0.5, zorder=0)
+    points(ax, values[:, components[0]], values[:, components[1]], groups)
+    return ax
+
+
+def loadings(
+    model: PCAResult,
+    component: int = 0,
+    *,
+    positions: Any = None,
+    top: int = 8,
+    ax: Axes | None = None,
+) -> Axes:
+    """One component's loadings, with the `top` largest named, or as a line over `positions`."""
+    label, values = f"loading on {_title(model, component)}", host(model.components)[component]
+    return profile(
+        ax, values, names_of(model, len(values)), label, positions, top * (positions is None)
+    )
+
+
+def biplot(
+    model: PCAResult,
+    x: Any,
+    *,
+    components: tuple[int, int] = (0, 1),
+    groups: Any = None,
+    top: int = 8,
+    ax: Axes | None = None,
+) -> Axes:
+    """Scores, with arrows for the `top` variables in their plane, all stretched by one factor."""
+    ax = scores(model, x, components=components, groups=groups, ax=ax)
+    arrows = host(model.components)[list(components)].T
+    lengths = np.hypot(*arrows.T)
+    longest = np.argsort(-lengths, kind="stable")[:top]
+    reach = 0.9 * min(np.abs(ax.get_xlim()).max(), np.abs(ax.get_ylim()).max())
+    tips = arrows[longest] * reach / (lengths.max() or 1)
+    for tip in tips:
+        style = {"arrowstyle": "->", "color": ACCENT, "lw": 1, "shrinkA": 0, "shrinkB": 0}
+        ax.annotate("", tip, (0, 0), arrowprops=style)
+    ax.update_datalim(1.1 * tips)
+    names = names_of(model, len(arrows))
+    name_points(ax, tips[:, 0], tips[:, 1], [names[j] for j in longest], ACCENT)
+    return ax
+
+
+def outliers(
+    model: PCAResult,
+    x: Any,
+    limits: OutlierLimits | None = None,
+    *,
+    groups: Any = None,
+    top: int = 5,
+    ax: Axes | None = None,
+) -> Axes:
+    """Q against T², with the limits; the `top` samples furthest beyond them are numbered."""
+    k = len(model._single("A plot").components)
+    if limits is not None and limits.k != k:
+        raise ValueError(f"The limits are for k={limits.k} but the model has {k}. Use the same k.")
+    t2, q = host(model.t2(x)), host(model.q(x))
+    ax = canvas(ax, f"Hotelling's T² (within {k} components)", "Q (distance from the model)")
+    points(ax, t2, q, groups)
+    ax.update_datalim([(0, 0)])
+    if limits is not None:
+        t2_limit, q_limit = float(limits.t2), float(limits.q)
+        ax.axvline(t2_limit, color=ACCENT, lw=1.2, ls="--")
+        ax.axhline(q_limit, color=ACCENT, lw=1.2, ls="--")
+        ax.update_datalim([(t2_limit, q_limit)])
+        ax.set_title(f"dashed: {100 * limits.level:g}% limits", loc="right", fontsize="small")
+        excess = np.maximum(t2 / t2_limit, q / (q_limit or np.inf))
+        worst = np.argsort(-excess)[: min(top, int(np.sum(excess > 1)))]
+        name_points(ax, t2[worst], q[worst], [f"row {row}" for row in worst])
+    return ax
