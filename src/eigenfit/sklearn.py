@@ -4,6 +4,7 @@ Fitted attributes are NumPy arrays with scikit-learn's shapes, and `result_` is 
 result. Array input from another library is fitted on its device.
 """
 
+import math
 import numbers
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -254,14 +255,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
         """The log likelihood of each sample under the probabilistic PCA model."""
         rows, model = self._new_rows(X), self.result_
         rank = int(model.rank)
-        deviance = to_numpy(model.t2(rows)) + np.log(self.explained_variance_[:rank]).sum()
+        deviance: np.ndarray = (
+            to_numpy(model.t2(rows)) + np.log(self.explained_variance_[:rank]).sum()
+        )
         if unexplained := self.n_features_in_ - rank:
             if self.noise_variance_ == 0:
                 # The model has no spread outside its components, so no density.
                 return np.full_like(deviance, -np.inf)
             deviance += to_numpy(model.q(rows)) / self.noise_variance_
             deviance += unexplained * np.log(self.noise_variance_)
-        return np.asarray(-0.5 * (deviance + self.n_features_in_ * np.log(2 * np.pi)))
+        return -0.5 * (deviance + self.n_features_in_ * math.log(2 * math.pi))
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log likelihood of the samples."""

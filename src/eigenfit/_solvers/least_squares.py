@@ -26,6 +26,9 @@ from .summary import summarise
 SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement")
 # Up to this many values, an exact pass costs less than the Python around it.
 SMALL_PROBLEM = 10_000
+# Up to this many columns, wide data too is solved through p × p matrices: they cost little, and
+# their explicit null space stays exact whatever the units of the dependent columns.
+ALWAYS_SQUARE = 64
 # Plain residuals, then exact ones with two and three slices: each costs more and reaches further.
 DEPTHS = (0, 2, 3)
 
@@ -40,7 +43,7 @@ def least_squares(source: Source, *, intercept: bool, ridge: Array | None) -> Fi
 
 def _solve(source: Source, ridge: Array | None, *, intercept: bool, polish: bool) -> Fit:
     backend, data = source.backend, source.precision
-    wide = source.columns > source.rows
+    wide = source.columns > max(source.rows, ALWAYS_SQUARE)
     if polish or not backend.accelerator:
         # On a CPU, one float64 pass beats the two that float32 sums would usually need.
         source = source.widened()

@@ -1,0 +1,72 @@
+"""Runs each benchmark in every chosen lane, and records the machine."""
+
+import importlib.metadata
+import os
+
+import pytest
+import threadpoolctl
+
+import eigenfit as ef
+
+from .lanes import Lane
+from .race import Race
+from .report import describe
+
+PACKAGES = [
+    *("eigenfit", "numpy", "scipy", "jax", "torch", "cupy-cuda12x", "cupy-cuda13x", "dask"),
+    *("scikit-learn", "scikit-learn-intelex", "statsmodels", "dask-ml", "cuml"),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "lane" not in metafunc.fixturenames:
+        return
+    option = metafunc.config.getoption
+    names = (option("backend") or ("cupy,jax,torch" if option("gpu") else "numpy")).split(",")
+    marker = metafunc.definition.get_closest_marker("lanes")
+    only = {} if marker is None else marker.kwargs
+    lanes = [
+        Lane(name, dtype, option("gpu"))
+        for name in names
+        for dtype in option("dtype").split(",")
+        if name in only.get("backends", name) and dtype in only.get("dtypes", dtype)
+    ]
+    metafunc.parametrize("lane", lanes, ids=str)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the benchmarks that have no lane, which pytest would report as skipped."""
+
+    def has_lane(item):
+        lane = getattr(item, "callspec", None) and item.callspec.params.get("lane")
+        return not lane or isinstance(lane, Lane)
+
+    items[:] = filter(has_lane, items)
+
+
+@pytest.fixture
+def race(benchmark, lane, request, capsys):
+    if not (info := ef.backends().get(lane.name)) or not info.usable:
+        pytest.fail(info.problem if info else f"There is no backend {lane.name!r}.", pytrace=False)
+    race = Race(benchmark, lane, request.config.getoption("quick"))
+    yield race
+    lane.release()
+    if "contestants" in race.info and not race.quick:
+        with capsys.disabled():
+            print("\n   ", describe(race.info))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_benchmark_update_machine_info(config, machine_info):
+    installed = {
+        d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
+    }
+    machine_info.pop("node", None)
+    machine_info["versions"] = {name: installed[name] for name in PACKAGES if name in installed}
+    machine_info["devices"] = {name: info.devices for name, info in ef.backends().items()}
+    machine_info["cores"] = os.cpu_count()
+    machine_info["blas"] = [
+        {key: pool.get(key) for key in ("internal_api", "version", "architecture", "num_threads")}
+        for pool in threadpoolctl.threadpool_info()
+        if pool["user_api"] == "blas"
+    ]

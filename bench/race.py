@@ -1,0 +1,107 @@
+"""Time eigenfit and its peers in turn, and check every answer."""
+
+import gc
+import statistics
+import time
+from dataclasses import dataclass, field
+
+OURS = "eigenfit"
+# A BLAS's idle threads spin for a moment, and would slow whoever runs next.
+PAUSE = 0.12
+# Seconds of repetitions for each contestant, within these numbers of rounds.
+BUDGET, MIN_ROUNDS, MAX_ROUNDS = 4.0, 3, 11
+GPU_BUDGET = 0.5
+
+
+@dataclass
+class Contestant:
+    run: object
+    error: object
+    """From an answer to its error; `None` for a baseline that answers another question."""
+    first: float = 0.0
+    times: list = field(default_factory=list)
+    worst: float = 0.0
+
+
+class Race:
+    """pytest-benchmark times eigenfit; the peers run between its rounds."""
+
+    def __init__(self, benchmark, lane, quick):
+        self.benchmark, self.lane, self.quick = benchmark, lane, quick
+        self.info = benchmark.extra_info
+        self.info.update(backend=lane.name, dtype=lane.dtype, transfer=0.0, targets=[], notes={})
+
+    def size(self, full, quick):
+        return quick if self.quick else full
+
+    def put(self, *arrays):
+        """Move arrays to the device, recording the time apart."""
+        start = time.perf_counter()
+        moved = [self.lane.put(array) for array in arrays]
+        self.info["transfer"] += time.perf_counter() - start
+        return moved if len(moved) > 1 else moved[0]
+
+    def target(self, peers, speedup):
+        """Record that eigenfit should be `speedup` times as fast as the fastest of `peers`."""
+        if self.lane.dtype == "float64":
+            self.info["targets"].append({"peers": peers, "speedup": speedup})
+
+    def _settle(self):
+        if not (self.quick or self.lane.backend.accelerator):
+            time.sleep(PAUSE)
+
+    def _time(self, contestant):
+        self._settle()
+        start = time.perf_counter()
+        answer = self.lane.wait(contestant.run())
+        elapsed = time.perf_counter() - start
+        self._check(contestant, answer)
+        return elapsed
+
+    @staticmethod
+    def _check(contestant, answer):
+        if contestant.error is not None:
+            error = float(contestant.error(answer))
+            contestant.worst = contestant.worst if error <= contestant.worst else error
+
+    def run(self, work, ours, peers, *, error, tolerance, baselines=None, **axes):
+        """Race `ours` against `peers`, and `baselines` whose answers are not comparable."""
+        us = Contestant(ours, error)
+        others = {name: Contestant(run, error) for name, run in peers.items()}
+        others |= {name: Contestant(run, None) for name, run in (baselines or {}).items()}
+        everyone = {OURS: us, **others}
+        gc.collect()
+        for contestant in everyone.values():
+            contestant.first = self._time(contestant)
+        budget = GPU_BUDGET if self.lane.backend.accelerator else BUDGET
+        answers = []
+
+        def between_rounds():
+            while answers:
+                self._check(us, answers.pop())
+            for peer in others.values():
+                # A slow peer drops out once it has had its share of the time.
+                if not self.quick and sum(peer.times) < 2 * budget:
+                    peer.times.append(self._time(peer))
+            self._settle()
+
+        def timed():
+            answers.append(self.lane.wait(ours()))
+
+        typical = self._time(us) if us.first < budget and not self.quick else us.first
+        rounds = max(MIN_ROUNDS if typical < budget else 1, min(MAX_ROUNDS, int(budget / typical)))
+        self.benchmark.group = work
+        self.benchmark.pedantic(timed, setup=between_rounds, rounds=1 if self.quick else rounds)
+        self._check(us, answers.pop())
+        us.times = list(self.benchmark.stats.stats.data) if self.benchmark.stats else []
+        self.info.update(work=work, axes=axes, quick=self.quick)
+        self.info["contestants"] = {
+            name: {
+                "median": statistics.median(contestant.times or [contestant.first]),
+                "times": contestant.times,
+                "first": contestant.first,
+                "error": None if contestant.error is None else contestant.worst,
+            }
+            for name, contestant in everyone.items()
+        }
+        assert us.worst <= tolerance, f"eigenfit's error is {us.worst:.1e}"

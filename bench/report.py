@@ -1,0 +1,155 @@
+"""Draw the tables and plots of docs/performance.md from pytest-benchmark's JSON.
+
+Usage: python -m bench.report [JSON ...]; by default, every file in bench/results.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from .race import OURS
+
+ROOT = Path(__file__).parents[1]
+MARKER = "<!-- Everything below is written by `python -m bench.report`. -->"
+
+
+def seconds(value):
+    return f"{value:.3g} s" if value >= 0.9995 else f"{1000 * value:.3g} ms"
+
+
+def entry(contestant):
+    error = "" if contestant["error"] is None else f" ({contestant['error']:.1e})"
+    return seconds(contestant["median"]) + error.replace("(0.0e+00)", "(0)")
+
+
+def relative(speedup):
+    return f"{speedup:.3g}× as fast" if speedup >= 1 else f"{1 / speedup:.3g}× the time"
+
+
+def speedup_over(info, names):
+    """The fastest of the named peers that ran, and eigenfit's speed relative to it."""
+    times = {name: c["median"] for name, c in info["contestants"].items()}
+    best = min((name for name in names if name in times), key=times.get, default=None)
+    return best, best and times[best] / times[OURS]
+
+
+def verdicts(info):
+    for target in info["targets"]:
+        peer, speedup = speedup_over(info, target["peers"])
+        if peer:
+            verdict = "met" if speedup >= target["speedup"] else "**missed**"
+            yield peer, relative(target["speedup"]), relative(speedup), verdict
+
+
+def describe(info):
+    """One line of progress."""
+    parts = [f"{name} {entry(c)}" for name, c in info["contestants"].items()]
+    parts += [f"[{peer}: {measured}, {verdict}]" for peer, _, measured, verdict in verdicts(info)]
+    return "; ".join(parts + [f"{name} {value}" for name, value in info["notes"].items()])
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def title(info):
+    return info["work"] + "".join(f", {size:,} {axis}" for axis, size in info["axes"].items())
+
+
+def race_row(info):
+    ours, everyone = info["contestants"][OURS], info["contestants"]
+    rivals = [name for name in everyone if name != OURS]
+    peer, speedup = speedup_over(
+        info, [name for name in rivals if everyone[name]["error"] is not None]
+    )
+    outcome = "" if not peer else relative(speedup) if speedup >= 1 else f"**{relative(speedup)}**"
+    notes = [f"{name}: {value}" for name, value in info["notes"].items()]
+    if info["backend"] != "numpy":
+        notes += [f"first call: {seconds(ours['first'])}", f"transfer: {seconds(info['transfer'])}"]
+    peers = "<br>".join(f"{name}: {entry(everyone[name])}" for name in rivals)
+    return [title(info), entry(ours), peers, outcome, "<br>".join(notes)]
+
+
+def draw_scaling(races, path):
+    from matplotlib.figure import Figure
+
+    curves = defaultdict(lambda: defaultdict(list))
+    for info in races:
+        for name, contestant in info["contestants"].items() if info["axes"] else ():
+            point = info["axes"]["variables"], contestant["median"]
+            curves[info["dtype"], info["work"]][info["backend"], name].append(point)
+    if not curves:
+        return False
+    dtypes, works = (list(dict.fromkeys(keys)) for keys in zip(*curves, strict=True))
+    backends = list(dict.fromkeys(info["backend"] for info in races))
+    figure = Figure(figsize=(4 * len(works), 3.4 * len(dtypes)), layout="constrained")
+    grid = figure.subplots(len(dtypes), len(works), squeeze=False, sharex=True, sharey=True)
+    for (dtype, work), lines in curves.items():
+        ax = grid[dtypes.index(dtype), works.index(work)]
+        for (backend, name), points in lines.items():
+            style = "o-" if name == OURS else "x:" if name == "eigsh" else "x--"
+            colour = f"C{backends.index(backend)}"
+            ax.loglog(
+                *zip(*sorted(points), strict=True), style, c=colour, label=f"{backend}: {name}"
+            )
+        sizes = sorted({size for info in races for size in info["axes"].values()})
+        ax.set_xticks(sizes, map(str, sizes))
+        ax.set_xticks([], minor=True)
+        ax.set(xlabel="variables", ylabel="seconds")
+        ax.set_title(f"{work}, {dtype}", fontsize="medium")
+        ax.label_outer()
+        ax.grid(alpha=0.3)
+        ax.legend(fontsize="x-small", frameon=False)
+    figure.savefig(path, dpi=110)
+    return True
+
+
+def section(path, docs):
+    results = json.loads(path.read_text())
+    machine, races = results["machine_info"], [b["extra_info"] for b in results["benchmarks"]]
+    gpus = {
+        d.partition(" ")[2]
+        for ds in machine["devices"].values()
+        for d in ds
+        if d.startswith(("cuda", "gpu"))
+    }
+    hardware = ", ".join(
+        [*gpus, f"{machine['cpu'].get('brand_raw', 'CPU')} with {machine['cores']} cores"]
+    )
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    quick = " These are quick-mode sizes, for checking answers only." * any(
+        r["quick"] for r in races
+    )
+    yield f"## {hardware}"
+    yield f"Measured on {results['datetime'][:10]} with Python {machine['python_version']}, {versions}.{quick}"
+    yield "### Targets (float64)"
+    rows = [
+        [title(info), info["backend"], *verdict] for info in races for verdict in verdicts(info)
+    ]
+    yield table(["Work", "Backend", "Against", "Target", "Measured", ""], rows)
+    if draw_scaling(races, docs / "images" / f"scaling-{path.stem}.png"):
+        yield f"### Scaling\n\n![Time against number of variables](images/scaling-{path.stem}.png)"
+    lanes = defaultdict(list)
+    for info in races:
+        lanes[info["backend"], info["dtype"]].append(race_row(info))
+    for (backend, dtype), rows in lanes.items():
+        yield f"### Every race: {backend}, {dtype}"
+        yield table(
+            ["Work", "eigenfit (error)", "Peers (error)", "Against the fastest", "Notes"], rows
+        )
+
+
+def write(paths, docs=ROOT / "docs"):
+    page = docs / "performance.md"
+    (docs / "images").mkdir(exist_ok=True)
+    parts = [page.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER]
+    for path in paths:
+        parts += section(path, docs)
+    page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    print(f"wrote {page}")
+
+
+if __name__ == "__main__":
+    write([Path(name) for name in sys.argv[1:]] or sorted(ROOT.glob("bench/results/*.json")))

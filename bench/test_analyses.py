@@ -1,0 +1,93 @@
+"""Whole analyses of real data."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+
+from .problems import each_error, spellman
+
+pytestmark = pytest.mark.lanes(backends=["numpy"], dtypes=["float64"])
+
+
+def read(name, **options):
+    import pandas as pd
+
+    path = Path(os.environ.get("EIGENFIT_DATA", "")) / name
+    if not path.is_file():
+        pytest.skip(f"{name} is not in EIGENFIT_DATA")
+    return pd.read_csv(path, **options)
+
+
+def test_many_responses(race):
+    import scipy.stats
+    import statsmodels.api as sm
+
+    table, name = spellman()
+    genes, design = table.expression[:, : race.size(None, 100)], sm.add_constant(table.time)
+    reference = np.array([scipy.stats.linregress(table.time, gene).pvalue for gene in genes.T])
+    race.target(["statsmodels loop"], 100)
+    race.run(
+        f"p-values of {genes.shape[1]} {name} genes on time",
+        lambda: ef.ols(table.time, genes).pvalue[0],
+        {
+            "statsmodels loop": lambda: np.array(
+                [sm.OLS(g, design).fit().pvalues[1] for g in genes.T]
+            )
+        },
+        error=each_error(reference),
+        tolerance=1e-10,
+    )
+
+
+def test_cross_validated_pcr(race):
+    from sklearn.decomposition import PCA
+    from sklearn.linear_model import LinearRegression
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import make_pipeline
+
+    meats, max_k = read("meats.csv"), race.size(20, 3)
+    x, y = meats.filter(like="x_").to_numpy(), meats["fat"].to_numpy()
+
+    def search():
+        grid = {"pca__n_components": range(1, max_k + 1)}
+        model = make_pipeline(PCA(svd_solver="full"), LinearRegression())
+        found = GridSearchCV(model, grid, cv=10, scoring="neg_mean_squared_error").fit(x, y)
+        return -found.cv_results_["mean_test_score"]
+
+    race.target(["GridSearchCV"], 40)
+    race.run(
+        f"cross-validated PCR of the meat spectra, 10 folds, k up to {max_k}",
+        lambda: ef.pcr(x, y, "cv", max_k=max_k).cv_mse,
+        {"GridSearchCV": search},
+        error=each_error(search()),
+        tolerance=1e-8,
+    )
+
+
+def test_gaps(race):
+    from statsmodels.multivariate.pca import PCA
+
+    full = read("spellman_with_gaps.csv", index_col=0).to_numpy()[: race.size(None, 1000)]
+    hidden = (np.random.default_rng(0).random(full.shape) < 0.05) & ~np.isnan(full)
+    kept = (~np.isnan(full) & ~hidden).sum(axis=1) >= 10
+    full, hidden = full[kept], hidden[kept]
+    x = np.where(hidden, np.nan, full)
+
+    def fill_em():
+        return PCA(x, ncomp=10, missing="fill-em")._adjusted_data
+
+    def error(filled):
+        return np.sqrt(np.mean((filled - full)[hidden] ** 2))
+
+    race.target(["statsmodels fill-em"], 3)
+    race.run(
+        f"imputing Spellman, {len(x)} × 77, k = 10 (error: RMSE of hidden cells)",
+        lambda: ef.impute(x, 10),
+        {"statsmodels fill-em": fill_em},
+        error=error,
+        tolerance=error(fill_em()),
+    )
