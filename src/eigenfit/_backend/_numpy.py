@@ -16,12 +16,14 @@ from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tr
 
 # A block and its shifted copy fit a 2 MB second-level cache, or nearly.
 BLOCK_VALUES = 160_000
+# Rows up to this wide are too short to be worth a loop each.
+NARROW_COLUMNS = 12
 # Above this, a block keeps BLAS's own threads busy and one copy per thread is too much memory.
 MAX_THREADED_BLOCK_VALUES = 4_000_000
 # Runs of blocks handed to the threads: enough to even out their speeds.
 TASKS_PER_PASS = 32
-# A slice of a batch: large enough to amortise the solver's Python, small enough for the cache.
-BATCH_SLICE_VALUES = 500_000
+# A slice of a batch: large enough to amortise the solver's Python, yet modest in memory.
+BATCH_SLICE_VALUES = 5_000_000
 # NumPy's matmul keeps the interpreter lock unless it has more outputs than this.
 MATMUL_UNLOCKS_ABOVE = 500
 # Below this order one LAPACK call beats halving.
@@ -49,6 +51,17 @@ class _Blas:
 
 
 _blas = _Blas()
+
+
+def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[..., Any]) -> T:
+    """`task(data)`, for `step` members of the first batch axis at a time."""
+
+    def on_slice(span: tuple[int, int]) -> T:
+        return task(tree_map(lambda a: a[slice(*span)] if isinstance(a, np.ndarray) else a, data))
+
+    first, *others = each(on_slice, spans(len(next(leaves(data))), step))
+    whole: T = tree_map(lambda *parts: np.concatenate(parts), first, *others) if others else first
+    return whole
 
 
 class NumpyBackend(Backend):
@@ -80,6 +93,16 @@ class NumpyBackend(Backend):
         if a.ndim == b.ndim == 2 and a.shape[0] * b.shape[1] <= MATMUL_UNLOCKS_ABOVE:
             return np.dot(a, b)
         return a @ b
+
+    def subtract_row(self, values: Array, row: Array) -> Array:
+        if not (1 < values.shape[-1] <= NARROW_COLUMNS and values.flags.c_contiguous):
+            return values - row
+        # Broadcasting starts a loop for every row, which costs more than a short row does.
+        repeated = np.repeat(row, values.shape[-2], axis=-2)
+        return np.subtract(values, repeated, out=repeated)
+
+    def column_squares(self, values: Array) -> Array:
+        return np.einsum("...ij,...ij->...j", values, values)[..., None, :]
 
     def invert_upper(self, upper: Array) -> Array:
         # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
@@ -146,15 +169,24 @@ class NumpyBackend(Backend):
         runs = spans(length, rows * -(-blocks // TASKS_PER_PASS))
         return merge_in_order(merge, self.each(fold_run, runs))
 
+    def fold_tiles(
+        self,
+        kernel: Callable[..., T],
+        merge: Callable[[T, T], T],
+        block: Any,
+        *args: Any,
+        min_rows: int,
+    ) -> T:
+        first = next(leaves(block))
+        if first.ndim == 2:
+            return super().fold_tiles(kernel, merge, block, *args, min_rows=min_rows)
+        members = max(1, BLOCK_VALUES // first[0].size)
+        return _by_members(lambda part: kernel(*part), (block, *args), members, map)
+
     def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
         first = next(leaves(data))
-        if first.ndim == 2 or first.size <= BATCH_SLICE_VALUES // 4:
+        if first.ndim == 2 or first.size <= BLOCK_VALUES:
             return solve(data)
         members = first.shape[0]
         step = max(1, min(members * BATCH_SLICE_VALUES // first.size, -(-members // 2)))
-
-        def solve_slice(span: tuple[int, int]) -> T:
-            return solve(tree_map(lambda array: array[slice(*span)], data))
-
-        parts = self.each(solve_slice, spans(members, step))
-        return tree_map(lambda *arrays: np.concatenate(arrays), *parts)
+        return _by_members(solve, data, step, self.each)

@@ -16,6 +16,8 @@ from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tr
 
 # Fewer rows than this and merging a block's summary costs as much as making it.
 MIN_BLOCK_ROWS = 64
+# The same for a tile, whose summary is merged by plain addition.
+MIN_TILE_ROWS = 8
 # Stands in for the host's memory where the system does not report it.
 AMPLE_MEMORY = 2**40
 
@@ -142,6 +144,13 @@ class Backend:
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b
 
+    def subtract_row(self, values: Array, row: Array) -> Array:
+        return values - row
+
+    def column_squares(self, values: Array) -> Array:
+        """The sum of squares of each column, as a row."""
+        return self.xp.sum(values * values, axis=-2, keepdims=True)
+
     def cholesky(self, matrix: Array) -> Array:
         """The lower factor. Never raises: failure gives arbitrary values, so check them."""
         try:
@@ -226,7 +235,12 @@ class Backend:
     @property
     def block_values(self) -> int:
         """How many values a block should hold: enough to keep the device busy."""
-        return 2**25 if self.accelerator else 2**19
+        return 2**25 if self.accelerator else 2**18 if self.compiles else 2**19
+
+    @property
+    def tiles(self) -> bool:
+        """Whether operations run one at a time through a CPU's cache."""
+        return not (self.accelerator or self.compiles)
 
     def block_rows(self, block: Any, min_rows: int = 0) -> int:
         width = sum(math.prod(a.shape[:-2]) * a.shape[-1] for a in leaves(block))
@@ -252,6 +266,21 @@ class Backend:
         """Merge `kernel(block, *args)` over blocks of `rows` rows."""
         pieces = spans(next(leaves(data)).shape[-2], rows)
         return merge_in_order(merge, (kernel(take_rows(data, *span), *args) for span in pieces))
+
+    def fold_tiles(
+        self,
+        kernel: Callable[..., T],
+        merge: Callable[[T, T], T],
+        block: Any,
+        *args: Any,
+        min_rows: int,
+    ) -> T:
+        """`kernel(block, *args)` for a light kernel, in still smaller pieces if a cache gains."""
+        *batch, length, width = next(leaves(block)).shape
+        rows = max(self.block_values // math.prod(batch, start=width), min_rows, MIN_TILE_ROWS)
+        if not self.tiles or length < 2 * rows:
+            return kernel(block, *args)
+        return self.fold(kernel, merge, block, *args, rows=rows)
 
     def map_rows(self, kernel: Callable[..., Array], data: Any, *args: Any) -> Array:
         """Stack `kernel(block, *args)` over blocks."""

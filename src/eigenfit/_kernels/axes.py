@@ -8,10 +8,12 @@ from .matrices import (
     at_least,
     count,
     descending_eigh,
+    diagonal,
     diagonal_matrix,
+    finisher,
     invert_factor,
     largest,
-    norm,
+    nonzero,
     ratio,
 )
 from .pairs import Pair, narrow
@@ -64,9 +66,11 @@ def deflate(rows: Array, settled: Array | None) -> Array:
 def orthonormalise(rows: Array, used: Array) -> Array:
     """Make nearly orthogonal rows orthonormal, moving the later ones; unused rows become zero."""
     backend = backend_of(rows)
-    rows = backend.xp.where(used, ratio(rows, norm(rows, -1)), 0.0)
-    gram = rows @ rows.mT + diagonal_matrix(backend.cast(norm(rows, -1) == 0, rows.dtype).mT)
-    return invert_factor(backend.cholesky(gram).mT).mT @ rows
+    xp, gram = backend.xp, rows @ rows.mT
+    lengths = xp.sqrt(diagonal(gram))
+    inverses = xp.where(used.mT & (lengths > 0), 1 / nonzero(lengths), 0.0)
+    gram = gram * inverses * inverses.mT + diagonal_matrix(backend.cast(inverses == 0, rows.dtype))
+    return (invert_factor(backend.cholesky(gram).mT).mT * inverses) @ rows
 
 
 def _ranks(values: Array) -> Array:
@@ -129,7 +133,8 @@ def with_fixed_signs(components: Array, tie: float) -> Array:
     tied = size >= (1 - tie) * largest(size, -1)
     first = xp.argmax(xp.astype(tied, xp.int8), axis=-1, keepdims=True)
     flipped = xp.take_along_axis(components, first, axis=-1) < 0
-    return xp.where(flipped, 0.0 - components, components)
+    # Adding zero turns -0.0 into 0.0.
+    return components * (1 - 2 * backend.cast(flipped, components.dtype)) + 0.0
 
 
 class Axes(NamedTuple):
@@ -170,9 +175,7 @@ def as_axes(
     real = values > null_share * values[..., :1, :]
     vectors = orthonormalise(pairs.vectors, real) if polish else xp.where(real, pairs.vectors, 0.0)
     ok = frame.ok & pairs.ok
-
-    def final(array: Array) -> Array:
-        return xp.where(ok[..., None, None], backend.cast(array, dtype), xp.nan)
+    final = finisher(ok, dtype)
 
     return Axes(
         components=final(with_fixed_signs(vectors, tie)),

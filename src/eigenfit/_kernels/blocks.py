@@ -24,8 +24,19 @@ class Units(NamedTuple):
     """Powers of two that bring each column into a safe range without rounding it."""
 
     x: Array
+    """`None` in a reading that leaves x as it is."""
     y: Array | None
     weights: Array
+
+
+class View(NamedTuple):
+    """The solver's x is `(block.x - shift) * units`. Kernels move the units onto small factors."""
+
+    shift: Array | None
+    units: Array
+
+    def shifted(self, x: Array) -> Array:
+        return x if self.shift is None else backend_of(x).subtract_row(x, self.shift)
 
 
 class Reading(NamedTuple):
@@ -61,7 +72,7 @@ def prepare(block: Block, reading: Reading) -> Block:
         x, y = tree_map(lambda array: xp.where(dropped, 0.0, array), (x, y))
         weights = backend.cast(weights if units is None else weights * units.weights, dtype)
     if units is not None:
-        x = x * backend.cast(units.x, dtype)
+        x = x if units.x is None else x * backend.cast(units.x, dtype)
         y = None if units.y is None or y is None else y * backend.cast(units.y, dtype)
     return Block(x, y, weights, block.clusters, missing)
 

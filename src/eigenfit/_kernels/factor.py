@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .blocks import Block
+from .blocks import Block, View
 from .matrices import anywhere, at_least, descending_eigh, diagonal, diagonal_matrix, nonzero, svd
 from .precision import precision_of
 from .sums import Sums, block_sums
@@ -58,8 +58,8 @@ def principal_turn(root: Root) -> Array:
     return svd(root.factor)[2].mT
 
 
-def turned_sums(block: Block, shift: Array, turn: Array, center: bool) -> Sums:
-    turned = (block.x - shift) @ turn
+def turned_sums(block: Block, view: View, turn: Array, center: bool) -> Sums:
+    turned = view.shifted(block.x) @ (view.units.mT * turn)
     return block_sums(Block(turned, None, block.weights), center, True)
 
 

@@ -1,6 +1,9 @@
 """Small operations on stacks of matrices."""
 
-from .._backend import Array, backend_of, namespace
+import math
+from collections.abc import Callable
+
+from .._backend import Array, DType, backend_of, namespace
 from .precision import SINGLE, precision_of
 
 # Longer float32 sums of repeated values drift by more than a few roundings.
@@ -53,6 +56,14 @@ def all_finite(array: Array) -> Array:
     return ~anywhere(~namespace(array).isfinite(array))
 
 
+def finisher(ok: Array, dtype: DType) -> Callable[[Array], Array]:
+    """A function that casts an answer to `dtype`, and makes it NaN for problems that are not ok."""
+    backend = backend_of(ok)
+    if not backend.maybe(~ok):
+        return lambda array: backend.cast(array, dtype)
+    return lambda array: backend.xp.where(ok[..., None, None], backend.cast(array, dtype), math.nan)
+
+
 def diagonal(matrix: Array) -> Array:
     """The diagonal, as a row."""
     return namespace(matrix).linalg.diagonal(matrix)[..., None, :]
@@ -89,6 +100,13 @@ def cross(a: Array, b: Array) -> Array:
 
     product = xp.sum(backend.cast(in_runs(a).mT @ in_runs(b), backend.wide), axis=-3)
     return product if whole == rows else product + cross(a[..., whole:, :], b[..., whole:, :])
+
+
+def column_squares(rows: Array) -> Array:
+    backend = backend_of(rows)
+    if rows.shape[-2] > FLOAT32_RUN and precision_of(rows) is SINGLE:
+        return cross(backend.full((rows.shape[-2], 1), 1.0, rows.dtype), rows * rows)
+    return backend.cast(backend.column_squares(rows), backend.wide)
 
 
 def descending_eigh(matrix: Array) -> tuple[Array, Array]:

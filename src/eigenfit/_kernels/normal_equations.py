@@ -5,21 +5,25 @@ from typing import NamedTuple
 from .._backend import Array, DType, backend_of, compiled, namespace
 from .blocks import Units
 from .factor import rank_threshold
-from .matrices import all_finite, at_least, diagonal_matrix, nonzero, power_of_two
-from .pairs import Pair, narrow, two_sum
+from .matrices import all_finite, at_least, diagonal_matrix, finisher, nonzero, power_of_two
+from .pairs import Pair, add, as_pair, narrow
 from .precision import precision_for
 from .scaling import Origin, Summary
 from .sums import Columns
 from .whitening import Design, Whitening
+
+# A mean within this many deviations of zero costs the later passes no digits if left in.
+SMALL_OFFSET = 1
 
 
 class Side(NamedTuple):
     """The columns of x or of y."""
 
     shift: Pair
-    """The mean of the rows that passes read."""
+    """The mean of the rows that passes read. They subtract its high part, which may be zero."""
+    zero: Pair
+    """Where that high part lies among the data, which stand-in rows are apart from."""
     mean: Pair
-    """The mean of the data, which differs from `shift` for stand-in rows."""
     variance: Array
 
 
@@ -35,13 +39,19 @@ class Equations(NamedTuple):
     xy: Array
 
 
-def _side(columns: Columns, mean: Pair, weight: Array, ridge: Array) -> tuple[Side, Array]:
+def _side(
+    columns: Columns, mean: Pair, origin: Pair | None, weight: Array, ridge: Array
+) -> tuple[Side, Array]:
     xp = namespace(weight)
     spread = xp.sqrt(at_least(columns.squares, 0.0) / weight)
     size = xp.hypot(spread, ridge)
     unit = 1 / power_of_two(nonzero(xp.where(size > 0, size, xp.abs(mean.high))))
-    shift, mean = two_sum(*columns.mean).scaled(unit), two_sum(*mean).scaled(unit)
-    return Side(shift, mean, (spread * unit) ** 2), unit
+    shift, mean = columns.mean.scaled(unit), mean.scaled(unit)
+    near = xp.abs(shift.high) <= SMALL_OFFSET * spread * unit
+    high = xp.where(near, 0.0, shift.high)
+    zero = as_pair(high) if origin is None else add(origin.scaled(unit), as_pair(high))
+    shift = Pair(high, xp.where(near, shift.high, shift.low))
+    return Side(shift, zero, mean, (spread * unit) ** 2), unit
 
 
 @compiled
@@ -51,12 +61,15 @@ def normalise(
     sums, before = summary.sums, summary.units
     xp, weight = namespace(sums.weight), sums.weight
     assert sums.y is not None and summary.y_mean is not None
+    y_origin = None if origin is None or origin.y_mean is None else origin.y_mean.scaled(before.y)
     no_ridge = xp.zeros_like(weight)
     root_ridge = (
         no_ridge if ridge is None else xp.sqrt(ridge * (before.weights / weight)) * before.x
     )
-    x, x_unit = _side(sums.x, summary.x_mean, weight, root_ridge)
-    y, y_unit = _side(sums.y, summary.y_mean, weight, no_ridge)
+    x, x_unit = _side(
+        sums.x, summary.x_mean, origin and origin.x_mean.scaled(before.x), weight, root_ridge
+    )
+    y, y_unit = _side(sums.y, summary.y_mean, y_origin, weight, no_ridge)
     weight_unit = 1 / power_of_two(weight / summary.count)
     units = Units(before.x * x_unit, before.y * y_unit, before.weights * weight_unit)
 
@@ -122,9 +135,7 @@ def in_user_units(
     spread = nonzero(equations.design.spread)
     coef = backend.cast(coef * (units.x.mT / units.y), dtype)
     ok = summary.ok & all_finite(coef)
-
-    def final(array: Array) -> Array:
-        return xp.where(ok[..., None, None], backend.cast(array, dtype), xp.nan)
+    final = finisher(ok, dtype)
 
     return Fit(
         coef=final(coef),

@@ -29,7 +29,12 @@ def two_sum(a: Array, b: Array) -> Pair:
     a, b = backend_of(a).barrier((a, b))
     high = a + b
     b_part = high - a
-    return Pair(high, (a - (high - b_part)) + (b - b_part))
+    # (a - (high - b_part)) + (b - b_part), reusing the temporaries to stay in the cache.
+    low = b_part - high
+    low += a
+    b_part -= b
+    low -= b_part
+    return Pair(high, low)
 
 
 def add(a: Pair, b: Pair) -> Pair:
@@ -81,7 +86,10 @@ def slice_bits(precision: Precision) -> int:
 
 
 def slice_columns(pair: Pair, depth: int) -> Sliced:
-    """Cut `depth` exact slices, each adding `slice_bits` bits to the precision of a product."""
+    """Cut `depth` exact slices, each adding `slice_bits` bits to the precision of a product.
+
+    The low part may be `None`.
+    """
     xp = namespace(pair.high)
     step = 2.0 ** slice_bits(precision_of(pair.high))
     scale = power_of_two(largest(xp.abs(pair.high), -2) / step) * 2
@@ -89,14 +97,15 @@ def slice_columns(pair: Pair, depth: int) -> Sliced:
     rest, low = pair.high * inverse, pair.low
     slices = []
     for level in range(depth):
-        if level == 2:
+        if level == 2 and low is not None:
             # The third slice reaches the bits of the low part.
-            rest, low = two_sum(rest, low * inverse * step**2)
+            rest, low = two_sum(rest, low * (inverse * step**2))
             inverse = step**-2
         slices.append(xp.round(rest))
         rest -= slices[-1]
         rest *= step
-    rest += low * inverse * step**depth
+    if low is not None:
+        rest += low * (inverse * step**depth)
     return Sliced((*slices, rest), scale)
 
 

@@ -7,8 +7,8 @@ residuals at some `depth`: 0 is plain arithmetic, and each level above adds one 
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace, tree_map
-from .blocks import Block, weighted
-from .matrices import anywhere, at_least, cross, norm, total
+from .blocks import Block, View, weighted
+from .matrices import anywhere, at_least, cross, largest, norm, total
 from .normal_equations import Equations
 from .pairs import (
     Pair,
@@ -29,6 +29,8 @@ from .whitening import Whitening
 MAX_STEPS = 8
 # The estimates are typical sizes, not bounds, so they must clear the contract by this factor.
 SAFETY = 4
+# A sum that cancels to nothing has no bias, so it errs this many times less than one that grows.
+NOISE_OF_SMALL_SUMS = 32
 
 
 class Goal(NamedTuple):
@@ -62,18 +64,20 @@ class Residuals(NamedTuple):
 
 
 def residual_sums(
-    block: Block, x_shift: Array, y_shift: Array, coef: Pair, lift: Pair, depth: int
+    block: Block, view: View, y_shift: Array, coef: Pair, lift: Pair, depth: int
 ) -> Residuals:
     backend = backend_of(block.x)
     xp, weights = backend.xp, block.weights
+    coef, units = coef.scaled(view.units.mT), view.units.mT
     if depth == 0:
-        x = block.x - x_shift
+        x = view.shifted(block.x)
         residuals = (block.y - y_shift) - (x @ coef.high + lift.high)
         pull = weighted(residuals, weights)
         return Residuals(
-            as_pair(cross(x, pull)), as_pair(total(pull, -2)), total(pull * residuals, -2)
+            as_pair(cross(x, pull) * units), as_pair(total(pull, -2)), total(pull * residuals, -2)
         )
-    x, y = two_sum(block.x, -x_shift), two_sum(block.y, -y_shift)
+    x = Pair(block.x, None) if view.shift is None else two_sum(block.x, -view.shift)
+    y = two_sum(block.y, -y_shift)
     if weights is not None:
         # A dropped row lies far from the shift, and would set the scale of the slices.
         x = tree_map(lambda part: xp.where(weights > 0, part, 0.0), x)
@@ -83,7 +87,7 @@ def residual_sums(
     sliced = slice_columns(pull, depth)
     ones = backend.full((block.x.shape[-2], 1), 1.0, block.x.dtype)
     return Residuals(
-        exact_cross(x.slices, sliced).scaled(x.scale.mT),
+        exact_cross(x.slices, sliced).scaled(x.scale.mT * units),
         exact_cross((ones,), sliced),
         total(pull.high * residuals.high, -2),
     )
@@ -94,28 +98,23 @@ def merge_residuals(a: Residuals, b: Residuals) -> Residuals:
 
 
 class _Errors(NamedTuple):
-    fitted: Array
-    """Root mean square error of the fitted values."""
-    mean_square: Array
+    coef: Array
     intercept: Array
-    """Rounding in forming the intercept."""
+    mean_square: Array
 
 
-def _misses(
-    estimate: Estimate, errors: _Errors, equations: Equations, whitening: Whitening, goal: Goal
-) -> Array:
+def _misses(estimate: Estimate, errors: _Errors, equations: Equations, goal: Goal) -> Array:
     """Whether errors of these sizes break the contract, for each response."""
-    xp, y = namespace(errors.fitted), equations.y
+    xp, y = namespace(errors.coef), equations.y
     coef_tolerance, sigma_tolerance = goal.coef_error / SAFETY, goal.data.coef_error / SAFETY
     y_spread = xp.sqrt(y.variance)
     sigma = xp.sqrt(at_least(estimate.mean_square - errors.mean_square, 0.0))
     sigma_floor = xp.maximum(sigma, goal.data.eps * xp.hypot(y_spread, y.mean.high))
 
     coef_size = xp.maximum(norm(estimate.coef.high, -2), y_spread)
-    coef_misses = whitening.gain * errors.fitted > coef_tolerance * coef_size
-    reach = 1 + norm(equations.x.mean.high @ whitening.matrix)
+    coef_misses = errors.coef > coef_tolerance * coef_size
     intercept_size = xp.maximum(xp.abs(estimate.intercept), sigma_floor)
-    intercept_misses = reach * errors.fitted + errors.intercept > coef_tolerance * intercept_size
+    intercept_misses = errors.intercept > coef_tolerance * intercept_size
     allowed = sigma_tolerance * sigma_floor
     misses = coef_misses | (errors.mean_square > allowed * (2 * sigma + allowed))
     return misses | intercept_misses if goal.intercept else misses
@@ -127,11 +126,8 @@ def _intercept(coef: Pair, lift: Pair, equations: Equations, depth: int) -> tupl
     terms = xp.abs(y.mean.high) + xp.abs(x.mean.high) @ xp.abs(coef.high)
     if depth == 0:
         return y.mean.high - x.mean.high @ coef.high, terms
-    # The data's own coordinates of the point that the passes treat as zero.
-    x_zero = add(subtract(x.mean, x.shift), as_pair(x.shift.high))
-    y_zero = add(subtract(y.mean, y.shift), as_pair(y.shift.high))
-    fitted = exact_product(slice_columns(x_zero, depth), coef)
-    return subtract(add(y_zero, lift), fitted).high, terms
+    fitted = exact_product(slice_columns(x.zero, depth), coef)
+    return subtract(add(y.zero, lift), fitted).high, terms
 
 
 @compiled
@@ -149,10 +145,18 @@ def first_estimate(equations: Equations, whitening: Whitening, goal: Goal) -> Es
     estimate = Estimate(coef, lift, intercept, mean_square, steps, None, None)
 
     size = xp.sqrt(y.variance) + norm(coef.high, -2)
+    # The error in each equation. A sum of products errs mostly in proportion to its own size.
+    noise, eps = goal.noise * size, precision_of(size).eps
+    if equations.gram is not None:
+        sums = xp.sqrt(equations.gram**2 @ coef.high**2 + equations.xy**2)
+        noise = goal.noise * (sums + size / NOISE_OF_SMALL_SUMS)
+    pull = whitening.matrix @ (x.mean.high @ whitening.matrix).mT
     errors = _Errors(
-        goal.noise * whitening.gain * size, goal.noise * size**2, precision_of(size).eps * terms
+        coef=whitening.gain**2 * largest(noise, -2),
+        intercept=norm(pull * noise, -2) + goal.noise * size + eps * terms,
+        mean_square=goal.noise * size**2,
     )
-    inaccurate = anywhere(_misses(estimate, errors, equations, whitening, goal))
+    inaccurate = anywhere(_misses(estimate, errors, equations, goal))
     return estimate._replace(inaccurate=inaccurate, pending=inaccurate)
 
 
@@ -190,8 +194,13 @@ def next_estimate(
     size, rms = xp.sqrt(equations.y.variance) + norm(coef.high, -2), xp.sqrt(squares)
     floor = rounding * (size + gain * rms)
     cancelled = 2 * moved * (drift + floor) + precision.gram_noise * moved * moved
-    errors = _Errors(drift + floor, cancelled + 2 * rms * rounding * size, rounding * terms)
-    misses = _misses(estimate, errors, equations, whitening, goal)
+    reach = 1 + norm(equations.x.mean.high @ whitening.matrix)
+    errors = _Errors(
+        coef=gain * (drift + floor),
+        intercept=reach * (drift + floor) + rounding * terms,
+        mean_square=cancelled + 2 * rms * rounding * size,
+    )
+    misses = _misses(estimate, errors, equations, goal)
     improving = (drift > floor) | (moved > SAFETY * floor) & (moved * moved > mean_square)
     pending = anywhere(misses & improving) & (estimate.steps < MAX_STEPS)
     return estimate._replace(inaccurate=anywhere(misses), pending=pending)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._backend import Array, DType, backend_of, compiled, namespace, tree_map
 from .blocks import Block, Units
 from .matrices import all_finite, anywhere, nonzero, power_of_two
-from .pairs import Pair, add
+from .pairs import Pair, add, two_sum
 from .precision import precision_for
 from .sums import Columns, Sums
 
@@ -86,9 +86,15 @@ def safe_units(magnitudes: Block, ones: Units, dtype: DType) -> tuple[Units, Arr
     return units, anywhere(changed)
 
 
+def _rounded(columns: Columns) -> Columns:
+    """With the high part of the mean as near to it as a float can be."""
+    return columns._replace(mean=two_sum(*columns.mean))
+
+
 @compiled
 def conclude(sums: Sums, units: Units, origin: Origin | None, min_rows: int) -> Summary:
     backend = backend_of(sums.weight)
+    sums = sums._replace(x=_rounded(sums.x), y=sums.y and _rounded(sums.y))
     count = backend.cast(sums.tally[..., 1:2], backend.wide) if origin is None else origin.count
     ok = anywhere((count >= min_rows) & ((sums.weight > 0) == (count > 0)))
     ok = ok & all_finite(sums.x.squares)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from .._backend import Array, DType, backend_of, compiled, namespace, tree_map
 from .axes import Frame, deflate
-from .blocks import Block, root_weighted
+from .blocks import Block, root_weighted, weighted
 from .matrices import anywhere, at_least, cross, largest, nonzero, ratio, total
-from .pairs import Pair, narrow, two_sum
+from .pairs import Pair, narrow
 from .precision import precision_for
 from .scaling import Summary
 
@@ -42,7 +42,7 @@ def standard_of(
     """The standardisation with every step, then whether its units and mean error are needed."""
     xp, units = namespace(summary.count), summary.units.x
     precision = precision_for(xp, dtype)
-    squares, mean = at_least(summary.sums.x.squares, 0.0), two_sum(*summary.x_mean)
+    squares, mean = at_least(summary.sums.x.squares, 0.0), summary.x_mean
     deviation = xp.sqrt(squares * _variance_factor(summary))
     if scale:
         # A spread within the rounding of the values is no spread.
@@ -60,7 +60,7 @@ def standard_of(
     ok = summary.ok & _representable(total_variance, trace > 0, dtype)
     frame = Frame(trace, total_variance, mean.scaled(1 / units), scales, summary.sums.tally, ok)
 
-    shift = two_sum(*summary.sums.x.mean)
+    shift = summary.sums.x.mean
     rounding = total((precision.eps * shift.high * multiplier) ** 2) * summary.sums.weight
     noticed = min(precision.null_share, precision.variance_error * precision.variance_range)
     least_first = trace / xp.minimum(summary.count, xp.full_like(trace, units.shape[-1]))
@@ -114,8 +114,32 @@ def gram_times(rows: Array, vectors: Array) -> Array:
     return cross(backend.matmul(backend.cast(vectors, rows.dtype), rows.mT).mT, rows)
 
 
+@compiled
+def before_products(vectors: Array, standard: Standard, dtype: DType) -> tuple[Array, Array]:
+    """Move the standardisation from the data into the vectors and an offset of their scores."""
+    backend = backend_of(vectors)
+    scaled = backend.cast(weighted(vectors, standard.multiplier), dtype)
+    mean = backend.xp.zeros_like(scaled[..., :1, :]) if standard.mean is None else standard.mean
+    return scaled, scaled @ backend.cast(mean, dtype).mT
+
+
+def raw_products(block: Block, vectors: Array, offsets: Array) -> tuple[Array, Array]:
+    """The scores times the uncentred rows, and the sums of the scores."""
+    scores = (backend_of(vectors).matmul(vectors, block.x.mT) - offsets).mT
+    scores = weighted(scores, block.weights)
+    return cross(scores, block.x), total(scores, -2).mT
+
+
+@compiled
+def after_products(products: Array, totals: Array, standard: Standard) -> Array:
+    if standard.mean is not None:
+        products = products - backend_of(totals).cast(totals, products.dtype) * standard.mean
+    return weighted(products, standard.multiplier)
+
+
 def projection(rows: Array, vectors: Array) -> Array:
-    return rows @ backend_of(rows).cast(vectors, rows.dtype).mT
+    # In this order the result is laid out as the components will be.
+    return (backend_of(rows).cast(vectors, rows.dtype) @ rows.mT).mT
 
 
 @compiled

@@ -3,13 +3,22 @@
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, namespace, tree_map
-from .blocks import Block, root_weighted
-from .matrices import count, cross, diagonal, largest, nonzero, total
+from .blocks import Block, View, add_all, root_weighted
+from .matrices import column_squares, count, cross, diagonal, largest, nonzero, total
 from .pairs import Pair
 
 # The shift averages one row in this many. However the rows are ordered it then lies within
 # sqrt(17) deviations of the mean, so removing the rest costs at most four bits.
 SHIFT_STRIDE = 17
+# A block's Gram matrix is worth its merge once the block has this many rows per column...
+GRAM_ROWS_PER_COLUMN = 4
+# ...or this many in all, however wide it is.
+GRAM_ROWS = 2048
+
+
+def gram_rows(columns: int) -> int:
+    """The fewest rows per block for a pass that forms a Gram matrix."""
+    return min(GRAM_ROWS_PER_COLUMN * columns, GRAM_ROWS)
 
 
 class Columns(NamedTuple):
@@ -48,25 +57,21 @@ def _shift(values: Array, weights: Array | None) -> Array:
     return anchor + backend.matmul((weights / nonzero(total(weights))).mT, values - anchor)
 
 
-def _centre(
-    values: Array, weights: Array | None, weight: Array, center: bool
-) -> tuple[Array, Pair]:
-    """Rows shifted by the high part of their mean and weighted, and that mean."""
-    backend = backend_of(values)
-    if not center:
-        zeros = backend.full(values[..., :1, :].shape, 0.0, backend.wide)
-        return root_weighted(values, weights), Pair(zeros, zeros)
-    shift = _shift(values, weights)
-    shifted = values - shift
-    each = backend.full((values.shape[-2], 1), 1.0, values.dtype) if weights is None else weights
-    rest = cross(each, shifted) / nonzero(weight)
-    return root_weighted(shifted, weights), Pair(backend.cast(shift, backend.wide), rest)
+def _shifted(values: Array, shift: Array | None, roots: Array | None) -> Array:
+    values = values if shift is None else backend_of(values).subtract_row(values, shift)
+    return values if roots is None else values * roots
 
 
-def _squares(rows: Array) -> Array:
-    backend = backend_of(rows)
-    ones = backend.full((rows.shape[-2], 1), 1.0, rows.dtype)
-    return cross(ones, rows * rows)
+def _products(tile: Block, shift: Array | None, gram: bool) -> tuple[Array, Array]:
+    """Of the shifted x with itself, and with the tile's y. Its weights are already roots."""
+    backend, x = backend_of(tile.x), _shifted(tile.x, shift, tile.weights)
+    p = x.shape[-1]
+    if gram and backend.compiles and tile.y.shape[-1] <= p:
+        # A compiler shifts, transposes and joins in one sweep, for one product in its best layout.
+        joined = backend.xp.concat([x.mT, tile.y.mT], axis=-2).mT
+        products = cross(joined, joined)
+        return products[..., :p, :p], products[..., p:, :p]
+    return cross(x, x) if gram else column_squares(x), cross(tile.y, x)
 
 
 def _tally(block: Block) -> tuple[Array, Array, Array]:
@@ -84,24 +89,47 @@ def _tally(block: Block) -> tuple[Array, Array, Array]:
     return xp.concat([rows, kept, dropped], axis=-1), weight, log_weight
 
 
+def _about_mean(
+    shift: Array | None, sums: Array, squares: Array, weight: Array
+) -> tuple[Columns, Array]:
+    """From shifted sums: the columns, and the row whose outer product centres their products."""
+    backend = backend_of(sums)
+    if shift is None:
+        sums = shift = backend.xp.zeros_like(sums)
+    root = nonzero(backend.xp.sqrt(weight))
+    rest = sums / root
+    return Columns(
+        Pair(backend.cast(shift, backend.wide), rest / root), squares - rest * rest
+    ), rest
+
+
 def block_sums(block: Block, center: bool, gram: bool) -> Sums:
     """Summarise a block; `gram` asks for the products between the columns of x."""
-    xp = namespace(block.x)
-    tally, weight, log_weight = _tally(block)
-    root = xp.sqrt(weight)
-    x, x_mean = _centre(block.x, block.weights, weight, center)
-    x_rest = x_mean.low * root
-    xx = xy = y_columns = None
-    if gram:
-        xx = cross(x, x)
-        xx -= x_rest.mT * x_rest
-    x_squares = diagonal(xx) if gram else _squares(x) - x_rest * x_rest
+    backend = backend_of(block.x)
+    xp, (tally, weight, log_weight) = backend.xp, _tally(block)
+    x_shift, y_shift = (
+        _shift(values, block.weights) if center and values is not None else None
+        for values in (block.x, block.y)
+    )
+    roots = None if block.weights is None else xp.sqrt(block.weights)
+    # One thin product gives both the sums of x and its products with y.
+    beside = ones = xp.ones_like(block.x[..., :1]) if roots is None else roots
     if block.y is not None:
-        y, y_mean = _centre(block.y, block.weights, weight, center)
-        y_rest = y_mean.low * root
-        xy = cross(x, y) - x_rest.mT * y_rest
-        y_columns = Columns(y_mean, _squares(y) - y_rest * y_rest)
-    return Sums(tally, weight, log_weight, Columns(x_mean, x_squares), y_columns, xx, xy)
+        y = _shifted(block.y, y_shift, roots)
+        beside = xp.concat([ones, y], axis=-1)
+    min_rows = gram_rows(block.x.shape[-1]) if gram else 0
+    own, mixed = backend.fold_tiles(
+        _products, add_all, Block(block.x, beside, roots), x_shift, gram, min_rows=min_rows
+    )
+
+    x, x_rest = _about_mean(x_shift, mixed[..., :1, :], diagonal(own) if gram else own, weight)
+    if gram:
+        own -= x_rest.mT * x_rest
+    sums = Sums(tally, weight, log_weight, x, None, own if gram else None, None)
+    if block.y is None:
+        return sums
+    y_columns, y_rest = _about_mean(y_shift, cross(ones, y), column_squares(y), weight)
+    return sums._replace(y=y_columns, xy=mixed[..., 1:, :].mT - x_rest.mT * y_rest)
 
 
 def merge_means(a: Pair, b: Pair, a_weight: Array, b_weight: Array) -> tuple[Pair, Array]:
@@ -146,6 +174,6 @@ def merge_magnitudes(a: Block, b: Block) -> Block:
     return tree_map(namespace(a.x).maximum, a, b)
 
 
-def centred_rows(block: Block, mean: Pair) -> Array:
-    """The weighted deviations of x from `mean`."""
-    return root_weighted(block.x - mean.high - mean.low, block.weights)
+def centred_rows(block: Block, view: View, rest: Array) -> Array:
+    """The weighted deviations of x from its mean, which lies at `rest` in the view."""
+    return root_weighted(view.shifted(block.x) * view.units - rest, block.weights)

@@ -33,7 +33,7 @@ def as_triangle(rows: Array, summary: Summary, units: Array) -> Triangle:
     xp, sums = backend.xp, summary.sums
     weight = sums.weight / summary.units.weights
     factor = backend.qr_factor(xp.where(sums.x.squares > 0, rows, 0.0)) * xp.sqrt(weight) / units
-    return Triangle(factor, two_sum(*sums.x.mean).scaled(1 / summary.units.x), weight)
+    return Triangle(factor, sums.x.mean.scaled(1 / summary.units.x), weight)
 
 
 @compiled

@@ -25,7 +25,7 @@ STEP_WORK = 6e7
 # Krylov is tried if it should take under this share of the full decomposition's time...
 WORTH_TRYING = 0.6
 # ...and abandoned after this share, unless it was expected to need about that long.
-WORTH_WASTING = 0.15
+WORTH_WASTING = 0.22
 # The steps allowed when Krylov is demanded, or is the only solver that fits.
 PATIENT_STEPS = 2000
 # A full decomposition holds about this many copies of the matrix.

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from .._backend import Array, DType, compiled, namespace
+from .._kernels.blocks import View
 from .._kernels.normal_equations import Equations, Fit, in_user_units, normalise
 from .._kernels.precision import precision_for
 from .._kernels.refinement import (
@@ -21,7 +22,7 @@ from .._kernels.whitening import Whitening, whiten_factor, whiten_gram, whiten_r
 from .._sources import Source
 from .derivatives import nearby_fit
 from .root import accurate_root
-from .summary import summarise
+from .summary import reread, summarise
 
 SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement")
 # Up to this many values, an exact pass costs less than the Python around it.
@@ -52,28 +53,29 @@ def _solve(source: Source, ridge: Array | None, *, intercept: bool, polish: bool
 
     summary = summarise(source, center=intercept, gram=not wide, min_rows=1 + intercept)
     equations = normalise(summary, ridge, source.origin, source.dtype)
-    source = source.widened().in_units(equations.units)
-    whitening = _whiten(source, equations, goal)
+    source, view = reread(source, summary, equations.units, equations.x.shift.high)
+    whitening = _whiten(source, view, equations, goal)
     estimate = first_estimate(equations, whitening, goal)
     # Under tracing every depth is compiled whether or not it runs, so the middle one is left out.
     traced = not backend.is_concrete(summary.ok)
     for depth in DEPTHS[-1:] if polish else DEPTHS[::2] if traced else DEPTHS:
         if not backend.maybe(estimate.inaccurate):
             break
-        step = partial(_refine, source, equations, whitening, goal, depth)
+        step = partial(_refine, source, view, equations, whitening, goal, depth)
         estimate = backend.loop(step, estimate._replace(pending=estimate.inaccurate))
     return _conclude(estimate, equations, whitening, summary, source.dtype)
 
 
-def _whiten(source: Source, equations: Equations, goal: Goal) -> Whitening:
+def _whiten(source: Source, view: View, equations: Equations, goal: Goal) -> Whitening:
     design, gram = equations.design, equations.gram
     if gram is None:
-        return whiten_rows(source.gather(centred_rows, equations.x.shift), equations.weight, design)
+        return whiten_rows(
+            source.gather(centred_rows, view, equations.x.shift.low), equations.weight, design
+        )
 
     def from_root() -> Whitening:
-        shift, penalty = equations.x.shift.high, design.penalty
         root = accurate_root(
-            source, gram, shift, center=goal.intercept, penalty=penalty, must_turn=True
+            source, gram, view, center=goal.intercept, penalty=design.penalty, must_turn=True
         )
         return whiten_factor(root, design)
 
@@ -83,16 +85,15 @@ def _whiten(source: Source, equations: Equations, goal: Goal) -> Whitening:
 
 def _refine(
     source: Source,
+    view: View,
     equations: Equations,
     whitening: Whitening,
     goal: Goal,
     depth: int,
     estimate: Estimate,
 ) -> Estimate:
-    shifts = (equations.x.shift.high, equations.y.shift.high)
-    sums = source.reduce(
-        residual_sums, merge_residuals, *shifts, estimate.coef, estimate.lift, depth
-    )
+    model = (view, equations.y.shift.high, estimate.coef, estimate.lift)
+    sums = source.reduce(residual_sums, merge_residuals, *model, depth)
     return next_estimate(estimate, sums, equations, whitening, goal, depth)
 
 

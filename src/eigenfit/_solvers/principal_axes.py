@@ -81,7 +81,9 @@ def _axes_of_source(
         standard = standard._replace(mean_error=None)
 
     operator = DataGram(source, standard, data, summary.sums.xx)
-    finer = DataGram(source.widened(), standard, precision_for(backend.xp, backend.wide))
+    finer = DataGram(
+        source.widened(), standard, precision_for(backend.xp, backend.wide), finely=True
+    )
 
     def next_trip(level: Level) -> Level:
         deflation = Deflation(*settled_axes(level, data))

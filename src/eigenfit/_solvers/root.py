@@ -1,14 +1,14 @@
 """A factor of the centred data, read as many times as its conditioning demands."""
 
 from .._backend import Array
+from .._kernels.blocks import View
 from .._kernels.factor import Root, first_root, next_root, principal_turn, turned_sums
 from .._kernels.matrices import nonzero
-from .._kernels.pairs import two_sum
 from .._kernels.scaling import Summary
 from .._kernels.sums import centred_rows, merge_sums
 from .._kernels.triangles import Triangle, as_triangle, unit_gram
 from .._sources import Source
-from .summary import summarise
+from .summary import reread, summarise
 
 # Up to this many rows per column, a QR decomposition of the rows is the cheaper way to a factor.
 SHORT_ROWS_PER_COLUMN = 4
@@ -17,7 +17,7 @@ SHORT_ROWS_PER_COLUMN = 4
 def accurate_root(
     source: Source,
     gram: Array,
-    shift: Array,
+    view: View,
     *,
     center: bool,
     penalty: Array | None = None,
@@ -25,14 +25,12 @@ def accurate_root(
 ) -> Array:
     """F with `F.mT @ F == gram`, but as accurate as R from a QR decomposition of the rows.
 
-    The source is read in units that give `gram`, which is per unit of weight, a diagonal near one.
+    The view has units that give `gram`, which is per unit of weight, a diagonal near one.
     """
 
     def turn_once(root: Root) -> Root:
         turn = principal_turn(root)
-        sums = source.reduce(
-            turned_sums, merge_sums, shift, turn, center, min_rows=source.gram_rows
-        )
+        sums = source.reduce(turned_sums, merge_sums, view, turn, center, min_rows=source.gram_rows)
         return next_root(root, turn, sums, penalty)
 
     return source.backend.loop(turn_once, first_root(gram, must_turn)).factor
@@ -45,11 +43,12 @@ def triangle_of(source: Source) -> tuple[Triangle, Summary]:
     summary = summarise(source, center=True, gram=not short, min_rows=0)
     unit, gram = unit_gram(summary)
     units = summary.units._replace(x=summary.units.x * unit)
-    source, mean = source.in_units(units), two_sum(*summary.sums.x.mean).scaled(unit)
+    mean = summary.sums.x.mean.scaled(unit)
+    source, view = reread(source, summary, units, mean.high)
     if short:
-        rows = source.gather(centred_rows, mean) / source.backend.xp.sqrt(
+        rows = source.gather(centred_rows, view, mean.low) / source.backend.xp.sqrt(
             nonzero(summary.sums.weight)
         )
     else:
-        rows = accurate_root(source, gram, mean.high, center=True)
+        rows = accurate_root(source, gram, view, center=True)
     return as_triangle(rows, summary, units.x), summary

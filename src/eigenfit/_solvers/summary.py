@@ -1,6 +1,7 @@
 """The first pass over a source, repeated in other units if its sums leave the floats' range."""
 
-from .._kernels.blocks import Units
+from .._backend import Array, compiled
+from .._kernels.blocks import Units, View
 from .._kernels.scaling import Summary, conclude, out_of_range, safe_units
 from .._kernels.sums import Sums
 from .._sources import Source
@@ -25,3 +26,17 @@ def summarise(
     if backend.surely(~summary.ok):
         raise UnusableDataError
     return summary
+
+
+@compiled
+def _as_view(read: Array, wanted: Array, shift: Array) -> tuple[View, Array, Array]:
+    units = wanted / read
+    return View(shift / units, units), read != 1, shift != 0
+
+
+def reread(source: Source, summary: Summary, units: Units, shift: Array) -> tuple[Source, View]:
+    """Set up later passes to see `x * units.x - shift`, sweeping the blocks as little as can be."""
+    backend, read = source.backend, summary.units.x
+    view, rescaled, shifted = _as_view(read, units.x, shift)
+    source = source.widened().in_units(units._replace(x=read if backend.maybe(rescaled) else None))
+    return source, view if backend.maybe(shifted) else view._replace(shift=None)

@@ -5,19 +5,34 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
-from .._backend import Array, Backend, DType, leaves, tree_map
-from .._kernels.blocks import Block, Reading, Units, on_prepared
+import numpy as np
+
+from .._backend import HOST, Array, Backend, DType, leaves, tree_map
+from .._kernels.blocks import Block, Reading, Units, add_all, on_prepared
 from .._kernels.precision import Precision, precision_for
 from .._kernels.scaling import Origin
-from .._kernels.standardise import Standard, standardised
-from .._kernels.sums import Sums, block_magnitudes, block_sums, merge_magnitudes, merge_sums
+from .._kernels.standardise import (
+    Standard,
+    after_products,
+    before_products,
+    raw_products,
+    standardised,
+)
+from .._kernels.sums import (
+    Sums,
+    block_magnitudes,
+    block_sums,
+    gram_rows,
+    merge_magnitudes,
+    merge_sums,
+)
 
 T = TypeVar("T")
 
-# A block's Gram matrix is worth its merge once the block has this many rows per column...
-GRAM_ROWS_PER_COLUMN = 4
-# ...or this many in all, however wide it is.
-GRAM_ROWS = 2048
+# A backend that sums a block tile by tile can take this many blocks at once.
+LONG_BLOCKS = 10
+# Rows per block for a product with a few vectors, whose result is as large as that many rows.
+PRODUCT_ROWS = 128
 
 
 def _projected(block: Block, standard: Standard, matrix: Array, offset: Array) -> Array:
@@ -67,9 +82,16 @@ class Source:
         return self.data.weights is not None or self.reading.drop_missing
 
     @property
+    def _reads_in_place(self) -> bool:
+        reading = self.reading
+        changes = self.weighted or reading.units is not None or reading.join_y
+        dtype = self.data.x.dtype
+        at_home = isinstance(dtype, np.dtype) == (self.backend is HOST)
+        return not changes and at_home and dtype == reading.dtype
+
+    @property
     def gram_rows(self) -> int:
-        """The fewest rows per block for a pass that forms a Gram matrix."""
-        return min(GRAM_ROWS_PER_COLUMN * self.columns, GRAM_ROWS)
+        return gram_rows(self.columns)
 
     def in_units(self, units: Units) -> Self:
         return replace(self, reading=self.reading._replace(units=units))
@@ -134,6 +156,9 @@ class Source:
 
     def sums(self, center: bool, gram: bool) -> Sums:
         min_rows = self.gram_rows if gram else 0
+        if self.backend.tiles and self._reads_in_place:
+            # Reading copies nothing, so a long block costs no memory and saves merges.
+            min_rows = max(min_rows, LONG_BLOCKS * self.backend.block_rows(self.data))
         return self.reduce(block_sums, merge_sums, center, gram, min_rows=min_rows)
 
     def magnitudes(self) -> Block:
@@ -144,9 +169,22 @@ class Source:
         standard = Standard(None, mean, None, None)
         return self.map(_projected, standard, matrix, offset, width=matrix.shape[-1])
 
-    def implicit_gram(self, standard: Standard, wide: bool) -> Callable[[Array], Array] | None:
-        """A way to multiply by the standardised Gram matrix that beats reading dense blocks."""
-        return None
+    def implicit_gram(
+        self, standard: Standard, wide: bool, finely: bool
+    ) -> Callable[[Array], Array] | None:
+        """A way to multiply by the standardised Gram matrix without centring each block.
+
+        Its rounding grows with the mean, so it is not for large means or, `finely`, small variances.
+        """
+        if wide or finely or standard.units is not None or standard.mean_error is not None:
+            return None
+
+        def apply(vectors: Array) -> Array:
+            scaled, offsets = before_products(vectors, standard, self.reading.dtype)
+            sums = self.reduce(raw_products, add_all, scaled, offsets, min_rows=PRODUCT_ROWS)
+            return after_products(*sums, standard)
+
+        return apply
 
 
 def fold_in_memory(

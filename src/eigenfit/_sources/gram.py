@@ -1,7 +1,7 @@
 """Symmetric matrices as the eigen solvers see them: formed on request, or only multiplied by."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from .._kernels.standardise import (
     tall_block,
     wide_block,
 )
-from .base import Source
+from .base import PRODUCT_ROWS, Source
 
 
 class Operator(Protocol):
@@ -86,6 +86,11 @@ def _on_standardised(
     return kernel(standardise(block, how), arg)
 
 
+@compiled
+def _centred(vectors: Array) -> Array:
+    return vectors - backend_of(vectors).xp.mean(vectors, axis=-1, keepdims=True)
+
+
 def _weights(block: Block) -> Array:
     return block.weights
 
@@ -99,6 +104,8 @@ class DataGram:
     precision: Precision
     known: Array | None = None
     """The centred but unscaled ZᵀZ, if the first pass formed it."""
+    finely: bool = False
+    """Whether variances far below the largest are wanted from it."""
 
     @property
     def backend(self) -> Backend:
@@ -133,7 +140,7 @@ class DataGram:
 
     @cached_property
     def _shortcut(self) -> Callable[[Array], Array] | None:
-        return self.source.implicit_gram(self.standard, self.wide)
+        return self.source.implicit_gram(self.standard, self.wide, self.finely)
 
     def _sum(self, kernel: Callable[..., Array], arg: Any, min_rows: int) -> Array:
         source, *how = self._blocks
@@ -147,10 +154,16 @@ class DataGram:
     def times(self, vectors: Array) -> Array:
         if self._shortcut is not None:
             return self._shortcut(vectors)
-        return self._sum(gram_times, vectors, 0)
+        return self._sum(gram_times, vectors, PRODUCT_ROWS)
 
     def lift(self, vectors: Array) -> Array:
         """From eigenvectors of ZZᵀ to those of ZᵀZ, not normalised."""
-        source, *how = self._blocks
+        data, standard = self, self.standard
+        small_mean = standard.mean is not None and standard.mean_error is None
+        if small_mean and not (self.finely or self.source.weighted):
+            # Vectors that sum to zero do not see the mean, which saves subtracting it.
+            vectors = _centred(vectors)
+            data = replace(self, standard=standard._replace(mean=None))
+        source, *how = data._blocks
         lifted = source.gather(_on_standardised, *how, projection, vectors)
         return self.backend.cast(lifted.mT, self.backend.wide)

@@ -207,7 +207,9 @@ class SparseSource(StreamedSource):
         times = self._centred(Standard(None, mean, None, None))[0]
         return move(times(to_numpy(matrix)), self.backend, matrix.dtype) + offset
 
-    def implicit_gram(self, standard: Standard, wide: bool) -> Callable[[Array], Array] | None:
+    def implicit_gram(
+        self, standard: Standard, wide: bool, finely: bool
+    ) -> Callable[[Array], Array] | None:
         if not self._is_plain:
             return None
         times, transposed_times = self._centred(standard)
