@@ -129,6 +129,7 @@ class Result:
             )
         return self.to("numpy")
 
+    @scoped
     def _described(self, shape: str, details: Callable[[], str]) -> str:
         """A short repr, with `details` only where there is one problem with values."""
         backend = self._backend

@@ -159,11 +159,12 @@ class PCR(_Regressor):
 
 def _padded(model: PCAResult) -> PCAResult:
     """The model with one more component, which is null."""
-    xp = backend_of(model.components).xp
-    components, variances = (
-        xp.concat([array, xp.zeros_like(array[:1, ...])], axis=0)
-        for array in (model.components, model.explained_variance)
-    )
+    backend = backend_of(model.components)
+    with backend.scope():
+        components, variances = (
+            backend.xp.concat([array, backend.xp.zeros_like(array[:1, ...])], axis=0)
+            for array in (model.components, model.explained_variance)
+        )
     return replace(model, components=components, explained_variance=variances)
 
 

@@ -70,6 +70,8 @@ class TorchBackend(Backend):
             )
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+        if array.dtype == np.longdouble:
+            array = array.astype(np.float64)
         # Tensors cannot be read-only, byte-swapped or run backwards.
         if not (array.flags.writeable and array.flags.forc and array.dtype.isnative):
             array = np.array(array, dtype=array.dtype.newbyteorder("="))

@@ -72,23 +72,12 @@ def _device_groups(labels: Any, name: str) -> Groups:
     return Groups(Argument(name, codes, "memory", backend), distinct.shape[0], lost)
 
 
-def _chunk_codes(chunk: np.ndarray, distinct: np.ndarray) -> np.ndarray:
-    return np.where(chunk != chunk, -1, np.searchsorted(distinct, chunk))
-
-
-def _dask_groups(labels: Any, name: str) -> Groups:
-    import dask
-    import dask.array as da
-
-    present = labels == labels
-    distinct, lost = dask.compute(da.unique(labels[present]), (~present).sum())
-    codes = labels.map_blocks(_chunk_codes, distinct=distinct, dtype=np.intp)
-    return Groups(Argument(name, codes, "dask", HOST), len(distinct), int(lost))
-
-
 def read_groups(labels: Any, name: str) -> Groups:
     if is_dask(labels):
-        return _dask_groups(labels, name)
+        from .._sources.dask import encode_lazily
+
+        lazy, size, lost = encode_lazily(labels)
+        return Groups(Argument(name, lazy, "dask", HOST), size, lost)
     if array_api_compat.is_array_api_obj(labels) and backend_of(labels) is not HOST:
         return _device_groups(labels, name)
     values, missing, index = host_labels(labels, name)

@@ -64,7 +64,9 @@ class Problem:
         weights = self.source.data.weights
         if weights is None or isinstance(weights, DiskArray) or is_dask(weights):
             return
-        if backend_of(weights).surely(weights < 0):
+        with self.source.backend.scope():
+            negative = backend_of(weights).surely(weights < 0)
+        if negative:
             raise ValueError(
                 "weights has negative values. A weight is a precision: pass zero or more."
             )

@@ -125,7 +125,7 @@ def _intercept(coef: Pair, lift: Pair, equations: Equations, depth: int) -> tupl
     xp, x, y = namespace(coef.high), equations.x, equations.y
     terms = xp.abs(y.mean.high) + xp.abs(x.mean.high) @ xp.abs(coef.high)
     if depth == 0:
-        return y.mean.high - x.mean.high @ coef.high, terms
+        return y.zero.high + lift.high - x.zero.high @ coef.high, terms
     fitted = exact_product(slice_columns(x.zero, depth), coef)
     return subtract(add(y.zero, lift), fitted).high, terms
 

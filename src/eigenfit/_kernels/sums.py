@@ -6,6 +6,7 @@ from .._backend import Array, backend_of, namespace, tree_map
 from .blocks import Block, View, add_all, root_weighted
 from .matrices import column_squares, count, cross, diagonal, largest, nonzero, total
 from .pairs import Pair
+from .precision import SINGLE, precision_of
 
 # The shift averages one row in this many. However the rows are ordered it then lies within
 # sqrt(17) deviations of the mean, so removing the rest costs at most four bits.
@@ -45,16 +46,25 @@ def _shift(values: Array, weights: Array | None) -> Array:
     """A point near the mean. It starts from a real row, so a constant column cancels exactly."""
     backend = backend_of(values)
     xp, rows = backend.xp, values.shape[-2]
-    if weights is None:
-        anchor = values[..., :1, :]
-        sample = values[..., :: min(SHIFT_STRIDE, 1 + rows // SHIFT_STRIDE), :] - anchor
-        share = backend.full((1, sample.shape[-2]), 1 / sample.shape[-2], values.dtype)
-        return anchor + share @ sample
-    heaviest = xp.argmax(weights, axis=-2, keepdims=True)
-    anchor = xp.take_along_axis(
-        values, xp.broadcast_to(heaviest, values[..., :1, :].shape), axis=-2
+    if rows == 0:
+        return total(values, -2)
+    if weights is not None:
+        heaviest = xp.argmax(weights, axis=-2, keepdims=True)
+        row = xp.broadcast_to(heaviest, values[..., :1, :].shape)
+        anchor = xp.take_along_axis(values, row, axis=-2)
+        return anchor + backend.matmul((weights / nonzero(total(weights))).mT, values - anchor)
+    anchor, sample = (
+        values[..., :1, :],
+        values[..., :: min(SHIFT_STRIDE, 1 + rows // SHIFT_STRIDE), :],
     )
-    return anchor + backend.matmul((weights / nonzero(total(weights))).mT, values - anchor)
+    share = backend.full((1, sample.shape[-2]), 1 / sample.shape[-2], values.dtype)
+    centre = anchor + share @ (sample - anchor)
+    if precision_of(values) is not SINGLE:
+        return centre
+    # A value from the data keeps zeros, counts and indicators exact. Any other shift makes their
+    # products round the same way every time, which adds up to a visible bias in float32.
+    nearest = xp.argmin(xp.abs(sample - centre), axis=-2, keepdims=True)
+    return xp.take_along_axis(sample, nearest, axis=-2)
 
 
 def _shifted(values: Array, shift: Array | None, roots: Array | None) -> Array:
@@ -164,10 +174,12 @@ def merge_sums(a: Sums, b: Sums) -> Sums:
 def block_magnitudes(block: Block) -> Block:
     """The largest magnitude in each column."""
     backend = backend_of(block.x)
-    return tree_map(
-        lambda array: backend.cast(largest(backend.xp.abs(array), -2), backend.wide),
-        Block(block.x, block.y, block.weights),
-    )
+
+    def magnitude(array: Array) -> Array:
+        sizes = backend.cast(backend.xp.abs(array), backend.wide)
+        return largest(sizes, -2) if sizes.shape[-2] else total(sizes, -2)
+
+    return tree_map(magnitude, Block(block.x, block.y, block.weights))
 
 
 def merge_magnitudes(a: Block, b: Block) -> Block:

@@ -71,9 +71,10 @@ def outlier_limits(
 
 def _held_out_q(problem: Problem, k: int, scale: bool, codes: np.ndarray) -> np.ndarray:
     values = []
-    for training, held_out in training_sets(problem, codes):
-        models = pca_of_problem(training, k, scale=scale)
-        values.append(to_numpy(models.q(training.source.data.x))[to_numpy(held_out)[..., 0]])
+    with problem.source.backend.scope():
+        for training, held_out in training_sets(problem, codes):
+            q = pca_of_problem(training, k, scale=scale).q(training.source.data.x)
+            values.append(to_numpy(q)[to_numpy(held_out)[..., 0]])
     return np.concatenate(values).astype(np.float64)
 
 

@@ -61,6 +61,21 @@ def in_row_blocks(data: Block) -> Block:
     return tree_map(lambda array: _in_row_chunks(array, rows), data)
 
 
+def _chunk_codes(chunk: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+    return np.where(chunk != chunk, -1, np.searchsorted(distinct, chunk))
+
+
+def encode_lazily(labels: Any) -> tuple[Any, int, int]:
+    """Lazy codes for labels, the number of distinct labels, and the number of missing ones."""
+    present = labels == labels
+    distinct, lost = dask.compute(da.unique(labels[present]), (~present).sum())
+    return (
+        labels.map_blocks(_chunk_codes, distinct=distinct, dtype=np.intp),
+        len(distinct),
+        int(lost),
+    )
+
+
 @dataclass(frozen=True)
 class _ChunkTask:
     """Runs on a worker: `action` on one chunk of each array."""
@@ -93,10 +108,14 @@ def _map(backend: Backend, reading: Reading, kernel: Any, args: Any, block: Bloc
     return backend.map_rows(on_prepared, block, reading, kernel, *args)
 
 
-def _merge(backend: Backend, merge: Callable[[T, T], T], *parts: T | None) -> T | None:
+def merge_summaries(action: Callable[..., T], *parts: T | None) -> T | None:
     present = [part for part in parts if part is not None]
+    return action(present) if present else None
+
+
+def _merge(backend: Backend, merge: Callable[[T, T], T], parts: list[T]) -> T:
     with backend.scope():
-        return merge_in_order(partial(backend.run, merge), present) if present else None
+        return merge_in_order(partial(backend.run, merge), parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +148,7 @@ class DaskSource(Source):
     ) -> T:
         action = partial(_fold, self.backend, self.reading, (kernel, merge, args, min_rows))
         parts = self._per_chunk(action)
-        merge_task = dask.delayed(partial(_merge, self.backend, merge), name="eigenfit-merge")
+        merge_task = partial(dask.delayed(merge_summaries), partial(_merge, self.backend, merge))
         while len(parts) > 1:
             parts = [merge_task(*parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
         result: T | None = self._compute(parts[0])

@@ -1,0 +1,91 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+
+from . import libraries
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+@cache
+def _has_cupy():
+    return ef.backends()["cupy"].usable
+
+
+def pytest_generate_tests(metafunc):
+    if "xp" not in metafunc.fixturenames:
+        return
+    option, marked = metafunc.config.getoption, metafunc.definition.get_closest_marker
+    names = [*libraries.GPU] if option("gpu") else [*libraries.CPU, *["cupy"] * _has_cupy()]
+    if marked("float32"):
+        names += [name for name in libraries.WITHOUT_FLOAT64 if name.partition("-")[0] in names]
+    if only := marked("backends"):
+        names = [name for name in names if name in only.args]
+    if skipped := marked("not_on"):
+        names = [name for name in names if name not in skipped.args]
+    if option("backend"):
+        names = [name for name in names if name.partition("-")[0] in option("backend").split(",")]
+    metafunc.parametrize("xp", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Drop tests with no backend to run on, and with --gpu those that would not use one."""
+
+    def runs(item):
+        if item.path.parent != Path(__file__).parent:
+            return True
+        if "xp" not in getattr(item, "fixturenames", ()):
+            return not config.getoption("gpu")
+        name = item.callspec.params["xp"]
+        # Compiling for each shape would take JAX past the time allowed on a GPU.
+        too_slow = config.getoption("gpu") and "jax" in str(name)
+        return isinstance(name, str) and (not too_slow or item.get_closest_marker("core"))
+
+    items[:] = filter(runs, items)
+
+
+@pytest.fixture
+def xp(request):
+    """Converts NumPy data to one array library; each test runs once for each library."""
+    with libraries.using(request.param, request.config.getoption("gpu")) as library:
+        yield library
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    folder = Path(os.environ.get("EIGENFIT_DATA", ""))
+    if not (folder / "Spellman.csv").is_file():
+        libraries.unavailable("EIGENFIT_DATA does not point to the reference data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def penguins(data_folder):
+    return ef.datasets.load_penguins()
+
+
+@pytest.fixture(scope="session")
+def spellman(data_folder):
+    return ef.datasets.load_spellman()
+
+
+@pytest.fixture(scope="session")
+def gasoline(data_folder):
+    table = np.loadtxt(data_folder / "gasoline.csv", delimiter=",", skiprows=1)
+    return table[:, 1:], table[:, 0]
+
+
+@pytest.fixture(scope="session")
+def meats(data_folder):
+    table = np.loadtxt(data_folder / "meats.csv", delimiter=",", skiprows=1)
+    return table[:, :100], table[:, 101]

@@ -1,0 +1,118 @@
+"""The array libraries that the `xp` fixture runs each test on."""
+
+import os
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+from eigenfit._backend import LIBRARIES, backend_of, to_numpy
+
+from . import simulated_gpu
+
+CPU = ("numpy", "jax", "torch", "strict", "simulated")
+WITHOUT_FLOAT64 = ("jax-x32", "strict-no_float64")
+GPU = ("cupy", "jax", "torch")
+
+
+def unavailable(reason):
+    """Outsiders may lack a library or the data; CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(module):
+    try:
+        return __import__(module, fromlist=["_"])
+    except ImportError:
+        return unavailable(f"{module} is not installed")
+
+
+def require_gpus(names):
+    report = ef.backends()
+    for name in names.split(",") if names else GPU:
+        info = report[name]
+        if not any(device.startswith(("cuda", "gpu")) for device in info.devices):
+            reason = info.problem or f"its devices are {info.devices}"
+            pytest.exit(f"--gpu found no GPU for {name}: {reason}", returncode=1)
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    convert: object
+
+    def __call__(self, values, dtype=None):
+        """`values` on this library's device. Lists become float64."""
+        if values is None:
+            return None
+        dtype = dtype or (None if isinstance(values, np.ndarray) else np.float64)
+        return self.convert(np.array(values, dtype=dtype))
+
+    def holds(self, *arrays):
+        """Whether the arrays are of this library and on its device."""
+        sample = self(np.zeros(1, np.float32))
+        home = backend_of(sample)
+        return all(backend_of(a).xp is home.xp and a.device == sample.device for a in arrays)
+
+
+@contextmanager
+def jax_precision(x64):
+    jax = need("jax")
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", x64)
+    try:
+        yield jax
+    finally:
+        jax.config.update("jax_enable_x64", before)
+
+
+@contextmanager
+def _registered():
+    LIBRARIES["simulated"] = simulated_gpu.REGISTRATION
+    try:
+        yield
+    finally:
+        del LIBRARIES["simulated"]
+
+
+@contextmanager
+def using(name, gpu=False):
+    library, _, variant = name.partition("-")
+    setting = nullcontext()
+    if library == "numpy":
+        convert = np.asarray
+    elif library == "jax":
+        convert, setting = need("jax.numpy").asarray, jax_precision(variant != "x32")
+    elif library == "torch":
+        torch = need("torch")
+
+        def convert(array):
+            return torch.asarray(array, device="cuda" if gpu else "cpu")
+    elif library == "strict":
+        strict = need("array_api_strict")
+
+        def convert(array):
+            return strict.asarray(array, device=strict.Device(variant or "device1"))
+    elif library == "cupy":
+        convert = need("cupy").asarray
+    else:
+        convert, setting = simulated_gpu.DeviceArray, _registered()
+    with setting:
+        yield Library(name, convert)
+
+
+def host(value):
+    return value.to("numpy") if hasattr(value, "labels") else to_numpy(value)
+
+
+def assert_close(actual, expected, rtol=1e-12, atol=0.0):
+    actual = host(actual)
+    assert actual.shape == np.shape(expected) or np.ndim(expected) == 0
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
+
+
+def assert_digits(actual, printed):
+    """Equal to every decimal that the string `printed` gives."""
+    assert f"{float(actual):.{len(printed.partition('.')[2])}f}" == printed

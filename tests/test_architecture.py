@@ -1,0 +1,89 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import threadpoolctl
+
+import eigenfit as ef
+
+from .examples import regression
+
+SOURCE = Path(ef.__file__).parent
+LAYERS = [
+    {"_backend"},
+    {"_kernels"},
+    {"_sources"},
+    {"_solvers"},
+    {"_input"},
+    {"_result", "_report"},
+    {"_regression", "_pca"},
+    {"_moments", "_pcr"},
+    {"_io"},
+    {"__init__"},
+    {"plot", "sklearn", "datasets"},
+    {"__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+CONFINED = {
+    "jax": "_backend",
+    "torch": "_backend",
+    "cupy": "_backend",
+    "cupyx": "_backend",
+    "dask": "_sources",
+}
+
+
+def imports():
+    for path in SOURCE.rglob("*.py"):
+        parts = path.relative_to(SOURCE).with_suffix("").parts
+        package = ".".join(["eigenfit", *parts[:-1]])
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((parts[0], alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield (
+                    parts[0],
+                    importlib.util.resolve_name("." * node.level + (node.module or ""), package),
+                )
+
+
+def test_each_layer_imports_only_from_those_before_it():
+    for layer, module in imports():
+        root, inner, *_ = [*module.split("."), "__init__"]
+        if root == "eigenfit":
+            assert inner == layer or LEVEL[inner] < LEVEL[layer], (layer, module)
+        else:
+            assert CONFINED.get(root, layer) == layer, (layer, module)
+
+
+def test_importing_and_fitting_load_no_optional_library():
+    optional = {*CONFINED, "matplotlib", "sklearn", "pandas", "scipy", "narwhals", "tqdm", "pooch"}
+    script = (
+        "import sys, eigenfit as ef; ef.ols([1, 2, 4], [1, 2, 3]); ef.pca([[1, 2], [3, 5]]);"
+        f"print(sorted({optional} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_concurrent_calls_agree_and_leave_global_state_alone(rng):
+    x, y = regression(rng, 200_000, 20)
+
+    def state():
+        return (
+            threadpoolctl.threadpool_info(),
+            np.geterr(),
+            np.random.get_bit_generator().state["state"]["pos"],
+        )
+
+    with threadpoolctl.threadpool_limits(2):
+        before = state()
+        with ThreadPoolExecutor(4) as pool:
+            fits = list(pool.map(lambda _: ef.ols(x, y).coef, range(12)))
+        assert state() == before
+    assert all(np.allclose(coef, fits[0], 1e-13, 0) for coef in fits)

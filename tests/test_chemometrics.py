@@ -1,0 +1,200 @@
+"""Principal component regression, outlier limits, choosing k, and gaps."""
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+
+from .examples import factors, lstsq, regression, svd_pca
+from .libraries import assert_close, assert_digits, host, need
+
+
+def test_gasoline_calibration(xp, gasoline):
+    x, y = gasoline
+    fit = ef.pcr(xp(x[:50]), xp(y[:50]), 4)
+    assert xp.holds(fit.coef, fit.intercept)
+    assert_digits(np.sqrt(np.mean((host(fit.predict(xp(x[50:]))) - y[50:]) ** 2)), "0.224142")
+    assert_digits(fit.intercept, "98.950056")
+    assert_close(x @ host(fit.coef) + float(fit.intercept), host(fit.predict(x)))
+
+
+def test_all_components_give_least_squares(xp, rng):
+    x, y = regression(rng)
+    ys = np.c_[y, y**2]
+    fit = ef.pcr(xp(x + 1e6), xp(ys), 4, scale=True)
+    assert_close(fit.coef, lstsq(x + 1e6, ys)[0], 1e-10)
+    assert_close(fit.r2, ef.ols(x + 1e6, ys).r2)
+
+
+def grid_search(x, y, max_k, cv, *, scale=False, groups=None):
+    steps = [
+        need("sklearn.decomposition").PCA(svd_solver="full"),
+        need("sklearn.linear_model").LinearRegression(),
+    ]
+    model = need("sklearn.pipeline").make_pipeline(
+        *[need("sklearn.preprocessing").StandardScaler()] * scale, *steps
+    )
+    grid = {"pca__n_components": range(1, max_k + 1)}
+    search = need("sklearn.model_selection").GridSearchCV(
+        model, grid, cv=cv, scoring="neg_mean_squared_error"
+    )
+    results = search.fit(x, y, groups=groups).cv_results_
+    return -results["mean_test_score"], results["std_test_score"] / np.sqrt(search.n_splits_ - 1)
+
+
+@pytest.fixture(scope="module")
+def meat_curve(meats):
+    return grid_search(*meats, 20, 10)
+
+
+def test_cross_validation_matches_a_grid_search(xp, meats, meat_curve):
+    fit, (mse, stderr) = ef.pcr(*map(xp, meats), "cv"), meat_curve
+    assert_close(fit.cv_mse, mse, 1e-8)
+    assert_close(fit.cv_stderr, stderr, 1e-7)
+    assert (
+        fit.k == 1 + np.flatnonzero(mse <= mse.min() + stderr[mse.argmin()])[0] < 1 + mse.argmin()
+    )
+    assert_close(fit.coef, ef.pcr(*meats, fit.k).coef, 1e-6)
+
+
+def test_group_folds_and_scaling_inside_them(gasoline, monkeypatch):
+    monkeypatch.setattr("eigenfit._pca.folds.FOLD_BATCH_VALUES", 50_000)
+    groups = np.array(list("abcdefg"))[np.arange(60) % 7]
+    splitter = need("sklearn.model_selection").LeaveOneGroupOut()
+    fit = ef.pcr(*gasoline, "cv", folds=groups, max_k=6, scale=True)
+    assert_close(
+        fit.cv_mse, grid_search(*gasoline, 6, splitter, scale=True, groups=groups)[0], 1e-9
+    )
+
+
+def test_pcr_refusals(rng):
+    x, y = regression(rng, 12, 30)
+    for options, message in [
+        ({"k": "auto"}, "'cv'"),
+        ({"k": "cv", "folds": 13}, "folds=13"),
+        ({"k": "cv", "folds": np.zeros(12)}, "at least two groups"),
+        ({"k": "cv", "max_k": 11}, "smallest training set has 10 rows"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ef.pcr(x, y, **options)
+    y[4] = np.nan
+    for k in (2, "cv"):
+        with pytest.raises(ValueError, match="y has 1 missing .* row 4"):
+            ef.pcr(x, y, k)
+
+
+def test_t2_q_and_contributions(xp, rng):
+    x, new = np.split(factors(rng, 400, 12), 2)
+    model, (variances, components) = ef.pca(xp(x), 5, scale=True), svd_pca(x, 5, scale=True)
+    z = (new - x.mean(axis=0)) / x.std(axis=0, ddof=1)
+    scores = z @ components.T
+    t2, residuals = (scores**2 / variances).sum(axis=1), z - scores @ components
+    assert_close(model.t2(xp(new)), t2, 1e-10)
+    assert_close(model.q(xp(new)), (residuals**2).sum(axis=1), 1e-10)
+    assert_close(model.contributions(xp(new)), residuals**2, 1e-8, 1e-14)
+    assert_close(host(model.contributions(xp(new), "t2")).sum(axis=1), t2, 1e-10)
+    assert not ef.pca(x).q(new).any()
+
+
+def test_gasoline_limits(xp, gasoline):
+    x = xp(gasoline[0][:50])
+    limits = ef.outlier_limits(x, 4)
+    assert_digits(limits.t2, "11.1870")
+    assert np.sum(host(ef.pca(x, 4).q(x)) > float(limits.q)) <= 4
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "level", "trials"),
+    [(300, 20, 0.95, 30), (40, 20, 0.9, 60), (23, 4381, 0.95, 40), (60, 200, 0.99, 40)],
+)
+def test_limits_flag_the_stated_share_of_new_samples(rng, n, p, level, trials):
+    flagged = []
+    for _ in range(trials):
+        x, new = np.split(factors(rng, n + 400, p, rank=3, noise=0.3), [n])
+        model, limits = ef.pca(x, 3), ef.outlier_limits(x, 3, level)
+        flagged.append([np.mean(model.t2(new) > limits.t2), np.mean(model.q(new) > limits.q)])
+    t2, q = np.mean(flagged, axis=0) / (1 - level)
+    assert t2 < 1.3
+    assert 0.6 < q < 1.4
+
+
+@pytest.mark.parametrize("shape", [(200, 12), (13, 300)], ids=["tall", "wide"])
+@pytest.mark.parametrize("method", ["parallel", "broken_stick"])
+def test_choose_k(xp, rng, shape, method):
+    noise = rng.standard_normal(shape)
+    scores, loadings = (np.linalg.qr(rng.standard_normal((n, 3)))[0] for n in shape)
+    planted = scores @ loadings.T * np.sqrt(noise.size)
+    assert ef.choose_k(xp(noise), method, scale=True) == 0
+    assert ef.choose_k(xp(planted + 0.3 * noise), method) == 3
+
+
+def test_parallel_analysis_rarely_finds_anything_in_noise(rng):
+    units = np.geomspace(1, 100, 8)
+    assert (
+        sum(ef.choose_k(rng.standard_normal((50, 8)) * units, seed=s) > 0 for s in range(200)) <= 6
+    )
+    assert ef.choose_k(rng.standard_normal(30)) == 0
+
+
+def with_gaps(rng, x, share=0.1):
+    return np.where(rng.random(x.shape) < share, np.nan, x)
+
+
+@pytest.mark.parametrize("shape", [(200, 12), (13, 300)], ids=["tall", "wide"])
+def test_imputing_recovers_a_low_rank_matrix(xp, rng, shape):
+    full = factors(rng, *shape, rank=2, noise=0)
+    x = with_gaps(rng, full)
+    filled = ef.impute(xp(x), 2)
+    assert xp.holds(filled)
+    assert_close(filled, full, 0, 1e-3)
+    assert (host(filled) == x)[~np.isnan(x)].all()
+
+
+@pytest.mark.float32
+@pytest.mark.not_on("jax")
+def test_imputing_noisy_float32_with_offsets(xp, rng):
+    full = factors(rng, 200, 12, rank=2) + 100
+    filled = host(ef.impute(xp(with_gaps(rng, full), np.float32), 2))
+    assert filled.dtype == np.float32
+    assert np.sqrt(np.mean((filled - full) ** 2) / 0.1) < 0.15
+
+
+def test_imputing_keeps_labels_and_ignores_units(rng):
+    pd, pl = need("pandas"), need("polars")
+    x = with_gaps(rng, factors(rng, 50, 6, rank=2))
+    frame = pd.DataFrame(x, index=[f"s{i}" for i in range(50)], columns=list("abcdef"))
+    filled, expected = ef.impute(frame, 2), ef.impute(x, 2)
+    pd.testing.assert_frame_equal(filled, frame.fillna(filled), check_exact=True)
+    assert_close(filled.to_numpy(), expected, 1e-5)
+    assert_close(ef.impute(frame.T, 2, variables="rows").T.to_numpy(), expected, 1e-5)
+    assert ef.impute(pl.from_pandas(frame), 2).columns == list("abcdef")
+    units = np.geomspace(1e-9, 1e9, 6)
+    assert_close(ef.impute(x * units, 2, scale=True) / units, ef.impute(x, 2, scale=True), 1e-5)
+    assert np.isnan(x).any()
+
+
+def test_imputing_refusals(rng):
+    x = with_gaps(rng, factors(rng, 50, 6))
+    with pytest.raises(RuntimeError, match="did not converge in 2 iterations"):
+        ef.impute(x, 2, max_iterations=2)
+    with pytest.raises(ValueError, match="k=6"):
+        ef.impute(x, 6)
+    for place, value, message in [
+        (np.s_[7], np.nan, r"1 row \(7\)"),
+        (np.s_[:, 3], np.nan, r"1 column \(3\)"),
+        ((1, 1), np.inf, "infinite"),
+    ]:
+        damaged = x.copy()
+        damaged[place] = value
+        with pytest.raises(ValueError, match=message):
+            ef.impute(damaged, 2)
+
+
+@pytest.mark.filterwarnings("ignore:EM algorithm")
+def test_imputing_spellman_beats_statsmodels(data_folder, rng):
+    full = need("pandas").read_csv(data_folder / "spellman_with_gaps.csv", index_col=0).to_numpy()
+    x = with_gaps(rng, full, 0.05)
+    kept = np.isfinite(x).sum(axis=1) >= 10
+    x, full = x[kept], full[kept]
+    peer = need("statsmodels.multivariate.pca").PCA(x, ncomp=10, missing="fill-em")._adjusted_data
+    assert np.nanmean((ef.impute(x, 10) - full) ** 2) < np.nanmean((peer - full) ** 2)

@@ -1,0 +1,125 @@
+import datetime
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+
+from .examples import N, lstsq, regression
+from .libraries import assert_close, need
+
+NAMES = ["a", "b", "c", "d"]
+
+
+@pytest.fixture(params=["pandas", "polars", "pyarrow"])
+def frame(request):
+    library = need(request.param)
+    return library.table if request.param == "pyarrow" else library.DataFrame
+
+
+def columns(table):
+    table = table.reset_index() if hasattr(table, "reset_index") else table
+    return need("narwhals").from_native(table).to_dict(as_series=False)
+
+
+def test_names_are_kept_and_matched(frame, rng):
+    x, y = regression(rng)
+    named = dict(zip(NAMES, x.T, strict=True))
+    fit, model = ef.ols(frame(named), frame({"y": y})["y"]), ef.pca(frame(named), 2)
+    assert type(fit.table()) is type(model.loadings()) is type(frame(named))
+    table = columns(fit.table())
+    assert table["term"] == ["intercept", *NAMES]
+    assert_close(np.array(table["coef"]), np.r_[lstsq(x, y)[::-1]], 1e-11)
+    assert_close(np.array(table["ci_high"][1:]), fit.conf_int()[:, 1])
+    assert columns(model.loadings()) == {
+        "variable": NAMES,
+        "PC1": [*model.components[0]],
+        "PC2": [*model.components[1]],
+    }
+    assert columns(model.top_variables(1, 1))["variable"] == [
+        NAMES[abs(model.components[1]).argmax()]
+    ]
+    shuffled = frame({"note": ["text"] * N, **dict(reversed(named.items()))})
+    assert_close(fit.predict(shuffled), fit.predict(x))
+    assert_close(model.transform(shuffled), model.transform(x), 0, 1e-12)
+    with pytest.raises(ValueError, match="x lacks 'c', 'd'"):
+        fit.predict(frame({"a": y, "b": y}))
+
+
+def test_several_named_responses(frame, rng):
+    x, y = regression(rng)
+    fit = ef.ols(frame({"a": x[:, 0]}), frame({"u": y, "v": 2 * y}))
+    table = columns(fit.table())
+    assert (table["response"], table["term"]) == (["u", "u", "v", "v"], ["intercept", "a"] * 2)
+    assert_close(np.array(table["coef"][1::2]), fit.coef[0])
+    swapped = fit.residuals(x[:, 0], frame({"v": 2 * y, "u": y}))
+    assert_close(swapped, fit.residuals(x[:, 0], np.c_[y, 2 * y]))
+
+
+def test_booleans_and_nulls(frame, rng):
+    x, y = regression(rng)
+    flags, counts = (x[:, 0] > 3).tolist(), np.round(x[:, 1]).astype(int).tolist()
+    data = frame(
+        {"flag": [None, *flags[1:]], "count": [counts[0], None, *counts[2:]], "c": x[:, 2]}
+    )
+    if hasattr(data, "convert_dtypes"):
+        data = data.convert_dtypes()
+    with pytest.raises(ValueError, match=r"1 missing .* column 'flag'.*missing=\"drop\""):
+        ef.ols(data, y)
+    fit = ef.ols(data, y, missing="drop")
+    assert fit.n_dropped == 2
+    assert_close(fit.coef, lstsq(np.c_[flags, counts, x[:, 2]][2:], y[2:])[0], 1e-11)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["1,5", "2,5", "3"], "'bad' of x .* such as '1,5'.*decimal=\",\".*get_dummies"),
+        ([datetime.datetime(2020, 1, day) for day in (1, 2, 3)], "'bad' of x .*2020.*days since"),
+    ],
+)
+def test_text_and_dates_are_refused(frame, values, message):
+    with pytest.raises(TypeError, match=message):
+        ef.pca(frame({"good": [1, 2, 4], "bad": values}))
+
+
+def test_categories_are_refused_even_when_numeric():
+    pd = need("pandas")
+    with pytest.raises(TypeError, match=r"'dose'.*get_dummies"):
+        ef.pca(pd.DataFrame({"dose": pd.Categorical([1, 2, 5])}))
+    with pytest.raises(TypeError, match="lazy"):
+        ef.pca(need("polars").LazyFrame({"a": [1, 2]}))
+
+
+@pytest.mark.parametrize("argument", ["y", "weights", "clusters"])
+def test_indexes_that_disagree(rng, argument):
+    pd = need("pandas")
+    x, y = regression(rng)
+    given = {"y": pd.Series(y), "weights": pd.Series(abs(y)), "clusters": pd.Series(y > 20)}
+    given[argument] = given[argument].sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match=f"indexes of x and {argument} differ"):
+        ef.ols(pd.DataFrame(x), **given)
+
+
+def test_genes_as_rows(spellman):
+    genes = need("pandas").DataFrame(spellman.expression.T, index=spellman.genes)
+    model = ef.pca(genes, 3, variables="rows")
+    assert model.top_variables(0, 5).index[0] == "YBR092C"
+    assert_close(model.transform(genes[::-1]), model.transform(spellman.expression.T), 0, 1e-12)
+
+
+def test_a_warning_names_the_columns(rng):
+    x = need("pandas").DataFrame(regression(rng)[0], columns=NAMES)
+    with pytest.warns(
+        ef.RankWarning, match="Columns 'a', 'total', 'b'|'a', 'b', 'total'"
+    ) as caught:
+        ef.ols(x.assign(total=x.a + x.b), x.c**2)
+    assert caught[0].filename == __file__
+
+
+def test_a_labelled_covariance_matrix(rng):
+    x = need("pandas").DataFrame(regression(rng)[0], columns=NAMES)
+    model = ef.pca_from_covariance(x.cov(), 2, mean=x.mean())
+    assert_close(model.transform(x[NAMES[::-1]]), ef.pca(x, 2).transform(x), 0, 1e-11)
+    with pytest.raises(ValueError, match="index differs"):
+        ef.pca_from_covariance(x.cov(), mean=x.mean()[::-1])

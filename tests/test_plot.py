@@ -1,0 +1,123 @@
+import io
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+
+from .examples import factors, regression
+from .libraries import assert_close, need
+
+# Typesetting this would raise, and a legend would hide a label that starts with an underscore.
+AWKWARD = r"_$\notacommand{$ <b>"
+
+
+@pytest.fixture
+def ax():
+    return need("matplotlib.figure").Figure().subplots()
+
+
+@pytest.fixture
+def plot(ax):
+    return need("eigenfit.plot")
+
+
+def drawn(ax):
+    return np.concatenate([np.asarray(marks.get_offsets()) for marks in ax.collections[:1]])
+
+
+def test_line_band_and_residuals(xp, plot, ax):
+    x, y = ef.datasets.load_crickets()
+    fit, line = ef.ols(xp(x), xp(y)), np.poly1d(np.polyfit(x, y, 1))
+    assert plot.fit(fit, xp(x), xp(y), ax=ax) is ax
+    assert_close(drawn(ax), np.c_[x, y])
+    assert_close(ax.lines[0].get_ydata(), line(ax.lines[0].get_xdata()))
+    band = ax.collections[1].get_paths()[0].vertices
+    assert_close(band[:, 1].max(), ef.ols(x, y).predict_interval([20], kind="confidence")[0, 1])
+    ax.clear()
+    plot.residuals(fit, xp(x), xp(y), ax=ax)
+    assert_close(drawn(ax), np.c_[x, y - line(x)], 1e-10)
+    assert list(ax.lines[0].get_ydata()) == [0, 0]
+
+
+def test_scree_and_principal_axes(xp, plot, ax):
+    data = np.column_stack(ef.datasets.load_crickets())
+    model = ef.pca(xp(data))
+    plot.principal_axes(model, xp(data), ax=ax)
+    across, up = np.diff(ax.lines[0].get_xydata(), axis=0)[0]
+    assert_close(up / across, 4.630748, 1e-6)
+    assert ax.get_aspect() == 1
+    ax.clear()
+    plot.scree(model, ax=ax)
+    assert_close(
+        np.array([bar.get_height() for bar in ax.patches]), ef.pca(data).explained_variance_ratio
+    )
+
+
+@pytest.mark.parametrize("p", [2, 50])
+def test_every_plot_shows_names_as_written(plot, ax, rng, p):
+    pd = need("pandas")
+    x = pd.DataFrame(factors(rng, 80, p), columns=[f"{AWKWARD}{j}" for j in range(p)])
+    y, groups = (
+        pd.Series(x.sum(axis=1) + rng.standard_normal(80), name=AWKWARD),
+        [AWKWARD, "b"] * 40,
+    )
+    fit, model, calibration = ef.ols(x, y), ef.pca(x, 2), ef.pcr(x, y, "cv")
+    calls = [
+        (plot.fit, ef.ols(x.iloc[:, :1], y), x, y),
+        (plot.residuals, fit, x, y),
+        (plot.predicted, calibration, x, y),
+        (plot.coefficients, calibration),
+        (plot.loadings, model, 1),
+        (plot.biplot, model, x),
+        (lambda *args, ax: plot.scores(*args, groups=groups, ax=ax), model, x),
+        *[(plot.principal_axes, model, x)] * (p == 2),
+    ]
+    for function, *args in calls:
+        ax.clear()
+        assert function(*args, ax=ax) is ax
+        ax.figure.savefig(io.BytesIO(), format="png", dpi=30)
+        assert any(AWKWARD in text.get_text() for text in ax.findobj(need("matplotlib.text").Text))
+
+
+def test_diagnostic_plots(plot, ax, rng):
+    x, y = regression(rng)
+    x[17], y[17] = x[17] + 9, 200
+    fit, model = ef.ols(x, y), ef.pca(x, 2)
+    plot.qq(fit, x, y, ax=ax)
+    assert_close(drawn(ax)[:, 1], np.sort(fit.studentized_residuals(x, y)))
+    for draw in (
+        lambda: plot.influence(fit, x, y, ax=ax),
+        lambda: plot.outliers(model, x, ef.outlier_limits(x, 2), ax=ax),
+    ):
+        ax.clear()
+        assert draw().texts[0].get_text() == "row 17"
+    ax.clear()
+    calibration = ef.pcr(x, y, "cv")
+    assert_close(
+        np.asarray(plot.cv_curve(calibration, ax=ax).lines[0].get_ydata(), float),
+        calibration.cv_mse,
+    )
+    assert f"{model.explained_variance_ratio[1]:.1%}" in plot.scores(model, x, ax=ax).get_ylabel()
+
+
+def test_a_million_points_are_thinned_but_outliers_stay(plot, ax, rng):
+    x = rng.standard_normal(1_000_000)
+    y = x + rng.standard_normal(len(x))
+    y[123] = 12
+    marks = drawn(plot.fit(ef.ols(x, y), x, y, ax=ax))
+    assert len(marks) < 50_000
+    assert_close(marks[:, 1].max(), 12)
+
+
+def test_refusals(plot, ax, rng):
+    x, y = regression(rng)
+    for call, message in [
+        (lambda: plot.fit(ef.ols(x, y), x, y, ax=ax), "one predictor"),
+        (lambda: plot.qq(ef.ols(x, x), x, x, ax=ax), "one response"),
+        (lambda: plot.scores(ef.pca(x, 1), x, ax=ax), "component=1"),
+        (lambda: plot.scores(ef.pca(x), x, groups=[1, 2], ax=ax), "one label for each"),
+        (lambda: plot.cv_curve(ef.pcr(x, y, 2), ax=ax), 'k="cv"'),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,0 +1,159 @@
+"""Results as objects: moving, pickling, saving and reading them."""
+
+import dataclasses
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+
+from .examples import N, regression
+from .libraries import assert_close, host, need
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def every_kind(x, y):
+    return {
+        "ols": ef.ols(x, y),
+        "ols_clustered": ef.ols(x, y, clusters=np.arange(x.shape[0]) % 5),
+        "ols_ridge": ef.ols(x, y, ridge=2.0),
+        "pca": ef.pca(x, 2, scale=True),
+        "pca_from_covariance": ef.pca_from_covariance(ef.covariance(x)),
+        "moments": ef.moments(x, y),
+        "moments_ols": ef.moments(x, y).ols(),
+        "pcr": ef.pcr(x, y, "cv", folds=4),
+        "outlier_limits": ef.outlier_limits(x, 1),
+    }
+
+
+def crickets():
+    """The data behind the files in format_1."""
+    pd = need("pandas")
+    chirps, temperature = ef.datasets.load_crickets()
+    x = pd.DataFrame({"chirps": chirps, 2: chirps**2, "order °": np.arange(15.0)})
+    return x, pd.Series(temperature, name="temperature")
+
+
+def assert_same(a, b, rtol=0.0):
+    assert type(a) is type(b)
+    for field in dataclasses.fields(a):
+        first, second = getattr(a, field.name), getattr(b, field.name)
+        if field.metadata.get("static") or first is None:
+            assert first == second
+        elif dataclasses.is_dataclass(first):
+            assert_same(first, second, rtol)
+        else:
+            assert_close(host(first) * 1, host(second) * 1, rtol, rtol)
+
+
+@pytest.mark.not_on("jax")
+def test_moving_pickling_and_saving(xp, rng, tmp_path):
+    for name, result in every_kind(*map(xp, regression(rng))).items():
+        ef.save(tmp_path / name, result)
+        loaded = ef.load(tmp_path / name)
+        assert isinstance(loaded.ok, np.bool_)
+        assert_same(result, loaded)
+        assert_same(result, pickle.loads(pickle.dumps(result)))
+        assert type(result).__name__ in repr(result)
+        assert len(repr(result)) < 120
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            result.ok = False
+    assert len(list(tmp_path.iterdir())) == 9
+
+
+@pytest.mark.backends("jax", "torch", "cupy", "simulated")
+def test_a_model_fitted_anywhere_predicts_anywhere(xp, rng, tmp_path):
+    x, y = regression(rng)
+    fit = ef.ols(x, y)
+    ef.save(tmp_path / "fit.npz", ef.ols(xp(x), xp(y)))
+    assert_close(ef.load(tmp_path / "fit.npz").predict(x), fit.predict(x))
+    moved = ef.load(tmp_path / "fit.npz", backend=xp.name)
+    assert type(moved.coef) is type(moved.predict(x)) is type(xp(x))
+    assert_close(moved.pvalue, fit.pvalue, 1e-10)
+    assert xp.holds(fit.predict(xp(x)))
+
+
+def test_results_hold_no_training_rows(rng):
+    for result in every_kind(*regression(rng, 20_000)).values():
+        assert len(pickle.dumps(result)) < 5000
+
+
+def test_files_of_format_1_still_open():
+    x, y = crickets()
+    for name, fresh in every_kind(x, y).items():
+        assert_same(ef.load(FORMAT_1 / f"{name}.npz"), fresh, 1e-7)
+    fit, summary = ef.load(FORMAT_1 / "ols.npz"), ef.load(FORMAT_1 / "moments.npz")
+    assert list(fit.table().index) == ["intercept", "chirps", 2, "order °"]
+    assert_close(
+        (summary + ef.moments(x, y)).ols().predict(x), fit.predict(x[x.columns[::-1]]), 1e-9
+    )
+
+
+def test_bad_files(rng, tmp_path):
+    path = tmp_path / "model.npz"
+    ef.save(path, ef.ols(*regression(rng)))
+    whole, arrays = path.read_bytes(), dict(np.load(path))
+    flipped = bytearray(whole)
+    flipped[whole.index(arrays["coef"].tobytes())] ^= 1
+    for damaged in (
+        b"",
+        whole[: len(whole) // 2],
+        whole[:-1],
+        bytes(flipped),
+        pickle.dumps(arrays),
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="not an eigenfit file, or is truncated"):
+            ef.load(path)
+    for foreign in ({"a": np.ones(3)}, {**arrays, "coef": np.array([{}], object)}):
+        np.savez(path, **foreign)
+        with pytest.raises(ValueError, match="not an eigenfit file"):
+            ef.load(path)
+    np.savez(path, eigenfit=json.dumps({"format": 2}))
+    with pytest.raises(ValueError, match="format 2, from a newer eigenfit"):
+        ef.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(rng, tmp_path, monkeypatch):
+    fit, path = ef.ols(*regression(rng)), tmp_path / "model.npz"
+    ef.save(path, fit)
+
+    def fill_the_disk(file, **arrays):
+        file.write(b"PK")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        ef.save(path, fit)
+    with pytest.raises(TypeError, match="OLSResult"):
+        ef.save(path, fit.coef)
+    assert list(tmp_path.iterdir()) == [path]
+    assert_same(ef.load(path), fit)
+
+
+def test_summaries_show_the_numbers_and_escape_names(rng):
+    pd = need("pandas")
+    x, y = regression(rng)
+    x = pd.DataFrame(x[:, ::-1], columns=["<script>a</script>", "b & c", "d", "e"])
+    fit = ef.ols(x, pd.Series(y, name="<i>y"), clusters=np.arange(N) % 20)
+    text = str(fit.summary())
+    assert repr(fit.summary()) == text
+    for part in ("b & c", f"{fit.coef[1]:.6g}", f"R² {fit.r2:.4f}", "20 clusters", "t(19)"):
+        assert part in text
+    for result in (fit, ef.pca(x), ef.pcr(x, y, 2), ef.ols(x, x, ridge=1.0)):
+        html = result._repr_html_()
+        assert "&lt;script&gt;" in html
+        assert "<script>" not in html
+        assert "<i>" not in html
+
+
+def test_a_batch_has_a_repr_but_no_table(rng):
+    fit = ef.ols(*regression(rng, batch=(3,)))
+    assert "batch=(3,)" in repr(fit)
+    assert fit._repr_html_() is None
+    with pytest.raises(ValueError, match="one problem"):
+        fit.table()

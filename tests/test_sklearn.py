@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+
+from .examples import factors, regression
+from .libraries import assert_close, need
+
+
+@pytest.fixture
+def ours():
+    need("sklearn")
+    return need("eigenfit.sklearn")
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("LinearRegression", {}),
+        ("PCA", {}),
+        ("PCA", {"n_components": 2, "whiten": True}),
+        ("PCR", {}),
+        ("PCR", {"n_components": 1}),
+    ],
+)
+def test_check_estimator(ours, name, parameters):
+    checks = need("sklearn.utils.estimator_checks")
+    results = checks.check_estimator(getattr(ours, name)(**parameters), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+@pytest.mark.parametrize("responses", [(), (1,), (3,)])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_linear_regression_is_a_drop_in(ours, rng, responses, intercept):
+    x, y, weights = regression(rng)[0], rng.standard_normal((200, *responses)), rng.random(200)
+    fit, peer = (
+        module.LinearRegression(fit_intercept=intercept).fit(x, y, weights)
+        for module in (ours, need("sklearn.linear_model"))
+    )
+    for name in ("coef_", "intercept_", "rank_", "singular_", "n_features_in_"):
+        assert_close(getattr(fit, name), getattr(peer, name), 1e-9)
+    assert_close(fit.predict(x), peer.predict(x), 1e-9)
+    assert_close(fit.score(x, y, weights), peer.score(x, y, weights), 1e-9)
+
+
+@pytest.mark.parametrize("n_components", [None, 3, 0.9])
+@pytest.mark.parametrize("shape", [(100, 8), (8, 30)], ids=["tall", "wide"])
+def test_pca_is_a_drop_in(ours, rng, n_components, shape):
+    x = factors(rng, *shape)
+    model, peer = (
+        module.PCA(n_components).fit(x) for module in (ours, need("sklearn.decomposition"))
+    )
+    real = peer.explained_variance_ > 1e-12
+    for name in "explained_variance_ explained_variance_ratio_ singular_values_ mean_ noise_variance_ n_components_ n_samples_".split():
+        assert_close(getattr(model, name), getattr(peer, name), 1e-9, 1e-12)
+    assert_close(model.components_, peer.components_ * real[:, None], 0, 1e-9)
+    assert_close(model.transform(x), peer.transform(x), 0, 1e-9)
+    assert_close(
+        model.inverse_transform(peer.transform(x)), peer.inverse_transform(peer.transform(x)), 1e-9
+    )
+    if real.all():
+        assert_close(model.score_samples(x), peer.score_samples(x), 1e-9)
+        assert_close(model.get_precision(), peer.get_precision(), 1e-7, 1e-9)
+
+
+def test_pipelines_searches_and_frames(ours, rng):
+    x, y = regression(rng)
+    frame = need("pandas").DataFrame(x, columns=list("abcd"), index=np.arange(200) + 7)
+    pipeline = need("sklearn.pipeline").make_pipeline(ours.PCA(), ours.LinearRegression())
+    search = need("sklearn.model_selection").GridSearchCV(
+        pipeline.set_output(transform="pandas"), {"pca__n_components": [1, 4]}
+    )
+    assert search.fit(frame, y).best_params_ == {"pca__n_components": 4}
+    assert_close(search.predict(frame), ours.PCR(4).fit(frame, y).predict(frame), 1e-10)
+    scores = search.best_estimator_[0].transform(frame)
+    assert list(scores.columns) == ["pca0", "pca1", "pca2", "pca3"]
+    assert scores.index.equals(frame.index)
+
+
+@pytest.mark.backends("torch", "cupy", "simulated")
+def test_arrays_stay_on_their_device(ours, xp, rng):
+    x, y = regression(rng)
+    fit = ours.LinearRegression().fit(xp(x), xp(y))
+    assert xp.holds(fit.predict(xp(x)), ours.PCA().fit_transform(xp(x[:3])))
+    assert_close(fit.score(xp(x), xp(y)), ours.LinearRegression().fit(x, y).score(x, y))
+
+
+def test_unsupported_parameters_are_errors(ours, rng):
+    x, y = regression(rng)
+    for estimator in (
+        ours.LinearRegression(positive=True),
+        ours.PCA("mle"),
+        ours.PCA(svd_solver="lobpcg"),
+    ):
+        with pytest.raises(ValueError, match="not supported|unknown"):
+            estimator.fit(x, y)
+    with pytest.raises(TypeError, match="iterated_power"):
+        ours.PCA(iterated_power=3)
