@@ -1,6 +1,10 @@
 """Options shared by the tests and the benchmarks."""
 
+import importlib.metadata
+import importlib.util
 import os
+
+import threadpoolctl
 
 # Three libraries share one GPU here, and JAX would otherwise reserve most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -12,6 +16,27 @@ def pytest_addoption(parser):
     group.addoption("--dtype", default="float64,float32", help="float types to time")
     group.addoption("--quick", action="store_true", help="benchmarks: small, for correctness only")
     group.addoption("--gpu", action="store_true", help="run on CUDA, and fail if there is none")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu"):
+        # scikit-learn's Array API PCA, a peer, needs this before SciPy is imported.
+        os.environ.setdefault("SCIPY_ARRAY_API", "1")
+    if hasattr(config, "workerinput"):
+        _share_the_machine()
+
+
+def _share_the_machine():
+    """Parallel runs check answers and time nothing: one thread each, and quick compilation."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    threadpoolctl.threadpool_limits(1)
+    flags = "--xla_backend_optimization_level=0"
+    # XLA aborts on a flag it does not know, and this one may not outlive its release.
+    if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").startswith(
+        "0.10."
+    ):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def pytest_sessionstart(session):

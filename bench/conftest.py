@@ -7,6 +7,7 @@ import pytest
 import threadpoolctl
 
 import eigenfit as ef
+from eigenfit._backend import LIBRARIES
 
 from .lanes import Lane
 from .race import Race
@@ -23,6 +24,10 @@ def pytest_generate_tests(metafunc):
         return
     option = metafunc.config.getoption
     names = (option("backend") or ("cupy,jax,torch" if option("gpu") else "numpy")).split(",")
+    if unknown := set(names) - set(LIBRARIES):
+        pytest.exit(
+            f"There is no backend {unknown.pop()!r}. Choose from {', '.join(LIBRARIES)}.", 4
+        )
     marker = metafunc.definition.get_closest_marker("lanes")
     only = {} if marker is None else marker.kwargs
     lanes = [
@@ -46,8 +51,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def race(benchmark, lane, request, capsys):
-    if not (info := ef.backends().get(lane.name)) or not info.usable:
-        pytest.fail(info.problem if info else f"There is no backend {lane.name!r}.", pytrace=False)
+    if problem := ef.backends()[lane.name].problem:
+        pytest.skip(problem)
     race = Race(benchmark, lane, request.config.getoption("quick"))
     yield race
     lane.release()

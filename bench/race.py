@@ -69,10 +69,16 @@ class Race:
         us = Contestant(ours, error)
         others = {name: Contestant(run, error) for name, run in peers.items()}
         others |= {name: Contestant(run, None) for name, run in (baselines or {}).items()}
-        everyone = {OURS: us, **others}
         gc.collect()
-        for contestant in everyone.values():
-            contestant.first = self._time(contestant)
+        us.first = self._time(us)
+        for name, peer in list(others.items()):
+            try:
+                peer.first = self._time(peer)
+            except (MemoryError, RuntimeError) as failure:
+                # A peer may run out of device memory or past a solver's limits.
+                self.info["notes"][f"{name} failed"] = type(failure).__name__
+                del others[name]
+        everyone = {OURS: us, **others}
         budget = GPU_BUDGET if self.lane.backend.accelerator else BUDGET
         answers = []
 

@@ -123,7 +123,8 @@ def section(path, docs):
         r["quick"] for r in races
     )
     yield f"## {hardware}"
-    yield f"Measured on {results['datetime'][:10]} with Python {machine['python_version']}, {versions}.{quick}"
+    date, python = results["datetime"][:10], machine["python_version"]
+    yield f"Measured on {date} with Python {python}, {versions}.{quick}"
     yield "### Targets (float64)"
     rows = [
         [title(info), info["backend"], *verdict] for info in races for verdict in verdicts(info)

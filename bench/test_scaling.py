@@ -10,8 +10,8 @@ from .lanes import host
 from .problems import SPELLMAN_GENES, centred, each_error, factor_data, top_variances
 
 SAMPLES, K = 500, 10
-# A full decomposition is timed up to this multiple on a CPU, and at every size on a GPU.
-AFFORDABLE = 1
+# A full decomposition is timed up to these multiples, and beyond where a target needs it.
+AFFORDABLE, AFFORDABLE_ON_GPU = 1, 2
 # A float32 matrix holds its eigenvalues only to about this share of the first.
 FLOAT32_MATRIX_ERROR = 1e-5
 
@@ -24,7 +24,8 @@ def sized_data(race, multiple):
 
 
 def is_affordable(race, multiple):
-    return multiple <= AFFORDABLE or race.lane.backend.accelerator or race.quick
+    on_gpu = race.lane.backend.accelerator
+    return multiple <= (AFFORDABLE_ON_GPU if on_gpu else AFFORDABLE) or race.quick
 
 
 def test_forming(race, lane, multiple):
@@ -52,7 +53,7 @@ def test_top_ten(race, lane, multiple):
     data = sized_data(race, multiple)
     matrix = ef.covariance(race.put(data))
     rivals = peers.eigsh(lane, matrix, K)
-    if is_affordable(race, multiple):
+    if is_affordable(race, multiple) or lane.name == "cupy":
         rivals |= peers.eigh(lane, matrix, K)
     if lane.name == "cupy" and multiple in (1, 4):
         race.target(["eigh"], {1: 4, 4: 20}[multiple])
@@ -67,7 +68,7 @@ def test_top_ten(race, lane, multiple):
 
 
 def test_full_decomposition(race, lane, multiple):
-    if not is_affordable(race, multiple) or (race.lane.backend.accelerator and multiple > 2):
+    if not is_affordable(race, multiple):
         pytest.skip("a full decomposition of this size takes too long")
     data = sized_data(race, multiple)
     matrix, k = ef.covariance(race.put(data)), min(len(data) - 1, data.shape[1])

@@ -22,7 +22,6 @@ ON_HOST = {"finfo", "isdtype", "result_type", "broadcast_to"}
 
 events = Counter()
 sizes = {"upload": [], "download": []}
-calls = set()
 _state = threading.local()
 
 
@@ -96,7 +95,8 @@ def _method(function, reflected=False):
     return lambda *args: _launch(function, *(args[::-1] if reflected else args))
 
 
-for _name in "add sub mul truediv pow mod matmul and or lt le gt ge eq ne neg abs invert".split():
+OPERATORS = "add sub mul truediv pow mod matmul and or lt le gt ge eq ne neg abs invert"
+for _name in OPERATORS.split():
     _function = getattr(operator, f"__{_name}__")
     setattr(DeviceArray, f"__{_name}__", _method(_function))
     setattr(DeviceArray, f"__r{_name}__", _method(_function, reflected=True))
@@ -117,23 +117,21 @@ def _silently(function):
 
 
 class _Namespace:
-    def __init__(self, module, prefix=""):
-        self.__name__, self._module, self._prefix = "simulated", module, prefix
+    def __init__(self, module):
+        self.__name__, self._module = "simulated", module
 
     def __getattr__(self, name):
         if name.startswith("__") and name != "__array_namespace_info__":
             raise AttributeError(name)
         member = getattr(self._module, name)
         if name == "linalg":
-            return _Namespace(member, "linalg.")
-        calls.add((self._prefix + name, ()))
+            return _Namespace(member)
         if name in ("finfo", "isdtype") or isinstance(member, type) or not callable(member):
             return member
         function = _silently(member) if name in ("cholesky", "inv") else member
 
         def call(*args, **options):
             options.pop("device", None)
-            calls.add((self._prefix + name, tuple(options)))
             events["wait"] += name in WAITING
             if name in ON_HOST:
                 return _wrap(function(*_unwrap(args), **options))

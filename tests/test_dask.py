@@ -139,5 +139,5 @@ def test_a_cluster_survives_losing_a_worker(da, rng, tmp_path):
         fit = ef.ols(lazy, da.from_array(y, 1000))
     assert int(marker.read_text()) != os.getpid()
     assert fit.n_samples == len(x)
-    assert_close(fit.coef, lstsq(x, y)[0], 1e-11)
+    assert_close(fit.coef, lstsq(x, y)[0], 0, 1e-13)
     assert_close(model.explained_variance, svd_pca(x, 2)[0])

@@ -63,6 +63,7 @@ def test_booleans_and_nulls(frame, rng):
         {"flag": [None, *flags[1:]], "count": [counts[0], None, *counts[2:]], "c": x[:, 2]}
     )
     if hasattr(data, "convert_dtypes"):
+        assert ef.ols(data, y, missing="drop").n_dropped == 2
         data = data.convert_dtypes()
     with pytest.raises(ValueError, match=r"1 missing .* column 'flag'.*missing=\"drop\""):
         ef.ols(data, y)
@@ -75,6 +76,7 @@ def test_booleans_and_nulls(frame, rng):
     ("values", "message"),
     [
         (["1,5", "2,5", "3"], "'bad' of x .* such as '1,5'.*decimal=\",\".*get_dummies"),
+        (["1", "n.d.", "3"], "such as 'n.d.'.*na_values"),
         ([datetime.datetime(2020, 1, day) for day in (1, 2, 3)], "'bad' of x .*2020.*days since"),
     ],
 )
@@ -87,6 +89,8 @@ def test_categories_are_refused_even_when_numeric():
     pd = need("pandas")
     with pytest.raises(TypeError, match=r"'dose'.*get_dummies"):
         ef.pca(pd.DataFrame({"dose": pd.Categorical([1, 2, 5])}))
+    with pytest.raises(ValueError, match="repeated column names"):
+        ef.pca(pd.DataFrame(np.eye(2), columns=["a", "a"]))
     with pytest.raises(TypeError, match="lazy"):
         ef.pca(need("polars").LazyFrame({"a": [1, 2]}))
 

@@ -46,9 +46,9 @@ def test_intervals_and_diagnostics(xp, rng):
     weights, design = rng.uniform(0.2, 3, N), np.c_[x, np.ones(N)]
     fit, sm = ef.ols(xp(x), xp(y), weights=xp(weights)), need("statsmodels.api")
     forecast = (
-        sm.WLS(y, design, weights).fit().get_prediction(design + [1, 0, 0, 0, 0], weights=weights)
+        sm.WLS(y, design, weights).fit().get_prediction(design + np.eye(5)[0], weights=weights)
     )
-    new = xp(x + [1, 0, 0, 0])
+    new = xp(x + np.eye(4)[0])
     assert_close(
         fit.predict_interval(new, 0.8, kind="confidence"), forecast.conf_int(alpha=0.2), 1e-9
     )
@@ -114,9 +114,10 @@ def test_too_few_clusters(rng):
 @mpmath.workdps(50)
 def t_tail(t, df):
     t, df = mpmath.mpf(float(t)), mpmath.mpf(int(df))
-    density = lambda s: (
-        (1 + s * s / df) ** (-(df + 1) / 2) / (mpmath.sqrt(df) * mpmath.beta(0.5, df / 2))
-    )  # noqa: E731
+
+    def density(s):
+        return (1 + s * s / df) ** (-(df + 1) / 2) / (mpmath.sqrt(df) * mpmath.beta(0.5, df / 2))
+
     scale = density(t)
     return float(
         2 * scale * mpmath.quad(lambda s: density(s) / scale, [t, t + 1, 2 * t, mpmath.inf])

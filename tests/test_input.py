@@ -96,8 +96,9 @@ def test_bad_values_in_other_functions(rng):
 def test_masked_entries_are_missing(rng):
     x, y = rng.integers(100, size=(N, 4)), rng.standard_normal(N)
     masked = np.ma.array(x, mask=np.arange(N * 4).reshape(N, 4) == 1)
-    with pytest.raises(ValueError, match="missing"):
-        ef.ols(masked, y)
+    for given in (masked, list(masked)):
+        with pytest.raises(ValueError, match="missing"):
+            ef.ols(given, y)
     assert_close(ef.ols(masked, y, missing="drop").coef, lstsq(x[1:], y[1:])[0], 1e-11)
 
 
@@ -112,6 +113,8 @@ X, Y = regression(np.random.default_rng(1), 10, 3)
         (lambda: ef.ols(X, np.array([1, "2"] * 5, object)), TypeError, r"y\[1\] is '2'"),
         (lambda: ef.pca(np.arange(5).astype("datetime64[D]")), TypeError, "dates"),
         (lambda: ef.pca([[1, 2], [3]]), ValueError, "differ in length"),
+        (lambda: ef.pca("data.csv"), TypeError, "x is a str"),
+        (lambda: ef.pca_from_covariance(np.eye(3) * 1e308), ValueError, "too large"),
         (lambda: ef.pca(3.0), ValueError, "single number"),
         (lambda: ef.pca(X[:, :0]), ValueError, "no variables"),
         (lambda: ef.ols(X, Y[:9]), ValueError, "x has 10 rows but y has 9"),

@@ -95,6 +95,7 @@ def test_results_pass_through_jit(xp, jax, rng):
         jax.jit(ef.ols)(xp(x), xp(y[:5]))
     indefinite = jax.jit(ef.pca_from_covariance)(xp([[1, 2], [2, 1]]))
     assert not indefinite.ok
+    assert repr(jax.eval_shape(lambda fit: fit, fit)) == "OLSResult(...)"
     assert np.isnan(indefinite.explained_variance_ratio).all()
 
 
@@ -171,6 +172,14 @@ def test_gradient_with_tied_discarded_eigenvalues(xp, jax):
     assert_close(gradient[0], [0, 1 / 3, 1 / 3], 0, 1e-12)
 
 
+def test_gradient_beside_null_components(xp, jax, rng):
+    def loss(x):
+        doubled = x @ np.c_[np.eye(11), np.eye(11)[:, 0]]
+        return mixed(ef.pca(doubled).t2(doubled))
+
+    assert_gradient(jax, xp, loss, factors(rng, 200, 11), rng=rng)
+
+
 def test_second_derivatives(xp, jax, rng):
     x, y = regression(rng)
     direction = rng.standard_normal(x.shape)
@@ -210,6 +219,8 @@ def test_every_product_asks_for_full_precision_and_nothing_calls_the_host(xp, ja
 
 def test_sharded_rows(xp):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    # With every optimisation on, as users have it: they are what could break exact arithmetic.
+    environment.pop("XLA_FLAGS", None)
     command = [sys.executable, "-m", "tests.sharded"]
     done = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True

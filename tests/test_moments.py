@@ -125,7 +125,7 @@ def test_refusals():
         with pytest.raises(ValueError, match="cannot merge"):
             first + second
     with pytest.raises(TypeError, match="different backends"):
-        ef.moments(B) + ef.moments(B, backend="torch")
+        ef.moments(B) + ef.moments(need("array_api_strict").asarray(B))
     with pytest.raises(ValueError, match="no response"):
         ef.moments(B).ols()
     with pytest.raises(ValueError, match="too few samples"):

@@ -13,7 +13,7 @@ T = np.arange(10.0)
 
 
 def assert_contract(xp, x, y, *, stderr=True, **options):
-    fit = host(ef.ols(xp(x), xp(y), **{**options, "weights": xp(options.get("weights"))}))
+    fit = host(ef.ols(xp(x), xp(y), **options))
     assert fit.coef.dtype == x.dtype
     assert fit.rank == x.shape[1]
     errors = exact.contract_errors(fit, exact.least_squares(x, y, **options))
@@ -47,6 +47,12 @@ def test_float32_contract(xp, rng, condition):
         for noise in (0, 1e-3, 1):
             x, y = (a.astype(np.float32) for a in hard(rng, 6000, condition, offset, noise))
             assert_contract(xp, x, y, stderr=condition < 1e2)
+
+
+def test_sigma_of_a_response_that_is_only_rounded(rng):
+    # Plain residuals repeat the arithmetic that made y, and so come out as exactly zero.
+    x = rng.standard_normal((12_000, 1))
+    assert assert_contract(np.asarray, x, x[:, 0] * 0.1).sigma > 0
 
 
 def test_weights_on_a_hard_problem(xp, rng):

@@ -50,7 +50,8 @@ def test_pca_is_a_drop_in(ours, rng, n_components, shape):
         module.PCA(n_components).fit(x) for module in (ours, need("sklearn.decomposition"))
     )
     real = peer.explained_variance_ > 1e-12
-    for name in "explained_variance_ explained_variance_ratio_ singular_values_ mean_ noise_variance_ n_components_ n_samples_".split():
+    variances = ["explained_variance_", "explained_variance_ratio_", "noise_variance_"]
+    for name in [*variances, "singular_values_", "mean_", "n_components_", "n_samples_"]:
         assert_close(getattr(model, name), getattr(peer, name), 1e-9, 1e-12)
     assert_close(model.components_, peer.components_ * real[:, None], 0, 1e-9)
     assert_close(model.transform(x), peer.transform(x), 0, 1e-9)

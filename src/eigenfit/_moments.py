@@ -217,7 +217,7 @@ class Moments(Result):
         """The covariance matrix of x."""
         return covariance_of_problem(self._problem(2))
 
-    def __repr__(self) -> str:
+    def _repr(self) -> str:
         shape = f"variables={self.n_variables}, responses={self._n_responses}"
         return self._described(shape, lambda: f"n_samples={self.n_samples}")
 

@@ -10,7 +10,7 @@ from ._input import Problem, open_problem
 from ._input.diagnosis import FILL_REMEDY
 from ._input.options import check_choice, check_count
 from ._kernels.blocks import Block
-from ._kernels.matrices import all_finite, diagonal_matrix, invert_factor, ratio, total
+from ._kernels.matrices import all_finite, diagonal_matrix, invert_factor, ratio, root, total
 from ._kernels.pairs import Pair, narrow, two_sum
 from ._kernels.sums import Sums, block_sums, merge_sums
 from ._pca import PCAResult
@@ -59,7 +59,7 @@ class PCRResult(LinearModel):
     def _repr_html_(self) -> str | None:
         return None if self.ok.ndim else self.summary()._repr_html_()
 
-    def __repr__(self) -> str:
+    def _repr(self) -> str:
         shape = f"k={self.k}, predictors={self.x_mean.shape[-1]}"
         return self._described(shape, lambda: f"n_samples={int(self.n_samples)}")
 
@@ -120,9 +120,7 @@ def pcr(
 def _projection(model: PCAResult) -> tuple[Pair, Array]:
     """The mean, and the matrix from deviations to scores of unit variance."""
     space = model._subspace
-    axes = ratio(
-        (space.components / space.scale).mT, namespace(space.variances).sqrt(space.variances)
-    )
+    axes = ratio((space.components / space.scale).mT, root(space.variances))
     return Pair(space.mean, space.mean_error), axes
 
 

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from ._backend import Array, Backend, backend_named, backend_of, move, register_result, to_numpy
 from ._input import Labels, Problem, open_problem
@@ -128,6 +129,13 @@ class Result:
                 f"{tuple(self.ok.shape)}. Read the arrays, or fit the member alone."
             )
         return self.to("numpy")
+
+    def _repr(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        # Transformations also build results around placeholders, such as shapes or axis numbers.
+        return self._repr() if is_array_api_obj(self.ok) else f"{type(self).__name__}(...)"
 
     @scoped
     def _described(self, shape: str, details: Callable[[], str]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, NamedTuple, ParamSpec
 
+import array_api_compat
 import numpy as np
 
 from ._numpy import NumpyBackend
@@ -122,8 +123,9 @@ def backends() -> dict[str, BackendInfo]:
 
 
 def to_numpy(array: Array) -> np.ndarray:
-    """`array` on the host."""
-    return backend_of(array).to_numpy(array) if hasattr(array, "device") else np.asarray(array)
+    """An array of any library, or a plain number, on the host."""
+    is_array = array_api_compat.is_array_api_obj(array)
+    return backend_of(array).to_numpy(array) if is_array else np.asarray(array)
 
 
 def move(array: Array, target: Backend, dtype: DType = None) -> Array:

@@ -1,6 +1,5 @@
 """One argument, whatever holds it, as an array of real numbers that nothing has copied."""
 
-import numbers
 import sys
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from .._backend import HOST, Backend, backend_of
 from .._sources import DiskArray
-from .frames import Names, as_frame, read_frame
+from .frames import Names, as_frame, is_real, read_frame
 
 Kind = Literal["memory", "mapped", "disk", "dask", "sparse"]
 
@@ -39,9 +38,7 @@ class Argument(NamedTuple):
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     for place, value in np.ndenumerate(array):
-        if not (value is None or isinstance(value, numbers.Number | np.bool_)) or (
-            isinstance(value, complex)
-        ):
+        if not is_real(value):
             raise TypeError(
                 f"{name}{list(place)} is {value!r}, not a real number. Convert text to numbers, "
                 "and encode categories as indicator columns."
@@ -58,10 +55,17 @@ def _unmasked(array: Any) -> np.ndarray:
 
 
 def _from_host(data: Any, name: str) -> np.ndarray:
+    # NumPy would drop the masks of rows given in a list.
+    has_masks = isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data))
     try:
-        array = _unmasked(data)
+        array = _unmasked(np.ma.stack(data) if has_masks else data)
     except ValueError as error:
         raise ValueError(f"The rows of {name} differ in length. Make it rectangular.") from error
+    if array.ndim == 0 and array.dtype.kind in "OSU":
+        raise TypeError(
+            f"{name} is a {type(data).__name__}. Pass an array, nested lists or a data frame; "
+            "pandas and polars can read files."
+        )
     return _from_objects(array, name) if array.dtype == object else array
 
 
@@ -112,15 +116,15 @@ def read(data: Any, name: str, wanted: Names | None = None, by_rows: bool = Fals
     argument = _recognise(data, name, wanted, by_rows)
     dtype = argument.values.dtype
     if isinstance(dtype, np.dtype) and argument.backend is HOST:
-        is_complex, is_real = dtype.kind == "c", dtype.kind in "biuf"
+        is_complex, is_number = dtype.kind == "c", dtype.kind in "biuf"
     else:
         is_complex = argument.backend.xp.isdtype(dtype, "complex floating")
-        is_real = not is_complex
+        is_number = not is_complex
     if is_complex:
         raise TypeError(
             f"{name} is complex ({dtype}). Pass its real and imaginary parts as separate columns."
         )
-    if not is_real:
+    if not is_number:
         kind = "text" if dtype.kind in "SUT" else "dates or other non-numbers"
         raise TypeError(
             f"{name} holds {kind} ({dtype}). Convert it to numbers, and encode categories as "

@@ -1,8 +1,11 @@
 """Data frames in and out, through narwhals."""
 
+import decimal
 import importlib.util
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +41,10 @@ def listing(names: Sequence[Any]) -> str:
 
 def as_names(labels: Any) -> Names:
     """Names as plain strings and numbers, which can be hashed, compared and saved."""
-    plain = (label.item() if isinstance(label, np.number | np.str_) else label for label in labels)
+    names: Names = tuple(labels.tolist() if hasattr(labels, "tolist") else labels)
+    if all(type(label) is str for label in names):
+        return names
+    plain = (label.item() if isinstance(label, np.number | np.str_) else label for label in names)
     return tuple(label if isinstance(label, str | int | float) else str(label) for label in plain)
 
 
@@ -48,7 +54,12 @@ def as_frame(data: Any, name: str) -> Any:
         return None
     import narwhals as nw
 
-    frame = nw.from_native(data, pass_through=True, allow_series=True)
+    try:
+        frame = nw.from_native(data, pass_through=True, allow_series=True)
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(
+            f"{name} has repeated column names. Make them unique, or pass an array. {error}"
+        ) from None
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(
             f"{name} is a lazy frame. Collect it first, or for Dask pass {name}.to_dask_array()."
@@ -62,11 +73,24 @@ def index_of(frame: Any) -> Any:
     return nw.maybe_get_index(frame)
 
 
+def is_real(value: object) -> bool:
+    """Whether a Python object is a real number, or `None` for a missing one."""
+    return value is None or isinstance(value, numbers.Real | decimal.Decimal | np.bool_)
+
+
+def _reads_as_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _refuse_column(column: Any, name: str) -> TypeError:
     import narwhals as nw
 
-    present = column.drop_nulls()
-    sample = present[0] if len(present) else None
+    present = column.drop_nulls().to_list()
+    sample = next(filterfalse(_reads_as_number, present), present[0] if present else None)
     if column.dtype.is_temporal():
         remedy = "Convert it to a number, such as days since a start date, or leave it out."
     elif column.dtype in (nw.Categorical, nw.Enum):
@@ -83,19 +107,34 @@ def _refuse_column(column: Any, name: str) -> TypeError:
     )
 
 
+def _check_columns(frame: Any, name: str) -> None:
+    import narwhals as nw
+
+    for column, dtype in frame.schema.items():
+        if dtype.is_numeric() or dtype == nw.Boolean:
+            continue
+        # pandas keeps booleans with gaps, and the columns of a transposed frame, as objects.
+        series, is_untyped = frame.get_column(column), dtype in (nw.Object, nw.Unknown)
+        if not (is_untyped and all(map(is_real, series.drop_nulls().to_list()))):
+            raise _refuse_column(series, name)
+
+
 def _numbers(frame: Any, name: str) -> np.ndarray:
     """The frame's values as floats, with NaN for nulls."""
     import narwhals as nw
 
-    schema = frame.schema
-    for column, dtype in schema.items():
-        if not (dtype.is_numeric() or dtype == nw.Boolean):
-            raise _refuse_column(frame.get_column(column), name)
-    single = all(dtype in (nw.Float16, nw.Float32) for dtype in schema.values())
+    is_pandas, native, typical = frame.implementation.is_pandas(), frame.to_native(), frame
+    if is_pandas:
+        # Looking at thousands of columns one by one would take far longer than their PCA.
+        dtypes = native.dtypes
+        typical = nw.from_native(
+            native.loc[:, (~dtypes.duplicated() | dtypes.eq(np.dtype(object))).to_numpy()]
+        )
+    _check_columns(typical, name)
+    single = all(dtype in (nw.Float16, nw.Float32) for dtype in typical.schema.values())
     target = np.float32 if single else np.float64
-    if frame.implementation.is_pandas():
-        # One call for all the columns, and no copy if they are floats already.
-        return np.asarray(frame.to_native().to_numpy(dtype=target, na_value=np.nan))
+    if is_pandas:
+        return np.asarray(native.to_numpy(dtype=target, na_value=np.nan))
     floats = frame.select(nw.all().cast(nw.Float32 if single else nw.Float64))
     return np.asarray(floats.to_numpy(), dtype=target)
 

@@ -19,7 +19,11 @@ class Groups(NamedTuple):
 
 
 def _is_missing(label: object) -> bool:
-    return label is None or label != label
+    try:
+        return label is None or bool(label != label)
+    except TypeError:
+        # pandas.NA will not say whether it equals itself.
+        return True
 
 
 def encode(labels: np.ndarray, missing: np.ndarray | None = None) -> tuple[np.ndarray, list[Any]]:

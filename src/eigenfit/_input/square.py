@@ -39,6 +39,7 @@ def open_matrix(
     return values, row, Labels(matrix.columns, None, matrix.library), target
 
 
+@np.errstate(all="ignore")
 def explain_matrix(matrix: Array) -> ValueError:
     """Why a matrix was refused."""
     values = to_numpy(matrix)
@@ -51,6 +52,8 @@ def explain_matrix(matrix: Array) -> ValueError:
             f"c has {bad.sum()} NaN or infinite values, the first at {first(bad)}. "
             "Compute it from complete rows, or fill the gaps with eigenfit.impute."
         )
+    if np.isinf(np.linalg.trace(values)).any():
+        return ValueError(f"The total variance of c is too large for {values.dtype}. Rescale it.")
     if (bad := asymmetric_entries(values)).any():
         *member, i, j = first(bad)
         return ValueError(

@@ -21,6 +21,12 @@ def nonzero(array: Array) -> Array:
     return namespace(array).where(array == 0, 1.0, array)
 
 
+def root(square: Array) -> Array:
+    """A square root whose derivative at zero is zero."""
+    xp = namespace(square)
+    return xp.where(square <= 0, 0.0, xp.sqrt(xp.where(square <= 0, 1.0, square)))
+
+
 def at_least(array: Array, floor: float) -> Array:
     return namespace(array).where(array < floor, floor, array)
 

@@ -134,7 +134,7 @@ def in_user_units(
     assert units.y is not None
     spread = nonzero(equations.design.spread)
     coef = backend.cast(coef * (units.x.mT / units.y), dtype)
-    ok = summary.ok & all_finite(coef)
+    ok = summary.ok & all_finite(coef) & all_finite(spread)
     final = finisher(ok, dtype)
 
     return Fit(

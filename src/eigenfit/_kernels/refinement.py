@@ -192,15 +192,17 @@ def next_estimate(
     precision = precision_of(step)
     rounding = max(precision.eps * 2.0 ** (-depth * slice_bits(precision)), precision.eps**2)
     size, rms = xp.sqrt(equations.y.variance) + norm(coef.high, -2), xp.sqrt(squares)
-    floor = rounding * (size + gain * rms)
-    cancelled = 2 * moved * (drift + floor) + precision.gram_noise * moved * moved
+    floor, blur = rounding * (size + gain * rms), rounding * size
     reach = 1 + norm(equations.x.mean.high @ whitening.matrix)
-    errors = _Errors(
-        coef=gain * (drift + floor),
-        intercept=reach * (drift + floor) + rounding * terms,
-        mean_square=cancelled + 2 * rms * rounding * size,
-    )
-    misses = _misses(estimate, errors, equations, goal)
-    improving = (drift > floor) | (moved > SAFETY * floor) & (moved * moved > mean_square)
-    pending = anywhere(misses & improving) & (estimate.steps < MAX_STEPS)
-    return estimate._replace(inaccurate=anywhere(misses), pending=pending)
+
+    def misses(fitted: Array, cancelled: Array | float) -> Array:
+        mean_square = cancelled + (2 * rms + blur) * blur
+        errors = _Errors(gain * fitted, reach * fitted + rounding * terms, mean_square)
+        return _misses(estimate, errors, equations, goal)
+
+    inaccurate = misses(drift + floor, moved * (2 * (drift + floor) + precision.gram_noise * moved))
+    worth_repeating = (drift > floor) | (moved > SAFETY * floor) & (moved * moved > mean_square)
+    if depth == 0:
+        worth_repeating = worth_repeating & ~misses(floor, 0.0)
+    pending = anywhere(inaccurate & worth_repeating) & (estimate.steps < MAX_STEPS)
+    return estimate._replace(inaccurate=anywhere(inaccurate), pending=pending)

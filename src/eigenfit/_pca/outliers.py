@@ -28,7 +28,7 @@ class OutlierLimits(Result):
     k: int = static()
     level: float = static()
 
-    def __repr__(self) -> str:
+    def _repr(self) -> str:
         return self._described(
             f"k={self.k}, level={self.level}",
             lambda: f"t2={float(self.t2):.6g}, q={float(self.q):.6g}",

@@ -12,7 +12,7 @@ from .._input.frames import make_frame
 from .._input.options import check_choice, check_count
 from .._kernels.axes import Axes
 from .._kernels.blocks import Block
-from .._kernels.matrices import ratio, total
+from .._kernels.matrices import ratio, root, total
 from .._report import Report
 from .._result import Result, scoped, solver_name, static, unwrapped, variable_names
 from .._solvers.eigenpairs import SOLVER_NAMES
@@ -32,7 +32,7 @@ def _contributions(block: Block, space: _Subspace, statistic: Statistic) -> Arra
     rows = (block.x - space.mean - space.mean_error) / space.scale
     scores = rows @ space.components.mT
     if statistic == "t2":
-        return (ratio(scores, namespace(rows).sqrt(space.variances)) @ space.components) ** 2
+        return (ratio(scores, root(space.variances)) @ space.components) ** 2
     # With as many real components as variables, what is left is only rounding.
     spans_all = total(space.components**2) > rows.shape[-1] - 0.5
     return (rows - scores @ space.components) ** 2 * namespace(rows).astype(~spans_all, rows.dtype)
@@ -100,7 +100,7 @@ class PCAResult(Result):
             space = model._subspace
             axes = (space.components / space.scale).mT
             if whiten:
-                axes = ratio(axes, model._backend.xp.sqrt(space.variances))
+                axes = ratio(axes, root(space.variances))
             return problem.source.project(space.mean, axes, -space.mean_error @ axes)
 
     def inverse_transform(self, scores: Any, *, whiten: bool = False) -> Array:
@@ -111,7 +111,7 @@ class PCAResult(Result):
             xp, space = model._backend.xp, model._subspace
             axes = space.components * space.scale
             if whiten:
-                axes = axes * xp.sqrt(space.variances).mT
+                axes = axes * root(space.variances).mT
             origin = xp.zeros_like(space.variances)
             return model._as_given(problem.source.project(origin, axes, space.mean))
 
@@ -180,7 +180,7 @@ class PCAResult(Result):
     def _repr_html_(self) -> str | None:
         return None if self.ok.ndim else self.summary()._repr_html_()
 
-    def __repr__(self) -> str:
+    def _repr(self) -> str:
         k, p = self.components.shape[-2:]
 
         def details() -> str:

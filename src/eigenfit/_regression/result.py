@@ -133,7 +133,7 @@ class OLSResult(InferentialModel):
     def _repr_html_(self) -> str | None:
         return None if self.ok.ndim else self.summary()._repr_html_()
 
-    def __repr__(self) -> str:
+    def _repr(self) -> str:
         p, m = self._coef_matrix.shape[-2:]
 
         def details() -> str:

@@ -7,10 +7,10 @@ right only to first order and their values are never used.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._backend import Array, backend_of, namespace
+from .._backend import Array, backend_of
 from .._kernels.axes import Axes
 from .._kernels.blocks import prepare
-from .._kernels.matrices import diagonal, nonzero, ratio, total
+from .._kernels.matrices import diagonal, nonzero, ratio, root, total
 from .._kernels.normal_equations import Fit
 from .._kernels.pairs import Pair
 from .._kernels.precision import precision_of
@@ -58,12 +58,6 @@ def _rows(source: Source, center: bool) -> _Rows:
     )
 
 
-def _root(square: Array) -> Array:
-    """A square root whose derivative at zero is zero."""
-    xp = namespace(square)
-    return xp.where(square > 0, xp.sqrt(xp.where(square > 0, square, 1.0)), 0.0)
-
-
 def nearby_fit(
     fit: Fit,
     source: Source,
@@ -97,13 +91,13 @@ def nearby_fit(
     deficient = (fit.rank < source.columns) | (source.columns > source.rows)
     coef = coef + xp.where(deficient, turned - inverse(gram(old, old_ridge, turned)), 0.0)
 
-    spread = nonzero(_root(new.shares.mT @ new.x**2 + ridge))
+    spread = nonzero(root(new.shares.mT @ new.x**2 + ridge))
     whitener = 1.5 * whitener - 0.5 * inverse(gram(new, ridge, whitener))
     return fit._replace(
         coef=coef,
         intercept=new.y_mean - new.x_mean @ coef,
-        residual_rms=_root(new.shares.mT @ (new.y - new.x @ coef) ** 2),
-        y_rms=_root(new.shares.mT @ new.y**2),
+        residual_rms=root(new.shares.mT @ (new.y - new.x @ coef) ** 2),
+        y_rms=root(new.shares.mT @ new.y**2),
         x_mean=Pair(new.x_mean, fit.x_mean.low),
         y_mean=Pair(new.y_mean, fit.y_mean.low),
         spread=spread,
@@ -146,7 +140,7 @@ def nearby_axes(
     rows = _rows(moved_source, center)
     shares, x = rows.shares * rows.unbias, rows.x
     if scale:
-        deviations = nonzero(_root(shares.mT @ x**2))
+        deviations = nonzero(root(shares.mT @ x**2))
         x, axes = x / deviations, axes._replace(scale=deviations)
     images = (shares * (x @ axes.components.mT)).mT @ x
     assert axes.mean is not None

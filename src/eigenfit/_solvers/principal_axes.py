@@ -81,22 +81,26 @@ def _axes_of_source(
         standard = standard._replace(mean_error=None)
 
     operator = DataGram(source, standard, data, summary.sums.xx)
-    finer = DataGram(
-        source.widened(), standard, precision_for(backend.xp, backend.wide), finely=True
-    )
-
-    def next_trip(level: Level) -> Level:
-        deflation = Deflation(*settled_axes(level, data))
-        more = top_eigenpairs(finer, level.pairs.values.shape[-2], frame.trace, chosen, deflation)
-        return next_level(level, deflation.axes, more, finer.precision, data)
-
     pairs = top_eigenpairs(operator, k, frame.trace, chosen)
     level = first_level(_reaching(pairs, frame.trace, share, data), data)
     refined = backend.maybe(level.pending)
-    pairs = backend.loop(next_trip, level).pairs if refined else level.pairs
-    if wide:
-        pairs = pairs._replace(vectors=(finer if refined else operator).lift(pairs.vectors))
+    if refined:
+        widest = precision_for(backend.xp, backend.wide)
+        operator = DataGram(source.widened(), standard, widest, finely=True)
+        level = backend.loop(partial(_next_level, operator, frame.trace, chosen, data), level)
+    pairs = (
+        level.pairs._replace(vectors=operator.lift(level.pairs.vectors)) if wide else level.pairs
+    )
     return as_axes(pairs, frame, data.null_share, data.sign_tie, wide or refined, source.dtype)
+
+
+def _next_level(
+    operator: DataGram, trace: Array, chosen: Plan, data: Precision, level: Level
+) -> Level:
+    """Find the unsettled variances again, from the data with the settled axes projected out."""
+    deflation = Deflation(*settled_axes(level, data))
+    more = top_eigenpairs(operator, level.pairs.values.shape[-2], trace, chosen, deflation)
+    return next_level(level, deflation.axes, more, operator.precision, data)
 
 
 def covariance_matrix(source: Source) -> Array:
@@ -123,7 +127,7 @@ def _probe(matrix: Array, probes: Array) -> tuple[Frame, Array]:
     small = images @ probes.mT
     symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
     positive = variances >= -precision.given_slack * largest(variances)
-    ok = ~anywhere(~(positive & xp.isfinite(norm(images))))
+    ok = ~anywhere(~(positive & xp.isfinite(norm(images) + backend.cast(trace, matrix.dtype))))
     return Frame(trace, trace, None, xp.ones_like(variances), None, ok), ok & ~anywhere(symmetric)
 
 

@@ -174,7 +174,7 @@ class Source:
     ) -> Callable[[Array], Array] | None:
         """A way to multiply by the standardised Gram matrix without centring each block.
 
-        Its rounding grows with the mean, so it is not for large means or, `finely`, small variances.
+        Its rounding grows with the mean, so it is for neither large means nor working `finely`.
         """
         if wide or finely or standard.units is not None or standard.mean_error is not None:
             return None

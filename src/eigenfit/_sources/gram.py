@@ -107,6 +107,10 @@ class DataGram:
     finely: bool = False
     """Whether variances far below the largest are wanted from it."""
 
+    def __post_init__(self) -> None:
+        # Made now, because arrays first made inside a traced loop could not be used outside it.
+        _ = self._blocks
+
     @property
     def backend(self) -> Backend:
         return self.source.backend

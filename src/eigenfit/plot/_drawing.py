@@ -112,7 +112,9 @@ def _grouped_points(
             f"groups has shape {values.shape}. Pass one label for each of {len(x)} samples."
         )
     codes, labels = encode(values, missing)
-    if len(labels) > MARKER_COLOURS and values.dtype.kind in "iuf":
+    is_number = values.dtype.kind in "iuf" and len(labels) > MARKER_COLOURS
+    # Consecutive whole numbers are the names of clusters; other numbers measure something.
+    if is_number and (len(labels) > MAX_LEGEND or np.any(np.diff(labels) != 1)):
         marks = ax.scatter(x[shown], y[shown], c=values[shown], cmap="viridis", **style)
         ax.figure.colorbar(marks, ax=ax)
         return
