@@ -126,6 +126,18 @@ def test_awkward_rows_across_many_blocks(xp, rng, kind):
     assert_contract(xp, x, y)
 
 
+@pytest.mark.backends("numpy", "torch", "jax")
+def test_repeated_rows_do_not_bias_the_one_pass_answer(xp, rng):
+    x = rng.standard_normal((10, 1))
+    for noise in (0.02, 0.03, 0.05):
+        y = x[:, 0] + noise * rng.standard_normal(10)
+        fit = host(ef.ols(xp(np.tile(x + 10, (40_000, 1))), xp(np.tile(y + 10, 40_000))))
+        expected = exact.least_squares(x + 10, y + 10)
+        assert fit.solver == "cholesky"
+        assert_close(fit.sigma, expected.sigma * np.sqrt(8 * 40_000 / (400_000 - 2)), 1e-10)
+        assert_close(fit.intercept, expected.intercept, 0, 1e-10 * expected.sigma)
+
+
 def test_predictions_survive_large_offsets(xp, rng):
     x, y = (np.round(a * 1024) / 1024 for a in regression(rng))
     fit, near = ef.ols(xp(x + 2.0**40), xp(y)), ef.ols(x, y)

@@ -266,7 +266,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
             deviance += to_numpy(model.q(rows)) / self.noise_variance_
             deviance += unexplained * np.log(self.noise_variance_)
         deviance += self.n_features_in_ * math.log(2 * math.pi)
-        return -0.5 * deviance
+        return np.asarray(-0.5 * deviance)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log likelihood of the samples."""

@@ -20,6 +20,8 @@ BLOCK_VALUES = 160_000
 NARROW_COLUMNS = 12
 # Above this, a block keeps BLAS's own threads busy and one copy per thread is too much memory.
 MAX_THREADED_BLOCK_VALUES = 4_000_000
+# Multiplications for which BLAS would wake its threads, and waking them takes longer than the work.
+BRIEF_WORK = range(100_000, 5_000_000)
 # Runs of blocks handed to the threads: enough to even out their speeds.
 TASKS_PER_PASS = 32
 # A slice of a batch: large enough to amortise the solver's Python, yet modest in memory.
@@ -185,6 +187,10 @@ class NumpyBackend(Backend):
 
     def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
         first = next(leaves(data))
+        values = sum(array.size for array in leaves(data))
+        if values <= 2 * BLOCK_VALUES and values * min(first.shape[-2:]) in BRIEF_WORK:
+            with self.one_core():
+                return solve(data)
         if first.ndim == 2 or first.size <= BLOCK_VALUES:
             return solve(data)
         members = first.shape[0]

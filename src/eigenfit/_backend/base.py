@@ -58,6 +58,11 @@ class SharedSetting:
                 self._restore()
 
 
+def _round_rows(rows: int) -> int:
+    """Round down to a multiple of the runs that kernels sum over, to leave them no remainder."""
+    return rows - rows % next((run for run in (256, 64) if rows >= 4 * run), 1)
+
+
 @cache
 def _has_float64(xp: Any, device: Any) -> bool:
     return "float64" in xp.__array_namespace_info__().dtypes(device=device)
@@ -245,7 +250,7 @@ class Backend:
     def block_rows(self, block: Any, min_rows: int = 0) -> int:
         width = sum(math.prod(a.shape[:-2]) * a.shape[-1] for a in leaves(block))
         rows = max(self.block_values // max(width, 1), min_rows, MIN_BLOCK_ROWS)
-        return int(rows - rows % MIN_BLOCK_ROWS)
+        return _round_rows(rows)
 
     def each(self, task: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
         """Yield `task(item)` in order, using several cores if the library does not."""
@@ -280,7 +285,7 @@ class Backend:
         rows = max(self.block_values // math.prod(batch, start=width), min_rows, MIN_TILE_ROWS)
         if not self.tiles or length < 2 * rows:
             return kernel(block, *args)
-        return self.fold(kernel, merge, block, *args, rows=rows)
+        return self.fold(kernel, merge, block, *args, rows=_round_rows(rows))
 
     def map_rows(self, kernel: Callable[..., Array], data: Any, *args: Any) -> Array:
         """Stack `kernel(block, *args)` over blocks."""

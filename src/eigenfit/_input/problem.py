@@ -199,21 +199,12 @@ def open_problem(
     target, dtype = _placement(arguments, backend, model)
 
     # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
-    lazy = (first.kind,) if first.kind == "dask" else ("disk",) if first.kind != "memory" else ()
-    values = {
-        n: (a if a is first or a.kind in lazy else in_memory(a)).values for n, a in given.items()
-    }
+    lazy = {"memory": None, "dask": "dask"}.get(first.kind, "disk")
+    given |= {a.name: in_memory(a) for a in arguments[1:] if a.kind != lazy}
+    data = Block(**{name: argument.values for name, argument in given.items()})
+    reading, progress = Reading(dtype, missing == "drop"), check_flag("progress", progress)
     with target.scope():
-        reading = Reading(dtype, missing == "drop")
-        source = make_source(
-            first, Block(**values), target, reading, check_flag("progress", progress)
-        )
+        source = make_source(first, data, target, reading, progress)
     labels = Labels(first.columns, given["y"].columns if "y" in given else None, first.library)
-    return Problem(
-        source,
-        labels,
-        one_response,
-        0 if groups is None else groups.size,
-        by_rows,
-        first.row_labels,
-    )
+    n_clusters = 0 if groups is None else groups.size
+    return Problem(source, labels, one_response, n_clusters, by_rows, first.row_labels)

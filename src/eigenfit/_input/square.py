@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._backend import Array, Backend, move, to_numpy
-from .._solvers.principal_axes import asymmetric_entries
+from .._solvers.given_matrix import asymmetric_entries
 from .arrays import as_columns, in_memory, read
 from .frames import Labels, as_names
 from .placement import choose_backend, choose_dtype

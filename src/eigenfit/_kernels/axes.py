@@ -133,8 +133,9 @@ def with_fixed_signs(components: Array, tie: float) -> Array:
     tied = size >= (1 - tie) * largest(size, -1)
     first = xp.argmax(xp.astype(tied, xp.int8), axis=-1, keepdims=True)
     flipped = xp.take_along_axis(components, first, axis=-1) < 0
-    # Adding zero turns -0.0 into 0.0.
-    return components * (1 - 2 * backend.cast(flipped, components.dtype)) + 0.0
+    signed = components * (1 - 2 * backend.cast(flipped, components.dtype))
+    signed += 0.0  # Turns -0.0 into 0.0.
+    return signed
 
 
 class Axes(NamedTuple):

@@ -4,10 +4,7 @@ import math
 from collections.abc import Callable
 
 from .._backend import Array, DType, backend_of, namespace
-from .precision import SINGLE, precision_of
-
-# Longer float32 sums of repeated values drift by more than a few roundings.
-FLOAT32_RUN = 2048
+from .precision import precision_of
 
 
 def ratio(top: Array, bottom: Array) -> Array:
@@ -89,30 +86,6 @@ def power_of_two(array: Array) -> Array:
     xp, precision = namespace(array), precision_of(array)
     safe = at_most(at_least(array, 2 * precision.tiny / precision.eps), precision.huge / 4)
     return (xp.nextafter(safe, 2 * safe) - safe) / precision.eps
-
-
-def cross(a: Array, b: Array) -> Array:
-    """`a.mT @ b` in the widest float, keeping float32 sums short."""
-    backend = backend_of(a)
-    xp, rows = backend.xp, a.shape[-2]
-    too_long = rows > 2 * FLOAT32_RUN and precision_of(a) is SINGLE
-    if not too_long or min(a.shape[-1], b.shape[-1]) > FLOAT32_RUN // 2:
-        return backend.cast(backend.matmul(a.mT, b), backend.wide)
-    whole = rows - rows % FLOAT32_RUN
-
-    def in_runs(array: Array) -> Array:
-        shape = (*array.shape[:-2], whole // FLOAT32_RUN, FLOAT32_RUN, array.shape[-1])
-        return xp.reshape(array[..., :whole, :], shape)
-
-    product = xp.sum(backend.cast(in_runs(a).mT @ in_runs(b), backend.wide), axis=-3)
-    return product if whole == rows else product + cross(a[..., whole:, :], b[..., whole:, :])
-
-
-def column_squares(rows: Array) -> Array:
-    backend = backend_of(rows)
-    if rows.shape[-2] > FLOAT32_RUN and precision_of(rows) is SINGLE:
-        return cross(backend.full((rows.shape[-2], 1), 1.0, rows.dtype), rows * rows)
-    return backend.cast(backend.column_squares(rows), backend.wide)
 
 
 def descending_eigh(matrix: Array) -> tuple[Array, Array]:

@@ -43,7 +43,7 @@ class Precision(NamedTuple):
 
     @property
     def gram_noise(self) -> float:
-        """Relative error of a blocked sum of products. Repeated values bias it beyond eps."""
+        """Relative error of a blocked sum of products. Repeated values bias it: see `products`."""
         return 16 * self.eps
 
 

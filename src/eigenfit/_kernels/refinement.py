@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace, tree_map
 from .blocks import Block, View, weighted
-from .matrices import anywhere, at_least, cross, largest, norm, total
+from .matrices import anywhere, at_least, largest, norm, total
 from .normal_equations import Equations
 from .pairs import (
     Pair,
@@ -23,6 +23,7 @@ from .pairs import (
     two_sum,
 )
 from .precision import Precision, precision_of
+from .products import column_sums, cross
 from .whitening import Whitening
 
 # A step gains -log10(eps·κ) digits, so this reaches any aim within the contract's range.
@@ -74,7 +75,9 @@ def residual_sums(
         residuals = (block.y - y_shift) - (x @ coef.high + lift.high)
         pull = weighted(residuals, weights)
         return Residuals(
-            as_pair(cross(x, pull) * units), as_pair(total(pull, -2)), total(pull * residuals, -2)
+            as_pair(cross(x, pull) * units),
+            as_pair(column_sums(pull)),
+            column_sums(pull * residuals),
         )
     x = Pair(block.x, None) if view.shift is None else two_sum(block.x, -view.shift)
     y = two_sum(block.y, -y_shift)
@@ -89,7 +92,7 @@ def residual_sums(
     return Residuals(
         exact_cross(x.slices, sliced).scaled(x.scale.mT * units),
         exact_cross((ones,), sliced),
-        total(pull.high * residuals.high, -2),
+        column_sums(pull.high * residuals.high),
     )
 
 

@@ -4,10 +4,11 @@ from typing import NamedTuple, TypeVar
 
 from .._backend import Array, backend_of, namespace, tree_map
 from .blocks import Block, weighted
-from .matrices import at_least, cross, nonzero, norm, ratio, total
+from .matrices import at_least, nonzero, norm, ratio, total
 from .normal_equations import Fit
 from .pairs import Pair
 from .precision import precision_of
+from .products import cross
 
 T = TypeVar("T")
 

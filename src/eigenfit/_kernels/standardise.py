@@ -5,9 +5,10 @@ from typing import NamedTuple
 from .._backend import Array, DType, backend_of, compiled, namespace, tree_map
 from .axes import Frame, deflate
 from .blocks import Block, root_weighted, weighted
-from .matrices import anywhere, at_least, cross, largest, nonzero, ratio, total
+from .matrices import anywhere, at_least, largest, nonzero, ratio, total
 from .pairs import Pair, narrow
 from .precision import precision_for
+from .products import cross
 from .scaling import Summary
 
 # The mean's rounding error enters the variances squared. It is left in only if that square is

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, namespace, tree_map
 from .blocks import Block, View, add_all, root_weighted
-from .matrices import column_squares, count, cross, diagonal, largest, nonzero, total
+from .matrices import count, diagonal, largest, nonzero, total
 from .pairs import Pair
 from .precision import SINGLE, precision_of
+from .products import column_squares, cross
 
 # The shift averages one row in this many. However the rows are ordered it then lies within
 # sqrt(17) deviations of the mean, so removing the rest costs at most four bits.

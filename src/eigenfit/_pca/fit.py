@@ -11,10 +11,9 @@ from .._input.options import check_count, check_fits, check_flag
 from .._input.square import explain_matrix, open_matrix
 from .._kernels.axes import Axes
 from .._solvers.eigenpairs import Solver
+from .._solvers.given_matrix import axes_of_matrix, plan_for_matrix
 from .._solvers.principal_axes import (
-    axes_of_matrix,
     covariance_matrix,
-    plan_for_matrix,
     plan_for_source,
     principal_axes,
 )

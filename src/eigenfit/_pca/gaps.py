@@ -1,30 +1,26 @@
-"""`impute`: regularised iterative PCA (Josse and Husson), with Anderson acceleration."""
+"""`impute`: regularised iterative PCA (Josse and Husson)."""
 
-import math
-from collections import deque
 from dataclasses import replace
 from typing import Any, Literal
 
 import array_api_compat
 import numpy as np
 
-from .._backend import Array, backend_of, compiled, namespace, to_numpy
+from .._backend import Array, compiled, namespace, to_numpy
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.frames import as_frame, as_names, listing, refill_frame
-from .._input.options import check_count, check_share
+from .._input.options import check_count, check_flag, check_share
 from .._kernels.axes import Axes
 from .._kernels.blocks import Block, prepare
-from .._kernels.matrices import at_least, descending_eigh, ratio, total
+from .._kernels.matrices import at_least, ratio, total
 from .._kernels.precision import precision_of
+from .._solvers.fixed_point import fixed_point
 from .._solvers.principal_axes import principal_axes
 from .._solvers.summary import UnusableDataError
+from .._sources import Source
 from .folds import whole_matrix
 
-# Earlier steps that each extrapolation combines.
-MEMORY = 8
-# An extrapolation that makes the next move this much larger than the best is forgotten.
-SETBACK = 2
 # Rounding errors in one fitted cell.
 ROUNDINGS = 8
 
@@ -55,22 +51,27 @@ def impute(
 
     The other parameters are those of `pca`.
     """
+    tolerance, scale = check_share("tolerance", tolerance), check_flag("scale", scale)
+    max_iterations = check_count("max_iterations", max_iterations, 1, np.inf)
     problem = whole_matrix(open_problem(x, variables=variables, backend=backend), "impute")
     source = problem.source
     xp, n, p = source.backend.xp, int(source.rows), source.columns
-    frame = None if array_api_compat.is_array_api_obj(x) else as_frame(x, "x")
-    with problem.solving(3, FILL_REMEDY):
-        why = f"x has {n} samples of {p} variables, and a fit of full rank says nothing about gaps"
-        k = check_count("k", k, 1, min(n - 1, p) - 1, why)
-        limits = (
-            check_share("tolerance", tolerance),
-            check_count("max_iterations", max_iterations, 1, np.inf),
-        )
+    with source.backend.scope():
         values = prepare(source.data, source.reading).x
         gaps = to_numpy(xp.isnan(values))
+        filled = xp.where(xp.isnan(values), 0.0, values)
+    # With zeros in the gaps, an error can only be about the values that were given.
+    source = replace(source, data=Block(filled))
+    with replace(problem, source=source).solving(3, FILL_REMEDY):
+        why = f"x has {n} samples of {p} variables, and a fit of full rank says nothing about gaps"
+        k = check_count("k", k, 1, min(n - 1, p) - 1, why)
         _check_observed(gaps, problem)
-    filled = _fill(problem, values, gaps, k, scale, *limits)
+        if source.backend.surely(xp.isinf(filled)):
+            raise UnusableDataError
+        if gaps.any():
+            filled = _fill(source, gaps, k, scale, tolerance, max_iterations)
     filled = filled.mT if problem.by_rows else filled
+    frame = None if array_api_compat.is_array_api_obj(x) else as_frame(x, "x")
     return filled if frame is None else refill_frame(frame, to_numpy(filled))
 
 
@@ -111,72 +112,39 @@ def _fitted_cells(filled: Array, axes: Axes, cells: Array) -> Array:
 
 
 @compiled
-def _extrapolate(images: Array, moves: Array) -> Array:
-    """The mix of recent iterates whose moves cancel best."""
-    changes = moves[:-1, :] - moves[-1:, :]
-    values, vectors = descending_eigh(changes @ changes.mT)
-    values = namespace(values).where(
-        values > math.sqrt(precision_of(values).eps) * values[:1, :], values, 0.0
-    )
-    mix = vectors.mT @ ratio(vectors @ (changes @ moves[-1:, :].mT), values)
-    return (images[-1:, :] - mix.mT @ (images[:-1, :] - images[-1:, :]))[0, :]
+def _scaled_move(
+    cells: Array, image: Array, axes: Axes, positions: Array, tolerance: float
+) -> Array:
+    """The move relative to the data's spread; one within a cell's own rounding is no move."""
+    xp, p = namespace(cells), axes.scale.shape[1]
+    unit = xp.sqrt(axes.total_variance[0, :] / p) * xp.take(axes.scale[0, :], positions % p)
+    rounding = ROUNDINGS * precision_of(image).eps * (unit + xp.abs(image))
+    return ratio(image - cells, unit + rounding / tolerance)
 
 
 def _fill(
-    problem: Problem,
-    values: Array,
-    gaps: np.ndarray,
-    k: int,
-    scale: bool,
-    tolerance: float,
-    max_iterations: int,
+    source: Source, gaps: np.ndarray, k: int, scale: bool, tolerance: float, max_iterations: int
 ) -> Array:
-    backend = backend_of(values)
-    xp = backend.xp
+    """Fill the gaps of a source that holds zeros in them."""
+    backend, values = source.backend, source.data.x
+    xp, is_gap = backend.xp, backend.from_numpy(gaps)
+    positions = backend.from_numpy(np.flatnonzero(gaps))
+    places = backend.from_numpy(np.maximum(np.cumsum(gaps) - 1, 0))
 
-    def on(filled: Array) -> Problem:
-        return replace(problem, source=replace(problem.source, data=Block(filled)))
+    def refit(cells: Array) -> tuple[Array, Array]:
+        filled = _with_cells(values, is_gap, places, cells)
+        completed = replace(source, data=Block(filled))
+        axes = principal_axes(completed, k, center=True, scale=scale, solver="auto")
+        image = _fitted_cells(filled, axes, positions)
+        return image, _scaled_move(cells, image, axes, positions, tolerance)
 
-    with backend.scope():
-        is_gap, positions = backend.from_numpy(gaps), backend.from_numpy(np.flatnonzero(gaps))
-        places = backend.from_numpy(np.maximum(np.cumsum(gaps) - 1, 0))
-        columns = positions % values.shape[1]
-        observed = xp.where(is_gap, 0.0, values)
-    # Infinities are reported from the data as given, before they spread into the gaps.
-    with on(observed).solving(3, FILL_REMEDY):
-        if backend.surely(xp.isinf(observed)):
-            raise UnusableDataError
-        if not gaps.any():
-            return observed
-        means = xp.sum(observed / total(backend.cast(~is_gap, values.dtype), -2), axis=0)
-        cells = xp.take(means, columns)
-        history: deque[tuple[Array, Array]] = deque(maxlen=MEMORY + 1)
-        best = math.inf
-        for _ in range(max_iterations):
-            filled = _with_cells(values, is_gap, places, cells)
-            axes = principal_axes(on(filled).source, k, center=True, scale=scale, solver="auto")
-            image = _fitted_cells(filled, axes, positions)
-            spread = xp.sqrt(axes.total_variance[0, :] / values.shape[1])
-            unit = spread * xp.take(axes.scale[0, :], columns)
-            # A move within the rounding of the cell itself is no move.
-            move = ratio(
-                image - cells,
-                unit + ROUNDINGS * precision_of(image).eps / tolerance * (unit + xp.abs(image)),
-            )
-            size = float(xp.sqrt(xp.mean(move * move)))
-            if size <= tolerance:
-                return _with_cells(values, is_gap, places, image)
-            if size > SETBACK * best:
-                history.clear()
-            best = size if not history else min(best, size)
-            history.append((image, move))
-            cells = (
-                image
-                if len(history) == 1
-                else _extrapolate(*map(xp.stack, zip(*history, strict=True)))
-            )
-    raise RuntimeError(
-        f"impute did not converge in {max_iterations} iterations: the last moved the gaps by "
-        f"{size:.2g} of the data's spread, against a tolerance of {tolerance:g}. Lower k, drop the "
-        "rows and columns that are mostly gaps, or raise max_iterations."
-    )
+    means = xp.sum(values / total(backend.cast(~is_gap, values.dtype), -2), axis=0)
+    start = xp.take(means, positions % source.columns)
+    cells, move = fixed_point(refit, start, tolerance, max_iterations)
+    if not move <= tolerance:
+        raise RuntimeError(
+            f"impute did not converge in {max_iterations} iterations: the last moved the gaps by "
+            f"{move:.2g} of the data's spread, against a tolerance of {tolerance:g}. Lower k, drop "
+            "the rows and columns that are mostly gaps, or raise max_iterations."
+        )
+    return _with_cells(values, is_gap, places, cells)

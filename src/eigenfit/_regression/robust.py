@@ -5,8 +5,9 @@ from typing import Literal, get_args
 from .._backend import Array, compiled, namespace
 from .._input import Problem
 from .._kernels.blocks import add_all
-from .._kernels.matrices import count, cross
+from .._kernels.matrices import count
 from .._kernels.normal_equations import Fit
+from .._kernels.products import cross
 from .._kernels.sandwich import block_cluster_scores, block_meat, plane_of
 
 CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]

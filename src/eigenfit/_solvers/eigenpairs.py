@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend, compiled, namespace
+from .._backend import Array, Backend, compiled, namespace, take_rows, to_numpy
 from .._kernels import krylov
 from .._kernels.axes import KRYLOV, Eigenpairs, deflate, leading_eigenpairs
 from .._kernels.matrices import nonzero
+from .._kernels.precision import Precision
 from .._sources import Operator
 
 Solver = Literal["auto", "eigh", "krylov"]
@@ -156,3 +157,13 @@ def top_eigenpairs(
             pairs,
         )
     return backend.when(~pairs.ok, decompose, pairs) if chosen.can_decompose else pairs
+
+
+def reaching(pairs: Eigenpairs, trace: Array, share: float | None, data: Precision) -> Eigenpairs:
+    """The fewest leading pairs that explain `share` of the trace, or all if none do."""
+    if share is None or share == 1:
+        return pairs
+    explained = np.cumsum(to_numpy(pairs.values)[:, 0])
+    k = 1 + int(np.sum(explained < (share - data.gram_noise) * to_numpy(trace)[0, 0]))
+    values, vectors = take_rows((pairs.values, pairs.vectors), 0, min(k, len(explained)))
+    return pairs._replace(values=values, vectors=vectors)

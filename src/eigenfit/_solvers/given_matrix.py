@@ -1,0 +1,90 @@
+"""Principal axes of a covariance matrix that the user supplies, and so must be checked."""
+
+from functools import partial
+
+from .._backend import Array, DType, backend_of, compiled
+from .._kernels.axes import (
+    Axes,
+    Eigenpairs,
+    Frame,
+    as_axes,
+)
+from .._kernels.matrices import anywhere, diagonal, largest, norm, total
+from .._kernels.pairs import as_pair
+from .._kernels.precision import Precision, precision_of
+from .._sources import GivenMatrix
+from .derivatives import nearby_given_axes
+from .eigenpairs import Plan, Solver, fixed_noise, plan, reaching, top_eigenpairs
+from .summary import UnusableDataError
+
+
+def plan_for_matrix(matrix: Array, k: int, solver: Solver) -> Plan:
+    order = matrix.shape[-1]
+    return plan(backend_of(matrix), matrix.shape[:-2], order, (0.0, order**2), k, solver)
+
+
+@compiled
+def _probe(matrix: Array, probes: Array) -> tuple[Frame, Array]:
+    """Check a matrix with one thin product, and say whether it needs a closer look."""
+    backend = backend_of(matrix)
+    xp, precision = backend.xp, precision_of(matrix)
+    variances = backend.cast(diagonal(matrix), backend.wide)
+    trace = total(variances)
+    images = backend.cast(backend.cast(probes, matrix.dtype) @ matrix, backend.wide)
+    images = images / xp.where(trace > 0, trace, 1.0)
+    small = images @ probes.mT
+    symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
+    positive = variances >= -precision.given_slack * largest(variances)
+    ok = ~anywhere(~(positive & xp.isfinite(norm(images) + backend.cast(trace, matrix.dtype))))
+    return Frame(trace, trace, None, xp.ones_like(variances), None, ok), ok & ~anywhere(symmetric)
+
+
+def asymmetric_entries(matrix: Array) -> Array:
+    """Where a matrix differs from its transpose by more than rounding."""
+    xp = backend_of(matrix).xp
+    deviations = xp.sqrt(xp.abs(diagonal(matrix)))
+    allowed = precision_of(matrix).given_slack * deviations * deviations.mT
+    return xp.abs(matrix - matrix.mT) > allowed
+
+
+@compiled
+def _is_symmetric(matrix: Array) -> Array:
+    return ~anywhere(asymmetric_entries(matrix))
+
+
+@compiled
+def _conclude(
+    pairs: Eigenpairs, frame: Frame, mean: Array | None, data: Precision, dtype: DType
+) -> tuple[Axes, Array]:
+    slack = data.given_slack * pairs.values[..., :1, :]
+    # Leading values that add up to more than the trace imply negative ones, seen or not.
+    excess = total(pairs.values) - frame.trace
+    indefinite = anywhere((pairs.lowest < -slack) | (excess > slack * pairs.vectors.shape[-1]))
+    frame = frame._replace(mean=None if mean is None else as_pair(mean), ok=frame.ok & ~indefinite)
+    return as_axes(pairs, frame, data.given_null_share, data.sign_tie, False, dtype), indefinite
+
+
+def axes_of_matrix(
+    matrix: Array, k: int, mean: Array | None, solver: Solver, share: float | None = None
+) -> Axes:
+    backend, data = backend_of(matrix), precision_of(matrix)
+    chosen = plan_for_matrix(matrix, k, solver)
+
+    def solve(inputs: tuple[Array, Array | None]) -> Axes:
+        matrix, mean = inputs
+        frame, suspect = _probe(matrix, fixed_noise(backend, (), 2, matrix.shape[-1]))
+        frame = frame._replace(ok=backend.when(suspect, lambda: _is_symmetric(matrix), frame.ok))
+        if backend.surely(~frame.ok):
+            raise UnusableDataError
+        pairs = top_eigenpairs(GivenMatrix(matrix, backend, data), k, frame.trace, chosen)
+        axes, indefinite = _conclude(
+            reaching(pairs, frame.trace, share, data), frame, mean, data, matrix.dtype
+        )
+        if backend.surely(indefinite):
+            raise UnusableDataError
+        return axes
+
+    def all_axes(matrix: Array) -> Axes:
+        return axes_of_matrix(matrix, matrix.shape[-1], None, "eigh")
+
+    return backend.implicit(solve, partial(nearby_given_axes, all_axes=all_axes), (matrix, mean))
