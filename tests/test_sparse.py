@@ -52,6 +52,13 @@ def test_ols_and_covariance_match_dense(rng, rate):
         assert_close(fit.predict(sparse[:, 2:]), dense.predict(x[:, 2:]), 0, 1e-10)
 
 
+def test_long_columns_of_repeated_values(rng):
+    present = rng.random((400_000, 3)) < 0.03
+    matrix = ef.covariance(scipy.sparse.csr_array(present * np.log(2)))
+    shares = present.mean(axis=0)
+    assert_close(np.diag(matrix), np.log(2) ** 2 * shares * (1 - shares) * 400_000 / 399_999, 2e-14)
+
+
 def test_types_duplicates_and_gaps(rng):
     x = rng.poisson(0.2, (300, 8))
     assert ef.pca(scipy.sparse.csr_array(x.astype(np.float32))).components.dtype == np.float32

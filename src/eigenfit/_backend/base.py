@@ -68,6 +68,12 @@ def _has_float64(xp: Any, device: Any) -> bool:
     return "float64" in xp.__array_namespace_info__().dtypes(device=device)
 
 
+@cache
+def _accelerator_block_values(backend: "Backend") -> int:
+    """A 32nd of the memory leaves room for temporaries, and 1 GB hides the kernels' launches."""
+    return min(backend.memory() // (32 * 8), 2**27)
+
+
 @dataclass(frozen=True)
 class Backend:
     """One array library on one device. Any conforming library works through these defaults."""
@@ -240,7 +246,11 @@ class Backend:
     @property
     def block_values(self) -> int:
         """How many values a block should hold: enough to keep the device busy."""
-        return 2**25 if self.accelerator else 2**18 if self.compiles else 2**19
+        if self.accelerator:
+            return _accelerator_block_values(self)
+        # A compiled block is made in one sweep and need only fit the cache; an eager one must
+        # also pay for starting each operation.
+        return 2**18 if self.compiles else 2**19
 
     @property
     def tiles(self) -> bool:

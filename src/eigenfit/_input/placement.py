@@ -60,7 +60,8 @@ def make_source(
 
         return DaskSource(in_row_blocks(data), backend, dtype, reading, progress=progress)
     if x.kind == "sparse":
-        from .._sources.sparse import SparseSource, canonical
+        from .._sources.sparse import SparseSource
+        from .._sources.sparse_matrix import canonical
 
         data = data._replace(x=canonical(data.x))
         return SparseSource(data, backend, dtype, reading, progress=progress)

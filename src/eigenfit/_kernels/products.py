@@ -56,7 +56,7 @@ def cross(a: Array, b: Array) -> Array:
 
 
 def column_sums(values: Array) -> Array:
-    return cross(backend_of(values).xp.ones_like(values[..., :1]), values)
+    return cross(backend_of(values).full((values.shape[-2], 1), 1.0, values.dtype), values)
 
 
 def column_squares(values: Array) -> Array:
