@@ -11,6 +11,7 @@ from pathlib import Path
 from .race import OURS
 
 ROOT = Path(__file__).parents[1]
+RESULTS = sorted(ROOT.glob("bench/results/*.json"))
 MARKER = "<!-- Everything below is written by `python -m bench.report`. -->"
 
 
@@ -153,4 +154,4 @@ def write(paths, docs=ROOT / "docs"):
 
 
 if __name__ == "__main__":
-    write([Path(name) for name in sys.argv[1:]] or sorted(ROOT.glob("bench/results/*.json")))
+    write([Path(name) for name in sys.argv[1:]] or RESULTS)

@@ -77,7 +77,7 @@ def _products(tile: Block, shift: Array | None, gram: bool) -> tuple[Array, Arra
     """Of the shifted x with itself, and with the tile's y. Its weights are already roots."""
     backend, x = backend_of(tile.x), _shifted(tile.x, shift, tile.weights)
     p = x.shape[-1]
-    if gram and backend.compiles and tile.y.shape[-1] <= p:
+    if gram and backend.compiles and tile.y.shape[-1] <= p <= x.shape[-2] // GRAM_ROWS_PER_COLUMN:
         # A compiler shifts, transposes and joins in one sweep, for one product in its best layout.
         joined = backend.xp.concat([x.mT, tile.y.mT], axis=-2).mT
         products = cross(joined, joined)
@@ -117,6 +117,12 @@ def _about_mean(
 def block_sums(block: Block, center: bool, gram: bool) -> Sums:
     """Summarise a block; `gram` asks for the products between the columns of x."""
     backend = backend_of(block.x)
+    if gram and center and block.x.shape[-2] < block.x.shape[-1]:
+        # Centring so few rows outright is cheaper than correcting their Gram matrix.
+        sums = block_sums(block, True, False)
+        high, low = (backend.cast(part, block.x.dtype) for part in sums.x.mean)
+        rows = root_weighted(block.x - high - low, block.weights)
+        return sums._replace(xx=cross(rows, rows))
     xp, (tally, weight, log_weight) = backend.xp, _tally(block)
     x_shift, y_shift = (
         _shift(values, block.weights) if center and values is not None else None
