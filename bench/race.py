@@ -1,16 +1,33 @@
 """Time eigenfit and its peers in turn, and check every answer."""
 
 import gc
+import signal
 import statistics
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 OURS = "eigenfit"
 # A BLAS's idle threads spin for a moment, and would slow whoever runs next.
 PAUSE = 0.12
 # Seconds of repetitions for each contestant, within these numbers of rounds.
-BUDGET, MIN_ROUNDS, MAX_ROUNDS = 4.0, 3, 11
+BUDGET, MIN_ROUNDS, MAX_ROUNDS = 2.5, 3, 11
 GPU_BUDGET = 0.5
+VERY_SLOW, PEER_LIMIT = 8, 120
+
+
+@contextmanager
+def time_limit(seconds):
+    def stop(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGALRM, stop)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, before)
 
 
 @dataclass
@@ -73,10 +90,15 @@ class Race:
         us.first = self._time(us)
         for name, peer in list(others.items()):
             try:
-                peer.first = self._time(peer)
-            except (MemoryError, RuntimeError) as failure:
-                # A peer may run out of device memory or past a solver's limits.
-                self.info["notes"][f"{name} failed"] = type(failure).__name__
+                with time_limit(PEER_LIMIT):
+                    peer.first = self._time(peer)
+            except Exception as failure:
+                if self.quick:
+                    raise
+                # At full size a peer may run out of time or memory, or past a solver's limits.
+                late = isinstance(failure, TimeoutError)
+                outcome = f"stopped after {PEER_LIMIT} s" if late else type(failure).__name__
+                self.info["notes"][name] = outcome
                 del others[name]
         everyone = {OURS: us, **others}
         budget = GPU_BUDGET if self.lane.backend.accelerator else BUDGET
@@ -86,8 +108,9 @@ class Race:
             while answers:
                 self._check(us, answers.pop())
             for peer in others.values():
-                # A slow peer drops out once it has had its share of the time.
-                if not self.quick and sum(peer.times) < 2 * budget:
+                # A peer drops out once it has had its share of the time. For a very slow one,
+                # warming up makes no difference, and its first call stands.
+                if not self.quick and sum(peer.times) < 2 * budget and peer.first < VERY_SLOW:
                     peer.times.append(self._time(peer))
             self._settle()
 

@@ -84,6 +84,8 @@ def _peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+# Stopping a peer and its workers is noisy.
+@pytest.mark.filterwarnings("ignore")
 def test_dask(race, lane):
     import dask.array as da
     from distributed import Client, LocalCluster

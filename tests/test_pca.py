@@ -162,6 +162,15 @@ def test_covariance_and_its_components(xp, rng):
         ef.pca_from_covariance(matrix, 5).transform(xp(x))
 
 
+@pytest.mark.not_on("jax")
+def test_covariance_of_wide_data(xp, rng):
+    x, weights = np.round(factors(rng, 13, 300) * 1024), rng.random(13) * (np.arange(13) > 0)
+    expected = np.cov(x, rowvar=False, aweights=weights, ddof=0) * 12 / 11
+    for unit in (1, 2.0**-480):
+        matrix = ef.covariance(xp((x + 1e9) * unit), weights=xp(weights))
+        assert_close(matrix, expected * unit**2, 0, 1e-14 * expected.max() * unit**2)
+
+
 @pytest.mark.core
 @pytest.mark.float32
 def test_products_keep_full_precision(xp):

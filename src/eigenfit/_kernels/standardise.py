@@ -149,13 +149,20 @@ def scaled_gram(gram: Array, multiplier: Array | None) -> Array:
 
 
 @compiled
-def covariance_of(summary: Summary, rescaled: bool, dtype: DType) -> tuple[Array, Array]:
-    """The covariance matrix, and whether `dtype` can hold it."""
+def covariance_of(
+    summary: Summary, rows: Array | None, rescaled: bool, dtype: DType
+) -> tuple[Array, Array]:
+    """The covariance matrix, from the sums or the centred `rows`, and if `dtype` can hold it."""
     backend = backend_of(summary.count)
     xp, units, squares = backend.xp, summary.units.x, summary.sums.x.squares
     factor = _variance_factor(summary)
     ok = summary.ok & _representable(ratio(squares * factor, units) / units, squares > 0, dtype)
-    matrix = summary.sums.xx * xp.where(ok[..., None, None], factor, xp.nan)
+    factor = xp.where(ok[..., None, None], factor, xp.nan)
+    if rows is not None:
+        # Wide rows are smaller than their product, so all the scaling is done on them.
+        rows = backend.cast(rows * (xp.sqrt(factor) / units), dtype)
+        return rows.mT @ rows, ok
+    matrix = summary.sums.xx * factor
     if rescaled:
         matrix = matrix / units / units.mT
     if not backend.symmetric_gram:

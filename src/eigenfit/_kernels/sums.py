@@ -117,12 +117,6 @@ def _about_mean(
 def block_sums(block: Block, center: bool, gram: bool) -> Sums:
     """Summarise a block; `gram` asks for the products between the columns of x."""
     backend = backend_of(block.x)
-    if gram and center and block.x.shape[-2] < block.x.shape[-1]:
-        # Centring so few rows outright is cheaper than correcting their Gram matrix.
-        sums = block_sums(block, True, False)
-        high, low = (backend.cast(part, block.x.dtype) for part in sums.x.mean)
-        rows = root_weighted(block.x - high - low, block.weights)
-        return sums._replace(xx=cross(rows, rows))
     xp, (tally, weight, log_weight) = backend.xp, _tally(block)
     x_shift, y_shift = (
         _shift(values, block.weights) if center and values is not None else None

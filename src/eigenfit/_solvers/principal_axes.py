@@ -13,10 +13,11 @@ from .._kernels.axes import (
 )
 from .._kernels.precision import Precision, precision_for
 from .._kernels.standardise import covariance_of, standard_of
+from .._kernels.sums import centred_rows
 from .._sources import DataGram, Source
 from .derivatives import nearby_axes, nearby_covariance
 from .eigenpairs import Deflation, Plan, Solver, plan, reaching, top_eigenpairs
-from .summary import UnusableDataError, summarise
+from .summary import UnusableDataError, reread, summarise
 
 
 def plan_for_source(source: Source, k: int, solver: Solver) -> Plan:
@@ -84,9 +85,14 @@ def _next_level(
 
 def covariance_matrix(source: Source) -> Array:
     def solve(source: Source) -> Array:
-        summary = summarise(source, center=True, gram=True, min_rows=2)
+        wide, rows = source.columns > source.rows, None
+        summary = summarise(source, center=True, gram=not wide, min_rows=2)
+        if wide:
+            mean = summary.sums.x.mean
+            source, view = reread(source, summary, summary.units, mean.high)
+            rows = source.gather(centred_rows, view, mean.low)
         rescaled = source.backend.maybe(summary.units.x != 1)
-        matrix, ok = covariance_of(summary, rescaled, source.dtype)
+        matrix, ok = covariance_of(summary, rows, rescaled, source.dtype)
         if source.backend.surely(~ok):
             raise UnusableDataError
         return matrix
