@@ -1,6 +1,8 @@
 """Streams, files, Dask clusters and sparse matrices."""
 
-import resource
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,11 +83,13 @@ def test_stream(race, lane):
 
 
 def _peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Of this process, on Linux. `getrusage` would include the peak of the one that started it."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 # Stopping a peer and its workers is noisy.
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the workers' memory from /proc")
 def test_dask(race, lane):
     import dask.array as da
     from distributed import Client, LocalCluster
