@@ -134,7 +134,9 @@ def move(array: Array, target: Backend, dtype: DType = None) -> Array:
     if origin.xp is not target.xp:
         if not (origin.accelerator and target.accelerator):
             return target.from_numpy(origin.to_numpy(array), dtype)
-        array = target.xp.from_dlpack(array)
+        # JAX refuses an array with gaps, and PyTorch aborts on one that runs backwards.
+        with origin.scope():
+            array = target.xp.from_dlpack(origin.compact(array))
     return array if dtype is None else target.cast(array, dtype)
 
 

@@ -65,6 +65,9 @@ class CupyBackend(Backend):
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.asarray(cupy.asnumpy(array))
 
+    def compact(self, array: Array) -> Array:
+        return cupy.asarray(array, order="C")
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
         return cupy.full(shape, value, dtype=dtype)
 

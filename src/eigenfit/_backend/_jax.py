@@ -135,6 +135,9 @@ class JaxBackend(Backend):
             )
         return np.asarray(array)
 
+    def compact(self, array: Array) -> Array:
+        return array
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
         return jnp.full(shape, value, dtype=type(value) if dtype is None else dtype)
 

@@ -4,14 +4,14 @@ import contextvars
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Self
 
 import array_api_compat.numpy
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from .base import Backend, SharedSetting
+from .base import Backend
+from .threads import single_threaded_blas
 from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tree_map
 
 # A block and its shifted copy fit a 2 MB second-level cache, or nearly.
@@ -31,28 +31,19 @@ MATMUL_UNLOCKS_ABOVE = 500
 # Below this order one LAPACK call beats halving.
 DIRECT_INVERSE_ORDER = 48
 
-_on_one_core = contextvars.ContextVar("on_one_core", default=False)
+# The cores that `each` may use, while BLAS is held to one thread.
+_free_cores = contextvars.ContextVar[int | None]("free_cores", default=None)
 
 
-class _Blas:
-    """The BLAS thread pools, and the thread count that the user has allowed them."""
-
-    def __init__(self) -> None:
-        self.allowed_threads = 1
-        self.single_threaded = SharedSetting(self._limit)
-
-    @cached_property
-    def _pools(self) -> Any:
-        # Looking for the pools takes milliseconds, so it waits for the first large input.
-        return ThreadpoolController().select(user_api="blas")
-
-    def _limit(self) -> Callable[[], object]:
-        self.allowed_threads = min((pool["num_threads"] for pool in self._pools.info()), default=1)
-        restore: Callable[[], object] = self._pools.limit(limits=1).restore_original_limits
-        return restore
-
-
-_blas = _Blas()
+@contextmanager
+def _holding_blas(cores: int | None = None) -> Iterator[int]:
+    with single_threaded_blas() as freed:
+        cores = cores or _free_cores.get() or freed
+        token = _free_cores.set(cores)
+        try:
+            yield cores
+        finally:
+            _free_cores.reset(token)
 
 
 def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[..., Any]) -> T:
@@ -131,28 +122,24 @@ class NumpyBackend(Backend):
         return BLOCK_VALUES
 
     def sharing_cores(self) -> AbstractContextManager[object]:
-        return _blas.single_threaded
+        return _holding_blas()
 
-    @contextmanager
-    def one_core(self) -> Iterator[None]:
-        token = _on_one_core.set(True)
-        try:
-            with self.sharing_cores():
-                yield
-        finally:
-            _on_one_core.reset(token)
+    def one_core(self) -> AbstractContextManager[object]:
+        return _holding_blas(1)
 
     def each(self, task: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
-        if len(items) == 1 or _on_one_core.get():
+        if len(items) == 1 or _free_cores.get() == 1:
             return map(task, items)
 
         def work(item: Any) -> T:
-            _on_one_core.set(True)
-            with self.scope():
+            with self.one_core(), self.scope():
                 return task(item)
 
-        with self.sharing_cores(), ThreadPoolExecutor(_blas.allowed_threads) as pool:
-            return list(pool.map(work, items))
+        with _holding_blas() as cores:
+            if cores == 1:
+                return list(map(task, items))
+            with ThreadPoolExecutor(cores) as pool:
+                return list(pool.map(work, items))
 
     def fold(
         self, kernel: Callable[..., T], merge: Callable[[T, T], T], data: Any, *args: Any, rows: int

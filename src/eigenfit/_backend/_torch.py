@@ -1,5 +1,6 @@
 """PyTorch: full-precision products, and factorisations that neither raise nor wait."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Self
@@ -8,8 +9,29 @@ import array_api_compat.torch
 import numpy as np
 import torch
 
-from .base import Backend, SharedSetting
+from .base import Backend
 from .trees import Array, DType
+
+
+class SharedSetting:
+    """Holds a process-wide setting from the first thread that enters to the last that leaves."""
+
+    def __init__(self, apply: Callable[[], Callable[[], object]]) -> None:
+        self._apply = apply
+        self._lock = threading.Lock()
+        self._holders = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._holders == 0:
+                self._restore = self._apply()
+            self._holders += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if self._holders == 0:
+                self._restore()
 
 
 def _ask_for_full_precision() -> Callable[[], object]:
@@ -79,6 +101,9 @@ class TorchBackend(Backend):
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.asarray(array.cpu().numpy())
+
+    def compact(self, array: Array) -> Array:
+        return array.contiguous()
 
     def wait(self, array: Array) -> None:
         if self.accelerator:

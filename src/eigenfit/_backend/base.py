@@ -2,9 +2,8 @@
 
 import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
@@ -35,27 +34,6 @@ State = TypeVar("State", bound=LoopState)
 class _Once(NamedTuple):
     value: Any
     pending: Array
-
-
-class SharedSetting:
-    """Holds a process-wide setting from the first thread that enters to the last that leaves."""
-
-    def __init__(self, apply: Callable[[], Callable[[], object]]) -> None:
-        self._apply = apply
-        self._lock = threading.Lock()
-        self._holders = 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._holders == 0:
-                self._restore = self._apply()
-            self._holders += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            if self._holders == 0:
-                self._restore()
 
 
 def _round_rows(rows: int) -> int:
@@ -135,6 +113,10 @@ class Backend:
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.from_dlpack(array)
 
+    def compact(self, array: Array) -> Array:
+        """`array` in row-major order without gaps, the one layout that every library imports."""
+        return self.xp.reshape(self.xp.reshape(array, (-1,), copy=True), array.shape)
+
     def cast(self, array: Array, dtype: DType) -> Array:
         return array if array.dtype == dtype else self.xp.astype(array, dtype)
 
@@ -167,7 +149,13 @@ class Backend:
         try:
             return self.xp.linalg.cholesky(matrix)
         except np.linalg.LinAlgError:
-            return self.xp.zeros_like(matrix)
+            if math.prod(matrix.shape[:-2]) == 1:
+                return self.xp.zeros_like(matrix)
+        # One bad member fails the whole call, so halve the batch until it is alone.
+        stack = self.xp.reshape(matrix, (-1, *matrix.shape[-2:]))
+        half = stack.shape[0] // 2
+        factors = [self.cholesky(stack[:half, ...]), self.cholesky(stack[half:, ...])]
+        return self.xp.reshape(self.xp.concat(factors, axis=0), matrix.shape)
 
     def invert_upper(self, upper: Array) -> Array:
         """The inverse of an upper triangular matrix with no zero on its diagonal."""
@@ -270,10 +258,9 @@ class Backend:
         """Wrap many short calls of `each`, so the library's own threads stay out of their way."""
         return nullcontext()
 
-    @contextmanager
-    def one_core(self) -> Iterator[None]:
+    def one_core(self) -> AbstractContextManager[object]:
         """Wrap a task that a scheduler already runs beside others."""
-        yield
+        return nullcontext()
 
     def fold(
         self, kernel: Callable[..., T], merge: Callable[[T, T], T], data: Any, *args: Any, rows: int
