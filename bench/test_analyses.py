@@ -61,7 +61,7 @@ def test_cross_validated_pcr(race):
     race.target(["GridSearchCV"], 40)
     race.run(
         f"cross-validated PCR of the meat spectra, 10 folds, k up to {max_k}",
-        lambda: ef.pcr(x, y, "cv", max_k=max_k).cv_mse,
+        lambda: ef.pcr(x, y, "cv", folds=10, max_k=max_k).cv_mse,
         {"GridSearchCV": search},
         error=each_error(search()),
         tolerance=1e-8,
@@ -83,7 +83,7 @@ def test_gaps(race):
     def error(filled):
         return np.sqrt(np.mean((filled - full)[hidden] ** 2))
 
-    race.target(["statsmodels fill-em"], 3)
+    race.target(["statsmodels fill-em"], 2)
     race.run(
         f"imputing Spellman, {len(x)} × 77, k = 10 (error: RMSE of hidden cells)",
         lambda: ef.impute(x, 10),

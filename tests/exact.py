@@ -114,3 +114,35 @@ def with_spectrum(generator, rows, singular_values, columns=None):
     left = np.linalg.qr(left - left.mean(axis=0))[0]
     right = np.linalg.qr(generator.standard_normal((columns or rank, rank)))[0]
     return (left * singular_values) @ right.T
+
+
+@mpmath.workdps(DIGITS)
+def robust_errors(x, y, kind, *, weights=None, clusters=None, intercept=True):
+    """Sandwich standard errors of the slopes and last the intercept. Rows of leverage one add 0."""
+    w = [mpmath.mpf(float(v)) for v in (np.ones(len(x)) if weights is None else weights)]
+    kept = [i for i in range(len(x)) if w[i]]
+    design = np.column_stack([x, *[np.ones(len(x))] * intercept]).astype(float)
+    products, (n, q) = (
+        _products(np.column_stack([design, y]), weights),
+        (len(kept), design.shape[1]),
+    )
+    unit = mpmath.diag([1 / mpmath.sqrt(products[j, j]) for j in range(q)])
+    bread = unit * (unit * products[:q, :q] * unit) ** -1 * unit
+    coef, scores = bread * products[:q, q], {}
+    for i in kept:
+        row = mpmath.matrix(design[i].tolist())
+        influence = bread * row * w[i]
+        free, residual = 1 - (row.T * influence)[0], float(y[i]) - (row.T * coef)[0]
+        if free > mpmath.mpf(10) ** -200:
+            score = influence * residual / free ** {"hc2": 0.5, "hc3": 1}.get(kind, 0)
+            unit = i if clusters is None else clusters[i]
+            scores[unit] = scores.get(unit, 0 * score) + score
+    g = 0 if clusters is None else len({clusters[i] for i in kept})
+    factor = g / (g - 1) * (n - 1) / (n - q) if g else n / (n - q) if kind == "hc1" else 1
+    return floats(mpmath.sqrt(factor * sum(s[j] ** 2 for s in scores.values())) for j in range(q))
+
+
+@mpmath.workdps(DIGITS)
+def eigenvalues(matrix):
+    values = mpmath.eigsy(mpmath.matrix(np.asarray(matrix, float).tolist()), eigvals_only=True)
+    return np.sort(floats(values))[::-1]

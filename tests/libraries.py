@@ -116,3 +116,9 @@ def assert_close(actual, expected, rtol=1e-12, atol=0.0):
 def assert_digits(actual, printed):
     """Equal to every decimal that the string `printed` gives."""
     assert f"{float(actual):.{len(printed.partition('.')[2])}f}" == printed
+
+
+def float_types(xp):
+    """Those that the library has, each with the contract's tolerance for a regression."""
+    single = [(np.float32, 1e-4)]
+    return single if xp.name in WITHOUT_FLOAT64 else [(np.float64, 1e-10), *single]

@@ -95,7 +95,7 @@ def _method(function, reflected=False):
     return lambda *args: _launch(function, *(args[::-1] if reflected else args))
 
 
-OPERATORS = "add sub mul truediv pow mod matmul and or lt le gt ge eq ne neg abs invert"
+OPERATORS = "add sub mul truediv floordiv pow mod matmul and or lt le gt ge eq ne neg abs invert"
 for _name in OPERATORS.split():
     _function = getattr(operator, f"__{_name}__")
     setattr(DeviceArray, f"__{_name}__", _method(_function))

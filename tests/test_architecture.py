@@ -23,7 +23,7 @@ LAYERS = [
     {"_input"},
     {"_result", "_report"},
     {"_regression", "_pca"},
-    {"_moments", "_pcr"},
+    {"_moments", "_pcr", "_migrations"},
     {"_io"},
     {"__init__"},
     {"plot", "sklearn", "datasets"},

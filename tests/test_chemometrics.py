@@ -6,7 +6,7 @@ import pytest
 import eigenfit as ef
 
 from .examples import factors, lstsq, regression, svd_pca
-from .libraries import assert_close, assert_digits, host, need
+from .libraries import assert_close, assert_digits, float_types, host, need
 
 
 def test_gasoline_calibration(xp, gasoline):
@@ -48,7 +48,7 @@ def meat_curve(meats):
 
 
 def test_cross_validation_matches_a_grid_search(xp, meats, meat_curve):
-    fit, (mse, stderr) = ef.pcr(*map(xp, meats), "cv"), meat_curve
+    fit, (mse, stderr) = ef.pcr(*map(xp, meats), "cv", folds=10, max_k=20), meat_curve
     assert_close(fit.cv_mse, mse, 1e-8)
     assert_close(fit.cv_stderr, stderr, 1e-7)
     assert (
@@ -65,6 +65,36 @@ def test_group_folds_and_scaling_inside_them(gasoline, monkeypatch):
     assert_close(
         fit.cv_mse, grid_search(*gasoline, 6, splitter, scale=True, groups=groups)[0], 1e-9
     )
+
+
+@pytest.mark.not_on("jax")
+def test_sorted_rows_do_not_spoil_the_default_folds(xp, meats):
+    x, y = meats
+    for order in (np.arange(len(y)), np.argsort(y)):
+        fit = host(ef.pcr(xp(x[order]), xp(y[order]), "cv"))
+        assert fit.k >= 14
+        assert np.sqrt(fit.cv_mse[fit.k - 1]) < 3
+
+
+@pytest.mark.parametrize(("samples", "copies"), [(10, 3), (25, 2), (30, 4), (41, 5), (100, 7)])
+def test_the_default_folds_keep_neighbouring_replicates_together(rng, samples, copies):
+    x = np.repeat(rng.standard_normal((samples, 150)), copies, axis=0)
+    y = np.repeat(rng.standard_normal(samples), copies)
+    fit = ef.pcr(x + 0.05 * rng.standard_normal(x.shape), y, "cv")
+    # y is noise, so only a replicate in the training set could predict it.
+    assert fit.cv_mse.min() > 0.6 * y.var()
+
+
+def test_every_k_is_searched(rng):
+    x = rng.standard_normal((500, 40)) * np.linspace(3, 1, 40)
+    y = x[:, 30] + 0.05 * rng.standard_normal(500)
+    fit, capped = ef.pcr(x, y, "cv"), ef.pcr(x, x[:, 0] + x[:, 5], "cv", max_k=2)
+    assert (len(fit.cv_mse), fit.r2 > 0.99) == (40, True)
+    assert "best is the last tried, k = 2, so more" in capped.summary()
+    assert "last tried" not in ef.pcr(x[:, :20], y, "cv").summary()
+    x = rng.standard_normal((1500, 215)) * 0.9 ** np.arange(215)
+    with pytest.warns(UserWarning, match="best of 200 components is the last.*up to 215"):
+        ef.pcr(x, (x / x.std(axis=0)).sum(axis=1), "cv")
 
 
 def test_pcr_refusals(rng):
@@ -118,6 +148,37 @@ def test_limits_flag_the_stated_share_of_new_samples(rng, n, p, level, trials):
     assert 0.6 < q < 1.4
 
 
+@pytest.mark.not_on("jax")
+def test_limits_ignore_the_units_of_a_variable_that_one_row_has(xp, rng):
+    x = np.c_[factors(rng, 30, 6), np.arange(30) == 4]
+    limits = [ef.outlier_limits(xp(x * [*[1] * 6, u]), 2, scale=True).q for u in (1, 1e3, 1e6)]
+    assert_close(np.array([host(q) for q in limits]), host(limits[0]), 1e-9)
+
+
+@pytest.mark.parametrize(("samples", "copies", "between"), [(10, 3, 1), (70, 2, 1), (5, 30, 0)])
+def test_limits_with_replicates(rng, samples, copies, between):
+    flagged, groups = [], np.arange(samples * copies) // copies
+    for _ in range(60):
+        x, new = np.split(factors(rng, len(groups) + 200, 40, rank=3, noise=0.3), [len(groups)])
+        x = x[groups * copies] if between else x
+        x, new = (a + 0.02 * rng.standard_normal(a.shape) for a in (x, new))
+        model, limits = ef.pca(x, 3), ef.outlier_limits(x, 3, groups=groups.astype(str))
+        flagged.append([np.mean(model.t2(new) > limits.t2), np.mean(model.q(new) > limits.q)])
+    t2, q = np.mean(flagged, axis=0)
+    assert 0.01 < t2 < 0.07
+    assert 0.02 < q < 0.08
+
+
+@pytest.mark.parametrize("loud", [[20], [1e9], [20, 21, 22], [300, 4]])
+def test_factors_behind_loud_variables(loud):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x = rng.standard_normal((300, 3)) @ rng.standard_normal((3, 20))
+        noise = rng.standard_normal((300, 20 + len(loud)))
+        x = np.c_[x + 0.5 * noise[:, :20], noise[:, 20:] * loud]
+        assert ef.choose_k(x, seed=seed) == 3 + len(loud)
+
+
 @pytest.mark.parametrize("shape", [(200, 12), (13, 300)], ids=["tall", "wide"])
 @pytest.mark.parametrize("method", ["parallel", "broken_stick"])
 def test_choose_k(xp, rng, shape, method):
@@ -157,6 +218,40 @@ def test_imputing_noisy_float32_with_offsets(xp, rng):
     filled = host(ef.impute(xp(with_gaps(rng, full), np.float32), 2))
     assert filled.dtype == np.float32
     assert np.sqrt(np.mean((filled - full) ** 2) / 0.1) < 0.15
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize(("k", "rmse"), [(4, 0.012), (8, 0.0017)])
+def test_imputing_the_meat_spectra(xp, meats, k, rmse):
+    full = meats[0]
+    hidden = np.random.default_rng(0).random(full.shape) < 0.05
+    for dtype, _ in float_types(xp)[: 1 if xp.name == "jax" else 2]:
+        filled = host(ef.impute(xp(np.where(hidden, np.nan, full), dtype), k))
+        assert np.sqrt(np.mean(((filled - full) / full.std(axis=0))[hidden] ** 2)) < rmse
+
+
+@pytest.mark.parametrize("k", [3, 4, 7])
+def test_imputing_with_more_components_than_there_are(k):
+    errors = []
+    for rng in map(np.random.default_rng, range(10)):
+        full = rng.standard_normal((60, 2)) @ rng.standard_normal((2, 8))
+        full += 0.05 * rng.standard_normal(full.shape)
+        x = with_gaps(rng, full)
+        errors.append(np.sqrt(np.mean((ef.impute(x, k) - full)[np.isnan(x)] ** 2)))
+    assert np.median(errors) < 0.08
+    assert max(errors) < 0.25
+
+
+def test_imputing_awkward_columns(rng):
+    full = factors(rng, 80, 8, rank=2, noise=0.01)
+    full = np.c_[full, np.full(80, 0.1), 1e17 * rng.standard_normal(80), np.zeros(80)]
+    x = with_gaps(rng, full)
+    x[1:, 7] = np.nan
+    for unit in (1, 1e-200, 1e200):
+        filled = ef.impute(x * unit, 3) / unit
+        assert_close(filled[:, :7], full[:, :7], 0, 0.3)
+        assert_close(filled[:, 7:9], np.tile([full[0, 7], 0.1], (80, 1)))
+        assert not filled[:, 10].any()
 
 
 def test_imputing_keeps_labels_and_ignores_units(rng):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
+from eigenfit._backend import Backend, NumpyBackend, backend_named
 
 from .examples import N, lstsq, regression, svd_pca
 from .libraries import assert_close, host, jax_precision, need
@@ -193,3 +194,33 @@ def test_mixed_libraries_and_devices():
         ef.ols(strict.asarray(X), strict.asarray(Y, device=strict.Device("device1")))
     with pytest.raises(ValueError, match=r"x requires grad.*detach"):
         ef.pca(torch.asarray(X, requires_grad=True))
+
+
+@pytest.mark.not_on("numpy", "jax")
+def test_a_list_of_arrays_stays_in_their_library(xp, rng):
+    x = rng.standard_normal((4, 30, 3))
+    model = ef.pca([xp(member) for member in x])
+    assert xp.holds(model.components)
+    assert_close(model.explained_variance, ef.pca(x).explained_variance)
+    with pytest.raises(ValueError, match="differ in shape.*moments"):
+        ef.pca([xp(x[0]), xp(x[1, :20])])
+    with pytest.raises(TypeError, match="mixes array libraries"):
+        ef.pca([xp(x[0]), x[1]])
+
+
+def test_strided_arrays_cross_between_accelerators(rng, monkeypatch):
+    """Two CPU libraries, told that they are on a GPU, take the DLPack route."""
+    torch, strict = need("torch"), need("array_api_strict")
+    x, y = regression(rng, batch=(3,))
+    with jax_precision(True):
+        fit, model = ef.ols(torch.asarray(x), torch.asarray(y)), ef.pca(torch.asarray(x[0]))
+        for kind in (Backend, *(type(backend_named(name)) for name in ("torch", "jax"))):
+            monkeypatch.setattr(kind, "accelerator", True)
+        monkeypatch.setattr(NumpyBackend, "accelerator", False, raising=False)
+        assert_close(fit.to("jax").stderr, ef.ols(x, y).stderr, 1e-10)
+        assert_close(
+            model.transform(strict.asarray(x[0])[::-1, :]),
+            host(model).transform(x[0])[::-1],
+            0,
+            1e-12,
+        )

@@ -226,3 +226,13 @@ def test_sharded_rows(xp):
         command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("options", [{"cov_type": "hc3"}, {"clusters": np.arange(N) % 3}])
+def test_robust_gradients(xp, jax, rng, options):
+    def loss(x, y):
+        fit = ef.ols(x, y, **options)
+        limits = fit.predict_interval(x[:5], kind="confidence")
+        return mixed(50 * fit.stderr, limits, *[fit.fvalue / 100] * ("cov_type" in options))
+
+    assert_gradient(jax, xp, loss, *regression(rng), rng=rng)

@@ -130,3 +130,30 @@ def test_refusals():
         ef.moments(B).ols()
     with pytest.raises(ValueError, match="too few samples"):
         ef.moments(B[:1]).pca()
+
+
+@pytest.mark.not_on("jax")
+@pytest.mark.parametrize("size", [3, 30, 200])
+def test_many_responses_take_room_in_proportion(xp, rng, size):
+    x, y = regression(rng)
+    x[:100, 1] = x[:100, 0]
+    ys = np.c_[y, x[:, 2] * 1e200, rng.standard_normal((200, 498))]
+    summary = sum(in_chunks(xp, size, x, ys))
+    assert summary.factor.shape == (5, 504)
+    fit, whole = host(summary.ols()), ef.ols(x, ys)
+    assert_close(fit.coef / whole.y_rms, whole.coef / whole.y_rms, 0, 1e-12)
+    assert_close(fit.sigma / whole.y_rms, whole.sigma / whole.y_rms, 0, 1e-12)
+
+
+@pytest.mark.backends("jax")
+def test_a_stream_of_any_lengths_compiles_a_few_kernels(xp, rng, caplog):
+    jax, (x, y) = need("jax"), regression(rng, 3000)
+    lengths = rng.choice(np.arange(1, 3000), 200, replace=False)
+    chunks = [(jax.device_put(x[:n]), jax.device_put(y[:n])) for n in lengths]
+    with jax.log_compiles():
+        summary = sum(ef.moments(*chunk) for chunk in chunks)
+    assert sum(r.getMessage().startswith("Compiling") for r in caplog.records) <= 36
+    whole = ef.ols(*(np.concatenate([a[:n] for n in lengths]) for a in (x, y)))
+    assert (summary.n_samples, xp.holds(summary.factor)) == (lengths.sum(), True)
+    for name in ("coef", "stderr", "aic"):
+        assert_close(getattr(summary.ols(), name), getattr(whole, name), 1e-10)

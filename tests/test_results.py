@@ -82,10 +82,67 @@ def test_results_hold_no_training_rows(rng):
         assert len(pickle.dumps(result)) < 5000
 
 
+def reports(result, x, y):
+    """What a result tells a user, apart from how it is stored."""
+    if isinstance(result, ef.Moments):
+        return [result.n_samples, result.covariance(), *reports(result.ols(), x, y)]
+    if isinstance(result, ef.OutlierLimits):
+        return [result.k, result.level, result.t2, result.q]
+    if isinstance(result, ef.PCAResult):
+        told = [result.components, result.explained_variance, result.total_variance, result.rank]
+        return told if result.mean is None else [*told, result.transform(x), result.q(x)]
+    told = [result.coef, result.intercept, result.r2, result.rank, result.residuals(x, y)]
+    if isinstance(result, ef.PCRResult):
+        return [*told, result.k, result.cv_mse, result.cv_stderr, *reports(result.pca, x, y)]
+    told += [result.condition, result.n_samples, result.n_dropped, result.df_resid]
+    if result.cov_type is None:
+        return told
+    told += [result.stderr, result.intercept_stderr, result.pvalue, result.fvalue, result.f_pvalue]
+    return [*told, result.aic, result.adjusted_r2, result.predict_interval(x), result.leverage(x)]
+
+
+def assert_same_reports(loaded, fresh, x, y, rtol=1e-7):
+    assert (type(loaded), loaded.labels) == (type(fresh), fresh.labels)
+    for old, new in zip(reports(loaded, x, y), reports(fresh, x, y), strict=True):
+        assert_close(old, new, rtol, rtol)
+
+
+def awkward_fits():
+    """The data and the calls behind the other files in format_1."""
+    chirps, y = ef.datasets.load_crickets()
+    x, ys = np.c_[chirps, np.cos(chirps), 3 * chirps + 1, np.zeros(15)], np.c_[y, y**2]
+    wide = np.cos(np.outer(chirps, np.arange(70)))
+    return {
+        "ols_deficient": (x, ys, {"cov_type": "hc3"}),
+        "ols_batch": (np.stack([x, wide[:, 1:5]]), np.stack([y, y]), {"cov_type": "hc1"}),
+        "ols_float32": (x[:, :2].astype("f"), y.astype("f"), {"intercept": False}),
+        "ols_wide_ridge": (wide, y, {"ridge": 0.5}),
+    }
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+def test_awkward_files_of_format_1_gain_the_new_fields(tmp_path):
+    for name, (x, y, options) in awkward_fits().items():
+        loaded, fresh = ef.load(FORMAT_1 / f"{name}.npz"), ef.ols(x, y, **options)
+        ef.save(tmp_path / name, loaded)
+        assert_same(loaded, ef.load(tmp_path / name))
+        if name == "ols_wide_ridge":
+            assert np.isnan(loaded.condition)
+            assert_close(loaded.predict(x), fresh.predict(x), 1e-9)
+            continue
+        assert_same_reports(loaded, fresh, x, y, 1e-4 if name == "ols_float32" else 1e-7)
+        for moved in np.eye(x.shape[-1]) * 0.01:
+            old, new = (np.isnan(fit.predict_interval(x + moved)) for fit in (loaded, fresh))
+            assert (old == new).all()
+    summary = ef.load(FORMAT_1 / "moments_responses.npz")
+    x, ys, _ = awkward_fits()["ols_deficient"]
+    assert_same_reports((summary + summary).ols(), ef.ols(np.r_[x, x], np.r_[ys, ys]), x, ys)
+
+
 def test_files_of_format_1_still_open():
     x, y = crickets()
     for name, fresh in every_kind(x, y).items():
-        assert_same(ef.load(FORMAT_1 / f"{name}.npz"), fresh, 1e-7)
+        assert_same_reports(ef.load(FORMAT_1 / f"{name}.npz"), fresh, x, y)
     fit, summary = ef.load(FORMAT_1 / "ols.npz"), ef.load(FORMAT_1 / "moments.npz")
     assert list(fit.table().index) == ["intercept", "chirps", 2, "order °"]
     assert_close(
@@ -113,8 +170,8 @@ def test_bad_files(rng, tmp_path):
         np.savez(path, **foreign)
         with pytest.raises(ValueError, match="not an eigenfit file"):
             ef.load(path)
-    np.savez(path, eigenfit=json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="format 2, from a newer eigenfit"):
+    np.savez(path, eigenfit=json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match="format 3, from a newer eigenfit"):
         ef.load(path)
 
 

@@ -96,3 +96,39 @@ def test_unsupported_parameters_are_errors(ours, rng):
             estimator.fit(x, y)
     with pytest.raises(TypeError, match="iterated_power"):
         ours.PCA(iterated_power=3)
+
+
+def test_estimators_follow_their_attributes(ours, rng):
+    x, y = regression(rng)
+    theirs = need("sklearn.linear_model").LinearRegression
+    for target in (y, np.c_[y, -y]):
+        fits = [
+            kind().fit(x, target) for kind in (ours.LinearRegression, theirs, lambda: ours.PCR(4))
+        ]
+        for fit in fits:
+            fit.intercept_ += 100
+            fit.coef_[..., 0] = 0
+        for fit in fits[::2]:
+            assert_close(fit.predict(x), fits[1].predict(x), 1e-9)
+            assert_close(fit.result_.predict(x), theirs().fit(x, target).predict(x), 1e-9)
+    unfitted = ours.LinearRegression()
+    unfitted.coef_, unfitted.intercept_ = np.arange(4.0), 2
+    assert_close(unfitted.predict(x), x @ np.arange(4.0) + 2)
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("name", ["components_", "mean_", "explained_variance_"])
+def test_pca_follows_its_attributes(ours, rng, name, whiten):
+    x = factors(rng, 100, 8)
+    model, peer = (m.PCA(3, whiten=whiten).fit(x) for m in (ours, need("sklearn.decomposition")))
+    for fitted in (model, peer):
+        getattr(fitted, name)[0] *= 2 if name == "explained_variance_" else -1
+    assert_close(model.transform(x), peer.transform(x), 0, 1e-9)
+    assert_close(model.inverse_transform(x[:, :3]), peer.inverse_transform(x[:, :3]), 0, 1e-9)
+    if not whiten:
+        assert_close(model.score_samples(x), peer.score_samples(x), 1e-9)
+
+
+def test_noise_variance_is_not_lost_in_the_total(ours):
+    x = need("sklearn.datasets").load_breast_cancer().data.astype(np.float32)
+    assert_close(ours.PCA(20).fit(x).noise_variance_, 2.369e-5, 1e-3)

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from ._input import Labels
+from ._migrations import from_format_1
 from ._moments import Moments
 from ._pca import OutlierLimits, PCAResult
 from ._pcr import PCRResult
 from ._regression import OLSResult
 from ._result import Result, field_names, unwrapped
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "eigenfit"
 KINDS: dict[str, type[Result]] = {
     kind.__name__: kind for kind in (Moments, OLSResult, OutlierLimits, PCAResult, PCRResult)
@@ -59,19 +60,21 @@ def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, 
     return entry
 
 
-def _restore(entry: dict[str, Any], prefix: str, archive: Any) -> Result:
-    kind = KINDS[entry["kind"]]
-    values = dict(entry["static"])
+def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> Result:
+    values: dict[str, Any] = dict.fromkeys(entry["absent"]) | entry["static"]
     labels: dict[str, Any] = {
         key: tuple(v) if isinstance(v, list) else v for key, v in values["labels"].items()
     }
     values["labels"] = Labels(**labels)
-    for name in field_names(kind)[0]:
-        if name in entry["parts"]:
-            values[name] = _restore(entry["parts"][name], f"{prefix}{name}.", archive)
-        else:
-            values[name] = None if name in entry["absent"] else unwrapped(archive[prefix + name])
-    return kind(**values)
+    for path in archive.files:
+        owner, _, name = path.rpartition(".")
+        if owner == prefix.removesuffix(".") and path != HEADER:
+            values[name] = archive[path]
+    for name, part in entry["parts"].items():
+        values[name] = _restore(part, f"{prefix}{name}.", archive, version)
+    if version == 1:
+        values = from_format_1(entry["kind"], values)
+    return KINDS[entry["kind"]](**{name: unwrapped(value) for name, value in values.items()})
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -104,7 +107,9 @@ def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 header = json.loads(str(archive[HEADER]))
                 is_newer = header["format"] > FORMAT
-                result = None if is_newer else _restore(header["result"], "", archive)
+                result = (
+                    None if is_newer else _restore(header["result"], "", archive, header["format"])
+                )
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is not an eigenfit file, or is truncated or damaged ({error}). "

@@ -40,7 +40,7 @@ def moments(
     >>> print(summary.ols().coef.round(12))
     [2.]
     """
-    problem = open_problem(x, y, weights=weights, missing=missing, backend=backend)
+    problem = open_problem(x, y, weights=weights, missing=missing, backend=backend, chunk=True)
     source = problem.source
     if not source.is_concrete:
         raise TypeError(
@@ -48,7 +48,7 @@ def moments(
         )
     p = source.columns
     columns = p + (0 if y is None else source.data.y.shape[-1])
-    size = 8 * columns * min(columns, source.rows)
+    size = 8 * columns * min(p + 1, source.rows)
     check_fits(source.backend, size, f"A summary of {columns:,} columns", "Use pca(x, k) instead.")
     with problem.solving(0, DROP_REMEDY):
         triangle, summary = triangle_of(source)
@@ -59,6 +59,7 @@ def moments(
             n_samples=unwrapped(tally[..., 0, 1]),
             n_dropped=unwrapped(tally[..., 0, 2]),
             depth=np.int64(1),
+            x_eps=np.broadcast_to(source.x_eps, (1, p))[0].copy(),
             ok=unwrapped(summary.ok),
             labels=problem.labels,
             n_variables=p,
@@ -91,6 +92,8 @@ class Moments(Result):
     n_dropped: Any = on_host()
     depth: Any = on_host()
     """The longest chain of factorisations behind `factor`, which sets its rounding error."""
+    x_eps: Any = on_host()
+    """For each column of x: the rounding left by rows that came as float32, in root mean square."""
     n_variables: int = static()
     one_response: bool = static()
     is_weighted: bool = static()
@@ -136,13 +139,16 @@ class Moments(Result):
         if not isinstance(other, Moments):
             return NotImplemented
         self._check_alike(other)
+        counts = [float(np.sum(summary.n_samples)) for summary in (self, other)]
+        share = counts[1] / max(sum(counts), 1)
         return replace(
             self,
-            **_fields_of(merge_triangles(self._triangle, other._triangle)),
+            **_fields_of(merge_triangles(self._triangle, other._triangle, self.n_variables)),
             log_weight=self.log_weight + other.log_weight,
             n_samples=self.n_samples + other.n_samples,
             n_dropped=self.n_dropped + other.n_dropped,
             depth=max(self.depth, other.depth) + 1,
+            x_eps=np.sqrt((1 - share) * self.x_eps**2 + share * other.x_eps**2),
             is_weighted=self.is_weighted or other.is_weighted,
             float_bits=max(self.float_bits, other.float_bits),
         )
@@ -177,7 +183,8 @@ class Moments(Result):
             roundings=per_problem(self.depth),
         )
         dtype = backend.xp.float32 if self.float_bits == 32 else backend.wide
-        source = Source(Block(*split(rows), weights), backend, dtype, Reading(backend.wide), origin)
+        data, reading = Block(*split(rows), weights), Reading(backend.wide)
+        source = Source(data, backend, dtype, reading, origin, self.x_eps[None, :])
         return Problem(source, self.labels, self.one_response)
 
     @property

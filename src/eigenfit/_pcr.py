@@ -1,11 +1,13 @@
 """`pcr`: regression on principal components, with the number of them cross-validated."""
 
+import math
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from ._backend import Array, backend_of, compiled, namespace, to_numpy, tree_map
+from ._backend import Array, backend_of, compiled, namespace, spans, to_numpy, tree_map
 from ._input import Problem, open_problem
 from ._input.diagnosis import FILL_REMEDY
 from ._input.options import check_choice, check_count
@@ -15,13 +17,13 @@ from ._kernels.pairs import Pair, narrow, two_sum
 from ._kernels.sums import Sums, block_sums, merge_sums
 from ._pca import PCAResult
 from ._pca.fit import pca_of_problem
-from ._pca.folds import fold_codes, training_sets, whole_matrix
+from ._pca.folds import FOLD_BATCH_VALUES, fold_codes, training_sets, whole_matrix
 from ._regression.model import LinearModel
 from ._report import Report
 from ._result import static, unwrapped
 from ._solvers.summary import UnusableDataError, summarise
 
-DEFAULT_MAX_K = 20
+DEFAULT_MAX_K = 200
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,6 +55,9 @@ class PCRResult(LinearModel):
             return fit.pca.summary()
         ks = [str(k + 1) for k in range(len(fit.cv_mse))]
         notes = [f"k = {self.k} is the smallest within one standard error of the best"]
+        if np.argmin(fit.cv_mse) == len(ks) - 1:
+            more = ", so more components may do better" * (len(ks) < len(fit.x_mean))
+            notes.append(f"The best is the last tried, k = {len(ks)}{more}")
         columns = [ks, fit.cv_mse, fit.cv_stderr]
         return Report.of("Principal component regression", notes, ["k", "MSE", "stderr"], columns)
 
@@ -70,7 +75,7 @@ def pcr(
     k: int | Literal["cv"],
     *,
     scale: bool = False,
-    folds: Any = 10,
+    folds: Any = None,
     max_k: int | None = None,
     backend: str | None = None,
 ) -> PCRResult:
@@ -83,11 +88,11 @@ def pcr(
         whose error is within one standard error of the best.
     scale : bool
         Whether to divide each variable by its standard deviation, within each fold.
-    folds : int or labels, (n,)
+    folds : int or labels, (n,), optional
         A number of consecutive runs of rows, or a label for each row; rows with the same label are
-        held out together.
+        held out together. By default short runs of rows are dealt to ten folds in turn.
     max_k : int, optional
-        By default 20, or as many as the smallest training set allows.
+        By default 200, or as many as the smallest training set allows.
 
     The other parameters are those of `ols`.
     """
@@ -179,21 +184,30 @@ def _in_original_variables(
 
 @compiled
 def _fold_errors(
-    x: Array, y: Array, held_out: Array, projection: tuple[Pair, Array], sums: Sums
+    data: Block, rows: Array, shares: Array, projection: tuple[Pair, Array], sums: Sums
 ) -> Array:
-    """Each fold's mean squared error on its own rows, for each number of components."""
-    backend = backend_of(x)
+    """Each fold's mean squared error on its own `rows`, for each number of components."""
+    backend = backend_of(rows)
     assert sums.y is not None
     xp, (whitener, effects) = backend.xp, _whitened(sums)
-    scores = _scores(backend.cast(x, backend.wide), projection) @ whitener
-    residuals = backend.cast(y, backend.wide) - sums.y.mean.high - sums.y.mean.low
-    shares = backend.cast(held_out, backend.wide)
-    shares = shares / (total(shares) * y.shape[-1])
-    errors = []
-    for j in range(effects.shape[-2]):
-        residuals = residuals - scores[..., j : j + 1] * effects[..., j : j + 1, :]
-        errors.append(xp.sum(shares * residuals * residuals, axis=(-2, -1)))
-    return xp.stack(errors, axis=-1)
+    x, y = (
+        backend.cast(xp.reshape(xp.take(a, rows, axis=0), (*shares.shape[:2], -1)), backend.wide)
+        for a in (data.x, data.y)
+    )
+    scores = _scores(x, projection) @ whitener
+    y = y - sums.y.mean.high - sums.y.mean.low
+    errors = xp.zeros_like(scores)
+    for start, stop in spans(y.shape[-1], max(1, FOLD_BATCH_VALUES // math.prod(scores.shape))):
+        fitted = xp.cumulative_sum(scores[..., None] * effects[:, None, :, start:stop], axis=-2)
+        errors = errors + xp.sum((y[..., None, start:stop] - fitted) ** 2, axis=-1)
+    return xp.sum(shares * errors, axis=-2) / y.shape[-1]
+
+
+def _own_rows(held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each fold's rows, made equal in number by rows with no share, and their shares."""
+    counts = held_out.sum(axis=1, keepdims=True)
+    rows = np.argsort(~held_out, axis=1, kind="stable")[:, : counts.max()]
+    return rows.ravel(), np.take_along_axis(held_out, rows, axis=1) / counts
 
 
 def _cross_validate(
@@ -207,6 +221,7 @@ def _cross_validate(
     codes = fold_codes(folds, problem)
     fewest = len(codes) - int(np.bincount(codes).max())
     limit, why = min(fewest - 1, p), f"the smallest training set has {fewest} rows of {p} variables"
+    is_capped = max_k is None and limit > DEFAULT_MAX_K
     max_k = check_count(
         "max_k", min(DEFAULT_MAX_K, max(limit, 1)) if max_k is None else max_k, 1, limit, why
     )
@@ -214,12 +229,14 @@ def _cross_validate(
     with backend.scope():
         for training, held_out in training_sets(problem, codes):
             models, sums = _regress_on_scores(training, max_k, scale)
-            data = source.data
-            errors.append(
-                to_numpy(_fold_errors(data.x, data.y, held_out, _projection(models), sums))
-            )
+            rows, shares = _own_rows(held_out[..., 0])
+            own = backend.from_numpy(rows), backend.from_numpy(shares[..., None], backend.wide)
+            errors.append(to_numpy(_fold_errors(source.data, *own, _projection(models), sums)))
         curves = np.concatenate(errors)
         mse, stderr = curves.mean(axis=0), curves.std(axis=0, ddof=1) / np.sqrt(len(curves))
         best = np.argmin(mse)
         k = 1 + int(np.argmax(mse <= mse[best] + stderr[best]))
+        if is_capped and best == max_k - 1:
+            advice = f"More may do better: raise max_k, up to {limit}."
+            warnings.warn(f"The best of {max_k} components is the last. {advice}", stacklevel=3)
         return k, backend.from_numpy(mse, source.dtype), backend.from_numpy(stderr, source.dtype)

@@ -14,7 +14,10 @@ import numpy as np
 
 from . import PCAResult, ols, pca, pcr
 from ._backend import HOST, backend_of, to_numpy
+from ._input import open_problem
 from ._input.options import check_choice
+from ._kernels.matrices import ratio
+from ._kernels.precision import precision_of
 
 try:
     from sklearn.base import (
@@ -35,6 +38,18 @@ _FLOATS = (np.float64, np.float32)
 
 def _on_device(array: Any) -> bool:
     return bool(array_api_compat.is_array_api_obj(array)) and backend_of(array) is not HOST
+
+
+def _affine(rows: Any, mean: Any, matrix: np.ndarray, offset: Any) -> Any:
+    """`(rows - mean) @ matrix + offset` from attributes that the user has set, where `rows` are."""
+    source = open_problem(rows).source
+    if source.columns != len(matrix):
+        raise ValueError(
+            f"X has {source.columns} features, but the estimator's attributes have {len(matrix)}."
+        )
+    parts = (np.zeros((1, len(matrix))) + mean, matrix, np.zeros((1, matrix.shape[1])) + offset)
+    with source.backend.scope():
+        return source.project(*(source.backend.from_numpy(a, source.dtype) for a in parts))
 
 
 class _Estimator(BaseEstimator):
@@ -58,20 +73,27 @@ class _Regressor(MultiOutputMixin, RegressorMixin, _Estimator):
         # eigenfit finds NaN in its one pass; a scan beforehand would add half as much again.
         checks = {"multi_output": True, "y_numeric": True, "ensure_all_finite": False}
         X, y = self._checked(X, y, reset=True, **checks)
-        # scikit-learn works in the float type of X.
-        return X, y.astype(X.dtype, copy=False) if isinstance(y, np.ndarray) and not _on_device(
-            X
-        ) else y
+        if isinstance(y, np.ndarray) and not _on_device(X):
+            # scikit-learn works in the float type of X.
+            y = y.astype(X.dtype, copy=False)
+        return X, y
 
     def _keep(self, result: Any) -> Self:
         self.result_ = result
-        self.coef_ = to_numpy(result.coef).T
-        self.intercept_ = to_numpy(result.intercept)[()]
+        self.coef_, self.intercept_ = self._attributes()
         return self
 
+    def _attributes(self) -> tuple[np.ndarray, Any]:
+        return to_numpy(self.result_.coef).T.copy(), to_numpy(self.result_.intercept).copy()[()]
+
     def predict(self, X: Any) -> Any:
-        rows = self._new_rows(X)
-        return self.result_.predict(rows)
+        rows, own = self._new_rows(X), (self.coef_, self.intercept_)
+        if hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())):
+            # The result also knows the data's mean, which keeps digits under large offsets.
+            return self.result_.predict(rows)
+        coef = np.asarray(self.coef_)
+        values = _affine(rows, 0.0, np.atleast_2d(coef).T, self.intercept_)
+        return values[..., 0] if coef.ndim == 1 else values
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         from sklearn.metrics import r2_score
@@ -132,7 +154,7 @@ class PCR(_Regressor):
         n_components: int | str = "cv",
         *,
         scale: bool = False,
-        folds: int = 10,
+        folds: int | None = None,
         max_components: int | None = None,
     ) -> None:
         self.n_components = n_components
@@ -144,7 +166,7 @@ class PCR(_Regressor):
         """Rows with the same label in `groups` are held out together."""
         X, y = self._training_rows(X, y)
         k: Any = self.n_components
-        folds = min(self.folds, X.shape[0]) if groups is None else groups
+        folds = self.folds and min(self.folds, X.shape[0]) if groups is None else groups
         result = pcr(X, y, k, scale=self.scale, folds=folds, max_k=self.max_components)
         self.n_components_ = result.k
         return self._keep(result)
@@ -219,15 +241,26 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
         model = pca(X, **request, solver=self._SOLVERS[self.svd_solver])
         self.result_ = model = _padded(model) if reported == n else model
         host = model.to("numpy")
-        self.components_, self.mean_ = host.components, host.mean
-        self.explained_variance_ = host.explained_variance
+        self.components_, self.mean_, self.explained_variance_ = map(np.copy, self._attributes())
         self.explained_variance_ratio_ = host.explained_variance_ratio
         self.singular_values_ = np.sqrt(host.explained_variance * (n - 1))
         self.n_samples_, self.n_components_ = n, len(host.components)
         discarded = min(n, p) - self.n_components_
         left = max(host.total_variance - host.explained_variance.sum(), 0.0)
+        if discarded and left < precision_of(host.components).trusted_share * host.total_variance:
+            # So little is left that the subtraction has cancelled, so sum the residuals instead.
+            left = 0.0 if host.rank < len(host.components) else to_numpy(model.q(X)).sum() / (n - 1)
         self.noise_variance_ = left / discarded if discarded else 0.0
         return self
+
+    def _attributes(self) -> list[np.ndarray]:
+        model = self.result_
+        return [to_numpy(a) for a in (model.components, model.mean, model.explained_variance)]
+
+    @property
+    def _is_edited(self) -> bool:
+        own = (self.components_, self.mean_, getattr(self, "explained_variance_", np.nan))
+        return not (hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())))
 
     @property
     def _n_features_out(self) -> int:
@@ -235,12 +268,20 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
 
     def transform(self, X: Any) -> Any:
         rows = self._new_rows(X)
-        return self.result_.transform(rows, whiten=self.whiten)
+        if not self._is_edited:
+            return self.result_.transform(rows, whiten=self.whiten)
+        axes = np.asarray(self.components_).T
+        if self.whiten:
+            axes = ratio(axes, np.sqrt(self.explained_variance_))
+        return _affine(rows, self.mean_, axes, 0.0)
 
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self)
         scores = X if _on_device(X) else check_array(X, dtype=_FLOATS)
-        return self.result_.inverse_transform(scores, whiten=self.whiten)
+        if not self._is_edited:
+            return self.result_.inverse_transform(scores, whiten=self.whiten)
+        sizes = np.sqrt(self.explained_variance_)[:, None] if self.whiten else 1.0
+        return _affine(scores, 0.0, np.asarray(self.components_) * sizes, self.mean_)
 
     def get_covariance(self) -> np.ndarray:
         """The covariance matrix of the probabilistic PCA model."""
@@ -255,6 +296,12 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
     def score_samples(self, X: Any) -> np.ndarray:
         """The log likelihood of each sample under the probabilistic PCA model."""
         rows, model = self._new_rows(X), self.result_
+        if self._is_edited:
+            precision = self.get_precision()
+            centred = to_numpy(_affine(rows, self.mean_, np.eye(len(precision)), 0.0))
+            distance = np.sum(centred @ precision * centred, axis=1)
+            constant = len(precision) * math.log(2 * math.pi) - np.linalg.slogdet(precision)[1]
+            return np.asarray(-0.5 * (distance + constant))
         rank = int(model.rank)
         deviance: np.ndarray = (
             to_numpy(model.t2(rows)) + np.log(self.explained_variance_[:rank]).sum()

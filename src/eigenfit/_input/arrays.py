@@ -1,15 +1,18 @@
 """One argument, whatever holds it, as an array of real numbers that nothing has copied."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import array_api_compat
 import numpy as np
+from array_api_compat import is_array_api_obj as is_array
 
 from .._backend import HOST, Backend, backend_of
 from .._sources import DiskArray
-from .frames import Names, as_frame, is_real, read_frame
+from .coordinates import Coordinates, is_xarray, read_xarray
+from .frames import Names, as_frame, index_of, is_real, read_frame
 
 Kind = Literal["memory", "mapped", "disk", "dask", "sparse"]
 
@@ -22,6 +25,8 @@ class Argument(NamedTuple):
     columns: Names | None = None
     row_labels: Any = None
     library: str | None = None
+    single: np.ndarray | None = None
+    """For a frame of mixed types: which columns were float32 before they were widened."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,11 +91,42 @@ def is_dask(data: Any) -> bool:
     return bool(array_api_compat.is_dask_array(data))
 
 
+def _is_foreign(data: Any) -> bool:
+    """Whether `data` is an array in the memory of a library other than NumPy."""
+    return is_array(data) and not isinstance(data, np.ndarray | np.generic) and not is_dask(data)
+
+
 def is_sparse(data: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
 
 
-def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
+def _stacked(pieces: Sequence[Any], name: str) -> Argument:
+    """A list of another library's arrays, joined along a new first axis in that library."""
+    backend = backend_of(pieces[0])
+    if len({backend_of(piece) if _is_foreign(piece) else None for piece in pieces}) > 1:
+        raise TypeError(
+            f"{name} is a list that mixes array libraries or devices. Join it into one array."
+        )
+    if len({tuple(piece.shape) for piece in pieces}) > 1:
+        raise ValueError(
+            f"The arrays in {name} differ in shape. If they are chunks of one data set, "
+            "concatenate them, or add up the eigenfit.moments of each."
+        )
+    for piece in pieces:
+        backend.check_input(piece, name)
+    with backend.scope():
+        return Argument(name, backend.xp.stack(list(pieces)), "memory", backend)
+
+
+def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: int) -> Argument:
+    if is_xarray(data):
+        axis = None if data.ndim <= axes else -2 if by_rows else -1
+        values, names, coordinates = read_xarray(data, name, wanted, axis)
+        return _recognise(values, name, None, by_rows, axes)._replace(
+            columns=names, row_labels=coordinates
+        )
+    if isinstance(data, list | tuple) and data and _is_foreign(data[0]):
+        return _stacked(data, name)
     if isinstance(data, np.memmap):
         return Argument(name, np.asarray(data), "mapped", HOST)
     if isinstance(data, np.ndarray | np.generic | list | tuple | range):
@@ -99,7 +135,7 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Arg
         return _from_dask(data, name)
     if is_sparse(data):
         return Argument(name, data, "sparse", HOST)
-    if array_api_compat.is_array_api_obj(data):
+    if is_array(data):
         backend = backend_of(data)
         backend.check_input(data, name)
         return Argument(name, data, "memory", backend)
@@ -111,9 +147,14 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Arg
     return Argument(name, _from_host(data, name), "memory", HOST)
 
 
-def read(data: Any, name: str, wanted: Names | None = None, by_rows: bool = False) -> Argument:
-    """Recognise `data` and check its type. A frame's variables are matched to `wanted`."""
-    argument = _recognise(data, name, wanted, by_rows)
+def read(
+    data: Any, name: str, wanted: Names | None = None, by_rows: bool = False, axes: int = 1
+) -> Argument:
+    """Recognise `data` and check its type. Named variables are matched to `wanted`.
+
+    With no more than `axes` axes, the data is a single variable.
+    """
+    argument = _recognise(data, name, wanted, by_rows, axes)
     dtype = argument.values.dtype
     if isinstance(dtype, np.dtype) and argument.backend is HOST:
         is_complex, is_number = dtype.kind == "c", dtype.kind in "biuf"
@@ -133,6 +174,15 @@ def read(data: Any, name: str, wanted: Names | None = None, by_rows: bool = Fals
     if not argument.shape:
         raise ValueError(f"{name} is a single number. Pass an array with one row per sample.")
     return argument
+
+
+def sample_labels(data: Any, by_rows: bool) -> Any:
+    """The index or coordinates of the samples in a matrix, whatever its other columns hold."""
+    if is_xarray(data):
+        return Coordinates.of(data, data.dims[-2 if by_rows else -1] if data.ndim > 1 else None)
+    frame = None if is_array(data) else as_frame(data, "x")
+    index = None if frame is None else index_of(frame)
+    return data.columns if by_rows and index is not None else index
 
 
 def as_columns(argument: Argument, is_vector: bool, transpose: bool = False) -> Argument:

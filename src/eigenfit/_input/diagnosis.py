@@ -59,7 +59,7 @@ def diagnose(
 ) -> ValueError:
     if (error := _bad_value(source, labels, on_nan, by_rows)) is not None:
         return error
-    usable = to_numpy(source.widened().sums(False, False).tally)[..., 0, 1]
+    usable = to_numpy(source.widened().sums(False).tally)[..., 0, 1]
     if usable.min() < min_rows:
         member = list(np.argwhere(usable < min_rows)[0])
         return ValueError(

@@ -32,6 +32,8 @@ class Framed(NamedTuple):
     index: Any
     """The pandas index, if there is one."""
     library: str
+    single: np.ndarray | None = None
+    """If only some columns are float32, which."""
 
 
 def listing(names: Sequence[Any]) -> str:
@@ -71,6 +73,16 @@ def index_of(frame: Any) -> Any:
     import narwhals as nw
 
     return nw.maybe_get_index(frame)
+
+
+def series_values(series: Any) -> np.ndarray:
+    """The exact values of a series without nulls, of whatever type."""
+    import narwhals as nw
+
+    if series.dtype in (nw.Int128, nw.UInt128) or series.dtype.is_nested():
+        # NumPy has no such types; the text of a value is as good a label as the value.
+        return np.array([repr(value) for value in series.to_list()])
+    return np.asarray(series.to_numpy())
 
 
 def is_real(value: object) -> bool:
@@ -119,8 +131,8 @@ def _check_columns(frame: Any, name: str) -> None:
             raise _refuse_column(series, name)
 
 
-def _numbers(frame: Any, name: str) -> np.ndarray:
-    """The frame's values as floats, with NaN for nulls."""
+def _numbers(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+    """The frame's values as floats, with NaN for nulls, and any float32 columns it widened."""
     import narwhals as nw
 
     is_pandas, native, typical = frame.implementation.is_pandas(), frame.to_native(), frame
@@ -131,15 +143,21 @@ def _numbers(frame: Any, name: str) -> np.ndarray:
             native.loc[:, (~dtypes.duplicated() | dtypes.eq(np.dtype(object))).to_numpy()]
         )
     _check_columns(typical, name)
-    single = all(dtype in (nw.Float16, nw.Float32) for dtype in typical.schema.values())
+
+    def narrow(columns: Any) -> list[bool]:
+        return [dtype in (nw.Float16, nw.Float32) for dtype in columns.schema.values()]
+
+    single = all(kinds := narrow(typical))
+    widened = np.array(narrow(frame)) if any(kinds) and not single else None
     target = np.float32 if single else np.float64
     if is_pandas:
-        return np.asarray(native.to_numpy(dtype=target, na_value=np.nan))
+        return np.asarray(native.to_numpy(dtype=target, na_value=np.nan)), widened
     floats = frame.select(nw.all().cast(nw.Float32 if single else nw.Float64))
-    return np.asarray(floats.to_numpy(), dtype=target)
+    return np.asarray(floats.to_numpy(), dtype=target), widened
 
 
-def _positions(wanted: Names, present: Names, name: str) -> list[int]:
+def positions(wanted: Names, present: Names, name: str) -> list[int]:
+    """Where each wanted name is among those present."""
     position = {label: i for i, label in enumerate(present)}
     absent = [label for label in wanted if label not in position]
     if absent:
@@ -159,17 +177,20 @@ def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Fr
     library, index = frame.implementation.name.lower(), index_of(frame)
     if isinstance(frame, nw.Series):
         label = None if frame.name in (None, "") else as_names([frame.name])
-        values = _numbers(frame.alias(name if label is None else str(label[0])).to_frame(), name)
-        return Framed(values[:, 0], label, index, library)
+        if wanted is not None and label is not None and len(wanted) == 1:
+            positions(wanted, label, name)
+        column = frame.alias(name if label is None else str(label[0])).to_frame()
+        return Framed(_numbers(column, name)[0][:, 0], label, index, library)
     if by_rows:
-        values, names = _numbers(frame, name), None if index is None else as_names(index)
+        values, names = _numbers(frame, name)[0], None if index is None else as_names(index)
         if wanted is not None and names is not None and names != wanted:
-            values, names = values[_positions(wanted, names, name)], wanted
+            values, names = values[positions(wanted, names, name)], wanted
         return Framed(values, names, None if index is None else frame.to_native().columns, library)
     names = as_names(frame.columns)
     if wanted is not None and names != wanted:
-        frame, names = frame[:, _positions(wanted, names, name)], wanted
-    return Framed(_numbers(frame, name), names, index, library)
+        frame, names = frame[:, positions(wanted, names, name)], wanted
+    values, single = _numbers(frame, name)
+    return Framed(values, names, index, library, single)
 
 
 def make_frame(

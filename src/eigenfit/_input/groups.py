@@ -1,13 +1,15 @@
 """Labels of any type, for clusters or folds, as integer codes."""
 
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
-import array_api_compat
 import numpy as np
+from array_api_compat import is_array_api_obj
 
-from .._backend import HOST, backend_of
+from .._backend import HOST, backend_of, to_numpy
 from .arrays import Argument, is_dask
-from .frames import as_frame, index_of
+from .coordinates import Coordinates, is_xarray
+from .frames import as_frame, index_of, series_values
 
 
 class Groups(NamedTuple):
@@ -26,11 +28,13 @@ def _is_missing(label: object) -> bool:
         return True
 
 
-def encode(labels: np.ndarray, missing: np.ndarray | None = None) -> tuple[np.ndarray, list[Any]]:
+def _missing(labels: np.ndarray) -> np.ndarray:
+    by_value = np.vectorize(_is_missing, otypes=[bool])
+    return np.asarray(by_value(labels) if labels.dtype == object else labels != labels)
+
+
+def encode(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[Any]]:
     """Codes for host labels, and the label of each code."""
-    if missing is None:
-        by_value = np.vectorize(_is_missing, otypes=[bool])
-        missing = by_value(labels) if labels.dtype == object else labels != labels
     codes = np.full(labels.shape, -1, dtype=np.int32)
     if labels.dtype == object:
         # Mixed types cannot be sorted.
@@ -41,23 +45,43 @@ def encode(labels: np.ndarray, missing: np.ndarray | None = None) -> tuple[np.nd
     return codes, distinct.tolist()
 
 
-def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray | None, Any]:
-    """Labels as a NumPy array, with their nulls if only the container knows, and their index."""
+def _with_nulls(present: np.ndarray, null: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Labels and their nulls, from the labels that are present.
+
+    Converting a column whole would turn integers beside a null into floats, and round them.
+    """
+    values, missing = np.zeros(null.shape, present.dtype), null.copy()
+    values[~null], missing[~null] = present, _missing(present)
+    return values, missing
+
+
+def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Labels as a NumPy array, which of them are missing, and their index."""
     if isinstance(labels, np.ma.MaskedArray):
-        return np.asarray(labels), np.ma.getmaskarray(labels) | (labels.data != labels.data), None
+        return *_with_nulls(labels.compressed(), np.ma.getmaskarray(labels)), None
+    if is_xarray(labels):
+        return *host_labels(labels.values, name)[:2], Coordinates.of(labels)
     if (frame := as_frame(labels, name)) is not None:
         if len(frame.shape) > 1:
             raise ValueError(f"{name} is a frame. Pass one column, with a label for each row.")
-        values = frame.to_numpy()
-        is_nan = np.isnan(values) if values.dtype.kind == "f" else False
-        return values, frame.is_null().to_numpy() | is_nan, index_of(frame)
-    if isinstance(labels, list | tuple):
-        # NumPy would turn 1 and "1" into the same text, and tuples into an axis.
-        if not any(isinstance(label, list | np.ndarray) for label in labels):
-            return np.fromiter(labels, dtype=object, count=len(labels)), None, None
-    elif array_api_compat.is_array_api_obj(labels):
-        return backend_of(labels).to_numpy(labels), None, None
-    return np.asarray(labels), None, None
+        null = frame.is_null().to_numpy()
+        return *_with_nulls(series_values(frame.drop_nulls()), null), index_of(frame)
+    if isinstance(labels, np.ndarray):
+        values = labels
+    elif is_array_api_obj(labels):
+        values = backend_of(labels).to_numpy(labels)
+    elif hasattr(labels, "to_pylist"):
+        return host_labels(labels.to_pylist(), name)
+    elif not isinstance(labels, Iterable) or isinstance(labels, str | Set | Mapping):
+        raise TypeError(f"{name} is a {type(labels).__name__}. Pass a label for each row.")
+    else:
+        # As objects, since NumPy would turn 1 and "1" into the same text, and tuples into an axis.
+        values = np.fromiter(labels, dtype=object)
+        if any(isinstance(label, list | np.ndarray) for label in values):
+            values = np.array(list(values), dtype=object)
+        elif len(values) and not np.isscalar(values[0]) and is_array_api_obj(values[0]):
+            values = np.stack([to_numpy(label) for label in values])
+    return values, _missing(values), None
 
 
 def _device_groups(labels: Any, name: str) -> Groups:
@@ -82,7 +106,7 @@ def read_groups(labels: Any, name: str) -> Groups:
 
         lazy, size, lost = encode_lazily(labels)
         return Groups(Argument(name, lazy, "dask", HOST), size, lost)
-    if array_api_compat.is_array_api_obj(labels) and backend_of(labels) is not HOST:
+    if is_array_api_obj(labels) and backend_of(labels) is not HOST:
         return _device_groups(labels, name)
     values, missing, index = host_labels(labels, name)
     codes, distinct = encode(values, missing)

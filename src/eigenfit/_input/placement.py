@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
+
 from .._backend import HOST, Backend, DType, backend_named, leaves
 from .._kernels.blocks import Block, Reading
+from .._kernels.precision import SINGLE
 from .._sources import Source, StreamedSource
-from .._sources.streamed import to_device
+from .._sources.streamed import PaddedSource, to_device
 from .arrays import Argument
 
 
@@ -51,24 +54,43 @@ def choose_dtype(arguments: Sequence[Argument], backend: Backend) -> DType:
     return backend.xp.float32 if single else backend.wide
 
 
+def given_eps(x: Argument) -> float | np.ndarray:
+    """The rounding that float32 left in x, or in each of its columns. Widening does not undo it."""
+    if x.single is not None:
+        return np.where(x.single[None, :], SINGLE.eps, 0.0)
+    return SINGLE.eps if x.float_bits == 32 else 0.0
+
+
 def make_source(
-    x: Argument, data: Block, backend: Backend, reading: Reading, progress: bool
+    x: Argument, data: Block, backend: Backend, reading: Reading, progress: bool, padded: bool
 ) -> Source:
-    dtype = reading.dtype
+    fields = (backend, reading.dtype, reading, None, given_eps(x))
     if x.kind == "dask":
         from .._sources.dask import DaskSource, in_row_blocks
 
-        return DaskSource(in_row_blocks(data), backend, dtype, reading, progress=progress)
+        return DaskSource(in_row_blocks(data), *fields, progress=progress)
     if x.kind == "sparse":
         from .._sources.sparse import SparseSource
         from .._sources.sparse_matrix import canonical
 
-        data = data._replace(x=canonical(data.x))
-        return SparseSource(data, backend, dtype, reading, progress=progress)
+        return SparseSource(data._replace(x=canonical(data.x)), *fields, progress=progress)
+    if padded and backend.compiles and all(isinstance(a, np.ndarray) for a in leaves(data)):
+        return PaddedSource(data, *fields)
     uploads = backend.accelerator and not x.backend.accelerator
     too_large = uploads and math.prod(x.shape) > backend.block_values
     if x.kind != "memory" or (
         (too_large or progress) and all(backend.is_concrete(array) for array in leaves(data))
     ):
-        return StreamedSource(data, backend, dtype, reading, progress=progress)
-    return Source(to_device(data, backend, dtype), backend, dtype, reading)
+        return StreamedSource(data, *fields, progress=progress)
+    return Source(to_device(data, backend, reading.dtype), *fields)
+
+
+def staged(argument: Argument) -> Argument:
+    """For a chunk of a stream: its values on the host, if reshaping them would compile."""
+    backend, values = argument.backend, argument.values
+    if not (backend.compiles and backend.device is not None and backend.is_concrete(values)):
+        return argument
+    if backend.accelerator and math.prod(argument.shape) > backend.block_values:
+        # The round trip would take longer than compiling.
+        return argument
+    return argument._replace(values=backend.to_numpy(values))

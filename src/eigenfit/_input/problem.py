@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from .._backend import Backend, DType, backend_of
@@ -11,11 +12,12 @@ from .._kernels.blocks import Block, Reading
 from .._solvers.summary import UnusableDataError
 from .._sources import DiskArray, Source
 from .arrays import Argument, as_columns, in_memory, is_dask, read
+from .coordinates import Coordinates, disagreement
 from .diagnosis import diagnose
 from .frames import Labels, Names
 from .groups import read_groups
 from .options import check_choice, check_flag
-from .placement import choose_backend, choose_dtype, make_source
+from .placement import choose_backend, choose_dtype, make_source, staged
 
 
 class Fitted(NamedTuple):
@@ -39,7 +41,7 @@ class Problem:
     """At least the number of distinct cluster labels."""
     by_rows: bool = False
     index: Any = None
-    """The pandas index of the samples, if they came with one."""
+    """The pandas index or the coordinates of the samples, if they came with any."""
 
     @contextmanager
     def solving(self, min_rows: int, on_nan: str) -> Iterator[None]:
@@ -57,7 +59,7 @@ class Problem:
                 raise diagnose(self.source, self.labels, min_rows, on_nan, self.by_rows) from None
 
     def check_index(self, other: Argument) -> None:
-        _check_indexes([other._replace(name="x", row_labels=self.index), other])
+        check_indexes({"x": self.index, other.name: other.row_labels})
 
     def check_weights(self) -> None:
         """For passes that would not notice a negative weight, and that are not lazy."""
@@ -86,21 +88,22 @@ def _check_rows(x: Argument, other: Argument, shape: tuple[int, ...]) -> None:
         )
 
 
-def _check_indexes(arguments: list[Argument]) -> None:
-    indexed = [argument for argument in arguments if argument.row_labels is not None]
-    for other in indexed[1:]:
-        if not indexed[0].row_labels.equals(other.row_labels):
-            first, second = indexed[0].name, other.name
+def check_indexes(labels: dict[str, Any]) -> None:
+    """Refuse arguments that label their samples differently."""
+    indexed = [(name, index) for name, index in labels.items() if index is not None]
+    for (first, a), (second, b) in combinations(indexed, 2):
+        if what := disagreement(a, b):
+            remedy = f"{second}.loc[{first}.index]"
+            if isinstance(b, Coordinates):
+                remedy = f"{second}.reindex_like({first}), with the same dimensions in each"
             raise ValueError(
-                f"The indexes of {first} and {second} differ, so their rows may not correspond. "
-                f"Align them with {second}.loc[{first}.index], or pass arrays to pair by position."
+                f"The {what} of {first} and {second} differ, so their rows may not correspond. "
+                f"Align them with {remedy}, or pass arrays to pair by position."
             )
 
 
-def _predictors(x: Any, by_rows: bool, model: Fitted | None, wanted: Names | None) -> Argument:
-    name = "x" if model is None else model.name
-    argument = read(x, name, wanted, by_rows)
-    shape = argument.shape
+def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argument:
+    name, shape = argument.name, argument.shape
     argument = as_columns(argument, len(shape) == 1, by_rows)
     if 0 in (*argument.shape[:-2], argument.shape[-1]):
         raise ValueError(f"x has shape {shape}, which holds no variables. Pass at least one.")
@@ -120,8 +123,7 @@ def _predictors(x: Any, by_rows: bool, model: Fitted | None, wanted: Names | Non
     return argument
 
 
-def _responses(y: Any, x: Argument, model: Fitted | None) -> tuple[Argument, bool]:
-    argument = read(y, "y", None if model is None else model.labels.responses)
+def _responses(argument: Argument, x: Argument) -> tuple[Argument, bool]:
     shape, axes = argument.shape, len(x.shape)
     if len(shape) not in (axes - 1, axes) or shape[axes - 1 :] == (0,):
         raise ValueError(
@@ -174,18 +176,29 @@ def open_problem(
     progress: bool = False,
     model: Fitted | None = None,
     wanted: Names | None = None,
+    chunk: bool = False,
 ) -> Problem:
-    """Check and join the data. A frame's variables are matched to `wanted`, or to the `model`'s."""
+    """Check and join the data. A frame's variables are matched to `wanted`, or to the `model`'s.
+
+    A `chunk` is one of many of any length, so its length must not cost a compilation.
+    """
     check_choice("missing", missing, ("raise", "drop"))
     check_choice("variables", variables, ("columns", "rows"))
     by_rows = variables == "rows"
-    first = _predictors(x, by_rows, model, wanted if model is None else model.labels.variables)
-    given = {"x": first}
+    known = Labels(wanted) if model is None else model.labels
+
+    def take(data: Any, name: str, wanted: Names | None, **layout: Any) -> Argument:
+        argument = read(data, name, wanted, **layout)
+        return staged(argument) if chunk else argument
+
+    first = take(x, "x" if model is None else model.name, known.variables, by_rows=by_rows)
+    first = _predictors(first, by_rows, model)
+    given, axes = {"x": first}, len(first.shape) - 1
     one_response, groups = False, None
     if y is not None:
-        given["y"], one_response = _responses(y, first, model)
+        given["y"], one_response = _responses(take(y, "y", known.responses, axes=axes), first)
     if weights is not None:
-        given["weights"] = _per_row(read(weights, "weights"), first)
+        given["weights"] = _per_row(take(weights, "weights", None, axes=axes), first)
     if clusters is not None:
         groups = read_groups(clusters, "clusters")
         given["clusters"] = _per_row(groups.codes, first)
@@ -195,7 +208,7 @@ def open_problem(
                 'missing="drop" to leave out those rows.'
             )
     arguments = list(given.values())
-    _check_indexes(arguments)
+    check_indexes({name: argument.row_labels for name, argument in given.items()})
     target, dtype = _placement(arguments, backend, model)
 
     # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
@@ -204,7 +217,7 @@ def open_problem(
     data = Block(**{name: argument.values for name, argument in given.items()})
     reading, progress = Reading(dtype, missing == "drop"), check_flag("progress", progress)
     with target.scope():
-        source = make_source(first, data, target, reading, progress)
+        source = make_source(first, data, target, reading, progress, chunk)
     labels = Labels(first.columns, given["y"].columns if "y" in given else None, first.library)
     n_clusters = 0 if groups is None else groups.size
     return Problem(source, labels, one_response, n_clusters, by_rows, first.row_labels)

@@ -5,6 +5,7 @@ import numpy as np
 from .._backend import Array, Backend, move, to_numpy
 from .._solvers.given_matrix import asymmetric_entries
 from .arrays import as_columns, in_memory, read
+from .coordinates import row_index
 from .frames import Labels, as_names
 from .placement import choose_backend, choose_dtype
 
@@ -20,12 +21,17 @@ def open_matrix(
             f"c has shape {shape}, which is not square. Pass a (p, p) covariance matrix, or pass "
             "the data itself to pca."
         )
+    index = row_index(matrix.row_labels)
+    rows = None if index is None else as_names(index)
+    if rows and matrix.columns and rows != matrix.columns and set(rows) == set(matrix.columns):
+        raise ValueError("c's rows and columns are in different orders. Pass c.loc[c.columns].")
     arguments = [in_memory(as_columns(matrix, False))]
     if mean is not None:
-        centre = read(mean, "mean")
+        centre = read(mean, "mean", axes=len(shape) - 1)
         if centre.shape != shape[:-1]:
             raise ValueError(f"mean has shape {centre.shape}. For this c it must be {shape[:-1]}.")
-        names = None if centre.row_labels is None else as_names(centre.row_labels)
+        index = row_index(centre.row_labels)
+        names = None if index is None else as_names(index)
         if names and matrix.columns and names != matrix.columns:
             raise ValueError("mean's index differs from c's columns. Pass mean[c.columns].")
         arguments.append(in_memory(as_columns(centre, True)))

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from .._backend import Array, DType, backend_of, compiled, namespace
 from .matrices import (
     anywhere,
-    at_least,
     count,
     descending_eigh,
     diagonal,
@@ -14,12 +13,16 @@ from .matrices import (
     invert_factor,
     largest,
     nonzero,
+    norm,
     ratio,
 )
 from .pairs import Pair, narrow
 from .precision import Precision
 
 EIGH, KRYLOV = 0, 1
+# What rounding can make of a component: half a unit in every variable, all in the same direction,
+# and a few independent roundings more from the arithmetic that produced the data.
+ROUNDINGS_IN_STEP, INDEPENDENT_ROUNDINGS = 0.5, 2
 
 
 class Eigenpairs(NamedTuple):
@@ -73,7 +76,7 @@ def orthonormalise(rows: Array, used: Array) -> Array:
     return (invert_factor(backend.cholesky(gram).mT).mT * inverses) @ rows
 
 
-def _ranks(values: Array) -> Array:
+def ranks_of(values: Array) -> Array:
     return backend_of(values).arange(values.shape[-2])[:, None]
 
 
@@ -82,7 +85,7 @@ def _settle(
 ) -> Level:
     """Accept the values near `top`, the largest of a Gram matrix summed in precision `sums`."""
     xp, values = namespace(top), pairs.values
-    ranks = _ranks(values)
+    ranks = ranks_of(values)
     settled = count((ranks < before) | (values >= sums.trusted_share * top))
     could_be = xp.abs(values) + sums.trusted_share * sums.variance_error * top
     could_matter = (ranks >= settled) & (could_be > data.null_share * values[..., :1, :])
@@ -100,7 +103,7 @@ def settled_axes(level: Level, data: Precision) -> tuple[Array, Array, Array]:
     """The settled axes among rows of zeros, how many more are wanted, and to what residual."""
     values, vectors = level.pairs.values, level.pairs.vectors
     floor = data.variance_error * data.variance_range * values[..., :1, :]
-    axes = orthonormalise(vectors, _ranks(values) < level.settled)
+    axes = orthonormalise(vectors, ranks_of(values) < level.settled)
     return axes, values.shape[-2] - level.settled, floor
 
 
@@ -109,21 +112,26 @@ def next_level(
     level: Level, axes: Array, more: Eigenpairs, sums: Precision, data: Precision
 ) -> Level:
     """Put the eigenpairs of the deflated data in place of the unsettled ones."""
-    xp, old = namespace(axes), level.pairs
-    place = _ranks(old.values) - level.settled
+    pairs = joined_pairs(level.pairs, level.settled, axes, more)
+    return _settle(pairs, level.settled, more.values[..., :1, :], sums, data)
+
+
+def joined_pairs(old: Eigenpairs, settled: Array, axes: Array, more: Eigenpairs) -> Eigenpairs:
+    """The `settled` old values with their `axes`, then as many of `more` as there is room for."""
+    xp = namespace(axes)
+    place = ranks_of(old.values) - settled
 
     def joined(settled: Array, new: Array) -> Array:
         source = xp.broadcast_to(xp.where(place < 0, 0, place), new.shape)
         return xp.where(place < 0, settled, xp.take_along_axis(new, source, axis=-2))
 
-    pairs = Eigenpairs(
+    return Eigenpairs(
         joined(old.values, more.values),
         joined(axes, deflate(more.vectors, axes)),
         old.lowest,
         xp.minimum(old.solver, more.solver),
         more.ok,
     )
-    return _settle(pairs, level.settled, more.values[..., :1, :], sums, data)
 
 
 def with_fixed_signs(components: Array, tie: float) -> Array:
@@ -161,7 +169,22 @@ class Frame(NamedTuple):
     mean: Pair | None
     scale: Array
     tally: Array | None
+    rounding: Array | None
+    """The root of the sum of squares that one rounding of every value adds to each variable."""
     ok: Array
+
+
+def _is_real(pairs: Eigenpairs, rounding: Array | None, null_share: float) -> Array:
+    """A component is null if it is tiny and its own variables' rounding could have made it."""
+    xp, values = namespace(pairs.values), pairs.values
+    if rounding is None:
+        return values > 0
+    loadings = xp.abs(pairs.vectors)
+    loadings = ratio(loadings, largest(loadings, -1))
+    loadings = ratio(loadings, norm(loadings, -1))
+    in_step, independent = loadings @ rounding.mT, norm(loadings * rounding, -1)
+    floor = (ROUNDINGS_IN_STEP * in_step + INDEPENDENT_ROUNDINGS * independent) ** 2
+    return (values > 0) & ((values > floor) | (values > null_share * values[..., :1, :]))
 
 
 @compiled
@@ -170,11 +193,15 @@ def as_axes(
 ) -> Axes:
     """Zero the null components and fix the signs; `polish` also re-orthonormalises."""
     backend = backend_of(pairs.values)
-    xp, values = backend.xp, at_least(pairs.values, 0.0)
+    xp, vectors, real = backend.xp, pairs.vectors, _is_real(pairs, frame.rounding, null_share)
     # A later level's rounding can put two nearly equal values out of order.
-    values = -xp.sort(-values, axis=-2)
-    real = values > null_share * values[..., :1, :]
-    vectors = orthonormalise(pairs.vectors, real) if polish else xp.where(real, pairs.vectors, 0.0)
+    values = -xp.sort(-xp.where(real, pairs.values, 0.0), axis=-2)
+    if frame.rounding is not None and backend.maybe(real != (values > 0)):
+        # The rounding of loud variables can outweigh a real component of quiet ones.
+        order = xp.argsort(xp.astype(~real, xp.int8), axis=-2)
+        vectors = xp.take_along_axis(vectors, xp.broadcast_to(order, vectors.shape), axis=-2)
+    real = values > 0
+    vectors = orthonormalise(vectors, real) if polish else xp.where(real, vectors, 0.0)
     ok = frame.ok & pairs.ok
     final = finisher(ok, dtype)
 

@@ -1,16 +1,22 @@
-"""The normal equations in the solver's units, and the way back to the user's."""
+"""The normal equations in the solver's units."""
 
 from typing import NamedTuple
 
-from .._backend import Array, DType, backend_of, compiled, namespace
+from .._backend import Array, compiled, namespace
 from .blocks import Units
 from .factor import rank_threshold
-from .matrices import all_finite, at_least, diagonal_matrix, finisher, nonzero, power_of_two
-from .pairs import Pair, add, as_pair, narrow
+from .matrices import (
+    at_least,
+    diagonal_matrix,
+    largest,
+    nonzero,
+    power_of_two,
+)
+from .pairs import Pair, add, as_pair
 from .precision import precision_for
 from .scaling import Origin, Summary
 from .sums import Columns
-from .whitening import Design, Whitening
+from .whitening import Design
 
 # A mean within this many deviations of zero costs the later passes no digits if left in.
 SMALL_OFFSET = 1
@@ -56,7 +62,7 @@ def _side(
 
 @compiled
 def normalise(
-    summary: Summary, ridge: Array | None, origin: Origin | None, dtype: DType
+    summary: Summary, ridge: Array | None, origin: Origin | None, rounding: Array | float
 ) -> Equations:
     sums, before = summary.sums, summary.units
     xp, weight = namespace(sums.weight), sums.weight
@@ -81,76 +87,17 @@ def normalise(
     # Independent roundings add in quadrature.
     roundings = xp.ones_like(weight) if origin is None else origin.roundings
     eps = xp.hypot(
-        xp.full_like(weight, precision_for(xp, dtype).eps),
+        xp.zeros_like(spread) + rounding,
         precision_for(xp, weight.dtype).eps * xp.sqrt(roundings - 1),
     )
+    coarsest = largest(eps)
     design = Design(
         units=units.x,
         mean=x.mean.high,
         spread=spread,
-        size=nonzero(xp.hypot(spread, x.mean.high)),
+        size=nonzero(xp.hypot(spread, x.mean.high)) * (eps / coarsest),
         penalty=None if ridge is None else penalty.mT,
-        threshold=rank_threshold(eps, spread.shape[-1]),
+        threshold=rank_threshold(coarsest, spread.shape[-1]),
     )
     xy = sums.xy * (y_unit / weight) * x_unit.mT
     return Equations(units, weight * weight_unit, design, x, y, gram, xy)
-
-
-class Fit(NamedTuple):
-    """A least-squares solution in the user's units and float type."""
-
-    coef: Array
-    intercept: Array
-    residual_rms: Array
-    """Weighted root mean square of the residuals."""
-    y_rms: Array
-    """The same of y about its mean."""
-    x_mean: Pair
-    y_mean: Pair
-    spread: Array
-    whitener: Array
-    """Makes the columns of `(x - x_mean) / spread` uncorrelated, with unit mean square."""
-    root_weight: Array
-    log_weight: Array
-    rank: Array
-    identified: Array
-    tally: Array
-    solver: Array
-    ok: Array
-
-
-def in_user_units(
-    coef: Array,
-    intercept: Array,
-    mean_square: Array,
-    solver: Array,
-    equations: Equations,
-    whitening: Whitening,
-    summary: Summary,
-    dtype: DType,
-) -> Fit:
-    backend = backend_of(coef)
-    xp, units = backend.xp, equations.units
-    assert units.y is not None
-    spread = nonzero(equations.design.spread)
-    coef = backend.cast(coef * (units.x.mT / units.y), dtype)
-    ok = summary.ok & all_finite(coef) & all_finite(spread)
-    final = finisher(ok, dtype)
-
-    return Fit(
-        coef=final(coef),
-        intercept=final(intercept / units.y),
-        residual_rms=final(xp.sqrt(at_least(mean_square, 0.0)) / units.y),
-        y_rms=final(xp.sqrt(equations.y.variance) / units.y),
-        x_mean=Pair(*map(final, narrow(equations.x.mean.scaled(1 / units.x), dtype))),
-        y_mean=Pair(*map(final, narrow(equations.y.mean.scaled(1 / units.y), dtype))),
-        spread=final(spread / units.x),
-        whitener=final(whitening.matrix * spread.mT),
-        root_weight=final(xp.sqrt(equations.weight) / xp.sqrt(units.weights)),
-        log_weight=final(summary.log_weight),
-        rank=whitening.rank,
-        identified=whitening.identified,
-        tally=summary.sums.tally,
-        solver=solver,
-        ok=ok,
-    )

@@ -21,9 +21,9 @@ class Precision(NamedTuple):
     variance_range: float
     """...above this share of the first."""
     null_share: float
-    """A component below this share of the first is null."""
+    """Only a component below this share of the first can be null, however coarse its columns."""
     given_null_share: float
-    """The same for a given covariance matrix, whose own rounding hides anything smaller."""
+    """The same for a given covariance matrix, whose own rounding is coarser."""
     given_slack: float
     """Asymmetry or negativity of a given matrix, relative to its size, put down to rounding."""
     trusted_share: float
@@ -73,7 +73,7 @@ SINGLE = Precision(
     variance_error=1e-3,
     variance_range=1e-6,
     null_share=1e-10,
-    given_null_share=2e-6,
+    given_null_share=1e-6,
     given_slack=1e-4,
     trusted_share=1e-2,
     well_conditioned=0.1,

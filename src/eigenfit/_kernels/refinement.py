@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace, tree_map
 from .blocks import Block, View, weighted
-from .matrices import anywhere, at_least, largest, norm, total
+from .matrices import anywhere, at_least, at_most, largest, nonzero, norm, total
 from .normal_equations import Equations
 from .pairs import (
     Pair,
@@ -26,10 +26,12 @@ from .precision import Precision, precision_of
 from .products import column_sums, cross
 from .whitening import Whitening
 
-# A step gains -log10(eps·κ) digits, so this reaches any aim within the contract's range.
-MAX_STEPS = 8
+# A step gains -log10(eps·κ) digits, which at the threshold of rank is about one.
+MAX_STEPS = 30
 # The estimates are typical sizes, not bounds, so they must clear the contract by this factor.
 SAFETY = 4
+# Steps within this factor of the estimated rounding may be rounding, which need not shrink.
+FLOOR_MARGIN = 64
 # A sum that cancels to nothing has no bias, so it errs this many times less than one that grows.
 NOISE_OF_SMALL_SUMS = 32
 
@@ -50,7 +52,11 @@ class Estimate(NamedTuple):
     lift: Pair
     intercept: Array
     mean_square: Array
+    moved: Array
+    """How far the last step at this depth moved the fitted values; at first, y's spread."""
     steps: Array
+    failed: Array
+    """The steps ran out with an error beyond both the contract and a QR solve's."""
     inaccurate: Array
     pending: Array
     """Inaccurate, and another step at the same depth would help."""
@@ -145,7 +151,9 @@ def first_estimate(equations: Equations, whitening: Whitening, goal: Goal) -> Es
     lift = as_pair(y.shift.low - x.shift.low @ coef.high)
     intercept, terms = _intercept(coef, lift, equations, 0)
     steps = backend.full(equations.xy.shape[:-2], 0)
-    estimate = Estimate(coef, lift, intercept, mean_square, steps, None, None)
+    estimate = Estimate(
+        coef, lift, intercept, mean_square, xp.sqrt(y.variance), steps, steps < 0, None, None
+    )
 
     size = xp.sqrt(y.variance) + norm(coef.high, -2)
     # The error in each equation. A sum of products errs mostly in proportion to its own size.
@@ -161,6 +169,16 @@ def first_estimate(equations: Equations, whitening: Whitening, goal: Goal) -> Es
     )
     inaccurate = anywhere(_misses(estimate, errors, equations, goal))
     return estimate._replace(inaccurate=inaccurate, pending=inaccurate)
+
+
+@compiled
+def deeper(estimate: Estimate, equations: Equations) -> Estimate:
+    """Ready for steps at the next depth, which get their own allowance."""
+    return estimate._replace(
+        moved=namespace(estimate.moved).sqrt(equations.y.variance),
+        steps=at_most(estimate.steps, 1),
+        pending=estimate.inaccurate,
+    )
 
 
 @compiled
@@ -187,7 +205,7 @@ def next_estimate(
         mean_square = mean_square - total(penalty * step * (2 * old.coef.high + step), -2)
     coef, lift = add(old.coef, as_pair(step)), add(old.lift, as_pair(level - x_low @ step))
     intercept, terms = _intercept(coef, lift, equations, depth)
-    estimate = Estimate(coef, lift, intercept, mean_square, old.steps + 1, None, None)
+    estimate = Estimate(coef, lift, intercept, mean_square, moved, old.steps + 1, None, None, None)
 
     # What the imperfect whitening left of this step; the next step would shrink it.
     drift = goal.noise * (gain * moved + xp.where(whitening.squared, gain, 1.0) * norm(step, -2))
@@ -196,6 +214,9 @@ def next_estimate(
     rounding = max(precision.eps * 2.0 ** (-depth * slice_bits(precision)), precision.eps**2)
     size, rms = xp.sqrt(equations.y.variance) + norm(coef.high, -2), xp.sqrt(squares)
     floor, blur = rounding * (size + gain * rms), rounding * size
+    # That assumes the steps shrink as they should, so it is checked against how fast they do.
+    observed = moved * at_most(moved / nonzero(old.moved), 1.0)
+    drift = xp.where(moved > FLOOR_MARGIN * floor, xp.maximum(drift, observed), drift)
     reach = 1 + norm(equations.x.mean.high @ whitening.matrix)
 
     def misses(fitted: Array, cancelled: Array | float) -> Array:
@@ -207,5 +228,10 @@ def next_estimate(
     worth_repeating = (drift > floor) | (moved > SAFETY * floor) & (moved * moved > mean_square)
     if depth == 0:
         worth_repeating = worth_repeating & ~misses(floor, 0.0)
-    pending = anywhere(inaccurate & worth_repeating) & (estimate.steps < MAX_STEPS)
-    return estimate._replace(inaccurate=anywhere(inaccurate), pending=pending)
+    spent = estimate.steps > MAX_STEPS
+    harmless = (drift <= goal.data.eps * size) | (gain * drift <= goal.data.coef_error * size)
+    return estimate._replace(
+        failed=spent & anywhere(inaccurate & ~harmless),
+        inaccurate=anywhere(inaccurate),
+        pending=anywhere(inaccurate & worth_repeating) & ~spent,
+    )

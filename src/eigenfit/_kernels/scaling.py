@@ -34,16 +34,35 @@ class Summary(NamedTuple):
     x_mean: Pair
     """The mean of the data, which for stand-in rows is not that of `sums`."""
     y_mean: Pair | None
+    centred: Sums | None
+    """If `sums` are about zero, the same about the mean."""
     ok: Array
 
 
+def about_zero(sums: Sums) -> Sums:
+    """Uncentred sums from centred ones. Going this way adds squares, so nothing cancels."""
+    xp = namespace(sums.weight)
+
+    def uncentred(columns: Columns) -> tuple[Columns, Array]:
+        link = (columns.mean.high + columns.mean.low) * xp.sqrt(sums.weight)
+        return Columns(tree_map(xp.zeros_like, columns.mean), columns.squares + link * link), link
+
+    x, x_link = uncentred(sums.x)
+    sums = sums._replace(x=x, xx=None if sums.xx is None else sums.xx + x_link.mT * x_link)
+    if sums.y is None:
+        return sums
+    y, y_link = uncentred(sums.y)
+    return sums._replace(y=y, xy=sums.xy + x_link.mT * y_link)
+
+
 @compiled
-def out_of_range(sums: Sums, dtype: DType, every_column: bool) -> tuple[Array, Units]:
+def out_of_range(sums: Sums, dtype: DType, center: bool, every_column: bool) -> tuple[Array, Units]:
     """Whether the sums may have overflowed or underflowed, and units that change nothing.
 
     A small column matters only if `every_column` is set, or all the others are small too.
     """
     xp = namespace(sums.weight)
+    sums = sums if center else about_zero(sums._replace(xx=None))
     precision = precision_for(xp, dtype)
     smallest = precision.tiny / precision.eps**2
     rows = xp.astype(sums.tally[..., 1:2], sums.weight.dtype)
@@ -92,9 +111,12 @@ def _rounded(columns: Columns) -> Columns:
 
 
 @compiled
-def conclude(sums: Sums, units: Units, origin: Origin | None, min_rows: int) -> Summary:
+def conclude(
+    sums: Sums, units: Units, origin: Origin | None, center: bool, min_rows: int
+) -> Summary:
     backend = backend_of(sums.weight)
     sums = sums._replace(x=_rounded(sums.x), y=sums.y and _rounded(sums.y))
+    sums, centred = (sums, None) if center else (about_zero(sums), sums._replace(xx=None))
     count = backend.cast(sums.tally[..., 1:2], backend.wide) if origin is None else origin.count
     ok = anywhere((count >= min_rows) & ((sums.weight > 0) == (count > 0)))
     ok = ok & all_finite(sums.x.squares)
@@ -108,4 +130,4 @@ def conclude(sums: Sums, units: Units, origin: Origin | None, min_rows: int) -> 
         y_mean = sums.y.mean
         if origin is not None and origin.y_mean is not None:
             y_mean = add(y_mean, origin.y_mean.scaled(units.y))
-    return Summary(sums, units, count, log_weight, x_mean, y_mean, ok)
+    return Summary(sums, units, count, log_weight, x_mean, y_mean, centred, ok)

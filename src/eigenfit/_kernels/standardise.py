@@ -38,16 +38,19 @@ def _variance_factor(summary: Summary) -> Array:
 
 @compiled
 def standard_of(
-    summary: Summary, scale: bool, dtype: DType
+    summary: Summary, scale: bool, dtype: DType, eps: Array | float
 ) -> tuple[Standard, Frame, Array, Array]:
-    """The standardisation with every step, then whether its units and mean error are needed."""
+    """The standardisation with every step, then whether its units and mean error are needed.
+
+    `eps` is the relative rounding of the values, for all the variables or for each.
+    """
     xp, units = namespace(summary.count), summary.units.x
     precision = precision_for(xp, dtype)
     squares, mean = at_least(summary.sums.x.squares, 0.0), summary.x_mean
     deviation = xp.sqrt(squares * _variance_factor(summary))
     if scale:
         # A spread within the rounding of the values is no spread.
-        varies = deviation > precision.eps * xp.abs(mean.high)
+        varies = deviation > eps * xp.abs(mean.high)
         multiplier = xp.where(varies, 1 / nonzero(deviation), 0.0)
         scales, unit = xp.where(varies, deviation / units, 1.0), xp.ones_like(summary.count)
     else:
@@ -59,7 +62,11 @@ def standard_of(
     trace = total(squares * multiplier * multiplier)
     total_variance = trace * _variance_factor(summary) * unit * unit
     ok = summary.ok & _representable(total_variance, trace > 0, dtype)
-    frame = Frame(trace, total_variance, mean.scaled(1 / units), scales, summary.sums.tally, ok)
+    size = xp.hypot(eps * xp.sqrt(squares), eps * mean.high * xp.sqrt(summary.sums.weight))
+    tally = summary.sums.tally
+    frame = Frame(
+        trace, total_variance, mean.scaled(1 / units), scales, tally, size * multiplier, ok
+    )
 
     shift = summary.sums.x.mean
     rounding = total((precision.eps * shift.high * multiplier) ** 2) * summary.sums.weight
@@ -107,6 +114,11 @@ def wide_block(block: Block, weights: Array | None) -> Array:
 def gram_of(rows: Array, settled: Array | None) -> Array:
     rows = deflate(rows, settled)
     return cross(rows, rows)
+
+
+def remainder_of(rows: Array, settled: Array) -> Array:
+    """`rows` without the `settled` axes. The second projection takes out the first's rounding."""
+    return deflate(deflate(rows, settled), settled)
 
 
 def gram_times(rows: Array, vectors: Array) -> Array:

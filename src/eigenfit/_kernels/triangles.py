@@ -3,18 +3,50 @@
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .matrices import at_least, nonzero, power_of_two
+from .blocks import Block, View
+from .matrices import at_least, largest, nonzero, norm, power_of_two
 from .pairs import Pair, two_sum
 from .scaling import Summary
-from .sums import merge_means
+from .sums import centred_rows, merge_means
 
 
 class Triangle(NamedTuple):
-    """`factor.mT @ factor` is the weighted sum of products about `mean`."""
+    """`factor.mT @ factor` holds the weighted sums of products of [x, y] about `mean`.
+
+    Products between different responses are not kept, so it has at most p + 1 rows.
+    """
 
     factor: Array
     mean: Pair
     weight: Array
+
+
+def compress(rows: Array, p: int) -> Array:
+    """R of the first p columns, Qᵀ times the others, and in a last row their residuals' norms."""
+    backend = backend_of(rows)
+    xp, (length, width) = backend.xp, rows.shape[-2:]
+    if width <= p + 1 or length <= p + 1:
+        return backend.qr_factor(rows)
+    (q, r), y = xp.linalg.qr(rows[..., :p]), rows[..., p:]
+    effects = q.mT @ y
+    residuals = y - q @ effects
+    size = nonzero(largest(xp.abs(residuals), -2))
+    last = xp.concat([xp.zeros_like(r[..., :1, :]), size * norm(residuals / size, -2)], axis=-1)
+    return xp.concat([xp.concat([r, effects], axis=-1), last], axis=-2)
+
+
+def block_factor(block: Block, view: View, rest: Array, p: int) -> Array:
+    """The compressed centred rows of a block, always p + 1 of them."""
+    backend, rows = backend_of(block.x), centred_rows(block, view, rest)
+    *batch, length, width = rows.shape
+    if length <= p:
+        padding = backend.full((*batch, p + 1 - length, width), 0.0, rows.dtype)
+        rows = backend.xp.concat([rows, padding], axis=-2)
+    return compress(rows, p)
+
+
+def merge_factors(a: Array, b: Array) -> Array:
+    return compress(namespace(a).concat([a, b], axis=-2), a.shape[-2] - 1)
 
 
 @compiled
@@ -27,29 +59,26 @@ def unit_gram(summary: Summary) -> tuple[Array, Array]:
 
 
 @compiled
-def as_triangle(rows: Array, summary: Summary, units: Array) -> Triangle:
+def as_triangle(rows: Array, summary: Summary, units: Array, p: int) -> Triangle:
     """From rows, in `units`, whose Gram matrix is that of the data per unit of weight."""
-    backend = backend_of(rows)
-    xp, sums = backend.xp, summary.sums
+    xp, sums = namespace(rows), summary.sums
     weight = sums.weight / summary.units.weights
-    factor = backend.qr_factor(xp.where(sums.x.squares > 0, rows, 0.0)) * xp.sqrt(weight) / units
+    factor = compress(xp.where(sums.x.squares > 0, rows, 0.0), p) * xp.sqrt(weight) / units
     return Triangle(factor, sums.x.mean.scaled(1 / summary.units.x), weight)
 
 
 @compiled
-def merge_triangles(a: Triangle, b: Triangle) -> Triangle:
-    backend = backend_of(a.factor)
+def merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
     mean, link = merge_means(a.mean, b.mean, a.weight, b.weight)
-    factor = backend.qr_factor(backend.xp.concat([a.factor, b.factor, link], axis=-2))
+    factor = compress(namespace(link).concat([a.factor, b.factor, link], axis=-2), p)
     return Triangle(factor, two_sum(*mean), a.weight + b.weight)
 
 
 @compiled
 def stand_in_rows(triangle: Triangle, center: bool) -> tuple[Array, Array]:
-    """Rows and weights with the same weighted products: about a mean of zero, or about zero."""
+    """Rows and weights with the same centred products, and the same mean unless `center`."""
     xp = namespace(triangle.factor)
-    rows = triangle.factor / xp.sqrt(triangle.weight)
-    rows = xp.concat([rows, -rows] if center else [rows, triangle.mean.high], axis=-2)
-    length = rows.shape[-2]
-    weights = xp.broadcast_to(triangle.weight / length, rows[..., :1].shape)
-    return rows * (length / 2 if center else length) ** 0.5, weights
+    rows = triangle.factor / xp.sqrt(triangle.weight) * triangle.factor.shape[-2] ** 0.5
+    rows = xp.concat([rows, -rows], axis=-2)
+    weights = xp.broadcast_to(triangle.weight / rows.shape[-2], rows[..., :1].shape)
+    return rows if center else rows + triangle.mean.high, weights

@@ -37,7 +37,8 @@ class Design(NamedTuple):
     mean: Array
     spread: Array
     size: Array
-    """Uncentred root mean squares, or one for a column of zeros."""
+    """Uncentred root mean squares, or one for a column of zeros; less for a column that was given
+    more precisely than others, so that each has the same rounding in units of its size."""
     penalty: Array | None
     """The ridge on each coefficient, as a column."""
     threshold: Array
@@ -53,6 +54,8 @@ class Whitening(NamedTuple):
     rank: Array
     identified: Array
     """For each coefficient, and last the intercept: whether the data determines it."""
+    span: Array
+    """An orthonormal basis for the rows in units of `Design.size`, among columns of zeros."""
 
 
 @compiled
@@ -65,6 +68,10 @@ def whiten_gram(
     """
     backend = backend_of(gram)
     xp, order, batch = backend.xp, gram.shape[-1], gram.shape[:-2]
+    # A constant column needs no factorisation to be found, so it is set aside here.
+    used = design.spread > 0
+    kept = diagonal_matrix(backend.cast(used, gram.dtype))
+    gram = xp.where(used & used.mT, gram, backend.eye(order, gram.dtype))
     matrix = invert_factor(backend.cholesky(gram).mT)
     inverse = matrix @ matrix.mT
     probe = 2 + xp.cos(backend.cast(backend.arange(order), gram.dtype))[:, None]
@@ -72,19 +79,21 @@ def whiten_gram(
     variances, column_squares = diagonal(inverse), total(inverse * inverse, -2)
     variances_hold = largest(noise * column_squares - 2 * tolerance * variances) < 0
     # The trace of the inverse bounds the smallest singular value from below.
-    full_rank = total(variances * (design.size * design.threshold) ** 2) < 0.25
+    full_rank = total(xp.where(used, variances * (design.size * design.threshold) ** 2, 0.0)) < 0.25
+    intercept = xp.all(used | (design.mean == 0), axis=-1, keepdims=True)
     whitening = Whitening(
-        matrix,
+        xp.where(used, matrix, 0.0),
         gain=total(column_squares) ** 0.25,
         squared=backend.full((*batch, 1, 1), True),
-        rank=backend.full((*batch, 1, 1), order),
-        identified=backend.full((*batch, 1, order + 1), True),
+        rank=backend.cast(count(used), backend.full((), 0).dtype),
+        identified=xp.concat([used, intercept], axis=-1),
+        span=kept,
     )
     return whitening, anywhere(~(inverts & variances_hold & full_rank))
 
 
 def _whiten_within(
-    images: Array, basis: Array, used: Array, rank: Array, identified: Array
+    images: Array, basis: Array, used: Array, rank: Array, identified: Array, span: Array
 ) -> Whitening:
     """Whiten the `used` columns of `basis`, given the design's factor times that basis."""
     backend = backend_of(basis)
@@ -93,7 +102,7 @@ def _whiten_within(
     inverse = invert_factor(backend.qr_factor(xp.concat([images, unused], axis=-2)))
     matrix = xp.where(used, basis @ inverse, 0.0)
     rank = backend.cast(rank, backend.full((), 0).dtype)
-    return Whitening(matrix, norm(matrix), backend.full(shape, False), rank, identified)
+    return Whitening(matrix, norm(matrix), backend.full(shape, False), rank, identified, span)
 
 
 def _varying(factor: Array, design: Design) -> Array:
@@ -121,7 +130,10 @@ def whiten_factor(factor: Array, design: Design) -> Whitening:
     intercept = xp.all(drift <= allowed * norm(echelon, -2), axis=-1, keepdims=True)
     identified = xp.concat([xp.all(echelon == 0, axis=-1)[..., None, :], intercept], axis=-1)
     used = diagonal(echelon) == 0
-    return _whiten_within(scaled @ basis, basis / design.size.mT, used, count(kept), identified)
+    span = xp.where(kept, right, 0.0).mT
+    return _whiten_within(
+        scaled @ basis, basis / design.size.mT, used, count(kept), identified, span
+    )
 
 
 def _sorted_orthonormal(columns: Array) -> Array:
@@ -141,7 +153,11 @@ def whiten_rows(rows: Array, weight: Array, design: Design) -> Whitening:
     xp = namespace(rows)
     rows = _varying(rows / xp.sqrt(weight), design)
     left, values, right = svd(rows / design.size)
-    kept = values > design.threshold
+    # Many columns in step make the first singular value large, and the SVD's own error with it.
+    kept = values > design.threshold + precision_of(rows).gram_noise * values[..., :1, :]
+    if design.penalty is not None:
+        # The penalised problem has full rank, so even the rows' rounding bears on its answer.
+        kept = kept | (largest(design.penalty) > 0)
     # Minimum-norm and ridge coefficients are combinations of the rows, in the user's units.
     scale = 1 / design.units.mT
     span = xp.where(kept.mT, rows.mT @ left, 0.0) * scale
@@ -156,4 +172,4 @@ def whiten_rows(rows: Array, weight: Array, design: Design) -> Whitening:
         images = xp.concat([images, xp.sqrt(design.penalty) * basis], axis=-2)
         penalised = largest(design.penalty) > 0
         rank, identified = xp.where(penalised, rows.shape[-1], rank), identified | penalised
-    return _whiten_within(images, basis, kept.mT, rank, identified)
+    return _whiten_within(images, basis, kept.mT, rank, identified, right.mT)

@@ -16,6 +16,10 @@ from .result import PCAResult
 
 # A shuffled variance this close to the real one is the same number, as for a single variable.
 TIE_ROUNDINGS = 100
+# A variable is loud above this many times the median variance. Sampling seldom gets that far.
+LOUD = 3
+# Components hold a variable or a factor once they have this share of it.
+MOSTLY = 0.5
 
 
 def choose_k(
@@ -35,8 +39,11 @@ def choose_k(
     method : {"parallel", "broken_stick"}
         "parallel" keeps components while their variance beats that of the same component in
         every one of `permutations` copies of `x` with each variable shuffled. Noise then gives a
-        component once in `permutations + 1` times. "broken_stick" keeps them while their share
-        beats the expected share of a stick broken at random into `min(n - 1, p)` pieces.
+        component once in `permutations + 1` times. A loud variable ties with its shuffled self and
+        would end the count, so unscaled data that has one is also tested scaled, and the count
+        covers the factors found that way. That at most doubles the false alarms.
+        "broken_stick" keeps components while their share beats the expected share of a stick
+        broken at random into `min(n - 1, p)` pieces.
     seed : int
         Of the shuffles, which are the same on every backend.
 
@@ -47,17 +54,47 @@ def choose_k(
     if method == "parallel" or problem.source.batch:
         problem = whole_matrix(problem, "choose_k")
     model = pca_of_problem(problem, None, scale=scale, on_nan=FILL_REMEDY)
-    if method == "parallel":
-        permutations = check_count("permutations", permutations, 1, np.inf)
-        return _parallel_analysis(problem, model, scale, permutations, seed)
-    shares = to_numpy(model.explained_variance_ratio)
-    pieces = np.arange(1, len(shares) + 1)
-    return _leading_run(shares, np.cumsum(1 / pieces[::-1])[::-1] / len(pieces), problem)
+    if method == "broken_stick":
+        shares = to_numpy(model.explained_variance_ratio)
+        pieces = np.arange(1, len(shares) + 1)
+        chance = np.cumsum(1 / pieces[::-1])[::-1] / len(pieces)
+        return _leading_run(shares, chance, problem)
+    shuffles = (check_count("permutations", permutations, 1, np.inf), seed)
+    k = _parallel_analysis(problem, model, scale, *shuffles)
+    if scale or not (k == 0 or _has_loud_variable(model)):
+        return k
+    scaled = pca_of_problem(problem, None, scale=True)
+    factors = _parallel_analysis(problem, scaled, True, *shuffles)
+    return max(k, _components_holding(problem, model, scaled, factors)) if factors else k
 
 
 def _leading_run(real: np.ndarray, chance: np.ndarray, problem: Problem) -> int:
     beats = real > chance * (1 + TIE_ROUNDINGS * problem.source.precision.eps)
     return int(np.cumprod(beats).sum())
+
+
+def _has_loud_variable(model: PCAResult) -> bool:
+    """Whether a variable of unusual variance has a component to itself, ahead of ordinary ones."""
+    squares, values = to_numpy(model.components) ** 2, to_numpy(model.explained_variance)
+    variances = values @ squares
+    if not variances.any():
+        return False
+    leading = values > LOUD * np.median(variances[variances > 0])
+    return bool(np.any(squares[leading].sum(axis=0) > MOSTLY))
+
+
+def _components_holding(problem: Problem, model: PCAResult, scaled: PCAResult, factors: int) -> int:
+    """How many of the model's components it takes to explain most of each scaled factor."""
+    x = problem.source.data.x
+    own, wanted = (
+        replace(m, variables="columns").transform(x, whiten=True) for m in (model, scaled)
+    )
+    with problem.source.backend.scope():
+        correlations = to_numpy(own.mT @ wanted[:, :factors]) / (x.shape[0] - 1)
+    # Any mix of the factors is a factor too, so the least well explained mix decides.
+    explained = np.cumsum(correlations[:, :, None] * correlations[:, None, :], axis=0)
+    held = np.linalg.eigvalsh(explained)[:, 0]
+    return min(1 + int(np.sum(held < MOSTLY)), int(model.rank))
 
 
 def _parallel_analysis(

@@ -1,4 +1,4 @@
-"""`impute`: regularised iterative PCA (Josse and Husson)."""
+"""`impute`: filling the gaps of a table from its low-rank structure."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -6,23 +6,19 @@ from typing import Any, Literal
 import array_api_compat
 import numpy as np
 
-from .._backend import Array, compiled, namespace, to_numpy
+from .._backend import to_numpy
 from .._input import Problem, open_problem
+from .._input.coordinates import is_xarray, row_index
 from .._input.diagnosis import FILL_REMEDY
 from .._input.frames import as_frame, as_names, listing, refill_frame
-from .._input.options import check_count, check_flag, check_share
-from .._kernels.axes import Axes
+from .._input.options import check_count, check_fits, check_flag, check_share
 from .._kernels.blocks import Block, prepare
-from .._kernels.matrices import at_least, ratio, total
-from .._kernels.precision import precision_of
-from .._solvers.fixed_point import fixed_point
-from .._solvers.principal_axes import principal_axes
+from .._solvers.gaps import fill_gaps
 from .._solvers.summary import UnusableDataError
-from .._sources import Source
 from .folds import whole_matrix
 
-# Rounding errors in one fitted cell.
-ROUNDINGS = 8
+# Arrays with a (k + 1) × (k + 1) matrix for every row and column that a step holds at once.
+MATRIX_COPIES = 6
 
 
 def impute(
@@ -32,20 +28,20 @@ def impute(
     scale: bool = False,
     variables: Literal["columns", "rows"] = "columns",
     tolerance: float = 1e-6,
-    max_iterations: int = 1000,
+    max_iterations: int = 10_000,
     backend: str | None = None,
 ) -> Any:
     """`x` with its gaps (NaN, nulls or masked entries) filled from a rank-`k` fit to the rest.
 
-    Each component is shrunk by the share of its variance that noise would explain, so sparse rows
-    are pulled towards the mean instead of being overfitted. Observed cells are untouched, and a
-    frame comes back as a frame with the same labels.
+    The fit is a Bayesian PCA, so rows and columns with few values are pulled towards the mean, and
+    components that the data does not support drop out. Observed cells are untouched, and a frame
+    or an xarray comes back with the same labels.
 
     Parameters
     ----------
     tolerance : float
         Stop when an iteration moves the filled cells by less than this, in root mean square,
-        relative to the spread of the data.
+        relative to the standard deviations of their variables.
     max_iterations : int
         Not converging within this many is an error.
 
@@ -57,27 +53,40 @@ def impute(
     source = problem.source
     xp, n, p = source.backend.xp, int(source.rows), source.columns
     with source.backend.scope():
-        values = prepare(source.data, source.reading).x
-        gaps = to_numpy(xp.isnan(values))
-        filled = xp.where(xp.isnan(values), 0.0, values)
-    # With zeros in the gaps, an error can only be about the values that were given.
-    source = replace(source, data=Block(filled))
-    with replace(problem, source=source).solving(3, FILL_REMEDY):
+        filled = values = prepare(source.data, source.reading).x
+        gaps = xp.isnan(values)
+        # With zeros in the gaps, an error can only be about the values that were given.
+        given = replace(source, data=Block(xp.where(gaps, 0.0, values)))
+    with replace(problem, source=given).solving(3, FILL_REMEDY):
         why = f"x has {n} samples of {p} variables, and a fit of full rank says nothing about gaps"
         k = check_count("k", k, 1, min(n - 1, p) - 1, why)
-        _check_observed(gaps, problem)
-        if source.backend.surely(xp.isinf(filled)):
+        size = MATRIX_COPIES * 8 * (n + p) * (k + 1) ** 2
+        check_fits(source.backend, size, f"Imputing with k={k}", "Lower k.")
+        _check_observed(to_numpy(gaps), problem)
+        if source.backend.surely(xp.isinf(values)):
             raise UnusableDataError
-        if gaps.any():
-            filled = _fill(source, gaps, k, scale, tolerance, max_iterations)
+        if source.backend.surely(gaps):
+            gapped = replace(source, data=Block(values))
+            fitted, move = fill_gaps(gapped, k, scale, tolerance, max_iterations)
+            if fitted is None:
+                raise RuntimeError(
+                    f"impute did not converge in {max_iterations} iterations: the last moved the "
+                    f"gaps by {move:.2g} of the data's spread, against a tolerance of "
+                    f"{tolerance:g}. Lower k, drop the rows and columns that are mostly gaps, or "
+                    "raise max_iterations."
+                )
+            filled = xp.where(gaps, source.backend.cast(fitted, source.dtype), values)
     filled = filled.mT if problem.by_rows else filled
+    if is_xarray(x):
+        return x.copy(data=to_numpy(filled))
     frame = None if array_api_compat.is_array_api_obj(x) else as_frame(x, "x")
     return filled if frame is None else refill_frame(frame, to_numpy(filled))
 
 
 def _check_observed(gaps: np.ndarray, problem: Problem) -> None:
     sample, variable = ("column", "row") if problem.by_rows else ("row", "column")
-    samples = None if problem.index is None else as_names(problem.index)
+    index = row_index(problem.index)
+    samples = None if index is None else as_names(index)
     for axis, word, names in ((0, variable, problem.labels.variables), (1, sample, samples)):
         if len(empty := np.flatnonzero(gaps.all(axis=axis))):
             which = listing([int(i) if names is None else names[i] for i in empty])
@@ -85,66 +94,3 @@ def _check_observed(gaps: np.ndarray, problem: Problem) -> None:
                 f"x has no observed value in {len(empty)} {word}{'s' * (len(empty) > 1)} "
                 f"({which}), so there is nothing to fill them from. Drop them first."
             )
-
-
-@compiled
-def _with_cells(values: Array, gaps: Array, places: Array, cells: Array) -> Array:
-    """`values` with `cells` in its gaps; `places` is the number of the cell for each gap."""
-    xp = namespace(values)
-    return xp.where(gaps, xp.reshape(xp.take(cells, places), values.shape), values)
-
-
-@compiled
-def _fitted_cells(filled: Array, axes: Axes, cells: Array) -> Array:
-    """The shrunken rank-k fit, at the flat positions `cells`."""
-    xp, (n, p), k = namespace(filled), filled.shape, axes.variances.shape[0]
-    assert axes.mean is not None
-    # The noise variance per cell, from the residual sum of squares and its degrees of freedom...
-    noise = at_least(axes.total_variance - total(axes.variances), 0.0) * (n - 1)
-    noise = noise / ((n - 1 - k) * (p - k))
-    # ...and what it adds to each eigenvalue.
-    shrinkage = at_least(
-        ratio(axes.variances - noise * max(n - 1, p) / (n - 1), axes.variances), 0.0
-    )
-    scores = (filled - axes.mean.high) @ (axes.components / axes.scale).mT
-    fitted = scores @ (shrinkage * axes.components * axes.scale) + axes.mean.high
-    return xp.take(xp.reshape(fitted, (-1,)), cells)
-
-
-@compiled
-def _scaled_move(
-    cells: Array, image: Array, axes: Axes, positions: Array, tolerance: float
-) -> Array:
-    """The move relative to the data's spread; one within a cell's own rounding is no move."""
-    xp, p = namespace(cells), axes.scale.shape[1]
-    unit = xp.sqrt(axes.total_variance[0, :] / p) * xp.take(axes.scale[0, :], positions % p)
-    rounding = ROUNDINGS * precision_of(image).eps * (unit + xp.abs(image))
-    return ratio(image - cells, unit + rounding / tolerance)
-
-
-def _fill(
-    source: Source, gaps: np.ndarray, k: int, scale: bool, tolerance: float, max_iterations: int
-) -> Array:
-    """Fill the gaps of a source that holds zeros in them."""
-    backend, values = source.backend, source.data.x
-    xp, is_gap = backend.xp, backend.from_numpy(gaps)
-    positions = backend.from_numpy(np.flatnonzero(gaps))
-    places = backend.from_numpy(np.maximum(np.cumsum(gaps) - 1, 0))
-
-    def refit(cells: Array) -> tuple[Array, Array]:
-        filled = _with_cells(values, is_gap, places, cells)
-        completed = replace(source, data=Block(filled))
-        axes = principal_axes(completed, k, center=True, scale=scale, solver="auto")
-        image = _fitted_cells(filled, axes, positions)
-        return image, _scaled_move(cells, image, axes, positions, tolerance)
-
-    means = xp.sum(values / total(backend.cast(~is_gap, values.dtype), -2), axis=0)
-    start = xp.take(means, positions % source.columns)
-    cells, move = fixed_point(refit, start, tolerance, max_iterations)
-    if not move <= tolerance:
-        raise RuntimeError(
-            f"impute did not converge in {max_iterations} iterations: the last moved the gaps by "
-            f"{move:.2g} of the data's spread, against a tolerance of {tolerance:g}. Lower k, drop "
-            "the rows and columns that are mostly gaps, or raise max_iterations."
-        )
-    return _with_cells(values, is_gap, places, cells)

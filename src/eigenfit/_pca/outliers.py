@@ -1,6 +1,6 @@
 """`outlier_limits`: how large T² and Q may be for an ordinary new sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,9 +11,10 @@ from .._input.diagnosis import FILL_REMEDY
 from .._input.options import check_count, check_share
 from .._result import Result, static, unwrapped
 from .fit import pca_of_problem
-from .folds import training_sets, whole_matrix
+from .folds import group_codes, training_sets, whole_matrix
+from .result import PCAResult
 
-# Up to this many samples each is held out alone; beyond, a twentieth is hardly missed.
+# Up to this many samples or groups each is held out alone; beyond, a twentieth is hardly missed.
 LEAVE_ONE_OUT_ROWS, FOLDS = 64, 20
 # With this many held-out values beyond it, their own quantile is steady enough to be the limit.
 ENOUGH_IN_TAIL = 5
@@ -25,6 +26,9 @@ class OutlierLimits(Result):
 
     t2: Array
     q: Array
+    mean: Array | None
+    scale: Array | None
+    """Those of the model that the limits are for; `None` in limits saved without them."""
     k: int = static()
     level: float = static()
 
@@ -41,6 +45,7 @@ def outlier_limits(
     level: float = 0.95,
     *,
     scale: bool = False,
+    groups: Any = None,
     variables: Literal["columns", "rows"] = "columns",
     backend: str | None = None,
 ) -> OutlierLimits:
@@ -48,6 +53,14 @@ def outlier_limits(
 
     The T² limit is from the F distribution. The Q limit is from the residuals of samples held out
     of the fit, since the training residuals are too small, above all for wide data.
+
+    Parameters
+    ----------
+    groups : labels, (n,), optional
+        Samples with the same label, such as replicates, are held out together, and the limits are
+        for a sample from a new group. Without it, replicates make the limits far too tight.
+
+    The other parameters are those of `pca`.
     """
     import scipy.special
 
@@ -55,34 +68,57 @@ def outlier_limits(
     problem = whole_matrix(open_problem(x, variables=variables, backend=backend), "outlier_limits")
     source = problem.source
     n, p = int(source.rows), source.columns
-    folds = n if n <= LEAVE_ONE_OUT_ROWS else FOLDS
     with problem.solving(3, FILL_REMEDY):
+        codes = np.arange(n) if groups is None else group_codes(groups, "groups", problem)
+        folds = codes if codes.max() < LEAVE_ONE_OUT_ROWS else codes % FOLDS
         why = f"x has {n} samples of {p} variables, and some samples are held out"
-        k = check_count("k", k, 1, min(n - -(-n // folds) - 1, p), why)
+        k = check_count("k", k, 1, min(n - int(np.bincount(folds).max()) - 1, p), why)
+    model = replace(
+        pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY), variables="columns"
+    )
     # Null components add nothing to T², so only the real ones count.
-    rank = max(1, int(pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY).rank))
-    t2 = rank * (n * n - 1) / (n * (n - rank)) * scipy.special.fdtri(rank, n - rank, level)
-    q = _upper_limit(_held_out_q(problem, k, scale, np.arange(n) % folds), level)
+    rank = max(1, int(model.rank))
+    count = _independent(to_numpy(model.transform(source.data.x, whiten=True))[:, :rank], codes)
+    df = max(count - rank, 1)
+    t2 = rank * (count + 1) / df * (n - 1) / n * scipy.special.fdtri(rank, df, level)
+    held_out = _held_out_q(problem, model, scale, folds)
+    q = _upper_limit(held_out, _independent(np.cbrt(held_out)[:, None], codes), level)
     with source.backend.scope():
         t2, q = (unwrapped(source.backend.full((), float(v), source.dtype)) for v in (t2, q))
-        ok = unwrapped(source.backend.full((), True))
-    return OutlierLimits(t2=t2, q=q, k=k, level=level, ok=ok, labels=problem.labels)
+    fitted = {"mean": model.mean, "scale": model.scale, "ok": model.ok, "labels": problem.labels}
+    return OutlierLimits(t2=t2, q=q, k=k, level=level, **fitted)
 
 
-def _held_out_q(problem: Problem, k: int, scale: bool, codes: np.ndarray) -> np.ndarray:
-    values = []
-    with problem.source.backend.scope():
-        for training, held_out in training_sets(problem, codes):
-            q = pca_of_problem(training, k, scale=scale).q(training.source.data.x)
-            values.append(to_numpy(q)[to_numpy(held_out)[..., 0]])
-    return np.concatenate(values).astype(np.float64)
+def _independent(values: np.ndarray, codes: np.ndarray) -> float:
+    """How many independent rows `values` is worth in these groups: n over Kish's design effect."""
+    n, sizes = len(codes), np.bincount(codes)
+    centred = values - values.mean(axis=0, dtype=np.float64)
+    squares = float(np.sum(centred**2))
+    if len(sizes) == n or squares == 0:
+        return n
+    between = sum(np.sum(np.bincount(codes, column) ** 2 / sizes) for column in centred.T)
+    correlation = max(0.0, 1 - (squares - between) / (n - len(sizes)) / (squares / (n - 1)))
+    return max(2.0, float(n / (1 + (sizes @ sizes / n - 1) * correlation)))
 
 
-def _upper_limit(values: np.ndarray, level: float) -> float:
-    """What one more value like these stays under with probability `level`."""
+def _held_out_q(problem: Problem, whole: PCAResult, scale: bool, folds: np.ndarray) -> np.ndarray:
+    backend, q = problem.source.backend, np.empty(len(folds))
+    xp = backend.xp
+    with backend.scope():
+        for training, held_out in training_sets(problem, folds):
+            models = pca_of_problem(training, whole.components.shape[0], scale=scale)
+            # A variable that is constant without this fold has no scale there, so it borrows one.
+            constant = xp.all(models.components == 0, axis=-2) & (models.scale == 1)
+            models = replace(models, scale=xp.where(constant, whole.scale, models.scale))
+            fold, row = np.nonzero(held_out[..., 0])
+            q[row] = to_numpy(models.q(training.source.data.x))[fold, row]
+    return q
+
+
+def _upper_limit(values: np.ndarray, n: float, level: float) -> float:
+    """What one more value stays under with probability `level`, if these are worth `n`."""
     import scipy.special
 
-    n = len(values)
     if n * (1 - level) >= ENOUGH_IN_TAIL:
         return float(np.quantile(values, level, method="weibull"))
     # Q is nearly a multiple of a chi-squared variable, whose cube root is nearly normal

@@ -13,6 +13,7 @@ from .._input.options import check_choice, check_count
 from .._kernels.axes import Axes
 from .._kernels.blocks import Block
 from .._kernels.matrices import ratio, root, total
+from .._kernels.standardise import remainder_of
 from .._report import Report
 from .._result import Result, scoped, solver_name, static, unwrapped, variable_names
 from .._solvers.eigenpairs import SOLVER_NAMES
@@ -30,12 +31,14 @@ class _Subspace(NamedTuple):
 
 def _contributions(block: Block, space: _Subspace, statistic: Statistic) -> Array:
     rows = (block.x - space.mean - space.mean_error) / space.scale
-    scores = rows @ space.components.mT
     if statistic == "t2":
+        scores = rows @ space.components.mT
         return (ratio(scores, root(space.variances)) @ space.components) ** 2
     # With as many real components as variables, what is left is only rounding.
     spans_all = total(space.components**2) > rows.shape[-1] - 0.5
-    return (rows - scores @ space.components) ** 2 * namespace(rows).astype(~spans_all, rows.dtype)
+    return remainder_of(rows, space.components) ** 2 * namespace(rows).astype(
+        ~spans_all, rows.dtype
+    )
 
 
 def _statistic(block: Block, space: _Subspace, statistic: Statistic) -> Array:

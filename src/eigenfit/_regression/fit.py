@@ -12,13 +12,13 @@ from .._input import Problem, open_problem
 from .._input.diagnosis import DROP_REMEDY
 from .._input.frames import listing
 from .._input.options import check_choice, check_fits, check_flag
-from .._kernels.normal_equations import Fit
+from .._kernels.fit import Fit
 from .._result import unwrapped
 from .._solvers.least_squares import least_squares
+from .._solvers.robust import COV_TYPES, CovType, Robust, robust_errors
 from .._solvers.summary import UnusableDataError
 from .._sources import Source
 from .result import OLSResult
-from .robust import COV_TYPES, CovType, robust_meat
 
 # Arrays of size p × min(n, p) that a solve holds at once, at the least.
 SOLVE_COPIES = 5
@@ -126,34 +126,44 @@ def fit_problem(
         fit = least_squares(source, intercept=intercept, ridge=penalty)
         if backend.surely(~fit.ok):
             raise UnusableDataError
-        meat, n_clusters = robust_meat(problem, fit, intercept, cov_type)
-        arrays = _in_user_shapes(fit, intercept, problem.one_response)
+        robust = None
+        if cov_type != "classical":
+            robust = robust_errors(source, fit, intercept, cov_type, problem.clusters)
+        deficient = backend.maybe(fit.rank < p)
+        arrays = _in_user_shapes(fit, robust, intercept, problem.one_response, deficient)
+        is_wide_ridge = penalty is not None and fit.whitener.shape[-1] < p
         result = OLSResult(
             **{name: unwrapped(array) for name, array in arrays.items()},
-            meat=meat,
-            n_clusters=unwrapped(n_clusters),
+            ridge=unwrapped(backend.cast(penalty, source.dtype)[..., 0, 0])
+            if is_wide_ridge
+            else None,
             labels=problem.labels,
             has_intercept=intercept,
             is_weighted=source.data.weights is not None,
             cov_type=None if penalty is not None else cov_type,
         )
-        if backend.surely(result.rank < p):
+        if deficient and backend.surely(result.rank < p):
             warnings.warn(_deficiency(result), RankWarning, stacklevel=stacklevel)
     return result
 
 
 @compiled
-def _in_user_shapes(fit: Fit, intercept: bool, one_response: bool) -> dict[str, Array]:
+def _in_user_shapes(
+    fit: Fit, robust: Robust | None, intercept: bool, one_response: bool, deficient: bool
+) -> dict[str, Array]:
     xp = namespace(fit.coef)
 
     def per_response(row: Array) -> Array:
         return row[..., 0, 0] if one_response else row[..., 0, :]
 
     n_samples, rank = fit.tally[..., 0, 1], fit.rank[..., 0, 0]
+    clusters = None if robust is None else robust.n_clusters
     return {
         "coef": fit.coef[..., 0] if one_response else fit.coef,
         "intercept": per_response(fit.intercept),
         "residual_rms": per_response(fit.residual_rms),
+        "r2": per_response(fit.r2),
+        "has_constant": fit.has_constant[..., 0, 0],
         "y_rms": per_response(fit.y_rms),
         "y_mean": per_response(fit.y_mean.high),
         "y_mean_error": per_response(fit.y_mean.low),
@@ -168,6 +178,15 @@ def _in_user_shapes(fit: Fit, intercept: bool, one_response: bool) -> dict[str, 
         "n_samples": n_samples,
         "n_dropped": fit.tally[..., 0, 2],
         "df_resid": xp.maximum(n_samples - rank - int(intercept), xp.zeros_like(rank)),
+        "span": fit.span if deficient else None,
+        "x_size": fit.size[..., 0, :] if deficient else None,
+        "rank_threshold": fit.threshold[..., 0, 0] if deficient else None,
+        "robust_stderr": robust and robust.stderr,
+        "wald": robust and robust.wald,
+        "score_factor": robust and robust.factor,
+        "decided": robust and robust.decided[..., 0],
+        "pivotal": robust and robust.pivotal,
+        "n_clusters": None if clusters is None else clusters[..., 0, 0],
         "solver_code": fit.solver,
         "ok": fit.ok,
     }

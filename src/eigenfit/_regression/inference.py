@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from .._backend import Array
 from .._input.options import check_share
-from .._kernels.matrices import descending_eigh, diagonal_matrix, invert_factor, norm, total
-from .._kernels.precision import precision_of
-from .._kernels.sandwich import standard_errors
+from .._kernels.matrices import norm
+from .._kernels.plane import term_rows
 from .._result import scoped, static
 from .distributions import f_tail, t_multiplier, two_sided_t_tail
 from .model import LeastSquaresModel
@@ -15,8 +14,15 @@ from .model import LeastSquaresModel
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class InferentialModel(LeastSquaresModel):
-    meat: Array | None
-    """For robust errors: the covariance of the whitened terms, over `residual_rms` squared."""
+    robust_stderr: Array | None
+    """Of the coefficients and last the intercept, (..., p + 1, m)."""
+    wald: Array | None
+    score_factor: Array | None
+    """F, where `F.mT @ F` is the robust covariance of the whitened terms over `residual_rms`²."""
+    decided: Array | None
+    """For each term: whether it cannot be estimated once some one row or cluster is left out."""
+    pivotal: Array | None
+    """The directions of that kind, in whitened coordinates."""
     n_clusters: Array | None
     cov_type: str | None = static()
     """The kind of standard errors, or `None` for a ridge fit, which has none."""
@@ -48,14 +54,13 @@ class InferentialModel(LeastSquaresModel):
 
     @property
     def _term_errors(self) -> Array:
-        xp, plane = self._backend.xp, self._plane
-        at_zero = -(plane.x_mean.high / plane.spread) @ plane.whitener
-        one = xp.ones_like(plane.root_weight)
-        slopes = xp.concat([plane.whitener, xp.zeros_like(plane.spread.mT)], axis=-1)
-        rows = xp.concat([slopes, xp.concat([at_zero, one], axis=-1)], axis=-2)
-        errors = standard_errors(rows, plane.residual_rms, self.meat, self._df)
-        errors = errors / xp.concat([plane.spread, one], axis=-1).mT
-        estimated = self._backend.arange(rows.shape[-2]) < rows.shape[-2] - (not self.has_intercept)
+        xp, plane, df = self._backend.xp, self._plane, self._df
+        errors = self.robust_stderr
+        if errors is None:
+            spread = xp.concat([plane.spread, xp.ones_like(plane.root_weight)], axis=-1).mT
+            errors = norm(term_rows(plane), -1) * (plane.residual_rms / xp.sqrt(df)) / spread
+        terms = errors.shape[-2]
+        estimated = self._backend.arange(terms) < terms - (not self.has_intercept)
         return xp.where((self.identified & estimated)[..., None], errors, xp.nan)
 
     @property
@@ -85,7 +90,7 @@ class InferentialModel(LeastSquaresModel):
     @property
     @scoped
     def stderr(self) -> Array:
-        """Standard errors of `coef`; NaN for terms that the data does not identify."""
+        """Standard errors of `coef`; NaN where the data cannot give one, and `summary` says why."""
         return self._of_coef(self._term_errors)
 
     @property
@@ -128,40 +133,31 @@ class InferentialModel(LeastSquaresModel):
     @property
     @scoped
     def adjusted_r2(self) -> Array:
-        spread_df = self._float(self.n_samples) - int(self.has_intercept)
-        return self._per_response(1 - self._unexplained * spread_df / self._df)
+        penalty = self._unexplained * self._model_df / self._df
+        return self._per_response(self._as_row(self.r2) - penalty)
 
-    def _wald(self, meat: Array) -> Array:
-        """The robust Wald statistic for all the slopes; NaN if their covariance is singular."""
-        backend, plane = self._backend, self._plane
-        xp, p = backend.xp, plane.whitener.shape[-2]
-        unused = diagonal_matrix(backend.cast(norm(plane.whitener, -2) == 0, meat.dtype))
-        q, r = xp.linalg.qr(xp.concat([plane.whitener, unused], axis=-2))
-        scaled = plane.coef * plane.spread.mT / plane.residual_rms
-        effects = invert_factor(r) @ (q[..., :p, :].mT @ scaled)
-        size = norm(meat)
-        scaled_meat = meat[..., :-1, :-1] / size + unused[..., None, :, :]
-        values, vectors = descending_eigh(xp.where(xp.isfinite(scaled_meat), scaled_meat, 0.0))
-        values = xp.where(values > precision_of(meat).gram_noise, values * size, xp.nan)
-        return total((vectors @ effects.mT[..., None]) ** 2 / values)[..., 0].mT
+    @property
+    def _model_df(self) -> Array:
+        """The parameters beyond a constant."""
+        constants = self._float(self.has_constant) - int(self.has_intercept)
+        return self._float(self.rank) - constants
 
     @property
     def _f(self) -> Array:
-        xp, df = self._backend.xp, self._df
-        wald = (1 / self._unexplained - 1) * df if self.meat is None else self._wald(self.meat)
-        rank = self._float(self.rank)
-        return xp.abs(wald) / xp.where(rank > 0, rank, xp.nan)
+        xp, df, tested = self._backend.xp, self._df, self._model_df
+        wald = self._as_row(self.r2) / self._unexplained * df if self.wald is None else self.wald
+        return wald / xp.where(tested > 0, tested, xp.nan)
 
     @property
     @scoped
     def fvalue(self) -> Array:
-        """The F statistic for all slopes being zero; a Wald test if the errors are robust."""
+        """F against a constant model, or else against zero; a Wald test with robust errors."""
         return self._per_response(self._f)
 
     @property
     @scoped
     def f_pvalue(self) -> Array:
-        return self._per_response(f_tail(self._f, self._float(self.rank), self._test_df))
+        return self._per_response(f_tail(self._f, self._model_df, self._test_df))
 
     def _deviance(self, price: Array | float) -> Array:
         """Minus twice the normal log likelihood, plus `price` for each parameter."""

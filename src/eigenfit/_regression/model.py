@@ -7,9 +7,9 @@ import numpy as np
 
 from .._backend import Array, move
 from .._input import Problem
-from .._kernels.matrices import count, largest, svd
+from .._kernels.condition import condition_number, wide_ridge_condition
 from .._kernels.pairs import Pair
-from .._kernels.sandwich import Plane, block_residuals
+from .._kernels.plane import Plane, block_residuals
 from .._result import Result, scoped, solver_name, static, unwrapped
 from .._solvers.least_squares import SOLVER_NAMES
 
@@ -89,14 +89,24 @@ class LeastSquaresModel(LinearModel):
     df_resid: Array
     n_dropped: Array
     """The rows that `missing="drop"` left out."""
+    r2: Array
+    """The share of y's variation explained, and NaN if it has none. See `has_constant`."""
+    has_constant: Array
+    """Whether there is an intercept, or the columns can make one. If not, R² is about zero."""
     residual_rms: Array
     y_rms: Array
-    """Weighted root mean squares of the residuals, and of y about `y_mean`."""
+    """Weighted root mean squares of the residuals, and of the variation that R² is a share of."""
     x_spread: Array
     whitener: Array
     """Makes the columns of `(x - x_mean) / x_spread` uncorrelated, with unit mean square."""
     identified: Array
     """For each coefficient, and last the intercept: whether the data determines it."""
+    span: Array | None
+    """For a deficient design: an orthonormal basis for the rows of `(x - x_mean) / x_size`."""
+    x_size: Array | None
+    rank_threshold: Array | None
+    ridge: Array | None
+    """For a wide ridge fit, whose whitener covers only the span of the rows: the penalty."""
     root_weight: Array
     """The square root of the total weight."""
     log_weight: Array
@@ -114,13 +124,15 @@ class LeastSquaresModel(LinearModel):
 
     @property
     def _plane(self) -> Plane:
+        x_mean, y_mean = self._means
         return Plane(
             self._coef_matrix,
-            *self._means,
+            y_mean,
+            self._as_row(self.residual_rms),
+            x_mean,
             self.x_spread[..., None, :],
             self.whitener,
             self.root_weight[..., None, None],
-            self._as_row(self.residual_rms),
             self.has_intercept,
         )
 
@@ -131,18 +143,14 @@ class LeastSquaresModel(LinearModel):
 
     @property
     @scoped
-    def r2(self) -> Array:
-        """The share of y's variation explained: about zero without an intercept, NaN if none."""
-        return self._per_response(1 - self._unexplained)
-
-    @property
-    @scoped
     def condition(self) -> Array:
         """The condition number of the centred, scaled design; infinite if it is deficient."""
-        xp, p = self._backend.xp, self.whitener.shape[-2]
-        values = svd(self.whitener)[1]
-        full = (self.rank[..., None, None] == p) & (count(values > 0) == p)
-        condition = xp.where(full, largest(values) / values[..., -1:, :], xp.inf)
+        xp, plane = self._backend.xp, self._plane
+        condition = condition_number(self.whitener, self.rank[..., None, None])
+        if self.ridge is not None:
+            ridge = self.ridge[..., None, None]
+            roots = xp.sqrt(ridge) / plane.root_weight / plane.spread
+            condition = xp.where(ridge == 0, condition, wide_ridge_condition(self.whitener, roots))
         return unwrapped(xp.where(self.ok, condition[..., 0, 0], xp.nan))
 
     @property

@@ -1,19 +1,19 @@
 """The result of `ols`: the model and its inference, diagnostics for rows, and tables."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from .._backend import Array
 from .._input import Problem
-from .._input.frames import make_frame
+from .._input.frames import listing, make_frame
 from .._input.options import check_choice, check_share
-from .._kernels.sandwich import block_leverage
+from .._kernels.plane import block_leverage
 from .._report import Report
 from .._result import variable_names
-from .diagnostics import block_cooks_distance, block_reach, block_studentized
+from .diagnostics import Errors, Scale, Span, Statistic, block_reach, deletion_statistic
 from .distributions import t_multiplier
 from .inference import InferentialModel
 
@@ -33,9 +33,25 @@ class OLSResult(InferentialModel):
             problem.check_weights()
         return model, problem
 
-    def _over_rows(self, problem: Problem, kernel: Callable[..., Array], *args: Any) -> Array:
-        plane = self._plane
-        return self._squeezed(problem.source.map(kernel, plane, *args, width=plane.coef.shape[-1]))
+    @property
+    def _errors(self) -> Errors:
+        if self.robust_stderr is not None and self.score_factor is None:
+            raise ValueError(
+                "The robust covariance matrices of this many responses would have been far larger "
+                "than the data, so they were not kept. Fit fewer responses at once for intervals."
+            )
+        span = None
+        if self.span is not None and self.x_size is not None and self.rank_threshold is not None:
+            span = Span(self.span, self.x_size[..., None, :], self.rank_threshold[..., None, None])
+        return Errors(self._df, self.score_factor, self.pivotal, span)
+
+    def _deletion(self, x: Any, y: Any, weights: Any, statistic: Statistic) -> Array:
+        model, problem = self._weighted_rows(x, y, weights)
+        with model._backend.scope():
+            parameters = model._float(model.rank) + int(model.has_intercept)
+            scale, n = Scale(model._sigma, model._df, parameters), model._float(model.n_samples)
+            values = deletion_statistic(problem.source, model._plane, scale, statistic, n)
+            return model._squeezed(values)
 
     def predict_interval(
         self,
@@ -45,14 +61,20 @@ class OLSResult(InferentialModel):
         kind: Literal["prediction", "confidence"] = "prediction",
         weights: Any = None,
     ) -> Array:
-        """Limits for a new value at each row, or for the mean, along a new last axis."""
+        """Limits for a new value at each row, or for the mean, along a new last axis.
+
+        They are NaN for a row that the fit knows nothing about: one outside the span of a
+        deficient design, or, with robust errors, one that rests on a single row or cluster.
+        """
         check_choice("kind", kind, ("prediction", "confidence"))
         is_new = kind == "prediction"
         model, problem = self._weighted_rows(x, None, weights) if is_new else self._rows(x)
         with model._backend.scope():
             t = t_multiplier(check_share("level", level), model._test_df)
             sigma = model._sigma if is_new else None
-            reach = model._over_rows(problem, block_reach, model.meat, model._df, sigma, t)
+            plane, width = model._plane, model._coef_matrix.shape[-1]
+            reach = problem.source.map(block_reach, plane, model._errors, sigma, t, width=width)
+            reach = model._squeezed(reach)
             signs = model._backend.from_numpy(np.array([-1.0, 1.0]), model.coef.dtype)
             return model._squeezed(model._fitted(problem))[..., None] + reach[..., None] * signs
 
@@ -66,17 +88,11 @@ class OLSResult(InferentialModel):
         self, x: Any, y: Any, *, weights: Any = None, external: bool = True
     ) -> Array:
         """Residuals over their deviations, estimated without their own row if `external`."""
-        model, problem = self._weighted_rows(x, y, weights)
-        with model._backend.scope():
-            df = model._df if external else None
-            return model._over_rows(problem, block_studentized, model._sigma, df)
+        return self._deletion(x, y, weights, "external" if external else "internal")
 
     def cooks_distance(self, x: Any, y: Any, *, weights: Any = None) -> Array:
         """How far the fit would move without each of the rows that were fitted."""
-        model, problem = self._weighted_rows(x, y, weights)
-        with model._backend.scope():
-            parameters = model._float(model.rank) + int(model.has_intercept)
-            return model._over_rows(problem, block_cooks_distance, model._sigma, parameters)
+        return self._deletion(x, y, weights, "cook")
 
     def _table_columns(self, level: float) -> tuple[dict[str, list[Any]], dict[str, np.ndarray]]:
         p, m = self._coef_matrix.shape
@@ -98,22 +114,35 @@ class OLSResult(InferentialModel):
         """A frame with a row for each term, in the frame library of the input."""
         return make_frame(*self._single("table()")._table_columns(level), self.labels.library)
 
+    def _missing_errors(self) -> list[str]:
+        """Which terms have no standard error, and why."""
+        names = [*variable_names(self.labels, len(self.x_mean)), "intercept"]
+        names = names if self.has_intercept else names[:-1]
+        unit = "row" if self.n_clusters is None else "cluster"
+        reasons = {"constant or a combination of other columns": ~self.identified}
+        if self.decided is not None:
+            reason = f"cannot be estimated once a single {unit} is left out"
+            reasons[reason] = self.decided & self.identified
+        terms = {why: list(compress(names, flags)) for why, flags in reasons.items()}
+        return [f"No standard error for {listing(t)}: {why}" for why, t in terms.items() if t]
+
     def _notes(self, level: float) -> list[str]:
-        p = len(self.x_mean)
+        p, r2 = len(self.x_mean), "R²" if self.has_constant else "Uncentred R²"
         notes = [f"{self.n_samples} rows, {self.n_dropped} dropped; rank {self.rank} of {p}"]
         notes[0] += f"; condition number {self.condition:.3g}; solver {self.solver}"
         if self.cov_type is None:
-            return [f"R² {self.r2:.4f}", *notes] if self._one_response else notes
+            return [f"{r2} {self.r2:.4f}", *notes] if self._one_response else notes
         clusters = "" if self.n_clusters is None else f" ({self.n_clusters} clusters)"
         df = f"{self._test_df[0, 0]:.0f}"
         notes.append(
             f"Standard errors: {self.cov_type}{clusters}; {100 * level:g}% limits from t({df})"
         )
+        notes += self._missing_errors()
         if not self._one_response:
             return notes
         return [
-            f"R² {self.r2:.4f}, adjusted {self.adjusted_r2:.4f}; sigma {self.sigma:.6g}",
-            f"F({self.rank}, {df}) = {self.fvalue:.6g}, p = {self.f_pvalue:.3g}; "
+            f"{r2} {self.r2:.4f}, adjusted {self.adjusted_r2:.4f}; sigma {self.sigma:.6g}",
+            f"F({self._model_df[0, 0]:.0f}, {df}) = {self.fvalue:.6g}, p = {self.f_pvalue:.3g}; "
             f"AIC {self.aic:.6g}, BIC {self.bic:.6g}",
             *notes,
         ]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from .._backend import Array, backend_of
 from .._kernels.axes import Axes
 from .._kernels.blocks import prepare
+from .._kernels.fit import Fit
 from .._kernels.matrices import diagonal, nonzero, ratio, root, total
-from .._kernels.normal_equations import Fit
 from .._kernels.pairs import Pair
 from .._kernels.precision import precision_of
 from .._sources import Source
@@ -93,11 +93,16 @@ def nearby_fit(
 
     spread = nonzero(root(new.shares.mT @ new.x**2 + ridge))
     whitener = 1.5 * whitener - 0.5 * inverse(gram(new, ridge, whitener))
+    squares = new.shares.mT @ (new.y - new.x @ coef) ** 2
+    variance = new.shares.mT @ (new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)) ** 2
+    axis = xp.where(fit.has_constant, (new.shares.mT @ new.x) @ whitener, 0.0)
     return fit._replace(
         coef=coef,
         intercept=new.y_mean - new.x_mean @ coef,
-        residual_rms=root(new.shares.mT @ (new.y - new.x @ coef) ** 2),
-        y_rms=root(new.shares.mT @ new.y**2),
+        residual_rms=root(squares),
+        y_rms=root(variance),
+        r2=1 - ratio(squares, variance),
+        constant_axis=cast(axis, fit.constant_axis.dtype),
         x_mean=Pair(new.x_mean, fit.x_mean.low),
         y_mean=Pair(new.y_mean, fit.y_mean.low),
         spread=spread,

@@ -5,17 +5,27 @@ from functools import partial
 from .._backend import Array, DType, backend_of, compiled
 from .._kernels.axes import (
     Axes,
-    Eigenpairs,
     Frame,
     as_axes,
 )
 from .._kernels.matrices import anywhere, diagonal, largest, norm, total
 from .._kernels.pairs import as_pair
 from .._kernels.precision import Precision, precision_of
+from .._kernels.schur import (
+    Complement,
+    Progress,
+    complement,
+    first_progress,
+    next_progress,
+    resolved_pairs,
+)
 from .._sources import GivenMatrix
 from .derivatives import nearby_given_axes
-from .eigenpairs import Plan, Solver, fixed_noise, plan, reaching, top_eigenpairs
+from .eigenpairs import Deflation, Plan, Solver, fixed_noise, plan, reaching, top_eigenpairs
 from .summary import UnusableDataError
+
+# An entry of a covariance matrix is a long sum, so it carries a few roundings.
+ENTRY_ROUNDINGS = 4
 
 
 def plan_for_matrix(matrix: Array, k: int, solver: Solver) -> Plan:
@@ -24,8 +34,8 @@ def plan_for_matrix(matrix: Array, k: int, solver: Solver) -> Plan:
 
 
 @compiled
-def _probe(matrix: Array, probes: Array) -> tuple[Frame, Array]:
-    """Check a matrix with one thin product, and say whether it needs a closer look."""
+def _probe(matrix: Array, probes: Array) -> tuple[Frame, Array, Array]:
+    """Check a matrix with one thin product. Also its diagonal, and if it needs a closer look."""
     backend = backend_of(matrix)
     xp, precision = backend.xp, precision_of(matrix)
     variances = backend.cast(diagonal(matrix), backend.wide)
@@ -36,7 +46,9 @@ def _probe(matrix: Array, probes: Array) -> tuple[Frame, Array]:
     symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
     positive = variances >= -precision.given_slack * largest(variances)
     ok = ~anywhere(~(positive & xp.isfinite(norm(images) + backend.cast(trace, matrix.dtype))))
-    return Frame(trace, trace, None, xp.ones_like(variances), None, ok), ok & ~anywhere(symmetric)
+    rounding = xp.sqrt(ENTRY_ROUNDINGS * precision.eps * xp.abs(variances))
+    frame = Frame(trace, trace, None, xp.ones_like(variances), None, rounding, ok)
+    return frame, variances, ok & ~anywhere(symmetric)
 
 
 def asymmetric_entries(matrix: Array) -> Array:
@@ -54,14 +66,36 @@ def _is_symmetric(matrix: Array) -> Array:
 
 @compiled
 def _conclude(
-    pairs: Eigenpairs, frame: Frame, mean: Array | None, data: Precision, dtype: DType
+    progress: Progress,
+    frame: Frame,
+    mean: Array | None,
+    polish: bool,
+    data: Precision,
+    dtype: DType,
 ) -> tuple[Axes, Array]:
+    pairs = resolved_pairs(progress)
     slack = data.given_slack * pairs.values[..., :1, :]
     # Leading values that add up to more than the trace imply negative ones, seen or not.
     excess = total(pairs.values) - frame.trace
     indefinite = anywhere((pairs.lowest < -slack) | (excess > slack * pairs.vectors.shape[-1]))
+    indefinite = indefinite | progress.indefinite
     frame = frame._replace(mean=None if mean is None else as_pair(mean), ok=frame.ok & ~indefinite)
-    return as_axes(pairs, frame, data.given_null_share, data.sign_tie, False, dtype), indefinite
+    return as_axes(pairs, frame, data.given_null_share, data.sign_tie, polish, dtype), indefinite
+
+
+def _next_level(variances: Array, chosen: Plan, data: Precision, old: Complement) -> Complement:
+    """Find the unsettled eigenvalues again, as those of a Schur complement."""
+    backend, pairs = backend_of(variances), old.progress.pairs
+    matrix, axes, live_variances, floor = complement(old, variances, data)
+    operator, k = GivenMatrix(matrix, backend, precision_of(matrix)), pairs.values.shape[-2]
+    deflation = Deflation(axes, k - old.progress.settled, floor)
+    zeros = backend.xp.zeros_like
+    more = backend.when(
+        anywhere(live_variances > 0),
+        lambda: top_eigenpairs(operator, k, total(abs(diagonal(matrix))), chosen, deflation),
+        pairs._replace(values=zeros(pairs.values), lowest=zeros(pairs.lowest)),
+    )
+    return Complement(next_progress(old.progress, axes, more, live_variances, data), matrix)
 
 
 def axes_of_matrix(
@@ -72,14 +106,16 @@ def axes_of_matrix(
 
     def solve(inputs: tuple[Array, Array | None]) -> Axes:
         matrix, mean = inputs
-        frame, suspect = _probe(matrix, fixed_noise(backend, (), 2, matrix.shape[-1]))
+        frame, variances, suspect = _probe(matrix, fixed_noise(backend, (), 2, matrix.shape[-1]))
         frame = frame._replace(ok=backend.when(suspect, lambda: _is_symmetric(matrix), frame.ok))
         if backend.surely(~frame.ok):
             raise UnusableDataError
         pairs = top_eigenpairs(GivenMatrix(matrix, backend, data), k, frame.trace, chosen)
-        axes, indefinite = _conclude(
-            reaching(pairs, frame.trace, share, data), frame, mean, data, matrix.dtype
-        )
+        progress = first_progress(reaching(pairs, frame.trace, share, data), variances, data)
+        if refined := backend.maybe(progress.pending):
+            start = Complement(progress, backend.cast(matrix, backend.wide))
+            progress = backend.loop(partial(_next_level, variances, chosen, data), start).progress
+        axes, indefinite = _conclude(progress, frame, mean, refined, data, matrix.dtype)
         if backend.surely(indefinite):
             raise UnusableDataError
         return axes

@@ -3,14 +3,23 @@
 import math
 from functools import partial
 
-from .._backend import Array, DType, compiled, namespace
-from .._kernels.blocks import View
-from .._kernels.normal_equations import Equations, Fit, in_user_units, normalise
+from .._backend import Array
+from .._kernels.blocks import View, add_all
+from .._kernels.constant import (
+    Search,
+    block_misfit,
+    continue_search,
+    has_constant_column,
+    start_search,
+)
+from .._kernels.fit import Fit, in_user_units
+from .._kernels.normal_equations import Equations, normalise
 from .._kernels.precision import precision_for
 from .._kernels.refinement import (
     SAFETY,
     Estimate,
     Goal,
+    deeper,
     first_estimate,
     merge_residuals,
     next_estimate,
@@ -18,7 +27,7 @@ from .._kernels.refinement import (
 )
 from .._kernels.scaling import Summary
 from .._kernels.sums import centred_rows
-from .._kernels.whitening import Whitening, whiten_factor, whiten_gram, whiten_rows
+from .._kernels.whitening import Design, Whitening, whiten_factor, whiten_gram, whiten_rows
 from .._sources import Source
 from .derivatives import nearby_fit
 from .root import accurate_root
@@ -52,18 +61,22 @@ def _solve(source: Source, ridge: Array | None, *, intercept: bool, polish: bool
     goal = Goal(data, noise, data.polished_error if polish else data.coef_error, intercept)
 
     summary = summarise(source, center=intercept, gram=not wide, min_rows=1 + intercept)
-    equations = normalise(summary, ridge, source.origin, source.dtype)
-    source, view = reread(source, summary, equations.units, equations.x.shift.high)
-    whitening = _whiten(source, view, equations, goal)
+    equations = normalise(summary, ridge, source.origin, source.rounding)
+    rows, view = reread(source, summary, equations.units, equations.x.shift.high)
+    whitening = _whiten(rows, view, equations, goal)
     estimate = first_estimate(equations, whitening, goal)
     # Under tracing every depth is compiled whether or not it runs, so the middle one is left out.
     traced = not backend.is_concrete(summary.ok)
-    for depth in DEPTHS[-1:] if polish else DEPTHS[::2] if traced else DEPTHS:
-        if not backend.maybe(estimate.inaccurate):
-            break
-        step = partial(_refine, source, view, equations, whitening, goal, depth)
-        estimate = backend.loop(step, estimate._replace(pending=estimate.inaccurate))
-    return _conclude(estimate, equations, whitening, summary, source.dtype)
+    refine = partial(_refine, goal, DEPTHS[-1:] if polish else DEPTHS[::2] if traced else DEPTHS)
+    estimate = rows.when(
+        estimate.inaccurate, refine, estimate, view, equations, whitening, estimate
+    )
+
+    has_constant = None
+    if not intercept:
+        unpenalised = (equations, whitening) if ridge is None else None
+        has_constant = _has_constant(source, summary, unpenalised, goal)[..., None, None]
+    return in_user_units(estimate, equations, whitening, summary, has_constant, source.dtype)
 
 
 def _whiten(source: Source, view: View, equations: Equations, goal: Goal) -> Whitening:
@@ -73,36 +86,59 @@ def _whiten(source: Source, view: View, equations: Equations, goal: Goal) -> Whi
             source.gather(centred_rows, view, equations.x.shift.low), equations.weight, design
         )
 
-    def from_root() -> Whitening:
+    def from_root(source: Source, gram: Array, view: View, design: Design) -> Whitening:
         root = accurate_root(
             source, gram, view, center=goal.intercept, penalty=design.penalty, must_turn=True
         )
         return whiten_factor(root, design)
 
     whitening, doubtful = whiten_gram(gram, design, goal.noise, goal.data.coef_error / SAFETY)
-    return source.backend.when(doubtful, from_root, whitening)
+    return source.when(doubtful, from_root, whitening, gram, view, design)
 
 
 def _refine(
+    goal: Goal,
+    depths: tuple[int, ...],
     source: Source,
     view: View,
     equations: Equations,
     whitening: Whitening,
-    goal: Goal,
-    depth: int,
     estimate: Estimate,
 ) -> Estimate:
-    model = (view, equations.y.shift.high, estimate.coef, estimate.lift)
-    sums = source.reduce(residual_sums, merge_residuals, *model, depth)
-    return next_estimate(estimate, sums, equations, whitening, goal, depth)
+    def step(depth: int, estimate: Estimate) -> Estimate:
+        model = (view, equations.y.shift.high, estimate.coef, estimate.lift)
+        sums = source.reduce(residual_sums, merge_residuals, *model, depth)
+        return next_estimate(estimate, sums, equations, whitening, goal, depth)
+
+    for depth in depths:
+        estimate = source.backend.loop(partial(step, depth), deeper(estimate, equations))
+    if source.backend.surely(estimate.failed):
+        raise RuntimeError(
+            "The regression did not converge: the columns of x are too close to dependent for "
+            "this float type. Drop the nearly redundant ones, or use ridge."
+        )
+    return estimate
 
 
-@compiled
-def _conclude(
-    estimate: Estimate, equations: Equations, whitening: Whitening, summary: Summary, dtype: DType
-) -> Fit:
-    xp, steps = namespace(estimate.steps), estimate.steps
-    refined, squared = xp.astype(steps > 0, steps.dtype), whitening.squared[..., 0, 0]
-    solver = xp.where(squared, refined, refined + 2)
-    solution = (estimate.coef.high, estimate.intercept, estimate.mean_square, solver)
-    return in_user_units(*solution, equations, whitening, summary, dtype)
+def _has_constant(
+    source: Source, summary: Summary, solved: tuple[Equations, Whitening] | None, goal: Goal
+) -> Array:
+    """Whether the columns can make a constant. `solved` is the unpenalised problem, if known."""
+
+    def search() -> Array:
+        equations = (
+            solved[0] if solved else normalise(summary, None, source.origin, source.rounding)
+        )
+        rows, view = reread(source, summary, equations.units, equations.x.shift.high)
+        whitening = solved[1] if solved else _whiten(rows, view, equations, goal)
+
+        def step(state: Search) -> Search:
+            misfit = rows.reduce(block_misfit, add_all, view, state.coef)
+            return continue_search(state, misfit, equations, whitening)
+
+        return source.backend.loop(
+            step, start_search(summary, equations, whitening, goal.noise)
+        ).found
+
+    explicit = has_constant_column(summary)
+    return source.backend.when(~explicit, search, explicit)

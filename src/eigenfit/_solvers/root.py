@@ -6,7 +6,7 @@ from .._kernels.factor import Root, first_root, next_root, principal_turn, turne
 from .._kernels.matrices import nonzero
 from .._kernels.scaling import Summary
 from .._kernels.sums import centred_rows, merge_sums
-from .._kernels.triangles import Triangle, as_triangle, unit_gram
+from .._kernels.triangles import Triangle, as_triangle, block_factor, merge_factors, unit_gram
 from .._sources import Source
 from .summary import reread, summarise
 
@@ -38,17 +38,22 @@ def accurate_root(
 
 def triangle_of(source: Source) -> tuple[Triangle, Summary]:
     """The triangular factor of the centred columns of x and y together."""
-    columns = source.columns + (0 if source.data.y is None else source.data.y.shape[-1])
-    source, short = source.widened().joined(), source.rows <= SHORT_ROWS_PER_COLUMN * columns
-    summary = summarise(source, center=True, gram=not short, min_rows=0)
+    p, m = source.columns, 0 if source.data.y is None else source.data.y.shape[-1]
+    source, gram_rows = source.widened().joined(), source.gram_rows
+    short = source.rows <= SHORT_ROWS_PER_COLUMN * (p + min(m, 1))
+    # A joint Gram matrix grows with the square of the number of responses.
+    summary = summarise(source, center=True, gram=m <= p and not short, min_rows=0)
     unit, gram = unit_gram(summary)
     units = summary.units._replace(x=summary.units.x * unit)
     mean = summary.sums.x.mean.scaled(unit)
     source, view = reread(source, summary, units, mean.high)
+    if gram is not None:
+        return as_triangle(
+            accurate_root(source, gram, view, center=True), summary, units.x, p
+        ), summary
     if short:
-        rows = source.gather(centred_rows, view, mean.low) / source.backend.xp.sqrt(
-            nonzero(summary.sums.weight)
-        )
+        rows = source.gather(centred_rows, view, mean.low)
     else:
-        rows = accurate_root(source, gram, view, center=True)
-    return as_triangle(rows, summary, units.x), summary
+        rows = source.reduce(block_factor, merge_factors, view, mean.low, p, min_rows=gram_rows)
+    rows = rows / source.backend.xp.sqrt(nonzero(summary.sums.weight))
+    return as_triangle(rows, summary, units.x, p), summary

@@ -15,14 +15,15 @@ def summarise(
     source: Source, *, center: bool, gram: bool, min_rows: int, every_column: bool = True
 ) -> Summary:
     backend, dtype = source.backend, source.reading.dtype
-    sums = source.sums(center, gram)
-    doubtful, ones = out_of_range(sums, dtype, every_column)
+    sums = source.sums(gram)
+    doubtful, ones = out_of_range(sums, dtype, center, every_column)
 
-    def rescale() -> tuple[Sums, Units]:
+    def rescale(source: Source, sums: Sums, ones: Units) -> tuple[Sums, Units]:
         units, changed = safe_units(source.widened().magnitudes(), ones, dtype)
-        return backend.when(changed, lambda: source.in_units(units).sums(center, gram), sums), units
+        return backend.when(changed, lambda: source.in_units(units).sums(gram), sums), units
 
-    summary = conclude(*backend.when(doubtful, rescale, (sums, ones)), source.origin, min_rows)
+    sums, units = source.when(doubtful, rescale, (sums, ones), sums, ones)
+    summary = conclude(sums, units, source.origin, center, min_rows)
     if backend.surely(~summary.ok):
         raise UnusableDataError
     return summary

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, DType, leaves, tree_map
+from .._backend import HOST, Array, Backend, DType, leaves, to_numpy, tree_map
 from .._kernels.blocks import Block, Reading, Units, add_all, on_prepared
+from .._kernels.members import put_members, take_members
 from .._kernels.precision import Precision, precision_for
 from .._kernels.scaling import Origin
 from .._kernels.standardise import (
@@ -49,6 +50,12 @@ class Source:
     """The float type of the work, and so of its results."""
     reading: Reading
     origin: Origin | None = None
+    x_eps: float | np.ndarray = 0.0
+    """The precision in which x was given, where that is coarser than `dtype`: for all its columns,
+    or as a row."""
+
+    is_lazy: ClassVar[bool] = False
+    """Whether `map` only describes its work."""
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -74,6 +81,12 @@ class Source:
         return precision_for(self.backend.xp, self.dtype)
 
     @property
+    def rounding(self) -> Array | float:
+        """The relative rounding of the values in each column of x, which is what limits rank."""
+        eps = np.maximum(self.x_eps, self.precision.eps)
+        return self.backend.from_numpy(eps, self.backend.wide) if eps.ndim else float(eps)
+
+    @property
     def is_concrete(self) -> bool:
         return all(self.backend.is_concrete(array) for array in leaves(self.data))
 
@@ -93,7 +106,7 @@ class Source:
     def gram_rows(self) -> int:
         return gram_rows(self.columns)
 
-    def in_units(self, units: Units) -> Self:
+    def in_units(self, units: Units | None) -> Self:
         return replace(self, reading=self.reading._replace(units=units))
 
     def widened(self) -> Self:
@@ -103,6 +116,10 @@ class Source:
     def joined(self) -> Self:
         """The same source, with y read as further columns of x."""
         return replace(self, reading=self.reading._replace(join_y=True))
+
+    def responses(self, start: int, stop: int) -> Self:
+        """The same source with only these columns of y."""
+        return replace(self, data=self.data._replace(y=self.data.y[..., start:stop]))
 
     def sized(self) -> Self:
         """The same source with its number of rows known, which may cost a pass."""
@@ -132,6 +149,26 @@ class Source:
         """As `gather`, but lazy if the source is. `width` is the number of columns returned."""
         return self.gather(kernel, *args)
 
+    def when(self, needed: Array, compute: Callable[..., T], otherwise: T, *arrays: Any) -> T:
+        """`compute(source, *arrays)` for the members of the batch that need it.
+
+        If those are few they are taken out first, so that a hard member costs only its own time.
+        """
+        backend, axes = self.backend, len(self.batch)
+        if axes and type(self) is Source and backend.is_concrete(needed):
+            flags = to_numpy(needed).ravel()
+            members = np.flatnonzero(flags)
+            if 0 < 2 * len(members) <= len(flags):
+                places = np.where(flags, len(flags) + np.cumsum(flags) - 1, np.arange(len(flags)))
+                if backend.compiles:
+                    # Repeating members up to a power of two leaves few shapes to compile for.
+                    members = np.resize(members, 1 << (len(members) - 1).bit_length())
+                whole = (self.data, self.reading.units, self.origin, arrays)
+                data, units, origin, own = take_members(backend.from_numpy(members), whole, axes)
+                part = replace(self, data=data, origin=origin).in_units(units)
+                return put_members(backend.from_numpy(places), otherwise, compute(part, *own), axes)
+        return backend.when(needed, lambda: compute(self, *arrays), otherwise)
+
     def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
         """`solver(self, *arrays)`, which transformations differentiate through `nearby`.
 
@@ -154,12 +191,12 @@ class Source:
 
     # Passes that a sparse source does without making its blocks dense
 
-    def sums(self, center: bool, gram: bool) -> Sums:
+    def sums(self, gram: bool) -> Sums:
         min_rows = self.gram_rows if gram else 0
         if self.backend.tiles and self._reads_in_place:
             # Reading copies nothing, so a long block costs no memory and saves merges.
             min_rows = max(min_rows, LONG_BLOCKS * self.backend.block_rows(self.data))
-        return self.reduce(block_sums, merge_sums, center, gram, min_rows=min_rows)
+        return self.reduce(block_sums, merge_sums, True, gram, min_rows=min_rows)
 
     def magnitudes(self) -> Block:
         return self.reduce(block_magnitudes, merge_magnitudes)

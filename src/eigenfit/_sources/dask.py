@@ -121,6 +121,7 @@ def _merge(backend: Backend, merge: Callable[[T, T], T], parts: list[T]) -> T:
 @dataclass(frozen=True, eq=False)
 class DaskSource(Source):
     progress: bool = False
+    is_lazy = True
 
     def _over_chunks(self, action: Callable[[Block], Any], if_empty: Any, **output: Any) -> Any:
         arrays = list(leaves(self.data))

@@ -6,14 +6,17 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from .._backend import Array, Backend, backend_of, compiled
-from .._kernels.blocks import Block, add_all
+from .._kernels.blocks import Block, add_all, weighted
+from .._kernels.matrices import total
 from .._kernels.precision import Precision
+from .._kernels.products import column_squares, cross
 from .._kernels.standardise import (
     Standard,
     gram_of,
     gram_times,
     in_dtype,
     projection,
+    remainder_of,
     scaled_gram,
     tall_block,
     wide_block,
@@ -70,7 +73,8 @@ class GivenMatrix:
         return self.order**2
 
     def matrix(self, settled: Array | None) -> Array:
-        return self.values
+        # A decomposition in float32 errs by more than a float32 matrix's small eigenvalues allow.
+        return self.backend.cast(self.values, self.backend.wide)
 
     def times(self, vectors: Array) -> Array:
         return _times(self.values, vectors)
@@ -171,3 +175,63 @@ class DataGram:
         source, *how = data._blocks
         lifted = source.gather(_on_standardised, *how, projection, vectors)
         return self.backend.cast(lifted.mT, self.backend.wide)
+
+
+def _remainder_gram(rows: Array, settled: Array) -> Array:
+    return gram_of(remainder_of(rows, settled), None)
+
+
+def _remainder_times(rows: Array, settled_and_vectors: tuple[Array, Array]) -> Array:
+    settled, vectors = settled_and_vectors
+    return gram_times(remainder_of(rows, settled), vectors)
+
+
+def _column_remainders(rows: Array, settled: Array) -> Array:
+    return column_squares(remainder_of(rows, settled))
+
+
+def _row_remainders(rows: Array, settled: Array) -> Array:
+    return total(remainder_of(rows, settled) ** 2, -1)
+
+
+def _leak(rows: Array, settled: Array) -> Array:
+    return cross(rows @ settled.mT, remainder_of(rows, settled))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RemainderGram(DataGram):
+    """The same for what is left of Z without the `settled` axes and the spent variables.
+
+    The axes are projected out of the rows before any product, which keeps the quiet variables'
+    digits. Made by `of`.
+    """
+
+    settled: Array
+    kept: Array | None
+    """For tall data: one for each variable that is not spent, and zero for the others."""
+
+    @classmethod
+    def of(cls, whole: DataGram, settled: Array, live: Array) -> "RemainderGram":
+        standard, kept = whole.standard, whole.backend.cast(live, settled.dtype)
+        if whole.wide:
+            standard, kept = standard._replace(multiplier=weighted(kept, standard.multiplier)), None
+        return cls(whole.source, standard, whole.precision, settled=settled, kept=kept)
+
+    def matrix(self, settled: Array | None) -> Array:
+        gram = self._sum(_remainder_gram, self.settled, self._blocks[0].gram_rows)
+        return scaled_gram(gram, self.kept)
+
+    def times(self, vectors: Array) -> Array:
+        operands = (self.settled, weighted(vectors, self.kept))
+        return weighted(self._sum(_remainder_times, operands, PRODUCT_ROWS), self.kept)
+
+    def squares(self) -> Array:
+        """The sum of squares of each variable."""
+        if not self.wide:
+            return self._sum(_column_remainders, self.settled, 0)
+        source, *how = self._blocks
+        return source.gather(_on_standardised, *how, _row_remainders, self.settled).mT
+
+    def leak(self) -> Array:
+        """The products of the settled scores with what is left, which should be zero."""
+        return weighted(self._sum(_leak, self.settled, PRODUCT_ROWS), self.kept)

@@ -53,14 +53,12 @@ class SparseSource(StreamedSource):
     def stored_values(self) -> float:
         return float(self.data.x.nnz) if self._is_plain else super().stored_values
 
-    def sums(self, center: bool, gram: bool) -> Sums:
+    def sums(self, gram: bool) -> Sums:
         too_dense = self.data.x.nnz > SPARSE_GRAM_DENSITY * self.rows * self.columns
         if not self._is_plain or (gram and too_dense):
-            return super().sums(center, gram)
+            return super().sums(gram)
         with HOST.scope():
-            return tree_map(
-                self._to_backend, self._matrix.sums(_on_host(self.data.y), center, gram)
-            )
+            return tree_map(self._to_backend, self._matrix.sums(_on_host(self.data.y), gram))
 
     def magnitudes(self) -> Block:
         if not (self._is_plain and self._matrix.weights.all()):

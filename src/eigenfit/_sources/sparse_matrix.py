@@ -83,7 +83,7 @@ class SparseMatrix:
 
         return merge_in_order(add_all, map(product, pieces))
 
-    def sums(self, y: np.ndarray | None, center: bool, gram: bool) -> Sums:
+    def sums(self, y: np.ndarray | None, gram: bool) -> Sums:
         crowded, weights, width = self.crowded, self.weights, self.dense.shape[1]
         # Pieces this short keep each column's sum within one run, as the dense kernels do.
         lengths = np.bincount(self.matrix.indices, minlength=len(crowded))
@@ -92,10 +92,10 @@ class SparseMatrix:
         # The crowded columns and y are an ordinary dense block; the last column keeps it non-empty.
         dense = np.concatenate([self.dense, *([] if y is None else [y]), weights], axis=1)
         dense = np.where(weights == 0, 0.0, dense)
-        known = block_sums(Block(dense, None, weights), center, False)
+        known = block_sums(Block(dense, None, weights), True, False)
         dense = dense - known.x.mean.high - known.x.mean.low
 
-        mean = _transposed_times(pieces, weights).T / nonzero(known.weight) * center
+        mean = _transposed_times(pieces, weights).T / nonzero(known.weight)
         squares = _transposed_times(pieces, weights, power=2).T - known.weight * mean * mean
         x = Columns(Pair(mean, np.zeros_like(mean)), squares)
         for whole, part in zip((*x.mean, x.squares), (*known.x.mean, known.x.squares), strict=True):

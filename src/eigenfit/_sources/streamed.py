@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from .._backend import (
     namespace,
     spans,
     take_rows,
+    to_numpy,
     tree_map,
 )
 from .._kernels.blocks import Block, on_prepared
@@ -27,6 +28,9 @@ T = TypeVar("T")
 SLAB_VALUES = 2**23
 # A slab grows this far to cover a whole stored chunk, which it would otherwise decode repeatedly.
 MAX_SLAB_GROWTH = 2
+# Padded slabs have this many rows times a power of the growth. Padding costs at most that factor
+# in arithmetic on one slab, which is far less than compiling for another length.
+MIN_PADDED_ROWS, PADDING_GROWTH = 256, 4
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,15 @@ class DiskArray:
     stored: Any
     axes: tuple[int | None, int | None]
     """The stored axes of the rows and the columns; `None` is a new axis of length one."""
+    columns: slice = field(default_factory=lambda: slice(None))
+    """Those of the stored columns that are seen."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.stored.shape
         batch = shape[: -sum(axis is not None for axis in self.axes)]
-        return (*batch, *(1 if axis is None else shape[axis] for axis in self.axes))
+        rows, columns = (1 if axis is None else shape[axis] for axis in self.axes)
+        return (*batch, rows, len(range(columns)[self.columns]))
 
     @property
     def dtype(self) -> DType:
@@ -60,6 +67,8 @@ class DiskArray:
         index = [slice(None)] * len(self.stored.shape)
         if self.axes[0] is not None:
             index[self.axes[0]] = key[1]
+        if self.axes[1] is not None:
+            index[self.axes[1]] = self.columns
         values = np.asarray(self.stored[tuple(index)])
         if None in self.axes:
             return np.expand_dims(values, self.axes.index(None) - 2)
@@ -81,6 +90,12 @@ def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
 @dataclass(frozen=True, eq=False)
 class StreamedSource(Source):
     progress: bool = False
+
+    def responses(self, start: int, stop: int) -> Self:
+        if not isinstance(self.data.y, DiskArray):
+            return super().responses(start, stop)
+        y = replace(self.data.y, columns=slice(start, stop))
+        return replace(self, data=self.data._replace(y=y))
 
     def _slab_rows(self, min_rows: int) -> int:
         width = math.prod(self.batch) * self.columns
@@ -118,3 +133,26 @@ class StreamedSource(Source):
 
     def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
         return solver(self, *arrays)
+
+
+@dataclass(frozen=True, eq=False)
+class PaddedSource(StreamedSource):
+    """Host data in slabs of a few lengths only, for a backend that compiles for each shape.
+
+    The padding has zero weight.
+    """
+
+    def _slab_rows(self, min_rows: int) -> int:
+        most = max(self.backend.block_rows(self.data, self.gram_rows), MIN_PADDED_ROWS)
+        rows = MIN_PADDED_ROWS if self.columns <= MIN_PADDED_ROWS else 1
+        while rows < min(self.rows, most):
+            rows *= PADDING_GROWTH
+        return rows
+
+    def _read(self, start: int, stop: int) -> Block:
+        block = take_rows(self.data, start, stop)
+        if block.weights is None:
+            block = block._replace(weights=np.ones((*self.batch, stop - start, 1)))
+        padding = [(0, 0)] * len(self.batch) + [(0, self._slab_rows(0) - stop + start), (0, 0)]
+        padded = tree_map(lambda array: np.pad(to_numpy(array), padding), block)
+        return to_device(padded, self.backend, self.dtype)

@@ -7,8 +7,10 @@ import numpy as np
 
 from .._backend import to_numpy
 from .._input import open_problem
+from .._input.arrays import sample_labels
 from .._input.frames import Names
 from .._input.groups import encode, host_labels
+from .._input.problem import check_indexes
 from .._kernels.blocks import Block
 from .._result import Result, variable_names
 
@@ -62,6 +64,14 @@ def host_columns(data: Any, names: Names | None = None, by: str = "columns") -> 
     source = open_problem(data, variables=by, wanted=names).source
     with source.backend.scope():
         return host(source.gather(_x_of))
+
+
+def check_labels(x: Any, by: str, groups: Any) -> None:
+    """Refuse `groups` whose index is not that of the samples in `x`."""
+    if groups is not None:
+        check_indexes(
+            {"x": sample_labels(x, by == "rows"), "groups": host_labels(groups, "groups")[2]}
+        )
 
 
 def names_of(result: Result, count: int) -> list[str]:

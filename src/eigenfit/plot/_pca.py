@@ -12,6 +12,7 @@ from ._drawing import (
     POINTS,
     Axes,
     canvas,
+    check_labels,
     host,
     host_columns,
     name_points,
@@ -79,6 +80,7 @@ def scores(
 ) -> Axes:
     """Samples on two components, coloured by `groups`: labels, or a number such as time."""
     ax = canvas(ax, *(_title(model, component) for component in components))
+    check_labels(x, model.variables, groups)
     values = host(model.transform(x))
     ax.axhline(0, color=GUIDE, lw=0.5, zorder=0)
     ax.axvline(0, color=GUIDE, lw=0.5, zorder=0)
@@ -126,6 +128,19 @@ def biplot(
     return ax
 
 
+def _check_limits(model: PCAResult, limits: OutlierLimits) -> None:
+    k, names = len(model.components), (model.labels.variables, limits.labels.variables)
+    if limits.k != k:
+        raise ValueError(f"The limits are for k={limits.k} but the model has {k}. Use the same k.")
+    named = None not in names and set(names[0] or ()) != set(names[1] or ())
+    if named or (limits.scale is not None and limits.scale.shape != model.scale.shape):
+        raise ValueError("The limits are for other variables than the model's. Use the same data.")
+    if limits.scale is not None and np.all(limits.scale == 1) != np.all(model.scale == 1):
+        raise ValueError("Only one of the limits and the model is scaled. Use the same scale=.")
+    if np.any(limits.mean) and not np.any(model.mean):
+        raise ValueError("The limits are for a centred model. Fit it with center=True.")
+
+
 def outliers(
     model: PCAResult,
     x: Any,
@@ -137,8 +152,9 @@ def outliers(
 ) -> Axes:
     """Q against T², with the limits; the `top` samples furthest beyond them are numbered."""
     k = len(model._single("A plot").components)
-    if limits is not None and limits.k != k:
-        raise ValueError(f"The limits are for k={limits.k} but the model has {k}. Use the same k.")
+    if limits is not None:
+        _check_limits(model.to("numpy"), limits.to("numpy"))
+    check_labels(x, model.variables, groups)
     t2, q = host(model.t2(x)), host(model.q(x))
     ax = canvas(ax, f"Hotelling's T² (within {k} components)", "Q (distance from the model)")
     points(ax, t2, q, groups)

@@ -133,6 +133,8 @@ def cv_curve(result: PCRResult, *, ax: Axes | None = None) -> Axes:
     best = np.argmin(mse)
     ax.axhline(mse[best] + stderr[best], color=GUIDE, lw=0.8, ls="--", label="best + 1 s.e.")
     ax.axvline(result.k, color=ACCENT, lw=1.2, label=f"k = {result.k}")
+    if best == len(mse) - 1:
+        ax.set_title("the best is the last tried", loc="right", fontsize="small")
     if mse[best] > 0 and mse.max() > 10 * mse[best]:
         ax.set_yscale("log")
     ax.legend(frameon=False)

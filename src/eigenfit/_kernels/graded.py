@@ -1,0 +1,126 @@
+"""Variances far below the first: so far that the rounding of loud variables would drown them.
+
+Two things let such a variance through. The settled axes are corrected by the power method until
+nothing of them leaks into what is left. And a variable is spent once all that is left of it is its
+own rounding; it is then left out exactly, so that rounding cannot reach the quieter ones.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, backend_of, compiled, namespace
+from .axes import Eigenpairs, Frame, Level, orthonormalise, ranks_of
+from .matrices import anywhere, at_least, count, largest, ratio, total
+from .precision import Precision, precision_of
+
+# A correction gains as many digits as the variances have, so this spans the range of the floats.
+MAX_CORRECTIONS = 24
+# Projecting the settled axes out of a row leaves up to this many roundings of it.
+PROJECTION_ROUNDINGS = 8
+# The typical relative error of a value that has been through float32.
+RECORDED_ROUNDING = 3e-8
+# A variable is loud if its spread is this many times the lower quartile of all the spreads.
+LOUD = 100
+
+
+class GradedLevel(NamedTuple):
+    level: Level
+    spent_at: Array
+    """For each variable: how many components had been settled when it was spent, or else k."""
+
+    @property
+    def pending(self) -> Array:
+        return self.level.pending
+
+
+class Remainder(NamedTuple):
+    """The data with the settled `axes` projected out."""
+
+    axes: Array
+    live: Array
+    squares: Array
+    """Of each variable that is not spent."""
+    steps: Array
+    pending: Array
+
+
+@compiled
+def is_graded(pairs: Eigenpairs, share: float) -> Array:
+    return anywhere(pairs.values < share * pairs.values[..., :1, :])
+
+
+def _loud(sizes: Array) -> Array:
+    """The size above which a variable is loud."""
+    xp = namespace(sizes)
+    ordered = xp.sort(xp.where(sizes > 0, sizes, xp.inf), axis=-1)
+    return LOUD * xp.take_along_axis(ordered, count(sizes > 0) // 4, axis=-1)
+
+
+@compiled
+def with_recorded_rounding(frame: Frame, squares: Array) -> Frame:
+    """Allow for data that was rounded to about seven digits before it became float64.
+
+    Files are often written so, and an exact dependence then shows as a component near 1e-16 of the
+    first. Loud variables get no more allowance than ordinary ones, so they cannot hide anything.
+    """
+    xp, spreads = namespace(squares), namespace(squares).sqrt(at_least(squares, 0.0))
+    recorded = RECORDED_ROUNDING * xp.minimum(spreads, _loud(spreads))
+    assert frame.rounding is not None
+    return frame._replace(rounding=xp.maximum(frame.rounding, recorded))
+
+
+class Limits(NamedTuple):
+    """Sums of squares that count as nothing."""
+
+    spent: Array
+    """The most that can be left of a spent variable."""
+    rounding: Array
+    """Of each variable. Nothing real remains once no variable has more left than this..."""
+    null: Array
+    """...and all together have no more than this."""
+    least: Array
+    """The smallest rounding, below which no solver need resolve anything."""
+
+
+@compiled
+def limits_of(
+    squares: Array, frame: Frame, first: Array, null_share: float, data: Precision
+) -> Limits:
+    """From each variable's whole sum of `squares`, and the `first` eigenvalue."""
+    assert frame.rounding is not None
+    xp, rounding = namespace(squares), frame.rounding**2
+    # Leaving variables out must not move any variance that the contract covers.
+    unnoticed = data.variance_error * data.variance_range * first / squares.shape[-1]
+    arithmetic = (PROJECTION_ROUNDINGS * precision_of(squares).eps) ** 2 * squares
+    # An ordinary variable's rounding hides nothing, and leaving it out would bias the last values.
+    loud = xp.where(frame.rounding > _loud(frame.rounding), rounding, 0.0)
+    least = -largest(xp.where(rounding > 0, -rounding, -xp.inf))
+    spent = xp.maximum(xp.minimum(loud, unnoticed), arithmetic)
+    return Limits(spent, rounding, null_share * first, least)
+
+
+@compiled
+def first_remainder(axes: Array, spent_at: Array) -> Remainder:
+    backend, batch = backend_of(axes), axes.shape[:-2]
+    squares = backend.full(spent_at.shape, backend.xp.inf, axes.dtype)
+    live = spent_at == axes.shape[-2]
+    return Remainder(axes, live, squares, backend.full(batch, 0), backend.full(batch, True))
+
+
+@compiled
+def measured(old: Remainder, squares: Array, limits: Limits) -> Remainder:
+    """Another correction is due while the last one still halved what is left of some variable."""
+    xp, live, steps = namespace(squares), old.live & (squares > limits.spent), old.steps + 1
+    squares = xp.where(live, squares, 0.0)
+    real = xp.any(squares > limits.rounding, axis=-1, keepdims=True) | (
+        total(squares) > limits.null
+    )
+    live = live & real
+    pending = anywhere(live & (2 * squares < old.squares)) & (steps < MAX_CORRECTIONS)
+    return Remainder(old.axes, live, squares, steps, pending)
+
+
+@compiled
+def corrected(axes: Array, leak: Array, level: Level) -> Array:
+    """A step of the power method, from the scores' products with the remainder."""
+    values = level.pairs.values
+    return orthonormalise(axes + ratio(leak, values), ranks_of(values) < level.settled)

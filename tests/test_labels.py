@@ -1,0 +1,122 @@
+"""Labels are never rounded, and never ignored."""
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+
+from .examples import N, factors, regression
+from .libraries import assert_close, need
+
+NAMES = ["a", "b", "c", "d"]
+
+
+def test_large_ids_beside_a_null(rng):
+    x, y = regression(rng)
+    pd, pl, pa = need("pandas"), need("polars"), need("pyarrow")
+    ids = [None, *(10**17 + np.arange(1, N) // 2).tolist()]
+    expected = ef.ols(x[1:], y[1:], clusters=np.arange(1, N) // 2).stderr
+    nullable = pd.array(ids, dtype="Int64")
+    for labels in (
+        ids,
+        [np.nan, *ids[1:]],
+        nullable,
+        pd.Series(nullable),
+        pd.Index(nullable),
+        pd.Categorical(nullable),
+        pd.Series(nullable, dtype="category"),
+        pd.Series(ids, dtype="int64[pyarrow]"),
+        pl.Series(ids),
+        pl.Series(ids, dtype=pl.Int128),
+        pa.array(ids),
+        pa.chunked_array([ids]),
+        np.ma.masked_equal([0, *ids[1:]], 0),
+    ):
+        fit = ef.ols(x, y, clusters=labels, missing="drop")
+        assert (fit.n_clusters, fit.n_dropped) == (100, 1), type(labels)
+        assert_close(fit.stderr, expected)
+    nested = [[np.nan, *ids[1:]]] * 2
+    assert ef.ols([x, x], [y, y], clusters=nested, missing="drop").n_clusters.tolist() == [100] * 2
+    with pytest.raises(TypeError, match="a label for each row"):
+        ef.ols(x, y, clusters="bird")
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_series_of_another_name(rng, library):
+    data = need(library).DataFrame(dict(zip(NAMES, regression(rng)[0].T, strict=True)))
+    fit = ef.ols(data[["a"]], data["c"])
+    assert_close(fit.predict(data["a"]), fit.predict(data))
+    for call in (
+        lambda: fit.predict(data["b"]),
+        lambda: fit.residuals(data, data["d"]),
+        lambda: ef.pca(data["a"]).transform(data["b"]),
+    ):
+        with pytest.raises(ValueError, match="lacks '[ac]'"):
+            call()
+
+
+@pytest.fixture
+def labelled(rng):
+    x, y = regression(rng)
+    array, samples = need("xarray").DataArray, {"sample": np.arange(N) + 7}
+    return array(x, {**samples, "variable": NAMES}), array(y, samples, name="y")
+
+
+def test_coordinates_that_disagree(labelled):
+    x, y = labelled
+    assert_close(
+        ef.ols(x, y, weights=abs(y)).coef, ef.ols(x.values, y.values, weights=abs(y.values)).coef
+    )
+    for options in (
+        {"y": y[::-1]},
+        {"y": y[::-1].to_series()},
+        {"y": y, "weights": abs(y)[::-1]},
+        {"y": y, "clusters": (y > 20)[::-1]},
+    ):
+        with pytest.raises(ValueError, match="indexes of x and .* differ"):
+            ef.ols(x, **options)
+    with pytest.raises(ValueError, match="dimensions of x and y differ"):
+        ef.ols(x[:4].T, y[:4])
+    with pytest.raises(ValueError, match="indexes of x and y differ"):
+        ef.ols(x.expand_dims(site=["p", "q"]), y.expand_dims(site=["q", "p"]))
+    with pytest.raises(ValueError, match="indexes of x and folds differ"):
+        ef.pcr(x, y, "cv", folds=(y > 20)[::-1])
+
+
+def test_coordinates_name_the_variables(labelled):
+    x, y = labelled
+    for given in (x, x.chunk(sample=50)):
+        fit = ef.ols(given, y)
+        assert list(fit.table().index) == ["intercept", *NAMES]
+        assert_close(np.asarray(fit.predict(given[:, ::-1])), fit.predict(x.values))
+    model = ef.pca(x.T, 2, variables="rows")
+    assert_close(model.transform(x.T[::-1]), ef.pca(x.values, 2).transform(x.values), 0, 1e-11)
+    with pytest.raises(ValueError, match="lacks 'd'"):
+        fit.predict(x[:, :3])
+    gapped = x.where(x < 9)[:, ::-1]
+    assert ef.impute(gapped, 1).where(gapped.notnull()).identical(gapped)
+
+
+def test_a_covariance_matrix_with_its_rows_in_another_order(rng):
+    matrix = need("pandas").DataFrame([[1.0, 2], [2, 9]], ["b", "a"], ["a", "b"])
+    with pytest.raises(ValueError, match="different orders"):
+        ef.pca_from_covariance(matrix)
+
+
+def test_plots_refuse_what_belongs_to_other_data(rng):
+    pd = need("pandas")
+    x = pd.DataFrame(factors(rng, 30, 4), columns=NAMES)
+    model, limits = ef.pca(x, 2), ef.outlier_limits(x, 2)
+    for other, its_limits, message in [
+        (model, ef.outlier_limits(x, 2, scale=True), "same scale="),
+        (ef.pca(x, 2, scale=True), limits, "same scale="),
+        (ef.pca(x, 2, center=False), limits, "center=True"),
+        (model, ef.outlier_limits(x.add_prefix("z"), 2), "other variables"),
+        (model, ef.outlier_limits(x.values[:, :3], 2), "other variables"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ef.plot.outliers(other, x, its_limits)
+    for plot in (ef.plot.scores, ef.plot.outliers):
+        with pytest.raises(ValueError, match="indexes of x and groups differ"):
+            plot(model, x, groups=(x["a"] > 3)[::-1])
+    need("matplotlib.pyplot").close("all")
