@@ -146,7 +146,7 @@ namespace = _Namespace(host)
 class SimulatedBackend(Backend):
     max_eigh_order = 25_000
     accelerator = True
-    wide = np.float64
+    widest_float = np.float64
     block_values = 2**16
 
     @classmethod

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._solvers import least_squares
+from eigenfit._lstsq import precondition
 
 from . import exact
 from .examples import N, regression
@@ -167,15 +167,16 @@ def test_wide_ridge(xp, meats, ridge):
 
 @pytest.mark.parametrize("damage", [0.3, 2.0], ids=["crawls", "diverges"])
 def test_refinement_that_does_not_converge_is_an_error(rng, monkeypatch, damage):
-    whiten = least_squares.whiten_gram
+    whiten = precondition._from_cholesky
 
     def spoiled(*args):
         whitening, doubtful = whiten(*args)
         return whitening._replace(matrix=damage * whitening.matrix), doubtful
 
-    monkeypatch.setattr(least_squares, "whiten_gram", spoiled)
+    monkeypatch.setattr(precondition, "_from_cholesky", spoiled)
+    x = exact.with_spectrum(rng, 200, [1, 0.1, 0.01])
     with pytest.raises(RuntimeError, match="did not converge"):
-        ef.ols(*regression(rng))
+        ef.ols(x, x.sum(axis=1) + 0.01 * rng.standard_normal(200))
 
 
 @deficient
@@ -202,13 +203,13 @@ def test_empty_columns_need_no_second_pass(rng):
 def test_a_hard_member_of_a_batch_is_solved_alone(xp, rng, monkeypatch):
     x, y = regression(rng, batch=(4, 10))
     x[2, 3, :, 1], y[1, 1] = x[2, 3, :, 0], x[1, 1, :, 0]
-    root, batches = least_squares.accurate_root, []
+    root, batches = precondition.gram_factor, []
 
     def spy(source, *args, **options):
         batches.append(source.batch)
         return root(source, *args, **options)
 
-    monkeypatch.setattr(least_squares, "accurate_root", spy)
+    monkeypatch.setattr(precondition, "gram_factor", spy)
     fit = host(ef.ols(xp(x), xp(y)))
     assert batches == [(1,)]
     assert (

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._solvers import eigenpairs
+from eigenfit._eigen import plan
 
 from . import exact
 from .examples import factors, svd_pca
@@ -60,12 +60,12 @@ def test_every_copy_of_a_repeated_eigenvalue(xp, rng):
 
 @pytest.mark.backends("numpy", "simulated")
 def test_a_stalled_run_is_finished_by_a_full_decomposition(xp, rng, monkeypatch):
-    monkeypatch.setattr(eigenpairs, "PATIENT_STEPS", 3)
+    monkeypatch.setattr(plan, "PATIENT_STEPS", 3)
     matrix = with_eigenvalues(rng, SPECTRA["flat"])
     model = ef.pca_from_covariance(xp(matrix), K, solver="krylov")
     assert model.solver == "eigh"
     assert_eigenpairs(model, matrix, SPECTRA["flat"][:K])
-    monkeypatch.setattr(eigenpairs, "EIGH_COPIES", 10**12)
+    monkeypatch.setattr(plan, "EIGH_COPIES", 10**12)
     with pytest.raises(RuntimeError, match="converge"):
         ef.pca_from_covariance(xp(matrix), K)
 

@@ -4,19 +4,17 @@ import importlib
 from types import ModuleType
 
 from ._backend import BackendInfo, backends
+from ._calibration import OutlierLimits, PCRResult, outlier_limits, pcr
 from ._io import load, save
 from ._moments import Moments, moments
 from ._pca import (
-    OutlierLimits,
     PCAResult,
     choose_k,
     covariance,
     impute,
-    outlier_limits,
     pca,
     pca_from_covariance,
 )
-from ._pcr import PCRResult, pcr
 from ._regression import OLSResult, RankWarning, ols
 
 __version__ = "0.1.0"

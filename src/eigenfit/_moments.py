@@ -1,27 +1,35 @@
 """`moments`: a summary of rows that merges exactly, for data that arrives in pieces."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from ._backend import Array, backend_of, to_numpy, tree_map
-from ._input import Problem, open_problem
-from ._input.diagnosis import DROP_REMEDY
+from ._backend import DType, Native, to_numpy, tree_map
+from ._eigen.covariance import solve_covariance
+from ._eigen.plan import Costs, Solver
+from ._eigen.solve import solve_axes
+from ._input import open_problem
+from ._input.diagnosis import DROP_REMEDY, out_of_range
 from ._input.frames import listing
 from ._input.options import check_fits, check_flag
-from ._kernels.blocks import Block, Reading
-from ._kernels.pairs import Pair
-from ._kernels.scaling import Origin
-from ._kernels.triangles import Triangle, merge_triangles, stand_in_rows
+from ._linalg.double_word import DoubleWord
+from ._linalg.precision import precision_for
+from ._lstsq.fit import degrees_of_freedom
+from ._lstsq.solve import is_small, needs_gram, solve_least_squares
 from ._pca import PCAResult
-from ._pca.fit import covariance_of_problem, pca_of_problem
+from ._pca.fit import check_covariance_fits
+from ._pca.request import most_components, requested_axes
+from ._pca.result import pca_result
 from ._regression import OLSResult
-from ._regression.fit import fit_problem
+from ._regression.fit import About, check_regression_fits, read_ridge, regression_result
 from ._result import Result, on_host, scoped, static, unwrapped
-from ._solvers.eigenpairs import Solver
-from ._solvers.root import triangle_of
-from ._sources import Source
+from ._summary.solve import Summary, UnusableDataError, rows_behind
+from ._summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
 
 
 def moments(
@@ -47,7 +55,7 @@ def moments(
             "moments keeps its counts on the host, so it cannot be traced. Use ols or pca."
         )
     p = source.columns
-    columns = p + (0 if y is None else source.data.y.shape[-1])
+    columns = p + source.responses
     size = 8 * columns * min(p + 1, source.rows)
     check_fits(source.backend, size, f"A summary of {columns:,} columns", "Use pca(x, k) instead.")
     with problem.solving(0, DROP_REMEDY):
@@ -55,7 +63,7 @@ def moments(
         tally = to_numpy(summary.sums.tally).astype(np.int64)
         return Moments(
             **_fields_of(triangle),
-            log_weight=unwrapped(summary.log_weight[..., 0, 0]),
+            log_weight=unwrapped(summary.sums.log_weight[..., 0, 0]),
             n_samples=unwrapped(tally[..., 0, 1]),
             n_dropped=unwrapped(tally[..., 0, 2]),
             depth=np.int64(1),
@@ -69,7 +77,7 @@ def moments(
         )
 
 
-def _fields_of(triangle: Triangle) -> dict[str, Array]:
+def _fields_of(triangle: Triangle) -> dict[str, Any]:
     return {
         "factor": triangle.factor,
         "mean": triangle.mean.high[..., 0, :],
@@ -82,12 +90,12 @@ def _fields_of(triangle: Triangle) -> dict[str, Array]:
 class Moments(Result):
     """An immutable summary of rows. Add summaries with `+` or `sum`, in any order."""
 
-    factor: Array
+    factor: Native
     """R of the centred, weighted columns of x and y. Floats here are the backend's widest."""
-    mean: Array
-    mean_error: Array
-    weight: Array
-    log_weight: Array
+    mean: Native
+    mean_error: Native
+    weight: Native
+    log_weight: Native
     n_samples: Any = on_host()
     n_dropped: Any = on_host()
     depth: Any = on_host()
@@ -102,9 +110,11 @@ class Moments(Result):
 
     @property
     def _triangle(self) -> Triangle:
-        mean = Pair(self.mean[..., None, :], self.mean_error[..., None, :])
+        mean = DoubleWord(self.mean[..., None, :], self.mean_error[..., None, :])
         triangle = Triangle(self.factor, mean, self.weight[..., None, None])
-        return tree_map(lambda array: self._backend.cast(array, self._backend.wide), triangle)
+        return tree_map(
+            lambda array: self._backend.cast(array, self._backend.widest_float), triangle
+        )
 
     @property
     def _n_responses(self) -> int:
@@ -157,52 +167,57 @@ class Moments(Result):
         """Lets `sum` start from zero."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
-    def _problem(self, min_rows: int, *, center: bool = True, with_y: bool = False) -> Problem:
-        """A few rows with the same moments, which the usual solvers read in place of the data."""
+    def _summary(self, min_rows: int, center: bool, with_y: bool, gram: bool) -> Summary:
         if (fewest := int(np.min(self.n_samples))) < min_rows:
             raise ValueError(
                 f"The summary has too few samples: {fewest}, and at least {min_rows} are needed. "
                 "Add more rows."
             )
-        backend, p, triangle = backend_of(self.factor), self.n_variables, self._triangle
+        backend, p, (factor, mean, weight) = self._backend, self.n_variables, self._triangle
+        widest, columns = backend.widest_float, slice(None if with_y else p)
+        triangle = Triangle(factor[..., columns], mean.columns(columns), weight)
+        n = backend.from_numpy(np.array(self.n_samples, np.float64)[..., None, None], widest)
+        log_weight = backend.cast(self.log_weight[..., None, None], widest)
+        # Independent roundings add in quadrature: the data's own, and each factorisation's.
+        own = np.maximum(self.x_eps, precision_for(backend.xp, self._dtype).eps)
+        eps = np.hypot(own, precision_for(backend.xp, widest).eps * math.sqrt(self.depth - 1))
+        rounding = backend.from_numpy(eps[None, :], widest), bool(self.x_eps.any())
+        return summary_of(triangle, n, log_weight, *rounding, p, center, gram)
 
-        def split(array: Array) -> tuple[Array, Array | None]:
-            return array[..., :p], array[..., p:] if with_y else None
+    @property
+    def _dtype(self) -> DType:
+        return self._backend.xp.float32 if self.float_bits == 32 else self._backend.widest_float
 
-        def per_problem(value: Any) -> Array:
-            floats = np.broadcast_to(np.asarray(value, np.float64), tuple(self.ok.shape))
-            return backend.from_numpy(floats[..., None, None].copy(), backend.wide)
-
-        rows, weights = stand_in_rows(triangle, center)
-        highs, lows = (split(part * float(center)) for part in triangle.mean)
-        origin = Origin(
-            count=per_problem(self.n_samples),
-            log_weight=backend.cast(self.log_weight[..., None, None], backend.wide),
-            x_mean=Pair(highs[0], lows[0]),
-            y_mean=Pair(highs[1], lows[1]) if with_y else None,
-            roundings=per_problem(self.depth),
-        )
-        dtype = backend.xp.float32 if self.float_bits == 32 else backend.wide
-        data, reading = Block(*split(rows), weights), Reading(backend.wide)
-        source = Source(data, backend, dtype, reading, origin, self.x_eps[None, :])
-        return Problem(source, self.labels, self.one_response)
+    @contextmanager
+    def _solving(self) -> Iterator[None]:
+        try:
+            with self._backend.scope():
+                yield
+        except UnusableDataError:
+            raise out_of_range(self.float_bits) from None
 
     @property
     def _counts(self) -> dict[str, Any]:
         return {name: _plain(getattr(self, name)) for name in ("n_samples", "n_dropped")}
 
-    @scoped
     def ols(self, *, intercept: bool = True, ridge: float = 0.0) -> OLSResult:
         """The regression of y on x, as `eigenfit.ols` would fit it from all the rows."""
         if not self._n_responses:
             raise ValueError("This summary has no response. Make it with moments(x, y).")
-        intercept = check_flag("intercept", intercept)
-        problem = self._problem(1 + intercept, center=intercept, with_y=True)
-        fit = fit_problem(problem, intercept, ridge, "classical", stacklevel=4)
-        df_resid = _plain(np.maximum(self.n_samples - to_numpy(fit.rank) - intercept, 0))
-        return replace(fit, **self._counts, df_resid=df_resid, is_weighted=self.is_weighted)
+        intercept, backend, p = check_flag("intercept", intercept), self._backend, self.n_variables
+        batch, (rows, columns) = tuple(self.ok.shape), self.factor.shape[-2:]
+        check_regression_fits(backend, batch, rows, p)
+        with self._solving():
+            penalty, small = read_ridge(ridge, backend, batch), is_small(batch, rows, columns)
+            summary = self._summary(1 + intercept, intercept, True, needs_gram(rows, p))
+            fit = solve_least_squares(summary, None, penalty, self._dtype, small)
+            if backend.known_any(~fit.ok):
+                raise UnusableDataError
+            df = degrees_of_freedom(self.n_samples, to_numpy(fit.rank)[..., 0, 0], intercept)
+            about = About(self.labels, self.one_response, intercept, self.is_weighted, "classical")
+            counts = self._counts | {"df_resid": _plain(df.residual)}
+            return regression_result(fit, about, penalty, **counts)
 
-    @scoped
     def pca(
         self,
         k: int | None = None,
@@ -213,16 +228,20 @@ class Moments(Result):
         solver: Solver = "auto",
     ) -> PCAResult:
         """The principal components of x, as `eigenfit.pca` would find them from all the rows."""
-        problem, samples = self._problem(2, center=center), int(np.max(self.n_samples))
-        model = pca_of_problem(
-            problem, k, variance, center=center, scale=scale, solver=solver, samples=samples
-        )
-        return replace(model, **self._counts)
+        center, scale = check_flag("center", center), check_flag("scale", scale)
+        with self._solving():
+            summary = self._summary(2, center, False, False)
+            costs = Costs.of_rows(rows_behind(summary, None, self.n_variables)[0])
+            solve = partial(solve_axes, summary, None, scale=scale, dtype=self._dtype)
+            most = most_components(int(np.max(self.n_samples)), self.n_variables, center)
+            axes = requested_axes(solve, costs, most, k, variance, solver)
+            return replace(pca_result(axes, self.labels, False), **self._counts)
 
-    @scoped
-    def covariance(self) -> Array:
+    def covariance(self) -> Native:
         """The covariance matrix of x."""
-        return covariance_of_problem(self._problem(2))
+        check_covariance_fits(self._backend, tuple(self.ok.shape), self.n_variables)
+        with self._solving():
+            return solve_covariance(self._summary(2, True, False, True), None, self._dtype)
 
     def _repr(self) -> str:
         shape = f"variables={self.n_variables}, responses={self._n_responses}"

@@ -3,38 +3,38 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Self, TypeVar
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from ._backend import Array, Backend, backend_named, backend_of, move, register_result, to_numpy
+from ._backend import (
+    Array,
+    Backend,
+    Native,
+    P,
+    T,
+    backend_named,
+    backend_of,
+    move,
+    register_result,
+    to_numpy,
+)
 from ._input import Labels, Problem, open_problem
 from ._input.placement import require_float64
 from ._input.problem import Fitted
 
-P = ParamSpec("P")
 R = TypeVar("R", bound="Result")
-T = TypeVar("T")
 
 
-def static(**options: Any) -> Any:
+def static() -> Any:
     """Declare a field that never depends on the data's values."""
-    return field(metadata={"static": True}, **options)
+    return field(metadata={"static": True})
 
 
 def on_host() -> Any:
     """Declare a field of counts that stay in NumPy, whose integers are wide enough for them."""
     return field(metadata={"host": True})
-
-
-def field_names(kind: type["Result"]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of a result's array fields, and of its static ones."""
-    is_static = {f.name: f.metadata.get("static", False) for f in fields(kind)}
-    return (
-        tuple(name for name in is_static if not is_static[name]),
-        tuple(name for name in is_static if is_static[name]),
-    )
 
 
 def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P], T]:
@@ -48,12 +48,12 @@ def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P]
     return run
 
 
-def unwrapped(array: Array) -> Array:
+def unwrapped(array: Any) -> Any:
     """NumPy's arrays with no axes as scalars, which print and format like numbers."""
     return array[()] if isinstance(array, np.ndarray) and array.ndim == 0 else array
 
 
-def _moved(array: Array, target: Backend) -> Array:
+def _moved(array: Any, target: Backend) -> Any:
     if isinstance(array, Result):
         return array._on(target)
     if array is None or isinstance(array, int):
@@ -63,7 +63,7 @@ def _moved(array: Array, target: Backend) -> Array:
         return array
     if origin.xp.isdtype(array.dtype, "real floating") and origin.xp.finfo(array.dtype).bits == 64:
         require_float64(target, "The result")
-    if origin.xp.isdtype(array.dtype, "integral") and target.wide != target.xp.float64:
+    if origin.xp.isdtype(array.dtype, "integral") and target.widest_float != target.xp.float64:
         counts = to_numpy(array)
         if counts.max() > np.iinfo(np.int32).max:
             # Such a device has no 64-bit integers either.
@@ -77,12 +77,12 @@ def _rebuild(kind: type[R], values: dict[str, Any]) -> R:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
-    ok: Array
+    ok: Native
     """False for a problem whose input was bad under `jit` or `vmap`; its numbers are NaN."""
     labels: Labels = static()
 
     def __post_init__(self) -> None:
-        register_result(type(self), *field_names(type(self)))
+        register_result(type(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, so that a process that only unpickles has the pytree too.
@@ -99,8 +99,7 @@ class Result:
     def _on(self, target: Backend) -> Self:
         if self._backend.xp is target.xp:
             return self
-        on_host = {f.name for f in fields(self) if f.metadata.get("host")}
-        names = [name for name in field_names(type(self))[0] if name not in on_host]
+        names = [f.name for f in fields(self) if not f.metadata]
         with target.scope():
             return replace(self, **{name: _moved(getattr(self, name), target) for name in names})
 
@@ -121,14 +120,18 @@ class Result:
         problem = open_problem(x, y, model=fitted, **more)
         return self._on(problem.source.backend), problem
 
-    def _single(self, what: str) -> Self:
-        """This result on the host, for output that describes one problem."""
+    def _single(self, what: str) -> Any:
+        """This result with NumPy arrays, for output that describes one problem."""
         if self.ok.ndim:
             raise ValueError(
                 f"{what} describes one problem, and this is a batch of shape "
                 f"{tuple(self.ok.shape)}. Read the arrays, or fit the member alone."
             )
         return self.to("numpy")
+
+    def _repr_html_(self) -> str | None:
+        summary = getattr(self, "summary", None)
+        return None if summary is None or self.ok.ndim else str(summary()._repr_html_())
 
     def _repr(self) -> str:
         raise NotImplementedError

@@ -16,8 +16,9 @@ from . import PCAResult, ols, pca, pcr
 from ._backend import HOST, backend_of, to_numpy
 from ._input import open_problem
 from ._input.options import check_choice
-from ._kernels.matrices import ratio
-from ._kernels.precision import precision_of
+from ._linalg.entries import ratio
+from ._linalg.precision import precision_of
+from ._primitives.blocks import Projection, Standardisation
 
 try:
     from sklearn.base import (
@@ -49,7 +50,8 @@ def _affine(rows: Any, mean: Any, matrix: np.ndarray, offset: Any) -> Any:
         )
     parts = (np.zeros((1, len(matrix))) + mean, matrix, np.zeros((1, matrix.shape[1])) + offset)
     with source.backend.scope():
-        return source.project(*(source.backend.from_numpy(a, source.dtype) for a in parts))
+        shift, *linear = (source.backend.from_numpy(a, source.dtype) for a in parts)
+        return source.project(Projection(Standardisation(shift), *linear))
 
 
 class _Estimator(BaseEstimator):
@@ -270,7 +272,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
         rows = self._new_rows(X)
         if not self._is_edited:
             return self.result_.transform(rows, whiten=self.whiten)
-        axes = np.asarray(self.components_).T
+        axes: Any = np.asarray(self.components_).T
         if self.whiten:
             axes = ratio(axes, np.sqrt(self.explained_variance_))
         return _affine(rows, self.mean_, axes, 0.0)

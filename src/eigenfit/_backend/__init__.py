@@ -2,24 +2,31 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import array_api_compat
 import numpy as np
 
 from ._numpy import NumpyBackend
 from .base import Backend
-from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tree_map
+from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
+from .types import Array, DType, Namespace, Native, P, T
 
 __all__ = [
     "HOST",
     "LIBRARIES",
+    "PRIMITIVES",
     "Array",
     "Backend",
     "BackendInfo",
+    "Call",
     "DType",
+    "Namespace",
+    "Native",
+    "P",
+    "T",
     "backend_named",
     "backend_of",
     "backends",
@@ -28,6 +35,7 @@ __all__ = [
     "merge_in_order",
     "move",
     "namespace",
+    "primitive",
     "register_result",
     "spans",
     "take_rows",
@@ -35,8 +43,8 @@ __all__ = [
     "tree_map",
 ]
 
-P = ParamSpec("P")
 HOST: Backend = NumpyBackend.default()
+PRIMITIVES: set[Callable[..., Any]] = set()
 
 
 class Library(NamedTuple):
@@ -76,9 +84,10 @@ def backend_of(array: Array) -> Backend:
     return HOST if kind is np.ndarray else _backend_class(kind).of(array)
 
 
-def namespace(array: Array) -> Any:
+def namespace(array: Array) -> Namespace:
     """The Array API namespace of `array`."""
-    return backend_of(array).xp
+    kind: type = type(array)
+    return HOST.xp if kind is np.ndarray else backend_of(array).xp
 
 
 def backend_named(name: str) -> Backend:
@@ -122,7 +131,7 @@ def backends() -> dict[str, BackendInfo]:
     return report
 
 
-def to_numpy(array: Array) -> np.ndarray:
+def to_numpy(array: Any) -> np.ndarray:
     """An array of any library, or a plain number, on the host."""
     is_array = array_api_compat.is_array_api_obj(array)
     return backend_of(array).to_numpy(array) if is_array else np.asarray(array)
@@ -140,17 +149,36 @@ def move(array: Array, target: Backend, dtype: DType = None) -> Array:
     return array if dtype is None else target.cast(array, dtype)
 
 
+def _first_backend(tree: Any) -> Backend:
+    while isinstance(tree, tuple):
+        tree = tree[0]
+    return backend_of(tree)
+
+
 def compiled(kernel: Callable[P, T]) -> Callable[P, T]:
     """Run a pure function on the backend of its first array, compiled where that helps."""
 
     @wraps(kernel)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        return backend_of(next(leaves(args))).run(kernel, *args, **kwargs)
+        return _first_backend(args).run(kernel, *args, **kwargs)
 
     return run
 
 
-def register_result(kind: type, arrays: Sequence[str], static: Sequence[str]) -> None:
+def primitive(default: Callable[P, T]) -> Callable[P, T]:
+    """Name an operation that sweeps the data, so that a backend can put its own in its place."""
+
+    @wraps(default)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        faster = _first_backend(args).primitives.get(default.__name__)
+        result: T = NotImplemented if faster is None else faster(*args, **kwargs)
+        return default(*args, **kwargs) if result is NotImplemented else result
+
+    PRIMITIVES.add(run)
+    return run
+
+
+def register_result(kind: type) -> None:
     """Make a result class a JAX pytree, if the program has imported JAX."""
     if "jax" in sys.modules:
-        _load("jax").register_result(kind, arrays, static)
+        _load("jax").register_result(kind)

@@ -11,7 +11,8 @@ import cupyx
 import numpy as np
 
 from .base import Backend
-from .trees import Array, DType, spans
+from .trees import spans
+from .types import DType, Native
 
 # Batched eigh counts its workspace in 32 bits and overflowed near two million 4 x 4 matrices.
 MAX_BATCHED_EIGH_VALUES = 2**22
@@ -26,7 +27,7 @@ class CupyBackend(Backend):
     max_eigh_order = 25_000
 
     @classmethod
-    def of(cls, array: Array) -> Self:
+    def of(cls, array: Native) -> Self:
         return cls(array_api_compat.cupy, array.device.id)
 
     @classmethod
@@ -50,7 +51,7 @@ class CupyBackend(Backend):
         return True
 
     @property
-    def wide(self) -> DType:
+    def widest_float(self) -> DType:
         return np.float64
 
     def memory(self) -> int:
@@ -58,32 +59,32 @@ class CupyBackend(Backend):
 
     # CuPy makes arrays on the current device, whatever `device=` says; `scope` selects it.
 
-    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         with cupy.cuda.Device(self.device):
             return cupy.asarray(array, dtype=dtype)
 
-    def to_numpy(self, array: Array) -> np.ndarray:
+    def to_numpy(self, array: Native) -> np.ndarray:
         return np.asarray(cupy.asnumpy(array))
 
-    def compact(self, array: Array) -> Array:
+    def compact(self, array: Native) -> Native:
         return cupy.asarray(array, order="C")
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Native:
         return cupy.full(shape, value, dtype=dtype)
 
-    def eye(self, order: int, dtype: DType) -> Array:
+    def eye(self, order: int, dtype: DType) -> Native:
         return cupy.eye(order, dtype=dtype)
 
-    def arange(self, stop: int) -> Array:
+    def arange(self, stop: int) -> Native:
         return cupy.arange(stop)
 
-    def wait(self, array: Array) -> None:
+    def wait(self, array: Native) -> None:
         array.device.synchronize()
 
-    def qr_factor(self, matrix: Array) -> Array:
+    def qr_factor(self, matrix: Native) -> Native:
         return cupy.linalg.qr(matrix, mode="r")
 
-    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+    def eigh(self, matrix: Native) -> tuple[Native, Native]:
         if matrix.ndim == 2:
             return super().eigh(matrix)
         order = matrix.shape[-1]

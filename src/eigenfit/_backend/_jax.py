@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, Self
@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 
-from .base import Backend, State
-from .trees import Array, DType, T, leaves, merge_in_order, take_rows, tree_map
+from .base import Backend
+from .control import State
+from .trees import Call, leaves, merge_in_order, take_rows, tree_map
+from .types import DType, Native, P, T
 
 # A compiled loop adds its blocks one after another, so rounding grows with their number.
 MAX_BLOCKS = 256
@@ -34,45 +36,46 @@ def _is_traced(tree: Any) -> bool:
 def _compile(kernel: Callable[..., Any]) -> Any:
     def call(arrays: list[Any], constants: tuple[Any, ...], structure: Any) -> Any:
         mixed = [c if a is None else a for a, c in zip(arrays, constants, strict=True)]
-        return kernel(*structure.unflatten(mixed))
+        args, kwargs = structure.unflatten(mixed)
+        return kernel(*args, **kwargs)
 
     call.__name__ = kernel.__name__
     return jax.jit(call, static_argnums=(1, 2))
 
 
-def _fold_shard(data: Any, kernel: Any, merge: Any, args: Any, rows: int) -> Any:
-    length = next(leaves(data)).shape[-2]
+def _reduce_shard(data: Any, call: Call[Any], merge: Any, rows: int) -> Any:
+    length = leaves(data)[0].shape[-2]
     rows = max(rows, -(-length // MAX_BLOCKS))
     if length < 2 * rows:
-        return kernel(data, *args)
+        return call(data)
     head = length % rows or rows
 
-    def step(total: Any, start: Array) -> tuple[Any, None]:
+    def step(total: Any, start: Native) -> tuple[Any, None]:
         block = tree_map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, rows, a.ndim - 2), data)
-        return merge(total, kernel(block, *args)), None
+        return merge(total, call(block)), None
 
-    first = kernel(take_rows(data, 0, head), *args)
+    first = call(take_rows(data, 0, head))
     return jax.lax.scan(step, first, jnp.arange(head, length, rows))[0]
 
 
-def _fold(data: Any, kernel: Any, merge: Any, args: Any, rows: int, shards: int) -> Any:
+def _reduce(data: Any, call: Call[Any], merge: Any, rows: int, shards: int) -> Any:
     if shards == 1:
-        return _fold_shard(data, kernel, merge, args, rows)
+        return _reduce_shard(data, call, merge, rows)
 
     # Slicing sharded rows would gather them. A leading axis of shards keeps each at home.
-    def split(array: Array) -> Array:
+    def split(array: Native) -> Native:
         *batch, length, width = array.shape
         return jnp.moveaxis(array.reshape(*batch, shards, length // shards, width), -3, 0)
 
-    def pick(shard: int, parts: Array) -> Array:
+    def pick(shard: int, parts: Native) -> Native:
         chosen = jnp.arange(shards).reshape(-1, *[1] * (parts.ndim - 1)) == shard
         return jnp.sum(jnp.where(chosen, parts, 0), axis=0, dtype=parts.dtype)
 
-    parts = jax.vmap(lambda own: _fold_shard(own, kernel, merge, args, rows))(tree_map(split, data))
+    parts = jax.vmap(lambda own: _reduce_shard(own, call, merge, rows))(tree_map(split, data))
     return merge_in_order(merge, (tree_map(partial(pick, i), parts) for i in range(shards)))
 
 
-def _row_shards(array: Array) -> int:
+def _row_shards(array: Native) -> int:
     length: int = array.shape[-2]
     if _is_traced(array):
         # A tracer hides its layout, and any even split over the devices divides this one.
@@ -85,7 +88,7 @@ class JaxBackend(Backend):
     float64_remedy = 'call jax.config.update("jax_enable_x64", True) at start-up'
 
     @classmethod
-    def of(cls, array: Array) -> Self:
+    def of(cls, array: Native) -> Self:
         devices = () if _is_traced(array) else tuple(array.devices())
         return cls(jnp, devices[0] if len(devices) == 1 else None)
 
@@ -102,7 +105,7 @@ class JaxBackend(Backend):
         return bool((self.device or jax.devices()[0]).platform != "cpu")
 
     @property
-    def wide(self) -> DType:
+    def widest_float(self) -> DType:
         return jax.dtypes.canonicalize_dtype(np.float64)
 
     def enable_float64(self) -> None:
@@ -112,7 +115,7 @@ class JaxBackend(Backend):
         statistics = (self.device or jax.local_devices()[0]).memory_stats() or {}
         return int(statistics.get("bytes_limit") or super().memory())
 
-    def check_input(self, array: Array, name: str) -> None:
+    def check_input(self, array: Native, name: str) -> None:
         if any(axis is not None for axis in jax.typeof(array).sharding.spec):
             raise ValueError(
                 f"{name} is sharded over explicit mesh axes. Use automatic ones: build the mesh "
@@ -121,11 +124,11 @@ class JaxBackend(Backend):
 
     # New arrays stay uncommitted, so they follow the data to its device or devices.
 
-    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         native = array.dtype.newbyteorder("=") if dtype is None else dtype
         return jnp.asarray(np.asarray(array, dtype=native))
 
-    def to_numpy(self, array: Array) -> np.ndarray:
+    def to_numpy(self, array: Native) -> np.ndarray:
         if _is_traced(array):
             array = jax.lax.stop_gradient(array)
         if _is_traced(array):
@@ -135,26 +138,26 @@ class JaxBackend(Backend):
             )
         return np.asarray(array)
 
-    def compact(self, array: Array) -> Array:
+    def compact(self, array: Native) -> Native:
         return array
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Native:
         return jnp.full(shape, value, dtype=type(value) if dtype is None else dtype)
 
-    def eye(self, order: int, dtype: DType) -> Array:
+    def eye(self, order: int, dtype: DType) -> Native:
         return jnp.eye(order, dtype=dtype)
 
-    def arange(self, stop: int) -> Array:
+    def arange(self, stop: int) -> Native:
         return jnp.arange(stop)
 
-    def wait(self, array: Array) -> None:
+    def wait(self, array: Native) -> None:
         array.block_until_ready()
 
-    def invert_upper(self, upper: Array) -> Array:
+    def invert_upper(self, upper: Native) -> Native:
         identity = jnp.broadcast_to(self.eye(upper.shape[-1], upper.dtype), upper.shape)
         return jax.scipy.linalg.solve_triangular(upper, identity)
 
-    def qr_factor(self, matrix: Array) -> Array:
+    def qr_factor(self, matrix: Native) -> Native:
         return jnp.linalg.qr(matrix, mode="r")
 
     @contextmanager
@@ -165,8 +168,8 @@ class JaxBackend(Backend):
         with device, jax.default_matmul_precision("highest"):
             yield
 
-    def run(self, kernel: Callable[..., T], *args: Any) -> T:
-        mixed, structure = jax.tree.flatten(args)
+    def run(self, kernel: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        mixed, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf if _is_array(leaf) else None for leaf in mixed]
         constants = tuple(None if _is_array(leaf) else leaf for leaf in mixed)
         result: T = _compile(kernel)(arrays, constants, structure)
@@ -176,15 +179,18 @@ class JaxBackend(Backend):
         hidden: T = jax.lax.optimization_barrier(tree)
         return hidden
 
-    def is_concrete(self, array: Array) -> bool:
+    def constant(self, array: Native) -> Native:
+        return jax.lax.stop_gradient(array)
+
+    def is_concrete(self, array: Native) -> bool:
         # Inside jit even a captured constant is traced as soon as anything is computed from it.
         return not _is_traced(array) and not _is_traced(jax.lax.full((), 0))
 
-    def surely(self, condition: Array) -> bool:
+    def known_any(self, condition: Native) -> bool:
         return not _is_traced(condition) and bool(np.any(jax.device_get(condition)))
 
-    def maybe(self, condition: Array) -> bool:
-        return _is_traced(condition) or self.surely(condition)
+    def possibly_any(self, condition: Native) -> bool:
+        return _is_traced(condition) or self.known_any(condition)
 
     def loop(self, trip: Callable[[State], State], state: State) -> State:
         state = super().loop(trip, state)
@@ -197,7 +203,7 @@ class JaxBackend(Backend):
         )
         return final
 
-    def implicit(self, solve: Callable[[Any], T], nearby: Callable[..., T], data: Any) -> T:
+    def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
         if not _is_traced(data):
             return solve(data)
 
@@ -209,26 +215,24 @@ class JaxBackend(Backend):
         def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[T, T]:
             solution = solved(*primals)
             with self.scope():
-                return solution, jax.jvp(partial(nearby, solution, *primals), primals, tangents)[1]
+                return solution, jax.jvp(
+                    partial(linearised, solution, *primals), primals, tangents
+                )[1]
 
         solved.defjvp(rule)
         result: T = solved(data)
         return result
 
     @classmethod
-    def register_result(cls, kind: type, arrays: Sequence[str], static: Sequence[str]) -> None:
+    def register_result(cls, kind: type) -> None:
         with _registering:
             if kind not in _registered:
-                jax.tree_util.register_dataclass(kind, list(arrays), list(static))
+                jax.tree_util.register_dataclass(kind)
                 _registered.add(kind)
 
-    def fold(
-        self, kernel: Callable[..., T], merge: Callable[[T, T], T], data: Any, *args: Any, rows: int
-    ) -> T:
-        result: T = self.run(
-            _fold, data, kernel, merge, args, rows, _row_shards(next(leaves(data)))
-        )
+    def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
+        result: T = self.run(_reduce, data, call, merge, rows, _row_shards(leaves(data)[0]))
         return result
 
-    def map_rows(self, kernel: Callable[..., Array], data: Any, *args: Any) -> Array:
-        return self.run(kernel, data, *args)
+    def map_blocks(self, call: Call[Native], data: Any) -> Native:
+        return self.run(call.kernel, data, *call.args)

@@ -1,18 +1,20 @@
 """NumPy: cache-sized blocks on our own threads, each over single-threaded BLAS."""
 
 import contextvars
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
-import array_api_compat.numpy
 import numpy as np
 
+from . import _numpy_namespace
 from .base import Backend
 from .threads import single_threaded_blas
-from .trees import Array, DType, T, leaves, merge_in_order, spans, take_rows, tree_map
+from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
+from .types import DType, Namespace, Native, T
 
 # A block and its shifted copy fit a 2 MB second-level cache, or nearly.
 BLOCK_VALUES = 160_000
@@ -22,7 +24,7 @@ NARROW_COLUMNS = 12
 MAX_THREADED_BLOCK_VALUES = 4_000_000
 # Multiplications for which BLAS would wake its threads, and waking them takes longer than the work.
 BRIEF_WORK = range(100_000, 5_000_000)
-# Runs of blocks handed to the threads: enough to even out their speeds.
+# A pass is shared out as this many tasks, which is enough to even out the threads' speeds.
 TASKS_PER_PASS = 32
 # A slice of a batch: large enough to amortise the solver's Python, yet modest in memory.
 BATCH_SLICE_VALUES = 5_000_000
@@ -52,7 +54,7 @@ def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[.
     def on_slice(span: tuple[int, int]) -> T:
         return task(tree_map(lambda a: a[slice(*span)] if isinstance(a, np.ndarray) else a, data))
 
-    first, *others = each(on_slice, spans(len(next(leaves(data))), step))
+    first, *others = each(on_slice, spans(len(leaves(data)[0]), step))
     whole: T = tree_map(lambda *parts: np.concatenate(parts), first, *others) if others else first
     return whole
 
@@ -61,43 +63,44 @@ class NumpyBackend(Backend):
     symmetric_gram = True
 
     @classmethod
-    def of(cls, array: Array) -> Self:
+    def of(cls, array: Native) -> Self:
         return cls.default()
 
     @classmethod
     @cache
     def default(cls) -> Self:
-        return cls(array_api_compat.numpy)
+        return cls(cast(Namespace, _numpy_namespace))
 
-    @property
-    def wide(self) -> DType:
-        return np.float64
+    name = "numpy"
 
-    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+    widest_float = np.float64
+
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         return np.asarray(array, dtype=dtype)
 
-    def to_numpy(self, array: Array) -> np.ndarray:
+    def to_numpy(self, array: Native) -> np.ndarray:
         return np.asarray(array)
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Native:
         return np.full(shape, value, dtype=dtype)
 
-    def matmul(self, a: Array, b: Array) -> Array:
+    def matmul(self, a: Native, b: Native) -> Native:
         if a.ndim == b.ndim == 2 and a.shape[0] * b.shape[1] <= MATMUL_UNLOCKS_ABOVE:
             return np.dot(a, b)
         return a @ b
 
-    def subtract_row(self, values: Array, row: Array) -> Array:
-        if not (1 < values.shape[-1] <= NARROW_COLUMNS and values.flags.c_contiguous):
+    def subtract_row(self, values: Native, row: Native) -> Native:
+        alike = row.shape == (*values.shape[:-2], 1, values.shape[-1]) and row.dtype == values.dtype
+        if not (alike and 1 < values.shape[-1] <= NARROW_COLUMNS and values.flags.c_contiguous):
             return values - row
         # Broadcasting starts a loop for every row, which costs more than a short row does.
         repeated = np.repeat(row, values.shape[-2], axis=-2)
         return np.subtract(values, repeated, out=repeated)
 
-    def column_squares(self, values: Array) -> Array:
+    def column_squares(self, values: Native) -> Native:
         return np.einsum("...ij,...ij->...j", values, values)[..., None, :]
 
-    def invert_upper(self, upper: Array) -> Array:
+    def invert_upper(self, upper: Native) -> Native:
         # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
         order = upper.shape[-1]
         if order == 1:
@@ -111,15 +114,15 @@ class NumpyBackend(Backend):
         inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ last
         return inverse
 
-    def qr_factor(self, matrix: Array) -> Array:
+    def qr_factor(self, matrix: Native) -> Native:
         return np.linalg.qr(matrix, mode="r")
 
-    def surely(self, condition: Array) -> bool:
-        return bool(condition.any())
+    def known_any(self, condition: Native) -> bool:
+        return bool(self.xp.any(condition))
 
-    @property
-    def block_values(self) -> int:
-        return BLOCK_VALUES
+    possibly_any = known_any
+
+    block_values = BLOCK_VALUES
 
     def sharing_cores(self) -> AbstractContextManager[object]:
         return _holding_blas()
@@ -141,40 +144,28 @@ class NumpyBackend(Backend):
             with ThreadPoolExecutor(cores) as pool:
                 return list(pool.map(work, items))
 
-    def fold(
-        self, kernel: Callable[..., T], merge: Callable[[T, T], T], data: Any, *args: Any, rows: int
-    ) -> T:
-        fold_serially = super().fold
-        first = next(leaves(data))
+    def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
+        in_turn, first = super().reduce_blocks, leaves(data)[0]
         length = first.shape[-2]
-        block_size = first.size // max(length, 1) * rows
-        if length <= 2 * rows or block_size > MAX_THREADED_BLOCK_VALUES:
-            return fold_serially(kernel, merge, data, *args, rows=rows)
+        if length <= 2 * rows or first.size // length * rows > MAX_THREADED_BLOCK_VALUES:
+            return in_turn(call, merge, data, rows)
+        tasks = spans(length, rows * math.ceil(math.ceil(length / rows) / TASKS_PER_PASS))
+        parts = self.each(lambda span: in_turn(call, merge, take_rows(data, *span), rows), tasks)
+        return merge_in_order(merge, parts)
 
-        def fold_run(span: tuple[int, int]) -> T:
-            return fold_serially(kernel, merge, take_rows(data, *span), *args, rows=rows)
-
-        blocks = -(-length // rows)
-        runs = spans(length, rows * -(-blocks // TASKS_PER_PASS))
-        return merge_in_order(merge, self.each(fold_run, runs))
-
-    def fold_tiles(
-        self,
-        kernel: Callable[..., T],
-        merge: Callable[[T, T], T],
-        block: Any,
-        *args: Any,
-        min_rows: int,
+    def reduce_tiles(
+        self, call: Call[T], merge: Callable[[T, T], T], block: Any, min_rows: int
     ) -> T:
-        first = next(leaves(block))
-        if first.ndim == 2:
-            return super().fold_tiles(kernel, merge, block, *args, min_rows=min_rows)
-        members = max(1, BLOCK_VALUES // first[0].size)
-        return _by_members(lambda part: kernel(*part), (block, *args), members, map)
+        if block[0].ndim == 2:
+            return super().reduce_tiles(call, merge, block, min_rows)
+        # A tile of a batch is a few of its members.
+        members = max(1, BLOCK_VALUES // block[0][0].size)
+        whole: T = _by_members(lambda part: part[1](part[0]), (block, call), members, map)
+        return whole
 
     def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
-        first = next(leaves(data))
-        values = sum(array.size for array in leaves(data))
+        first, *others = leaves(data)
+        values = sum([array.size for array in others], first.size)
         if values <= 2 * BLOCK_VALUES and values * min(first.shape[-2:]) in BRIEF_WORK:
             with self.one_core():
                 return solve(data)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .base import Backend
-from .trees import Array, DType
+from .types import DType, Native
 
 
 class SharedSetting:
@@ -60,7 +60,7 @@ _full_precision = SharedSetting(_ask_for_full_precision)
 
 class TorchBackend(Backend):
     @classmethod
-    def of(cls, array: Array) -> Self:
+    def of(cls, array: Native) -> Self:
         return cls(array_api_compat.torch, array.device)
 
     @classmethod
@@ -80,7 +80,7 @@ class TorchBackend(Backend):
             return int(torch.cuda.get_device_properties(self.device).total_memory)
         return super().memory()
 
-    def check_input(self, array: Array, name: str) -> None:
+    def check_input(self, array: Native, name: str) -> None:
         if array.requires_grad:
             raise ValueError(
                 f"{name} requires grad, and eigenfit does not differentiate PyTorch tensors. "
@@ -91,7 +91,7 @@ class TorchBackend(Backend):
                 f"{name} is a sparse tensor. Pass a SciPy sparse array, or {name}.to_dense()."
             )
 
-    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         if array.dtype == np.longdouble:
             array = array.astype(np.float64)
         # Tensors cannot be read-only, byte-swapped or run backwards.
@@ -99,24 +99,24 @@ class TorchBackend(Backend):
             array = np.array(array, dtype=array.dtype.newbyteorder("="))
         return torch.asarray(array, dtype=dtype, device=self.device)
 
-    def to_numpy(self, array: Array) -> np.ndarray:
+    def to_numpy(self, array: Native) -> np.ndarray:
         return np.asarray(array.cpu().numpy())
 
-    def compact(self, array: Array) -> Array:
+    def compact(self, array: Native) -> Native:
         return array.contiguous()
 
-    def wait(self, array: Array) -> None:
+    def wait(self, array: Native) -> None:
         if self.accelerator:
             torch.accelerator.synchronize(self.device)
 
-    def cholesky(self, matrix: Array) -> Array:
+    def cholesky(self, matrix: Native) -> Native:
         return torch.linalg.cholesky_ex(matrix).L
 
-    def invert_upper(self, upper: Array) -> Array:
-        identity = self.eye(upper.shape[-1], upper.dtype).expand(upper.shape)
+    def invert_upper(self, upper: Native) -> Native:
+        identity = self.xp.broadcast_to(self.eye(upper.shape[-1], upper.dtype), upper.shape)
         return torch.linalg.solve_triangular(upper, identity, upper=True)
 
-    def qr_factor(self, matrix: Array) -> Array:
+    def qr_factor(self, matrix: Native) -> Native:
         return torch.linalg.qr(matrix, mode="r").R
 
     @contextmanager

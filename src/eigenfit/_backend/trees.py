@@ -1,11 +1,19 @@
 """Nested tuples of arrays, the only containers that kernels exchange."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple
 
-Array: TypeAlias = Any
-DType: TypeAlias = Any
-T = TypeVar("T")
+from .types import T
+
+
+class Call(NamedTuple, Generic[T]):
+    """A kernel with all its arguments but the block. As a tuple, a compiler can look inside it."""
+
+    kernel: Callable[..., T]
+    args: tuple[Any, ...]
+
+    def __call__(self, block: Any) -> T:
+        return self.kernel(block, *self.args)
 
 
 def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
@@ -21,13 +29,15 @@ def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
     return mapped  # type: ignore[no-any-return]
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    """Yield everything in `tree` that is neither a tuple nor `None`."""
-    if isinstance(tree, tuple):
-        for item in tree:
-            yield from leaves(item)
-    elif tree is not None:
-        yield tree
+def leaves(tree: Any) -> list[Any]:
+    """Everything in `tree` that is neither a tuple nor `None`."""
+    found = []
+    for item in tree if isinstance(tree, tuple) else (tree,):
+        if isinstance(item, tuple):
+            found += leaves(item)
+        elif item is not None:
+            found.append(item)
+    return found
 
 
 def take_rows(tree: T, start: int, stop: int) -> T:

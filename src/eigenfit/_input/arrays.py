@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import array_api_compat
 import numpy as np
 from array_api_compat import is_array_api_obj as is_array
 
-from .._backend import HOST, Backend, backend_of
+from .._backend import HOST, Array, Backend, backend_of
 from .._sources import DiskArray
 from .coordinates import Coordinates, is_xarray, read_xarray
 from .frames import Names, as_frame, index_of, is_real, read_frame
@@ -94,6 +94,11 @@ def is_dask(data: Any) -> bool:
 def _is_foreign(data: Any) -> bool:
     """Whether `data` is an array in the memory of a library other than NumPy."""
     return is_array(data) and not isinstance(data, np.ndarray | np.generic) and not is_dask(data)
+
+
+def swapped(matrix: Any) -> Array:
+    """The last two axes swapped. Dask's arrays have no `mT`."""
+    return cast(Array, matrix.swapaxes(-1, -2) if is_dask(matrix) else matrix.mT)
 
 
 def is_sparse(data: Any) -> bool:
@@ -196,7 +201,7 @@ def as_columns(argument: Argument, is_vector: bool, transpose: bool = False) -> 
         with argument.backend.scope():
             values = values[..., None]
     elif transpose:
-        values = values.swapaxes(-1, -2) if argument.kind == "dask" else values.mT
+        values = swapped(values)
     return argument._replace(values=values)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._backend import to_numpy
-from .._kernels.faults import block_faults, merge_faults
+from .._primitives.scans import find_faults, merge_faults
 from .._sources import Source
 from .frames import Labels
 
@@ -19,10 +19,9 @@ def _in_member(member: list[int]) -> str:
 
 
 def _bad_value(source: Source, labels: Labels, on_nan: str, by_rows: bool) -> ValueError | None:
-    faults = source.widened().reduce(block_faults, merge_faults)
+    faults = source.widened().reduce(find_faults, merge_faults)
     counts, first_rows = to_numpy(faults.counts)[..., 0, :], to_numpy(faults.first_rows)[..., 0, :]
-    p = source.columns
-    m = 0 if source.data.y is None else source.data.y.shape[-1]
+    p, m = source.columns, source.responses
     row, column = ("column", "row") if by_rows else ("row", "column")
     parts = (
         ("weights", slice(p + m, None), None),
@@ -59,14 +58,17 @@ def diagnose(
 ) -> ValueError:
     if (error := _bad_value(source, labels, on_nan, by_rows)) is not None:
         return error
-    usable = to_numpy(source.widened().sums(False).tally)[..., 0, 1]
+    usable = to_numpy(source.widened().sums(None, False).tally)[..., 0, 1]
     if usable.min() < min_rows:
         member = list(np.argwhere(usable < min_rows)[0])
         return ValueError(
             f"x{_in_member(member)} has too few samples: {usable[tuple(member)]} once those that "
             f"are missing or have zero weight are left out. Pass at least {min_rows}."
         )
-    bits = source.backend.xp.finfo(source.dtype).bits
+    return out_of_range(source.backend.xp.finfo(source.dtype).bits)
+
+
+def out_of_range(bits: int) -> ValueError:
     return ValueError(
         f"The answer (a variance or a coefficient) is too large or too small for float{bits} to "
         "hold. Rescale the data to other units; for pca, scale=True also works."

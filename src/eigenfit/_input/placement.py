@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from .._backend import HOST, Backend, DType, backend_named, leaves
-from .._kernels.blocks import Block, Reading
-from .._kernels.precision import SINGLE
+from .._linalg.precision import SINGLE
+from .._primitives.blocks import Block, Reading
 from .._sources import Source, StreamedSource
 from .._sources.streamed import PaddedSource, to_device
 from .arrays import Argument
@@ -38,7 +38,7 @@ def choose_backend(arguments: Sequence[Argument], name: str | None) -> Backend:
 
 
 def require_float64(backend: Backend, name: str) -> None:
-    if backend.wide != backend.xp.float64:
+    if backend.widest_float != backend.xp.float64:
         raise ValueError(
             f"{name} is float64, which {backend.name} cannot hold as it is set up. Either "
             f"{backend.float64_remedy}, or convert the data to float32."
@@ -51,7 +51,7 @@ def choose_dtype(arguments: Sequence[Argument], backend: Backend) -> DType:
         if argument.float_bits == 64:
             require_float64(backend, argument.name)
     single = all(argument.float_bits == 32 for argument in arguments)
-    return backend.xp.float32 if single else backend.wide
+    return backend.xp.float32 if single else backend.widest_float
 
 
 def given_eps(x: Argument) -> float | np.ndarray:
@@ -64,7 +64,7 @@ def given_eps(x: Argument) -> float | np.ndarray:
 def make_source(
     x: Argument, data: Block, backend: Backend, reading: Reading, progress: bool, padded: bool
 ) -> Source:
-    fields = (backend, reading.dtype, reading, None, given_eps(x))
+    fields = (backend, reading.dtype, reading, given_eps(x))
     if x.kind == "dask":
         from .._sources.dask import DaskSource, in_row_blocks
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from .._backend import Backend, DType, backend_of
-from .._kernels.blocks import Block, Reading
-from .._solvers.summary import UnusableDataError
+from .._primitives.blocks import Block, Reading
 from .._sources import DiskArray, Source
+from .._summary.solve import UnusableDataError
 from .arrays import Argument, as_columns, in_memory, is_dask, read
 from .coordinates import Coordinates, disagreement
 from .diagnosis import diagnose
@@ -58,6 +58,22 @@ class Problem:
             except UnusableDataError:
                 raise diagnose(self.source, self.labels, min_rows, on_nan, self.by_rows) from None
 
+    def whole_matrix(self, function: str) -> Self:
+        """One problem, dense and in memory, for a function that reads it many times."""
+        source = self.source
+        if source.batch:
+            raise ValueError(f"{function} takes one matrix, but x has batch axes {source.batch}.")
+        if not source.is_concrete:
+            raise TypeError(
+                f"{function} decides by the values, so it cannot be traced. Call it eagerly."
+            )
+        if type(source) is not Source:
+            raise TypeError(
+                f"{function} needs x as a dense array in memory, not sparse, lazy or on disk. "
+                "Load it, or a random sample of its rows."
+            )
+        return self
+
     def check_index(self, other: Argument) -> None:
         check_indexes({"x": self.index, other.name: other.row_labels})
 
@@ -67,7 +83,7 @@ class Problem:
         if weights is None or isinstance(weights, DiskArray) or is_dask(weights):
             return
         with self.source.backend.scope():
-            negative = backend_of(weights).surely(weights < 0)
+            negative = backend_of(weights).known_any(weights < 0)
         if negative:
             raise ValueError(
                 "weights has negative values. A weight is a precision: pass zero or more."
@@ -161,7 +177,7 @@ def _placement(
     backend = choose_backend(arguments, None)
     if model.backend.name not in ("numpy", backend.name):
         backend = model.backend
-    return backend, backend.xp.float32 if model.float_bits == 32 else backend.wide
+    return backend, backend.xp.float32 if model.float_bits == 32 else backend.widest_float
 
 
 def open_problem(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._backend import Array, Backend, move, to_numpy
-from .._solvers.given_matrix import asymmetric_entries
+from .._backend import Array, Backend, Native, move, to_numpy
+from .._eigen.given import asymmetric_entries
 from .arrays import as_columns, in_memory, read
 from .coordinates import row_index
 from .frames import Labels, as_names
@@ -39,7 +39,7 @@ def open_matrix(
     dtype = choose_dtype(arguments[:1], target)
     with target.scope():
         values, *given = (move(argument.values, target, dtype) for argument in arguments)
-        if given and target.surely(~target.xp.isfinite(given[0])):
+        if given and target.known_any(~target.xp.isfinite(given[0])):
             raise ValueError("mean has NaN or infinite values. Pass the mean of each variable.")
         row = given[0].mT if given else None
     return values, row, Labels(matrix.columns, None, matrix.library), target
@@ -48,7 +48,7 @@ def open_matrix(
 @np.errstate(all="ignore")
 def explain_matrix(matrix: Array) -> ValueError:
     """Why a matrix was refused."""
-    values = to_numpy(matrix)
+    values: Native = to_numpy(matrix)
 
     def first(mask: np.ndarray) -> list[int]:
         return [int(i) for i in np.unravel_index(np.argmax(mask), mask.shape)]
@@ -60,7 +60,7 @@ def explain_matrix(matrix: Array) -> ValueError:
         )
     if np.isinf(np.linalg.trace(values)).any():
         return ValueError(f"The total variance of c is too large for {values.dtype}. Rescale it.")
-    if (bad := asymmetric_entries(values)).any():
+    if (bad := to_numpy(asymmetric_entries(values))).any():
         *member, i, j = first(bad)
         return ValueError(
             f"c is not symmetric: it has {values[(*member, i, j)]} at {[*member, i, j]} but "

@@ -9,9 +9,7 @@ from .._backend import to_numpy
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.options import check_choice, check_count
-from .._kernels.blocks import Block
 from .fit import pca_of_problem
-from .folds import whole_matrix
 from .result import PCAResult
 
 # A shuffled variance this close to the real one is the same number, as for a single variable.
@@ -52,7 +50,7 @@ def choose_k(
     check_choice("method", method, ("parallel", "broken_stick"))
     problem = open_problem(x, variables=variables, backend=backend)
     if method == "parallel" or problem.source.batch:
-        problem = whole_matrix(problem, "choose_k")
+        problem = problem.whole_matrix("choose_k")
     model = pca_of_problem(problem, None, scale=scale, on_nan=FILL_REMEDY)
     if method == "broken_stick":
         shares = to_numpy(model.explained_variance_ratio)
@@ -110,7 +108,7 @@ def _parallel_analysis(
         with backend.scope():
             rows = backend.from_numpy(generator.permuted(order, axis=1))
             shuffled = backend.xp.take_along_axis(source.data.x.mT, rows, axis=1).mT
-        null = replace(problem, source=replace(source, data=Block(shuffled)))
+        null = replace(problem, source=source.with_data(x=shuffled))
         # A copy can only lower the count, so later ones need fewer components.
         chance = to_numpy(pca_of_problem(null, k, scale=scale, solver="eigh").explained_variance)
         k = _leading_run(variances[:k], chance, problem)

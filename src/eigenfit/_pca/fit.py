@@ -2,24 +2,21 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
-from .._backend import Array, to_numpy
+from .._backend import Backend, Native, to_numpy
+from .._eigen.covariance import covariance_matrix
+from .._eigen.given import axes_of_matrix
+from .._eigen.plan import Costs, Solver
+from .._eigen.solve import principal_axes
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY, GAPS_REMEDY
 from .._input.options import check_count, check_fits, check_flag
 from .._input.square import explain_matrix, open_matrix
-from .._kernels.axes import Axes
-from .._solvers.eigenpairs import Solver
-from .._solvers.given_matrix import axes_of_matrix, plan_for_matrix
-from .._solvers.principal_axes import (
-    covariance_matrix,
-    plan_for_source,
-    principal_axes,
-)
-from .._solvers.summary import UnusableDataError
-from .request import VARIANCE_NEEDS_VALUES, Request, leading
-from .result import PCAResult, as_result
+from .._summary.solve import UnusableDataError
+from .request import VARIANCE_NEEDS_VALUES, leading, most_components, requested_axes
+from .result import PCAResult, pca_result
 
 # Up to this many columns, data of unknown length is treated as tall rather than counted first.
 ASSUME_TALL_COLUMNS = 2000
@@ -86,39 +83,27 @@ def pca_of_problem(
     center: bool = True,
     scale: bool = False,
     solver: Solver = "auto",
-    samples: int | None = None,
     on_nan: str = GAPS_REMEDY,
 ) -> PCAResult:
-    """`samples` is the number of rows behind a stand-in source."""
     center, scale = check_flag("center", center), check_flag("scale", scale)
     if problem.source.columns > ASSUME_TALL_COLUMNS:
         problem = replace(problem, source=problem.source.sized())
-    source = problem.source
-    backend, p = source.backend, source.columns
-
-    def most(n: float) -> tuple[int, str]:
-        centred = ", and centring takes one from the samples" if center else ""
-        return int(min(n - center, p)), f"x has {n} samples of {p} variables{centred}"
-
-    def solve(k: int, share: float | None) -> Axes:
-        return principal_axes(source, k, center=center, scale=scale, solver=solver, share=share)
-
+    source, p = problem.source, problem.source.columns
     with problem.solving(2, on_nan):
-        request = Request(
-            backend, source.batch, int(min(source.rows, p)), *most(samples or source.rows)
-        )
         if variance is not None and not source.is_concrete:
             raise TypeError(VARIANCE_NEEDS_VALUES)
-        axes = request.run(k, variance, solver, solve, lambda k: plan_for_source(source, k, solver))
+        solve = partial(principal_axes, source, center=center, scale=scale)
+        most = most_components(source.rows, p, center)
+        axes = requested_axes(solve, Costs.of_rows(source), most, k, variance, solver)
         if source.rows == math.inf:
-            limit, why = most(int(to_numpy(axes.tally)[..., 0].min()))
+            limit, why = most_components(int(to_numpy(axes.tally)[..., 0].min()), p, center)
             axes = leading(axes, limit if k is None else check_count("k", k, 1, limit, why))
-        return as_result(axes, problem.labels, problem.by_rows)
+        return pca_result(axes, problem.labels, problem.by_rows)
 
 
 def covariance(
     x: Any, *, weights: Any = None, backend: str | None = None, progress: bool = False
-) -> Array:
+) -> Native:
     """The (..., p, p) covariance matrix of the columns of `x`, dividing by n - 1.
 
     With `weights`, it is the weighted mean square times n / (n - 1), where n counts the rows of
@@ -130,21 +115,16 @@ def covariance(
     [[1. 2.]
      [2. 4.]]
     """
-    return covariance_of_problem(
-        open_problem(x, weights=weights, backend=backend, progress=progress)
-    )
-
-
-def covariance_of_problem(problem: Problem) -> Array:
-    source = problem.source
-    check_fits(
-        source.backend,
-        COVARIANCE_COPIES * 8 * math.prod(source.batch) * source.columns**2,
-        f"The {source.columns:,} × {source.columns:,} covariance matrix",
-        "pca(x, k) finds its leading components without forming it.",
-    )
+    problem = open_problem(x, weights=weights, backend=backend, progress=progress)
+    check_covariance_fits(problem.source.backend, problem.source.batch, problem.source.columns)
     with problem.solving(2, FILL_REMEDY):
-        return covariance_matrix(source)
+        return covariance_matrix(problem.source)
+
+
+def check_covariance_fits(backend: Backend, batch: tuple[int, ...], p: int) -> None:
+    size = COVARIANCE_COPIES * 8 * math.prod(batch) * p**2
+    remedy = "pca(x, k) finds its leading components without forming it."
+    check_fits(backend, size, f"The {p:,} × {p:,} covariance matrix", remedy)
 
 
 def pca_from_covariance(
@@ -165,16 +145,10 @@ def pca_from_covariance(
     order = matrix.shape[-1]
     if variance is not None and not target.is_concrete(matrix):
         raise TypeError(VARIANCE_NEEDS_VALUES)
-
-    def solve(k: int, share: float | None) -> Axes:
-        return axes_of_matrix(matrix, k, mean, solver, share)
-
-    request = Request(target, tuple(matrix.shape[:-2]), order, order, f"c has {order} variables")
+    solve, most = partial(axes_of_matrix, matrix, mean), (order, f"c has {order} variables")
     with target.scope():
         try:
-            axes = request.run(
-                k, variance, solver, solve, lambda k: plan_for_matrix(matrix, k, solver)
-            )
+            axes = requested_axes(solve, Costs.of_matrix(matrix), most, k, variance, solver)
         except UnusableDataError:
             raise explain_matrix(matrix) from None
-        return as_result(axes, labels, False)
+        return pca_result(axes, labels, False)

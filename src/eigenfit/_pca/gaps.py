@@ -7,15 +7,13 @@ import array_api_compat
 import numpy as np
 
 from .._backend import to_numpy
+from .._impute.solve import fill_gaps
 from .._input import Problem, open_problem
 from .._input.coordinates import is_xarray, row_index
 from .._input.diagnosis import FILL_REMEDY
 from .._input.frames import as_frame, as_names, listing, refill_frame
 from .._input.options import check_count, check_fits, check_flag, check_share
-from .._kernels.blocks import Block, prepare
-from .._solvers.gaps import fill_gaps
-from .._solvers.summary import UnusableDataError
-from .folds import whole_matrix
+from .._summary.solve import UnusableDataError
 
 # Arrays with a (k + 1) × (k + 1) matrix for every row and column that a step holds at once.
 MATRIX_COPIES = 6
@@ -49,25 +47,24 @@ def impute(
     """
     tolerance, scale = check_share("tolerance", tolerance), check_flag("scale", scale)
     max_iterations = check_count("max_iterations", max_iterations, 1, np.inf)
-    problem = whole_matrix(open_problem(x, variables=variables, backend=backend), "impute")
+    problem = open_problem(x, variables=variables, backend=backend).whole_matrix("impute")
     source = problem.source
     xp, n, p = source.backend.xp, int(source.rows), source.columns
     with source.backend.scope():
-        filled = values = prepare(source.data, source.reading).x
+        filled = values = source.backend.cast(source.data.x, source.dtype)
         gaps = xp.isnan(values)
         # With zeros in the gaps, an error can only be about the values that were given.
-        given = replace(source, data=Block(xp.where(gaps, 0.0, values)))
+        given = source.with_data(x=xp.where(gaps, 0.0, values))
     with replace(problem, source=given).solving(3, FILL_REMEDY):
         why = f"x has {n} samples of {p} variables, and a fit of full rank says nothing about gaps"
         k = check_count("k", k, 1, min(n - 1, p) - 1, why)
         size = MATRIX_COPIES * 8 * (n + p) * (k + 1) ** 2
         check_fits(source.backend, size, f"Imputing with k={k}", "Lower k.")
         _check_observed(to_numpy(gaps), problem)
-        if source.backend.surely(xp.isinf(values)):
+        if source.backend.known_any(xp.isinf(values)):
             raise UnusableDataError
-        if source.backend.surely(gaps):
-            gapped = replace(source, data=Block(values))
-            fitted, move = fill_gaps(gapped, k, scale, tolerance, max_iterations)
+        if source.backend.known_any(gaps):
+            fitted, move = fill_gaps(values, k, scale, tolerance, max_iterations)
             if fitted is None:
                 raise RuntimeError(
                     f"impute did not converge in {max_iterations} iterations: the last moved the "

@@ -1,13 +1,14 @@
 """How many components to find, given `k` or `variance`, and whether that can be done."""
 
 from collections.abc import Callable
-from typing import NamedTuple, get_args
+from typing import get_args
 
-from .._backend import Backend, take_rows, to_numpy
+from .._backend import take_rows, to_numpy
+from .._eigen.axes import Axes
+from .._eigen.plan import Costs, Solver
+from .._eigen.solve import Question
 from .._input.options import check_choice, check_count, check_fits, check_share
-from .._kernels.axes import Axes
-from .._kernels.matrices import at_most
-from .._solvers.eigenpairs import Plan, Solver, eigh_bytes
+from .._linalg.entries import at_most
 
 # With `variance=`, Krylov tries this many components first, then this many times more.
 FIRST_GUESS, GUESS_GROWTH = 16, 4
@@ -24,59 +25,56 @@ def leading(axes: Axes, k: int) -> Axes:
     return axes._replace(components=components, variances=variances, rank=at_most(axes.rank, k))
 
 
-class Request(NamedTuple):
-    backend: Backend
-    batch: tuple[int, ...]
-    order: int
-    limit: int
-    why_limit: str
+def most_components(n: float, p: int, center: bool) -> tuple[int, str]:
+    """How many components n samples of p variables can have, and why."""
+    centred = ", and centring takes one from the samples" if center else ""
+    return int(min(n - center, p)), f"x has {n} samples of {p} variables{centred}"
 
-    def run(
-        self,
-        k: int | None,
-        variance: float | None,
-        solver: Solver,
-        solve: Callable[[int, float | None], Axes],
-        plan: Callable[[int], Plan],
-    ) -> Axes:
-        check_choice("solver", solver, get_args(Solver))
 
-        def checked(k: int, share: float | None = None) -> Axes:
-            self._check_feasible(plan(k))
-            axes = solve(k, share)
-            if self.backend.surely(~axes.ok):
-                raise RuntimeError(
-                    f"The leading {k} eigenvalues are too close to the next to converge, and a "
-                    "full decomposition does not fit on this device. Ask for fewer components."
-                )
-            return axes
+def requested_axes(
+    solve: Callable[[Question], Axes],
+    costs: Costs,
+    most: tuple[int, str],
+    k: int | None,
+    variance: float | None,
+    solver: Solver,
+) -> Axes:
+    check_choice("solver", solver, get_args(Solver))
+    limit, why = most
 
-        if variance is None:
-            return checked(
-                self.limit if k is None else check_count("k", k, 1, self.limit, self.why_limit)
+    def checked(k: int, share: float | None = None) -> Axes:
+        plan = costs.plan(k, solver)
+        if not (plan.widths or plan.can_decompose):
+            _refuse_decomposition(costs)
+        axes = solve(Question(k, plan, share))
+        if costs.backend.known_any(~axes.ok):
+            raise RuntimeError(
+                f"The leading {k} eigenvalues are too close to the next to converge, and a "
+                "full decomposition does not fit on this device. Ask for fewer components."
             )
-        if k is not None:
-            raise ValueError("k and variance both say how many components to keep. Pass only one.")
-        if self.batch:
-            raise TypeError(VARIANCE_NEEDS_VALUES)
-        share, guess = check_share("variance", variance, may_be_one=True), FIRST_GUESS
-        while share < 1 and guess < self.limit and plan(guess).widths:
-            axes = checked(guess, share)
-            if axes.variances.shape[-2] < guess:
-                return axes
-            guess *= GUESS_GROWTH
-        axes = checked(self.limit, share)
-        return leading(axes, max(1, int(to_numpy(axes.rank)[0, 0])))
+        return axes
 
-    def _check_feasible(self, plan: Plan) -> None:
-        if plan.widths or plan.can_decompose:
-            return
-        what = f"A full decomposition of order {self.order:,}"
-        alternative = 'Ask for a few leading components with k=, and leave solver="auto".'
-        check_fits(
-            self.backend, eigh_bytes(self.backend, self.batch, self.order), what, alternative
-        )
-        raise ValueError(
-            f"{what} is beyond {self.backend.name}'s eigensolver, which is reliable up to "
-            f"{self.backend.max_eigh_order:,}. {alternative}"
-        )
+    if variance is None:
+        return checked(limit if k is None else check_count("k", k, 1, limit, why))
+    if k is not None:
+        raise ValueError("k and variance both say how many components to keep. Pass only one.")
+    if costs.batch:
+        raise TypeError(VARIANCE_NEEDS_VALUES)
+    share, guess = check_share("variance", variance, may_be_one=True), FIRST_GUESS
+    while share < 1 and guess < limit and costs.plan(guess, solver).widths:
+        axes = checked(guess, share)
+        if axes.variances.shape[-2] < guess:
+            return axes
+        guess *= GUESS_GROWTH
+    axes = checked(limit, share)
+    return leading(axes, max(1, int(to_numpy(axes.rank)[0, 0])))
+
+
+def _refuse_decomposition(costs: Costs) -> None:
+    what, backend = f"A full decomposition of order {costs.order:,}", costs.backend
+    alternative = 'Ask for a few leading components with k=, and leave solver="auto".'
+    check_fits(backend, costs.eigh_bytes, what, alternative)
+    raise ValueError(
+        f"{what} is beyond {backend.name}'s eigensolver, which is reliable up to "
+        f"{backend.max_eigh_order:,}. {alternative}"
+    )

@@ -1,144 +1,132 @@
 """The result of a principal component analysis."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from .._backend import Array, compiled, namespace
+from .._backend import Array, Native, backend_of, compiled
+from .._eigen.axes import Axes
+from .._eigen.plan import EIGEN_SOLVER_NAMES
 from .._input import Labels, Problem
-from .._input.arrays import is_dask
+from .._input.arrays import swapped
 from .._input.frames import make_frame
 from .._input.options import check_choice, check_count
-from .._kernels.axes import Axes
-from .._kernels.blocks import Block
-from .._kernels.matrices import ratio, root, total
-from .._kernels.standardise import remainder_of
+from .._linalg.entries import ratio, root, total
+from .._linalg.factorisations import remainder_of
+from .._primitives.blocks import Block, Projection, Standardisation
+from .._primitives.projection import project, standardise
 from .._report import Report
 from .._result import Result, scoped, solver_name, static, unwrapped, variable_names
-from .._solvers.eigenpairs import SOLVER_NAMES
 
 Statistic = Literal["t2", "q"]
 
 
-class _Subspace(NamedTuple):
-    mean: Array
-    mean_error: Array
-    scale: Array
-    components: Array
-    variances: Array
-
-
-def _contributions(block: Block, space: _Subspace, statistic: Statistic) -> Array:
-    rows = (block.x - space.mean - space.mean_error) / space.scale
-    if statistic == "t2":
-        scores = rows @ space.components.mT
-        return (ratio(scores, root(space.variances)) @ space.components) ** 2
+def _contributions(
+    block: Block, how: Standardisation, axes: Array, whitened: Array | None
+) -> Array:
+    """To T² if the `whitened` axes are given, and otherwise to Q."""
+    if whitened is not None:
+        return (project(block, Projection(how, whitened)) @ axes) ** 2
     # With as many real components as variables, what is left is only rounding.
-    spans_all = total(space.components**2) > rows.shape[-1] - 0.5
-    return remainder_of(rows, space.components) ** 2 * namespace(rows).astype(
-        ~spans_all, rows.dtype
-    )
+    incomplete = backend_of(axes).cast(total(axes * axes) < axes.shape[-1] - 0.5, axes.dtype)
+    return remainder_of(standardise(block, how), axes) ** 2 * incomplete
 
 
-def _statistic(block: Block, space: _Subspace, statistic: Statistic) -> Array:
-    return total(_contributions(block, space, statistic), -1)
+def _statistic(block: Block, how: Standardisation, axes: Array, whitened: Array | None) -> Array:
+    return total(_contributions(block, how, axes, whitened), -1)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PCAResult(Result):
     """Principal components. The result is frozen and holds no training rows."""
 
-    components: Array
+    components: Native
     """(..., k, p). The first `rank` rows are orthonormal, and any others are zero."""
-    explained_variance: Array
-    total_variance: Array
-    mean: Array | None
+    explained_variance: Native
+    total_variance: Native
+    mean: Native | None
     """Zero without centring, and `None` for a covariance matrix given without one."""
-    mean_error: Array | None
+    mean_error: Native | None
     """What rounding took from `mean`; it keeps scores right under large offsets."""
-    scale: Array
+    scale: Native
     """The divisor of each variable: one without scaling, and for a constant variable."""
-    rank: Array
+    rank: Native
     """How many of the k components are not null."""
-    n_samples: Array | None
-    n_dropped: Array | None
-    solver_code: Array
+    n_samples: Native | None
+    n_dropped: Native | None
+    solver_code: Native
     variables: Literal["columns", "rows"] = static()
 
     @property
     @scoped
-    def explained_variance_ratio(self) -> Array:
+    def explained_variance_ratio(self) -> Native:
         """Each component's share of the total variance, kept or not."""
         return ratio(self.explained_variance, self.total_variance[..., None])
 
     @property
     def solver(self) -> str:
         """Either "eigh" or "krylov"; in a batch, "eigh" if any member needed it."""
-        return solver_name(self.solver_code, SOLVER_NAMES, np.min)
+        return solver_name(self.solver_code, EIGEN_SOLVER_NAMES, np.min)
 
     @property
-    def _subspace(self) -> _Subspace:
+    def _standardisation(self) -> Standardisation:
         if self.mean is None or self.mean_error is None:
             raise ValueError(
                 "This model came from a covariance matrix, so it does not know where the data is "
                 "centred. Pass mean= to pca_from_covariance."
             )
-        rows = (self.mean, self.mean_error, self.scale, self.explained_variance)
-        mean, error, scale, variances = (row[..., None, :] for row in rows)
-        return _Subspace(mean, error, scale, self.components, variances)
+        rows = (self.mean, self.mean_error, 1 / self.scale)
+        return Standardisation(*(row[..., None, :] for row in rows))
+
+    def _projection(self, whiten: bool) -> Projection:
+        """From samples to their scores."""
+        axes, deviations = self.components.mT, root(self.explained_variance[..., None, :])
+        return Projection(self._standardisation, ratio(axes, deviations) if whiten else axes)
 
     def _rows(self, x: Any) -> tuple[Self, Problem]:
         return self._open(self.components, self.components.shape[-1], x, variables=self.variables)
 
-    def _as_given(self, rows: Array) -> Array:
-        if self.variables == "columns":
-            return rows
-        return rows.swapaxes(-1, -2) if is_dask(rows) else rows.mT
+    def _as_given(self, rows: Native) -> Native:
+        return rows if self.variables == "columns" else swapped(rows)
 
-    def transform(self, x: Any, *, whiten: bool = False) -> Array:
+    def transform(self, x: Any, *, whiten: bool = False) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         model, problem = self._rows(x)
         with model._backend.scope():
-            space = model._subspace
-            axes = (space.components / space.scale).mT
-            if whiten:
-                axes = ratio(axes, root(space.variances))
-            return problem.source.project(space.mean, axes, -space.mean_error @ axes)
+            return problem.source.project(model._projection(whiten))
 
-    def inverse_transform(self, scores: Any, *, whiten: bool = False) -> Array:
+    def inverse_transform(self, scores: Any, *, whiten: bool = False) -> Native:
         """The points that have these scores, in the original variables."""
         k = self.components.shape[-2]
         model, problem = self._open(self.components, k, scores, name="scores")
         with model._backend.scope():
-            xp, space = model._backend.xp, model._subspace
-            axes = space.components * space.scale
-            if whiten:
-                axes = axes * root(space.variances).mT
-            origin = xp.zeros_like(space.variances)
-            return model._as_given(problem.source.project(origin, axes, space.mean))
+            axes = model.components * model.scale[..., None, :]
+            axes = axes * root(model.explained_variance[..., None]) if whiten else axes
+            back = Projection(Standardisation(), axes, model._standardisation.shift)
+            return model._as_given(problem.source.project(back))
 
-    def _per_sample(self, x: Any, statistic: Statistic) -> Array:
+    def _per_sample(self, x: Any, statistic: Statistic, summed: bool) -> Native:
         model, problem = self._rows(x)
         with model._backend.scope():
-            return problem.source.map(_statistic, model._subspace, statistic, width=1)[..., 0]
+            whitened = model._projection(True).matrix if statistic == "t2" else None
+            rows, space = problem.source, (model._standardisation, model.components, whitened)
+            if summed:
+                return rows.map(1, _statistic, *space)[..., 0]
+            return model._as_given(rows.map(rows.columns, _contributions, *space))
 
-    def t2(self, x: Any) -> Array:
+    def t2(self, x: Any) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
-        return self._per_sample(x, "t2")
+        return self._per_sample(x, "t2", True)
 
-    def q(self, x: Any) -> Array:
+    def q(self, x: Any) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
-        return self._per_sample(x, "q")
+        return self._per_sample(x, "q", True)
 
-    def contributions(self, x: Any, statistic: Statistic = "q") -> Array:
+    def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
         """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
         check_choice("statistic", statistic, ("q", "t2"))
-        model, problem = self._rows(x)
-        with model._backend.scope():
-            source = problem.source
-            parts = source.map(_contributions, model._subspace, statistic, width=source.columns)
-            return model._as_given(parts)
+        return self._per_sample(x, statistic, False)
 
     def loadings(self) -> Any:
         """A frame with a row for each variable and a column for each component."""
@@ -180,9 +168,6 @@ class PCAResult(Result):
             ],
         )
 
-    def _repr_html_(self) -> str | None:
-        return None if self.ok.ndim else self.summary()._repr_html_()
-
     def _repr(self) -> str:
         k, p = self.components.shape[-2:]
 
@@ -194,7 +179,7 @@ class PCAResult(Result):
 
 
 @compiled
-def _in_user_shapes(axes: Axes) -> dict[str, Array]:
+def _in_user_shapes(axes: Axes) -> dict[str, Any]:
     mean, tally = axes.mean, axes.tally
     return {
         "components": axes.components,
@@ -211,6 +196,6 @@ def _in_user_shapes(axes: Axes) -> dict[str, Array]:
     }
 
 
-def as_result(axes: Axes, labels: Labels, by_rows: bool) -> PCAResult:
+def pca_result(axes: Axes, labels: Labels, by_rows: bool) -> PCAResult:
     arrays = {name: unwrapped(array) for name, array in _in_user_shapes(axes).items()}
     return PCAResult(**arrays, labels=labels, variables="rows" if by_rows else "columns")

@@ -1,27 +1,21 @@
 """What a fit says about single rows. Nothing here makes an n × n matrix."""
 
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from .._backend import Array, namespace, spans
-from .._kernels.blocks import Block, root_weighted, weighted
-from .._kernels.matrices import count, nonzero, norm
-from .._kernels.pivotal import Directions, at_home, block_values
-from .._kernels.plane import (
-    Plane,
-    block_coordinates,
-    block_leverage,
-    block_residuals,
-    plane_of,
-)
-from .._kernels.precision import precision_of
-from .._kernels.sandwich import HEAVY
-from .._solvers.least_squares import least_squares
-from .._solvers.robust import MIN_GROUP_VALUES, heavy_rows
+from .._backend import Array, backend_of, namespace, spans
+from .._linalg.entries import count, nonzero, norm
+from .._linalg.precision import precision_for, precision_of
+from .._lstsq.fit import Freedom, degrees_of_freedom
+from .._lstsq.model import Model, block_coordinates, block_leverage, block_residuals, model_of
+from .._lstsq.solve import least_squares
+from .._primitives.blocks import Block, Standardisation, root_weighted, row_weights
+from .._primitives.projection import standardise
+from .._sandwich.pivotal import Directions, at_home, block_values, heavy_rows
+from .._sandwich.plain import HEAVY
+from .._sandwich.solve import MIN_GROUP_VALUES
 from .._sources import Source
 
-# A row's distance from the span is known to this many times the threshold of rank, for each unit
-# of its whitened length.
+# A row of the design is within this many times the threshold of rank from its span.
 SPAN_SLACK = 4
 
 Statistic = Literal["internal", "external", "cook"]
@@ -38,20 +32,25 @@ class Span(NamedTuple):
 class Errors(NamedTuple):
     """What the standard error of a fitted value is made from."""
 
+    n: Array
     df: Array
     factor: Array | None
     pivotal: Array | None
     span: Span | None
 
 
-def _within(block: Block, plane: Plane, span: Span, length: Array) -> Array:
-    xp = namespace(block.x)
-    rows = block.x - plane.x_mean.high - plane.x_mean.low
+def _within(block: Block, model: Model, span: Span, length: Array, n: Array) -> Array:
+    xp = namespace(model.spread)
+    rows = standardise(block, Standardisation(*model.plane.x_mean))
     # A column of zeros has no rounding to allow for.
     unseen = xp.any((span.size == 0) & (rows != 0), axis=-1, keepdims=True)
     rows = rows / nonzero(span.size)
     distance = norm(rows - rows @ span.basis @ span.basis.mT, -1)
-    return ~unseen & (distance <= SPAN_SLACK * span.threshold * (1 + length))
+    # The span is uncertain in proportion to a row's whitened length: by the rounding of the data,
+    # which averages out over the rows, and by that of the decomposition, which does not.
+    arithmetic = precision_for(xp, backend_of(n).widest_float).eps / precision_of(n).eps
+    uncertainty = length * (1 / (SPAN_SLACK * xp.sqrt(n)) + SPAN_SLACK * arithmetic)
+    return ~unseen & (distance <= span.threshold * (SPAN_SLACK + norm(rows, -1) + uncertainty))
 
 
 def _robust_errors(coordinates: Array, factor: Array) -> Array:
@@ -62,19 +61,21 @@ def _robust_errors(coordinates: Array, factor: Array) -> Array:
     return xp.concat(parts, axis=-1)
 
 
-def block_reach(block: Block, plane: Plane, errors: Errors, sigma: Array | None, t: Array) -> Array:
+def block_half_width(
+    block: Block, model: Model, errors: Errors, sigma: Array | None, t: Array
+) -> Array:
     """Half the width of the interval for the mean, or, given `sigma`, for a new value."""
-    xp, coordinates = namespace(block.x), block_coordinates(block, plane)
+    xp, coordinates = namespace(model.spread), block_coordinates(block, model)
     length = norm(coordinates, -1)
     if errors.factor is None:
-        error = length / xp.sqrt(errors.df) * plane.residual_rms
+        error = length / xp.sqrt(errors.df) * model.residual_rms
     else:
-        error = _robust_errors(coordinates, errors.factor) * plane.residual_rms
+        error = _robust_errors(coordinates, errors.factor) * model.residual_rms
     if errors.pivotal is not None:
         resting = norm(coordinates @ errors.pivotal, -1) > precision_of(length).eps ** 0.5 * length
         error = xp.where(resting, xp.nan, error)
     if errors.span is not None:
-        error = xp.where(_within(block, plane, errors.span, length), error, xp.nan)
+        error = xp.where(_within(block, model, errors.span, length, errors.n), error, xp.nan)
     if sigma is not None:
         new = sigma if block.weights is None else sigma / xp.sqrt(block.weights)
         error = xp.where(xp.isnan(error), xp.nan, xp.hypot(error, new))
@@ -83,56 +84,53 @@ def block_reach(block: Block, plane: Plane, errors: Errors, sigma: Array | None,
 
 class Scale(NamedTuple):
     sigma: Array
-    df: Array
-    parameters: Array
+    df: Freedom
 
 
-def _weighted_residuals(block: Block, plane: Plane) -> Array:
-    residuals = block_residuals(block, plane.coef, plane.x_mean, plane.y_mean)
+def _weighted_residuals(block: Block, model: Model) -> Array:
+    residuals = block_residuals(block, model.plane)
     return root_weighted(residuals, block.weights)
 
 
 def block_deletion(
-    block: Block, plane: Plane, scale: Scale, statistic: Statistic, least: float
+    block: Block, model: Model, scale: Scale, statistic: Statistic, least: float
 ) -> Array:
     """The statistic by the usual formulas, and NaN where a difference from one is under `least`.
 
     They take from one both the leverage and the row's share of the residual sum of squares.
     """
-    xp, leverage = namespace(block.x), block_leverage(block, plane)
+    xp, leverage = namespace(model.spread), block_leverage(block, model)
     free = xp.where(1 - leverage > least, 1 - leverage, xp.nan)
-    internal = _weighted_residuals(block, plane) / (scale.sigma * xp.sqrt(free))
+    internal = _weighted_residuals(block, model) / (scale.sigma * xp.sqrt(free))
     if statistic == "cook":
-        return internal**2 * leverage / free / scale.parameters
+        return xp.divide(internal**2 * leverage / free, scale.df.parameters)
     if statistic == "internal":
         return internal
-    left = 1 - internal**2 / scale.df
-    return internal * xp.sqrt((scale.df - 1) / (scale.df * xp.where(left > least, left, xp.nan)))
+    left = 1 - internal**2 / scale.df.residual
+    return internal * xp.sqrt(
+        (scale.df.residual - 1) / (scale.df.residual * xp.where(left > least, left, xp.nan))
+    )
 
 
-def _block_weights(block: Block) -> Array:
-    return weighted(namespace(block.x).ones_like(block.x[..., :1]), block.weights)
-
-
-def _block_pivotal(block: Block, plane: Plane, directions: Directions) -> Array:
-    home = at_home(block_values(block, plane, directions)[1]) & directions.is_pivotal
+def _block_pivotal(block: Block, model: Model, directions: Directions) -> Array:
+    home = at_home(block_values(block, model, directions)[1]) & directions.is_pivotal
     return namespace(home).any(home, axis=-1, keepdims=True)
 
 
-def _block_held_out(block: Block, plane: Plane, scale: Scale, statistic: Statistic) -> Array:
-    """The statistic for a row that the fit behind `plane` has left out."""
-    xp = namespace(block.x)
-    residuals, odds = _weighted_residuals(block, plane), block_leverage(block, plane)
+def _block_held_out(block: Block, model: Model, scale: Scale, statistic: Statistic) -> Array:
+    """The statistic for a row that the fit behind `model` has left out."""
+    xp = namespace(model.spread)
+    residuals, odds = _weighted_residuals(block, model), block_leverage(block, model)
     if statistic == "cook":
-        return (residuals / scale.sigma) ** 2 * (1 - 1 / (1 + odds)) / scale.parameters
+        return xp.divide((residuals / scale.sigma) ** 2 * (1 - 1 / (1 + odds)), scale.df.parameters)
     sigma = scale.sigma
     if statistic == "external":
-        sigma = plane.residual_rms * plane.root_weight / xp.sqrt(scale.df - 1)
+        sigma = model.residual_rms * model.root_weight / xp.sqrt(scale.df.residual - 1)
     return residuals / (sigma * xp.sqrt(1 + odds))
 
 
 def deletion_statistic(
-    source: Source, plane: Plane, scale: Scale, statistic: Statistic, n_samples: Array
+    source: Source, model: Model, scale: Scale, statistic: Statistic, n_samples: Array
 ) -> Array:
     """A statistic that compares each row with the fit that leaves it out.
 
@@ -140,34 +138,35 @@ def deletion_statistic(
     of all the fitted rows; without them the statistic is NaN once half its digits are gone.
     """
     backend, eps = source.backend, source.precision.eps
-    xp, model = backend.xp, (plane, scale, statistic)
-    values = source.map(block_deletion, *model, eps**0.5, width=plane.coef.shape[-1])
-    can_refit = source.batch == plane.coef.shape[:-2] and not source.is_lazy
+    xp = backend.xp
+    values = source.map(source.responses, block_deletion, model, scale, statistic, eps**0.5)
+    can_refit = source.batch == model.plane.coef.shape[:-2] and not source.is_lazy
     if not (can_refit and backend.is_concrete(values)):
         return values
 
-    rows = replace(source, reading=source.reading._replace(drop_missing=True))
-    cancels = xp.isnan(source.gather(block_deletion, *model, eps**0.25))
-    has_answer = (scale.sigma > 0) & (scale.df > int(statistic == "external"))
+    rows = source.read_with(drop_missing=True)
+    cancels = xp.isnan(source.gather(block_deletion, model, scale, statistic, eps**0.25))
+    has_answer = (scale.sigma > 0) & (scale.df.residual > int(statistic == "external"))
     doubtful = xp.any(cancels & has_answer, axis=-1, keepdims=True)
-    if not backend.surely(doubtful):
+    if not backend.known_any(doubtful):
         return values
-    weights, wide = rows.gather(_block_weights), rows.widened()
+    weights, wide = rows.gather(row_weights), rows.widened()
     all_given = backend.cast(count(weights > 0), n_samples.dtype) == n_samples
     doubtful = doubtful & (weights > 0) & all_given
-    if backend.surely(heavy := doubtful & (rows.gather(block_leverage, plane) > HEAVY)):
+    if backend.known_any(heavy := doubtful & (rows.gather(block_leverage, model) > HEAVY)):
         # These have no statistic, and there may be hundreds: too many to refit for.
-        basis = plane.widened()
+        basis = model.widened()
         directions = heavy_rows(wide, basis, count(heavy))
         doubtful = doubtful & ~wide.gather(_block_pivotal, basis, directions)
 
-    while backend.surely(doubtful):
+    while backend.known_any(doubtful):
         row = doubtful & (xp.cumulative_sum(xp.astype(doubtful, xp.int32), axis=-2) == 1)
-        others = replace(rows, data=rows.data._replace(weights=xp.where(row, 0.0, weights)))
-        fit = least_squares(others, intercept=plane.has_intercept, ridge=None)
-        exact = wide.gather(_block_held_out, plane_of(fit, plane.has_intercept), scale, statistic)
+        others = rows.with_data(weights=xp.where(row, 0.0, weights))
+        fit = least_squares(others, intercept=model.has_intercept, ridge=None)
+        exact = wide.gather(_block_held_out, model_of(fit, model.has_intercept), scale, statistic)
+        rank = backend.cast(fit.rank, values.dtype)
         kept_rank = (
-            backend.cast(fit.rank, values.dtype) + int(plane.has_intercept) >= scale.parameters
+            degrees_of_freedom(n_samples, rank, model.has_intercept).residual <= scale.df.residual
         )
         exact = xp.where(kept_rank, backend.cast(exact, values.dtype), xp.nan)
         values, doubtful = xp.where(row, exact, values), doubtful & ~row

@@ -3,21 +3,22 @@
 import math
 import numbers
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, compiled, move, namespace, to_numpy
-from .._input import Problem, open_problem
+from .._backend import Array, Backend, backend_of, compiled, move, to_numpy
+from .._input import Labels, open_problem
 from .._input.diagnosis import DROP_REMEDY
 from .._input.frames import listing
 from .._input.options import check_choice, check_fits, check_flag
-from .._kernels.fit import Fit
+from .._lstsq.fit import Fit, degrees_of_freedom
+from .._lstsq.model import Hyperplane
+from .._lstsq.solve import least_squares
 from .._result import unwrapped
-from .._solvers.least_squares import least_squares
-from .._solvers.robust import COV_TYPES, CovType, Robust, robust_errors
-from .._solvers.summary import UnusableDataError
-from .._sources import Source
+from .._sandwich.solve import COV_TYPES, CovType, Robust, robust_errors
+from .._summary.solve import UnusableDataError
+from .model import hyperplane_fields
 from .result import OLSResult
 
 # Arrays of size p × min(n, p) that a solve holds at once, at the least.
@@ -90,94 +91,98 @@ def ols(
         backend=backend,
         progress=progress,
     )
-    return fit_problem(problem, check_flag("intercept", intercept), ridge, kind)
-
-
-def _penalty(ridge: Any, source: Source) -> Array | None:
-    backend, shape = source.backend, (*source.batch, 1, 1)
-    if not isinstance(ridge, numbers.Real):
-        if getattr(ridge, "shape", None) != ():
-            raise TypeError(f"ridge must be a single number, not {ridge!r}.")
-        if not backend.is_concrete(ridge):
-            return backend.xp.broadcast_to(move(ridge, backend, backend.wide), shape)
-    if not 0 <= float(ridge) < math.inf:
-        raise ValueError(f"ridge={ridge} is impossible. Pass zero or a finite positive number.")
-    return backend.full(shape, float(ridge), backend.wide) if float(ridge) else None
-
-
-def fit_problem(
-    problem: Problem, intercept: bool, ridge: Any, cov_type: CovType, stacklevel: int = 3
-) -> OLSResult:
-    source = problem.source
-    backend, p = source.backend, source.columns
-    check_fits(
-        backend,
-        SOLVE_COPIES * 8 * math.prod(source.batch) * p * min(p, source.rows),
-        f"A regression on {p:,} columns",
-        "Use fewer columns, or regress on a few principal components with pcr.",
-    )
-    with problem.solving(1 if source.origin else 1 + intercept, DROP_REMEDY):
-        penalty = _penalty(ridge, source)
-        if penalty is not None and cov_type != "classical":
+    source, intercept = problem.source, check_flag("intercept", intercept)
+    with problem.solving(1 + intercept, DROP_REMEDY):
+        check_regression_fits(source.backend, source.batch, source.rows, source.columns)
+        penalty = read_ridge(ridge, source.backend, source.batch)
+        if penalty is not None and kind != "classical":
             raise ValueError(
                 "A ridge fit is biased, so it has no standard errors to make robust. "
                 "Leave out ridge, or cov_type and clusters."
             )
         fit = least_squares(source, intercept=intercept, ridge=penalty)
-        if backend.surely(~fit.ok):
+        if source.backend.known_any(~fit.ok):
             raise UnusableDataError
         robust = None
-        if cov_type != "classical":
-            robust = robust_errors(source, fit, intercept, cov_type, problem.clusters)
-        deficient = backend.maybe(fit.rank < p)
-        arrays = _in_user_shapes(fit, robust, intercept, problem.one_response, deficient)
-        is_wide_ridge = penalty is not None and fit.whitener.shape[-1] < p
-        result = OLSResult(
-            **{name: unwrapped(array) for name, array in arrays.items()},
-            ridge=unwrapped(backend.cast(penalty, source.dtype)[..., 0, 0])
-            if is_wide_ridge
-            else None,
-            labels=problem.labels,
-            has_intercept=intercept,
-            is_weighted=source.data.weights is not None,
-            cov_type=None if penalty is not None else cov_type,
-        )
-        if deficient and backend.surely(result.rank < p):
-            warnings.warn(_deficiency(result), RankWarning, stacklevel=stacklevel)
+        if kind != "classical":
+            robust = robust_errors(source, fit, intercept, kind, problem.clusters)
+        about = About(problem.labels, problem.one_response, intercept, weights is not None, kind)
+        return regression_result(fit, about, penalty, robust)
+
+
+def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float, p: int) -> None:
+    size = SOLVE_COPIES * 8 * math.prod(batch) * p * min(p, rows)
+    remedy = "Use fewer columns, or regress on a few principal components with pcr."
+    check_fits(backend, size, f"A regression on {p:,} columns", remedy)
+
+
+def read_ridge(ridge: Any, backend: Backend, batch: tuple[int, ...]) -> Array | None:
+    shape, dtype = (*batch, 1, 1), backend.widest_float
+    if not isinstance(ridge, numbers.Real):
+        if getattr(ridge, "shape", None) != ():
+            raise TypeError(f"ridge must be a single number, not {ridge!r}.")
+        if not backend.is_concrete(ridge):
+            return backend.xp.broadcast_to(move(ridge, backend, dtype), shape)
+    if not 0 <= float(ridge) < math.inf:
+        raise ValueError(f"ridge={ridge} is impossible. Pass zero or a finite positive number.")
+    return backend.full(shape, float(ridge), dtype) if float(ridge) else None
+
+
+class About(NamedTuple):
+    """What a result says of the call that made it."""
+
+    labels: Labels
+    one_response: bool
+    intercept: bool
+    is_weighted: bool
+    cov_type: CovType
+
+
+def regression_result(
+    fit: Fit, about: About, ridge: Array | None, robust: Robust | None = None, **counts: Any
+) -> OLSResult:
+    """`counts` are fields to use in place of those from the fit's tally."""
+    backend, (p, spanned) = backend_of(fit.ok), fit.whitener.shape[-2:]
+    deficient = backend.possibly_any(fit.rank < p)
+    arrays = _in_user_shapes(fit, robust, about.intercept, about.one_response, deficient)
+    arrays["ridge"] = None
+    if ridge is not None and spanned < p:
+        arrays["ridge"] = backend.cast(ridge, fit.coef.dtype)[..., 0, 0]
+    result = OLSResult(
+        **{name: unwrapped(array) for name, array in arrays.items()} | counts,
+        labels=about.labels,
+        has_intercept=about.intercept,
+        is_weighted=about.is_weighted,
+        cov_type=about.cov_type if ridge is None else None,
+    )
+    if deficient and backend.known_any(result.rank < p):
+        warnings.warn(_deficiency(result), RankWarning, stacklevel=3)
     return result
 
 
 @compiled
 def _in_user_shapes(
     fit: Fit, robust: Robust | None, intercept: bool, one_response: bool, deficient: bool
-) -> dict[str, Array]:
-    xp = namespace(fit.coef)
-
-    def per_response(row: Array) -> Array:
-        return row[..., 0, 0] if one_response else row[..., 0, :]
-
+) -> dict[str, Any]:
     n_samples, rank = fit.tally[..., 0, 1], fit.rank[..., 0, 0]
+    plane = Hyperplane(fit.coef, fit.x_mean, fit.y_mean)
+    responses = 0 if one_response else slice(None)
     clusters = None if robust is None else robust.n_clusters
-    return {
-        "coef": fit.coef[..., 0] if one_response else fit.coef,
-        "intercept": per_response(fit.intercept),
-        "residual_rms": per_response(fit.residual_rms),
-        "r2": per_response(fit.r2),
+    return hyperplane_fields(plane, fit.intercept, fit.r2, one_response) | {
         "has_constant": fit.has_constant[..., 0, 0],
-        "y_rms": per_response(fit.y_rms),
-        "y_mean": per_response(fit.y_mean.high),
-        "y_mean_error": per_response(fit.y_mean.low),
-        "x_mean": fit.x_mean.high[..., 0, :],
-        "x_mean_error": fit.x_mean.low[..., 0, :],
+        "rank": rank,
+        "n_samples": n_samples,
+        "n_dropped": fit.tally[..., 0, 2],
+        "df_resid": degrees_of_freedom(n_samples, rank, intercept).residual,
+        "n_clusters": None if clusters is None else clusters[..., 0, 0],
+        "residual_rms": fit.residual_rms[..., 0, responses],
+        "y_rms": fit.y_rms[..., 0, responses],
         "x_spread": fit.spread[..., 0, :],
         "whitener": fit.whitener,
         "identified": fit.identified[..., 0, :],
         "root_weight": fit.root_weight[..., 0, 0],
         "log_weight": fit.log_weight[..., 0, 0],
-        "rank": rank,
-        "n_samples": n_samples,
-        "n_dropped": fit.tally[..., 0, 2],
-        "df_resid": xp.maximum(n_samples - rank - int(intercept), xp.zeros_like(rank)),
+        "solver_code": fit.solver,
         "span": fit.span if deficient else None,
         "x_size": fit.size[..., 0, :] if deficient else None,
         "rank_threshold": fit.threshold[..., 0, 0] if deficient else None,
@@ -186,8 +191,6 @@ def _in_user_shapes(
         "score_factor": robust and robust.factor,
         "decided": robust and robust.decided[..., 0],
         "pivotal": robust and robust.pivotal,
-        "n_clusters": None if clusters is None else clusters[..., 0, 0],
-        "solver_code": fit.solver,
         "ok": fit.ok,
     }
 

@@ -1,57 +1,199 @@
-"""The result of `ols`: the model and its inference, diagnostics for rows, and tables."""
+"""The result of `ols`."""
 
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from .._backend import Array
-from .._input import Problem
-from .._input.frames import listing, make_frame
-from .._input.options import check_choice, check_share
-from .._kernels.plane import block_leverage
+from .._backend import Native, move, tree_map
+from .._input.frames import make_frame
+from .._input.options import check_choice
+from .._linalg.matrices import above
+from .._lstsq.fit import degrees_of_freedom
+from .._lstsq.model import Model, block_leverage
+from .._lstsq.solve import SOLVER_NAMES
 from .._report import Report
-from .._result import variable_names
-from .diagnostics import Errors, Scale, Span, Statistic, block_reach, deletion_statistic
-from .distributions import t_multiplier
-from .inference import InferentialModel
+from .._result import Result, scoped, solver_name, static, unwrapped
+from .._sources import Source
+from .condition import condition_number, wide_ridge_condition
+from .diagnostics import Errors, Scale, Span, Statistic, block_half_width, deletion_statistic
+from .inference import Inference
+from .model import (
+    has_one_response,
+    hyperplane,
+    open_rows,
+    predictions_of,
+    residuals_of,
+    response_row,
+    squeezed,
+)
+from .tables import regression_report, table_columns
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OLSResult(InferentialModel):
+class OLSResult(Result):
     """A least-squares fit. It is frozen and holds no training rows.
 
     Methods that take rows need `weights` too if the fit had them and the answer depends on them.
     """
 
-    def _weighted_rows(self, x: Any, y: Any, weights: Any) -> tuple[Self, Problem]:
-        if self.is_weighted and weights is None:
-            raise ValueError("This fit has weights, so pass weights= for these rows too.")
-        model, problem = self._rows(x, y, weights)
-        if weights is not None:
-            problem.check_weights()
-        return model, problem
+    coef: Native
+    """(..., p), or (..., p, m) for several responses."""
+    intercept: Native
+    r2: Native
+    """The share of y's variation explained, and NaN if it has none. See `has_constant`."""
+    has_constant: Native
+    """Whether there is an intercept, or the columns can make one. If not, R² is about zero."""
+    rank: Native
+    """Of the centred design, not counting the intercept."""
+    n_samples: Any
+    """The rows of positive weight."""
+    n_dropped: Any
+    """The rows that `missing="drop"` left out."""
+    df_resid: Any
+    n_clusters: Native | None
+    cov_type: str | None = static()
+    """The kind of standard errors, or `None` for a ridge fit, which has none."""
+
+    # The rest supports the methods. See `Fit` and `Robust` for what each holds.
+    has_intercept: bool = static()
+    is_weighted: bool = static()
+    x_mean: Native
+    x_mean_error: Native
+    y_mean: Native
+    y_mean_error: Native
+    residual_rms: Native
+    y_rms: Native
+    x_spread: Native
+    whitener: Native
+    identified: Native
+    root_weight: Native
+    log_weight: Native
+    solver_code: Native
+    span: Native | None
+    x_size: Native | None
+    rank_threshold: Native | None
+    """These three are kept only for a deficient design."""
+    ridge: Native | None
+    """Kept only for a wide fit, whose whitener covers no more than the span of the rows."""
+    robust_stderr: Native | None
+    wald: Native | None
+    score_factor: Native | None
+    decided: Native | None
+    pivotal: Native | None
+
+    # The fit
 
     @property
-    def _errors(self) -> Errors:
-        if self.robust_stderr is not None and self.score_factor is None:
-            raise ValueError(
-                "The robust covariance matrices of this many responses would have been far larger "
-                "than the data, so they were not kept. Fit fewer responses at once for intervals."
-            )
-        span = None
-        if self.span is not None and self.x_size is not None and self.rank_threshold is not None:
-            span = Span(self.span, self.x_size[..., None, :], self.rank_threshold[..., None, None])
-        return Errors(self._df, self.score_factor, self.pivotal, span)
+    @scoped
+    def condition(self) -> Native:
+        """The condition number of the centred, scaled design; infinite if it is deficient."""
+        xp, model = self._backend.xp, self._model
+        condition = condition_number(self.whitener, self.rank[..., None, None])
+        if self.ridge is not None:
+            ridge = self.ridge[..., None, None]
+            roots = xp.sqrt(ridge) / model.root_weight / model.spread
+            condition = xp.where(ridge == 0, condition, wide_ridge_condition(self.whitener, roots))
+        return unwrapped(xp.where(self.ok, condition[..., 0, 0], xp.nan))
 
-    def _deletion(self, x: Any, y: Any, weights: Any, statistic: Statistic) -> Array:
-        model, problem = self._weighted_rows(x, y, weights)
-        with model._backend.scope():
-            parameters = model._float(model.rank) + int(model.has_intercept)
-            scale, n = Scale(model._sigma, model._df, parameters), model._float(model.n_samples)
-            values = deletion_statistic(problem.source, model._plane, scale, statistic, n)
-            return model._squeezed(values)
+    @property
+    def solver(self) -> str:
+        """How the fit was found; in a batch, for its hardest member."""
+        return solver_name(self.solver_code, SOLVER_NAMES, np.max)
+
+    def predict(self, x: Any) -> Native:
+        """Fitted values for the rows of `x`. A frame's columns are matched by name."""
+        return predictions_of(self, x)
+
+    def residuals(self, x: Any, y: Any) -> Native:
+        """`y - predict(x)`."""
+        return residuals_of(self, x, y)
+
+    # Inference
+
+    @property
+    @scoped
+    def sigma(self) -> Native:
+        """The residual standard deviation of a row of unit weight."""
+        return self._last(self._inference.sigma)
+
+    @property
+    @scoped
+    def stderr(self) -> Native:
+        """Standard errors of `coef`; NaN where the data cannot give one, and `summary` says why."""
+        return self._slopes(self._inference.stderr)
+
+    @property
+    @scoped
+    def intercept_stderr(self) -> Native:
+        """NaN if the model has no intercept."""
+        return self._last(self._inference.stderr)
+
+    @property
+    @scoped
+    def tvalue(self) -> Native:
+        return self._slopes(self._inference.t)
+
+    @property
+    @scoped
+    def intercept_tvalue(self) -> Native:
+        return self._last(self._inference.t)
+
+    @property
+    @scoped
+    def pvalue(self) -> Native:
+        """Two-sided, on `df_resid` degrees of freedom, or on G - 1 with G clusters."""
+        return self._slopes(self._inference.p)
+
+    @property
+    @scoped
+    def intercept_pvalue(self) -> Native:
+        return self._last(self._inference.p)
+
+    @scoped
+    def conf_int(self, level: float = 0.95) -> Native:
+        """Confidence limits for `coef`, lower and upper along a new last axis."""
+        return self._backend.xp.stack([*map(self._slopes, self._inference.bounds(level))], axis=-1)
+
+    @scoped
+    def intercept_conf_int(self, level: float = 0.95) -> Native:
+        """Confidence limits for `intercept`."""
+        return self._backend.xp.stack([*map(self._last, self._inference.bounds(level))], axis=-1)
+
+    @property
+    @scoped
+    def adjusted_r2(self) -> Native:
+        return self._last(self._inference.adjusted_r2)
+
+    @property
+    @scoped
+    def fvalue(self) -> Native:
+        """F against a constant model, or else against zero; a Wald test with robust errors."""
+        return self._last(self._inference.f)
+
+    @property
+    @scoped
+    def f_pvalue(self) -> Native:
+        return self._last(self._inference.f_p)
+
+    @property
+    @scoped
+    def log_likelihood(self) -> Native:
+        return self._last(-0.5 * self._inference.deviance(0.0))
+
+    @property
+    @scoped
+    def aic(self) -> Native:
+        """As in statsmodels. R also counts sigma as a parameter, and so reports 2 more."""
+        return self._last(self._inference.deviance(2.0))
+
+    @property
+    @scoped
+    def bic(self) -> Native:
+        """As in statsmodels. R reports log(n) more."""
+        return self._last(self._inference.deviance(self._backend.xp.log(self._inference.n)))
+
+    # Single rows
 
     def predict_interval(
         self,
@@ -60,7 +202,7 @@ class OLSResult(InferentialModel):
         *,
         kind: Literal["prediction", "confidence"] = "prediction",
         weights: Any = None,
-    ) -> Array:
+    ) -> Native:
         """Limits for a new value at each row, or for the mean, along a new last axis.
 
         They are NaN for a row that the fit knows nothing about: one outside the span of a
@@ -68,105 +210,130 @@ class OLSResult(InferentialModel):
         """
         check_choice("kind", kind, ("prediction", "confidence"))
         is_new = kind == "prediction"
-        model, problem = self._weighted_rows(x, None, weights) if is_new else self._rows(x)
-        with model._backend.scope():
-            t = t_multiplier(check_share("level", level), model._test_df)
-            sigma = model._sigma if is_new else None
-            plane, width = model._plane, model._coef_matrix.shape[-1]
-            reach = problem.source.map(block_reach, plane, model._errors, sigma, t, width=width)
-            reach = model._squeezed(reach)
-            signs = model._backend.from_numpy(np.array([-1.0, 1.0]), model.coef.dtype)
-            return model._squeezed(model._fitted(problem))[..., None] + reach[..., None] * signs
+        fit, rows = self._rows(x, None, weights if is_new else None, is_new)
+        with fit._backend.scope():
+            inference, model = fit._inference, fit._model
+            errors = (
+                fit._errors,
+                inference.sigma if is_new else None,
+                inference.t_multiplier(level),
+            )
+            width = rows.map(model.plane.coef.shape[-1], block_half_width, model, *errors)
+            signs = fit._backend.from_numpy(np.array([-1.0, 1.0]), fit.coef.dtype)
+            centre = rows.project(model.plane.prediction())
+            return squeezed(fit, centre)[..., None] + squeezed(fit, width)[..., None] * signs
 
-    def leverage(self, x: Any, *, weights: Any = None) -> Array:
+    def leverage(self, x: Any, *, weights: Any = None) -> Native:
         """The diagonal of the hat matrix, for the rows that were fitted."""
-        model, problem = self._weighted_rows(x, None, weights)
-        with model._backend.scope():
-            return problem.source.map(block_leverage, model._plane, width=1)[..., 0]
+        fit, rows = self._rows(x, None, weights)
+        with fit._backend.scope():
+            return rows.map(1, block_leverage, fit._model)[..., 0]
 
     def studentized_residuals(
         self, x: Any, y: Any, *, weights: Any = None, external: bool = True
-    ) -> Array:
+    ) -> Native:
         """Residuals over their deviations, estimated without their own row if `external`."""
         return self._deletion(x, y, weights, "external" if external else "internal")
 
-    def cooks_distance(self, x: Any, y: Any, *, weights: Any = None) -> Array:
+    def cooks_distance(self, x: Any, y: Any, *, weights: Any = None) -> Native:
         """How far the fit would move without each of the rows that were fitted."""
         return self._deletion(x, y, weights, "cook")
 
-    def _table_columns(self, level: float) -> tuple[dict[str, list[Any]], dict[str, np.ndarray]]:
-        p, m = self._coef_matrix.shape
-        order = [p] * self.has_intercept + list(range(p))
-        names = [*variable_names(self.labels, p), "intercept"]
-        keys = {"term": [names[j] for j in order] * m}
-        if not self._one_response:
-            responses = self.labels.responses or [f"y{i}" for i in range(m)]
-            keys = {"response": [name for name in responses for _ in order], **keys}
-        columns = {"coef": self._terms}
-        if self.cov_type is not None:
-            with self._backend.scope():
-                low, high = self._term_bounds(level)
-                columns |= {"stderr": self._term_errors, "tvalue": self._term_t}
-                columns |= {"pvalue": self._term_p, "ci_low": low, "ci_high": high}
-        return keys, {name: values[order].T.ravel() for name, values in columns.items()}
+    # Tables
 
     def table(self, level: float = 0.95) -> Any:
         """A frame with a row for each term, in the frame library of the input."""
-        return make_frame(*self._single("table()")._table_columns(level), self.labels.library)
-
-    def _missing_errors(self) -> list[str]:
-        """Which terms have no standard error, and why."""
-        names = [*variable_names(self.labels, len(self.x_mean)), "intercept"]
-        names = names if self.has_intercept else names[:-1]
-        unit = "row" if self.n_clusters is None else "cluster"
-        reasons = {"constant or a combination of other columns": ~self.identified}
-        if self.decided is not None:
-            reason = f"cannot be estimated once a single {unit} is left out"
-            reasons[reason] = self.decided & self.identified
-        terms = {why: list(compress(names, flags)) for why, flags in reasons.items()}
-        return [f"No standard error for {listing(t)}: {why}" for why, t in terms.items() if t]
-
-    def _notes(self, level: float) -> list[str]:
-        p, r2 = len(self.x_mean), "R²" if self.has_constant else "Uncentred R²"
-        notes = [f"{self.n_samples} rows, {self.n_dropped} dropped; rank {self.rank} of {p}"]
-        notes[0] += f"; condition number {self.condition:.3g}; solver {self.solver}"
-        if self.cov_type is None:
-            return [f"{r2} {self.r2:.4f}", *notes] if self._one_response else notes
-        clusters = "" if self.n_clusters is None else f" ({self.n_clusters} clusters)"
-        df = f"{self._test_df[0, 0]:.0f}"
-        notes.append(
-            f"Standard errors: {self.cov_type}{clusters}; {100 * level:g}% limits from t({df})"
-        )
-        notes += self._missing_errors()
-        if not self._one_response:
-            return notes
-        return [
-            f"{r2} {self.r2:.4f}, adjusted {self.adjusted_r2:.4f}; sigma {self.sigma:.6g}",
-            f"F({self._model_df[0, 0]:.0f}, {df}) = {self.fvalue:.6g}, p = {self.f_pvalue:.3g}; "
-            f"AIC {self.aic:.6g}, BIC {self.bic:.6g}",
-            *notes,
-        ]
+        return make_frame(*table_columns(self._single("table()"), level), self.labels.library)
 
     def summary(self, level: float = 0.95) -> Report:
         """The table and the fit's statistics, as text that a notebook shows as HTML."""
-        fit = self._single("summary()")
-        keys, columns = fit._table_columns(level)
-        title = "Ridge regression" if self.cov_type is None else "Least squares"
-        if self._one_response and self.labels.responses:
-            title += f" for {self.labels.responses[0]}"
-        cells: list[Any] = [[str(label) for label in labels] for labels in keys.values()]
-        return Report.of(
-            title, fit._notes(level), [*keys, *columns], [*cells, *map(list, columns.values())]
-        )
-
-    def _repr_html_(self) -> str | None:
-        return None if self.ok.ndim else self.summary()._repr_html_()
+        return regression_report(self._single("summary()"), level)
 
     def _repr(self) -> str:
-        p, m = self._coef_matrix.shape[-2:]
+        p, one = self.x_mean.shape[-1], has_one_response(self)
+        m = 1 if one else self.coef.shape[-1]
 
         def details() -> str:
-            r2 = f", r2={float(self.r2):.4g}" if self._one_response else ""
+            r2 = f", r2={float(self.r2):.4g}" if one else ""
             return f"n_samples={int(self.n_samples)}, rank={int(self.rank)}{r2}"
 
         return self._described(f"predictors={p}" + f", responses={m}" * (m > 1), details)
+
+    # The fields as the kernels want them
+
+    def _slopes(self, terms: Native) -> Native:
+        return squeezed(self, terms[..., :-1, :])
+
+    def _last(self, terms: Native) -> Native:
+        return squeezed(self, terms[..., -1, :])
+
+    @property
+    def _terms(self) -> Native:
+        return above(hyperplane(self).coef, response_row(self, self.intercept))
+
+    @property
+    def _model(self) -> Model:
+        rms, spread = response_row(self, self.residual_rms), self.x_spread[..., None, :]
+        root_weight = self.root_weight[..., None, None]
+        return Model(hyperplane(self), rms, spread, self.whitener, root_weight, self.has_intercept)
+
+    @property
+    def _inference(self) -> Inference:
+        if self.cov_type is None:
+            raise ValueError(
+                "A ridge fit is biased, so the usual standard errors, tests and intervals do not "
+                "apply to it. Fit with ridge=0 for inference."
+            )
+        backend, terms, xp = self._backend, self._terms, self._backend.xp
+
+        def as_float(counts: Any) -> Native:
+            counts = np.asarray(counts) if isinstance(counts, int) else counts
+            return move(counts, backend, terms.dtype)[..., None, None]
+
+        counts = (self.n_samples, self.rank, self.has_constant, self.n_clusters)
+        n, rank, constant, clusters = tree_map(as_float, counts)
+        df = degrees_of_freedom(n, rank, self.has_intercept, constant, clusters)
+        residual, test = (xp.where(d > 0, d, xp.nan) for d in (df.residual, df.test))
+        is_term = backend.arange(terms.shape[-2]) < terms.shape[-2] - (not self.has_intercept)
+        return Inference(
+            self._model,
+            terms,
+            (self.identified & is_term)[..., None],
+            response_row(self, self.r2),
+            response_row(self, self.y_rms),
+            n,
+            df._replace(residual=residual, test=test),
+            self.log_weight[..., None, None],
+            self.robust_stderr,
+            self.wald,
+        )
+
+    @property
+    def _errors(self) -> Errors:
+        if self.robust_stderr is not None and self.score_factor is None:
+            raise ValueError(
+                "The robust covariance matrices of this many responses would have been far larger "
+                "than the data, so they were not kept. Fit fewer responses at once for intervals."
+            )
+        inference, span = self._inference, None
+        if self.span is not None and self.x_size is not None and self.rank_threshold is not None:
+            span = Span(self.span, self.x_size[..., None, :], self.rank_threshold[..., None, None])
+        return Errors(inference.n, inference.df.residual, self.score_factor, self.pivotal, span)
+
+    def _rows(
+        self, x: Any, y: Any, weights: Any, needs_weights: bool = True
+    ) -> tuple[Self, Source]:
+        if needs_weights and self.is_weighted and weights is None:
+            raise ValueError("This fit has weights, so pass weights= for these rows too.")
+        fit, problem = open_rows(self, x, y, weights)
+        problem.check_weights()
+        return fit, problem.source
+
+    def _deletion(self, x: Any, y: Any, weights: Any, statistic: Statistic) -> Native:
+        fit, rows = self._rows(x, y, weights)
+        with fit._backend.scope():
+            inference = fit._inference
+            scale = Scale(inference.sigma, inference.df)
+            return squeezed(
+                fit, deletion_statistic(rows, fit._model, scale, statistic, inference.n)
+            )

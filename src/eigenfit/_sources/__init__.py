@@ -1,15 +1,6 @@
-"""Passes over data, wherever it lives: in memory, on disk, in Dask or in a sparse matrix."""
+"""Blocks of rows from memory, from disk, from Dask or from a sparse matrix. No statistics."""
 
 from .base import Source
-from .gram import DataGram, GivenMatrix, Operator, RemainderGram
 from .streamed import DiskArray, StreamedSource
 
-__all__ = [
-    "DataGram",
-    "DiskArray",
-    "GivenMatrix",
-    "Operator",
-    "RemainderGram",
-    "Source",
-    "StreamedSource",
-]
+__all__ = ["DiskArray", "Source", "StreamedSource"]

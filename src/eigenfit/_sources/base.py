@@ -3,41 +3,38 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Concatenate, Self, TypeAlias
 
 import numpy as np
 
-from .._backend import HOST, Array, Backend, DType, leaves, to_numpy, tree_map
-from .._kernels.blocks import Block, Reading, Units, add_all, on_prepared
-from .._kernels.members import put_members, take_members
-from .._kernels.precision import Precision, precision_for
-from .._kernels.scaling import Origin
-from .._kernels.standardise import (
-    Standard,
-    after_products,
-    before_products,
-    raw_products,
-    standardised,
+from .._backend import (
+    HOST,
+    PRIMITIVES,
+    Array,
+    Backend,
+    Call,
+    DType,
+    P,
+    T,
+    backend_of,
+    leaves,
+    to_numpy,
+    tree_map,
 )
-from .._kernels.sums import (
-    Sums,
-    block_magnitudes,
-    block_sums,
-    gram_rows,
-    merge_magnitudes,
-    merge_sums,
-)
+from .._linalg.precision import Precision, precision_for
+from .._primitives.blocks import Block, Projection, Reading, Standardisation
+from .._primitives.projection import project
+from .._primitives.scans import magnitudes, merge_magnitudes
+from .._primitives.sums import Sums, gram_rows, merge_sums, shifted_sums
+from .members import on_members
 
-T = TypeVar("T")
-
-# A backend that sums a block tile by tile can take this many blocks at once.
-LONG_BLOCKS = 10
-# Rows per block for a product with a few vectors, whose result is as large as that many rows.
-PRODUCT_ROWS = 128
+Kernel: TypeAlias = Callable[Concatenate[Block, P], T]
 
 
-def _projected(block: Block, standard: Standard, matrix: Array, offset: Array) -> Array:
-    return standardised(block.x, standard) @ matrix + offset
+def _on_block(data: Block, reading: Reading, kernel: Callable[..., T], args: Any, kwargs: Any) -> T:
+    """A primitive gets the block raw, and any other kernel gets it read."""
+    block = Block(*data[:4], None, reading)
+    return kernel(block if kernel in PRIMITIVES else block.read(), *args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +44,25 @@ class Source:
     data: Block
     backend: Backend
     dtype: DType
-    """The float type of the work, and so of its results."""
+    """The float type of the results."""
     reading: Reading
-    origin: Origin | None = None
     x_eps: float | np.ndarray = 0.0
-    """The precision in which x was given, where that is coarser than `dtype`: for all its columns,
-    or as a row."""
+    """The precision in which x was given, if that is coarser than `dtype`: one value, or a row."""
+    min_rows: int = 0
+    """The fewest rows in a block."""
 
     is_lazy: ClassVar[bool] = False
     """Whether `map` only describes its work."""
+
+    @classmethod
+    def of(cls, x: Array, y: Array | None = None) -> Self:
+        """A matrix that is already on its device, in the float type to work in."""
+        return cls(Block(x, y), backend_of(x), x.dtype, Reading(x.dtype))
+
+    @property
+    def _x(self) -> Any:
+        """x as the kind of array that this source holds."""
+        return self.data.x
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -64,12 +71,17 @@ class Source:
     @property
     def rows(self) -> float:
         """How many rows there are, or infinity if only a pass can tell."""
-        rows: float = self.data.x.shape[-2]
+        rows = self.data.x.shape[-2]
         return math.inf if math.isnan(rows) else rows
 
     @property
     def columns(self) -> int:
-        return int(self.data.x.shape[-1])
+        projections = self.reading.projections
+        return int((projections[-1].matrix if projections else self.data.x).shape[-1])
+
+    @property
+    def responses(self) -> int:
+        return 0 if self.data.y is None else int(self.data.y.shape[-1])
 
     @property
     def stored_values(self) -> float:
@@ -83,8 +95,10 @@ class Source:
     @property
     def rounding(self) -> Array | float:
         """The relative rounding of the values in each column of x, which is what limits rank."""
+        if isinstance(self.x_eps, float):
+            return max(self.x_eps, self.precision.eps)
         eps = np.maximum(self.x_eps, self.precision.eps)
-        return self.backend.from_numpy(eps, self.backend.wide) if eps.ndim else float(eps)
+        return self.backend.from_numpy(eps, self.backend.widest_float)
 
     @property
     def is_concrete(self) -> bool:
@@ -94,144 +108,143 @@ class Source:
     def weighted(self) -> bool:
         return self.data.weights is not None or self.reading.drop_missing
 
-    @property
-    def _reads_in_place(self) -> bool:
-        reading = self.reading
-        changes = self.weighted or reading.units is not None or reading.join_y
-        dtype = self.data.x.dtype
-        at_home = isinstance(dtype, np.dtype) == (self.backend is HOST)
-        return not changes and at_home and dtype == reading.dtype
+    # The same rows, read differently
 
-    @property
-    def gram_rows(self) -> int:
-        return gram_rows(self.columns)
-
-    def in_units(self, units: Units | None) -> Self:
-        return replace(self, reading=self.reading._replace(units=units))
+    def read_with(self, **changes: Any) -> Self:
+        """With these fields of the `Reading` changed."""
+        return replace(self, reading=self.reading._replace(**changes))
 
     def widened(self) -> Self:
-        """The same source, read in the widest float type."""
-        return replace(self, reading=self.reading._replace(dtype=self.backend.wide))
+        widest = self.backend.widest_float
+        return self if self.reading.dtype == widest else self.read_with(dtype=widest)
 
-    def joined(self) -> Self:
-        """The same source, with y read as further columns of x."""
-        return replace(self, reading=self.reading._replace(join_y=True))
+    def projected(self, projection: Projection) -> Self:
+        return self.read_with(projections=(*self.reading.projections, projection))
 
-    def responses(self, start: int, stop: int) -> Self:
-        """The same source with only these columns of y."""
-        return replace(self, data=self.data._replace(y=self.data.y[..., start:stop]))
+    def with_data(self, **changes: Any) -> Self:
+        return replace(self, data=self.data._replace(**changes))
+
+    def in_blocks_of(self, min_rows: int | None = None) -> Self:
+        """With blocks of at least `min_rows`; by default, long enough to form a Gram matrix."""
+        return replace(self, min_rows=min_rows or gram_rows(self.columns))
+
+    def some_responses(self, which: slice) -> Self:
+        return self.with_data(y=self.data.y[..., which])
 
     def sized(self) -> Self:
-        """The same source with its number of rows known, which may cost a pass."""
+        """With the number of rows known, which may cost a pass."""
         return self
 
-    def transposed(self, beside: Any) -> Self:
-        """A source whose rows are the columns of x, with the rows of `beside` as their y."""
-        carried = tree_map(lambda row: row.mT, beside)
-        return replace(
-            self, data=Block(self._x_transposed(), carried), reading=Reading(self.reading.dtype)
-        )
+    def transposed(self, carried: Any) -> Self:
+        """A source whose rows are the columns of x, with the rows of `carried` as their y."""
+        data = Block(self._x_transposed(), tree_map(lambda row: row.mT, carried))
+        return replace(self, data=data, reading=Reading(self.reading.dtype))
 
     def _x_transposed(self) -> Any:
         return self.data.x.mT
 
+    # Passes
+
     def reduce(
-        self, kernel: Callable[..., T], merge: Callable[[T, T], T], *args: Any, min_rows: int = 0
+        self, kernel: Kernel[P, T], merge: Callable[[T, T], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Merge `kernel(block, *args)` over all the blocks, in order."""
-        return fold_in_memory(self.backend, self.data, self.reading, kernel, merge, args, min_rows)
+        return self._reduce(self._call(kernel, args, kwargs), merge, self.min_rows)
 
-    def gather(self, kernel: Callable[..., Array], *args: Any) -> Array:
+    def gather(self, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """The rows that `kernel(block, *args)` gives for each block, as one array in memory."""
-        return self.backend.map_rows(on_prepared, self.data, self.reading, kernel, *args)
+        return self._gather(self._call(kernel, args, kwargs))
 
-    def map(self, kernel: Callable[..., Array], *args: Any, width: int) -> Array:
+    def map(self, width: int, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """As `gather`, but lazy if the source is. `width` is the number of columns returned."""
-        return self.gather(kernel, *args)
+        return self._map(self._call(kernel, args, kwargs), width)
 
-    def when(self, needed: Array, compute: Callable[..., T], otherwise: T, *arrays: Any) -> T:
-        """`compute(source, *arrays)` for the members of the batch that need it.
+    def _call(self, kernel: Callable[..., T], args: Any, kwargs: Any) -> Call[T]:
+        return Call(_on_block, (self.reading, kernel, args, kwargs))
+
+    def _reduce(self, call: Call[T], merge: Callable[[T, T], T], min_rows: int) -> T:
+        return reduce_in_memory(self.backend, call, merge, min_rows, self.data)
+
+    def _gather(self, call: Call[Array]) -> Array:
+        return self.backend.map_blocks(call, self.data)
+
+    def _map(self, call: Call[Array], width: int) -> Array:
+        return self._gather(call)
+
+    # Primitives over the whole source. A sparse one does these without making its blocks dense.
+
+    def sums(self, units: Array | None, gram: bool) -> Sums:
+        dtype, reading = self.data.x.dtype, self.reading
+        at_home = isinstance(dtype, np.dtype) == (self.backend is HOST)
+        as_given = units is None and reading.only_casts and not self.weighted
+        # If reading copies nothing, a long block costs no memory and saves merges.
+        tiled = as_given and at_home and dtype == reading.dtype
+        rows = max(gram * gram_rows(self.columns), tiled * self.backend.tiled_rows(self.data))
+        return self._reduce(self._call(shifted_sums, (units, gram), {}), merge_sums, rows)
+
+    def magnitudes(self) -> Array:
+        return self.widened().reduce(magnitudes, merge_magnitudes)
+
+    def project(self, projection: Projection) -> Array:
+        return self.map(projection.matrix.shape[-1], project, projection)
+
+    def sparse_gram(self, how: Standardisation, wide: bool) -> Callable[[Array], Array] | None:
+        """If x is sparse: multiplication by ZᵀZ, or by ZZᵀ if `wide`, for the weighted rows Z."""
+        return None
+
+    # Batches and derivatives
+
+    def when(
+        self,
+        needed: Array,
+        compute: Callable[Concatenate[Self, P], T],
+        otherwise: T,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """`compute(source, *args)` for the members of the batch that need it.
 
         If those are few they are taken out first, so that a hard member costs only its own time.
         """
-        backend, axes = self.backend, len(self.batch)
-        if axes and type(self) is Source and backend.is_concrete(needed):
-            flags = to_numpy(needed).ravel()
-            members = np.flatnonzero(flags)
-            if 0 < 2 * len(members) <= len(flags):
-                places = np.where(flags, len(flags) + np.cumsum(flags) - 1, np.arange(len(flags)))
-                if backend.compiles:
-                    # Repeating members up to a power of two leaves few shapes to compile for.
-                    members = np.resize(members, 1 << (len(members) - 1).bit_length())
-                whole = (self.data, self.reading.units, self.origin, arrays)
-                data, units, origin, own = take_members(backend.from_numpy(members), whole, axes)
-                part = replace(self, data=data, origin=origin).in_units(units)
-                return put_members(backend.from_numpy(places), otherwise, compute(part, *own), axes)
-        return backend.when(needed, lambda: compute(self, *arrays), otherwise)
+        backend = self.backend
+        if not backend.possibly_any(needed):
+            return otherwise
+        if needed.ndim and type(self) is Source and backend.is_concrete(needed):
+            flags = to_numpy(needed)
+            if 2 * flags.sum() <= flags.size:
 
-    def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
-        """`solver(self, *arrays)`, which transformations differentiate through `nearby`.
+                def on_part(part: Any) -> T:
+                    return compute(replace(self, data=part[0], reading=part[1]), *part[2], **kwargs)
 
-        `nearby(solution, source, moved_source, arrays, moved_arrays)` is the solution for
+                return on_members(
+                    backend, flags, on_part, (self.data, self.reading, args), otherwise
+                )
+        return backend.when(needed, lambda: compute(self, *args, **kwargs), otherwise)
+
+    def differentiably(
+        self, solve: Callable[..., T], linearised: Callable[..., T], *arrays: Array | None
+    ) -> T:
+        """`solve(self, *arrays)`, which transformations differentiate through `linearised`.
+
+        `linearised(solution, source, moved_source, arrays, moved_arrays)` is the solution for
         slightly different data, right to first order.
         """
-        if self.origin is not None:
-            return solver(self, *arrays)
+        if type(self) is not Source:
+            return solve(self, *arrays)
 
-        def solve_part(data: Any) -> T:
-            return solver(replace(self, data=data[0]), *data[1])
+        def of(data: Block) -> Source:
+            return self if data is self.data else replace(self, data=data)
 
-        def first_order(solution: T, data: Any, moved: Any) -> T:
-            sources = (replace(self, data=data[0]), replace(self, data=moved[0]))
-            return nearby(solution, *sources, data[1], moved[1])
+        def solve_batch(inputs: Any) -> T:
+            return self.backend.map_batch(lambda part: solve(of(part[0]), *part[1]), inputs)
 
-        return self.backend.implicit(
-            lambda data: self.backend.map_batch(solve_part, data), first_order, (self.data, arrays)
-        )
+        def first_order(solution: T, inputs: Any, moved: Any) -> T:
+            return linearised(solution, of(inputs[0]), of(moved[0]), inputs[1], moved[1])
 
-    # Passes that a sparse source does without making its blocks dense
-
-    def sums(self, gram: bool) -> Sums:
-        min_rows = self.gram_rows if gram else 0
-        if self.backend.tiles and self._reads_in_place:
-            # Reading copies nothing, so a long block costs no memory and saves merges.
-            min_rows = max(min_rows, LONG_BLOCKS * self.backend.block_rows(self.data))
-        return self.reduce(block_sums, merge_sums, True, gram, min_rows=min_rows)
-
-    def magnitudes(self) -> Block:
-        return self.reduce(block_magnitudes, merge_magnitudes)
-
-    def project(self, mean: Array, matrix: Array, offset: Array) -> Array:
-        """`(x - mean) @ matrix + offset`."""
-        standard = Standard(None, mean, None, None)
-        return self.map(_projected, standard, matrix, offset, width=matrix.shape[-1])
-
-    def implicit_gram(
-        self, standard: Standard, wide: bool, finely: bool
-    ) -> Callable[[Array], Array] | None:
-        """A way to multiply by the standardised Gram matrix without centring each block.
-
-        Its rounding grows with the mean, so it is for neither large means nor working `finely`.
-        """
-        if wide or finely or standard.units is not None or standard.mean_error is not None:
-            return None
-
-        def apply(vectors: Array) -> Array:
-            scaled, offsets = before_products(vectors, standard, self.reading.dtype)
-            sums = self.reduce(raw_products, add_all, scaled, offsets, min_rows=PRODUCT_ROWS)
-            return after_products(*sums, standard)
-
-        return apply
+        return self.backend.implicit(solve_batch, first_order, (self.data, arrays))
 
 
-def fold_in_memory(
-    backend: Backend,
-    data: Block,
-    reading: Reading,
-    kernel: Callable[..., T],
-    merge: Callable[[T, T], T],
-    args: tuple[Any, ...],
-    min_rows: int,
+def reduce_in_memory(
+    backend: Backend, call: Call[T], merge: Callable[[T, T], T], min_rows: int, data: Block
 ) -> T:
-    rows = backend.block_rows(data, min_rows)
-    return backend.fold(on_prepared, merge, data, reading, kernel, *args, rows=rows)
+    return backend.reduce_blocks(call, merge, data, backend.block_rows(data, min_rows))

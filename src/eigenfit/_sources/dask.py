@@ -6,18 +6,26 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import dask
 import dask.array as da
 import numpy as np
 
-from .._backend import Array, Backend, DType, leaves, merge_in_order, to_numpy, tree_map
-from .._kernels.blocks import Block, Reading, on_prepared
-from .base import Source, fold_in_memory
+from .._backend import (
+    Array,
+    Backend,
+    Call,
+    DType,
+    T,
+    leaves,
+    merge_in_order,
+    to_numpy,
+    tree_map,
+)
+from .._primitives.blocks import Block
+from .base import Source, reduce_in_memory
 from .streamed import SLAB_VALUES, to_device
-
-T = TypeVar("T")
 
 # Summaries merged by one task: few tasks, yet little memory held while they wait.
 FAN_IN = 8
@@ -43,7 +51,7 @@ def _in_row_chunks(array: Any, rows: Any) -> Any:
 
 def in_row_blocks(data: Block) -> Block:
     """Chunk all the arrays alike, in whole rows, computing their sizes only if it must."""
-    arrays = list(leaves(data))
+    arrays = leaves(data)
     if all(isinstance(a, da.Array) and _rows_unknown(a) for a in arrays) and (
         len({array.numblocks[-2] for array in arrays}) == 1
     ):
@@ -52,10 +60,11 @@ def in_row_blocks(data: Block) -> Block:
     lengths = sorted({array.shape[-2] for array in leaves(data)})
     if len(lengths) > 1:
         raise ValueError(f"The arrays have {lengths} rows. They need one row for each sample.")
-    lead = next(array for array in leaves(data) if isinstance(array, da.Array))
+    lead: Any = next(array for array in leaves(data) if isinstance(array, da.Array))
     rows = lead.chunks[-2]
     width = math.prod(data.x.shape[:-2]) * data.x.shape[-1]
-    if max(rows) * width > max(SLAB_VALUES, math.prod(data.x.chunksize if data.x is lead else ())):
+    chunk = math.prod(getattr(data.x, "chunksize", ()))
+    if max(rows) * width > max(SLAB_VALUES, chunk):
         # Joining a row of chunks would make a block too large for a worker.
         rows = max(1, SLAB_VALUES // width)
     return tree_map(lambda array: _in_row_chunks(array, rows), data)
@@ -100,14 +109,6 @@ class _ChunkTask:
             return self.action(to_device(block, self.backend, self.dtype))
 
 
-def _fold(backend: Backend, reading: Reading, pass_: tuple[Any, ...], block: Block) -> Any:
-    return fold_in_memory(backend, block, reading, *pass_)
-
-
-def _map(backend: Backend, reading: Reading, kernel: Any, args: Any, block: Block) -> Array:
-    return backend.map_rows(on_prepared, block, reading, kernel, *args)
-
-
 def merge_summaries(action: Callable[..., T], *parts: T | None) -> T | None:
     present = [part for part in parts if part is not None]
     return action(present) if present else None
@@ -115,7 +116,7 @@ def merge_summaries(action: Callable[..., T], *parts: T | None) -> T | None:
 
 def _merge(backend: Backend, merge: Callable[[T, T], T], parts: list[T]) -> T:
     with backend.scope():
-        return merge_in_order(partial(backend.run, merge), parts)
+        return merge_in_order(lambda a, b: backend.run(merge, a, b), parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +125,7 @@ class DaskSource(Source):
     is_lazy = True
 
     def _over_chunks(self, action: Callable[[Block], Any], if_empty: Any, **output: Any) -> Any:
-        arrays = list(leaves(self.data))
+        arrays = leaves(self.data)
         positions = iter(range(len(arrays)))
         layout = tree_map(lambda _: next(positions), self.data)
         task = _ChunkTask(layout, self.backend, self.dtype, action, if_empty)
@@ -144,11 +145,8 @@ class DaskSource(Source):
         with bar:
             return lazy.compute()
 
-    def reduce(
-        self, kernel: Callable[..., T], merge: Callable[[T, T], T], *args: Any, min_rows: int = 0
-    ) -> T:
-        action = partial(_fold, self.backend, self.reading, (kernel, merge, args, min_rows))
-        parts = self._per_chunk(action)
+    def _reduce(self, call: Call[T], merge: Callable[[T, T], T], min_rows: int) -> T:
+        parts = self._per_chunk(partial(reduce_in_memory, self.backend, call, merge, min_rows))
         merge_task = partial(dask.delayed(merge_summaries), partial(_merge, self.backend, merge))
         while len(parts) > 1:
             parts = [merge_task(*parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
@@ -157,26 +155,23 @@ class DaskSource(Source):
             raise ValueError("x has no rows. Check the filter that made it.")
         return result
 
-    def map(self, kernel: Callable[..., Array], *args: Any, width: int) -> Array:
-        action = partial(_map, self.backend, self.reading, kernel, args)
+    def _map(self, call: Call[Array], width: int) -> Any:
         empty = self.backend.full((*self.batch, 0, width), 0.0, self.reading.dtype)
-        chunks = (*self.data.x.chunks[:-1], (width,))
-        return self._over_chunks(action, empty, chunks=chunks, meta=empty)
+        chunks = (*self._x.chunks[:-1], (width,))
+        return self._over_chunks(
+            partial(self.backend.map_blocks, call), empty, chunks=chunks, meta=empty
+        )
 
-    def gather(self, kernel: Callable[..., Array], *args: Any) -> Array:
-        action = partial(_map, self.backend, self.reading, kernel, args)
-        parts = self._compute(dask.delayed(self._per_chunk(action)))
+    def _gather(self, call: Call[Array]) -> Array:
+        parts = self._compute(dask.delayed(self._per_chunk(partial(self.backend.map_blocks, call))))
         return self.backend.stack_rows([part for part in parts if part is not None])
 
-    def transposed(self, beside: Any) -> Self:
-        source = super().transposed(beside)
+    def transposed(self, carried: Any) -> Self:
+        source = super().transposed(carried)
         return replace(source, data=in_row_blocks(source.data))
 
     def _x_transposed(self) -> Any:
-        return self.data.x.swapaxes(-1, -2)
+        return self._x.swapaxes(-1, -2)
 
     def sized(self) -> Self:
         return replace(self, data=tree_map(_sized, self.data))
-
-    def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
-        return solver(self, *arrays)

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .._backend import HOST, Array, merge_in_order, spans, tree_map
-from .._kernels.blocks import Block, add_all
-from .._kernels.matrices import nonzero
-from .._kernels.pairs import Pair
-from .._kernels.products import SHORT_RUN, column_sums, cross
-from .._kernels.standardise import Standard, standardised
-from .._kernels.sums import Columns, Sums, block_sums
+from .._backend import HOST, Array, Native, leaves, merge_in_order, spans, tree_map
+from .._linalg.double_word import DoubleWord
+from .._linalg.entries import nonzero
+from .._linalg.matrices import beside
+from .._linalg.products import SHORT_RUN, column_sums, cross
+from .._primitives.blocks import Block, add_all
+from .._primitives.sums import Sums, shifted_sums
 
-# Stored values per piece of a product: enough to pay for a thread, and pieces to share out.
-PIECE_VALUES = 2**20
+# Stored values per tile of a product: enough to pay for a thread, and tiles to share out.
+TILE_VALUES = 2**20
 
-Piece = tuple[slice, Any]
+Tile = tuple[slice, Any]
 
 
 def canonical(matrix: Any) -> Any:
@@ -37,106 +37,107 @@ def _with_values(matrix: Any, values: np.ndarray) -> Any:
     return scipy.sparse.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
-def _pieces(matrix: Any, count: float) -> list[Piece]:
+def _tiles(matrix: Any, count: float) -> list[Tile]:
     """About `count` runs of rows, sharing the matrix's memory."""
-    rows, pieces = matrix.shape[0], []
+    rows, tiles = matrix.shape[0], []
     for start, stop in spans(rows, max(1, int(rows / max(count, 1)))):
-        piece = scipy.sparse.csr_array((stop - start, matrix.shape[1]), dtype=matrix.dtype)
+        tile = scipy.sparse.csr_array((stop - start, matrix.shape[1]), dtype=matrix.dtype)
         stored = slice(matrix.indptr[start], matrix.indptr[stop])
         # The constructor would copy a slice of a much larger array.
-        piece.data, piece.indices = matrix.data[stored], matrix.indices[stored]
-        piece.indptr = matrix.indptr[start : stop + 1] - matrix.indptr[start]
-        pieces.append((slice(start, stop), piece))
-    return pieces
+        tile.data, tile.indices = matrix.data[stored], matrix.indices[stored]
+        tile.indptr = matrix.indptr[start : stop + 1] - matrix.indptr[start]
+        tiles.append((slice(start, stop), tile))
+    return tiles
 
 
-def _transposed_times(pieces: list[Piece], matrix: np.ndarray, power: int = 1) -> Array:
+def _transposed_times(tiles: list[Tile], matrix: np.ndarray, power: int = 1) -> Any:
     """The sparse matrix's stored values to a `power`, transposed, times `matrix`."""
 
-    def product(piece: Piece) -> Array:
-        rows, part = piece
+    def product(tile: Tile) -> Any:
+        rows, part = tile
         return (part if power == 1 else _with_values(part, part.data**power)).T @ matrix[rows]
 
-    return merge_in_order(add_all, HOST.each(product, pieces))
+    return merge_in_order(add_all, HOST.each(product, tiles))
 
 
 class SparseMatrix:
-    def __init__(self, matrix: Any, weights: np.ndarray | None) -> None:
+    def __init__(self, matrix: Any, weights: Native) -> None:
         self.matrix = _with_values(matrix, np.asarray(matrix.data, dtype=np.float64))
-        self.weights = np.ones((matrix.shape[0], 1)) if weights is None else weights
-        self.pieces = _pieces(self.matrix, matrix.nnz / PIECE_VALUES)
-        stored = _transposed_times(self.pieces, self.weights, power=0)[:, 0]
+        self.weights: Native = np.ones((matrix.shape[0], 1)) if weights is None else weights
+        self.tiles = _tiles(self.matrix, matrix.nnz / TILE_VALUES)
+        stored = _transposed_times(self.tiles, self.weights, power=0)[:, 0]
         self.crowded = stored > self.weights.sum() / 2
         self.dense = self.matrix[:, np.flatnonzero(self.crowded)].toarray()
 
-    def magnitudes(self) -> np.ndarray:
+    def magnitudes(self) -> Native:
         largest = np.zeros(self.matrix.shape[1])
         np.maximum.at(largest, self.matrix.indices, np.abs(self.matrix.data))
         return largest[None]
 
-    def _gram(self, pieces: list[Piece]) -> Array:
+    def _gram(self, tiles: list[Tile]) -> Any:
         """The uncentred, weighted products of the columns."""
 
-        def product(piece: Piece) -> Array:
-            rows = piece[1].multiply(np.sqrt(self.weights[piece[0]])).tocsr()
+        def product(tile: Tile) -> Any:
+            rows = tile[1].multiply(np.sqrt(self.weights[tile[0]])).tocsr()
             return (rows.T @ rows).toarray()
 
-        return merge_in_order(add_all, map(product, pieces))
+        return merge_in_order(add_all, map(product, tiles))
 
     def sums(self, y: np.ndarray | None, gram: bool) -> Sums:
         crowded, weights, width = self.crowded, self.weights, self.dense.shape[1]
-        # Pieces this short keep each column's sum within one run, as the dense kernels do.
+        # Tiles this short keep each column's sum within one run, as the dense kernels do.
         lengths = np.bincount(self.matrix.indices, minlength=len(crowded))
-        pieces = _pieces(self.matrix, lengths[~crowded].max(initial=0) / SHORT_RUN)
+        tiles = _tiles(self.matrix, lengths[~crowded].max(initial=0) / SHORT_RUN)
 
         # The crowded columns and y are an ordinary dense block; the last column keeps it non-empty.
-        dense = np.concatenate([self.dense, *([] if y is None else [y]), weights], axis=1)
+        dense: Native = np.concatenate([self.dense, *([] if y is None else [y]), weights], axis=1)
         dense = np.where(weights == 0, 0.0, dense)
-        known = block_sums(Block(dense, None, weights), True, False)
-        dense = dense - known.x.mean.high - known.x.mean.low
+        known: Any = shifted_sums(Block(dense, None, weights), None, False)
+        dense = dense - known.mean.high - known.mean.low
 
-        mean = _transposed_times(pieces, weights).T / nonzero(known.weight)
-        squares = _transposed_times(pieces, weights, power=2).T - known.weight * mean * mean
-        x = Columns(Pair(mean, np.zeros_like(mean)), squares)
-        for whole, part in zip((*x.mean, x.squares), (*known.x.mean, known.x.squares), strict=True):
-            whole[:, crowded] = part[:, :width]
+        mean = _transposed_times(tiles, weights).T / nonzero(known.weight)
+        squares = _transposed_times(tiles, weights, power=2).T - known.weight * mean * mean
 
-        def products(columns: slice) -> Array:
+        def with_dense(sparse: Native, of_dense: Native) -> Array:
+            """A value for each column of x and y."""
+            sparse[:, crowded] = of_dense[:, :width]
+            return beside(sparse, of_dense[:, width:-1])
+
+        def products(columns: slice) -> Any:
             """Of the centred x with some columns of the dense block."""
-            pull = weights * dense[:, columns]
-            result = _transposed_times(pieces, pull) - mean.T * column_sums(pull)
-            result[crowded] = cross(dense[:, :width], pull)
+            weighted = weights * dense[:, columns]
+            result = _transposed_times(tiles, weighted) - mean.T * column_sums(weighted)
+            result[crowded] = cross(dense[:, :width], weighted)
             return result
 
-        sums = known._replace(x=x)
-        if y is not None:
-            of_y = tree_map(lambda row: row[:, width:-1], known.x)
-            sums = sums._replace(y=of_y, xy=products(slice(width, -1)))
+        own = (DoubleWord(mean.copy(), np.zeros_like(mean)), squares)
+        means, squares = tree_map(with_dense, own, (known.mean, known.squares))
+        xy = None if y is None else products(slice(width, -1))
+        sums: Sums = known._replace(mean=means, squares=squares, xy=xy)
         if gram:
-            xx = self._gram(pieces) - known.weight * (mean.T * mean)
-            xx[:, crowded] = beside = products(slice(width))
-            xx[crowded] = beside.T
+            xx = self._gram(tiles) - known.weight * (mean.T * mean)
+            xx[:, crowded] = with_crowded = products(slice(width))
+            xx[crowded] = with_crowded.T
             sums = sums._replace(xx=np.tril(xx) + np.tril(xx, -1).T)
         return sums
 
-    def products(self, standard: Standard) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    def products(self, how: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """Functions that multiply by the standardised matrix, and by its transpose."""
         crowded = self.crowded
-        centring = tree_map(lambda row: row[:, crowded], standard._replace(multiplier=None))
-        dense = standardised(self.dense, centring)
-        mean = np.where(crowded, 0.0, 0.0 if standard.mean is None else standard.mean).reshape(
-            1, -1
+        dense = tree_map(lambda row: row[:, crowded], how._replace(multiplier=None)).apply(
+            self.dense
         )
-        multiplier = 1.0 if standard.multiplier is None else standard.multiplier.T
+        mean = np.where(crowded[None, :], 0.0, sum(leaves((how.shift, how.low))))
+        multiplier = 1.0 if how.multiplier is None else how.multiplier.T
 
-        def times(matrix: np.ndarray) -> Array:
+        def times(matrix: np.ndarray) -> Any:
             matrix = matrix * multiplier
             thin = np.ascontiguousarray(np.where(crowded[:, None], 0.0, matrix))
-            result = np.concatenate(list(HOST.each(lambda piece: piece[1] @ thin, self.pieces)))
+            result = np.concatenate(list(HOST.each(lambda tile: tile[1] @ thin, self.tiles)))
             return result + (dense @ matrix[crowded] - mean @ matrix)
 
-        def transposed_times(matrix: np.ndarray) -> Array:
-            result = _transposed_times(self.pieces, matrix) - mean.T * matrix.sum(axis=0)
+        def transposed_times(matrix: np.ndarray) -> Any:
+            result = _transposed_times(self.tiles, matrix) - mean.T * matrix.sum(axis=0)
             result[crowded] = dense.T @ matrix
             return result * multiplier
 

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
 from .._backend import (
     Array,
     Backend,
+    Call,
     DType,
+    T,
     merge_in_order,
     move,
     namespace,
@@ -19,10 +22,9 @@ from .._backend import (
     to_numpy,
     tree_map,
 )
-from .._kernels.blocks import Block, on_prepared
-from .base import Source, fold_in_memory
-
-T = TypeVar("T")
+from .._primitives.blocks import Block
+from .._primitives.sums import gram_rows
+from .base import Source, reduce_in_memory
 
 # 64 MB of float64: long enough to keep every core busy between reads.
 SLAB_VALUES = 2**23
@@ -82,7 +84,7 @@ def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
         # An array already in the library is cast later, one small block at a time.
         return array if namespace(array) is backend.xp else move(array, backend, dtype)
 
-    weights = tree_map(lambda array: move(array, backend, backend.wide), block.weights)
+    weights = tree_map(lambda array: move(array, backend, backend.widest_float), block.weights)
     clusters = tree_map(lambda array: move(array, backend), block.clusters)
     return Block(moved(block.x), tree_map(moved, block.y), weights, clusters)
 
@@ -91,14 +93,13 @@ def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
 class StreamedSource(Source):
     progress: bool = False
 
-    def responses(self, start: int, stop: int) -> Self:
-        if not isinstance(self.data.y, DiskArray):
-            return super().responses(start, stop)
-        y = replace(self.data.y, columns=slice(start, stop))
-        return replace(self, data=self.data._replace(y=y))
+    def some_responses(self, which: slice) -> Self:
+        if isinstance(self.data.y, DiskArray):
+            return self.with_data(y=replace(self.data.y, columns=which))
+        return super().some_responses(which)
 
     def _slab_rows(self, min_rows: int) -> int:
-        width = math.prod(self.batch) * self.columns
+        width = math.prod(self.batch) * self.data.x.shape[-1]
         rows = max(max(SLAB_VALUES, self.backend.block_values) // width, min_rows, 1)
         chunk: int = getattr(self.data.x, "chunk_rows", 1)
         return max(rows - rows % chunk, chunk) if chunk <= MAX_SLAB_GROWTH * rows else rows
@@ -114,25 +115,16 @@ class StreamedSource(Source):
             slabs = tqdm(slabs, desc="eigenfit pass", unit="block")
         return (task(self._read(start, stop)) for start, stop in slabs)
 
-    def reduce(
-        self, kernel: Callable[..., T], merge: Callable[[T, T], T], *args: Any, min_rows: int = 0
-    ) -> T:
-        def fold(slab: Block) -> T:
-            return fold_in_memory(self.backend, slab, self.reading, kernel, merge, args, min_rows)
+    def _reduce(self, call: Call[T], merge: Callable[[T, T], T], min_rows: int) -> T:
+        parts = self._over_slabs(
+            partial(reduce_in_memory, self.backend, call, merge, min_rows), min_rows
+        )
+        return merge_in_order(lambda a, b: self.backend.run(merge, a, b), parts)
 
-        def compiled_merge(a: T, b: T) -> T:
-            return self.backend.run(merge, a, b)
-
-        return merge_in_order(compiled_merge, self._over_slabs(fold, min_rows))
-
-    def gather(self, kernel: Callable[..., Array], *args: Any) -> Array:
-        def rows(slab: Block) -> Array:
-            return self.backend.map_rows(on_prepared, slab, self.reading, kernel, *args)
-
-        return self.backend.stack_rows(list(self._over_slabs(rows)))
-
-    def solve(self, solver: Callable[..., T], nearby: Callable[..., T], *arrays: Array) -> T:
-        return solver(self, *arrays)
+    def _gather(self, call: Call[Array]) -> Array:
+        return self.backend.stack_rows(
+            list(self._over_slabs(partial(self.backend.map_blocks, call)))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,14 +135,14 @@ class PaddedSource(StreamedSource):
     """
 
     def _slab_rows(self, min_rows: int) -> int:
-        most = max(self.backend.block_rows(self.data, self.gram_rows), MIN_PADDED_ROWS)
+        most = max(self.backend.block_rows(self.data, gram_rows(self.columns)), MIN_PADDED_ROWS)
         rows = MIN_PADDED_ROWS if self.columns <= MIN_PADDED_ROWS else 1
         while rows < min(self.rows, most):
             rows *= PADDING_GROWTH
         return rows
 
     def _read(self, start: int, stop: int) -> Block:
-        block = take_rows(self.data, start, stop)
+        block: Any = take_rows(self.data, start, stop)
         if block.weights is None:
             block = block._replace(weights=np.ones((*self.batch, stop - start, 1)))
         padding = [(0, 0)] * len(self.batch) + [(0, self._slab_rows(0) - stop + start), (0, 0)]

@@ -11,7 +11,8 @@ from .._input.arrays import sample_labels
 from .._input.frames import Names
 from .._input.groups import encode, host_labels
 from .._input.problem import check_indexes
-from .._kernels.blocks import Block
+from .._primitives.blocks import Standardisation
+from .._primitives.projection import standardise
 from .._result import Result, variable_names
 
 try:
@@ -55,15 +56,11 @@ def host(array: Any) -> np.ndarray:
     return np.asarray(to_numpy(array.compute() if hasattr(array, "compute") else array), float)
 
 
-def _x_of(block: Block) -> Any:
-    return block.x
-
-
 def host_columns(data: Any, names: Names | None = None, by: str = "columns") -> np.ndarray:
     """Any input that a fit accepts, as a NumPy matrix; with `names`, those variables of a frame."""
     source = open_problem(data, variables=by, wanted=names).source
     with source.backend.scope():
-        return host(source.gather(_x_of))
+        return host(source.gather(standardise, Standardisation()))
 
 
 def check_labels(x: Any, by: str, groups: Any) -> None:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from .._calibration import OutlierLimits
 from .._input.options import check_count
-from .._pca import OutlierLimits, PCAResult
+from .._pca import PCAResult
 from ._drawing import (
     ACCENT,
     GUIDE,
@@ -58,7 +59,7 @@ def principal_axes(model: PCAResult, x: Any, *, k: int = 1, ax: Axes | None = No
             "Use plot.scores or plot.biplot."
         )
     data = host_columns(x, model.labels.variables, model.variables)
-    centre = model._subspace.mean[0]
+    centre = host(model._standardisation.shift)[0]
     ax = canvas(ax, *names_of(model, 2))
     points(ax, data[:, 0], data[:, 1])
     for i in range(check_count("k", k, 1, len(model.components))):

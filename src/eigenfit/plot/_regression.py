@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from .._pcr import PCRResult
+from .._calibration import PCRResult
 from .._regression import OLSResult
-from .._regression.model import LinearModel
+from .._regression.model import has_one_response
 from ._drawing import (
     ACCENT,
     GUIDE,
@@ -24,8 +24,8 @@ from ._drawing import (
 )
 
 
-def _response_name(result: LinearModel) -> str:
-    if result.ok.ndim or result._coef_matrix.shape[-1] != 1:
+def _response_name(result: OLSResult | PCRResult) -> str:
+    if result.ok.ndim or not (has_one_response(result) or result.coef.shape[-1] == 1):
         raise ValueError(
             f"This plot shows one response of one problem, but coef has shape "
             f"{tuple(result.coef.shape)}. Fit the one to plot on its own."
@@ -33,7 +33,7 @@ def _response_name(result: LinearModel) -> str:
     return str(result.labels.responses[0]) if result.labels.responses else "y"
 
 
-def _predictor(result: LinearModel, x: Any) -> tuple[np.ndarray, str]:
+def _predictor(result: OLSResult | PCRResult, x: Any) -> tuple[np.ndarray, str]:
     name = str(result.labels.variables[0]) if result.labels.variables else "x"
     return host_columns(x, result.labels.variables)[:, 0], name
 

@@ -1,0 +1,85 @@
+"""Control flow and derivatives that also work when values are traced, and so cannot be read."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+from .devices import Devices
+from .trees import tree_map
+from .types import Array, P, T
+
+
+class LoopState(Protocol):
+    """A tuple of arrays that says which members of its batch need another trip."""
+
+    @property
+    def pending(self) -> Array: ...
+
+
+State = TypeVar("State", bound=LoopState)
+
+
+class _Once(NamedTuple):
+    value: Any
+    pending: Array
+
+
+class ControlFlow(Devices):
+    compiles: ClassVar[bool] = False
+    """Whether each new shape costs a compilation."""
+
+    def run(self, kernel: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `kernel`, compiled if the library compiles. Non-arrays are constants."""
+        return kernel(*args, **kwargs)
+
+    def barrier(self, tree: T) -> T:
+        """Hide values from a compiler that would simplify away their rounding."""
+        return tree
+
+    def constant(self, array: Array) -> Array:
+        """`array`, with no derivative."""
+        return array
+
+    def is_concrete(self, array: Array) -> bool:
+        """Whether the values can be read now, as they cannot under tracing."""
+        return True
+
+    def known_any(self, condition: Array) -> bool:
+        """Whether `condition` is known to hold somewhere. Waits for the device."""
+        return self.is_concrete(condition) and bool(self.xp.any(condition))
+
+    def possibly_any(self, condition: Array) -> bool:
+        """Whether `condition` holds somewhere or cannot be read. Waits for the device."""
+        return not self.is_concrete(condition) or bool(self.xp.any(condition))
+
+    def select(self, chosen: Array, new: T, old: T) -> T:
+        """Take `new` for the chosen members of a batch and `old` for the others."""
+        if chosen.ndim == 0:
+            return new
+
+        def pick(a: Array, b: Array) -> Array:
+            return self.xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)
+
+        return tree_map(pick, new, old)
+
+    def loop(self, trip: Callable[[State], State], state: State) -> State:
+        """Repeat `trip` while any member is pending; the others keep their state."""
+        while self.known_any(state.pending):
+            state = self.select(state.pending, trip(state), state)
+        return state
+
+    def when(self, needed: Array, compute: Callable[[], T], otherwise: T) -> T:
+        """A loop of zero or one trips: unlike a branch, it is skipped under vmap too."""
+
+        def trip(state: _Once) -> _Once:
+            return _Once(compute(), self.xp.zeros_like(needed))
+
+        value: T = self.loop(trip, _Once(otherwise, needed)).value
+        return value
+
+    def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
+        """`solve(data)`, with the derivative of `linearised(solution, data, moved_data)`."""
+        return solve(data)
+
+    @classmethod
+    def register_result(cls, kind: type) -> None:
+        """Teach the library's transformations to look inside a result class."""

@@ -1,0 +1,97 @@
+"""A library's devices, and making arrays on them."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import array_api_compat
+import numpy as np
+
+from .types import Array, DType, Namespace, Native
+
+# Stands in for the host's memory where the system does not report it.
+AMPLE_MEMORY = 2**40
+
+
+@cache
+def _has_float64(xp: Namespace, device: Any) -> bool:
+    return "float64" in xp.__array_namespace_info__().dtypes(device=device)
+
+
+@dataclass(frozen=True)
+class Devices:
+    xp: Namespace
+    device: Any = None
+
+    float64_remedy: ClassVar[str] = "use a device that has float64"
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        """The backend that holds `array`."""
+        return cls(array_api_compat.array_namespace(array), array.device)
+
+    @classmethod
+    def default(cls) -> Self:
+        """The backend on its library's default device; raises if it cannot run."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return str(self.xp.__name__).removeprefix("array_api_compat.").partition(".")[0]
+
+    def devices(self) -> list[str]:
+        return [str(device) for device in self.xp.__array_namespace_info__().devices()]
+
+    @property
+    def accelerator(self) -> bool:
+        """Whether the device is apart from the host, with its own memory."""
+        return False
+
+    @property
+    def widest_float(self) -> DType:
+        """The widest float that the device has."""
+        return self.xp.float64 if _has_float64(self.xp, self.device) else self.xp.float32
+
+    def enable_float64(self) -> None:
+        """For programs such as the demo. The library itself never changes this setting."""
+
+    def memory(self) -> int:
+        """The device's total memory in bytes."""
+        if not hasattr(os, "sysconf"):
+            return AMPLE_MEMORY
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def check_input(self, array: Array, name: str) -> None:
+        """Refuse an array that this library can hold but eigenfit cannot use."""
+
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+        return self.xp.asarray(array, dtype=dtype, device=self.device)
+
+    def to_numpy(self, array: Native) -> np.ndarray:
+        return np.from_dlpack(array)
+
+    def compact(self, array: Array) -> Array:
+        """`array` in row-major order without gaps, the one layout that every library imports."""
+        return self.xp.reshape(self.xp.reshape(array, (-1,), copy=True), array.shape)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array if array.dtype == dtype else self.xp.astype(array, dtype)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+        return self.xp.full(shape, value, dtype=dtype, device=self.device)
+
+    def eye(self, order: int, dtype: DType) -> Array:
+        return self.xp.eye(order, dtype=dtype, device=self.device)
+
+    def arange(self, stop: int) -> Array:
+        return self.xp.arange(stop, device=self.device)
+
+    def wait(self, array: Array) -> None:
+        """Return once `array` has been computed."""
+
+    def scope(self) -> AbstractContextManager[object]:
+        """Select the device and full precision, and put everything back afterwards."""
+        # Bad values are found by inspecting results, so NumPy's warnings would only be noise.
+        return np.errstate(all="ignore")

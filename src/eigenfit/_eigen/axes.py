@@ -1,0 +1,96 @@
+"""From eigenpairs to principal axes: null components, signs and the user's units."""
+
+from typing import NamedTuple
+
+from .._backend import Array, DType, backend_of, compiled, namespace
+from .._linalg.double_word import DoubleWord, narrow
+from .._linalg.entries import count, finisher, largest, norm, ratio
+from .._linalg.matrices import take_sorted
+from .eigenpairs import Eigenpairs, orthonormalise
+
+# What rounding can make of a component: half a unit in every variable, all in the same direction,
+# and a few independent roundings more from the arithmetic that produced the data.
+ROUNDINGS_IN_STEP, INDEPENDENT_ROUNDINGS = 0.5, 2
+
+
+def _with_fixed_signs(components: Array, tie: float) -> Array:
+    """Make the first of each row's largest loadings positive."""
+    backend = backend_of(components)
+    xp, size = backend.xp, backend.xp.abs(components)
+    tied = size >= (1 - tie) * largest(size, -1)
+    first = xp.argmax(xp.astype(tied, xp.int8), axis=-1, keepdims=True)
+    flipped = xp.take_along_axis(components, first, axis=-1) < 0
+    signed = components * (1 - 2 * backend.cast(flipped, components.dtype))
+    signed += 0.0  # Turns -0.0 into 0.0.
+    return signed
+
+
+class Axes(NamedTuple):
+    """A principal component analysis in the user's units and float type."""
+
+    components: Array
+    variances: Array
+    total_variance: Array
+    mean: DoubleWord | None
+    scale: Array
+    rank: Array
+    tally: Array | None
+    solver: Array
+    ok: Array
+
+
+class Totals(NamedTuple):
+    """What a principal component analysis knows of the data before any decomposition."""
+
+    trace: Array
+    """The sum of all the eigenvalues."""
+    total_variance: Array
+    mean: DoubleWord | None
+    scale: Array
+    tally: Array | None
+    rounding: Array | None
+    """The root of the sum of squares that one rounding of every value adds to each variable."""
+    ok: Array
+
+
+def _is_real(pairs: Eigenpairs, rounding: Array | None, null_share: float) -> Array:
+    """A component is null if it is tiny and its own variables' rounding could have made it."""
+    xp, values = namespace(pairs.values), pairs.values
+    if rounding is None:
+        return values > 0
+    loadings = xp.abs(pairs.vectors)
+    loadings = ratio(loadings, largest(loadings, -1))
+    loadings = ratio(loadings, norm(loadings, -1))
+    in_step, independent = loadings @ rounding.mT, norm(loadings * rounding, -1)
+    floor = (ROUNDINGS_IN_STEP * in_step + INDEPENDENT_ROUNDINGS * independent) ** 2
+    return (values > 0) & ((values > floor) | (values > null_share * values[..., :1, :]))
+
+
+@compiled
+def as_axes(
+    pairs: Eigenpairs, totals: Totals, null_share: float, tie: float, polish: bool, dtype: DType
+) -> Axes:
+    """Zero the null components and fix the signs; `polish` also re-orthonormalises."""
+    backend = backend_of(pairs.values)
+    xp, vectors, real = backend.xp, pairs.vectors, _is_real(pairs, totals.rounding, null_share)
+    # A later level's rounding can put two nearly equal values out of order.
+    values = -xp.sort(-xp.where(real, pairs.values, 0.0), axis=-2)
+    if totals.rounding is not None and backend.possibly_any(real != (values > 0)):
+        # The rounding of loud variables can outweigh a real component of quiet ones.
+        vectors = take_sorted(vectors, xp.argsort(xp.astype(~real, xp.int8), axis=-2), -2)
+    real = values > 0
+    vectors = orthonormalise(vectors, real) if polish else xp.where(real, vectors, 0.0)
+    ok = totals.ok & pairs.ok
+    final = finisher(ok, dtype)
+
+    return Axes(
+        components=final(_with_fixed_signs(vectors, tie)),
+        variances=final(xp.where(real, ratio(values, totals.trace), 0.0) * totals.total_variance),
+        total_variance=final(totals.total_variance),
+        mean=None if totals.mean is None else DoubleWord(*map(final, narrow(totals.mean, dtype))),
+        scale=final(totals.scale),
+        rank=backend.cast(count(real), pairs.solver.dtype),
+        tally=totals.tally,
+        solver=pairs.solver,
+        ok=ok,
+    )

@@ -1,0 +1,154 @@
+"""The leading eigenpairs of a symmetric operator, by block Lanczos or a full decomposition."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import Array, Backend, backend_of, compiled, namespace, take_rows, to_numpy
+from .._linalg.entries import nonzero
+from .._linalg.factorisations import deflate, descending_eigh, inverse_cholesky
+from .._linalg.lanczos import (
+    Lanczos,
+    StoppingRule,
+    extend_lanczos,
+    restart_lanczos,
+    ritz_pairs,
+    start_lanczos,
+)
+from .._linalg.matrices import diagonal, diagonal_matrix, take_sorted
+from .._linalg.precision import Precision
+from .operators import DataGram, Operator
+from .plan import Plan, basis_rows
+
+EIGH, KRYLOV = 0, 1
+
+
+class Eigenpairs(NamedTuple):
+    """The leading eigenvalues, as a column, and eigenvectors, as rows."""
+
+    values: Array
+    vectors: Array
+    lowest: Array
+    """The most negative eigenvalue that came to light."""
+    solver: Array
+    ok: Array
+
+
+class Locked(NamedTuple):
+    """Eigenvectors that are known already and are to be projected out."""
+
+    axes: Array
+    wanted: Array
+    """How many more pairs are needed."""
+    floor: Array
+    """A residual that is small enough, however small the eigenvalue."""
+
+
+def top_eigenpairs(
+    operator: Operator, k: int, trace: Array, plan: Plan, locked: Locked | None = None
+) -> Eigenpairs:
+    """The k leading pairs. Their `ok` is false only if no solver that fits converged."""
+    backend = backend_of(trace)
+
+    def decompose() -> Eigenpairs:
+        return _decompose(operator.matrix(None if locked is None else locked.axes), k)
+
+    def iterate(width: int) -> tuple[Eigenpairs, Array]:
+        return _lanczos(operator, k, trace, width, plan.max_steps, locked)
+
+    if not plan.widths:
+        return decompose()
+    pairs, converged = iterate(plan.widths[0])
+    if len(plan.widths) > 1:
+        # An eigenvalue may have more copies than the narrow block could find.
+        pairs = backend.when(converged & ~pairs.ok, lambda: iterate(plan.widths[1])[0], pairs)
+    return backend.when(~pairs.ok, decompose, pairs) if plan.can_decompose else pairs
+
+
+@compiled
+def _decompose(matrix: Array, k: int) -> Eigenpairs:
+    backend, batch = backend_of(matrix), matrix.shape[:-2]
+    values, vectors = descending_eigh(matrix)
+    flags = backend.full(batch, EIGH), backend.full(batch, True)
+    return Eigenpairs(values[..., :k, :], vectors[..., :k, :], values[..., -1:, :], *flags)
+
+
+def _lanczos(
+    operator: Operator, k: int, trace: Array, width: int, max_steps: int, locked: Locked | None
+) -> tuple[Eigenpairs, Array]:
+    """The eigenpairs, and whether their residuals converged."""
+    backend, batch = backend_of(trace), trace.shape[:-2]
+    # Dividing by the trace keeps the squares in the residual norms within range.
+    size, capacity, axes = nonzero(trace), basis_rows(k, width), None
+    rule = StoppingRule(k, k, 0.0, operator.precision, capacity, max_steps)
+    if locked is not None:
+        axes, rule = locked.axes, rule._replace(wanted=locked.wanted, floor=locked.floor / size)
+    keep = width * (capacity // width // 2)
+
+    def step(old: Lanczos) -> Lanczos:
+        block = old.next_block if axes is None else backend.run(deflate, old.next_block, axes)
+        state = extend_lanczos(old, _scaled(operator.times(block), axes, size), rule)
+        return backend.when(state.full, lambda: restart_lanczos(state, keep), state)
+
+    noise = fixed_noise(backend, batch, width, operator.order)
+    start = start_lanczos(noise, capacity if backend.compiles or batch else 0)
+    with backend.sharing_cores() if isinstance(operator, DataGram) else nullcontext():
+        state = backend.loop(step, start)
+    return _as_eigenpairs(state, rule, size), state.converged
+
+
+@compiled
+def _scaled(product: Array, axes: Array | None, size: Array) -> Array:
+    return deflate(product, axes) / size
+
+
+@compiled
+def _as_eigenpairs(state: Lanczos, rule: StoppingRule, size: Array) -> Eigenpairs:
+    values, vectors, complete = ritz_pairs(state, rule)
+    solver = namespace(values).full_like(state.steps, KRYLOV)
+    return Eigenpairs(values * size, vectors, state.lowest * size, solver, complete)
+
+
+def fixed_noise(backend: Backend, batch: tuple[int, ...], rows: int, order: int) -> Array:
+    """Random-looking rows that are the same on every call and every backend."""
+    noise = np.random.default_rng(0).standard_normal((rows, order))
+    return backend.xp.broadcast_to(
+        backend.from_numpy(noise, backend.widest_float), (*batch, rows, order)
+    )
+
+
+def reaching(pairs: Eigenpairs, trace: Array, share: float | None, data: Precision) -> Eigenpairs:
+    """The fewest leading pairs that explain `share` of the trace, or all if none do."""
+    if share is None or share == 1:
+        return pairs
+    explained = np.cumsum(to_numpy(pairs.values)[:, 0])
+    k = 1 + int(np.sum(explained < (share - data.gram_noise) * to_numpy(trace)[0, 0]))
+    values, vectors = take_rows((pairs.values, pairs.vectors), 0, min(k, len(explained)))
+    return pairs._replace(values=values, vectors=vectors)
+
+
+def places(values: Array) -> Array:
+    """0, 1, ... down a column of eigenvalues."""
+    return backend_of(values).arange(values.shape[-2])[:, None]
+
+
+def joined_pairs(old: Eigenpairs, locked: Array, axes: Array, more: Eigenpairs) -> Eigenpairs:
+    """The `locked` old values with their `axes`, then as many of `more` as there is room for."""
+    xp, place = namespace(axes), places(old.values) - locked
+
+    def joined(kept: Array, new: Array) -> Array:
+        return xp.where(place < 0, kept, take_sorted(new, xp.where(place < 0, 0, place), -2))
+
+    vectors, solver = joined(axes, deflate(more.vectors, axes)), xp.minimum(old.solver, more.solver)
+    return Eigenpairs(joined(old.values, more.values), vectors, old.lowest, solver, more.ok)
+
+
+def orthonormalise(rows: Array, used: Array) -> Array:
+    """Make nearly orthogonal rows orthonormal, moving the later ones; unused rows become zero."""
+    backend = backend_of(rows)
+    xp, gram = backend.xp, rows @ rows.mT
+    lengths = xp.sqrt(diagonal(gram))
+    inverses = xp.where(used.mT & (lengths > 0), 1 / nonzero(lengths), 0.0)
+    gram = gram * inverses * inverses.mT + diagonal_matrix(backend.cast(inverses == 0, rows.dtype))
+    return (inverse_cholesky(gram).mT * inverses) @ rows

@@ -1,0 +1,90 @@
+"""Choosing between block Lanczos and a full decomposition, by their costs."""
+
+import math
+from typing import Literal, NamedTuple, Self
+
+from .._backend import Array, Backend, backend_of
+from .._sources import Source
+
+Solver = Literal["auto", "eigh", "krylov"]
+EIGEN_SOLVER_NAMES = ("eigh", "krylov")
+
+# Costs in multiplications of a large matrix product, measured with OpenBLAS; only their ratios
+# matter. A full decomposition costs this much times the order cubed:
+EIGH_WORK = 4
+# A thin product is bound by memory, and costs per stored value as if it had this many more rows:
+THIN_PRODUCT_ROWS = 24
+# The Python and the small decompositions in one step:
+STEP_WORK = 6e7
+# Krylov is tried if it should take under this share of the full decomposition's time...
+WORTH_TRYING = 0.6
+# ...and abandoned after this share, unless it was expected to need about that long.
+WORTH_WASTING = 0.22
+# The steps allowed when Krylov is demanded, or is the only solver that fits.
+PATIENT_STEPS = 2000
+# A full decomposition holds about this many copies of the matrix.
+EIGH_COPIES = 4
+
+
+class Plan(NamedTuple):
+    """The block widths to try in turn, and whether a full decomposition may follow."""
+
+    widths: tuple[int, ...]
+    max_steps: int
+    can_decompose: bool
+
+
+def basis_rows(k: int, width: int) -> int:
+    """Rows of the basis: a dozen steps between restarts, or what a restart must keep, twice."""
+    return width * max(12, 2 * math.ceil(k / width) + 8)
+
+
+class Costs(NamedTuple):
+    """The size of an eigenproblem."""
+
+    backend: Backend
+    batch: tuple[int, ...]
+    order: int
+    forming: float
+    product: float
+    """Multiplications to form the matrix, and to apply it to one vector."""
+
+    @classmethod
+    def of_rows(cls, rows: Source) -> Self:
+        order = int(min(rows.rows, rows.columns))
+        forming = rows.rows * rows.columns * order / 2
+        return cls(rows.backend, rows.batch, order, forming, 2 * rows.stored_values)
+
+    @classmethod
+    def of_matrix(cls, matrix: Array) -> Self:
+        order = matrix.shape[-1]
+        return cls(backend_of(matrix), tuple(matrix.shape[:-2]), order, 0.0, order**2)
+
+    @property
+    def eigh_bytes(self) -> int:
+        size = 8 if self.backend.widest_float == self.backend.xp.float64 else 4
+        return EIGH_COPIES * math.prod(self.batch) * self.order**2 * size
+
+    def plan(self, k: int, solver: Solver) -> Plan:
+        backend, order = self.backend, self.order
+        fits = order <= backend.max_eigh_order and self.eigh_bytes <= backend.memory()
+        # On a GPU a step costs its latency, so few wide steps beat many narrow ones.
+        width = 32 if backend.accelerator else 8 if k <= 24 else 16
+        if solver == "krylov" and basis_rows(k, width) + width > order:
+            width = 2
+        widths = tuple(w for w in sorted({width, max(width, k)}) if basis_rows(k, w) + w <= order)
+        full = self.forming + EIGH_WORK * order**3
+        basis = basis_rows(k, width)
+        step = (
+            self.product * (width + THIN_PRODUCT_ROWS)
+            + STEP_WORK
+            + 20 * basis * (order * width + basis**2)
+        )
+        expected = 10 + 3 * k / width
+        if solver == "eigh" or not widths:
+            return Plan((), 0, fits)
+        if solver == "krylov" or not fits:
+            return Plan(widths, PATIENT_STEPS, fits)
+        if not expected * step < WORTH_TRYING * full:
+            return Plan((), 0, fits)
+        return Plan(widths, int(max(WORTH_WASTING * full / step, 1.5 * expected)), fits)

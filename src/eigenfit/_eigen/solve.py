@@ -1,0 +1,97 @@
+"""Principal axes of data: the leading eigenpairs of the smaller of ZᵀZ and ZZᵀ.
+
+Z is the centred, scaled and weighted data. If it is wide, an eigenvector u of ZZᵀ gives the
+component Zᵀu, so nothing of size p × p is made.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from .._backend import DType, backend_of
+from .._linalg.precision import SINGLE, precision_for
+from .._primitives.blocks import times
+from .._sources import Source
+from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
+from .axes import Axes, as_axes
+from .deflation import deflated_pairs, fine_gram, first_deflation
+from .derivative import linearised_axes
+from .eigenpairs import places, reaching, top_eigenpairs
+from .graded import Graded, graded_pairs, is_graded, limits_of, with_recorded_rounding
+from .operators import DataGram
+from .plan import Costs, Plan
+from .standardise import standardisation_of
+
+
+class Question(NamedTuple):
+    """The k leading axes, or fewer if they already explain `share` of the variance."""
+
+    k: int
+    plan: Plan
+    share: float | None = None
+
+
+def principal_axes(source: Source, question: Question, *, center: bool, scale: bool) -> Axes:
+    """Summarise a source and solve."""
+
+    def from_rows(rows: Source) -> Axes:
+        gram = rows.columns <= rows.rows and not question.plan.widths
+        summary = summarise(rows, center=center, gram=gram, min_rows=2, every_column=scale)
+        return solve_axes(summary, rows, question, scale, rows.dtype)
+
+    def all_axes(rows: Source) -> Axes:
+        costs = Costs.of_rows(rows)
+        every = Question(costs.order, costs.plan(costs.order, "eigh"))
+        return principal_axes(rows, every, center=center, scale=scale)
+
+    linearised = partial(linearised_axes, all_axes=all_axes, center=center, scale=scale)
+    return source.differentiably(from_rows, linearised)
+
+
+def solve_axes(
+    summary: Summary, rows: Source | None, question: Question, scale: bool, dtype: DType
+) -> Axes:
+    """The axes in `dtype`. Later passes read the `rows`, or without them the summary's factor."""
+    backend, (k, plan, share) = backend_of(summary.n), question
+    data = precision_for(backend.xp, dtype)
+    null_share = (SINGLE if summary.coarse else data).null_share
+
+    # 1. Standardise. Each step that the data does not need saves a sweep over every block.
+    multiplier, totals, low_matters = standardisation_of(summary, scale, dtype)
+    if backend.known_any(~totals.ok):
+        raise UnusableDataError
+    rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
+    how = quick = how._replace(multiplier=multiplier)
+    if summary.centred is not None:
+        how = quick = how._replace(shift=None, low=None)
+    elif summary.sums.xx is None and not backend.possibly_any(low_matters):
+        quick = how._replace(low=None)
+
+    # 2. Find the leading eigenpairs, by a full decomposition or by block Lanczos.
+    operator = DataGram(rows, quick, data, summary.sums.xx)
+    pairs = reaching(top_eigenpairs(operator, k, totals.trace, plan), totals.trace, share, data)
+
+    # 3. Find again those that are too far below the first to be accurate.
+    state, spent_at = first_deflation(pairs, data), None
+    if deflates := backend.possibly_any(needed := state.pending):
+        # Near the end of the contract's range, the rounding of loud variables starts to matter.
+        if backend.possibly_any(is_graded(pairs, max(2 * data.variance_range, null_share))):
+            squares = times(times(summary.sums.squares, multiplier), multiplier)
+            totals = with_recorded_rounding(totals, squares)
+            limits = limits_of(squares, totals, pairs.values[..., :1, :], null_share, data)
+            start = Graded(state, backend.full(squares.shape, pairs.values.shape[-2]))
+            state, spent_at = rows.when(needed, graded_pairs, start, how, start, limits, plan, data)
+        else:
+            state = rows.when(needed, deflated_pairs, state, how, state, totals.trace, plan, data)
+
+    # 4. For wide data, go from the samples' eigenvectors to the variables' loadings.
+    pairs = state.pairs
+    if operator.wide:
+        vectors = (fine_gram(rows, how) if deflates else operator).loadings(pairs.vectors)
+        if spent_at is not None:
+            # Such a loading is only the variable's rounding; orthogonality restores the true one.
+            vectors = backend.xp.where(places(vectors) < spent_at, vectors, 0.0)
+        pairs = pairs._replace(vectors=vectors)
+
+    # 5. Zero the components that rounding could have made, and fix the signs.
+    totals = totals._replace(rounding=None) if spent_at is None else totals
+    return as_axes(pairs, totals, null_share, data.sign_tie, operator.wide or deflates, dtype)

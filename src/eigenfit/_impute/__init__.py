@@ -1,0 +1,1 @@
+"""Filling gaps by Bayesian PCA. `solve.py` is the outline."""

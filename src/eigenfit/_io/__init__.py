@@ -1,0 +1,5 @@
+"""Saving and loading results."""
+
+from .files import load, save
+
+__all__ = ["load", "save"]

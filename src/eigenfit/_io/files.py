@@ -1,0 +1,113 @@
+"""`save` and `load`: one `.npz` file, with no pickle and no trace of the backend."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._input import Labels
+from .._result import Result, unwrapped
+from .migrations import from_format_1
+from .schema import FORMAT, SCHEMAS
+
+HEADER = "eigenfit"
+# What reading raises when the bytes, the header or the set of arrays is not what `save` wrote.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """The header's entry for a result, whose arrays are added to `arrays`."""
+    kind = type(result).__name__
+    schema = SCHEMAS[kind]
+    static = {name: getattr(result, schema.field(name)) for name in schema.static.split()}
+    static["labels"] = asdict(result.labels)
+    entry: dict[str, Any] = {"kind": kind, "static": static, "absent": [], "parts": {}}
+    for name in schema.arrays.split():
+        value = getattr(result, schema.field(name))
+        if value is None:
+            entry["absent"].append(name)
+        elif isinstance(value, Result):
+            entry["parts"][name] = _describe(value, f"{prefix}{name}.", arrays)
+        else:
+            arrays[prefix + name] = value
+    return entry
+
+
+def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> Result:
+    values: dict[str, Any] = dict.fromkeys(entry["absent"]) | entry["static"]
+    labels: dict[str, Any] = {
+        key: tuple(v) if isinstance(v, list) else v for key, v in values["labels"].items()
+    }
+    values["labels"] = Labels(**labels)
+    for path in archive.files:
+        owner, _, name = path.rpartition(".")
+        if owner == prefix.removesuffix(".") and path != HEADER:
+            values[name] = archive[path]
+    for name, part in entry["parts"].items():
+        values[name] = _restore(part, f"{prefix}{name}.", archive, version)
+    if version == 1:
+        values = from_format_1(entry["kind"], values)
+    schema = SCHEMAS[entry["kind"]]
+    names = ("labels", *schema.arrays.split(), *schema.static.split())
+    return schema.kind(**{schema.field(name): unwrapped(values[name]) for name in names})
+
+
+def save(path: str | os.PathLike[str], result: Result) -> None:
+    """Write any result or `Moments` to exactly `path`. A failure leaves an earlier file whole."""
+    if all(type(result) is not schema.kind for schema in SCHEMAS.values()):
+        raise TypeError(
+            f"save(path, result) takes one of {', '.join(SCHEMAS)}, not {type(result).__name__}."
+        )
+    arrays: dict[str, Any] = {}
+    header = {"format": FORMAT, "result": _describe(result.to("numpy"), "", arrays)}
+    arrays[HEADER] = np.array(json.dumps(header))
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {target.parent} to save in. Create it first.")
+    draft = target.with_name(f".eigenfit-{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
+    """Read what `save` wrote, onto `backend`. Nothing in the file is ever executed."""
+    with Path(path).open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(str(archive[HEADER]))
+                is_newer = header["format"] > FORMAT
+                result = (
+                    None if is_newer else _restore(header["result"], "", archive, header["format"])
+                )
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{path} is not an eigenfit file, or is truncated or damaged ({error}). "
+                "Load a complete copy of a file written by eigenfit.save."
+            ) from error
+    if result is None:
+        raise ValueError(
+            f"{path} is in format {header['format']}, from a newer eigenfit; this one reads up to "
+            f"format {FORMAT}. Upgrade eigenfit to open it."
+        )
+    return result.to(backend)

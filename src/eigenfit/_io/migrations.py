@@ -1,0 +1,103 @@
+"""Bringing what older formats saved up to today's fields. Only NumPy is used, so that these stay
+right however the solvers change."""
+
+from typing import Any
+
+import numpy as np
+
+Fields = dict[str, Any]
+
+# Format 1 took an eigenvalue of the robust covariance within this many roundings of zero for zero.
+SINGULAR_ROUNDINGS = 16
+
+
+def _span(old: Fields) -> Fields:
+    """Coefficients of minimum norm are combinations of the rows, so the whitener spans the rows."""
+    whitener, spread = old["whitener"].astype(np.float64), old["x_spread"].astype(np.float64)
+    p, eps = whitener.shape[-2], np.finfo(old["coef"].dtype).eps
+    size = np.hypot(np.where(whitener.any(axis=-1), spread, 0.0), old["x_mean"])
+    span, threshold = np.zeros_like(whitener), np.full(np.shape(old["ok"]), 4 * eps * p**0.5)
+    for member in np.argwhere(old["ok"]):
+        at = tuple(member)
+        free = np.flatnonzero(old["identified"][at][:-1])
+        tied = np.flatnonzero(~old["identified"][at][:-1] & whitener[at].any(axis=-1))
+        span[at][free, np.arange(len(free))] = 1
+        if rank := int(old["rank"][at]) - len(free):
+            units = (
+                spread[at][tied] / spread[at][tied].max() * (size[at][tied] / size[at][tied].max())
+            )
+            left, values, _ = np.linalg.svd(
+                whitener[at][tied] / units[:, None], full_matrices=False
+            )
+            span[at][tied, len(free) : len(free) + rank] = left[:, :rank]
+            threshold[at] *= values[0] / values[rank - 1]
+    arrays = {"span": span, "x_size": size, "rank_threshold": threshold}
+    return {name: array.astype(old["coef"].dtype) for name, array in arrays.items()}
+
+
+def _effects(old: Fields) -> np.ndarray:
+    """The coefficients in whitened coordinates, (..., q, m)."""
+    whitener = np.nan_to_num(old["whitener"].astype(np.float64))
+    coef = old["coef"].reshape(*whitener.shape[:-1], -1) * old["x_spread"][..., None]
+    lengths = np.linalg.norm(whitener, axis=-2, keepdims=True)
+    lengths = np.where(lengths > 0, lengths, 1.0)
+    return np.asarray(np.linalg.pinv(whitener / lengths, rtol=1e-15) @ coef / lengths.mT)
+
+
+def _robust(old: Fields, effects: np.ndarray) -> Fields:
+    """From the meat, which format 1 kept, to the errors and the test that it gave."""
+    meat, whitener = old["meat"].astype(np.float64), old["whitener"].astype(np.float64)
+    rms = np.reshape(old["residual_rms"], (*meat.shape[:-3], 1, -1))
+    spread, one = old["x_spread"][..., None, :], np.ones((*meat.shape[:-3], 1, 1))
+    intercept = np.concatenate([-(old["x_mean"][..., None, :] / spread) @ whitener, one], axis=-1)
+    slopes = np.concatenate([whitener, np.zeros_like(spread.mT)], axis=-1)
+    terms = np.concatenate([slopes, intercept], axis=-2)[..., None, :, :]
+    variances = np.maximum(np.sum(terms @ meat * terms, axis=-1).mT, 0)
+    stderr = np.sqrt(variances) * rms / np.concatenate([spread, one], axis=-1).mT
+
+    size = np.linalg.norm(meat, axis=(-2, -1), keepdims=True)
+    unused = np.eye(whitener.shape[-1]) * ~whitener.any(axis=-2)[..., None, None, :]
+    values, vectors = np.linalg.eigh(np.nan_to_num(meat[..., :-1, :-1] / size) + unused)
+    regular = values > SINGULAR_ROUNDINGS * np.finfo(old["meat"].dtype).eps
+    along = (vectors.mT @ (effects / rms).mT[..., None])[..., 0]
+    wald = np.sum(along**2 / np.where(regular, values * size[..., 0], np.nan), axis=-1)
+
+    values, vectors = np.linalg.eigh(np.nan_to_num(meat))
+    factor = np.where(
+        np.isnan(size), np.nan, np.sqrt(np.maximum(values, 0))[..., None] * vectors.mT
+    )
+    arrays = {"robust_stderr": stderr, "wald": wald[..., None, :], "score_factor": factor}
+    return {name: array.astype(old["meat"].dtype) for name, array in arrays.items()}
+
+
+def _regression(old: Fields) -> Fields:
+    dtype, (p, q) = old["coef"].dtype, old["whitener"].shape[-2:]
+    effects, y_rms = _effects(old), np.where(old["y_rms"] > 0, old["y_rms"], np.nan)
+    r2 = 1 - (old["residual_rms"] / y_rms) ** 2
+    if old["cov_type"] is not None:
+        # A small R² has cancelled in the subtraction, but not in the coefficients.
+        direct = np.sum((effects / y_rms.reshape(*effects.shape[:-2], 1, -1)) ** 2, axis=-2)
+        r2 = np.where(r2 < np.finfo(dtype).eps ** 0.25, direct.reshape(y_rms.shape), r2)
+    added = ("span", "x_size", "rank_threshold", "ridge", "decided", "pivotal")
+    new: Fields = dict.fromkeys((*added, "robust_stderr", "wald", "score_factor"))
+    new |= {"r2": r2.astype(dtype), "has_constant": np.full(old["ok"].shape, old["has_intercept"])}
+    if np.any(old["rank"] < p):
+        new |= _span(old)
+    if old["cov_type"] is None and q < p:
+        # The penalty was not saved, so the condition number cannot be known.
+        new["ridge"] = np.full(old["ok"].shape, np.nan, dtype)
+    if old["meat"] is not None:
+        new |= _robust(old, effects)
+    return old | new
+
+
+@np.errstate(all="ignore")
+def from_format_1(kind: str, old: Fields) -> Fields:
+    if kind == "OLSResult":
+        return _regression(old)
+    if kind == "Moments":
+        eps = np.finfo(np.float32).eps if old["float_bits"] == 32 else 0.0
+        return old | {"x_eps": np.full(old["n_variables"], eps, np.float64)}
+    if kind == "OutlierLimits":
+        return old | {"mean": None, "scale": None}
+    return old

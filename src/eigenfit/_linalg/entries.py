@@ -1,0 +1,85 @@
+"""Arithmetic on the entries of matrices, and reductions that keep their axes."""
+
+import math
+from collections.abc import Callable
+
+from .._backend import Array, DType, backend_of, namespace
+from .precision import precision_of
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, and zero where `bottom` is."""
+    xp = namespace(bottom)
+    return xp.where(bottom == 0, 0.0, top / nonzero(bottom))
+
+
+def nonzero(array: Array) -> Array:
+    """`array` with ones for zeros, safe to divide by."""
+    return namespace(array).where(array == 0, 1.0, array)
+
+
+def root(square: Array) -> Array:
+    """A square root whose derivative at zero is zero."""
+    xp = namespace(square)
+    return xp.where(square <= 0, 0.0, xp.sqrt(xp.where(square <= 0, 1.0, square)))
+
+
+def at_least(array: Array, floor: float) -> Array:
+    return namespace(array).where(array < floor, floor, array)
+
+
+def at_most(array: Array, ceiling: float) -> Array:
+    return namespace(array).where(array > ceiling, ceiling, array)
+
+
+def power_of_two(array: Array) -> Array:
+    """The power of two just below each magnitude, kept clear of the float's limits.
+
+    It comes from the gap to the next float, because `2 ** n` is not exact on every device.
+    """
+    backend, precision = backend_of(array), precision_of(array)
+    safe = at_least(backend.constant(array), 2 * precision.tiny / precision.eps)
+    safe = at_most(safe, precision.huge / 4)
+    return (backend.xp.nextafter(safe, 2 * safe) - safe) / precision.eps
+
+
+def total(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    return namespace(array).sum(array, axis=axis, keepdims=True)
+
+
+def largest(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    return namespace(array).max(array, axis=axis, keepdims=True)
+
+
+def least_positive(array: Array) -> Array:
+    """The smallest entry above zero, or infinity."""
+    xp = namespace(array)
+    return xp.min(xp.where(array > 0, array, xp.inf), axis=(-2, -1), keepdims=True)
+
+
+def norm(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    return namespace(array).sqrt(total(array * array, axis))
+
+
+def count(mask: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    xp = namespace(mask)
+    return xp.sum(xp.astype(mask, xp.int32), axis=axis, keepdims=True)
+
+
+def anywhere(mask: Array) -> Array:
+    """One flag per problem."""
+    return namespace(mask).any(mask, axis=(-2, -1))
+
+
+def all_finite(array: Array) -> Array:
+    """One flag per problem."""
+    xp = namespace(array)
+    return xp.all(xp.isfinite(array), axis=(-2, -1))
+
+
+def finisher(ok: Array, dtype: DType) -> Callable[[Array], Array]:
+    """A function that casts an answer to `dtype`, and makes it NaN for problems that are not ok."""
+    backend = backend_of(ok)
+    if not backend.possibly_any(~ok):
+        return lambda array: backend.cast(array, dtype)
+    return lambda array: backend.xp.where(ok[..., None, None], backend.cast(array, dtype), math.nan)

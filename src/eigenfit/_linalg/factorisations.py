@@ -1,0 +1,52 @@
+"""Factorisations of small matrices, and projections off orthonormal axes."""
+
+from .._backend import Array, backend_of, namespace
+from .matrices import with_zero_rows
+
+
+def descending_eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues as a column, largest first, and their eigenvectors as rows."""
+    backend = backend_of(matrix)
+    values, vectors = backend.eigh(matrix)
+    return backend.xp.flip(values, axis=-1)[..., None], backend.xp.flip(vectors.mT, axis=-2)
+
+
+def square_factor(rows: Array) -> Array:
+    """R of the QR decomposition, square even if there are few rows."""
+    return backend_of(rows).qr_factor(with_zero_rows(rows, rows.shape[-1]))
+
+
+def svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The thin SVD, with singular values as a column."""
+    xp = namespace(matrix)
+    # Under tracing, bad input gets this far, and LAPACK may never return from an infinity.
+    left, values, right = xp.linalg.svd(
+        xp.where(xp.isfinite(matrix), matrix, 0.0), full_matrices=False
+    )
+    return left, values[..., None], right
+
+
+def invert_factor(upper: Array) -> Array:
+    """The inverse of an upper triangular factor; meaningless, but no error, if it has none."""
+    backend = backend_of(upper)
+    xp, index = backend.xp, backend.arange(upper.shape[-1])
+    upper = xp.where(xp.isfinite(upper) & (index[:, None] <= index), upper, 0.0)
+    return backend.invert_upper(xp.where((upper == 0) & (index[:, None] == index), 1.0, upper))
+
+
+def inverse_cholesky(matrix: Array) -> Array:
+    """R⁻¹, where `matrix` = Rᵀ R. The result must be checked unless `matrix` is surely definite."""
+    return invert_factor(backend_of(matrix).cholesky(matrix).mT)
+
+
+def deflate(rows: Array, axes: Array | None) -> Array:
+    """`rows` without their parts along the orthonormal rows `axes`."""
+    if axes is None:
+        return rows
+    axes = backend_of(rows).cast(axes, rows.dtype)
+    return rows - (rows @ axes.mT) @ axes
+
+
+def remainder_of(rows: Array, axes: Array) -> Array:
+    """The same, projecting twice. The second projection takes out the rounding of the first."""
+    return deflate(deflate(rows, axes), axes)

@@ -1,0 +1,1 @@
+"""Least squares. `solve.py` is the outline."""

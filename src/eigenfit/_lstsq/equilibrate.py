@@ -1,0 +1,123 @@
+"""The normal equations, scaled by powers of two so that each column has a spread near one.
+
+That scaling rounds nothing, and is within a small factor of the best for the condition number
+(van der Sluis 1969). These are the solver's units.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._backend import Array, compiled, namespace
+from .._linalg.double_word import DoubleWord, as_double_word
+from .._linalg.entries import at_least, largest, nonzero
+from .._linalg.matrices import beside, diagonal_matrix
+from .._primitives.blocks import Standardisation, times
+from .._sources import Source
+from .._summary.solve import Summary, rows_behind
+from .._summary.units import spread_units
+
+# A mean within this many deviations of zero costs the later passes no digits if left in.
+SMALL_OFFSET = 1
+
+
+class Equations(NamedTuple):
+    """`gram @ coef = xy`, per unit of weight. The first four fields are rows for [x, y]."""
+
+    multiplier: Array
+    """From the summary's units to the solver's."""
+    units: Array
+    """From the user's units to the solver's."""
+    mean: DoubleWord
+    variance: Array
+    gram: Array | None
+    xy: Array
+    penalty: Array | None
+    """The ridge on each coefficient, as a column. It is included in `gram` and `spread`."""
+    spread: Array
+    size: Array
+    """Uncentred root mean squares of x, or one for a column of zeros. It is less for a column that
+    was given more precisely than others, so that all have the same rounding in units of it."""
+    threshold: Array
+    """Singular values of `x / size` up to this are rounding error."""
+    weight: Array
+
+    def x(self, row: Array) -> Array:
+        return row[..., : self.xy.shape[-2]]
+
+    def y(self, row: Array) -> Array:
+        return row[..., self.xy.shape[-2] :]
+
+
+def rank_threshold(eps: Array | float, columns: int) -> Any:
+    """What rounding can make of a combination of columns that each have unit uncentred norm."""
+    return 4 * eps * math.sqrt(columns)
+
+
+@compiled
+def equilibrate(summary: Summary, ridge: Array | None) -> Equations:
+    sums, xp = summary.sums, namespace(summary.n)
+    assert sums.xy is not None
+    p, weight = sums.xy.shape[-2], sums.weight
+    sizes = spreads = xp.sqrt(at_least(sums.squares, 0.0) / weight)
+    if ridge is not None:
+        root_ridge = xp.sqrt(times(ridge, summary.weight_unit) / weight)
+        root_ridge = times(root_ridge * xp.ones_like(spreads), summary.units)[..., :p]
+        sizes = beside(xp.hypot(spreads[..., :p], root_ridge), spreads[..., p:])
+    multiplier = spread_units(sizes, sums.mean.high)
+    x_multiplier, mean = multiplier[..., :p], sums.mean.scaled(multiplier)
+
+    gram = None if sums.xx is None else sums.xx * (x_multiplier / weight) * x_multiplier.mT
+    xy = sums.xy * (multiplier[..., p:] / weight) * x_multiplier.mT
+    penalty = None if ridge is None else ((root_ridge * x_multiplier) ** 2).mT
+    if gram is not None and penalty is not None:
+        gram = gram + diagonal_matrix(penalty.mT)
+
+    spread, eps = sizes[..., :p] * x_multiplier, summary.rounding
+    size = nonzero(xp.hypot(spread, mean.high[..., :p]))
+    if not isinstance(eps, float):
+        size, eps = size * (eps / largest(eps)), largest(eps)
+    threshold = xp.zeros_like(weight) + rank_threshold(eps, p)
+    columns = (multiplier, times(multiplier, summary.units), mean, (spreads * multiplier) ** 2)
+    return Equations(*columns, gram, xy, penalty, spread, size, threshold, weight)
+
+
+class Rereading(NamedTuple):
+    """How a later pass brings its rows to the solver's units."""
+
+    x: Standardisation
+    y: Standardisation
+    origin: DoubleWord
+    """The point of [x, y] that the shifts move to zero, in the solver's units."""
+    from_factor: bool
+    """If the rows are a factor's. Those are centred already, and have no column of ones."""
+
+
+@compiled
+def _rereading(equations: Equations, how: Standardisation) -> tuple[Rereading, Array]:
+    """Also which columns of x need their shift."""
+    xp, origin, p = namespace(equations.xy), equations.mean, equations.xy.shape[-2]
+    far = abs(origin.high) > SMALL_OFFSET * xp.sqrt(equations.variance)
+    if how.shift is not None:
+        shift, low = xp.where(far, how.shift, 0.0), xp.where(far, how.low, how.shift)
+        how = how._replace(shift=shift, low=low)
+        origin = as_double_word(xp.where(far, origin.high, 0.0))
+    how = how._replace(multiplier=equations.multiplier)
+    x, y = how.columns(slice(p)), how.columns(slice(p, None))
+    return Rereading(x, y, origin, False), far[..., :p]
+
+
+@dataclass
+class Rereader:
+    """Sets up later passes when called. An easy problem never calls it."""
+
+    summary: Summary
+    equations: Equations
+    rows: Source | None
+
+    def __call__(self) -> tuple[Source, Rereading]:
+        rows, how = rows_behind(self.summary, self.rows, self.equations.xy.shape[-2])
+        rereading, far = _rereading(self.equations, how)
+        # Each step that the data does not need saves a sweep over every block.
+        x = rereading.x if rows.backend.possibly_any(far) else rereading.x._replace(shift=None)
+        return rows.widened(), rereading._replace(x=x, from_factor=self.rows is None)

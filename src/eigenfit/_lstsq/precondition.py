@@ -1,0 +1,175 @@
+"""The preconditioner W, for which X W has orthonormal columns, so that W Wᵀ inverts XᵀX.
+
+For a deficient design W spans only the coefficients of minimum norm, so whatever is solved through
+it has minimum norm too.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, backend_of, compiled, namespace
+from .._linalg.entries import anywhere, count, largest, nonzero, norm, ratio, total
+from .._linalg.factorisations import inverse_cholesky, invert_factor, square_factor, svd
+from .._linalg.matrices import above, beside, diagonal, diagonal_matrix, take_sorted
+from .._linalg.precision import precision_of
+from .._primitives.projection import standardise, weighted_rows
+from .._sources import Source
+from .._summary.gram_factor import gram_factor
+from .accuracy import SAFETY, Tolerances
+from .equilibrate import Equations, Rereader, Rereading
+from .null_space import minimum_norm_basis
+
+# A sound factor inverts a probe to eps·κ², far below this wherever it is then used.
+PROBE_ERROR = 1e-2
+# Rounding in a leverage or a projection, as a multiple of the rank threshold.
+IDENTIFICATION_SLACK = 16
+
+
+class Preconditioner(NamedTuple):
+    matrix: Array
+    inverse_norm: Array
+    """About ‖X⁺‖, the most by which an error in the fitted values can grow in the coefficients."""
+    from_gram: Array
+    """True if it comes from the Gram matrix alone, whose errors it magnifies twice."""
+    rank: Array
+    identified: Array
+    """For each coefficient, and last the intercept: whether the data determines it."""
+    span: Array
+    """An orthonormal basis for the rows in units of `Equations.size`, among columns of zeros."""
+
+
+def precondition(equations: Equations, reread: Rereader, tolerances: Tolerances) -> Preconditioner:
+    if equations.gram is None:
+        rows, how = reread()
+        return _from_wide_rows(rows.gather(weighted_rows, how.x), equations)
+    preconditioner, doubtful = _from_cholesky(equations, tolerances)
+    if not backend_of(doubtful).possibly_any(doubtful):
+        return preconditioner
+    rows, how = reread()
+    return rows.when(doubtful, _by_svd, preconditioner, how, equations, tolerances.intercept)
+
+
+def _by_svd(rows: Source, how: Rereading, equations: Equations, center: bool) -> Preconditioner:
+    gram, penalty = equations.gram, equations.penalty
+    assert gram is not None
+    if not how.from_factor:
+        return _from_factor(
+            gram_factor(rows, how.x, gram, penalty, center=center, must_rotate=True), equations
+        )
+    factor = rows.gather(standardise, how.x)
+    if penalty is not None:
+        factor = above(factor, diagonal_matrix(penalty.mT**0.5))
+    return _from_factor(square_factor(factor), equations)
+
+
+@compiled
+def _from_cholesky(equations: Equations, tolerances: Tolerances) -> tuple[Preconditioner, Array]:
+    """W = R⁻¹ for the Gram matrix Rᵀ R, and whether that is in doubt.
+
+    Cholesky can succeed on a singular matrix, and on a GPU it fails without saying so. So the
+    verdict rests on the result alone.
+    """
+    assert equations.gram is not None
+    backend, used = backend_of(equations.xy), equations.spread > 0
+    xp, identity = backend.xp, backend.eye(used.shape[-1], equations.xy.dtype)
+    # A constant column needs no factorisation to be found, so it is set aside here.
+    gram = xp.where(used & used.mT, equations.gram, identity)
+    matrix = inverse_cholesky(gram)
+    inverse = matrix @ matrix.mT
+    probe = 2 + xp.cos(backend.cast(backend.arange(used.shape[-1]), gram.dtype))[:, None]
+    inverts = norm(gram @ (inverse @ probe) - probe) < PROBE_ERROR
+    # An error E in the Gram matrix changes the variance cⱼⱼ by cⱼᵀ E cⱼ.
+    variances, squares = diagonal(inverse), total(inverse * inverse, -2)
+    accurate = tolerances.noise * squares < 2 * tolerances.data.coef_error / SAFETY * variances
+    # The trace of the inverse bounds the smallest singular value from below.
+    trace = total(xp.where(used, variances * (equations.size * equations.threshold) ** 2, 0.0))
+    intercept = xp.all(used | (equations.x(equations.mean.high) == 0), axis=-1, keepdims=True)
+    preconditioner = Preconditioner(
+        xp.where(used, matrix, 0.0),
+        inverse_norm=total(squares) ** 0.25,
+        from_gram=backend.full(trace.shape, True),
+        rank=count(used),
+        identified=beside(used, intercept),
+        span=xp.where(used, identity, 0.0),
+    )
+    return preconditioner, anywhere(~(inverts & accurate & (trace < 0.25)))
+
+
+def _within(
+    images: Array, basis: Array, used: Array, rank: Array, identified: Array, span: Array
+) -> Preconditioner:
+    """W within the `used` columns of `basis`, given the design's factor times that basis."""
+    backend = backend_of(basis)
+    unused = diagonal_matrix(backend.cast(~used, basis.dtype))
+    matrix = backend.xp.where(
+        used, basis @ invert_factor(backend.qr_factor(above(images, unused))), 0.0
+    )
+    return Preconditioner(
+        matrix, norm(matrix), backend.full(rank.shape, False), rank, identified, span
+    )
+
+
+def _varying(factor: Array, equations: Equations) -> Array:
+    """`factor` with exact zeros in the columns that are constant."""
+    return namespace(factor).where(equations.spread > 0, factor, 0.0)
+
+
+@compiled
+def _from_factor(factor: Array, equations: Equations) -> Preconditioner:
+    """From a square factor of any rank. Its SVD gives the rank and the null space."""
+    xp = namespace(factor)
+    factor = _varying(factor, equations)
+    scaled = factor / equations.size
+    left, values, right = svd(scaled)
+    kept = values > equations.threshold
+    pseudo_inverse = right.mT @ (xp.where(kept, 1 / nonzero(values), 0.0) * left.mT)
+    null = xp.where(kept, 0.0, right).mT
+    # One correction makes the small entries of the null vectors accurate in relative terms.
+    null = null - pseudo_inverse @ (scaled @ null)
+    noise = equations.threshold * (1 + norm(pseudo_inverse, -1))
+    basis, echelon = minimum_norm_basis(
+        null, count(~kept), noise, (equations.x(equations.units) / equations.size).mT
+    )
+    share = equations.x(equations.mean.high) / equations.size
+    drift = xp.abs(share @ echelon)
+    allowed = IDENTIFICATION_SLACK * (xp.abs(share) @ xp.where(echelon == 0, 0.0, noise))
+    intercept = xp.all(drift <= allowed * norm(echelon, -2), axis=-1, keepdims=True)
+    identified = xp.concat([xp.all(echelon == 0, axis=-1)[..., None, :], intercept], axis=-1)
+    used = diagonal(echelon) == 0
+    span = xp.where(kept, right, 0.0).mT
+    return _within(scaled @ basis, basis / equations.size.mT, used, count(kept), identified, span)
+
+
+def _sorted_orthonormal(columns: Array) -> Array:
+    """An orthonormal basis. Taking the large rows first keeps the small ones accurate."""
+    xp = namespace(columns)
+    order = xp.argsort(-largest(xp.abs(columns), -1), axis=-2)
+    basis = xp.linalg.qr(take_sorted(columns, order, -2))[0]
+    return take_sorted(basis, xp.argsort(order, axis=-2), -2)
+
+
+@compiled
+def _from_wide_rows(rows: Array, equations: Equations) -> Preconditioner:
+    """From centred rows that are fewer than the columns, making nothing of size p × p."""
+    xp = namespace(rows)
+    rows = _varying(rows / xp.sqrt(equations.weight), equations)
+    left, values, right = svd(rows / equations.size)
+    # Many columns in step make the first singular value large, and the SVD's own error with it.
+    kept = values > equations.threshold + precision_of(rows).gram_noise * values[..., :1, :]
+    if equations.penalty is not None:
+        # The penalised problem has full rank, so even the rows' rounding bears on its answer.
+        kept = kept | (largest(equations.penalty) > 0)
+    # Minimum-norm and ridge coefficients are combinations of the rows, in the user's units.
+    scale = 1 / equations.x(equations.units).mT
+    span = xp.where(kept.mT, rows.mT @ left, 0.0) * scale
+    basis = xp.where(kept.mT & (equations.spread.mT > 0), _sorted_orthonormal(span) * scale, 0.0)
+    basis = ratio(basis, largest(xp.abs(basis), -2))
+    images, rank = rows @ basis, count(kept)
+    right, share = xp.where(kept, right, 0.0), equations.x(equations.mean.high) / equations.size
+    slack = IDENTIFICATION_SLACK * equations.threshold + precision_of(rows).gram_noise
+    intercept = norm(share - (share @ right.mT) @ right) <= slack * norm(share)
+    identified = xp.concat([1 - total(right * right, -2) <= slack, intercept], axis=-1)
+    if equations.penalty is not None:
+        images = xp.concat([images, xp.sqrt(equations.penalty) * basis], axis=-2)
+        penalised = largest(equations.penalty) > 0
+        rank, identified = xp.where(penalised, rows.shape[-1], rank), identified | penalised
+    return _within(images, basis, kept.mT, rank, identified, right.mT)

@@ -1,0 +1,85 @@
+"""Least squares by the normal equations, with more passes only where those fall short.
+
+The method is iterative refinement of the seminormal equations (Björck 1987). Given W with X W
+nearly orthonormal, the step b ← b + W Wᵀ Xᵀ (y - X b) converges to the solution. On an easy
+problem, W comes from a Cholesky factor and the first step, from zero, is already accurate.
+"""
+
+import math
+from functools import partial
+
+from .._backend import Array, DType
+from .._sources import Source
+from .._summary.solve import Summary, summarise
+from .accuracy import Tolerances
+from .constant import spans_constant
+from .derivative import linearised_fit
+from .equilibrate import Rereader, equilibrate
+from .fit import Fit, in_user_units
+from .precondition import precondition
+from .refine import first_solution, refine
+
+SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement")
+# Up to this many values, an exact pass costs no more than the Python around it.
+SMALL_PROBLEM = 10_000
+# Up to this many columns, wide data too is solved through p × p matrices: they cost little, and
+# their explicit null space stays exact whatever the units of the dependent columns.
+ALWAYS_SQUARE = 64
+
+
+def least_squares(source: Source, *, intercept: bool, ridge: Array | None) -> Fit:
+    """Summarise a source and solve. `ridge` is `None` or has shape (..., 1, 1)."""
+    small = is_small(source.batch, source.rows, source.columns + source.responses)
+
+    def from_rows(rows: Source, ridge: Array | None) -> Fit:
+        summary = summarise_regression(rows, intercept, small)
+        return solve_least_squares(summary, rows, ridge, rows.dtype, small)
+
+    return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
+
+
+def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
+    if small or not rows.backend.accelerator:
+        # On a CPU, one float64 pass beats the two that float32 sums would usually need.
+        rows = rows.widened()
+    gram = needs_gram(rows.rows, rows.columns)
+    return summarise(rows, center=intercept, gram=gram, min_rows=1 + intercept)
+
+
+def solve_least_squares(
+    summary: Summary, rows: Source | None, ridge: Array | None, dtype: DType, small: bool
+) -> Fit:
+    """The fit in `dtype`, with an intercept if the summary is centred.
+
+    Later passes read the `rows`, or without them the summary's factor. A `small` problem that needs
+    any refinement is refined until every digit is right.
+    """
+    tolerances = Tolerances.of(summary, dtype, small)
+
+    # 1. Scale the normal equations so that every column has a spread near one.
+    equations = equilibrate(summary, ridge)
+    reread = Rereader(summary, equations, rows)
+
+    # 2. Find W: by Cholesky, or by an SVD if the rank or the accuracy is in doubt.
+    preconditioner = precondition(equations, reread, tolerances)
+
+    # 3. Take the first step, which needs only the summary, and estimate its error.
+    solution = first_solution(equations, preconditioner, tolerances)
+
+    # 4. While the error may miss the contract, take more steps on ever more exact residuals.
+    solution = refine(solution, equations, preconditioner, reread, tolerances)
+
+    # 5. Without an intercept, find whether the columns can make a constant, which R² depends on.
+    has_constant = None
+    if summary.centred is not None:
+        has_constant = spans_constant(reread, preconditioner if ridge is None else None, tolerances)
+
+    return in_user_units(solution, equations, preconditioner, summary, has_constant, dtype)
+
+
+def is_small(batch: tuple[int, ...], rows: float, columns: int) -> bool:
+    return math.prod(batch) * rows * columns <= SMALL_PROBLEM
+
+
+def needs_gram(rows: float, columns: int) -> bool:
+    return columns <= max(rows, ALWAYS_SQUARE)

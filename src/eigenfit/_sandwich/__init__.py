@@ -1,0 +1,1 @@
+"""Robust and clustered standard errors. `solve.py` is the outline."""

@@ -1,0 +1,172 @@
+"""Robust covariances in double-word arithmetic, for when one plain pass cannot be trusted.
+
+A term's variance is the sum of squares of influence times residual. If some rows are far noisier
+than others, an influence that should be zero must be very nearly so, and the quiet rows' residuals
+must not carry the rounding of the loud ones. So both come from normal equations that are formed
+and solved in twice the precision.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, compiled, namespace, tree_map
+from .._linalg.double_word import DoubleWord, add, as_double_word, multiply, subtract
+from .._linalg.entries import nonzero, power_of_two, ratio, total
+from .._linalg.exact_products import exact_cross, exact_product, slice_columns
+from .._linalg.factorisations import inverse_cholesky, square_factor
+from .._linalg.matrices import above, beside, diagonal_matrix
+from .._linalg.products import cross
+from .._lstsq.model import Model, shares, term_rows, unused_axes, with_constant
+from .._primitives.blocks import Block, Standardisation, add_all, times
+from .._primitives.residuals import standardise_exactly
+from .._sources import Source
+from .pivotal import Directions, at_home, at_zero, block_values
+from .plain import Covariance, Estimator, cluster_scores, row_scores
+
+# Exact slices in a product: enough for all the bits of a double word.
+DEPTH = 3
+# A Newton step gains -log10(eps·κ) digits, so these reach double words within the contract.
+NEWTON_STEPS = 4
+
+
+class ExactSolution(NamedTuple):
+    columns: DoubleWord
+    """Side by side: each term's influence, the whitened coordinates, and the coefficients."""
+    inverse: Array
+    """Of the Gram matrix of those coordinates, which is only nearly the identity."""
+
+
+class ExactScores(NamedTuple):
+    terms: Array
+    """The terms' variances, or each cluster's scores for them and the sizes that cancel there."""
+    coordinates: Array
+    """The factor of the meat, or each cluster's scores."""
+    heavy: Array | None
+    """The weighted residual of each heavy row, from those of the other rows."""
+
+
+def exact_covariance(
+    rows: Source, model: Model, estimator: Estimator, heavy: Directions | None
+) -> Covariance:
+    """`heavy` holds the directions of any rows whose leverage is near one."""
+    solution = _solve_equations(rows.in_blocks_of().reduce(_block_equations, add, model), model)
+    merge = add_all if estimator.clusters else _merge_row_scores
+    rows = rows.in_blocks_of(estimator.clusters)
+    scores = rows.reduce(_block_scores, merge, model, solution, estimator, heavy)
+    return _covariance(scores, model, estimator, heavy)
+
+
+def _units(model: Model) -> tuple[Array, Array, Array]:
+    """Powers of two, which round nothing, for x, y and the root of the weights."""
+    sizes = (model.spread, model.residual_rms, model.root_weight)
+    x, y, root_weight = (1 / power_of_two(nonzero(size)) for size in sizes)
+    return x, y, root_weight
+
+
+def _rows(block: Block, model: Model) -> tuple[DoubleWord, DoubleWord, Array]:
+    """x with its constant, y, and the weights: shifted and scaled without rounding."""
+    (x_unit, y_unit, weight_unit), (_, x_mean, y_mean) = _units(model), model.plane
+    how = Standardisation(x_mean.high, None, x_unit), Standardisation(y_mean.high, None, y_unit)
+    x, y = standardise_exactly(block, *how)
+    x = DoubleWord(with_constant(x.high, model), beside(x.low, 0 * x.low[..., :1]))
+    return x, y, times(weight_unit, block.weights) * weight_unit
+
+
+def _block_equations(block: Block, model: Model) -> DoubleWord:
+    """Xᵀ W [X, y]."""
+    x, y, weights = _rows(block, model)
+    joint, sliced = tree_map(beside, x, y), slice_columns(x, DEPTH)
+    joint = joint.scaled(weights) if block.weights is None else multiply(joint, weights)
+    return exact_cross(sliced.slices, slice_columns(joint, DEPTH)).scaled(sliced.scale.mT)
+
+
+@compiled
+def _solve_equations(equations: DoubleWord, model: Model) -> ExactSolution:
+    xp, order, x_unit = namespace(model.spread), equations.high.shape[-2], _units(model)[0]
+    gram = slice_columns(equations.columns(slice(order)), DEPTH)
+    rescale = with_constant(x_unit * model.spread, model)
+    basis = ratio(term_rows(model, model.plane.x_mean.high), rescale.mT)
+    transposed = slice_columns(as_double_word(basis.mT), DEPTH)
+    small = exact_product(transposed, exact_product(gram, as_double_word(basis))).high
+    root = inverse_cholesky(small + diagonal_matrix(unused_axes(model)))
+    inverse = root @ root.mT
+
+    # A slope's column picks out its coefficient, and the intercept's is the row where x is zero.
+    origin = with_constant(-model.plane.x_mean.high * x_unit, model).mT
+    terms = as_double_word(beside(diagonal_matrix(rescale)[..., :-1], origin))
+    right = tree_map(beside, terms, equations.columns(slice(order, None)))
+    solved = as_double_word(xp.zeros_like(right.high))
+    for _ in range(NEWTON_STEPS):
+        residual = subtract(right, exact_product(gram, solved)).high
+        solved = add(solved, as_double_word(basis @ (inverse @ (basis.mT @ residual))))
+    influence, coef = solved.columns(slice(order)), solved.columns(slice(order, None))
+    return ExactSolution(tree_map(beside, influence, as_double_word(basis), coef), inverse)
+
+
+def _block_scores(
+    block: Block,
+    model: Model,
+    solution: ExactSolution,
+    estimator: Estimator,
+    heavy: Directions | None,
+) -> ExactScores:
+    xp, (x, y, weights) = namespace(model.spread), _rows(block, model)
+    order, end = x.high.shape[-1], x.high.shape[-1] + solution.inverse.shape[-1]
+    products = exact_product(slice_columns(x, DEPTH), solution.columns)
+    influence, rough = products.high[..., :order], products.high[..., order:end]
+    coordinates = rough @ solution.inverse
+    residuals = subtract(y, products.columns(slice(end, None))).high
+    plain = residuals / (nonzero(model.residual_rms) * _units(model)[1])
+    residuals = plain * weights
+    if estimator.clusters:
+        labels = (block.clusters, estimator.clusters)
+        terms = [cluster_scores(f(influence), f(residuals), *labels) for f in (xp.positive, xp.abs)]
+        return ExactScores(beside(*terms), cluster_scores(coordinates, residuals, *labels), None)
+
+    free, heavy_residuals = 1 - weights * total(rough * coordinates, -1), None
+    if heavy is not None:
+        # Residuals are orthogonal to every direction, so a heavy row's balances all the others'.
+        values = block_values(block, model, heavy)[1]
+        home = at_home(values)
+        heavy_residuals = cross(xp.where(home, 0.0, values), plain * shares(block, model) ** 0.5)
+        is_heavy = xp.any(home, axis=-1, keepdims=True)
+        residuals, free = xp.where(is_heavy, 0.0, residuals), xp.where(is_heavy, 1.0, free)
+    residuals = residuals / free**estimator.leverage_power
+    factor = square_factor(row_scores(coordinates, residuals))
+    return ExactScores(cross(influence * influence, residuals * residuals), factor, heavy_residuals)
+
+
+def _merge_row_scores(a: ExactScores, b: ExactScores) -> ExactScores:
+    factor = square_factor(above(a.coordinates, b.coordinates))
+    return ExactScores(a.terms + b.terms, factor, add_all(a.heavy, b.heavy))
+
+
+def _balanced(totals: Array) -> Array:
+    """Scores sum to zero, so a cluster in which most cancels gets its score from the others."""
+    xp, order = namespace(totals), totals.shape[-1] // 2
+    scores, sizes = totals[..., :order], totals[..., order:]
+    # Two thirds, so that no two clusters can both qualify.
+    dominant = 3 * sizes > 2 * total(sizes, -2)
+    return xp.where(dominant, -total(xp.where(dominant, 0.0, scores), -2), scores)
+
+
+@compiled
+def _covariance(
+    scores: ExactScores, model: Model, estimator: Estimator, heavy: Directions | None
+) -> Covariance:
+    xp = namespace(scores.terms)
+    if estimator.clusters:
+        return Covariance(
+            xp.sum(_balanced(scores.terms) ** 2, axis=-2).mT, square_factor(scores.coordinates)
+        )
+    if heavy is None:
+        return Covariance(scores.terms, scores.coordinates)
+    counted = (heavy.active & ~heavy.is_pivotal).mT
+    leak = xp.where(counted, heavy.leak.mT, 1.0)
+    residuals = (
+        xp.where(counted, scores.heavy, 0.0)
+        / (1 + leak)
+        / (leak / (1 + leak)) ** estimator.leverage_power
+    )
+    terms = row_scores(at_zero(heavy.terms, heavy.anchor, model).mT, residuals)
+    rows = above(scores.coordinates, row_scores(heavy.axes.mT, residuals))
+    return Covariance(scores.terms + xp.sum(terms * terms, axis=-2).mT, square_factor(rows))

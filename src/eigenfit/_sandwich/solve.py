@@ -1,0 +1,200 @@
+"""Robust and clustered standard errors: (XᵀX)⁻¹ (Σ s sᵀ) (XᵀX)⁻¹ over the scores s = Xᵀe.
+
+A score belongs to a row (White 1980; MacKinnon and White 1985) or to a cluster (Liang and Zeger
+1986). One plain pass usually gives the sum, and exact passes follow where that falls short.
+"""
+
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, get_args
+
+from .._backend import Array, DType, backend_of, compiled, namespace, spans, tree_map
+from .._linalg.entries import all_finite, anywhere, count, root
+from .._linalg.matrices import beside
+from .._lstsq.fit import Fit, degrees_of_freedom
+from .._lstsq.model import Model, model_of, term_rows, term_spreads
+from .._primitives.sums import gram_rows
+from .._sources import Source
+from .exact import exact_covariance
+from .pivotal import decided_terms, heavy_clusters, heavy_rows
+from .plain import (
+    HEAVY,
+    Covariance,
+    Estimator,
+    Scores,
+    block_scores,
+    meat_of,
+    merge_scores,
+    plain_covariance,
+    term_variances,
+    wald_statistic,
+)
+
+CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]
+COV_TYPES = get_args(CovType)
+LEVERAGE_POWERS = {"hc2": 0.5, "hc3": 1.0}
+
+# Responses are taken a group at a time, whose scores hold an eighth as many values as the input,
+# within these limits: fewer would be all overhead, and more gain nothing.
+MIN_GROUP_VALUES, MAX_GROUP_VALUES = 2**16, 2**23
+# The responses' covariance factors are kept if they hold at most this many times the input's
+# values, or too few to matter.
+MAX_KEPT_RATIO, ALWAYS_KEPT_VALUES = 2.5, 2**19
+# The plain formula gives the derivative of a standard error only if it gives its value this well.
+PLAIN_AGREEMENT = 1e-3
+
+
+class Robust(NamedTuple):
+    stderr: Array
+    """Of the coefficients and last the intercept, (..., p + 1, m)."""
+    wald: Array
+    factor: Array | None
+    """Of each response's covariance in whitened coordinates, over `residual_rms`."""
+    decided: Array
+    """The terms that cannot be estimated once some one row or cluster is left out."""
+    pivotal: Array | None
+    """The directions of that kind, in whitened coordinates, among columns of zeros."""
+    n_clusters: Array | None
+
+
+def robust_errors(
+    source: Source, fit: Fit, intercept: bool, cov_type: CovType, clusters: int
+) -> Robust:
+    """`clusters` is at least the number of cluster labels."""
+    estimator = Estimator(LEVERAGE_POWERS.get(cov_type, 0.0), clusters, source.precision)
+    options = (intercept, cov_type, estimator)
+
+    def solve(data: Any) -> Robust:
+        return _solve(replace(source, data=data[0]).widened(), data[1], *options)
+
+    def linearised(robust: Robust, data: Any, moved: Any) -> Robust:
+        return _linearised(robust, replace(source, data=moved[0]).widened(), moved[1], *options)
+
+    return source.backend.implicit(solve, linearised, (source.data, fit))
+
+
+def _solve(
+    rows: Source, fit: Fit, intercept: bool, cov_type: CovType, estimator: Estimator
+) -> Robust:
+    backend, whole = rows.backend, model_of(fit, intercept)
+    xp, (groups, keep) = backend.xp, _response_groups(rows, fit.whitener.shape[-1] + 1, estimator)
+
+    # 1. Sum the scores of the first responses, and the leverages, which are the same for all.
+    first = _plain_scores(
+        rows.some_responses(groups[0]), whole.some_responses(groups[0]), estimator
+    )
+    clusters = count(first.units[..., :1] > 0) if estimator.clusters else None
+    if clusters is not None and backend.known_any(clusters < 2):
+        raise ValueError(
+            "clusters has only one label among the rows used. Clustered standard errors need "
+            "at least two clusters, and many more to be reliable."
+        )
+
+    # 2. Where a leverage nears one, find the terms that the one row or cluster decides.
+    heavy, pivotal, outlying = None, None, xp.zeros_like(fit.ok)
+    decided = xp.zeros_like(fit.identified.mT)
+    if backend.possibly_any(first.units[..., 1:] > HEAVY):
+        x = rows.with_data(y=None)
+        if estimator.clusters:
+            found = heavy_clusters(x, whole, first.units[..., 1:])
+        else:
+            found = heavy = heavy_rows(x, whole, first.units[..., :1])
+        decided, pivotal = decided_terms(found, whole, estimator.data)
+        outlying = anywhere(found.active & ~found.is_pivotal)
+
+    # 3. For each group of responses, form the covariance, exactly if the plain one is in doubt.
+    correction, testable = _correction(fit, clusters, intercept, cov_type)
+    n = backend.cast(fit.tally[..., 1:2], backend.widest_float)
+    unwanted = decided | ~fit.identified.mT
+
+    def of_group(which: slice) -> tuple[Array, Array, Array | None]:
+        own, model = rows.some_responses(which), whole.some_responses(which)
+        scores = _plain_scores(own, model, estimator) if which.start else first
+        covariance, doubtful = plain_covariance(scores, model, estimator, unwanted, pivotal, n)
+        needed = (doubtful | outlying) & fit.ok & all_finite(correction)
+        covariance = own.when(needed, exact_covariance, covariance, model, estimator, heavy)
+        effects = (fit.effects[..., which], fit.constant_axis)
+        stderr, wald, factor = _in_user_units(covariance, model, *effects, correction, rows.dtype)
+        return stderr, wald, factor if keep else None
+
+    stderr, wald, factors = zip(*map(of_group, groups), strict=True)
+    return Robust(
+        stderr=xp.where(decided, xp.nan, beside(*stderr)),
+        wald=xp.where(testable & ~xp.any(decided, axis=-2, keepdims=True), beside(*wald), xp.nan),
+        factor=xp.concat(factors, axis=-3) if keep else None,
+        decided=decided,
+        pivotal=None if pivotal is None else backend.cast(pivotal, rows.dtype),
+        n_clusters=clusters,
+    )
+
+
+def _response_groups(rows: Source, order: int, estimator: Estimator) -> tuple[list[slice], bool]:
+    """The responses to take together, and whether to keep their covariance factors."""
+    m = rows.responses
+    if m == 1 or not rows.is_concrete:
+        # Under tracing every group would be compiled apart.
+        return [slice(0, m)], True
+    values = rows.rows * (rows.columns + m)
+    budget = min(max(values / 8, MIN_GROUP_VALUES), MAX_GROUP_VALUES)
+    block = rows.backend.block_rows(rows.data.x, estimator.clusters or gram_rows(rows.columns))
+    step = max(1, int(budget / (order * max(min(block, rows.rows), order))))
+    keep = m * order**2 <= max(MAX_KEPT_RATIO * values, ALWAYS_KEPT_VALUES)
+    return [slice(*span) for span in spans(m, step)], keep
+
+
+def _plain_scores(rows: Source, model: Model, estimator: Estimator) -> Scores:
+    # Every block returns a row for each cluster, so it should be at least that long.
+    rows = rows.in_blocks_of(estimator.clusters)
+    return rows.reduce(block_scores, merge_scores, model, estimator)
+
+
+@compiled
+def _correction(
+    fit: Fit, clusters: Array | None, intercept: bool, cov_type: str
+) -> tuple[Array, Array]:
+    """The small-sample factor on a standard error, and whether there is enough for a Wald test."""
+    backend = backend_of(fit.coef)
+    counts = (fit.tally[..., 1:2], fit.rank, fit.has_constant, clusters)
+    n, rank, constant, groups = tree_map(lambda a: backend.cast(a, backend.widest_float), counts)
+    xp, df = backend.xp, degrees_of_freedom(n, rank, intercept, constant, groups)
+    factor = n / df.residual if cov_type == "hc1" else xp.ones_like(n)
+    if groups is not None:
+        factor = groups / df.test * (n - 1) / df.residual
+    testable = df.residual > 0 if groups is None else df.test >= df.model
+    return xp.sqrt(xp.where((df.residual > 0) & (df.test > 0), factor, xp.nan)), testable
+
+
+@compiled
+def _in_user_units(
+    covariance: Covariance,
+    model: Model,
+    effects: Array,
+    axis: Array,
+    correction: Array,
+    dtype: DType,
+) -> tuple[Array, Array, Array]:
+    stderr = root(covariance.variances) * correction * model.residual_rms / term_spreads(model)
+    wald = wald_statistic(covariance.factor, effects, axis, model) / correction**2
+    answers = (stderr, wald, covariance.factor * correction[..., None])
+    return tree_map(lambda array: backend_of(array).cast(array, dtype), answers)
+
+
+def _linearised(
+    robust: Robust, rows: Source, fit: Fit, intercept: bool, cov_type: CovType, estimator: Estimator
+) -> Robust:
+    """The plain formulas at slightly different data. Only their derivatives are used."""
+    if robust.factor is None:
+        raise ValueError("Robust errors of this many responses have no gradient. Fit fewer.")
+    xp, model = namespace(fit.coef), model_of(fit, intercept)
+    correction = _correction(fit, robust.n_clusters, intercept, cov_type)[0]
+    meat = meat_of(_plain_scores(rows, model, estimator), estimator)
+    # With P the projector on the rows of F, the change F⁺ᵀ dM (I - P/2) changes FᵀF by dM.
+    old = xp.astype(robust.factor, meat.dtype) / correction[..., None]
+    inverse = xp.linalg.pinv(old, rtol=estimator.data.gram_noise)
+    change = inverse.mT @ (meat - old.mT @ old)
+    factor = old + change - change @ inverse @ old / 2
+    covariance = Covariance(term_variances(term_rows(model), meat), factor)
+    effects = (fit.effects, fit.constant_axis)
+    stderr, wald, factor = _in_user_units(covariance, model, *effects, correction, rows.dtype)
+    differs = abs(stderr - robust.stderr) > PLAIN_AGREEMENT * robust.stderr
+    stderr = stderr * xp.where(differs, xp.nan, xp.ones_like(stderr))
+    return robust._replace(stderr=stderr, wald=wald, factor=factor)

@@ -1,1 +1,0 @@
-"""Least squares and principal axes of a source, with more passes only where they are needed."""

@@ -1,0 +1,93 @@
+"""A factor of a Gram matrix that is as accurate as R from a QR decomposition of the rows.
+
+Forming XᵀX rounds away the directions in which X is small. Rotating X onto the eigenvectors V of
+that matrix puts those directions in columns of their own. The Gram matrix of X V, scaled to a unit
+diagonal, is then well conditioned, and its root times Vᵀ is the factor. This is the idea of
+Cholesky QR with reorthogonalisation (Stathopoulos and Wu 2002), and it needs only products.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, backend_of, compiled, namespace
+from .._linalg.entries import anywhere, at_least, nonzero
+from .._linalg.factorisations import descending_eigh, svd
+from .._linalg.matrices import diagonal, diagonal_matrix
+from .._linalg.precision import precision_of
+from .._primitives.blocks import Projection, Standardisation
+from .._primitives.sums import Sums
+from .._sources import Source
+from .units import about_zero
+
+# One rotation resolves about half the digits that are left; this is ample even in float32.
+MAX_ROTATIONS = 5
+
+
+class GramFactor(NamedTuple):
+    factor: Array
+    rotations: Array
+    pending: Array
+
+
+def gram_factor(
+    rows: Source,
+    how: Standardisation,
+    gram: Array,
+    penalty: Array | None,
+    *,
+    center: bool,
+    must_rotate: bool,
+) -> Array:
+    """F with Fᵀ F = `gram`, the mean products of the standardised rows plus any `penalty`."""
+
+    def rotate(old: GramFactor) -> GramFactor:
+        rotation = _rotation(old.factor)
+        sums = rows.projected(Projection(how, rotation)).sums(None, True)
+        return _next_factor(old, rotation, sums, penalty, center)
+
+    if not (rows.reading.drop_missing or rows.reading.join_y):
+        rows = rows.with_data(y=None)
+
+    return rows.backend.loop(rotate, _first_factor(gram, must_rotate)).factor
+
+
+def _needs_rotation(gram: Array) -> Array:
+    """Whether rounding in `gram` blurs a direction that rounding in the data does not."""
+    xp, precision = namespace(gram), precision_of(gram)
+    floor = gram.shape[-1] * precision.gram_noise**2
+    floored = gram + diagonal_matrix(xp.full_like(diagonal(gram), floor))
+    size = xp.sqrt(diagonal(floored))
+    return anywhere(descending_eigh(floored / size / size.mT)[0] < precision.well_conditioned)
+
+
+def _root(gram: Array) -> Array:
+    backend = backend_of(gram)
+    size = backend.xp.sqrt(at_least(diagonal(gram), 0.0))
+    values, vectors = descending_eigh(gram / nonzero(size) / nonzero(size).mT)
+    # In triangular form the small rows stay small, so rotating them back keeps their digits.
+    return backend.qr_factor(backend.xp.sqrt(at_least(values, 0.0)) * vectors * size)
+
+
+@compiled
+def _first_factor(gram: Array, must_rotate: bool) -> GramFactor:
+    backend, batch = backend_of(gram), gram.shape[:-2]
+    pending = backend.full(batch, True) if must_rotate else _needs_rotation(gram)
+    return GramFactor(_root(gram), backend.full(batch, 0), pending)
+
+
+@compiled
+def _rotation(factor: Array) -> Array:
+    return svd(factor)[2].mT
+
+
+@compiled
+def _next_factor(
+    old: GramFactor, rotation: Array, sums: Sums, penalty: Array | None, center: bool
+) -> GramFactor:
+    products = (sums if center else about_zero(sums)).xx
+    assert products is not None
+    gram = products / nonzero(sums.weight)
+    if penalty is not None:
+        gram = gram + rotation.mT @ (penalty * rotation)
+    rotations = old.rotations + 1
+    pending = _needs_rotation(gram) & (rotations < MAX_ROTATIONS)
+    return GramFactor(_root(gram) @ rotation.mT, rotations, pending)

@@ -1,0 +1,54 @@
+"""All the rows of a source at once, centred, for the functions that give implicit derivatives.
+
+Nothing is differentiated through a solver. Instead a `linearised_` function moves a known solution
+to slightly different data. It is only ever differentiated, at the point where the data has not
+moved, so it need be right only to first order and its values are never used.
+"""
+
+from typing import Any, NamedTuple
+
+from .._backend import Array
+from .._linalg.entries import nonzero, total
+from .._primitives.blocks import row_weights
+from .._sources import Source
+
+
+class Rows(NamedTuple):
+    """A whole source at once, centred, with each row's share of the weight."""
+
+    x: Array
+    y: Any
+    x_mean: Array
+    y_mean: Any
+    shares: Array
+    weight: Array
+    log_weight: Array
+    unbias: Array
+    """n / (n - 1)."""
+
+
+def all_rows(source: Source, center: bool) -> Rows:
+    block = source.data._replace(reading=source.reading).read()
+    xp = source.backend.xp
+    weights = row_weights(block)
+    shares, count = weights / total(weights), total(xp.astype(weights > 0, weights.dtype))
+
+    def centred(values: Array) -> tuple[Array, Array]:
+        if not center:
+            return values, xp.zeros_like(values[..., :1, :])
+        rough = shares.mT @ values
+        rest = shares.mT @ (values - rough)
+        return values - rough - rest, rough + rest
+
+    x, x_mean = centred(block.x)
+    y, y_mean = (None, None) if block.y is None else centred(block.y)
+    return Rows(
+        x,
+        y,
+        x_mean,
+        y_mean,
+        shares,
+        total(weights),
+        total(xp.log(nonzero(weights))),
+        count / (count - 1),
+    )

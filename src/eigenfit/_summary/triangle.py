@@ -1,0 +1,132 @@
+"""Summaries that outlive their rows: a triangular factor, which merges as in a tall-skinny QR.
+
+Two factors merge by a QR decomposition of both, stacked with the weighted difference of their
+means, so any order of merging is as accurate as one decomposition of all the rows.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, backend_of, compiled, namespace
+from .._linalg.double_word import DoubleWord, two_sum
+from .._linalg.entries import all_finite, largest, nonzero, norm
+from .._linalg.matrices import above, beside, with_zero_rows
+from .._linalg.precision import precision_of
+from .._linalg.products import column_squares, cross
+from .._primitives.blocks import Block, Standardisation
+from .._primitives.projection import weighted_rows
+from .._primitives.sums import Sums, merge_means
+from .._sources import Source
+from .gram_factor import gram_factor
+from .solve import Summary, rows_behind, summarise
+from .units import about_zero, safe_units, spread_units
+
+# Up to this many rows per column, a QR decomposition of the rows is the cheaper way to a factor.
+SHORT_ROWS_PER_COLUMN = 4
+
+
+class Triangle(NamedTuple):
+    """`factor.mT @ factor` holds the weighted sums of products of [x, y] about `mean`.
+
+    Products between different responses are not kept, so it needs at most p + 1 rows.
+    """
+
+    factor: Array
+    mean: DoubleWord
+    weight: Array
+
+
+def triangle_of(source: Source) -> tuple[Triangle, Summary]:
+    p, m, source = source.columns, source.responses, source.widened().read_with(join_y=True)
+    short = source.rows <= SHORT_ROWS_PER_COLUMN * (p + min(m, 1))
+    # A joint Gram matrix would grow with the square of the number of responses.
+    summary = summarise(source, center=True, gram=m <= p and not short, min_rows=0)
+    multiplier, gram = _equilibrated(summary.sums)
+    rows, how = rows_behind(summary, source, p)
+    how = how._replace(multiplier=multiplier)
+    if gram is not None:
+        factor = gram_factor(rows, how, gram, None, center=True, must_rotate=False)
+    elif short:
+        factor = rows.gather(weighted_rows, how)
+    else:
+        factor = rows.in_blocks_of().reduce(_block_factor, _merge_factors, how, p)
+    return _as_triangle(factor, summary, multiplier, gram is not None, p), summary
+
+
+@compiled
+def _equilibrated(sums: Sums) -> tuple[Array, Array | None]:
+    """Powers of two that bring the spreads near one, and the mean products in those units."""
+    weight = nonzero(sums.weight)
+    multiplier = spread_units(namespace(weight).sqrt(sums.squares / weight), sums.mean.high)
+    return multiplier, None if sums.xx is None else sums.xx * (multiplier / weight) * multiplier.mT
+
+
+def _compress(rows: Array, p: int) -> Array:
+    """R of the first p columns, Qᵀ times the others, and in a last row their residuals' norms."""
+    backend = backend_of(rows)
+    xp, (length, width) = backend.xp, rows.shape[-2:]
+    if width <= p + 1 or length <= p + 1:
+        return backend.qr_factor(rows)
+    (q, r), y = xp.linalg.qr(rows[..., :p]), rows[..., p:]
+    effects = q.mT @ y
+    residuals = y - q @ effects
+    size = nonzero(largest(abs(residuals), -2))
+    return above(
+        beside(r, effects), beside(xp.zeros_like(r[..., :1, :]), size * norm(residuals / size, -2))
+    )
+
+
+def _block_factor(block: Block, how: Standardisation, p: int) -> Array:
+    return _compress(with_zero_rows(weighted_rows(block, how), p + 1), p)
+
+
+def _merge_factors(a: Array, b: Array) -> Array:
+    return _compress(above(a, b), a.shape[-2] - 1)
+
+
+@compiled
+def _as_triangle(
+    factor: Array, summary: Summary, multiplier: Array, per_weight: bool, p: int
+) -> Triangle:
+    xp, sums = namespace(factor), summary.sums
+    factor = _compress(xp.where(sums.squares > 0, factor, 0.0), p)
+    factor = factor * xp.sqrt(sums.weight) if per_weight else factor
+    if summary.units is None or summary.weight_unit is None:
+        return Triangle(factor / multiplier, sums.mean, sums.weight)
+    factor = factor / xp.sqrt(summary.weight_unit) / (multiplier * summary.units)
+    return Triangle(factor, sums.mean.scaled(1 / summary.units), sums.weight / summary.weight_unit)
+
+
+@compiled
+def merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
+    mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
+    return Triangle(
+        _compress(above(a.factor, b.factor, between), p), two_sum(*mean), a.weight + b.weight
+    )
+
+
+@compiled
+def summary_of(
+    triangle: Triangle,
+    count: Array,
+    log_weight: Array,
+    rounding: Array,
+    coarse: bool,
+    p: int,
+    center: bool,
+    gram: bool,
+) -> Summary:
+    """A triangle as the solvers want it: per unit of weight, with its columns in a safe range."""
+    backend = backend_of(count)
+    xp, precision = backend.xp, precision_of(count)
+    factor = triangle.factor / xp.sqrt(triangle.weight)
+    units = safe_units(largest(abs(above(factor, triangle.mean.high)), -2), precision)
+    factor, mean = factor * units, triangle.mean.scaled(units)
+    x, y = factor[..., :p], factor[..., p:]
+    products = (cross(x, x) if gram else None, cross(x, y) if y.shape[-1] else None)
+    # The counts may not fit the device's integers, so the caller keeps them.
+    tally = backend.full((*count.shape[:-1], 3), 0)
+    sums = Sums(tally, xp.ones_like(count), log_weight, mean, column_squares(factor), *products)
+    sums, centred = (sums, None) if center else (about_zero(sums), sums._replace(xx=None))
+    factor = factor if center else above(factor, mean.high)
+    errors = (precision.gram_noise, rounding, coarse, all_finite(factor))
+    return Summary(sums, centred, count, units, 1 / triangle.weight, factor, *errors)
