@@ -2,17 +2,21 @@
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 import threadpoolctl
 
 import eigenfit as ef
+from eigenfit._backend import HOST, PRIMITIVES
 
 from .examples import regression
+from .libraries import assert_close, need
 
 SOURCE = Path(ef.__file__).parent
 LAYERS = [
@@ -63,6 +67,53 @@ def test_each_layer_imports_only_from_those_before_it():
             assert inner == layer or LEVEL[inner] < LEVEL[layer], (layer, module)
         else:
             assert CONFINED.get(root, layer) == layer, (layer, module)
+
+
+def test_only_primitives_and_sources_read_the_values_of_x():
+    for path in SOURCE.rglob("*.py"):
+        if path.parent.name not in ("_primitives", "_sources") and path.name != "linearised.py":
+            assert "block.x" not in path.read_text(encoding="utf-8"), path
+
+
+def test_a_backend_can_replace_every_primitive(rng, monkeypatch):
+    called = set()
+
+    def replacement(default):
+        def run(*args, **kwargs):
+            called.add(default.__name__)
+            return NotImplemented if len(called) % 2 else default(*args, **kwargs)
+
+        return run
+
+    table = {p.__name__: replacement(p.__wrapped__) for p in PRIMITIVES}
+    x, y = regression(rng, 400, 60)
+    expected = ef.ols(x, y)
+    monkeypatch.setattr(type(HOST), "primitives", table)
+    assert_close(ef.ols(x * 1e200, y).predict(x * 1e200), expected.predict(x), 1e-10)
+    ef.ols(np.c_[x, np.arange(400) == 0], x[:, 0], clusters=np.arange(400) % 9)
+    ef.pca(x, 2, solver="krylov")
+    ef.pca_from_covariance(x.T @ x, 2)
+    with pytest.raises(ValueError, match="missing"):
+        ef.pca(x * np.nan)
+    assert called == set(table)
+
+
+def test_types_reject_nonsense(tmp_path):
+    lines = [
+        "from eigenfit._backend import HOST",
+        "from eigenfit._primitives.blocks import add_all",
+        "from eigenfit._primitives.residuals import residual_products",
+        "from eigenfit._sources import Source",
+        "rows: Source",
+        "HOST.cholesky(rows.data.x).mT",
+        'HOST.cholesky("nonsense")',
+        "HOST.cholesky(rows.data.x).mTT",
+        "rows.reduce(residual_products, add_all)",
+    ]
+    (tmp_path / "probe.py").write_text("\n".join(lines), encoding="utf-8")
+    options = ["--cache-dir", str(tmp_path), "--follow-imports", "silent"]
+    report = need("mypy.api").run([*options, str(tmp_path / "probe.py")])[0]
+    assert set(re.findall(r"probe.py:(\d+): error", report)) == {"7", "8", "9"}, report
 
 
 def test_importing_and_fitting_load_no_optional_library():

@@ -144,7 +144,8 @@ def test_limits_flag_the_stated_share_of_new_samples(rng, n, p, level, trials):
         model, limits = ef.pca(x, 3), ef.outlier_limits(x, 3, level)
         flagged.append([np.mean(model.t2(new) > limits.t2), np.mean(model.q(new) > limits.q)])
     t2, q = np.mean(flagged, axis=0) / (1 - level)
-    assert t2 < 1.3
+    # The fitted axes lean towards the training noise, so new samples score low on few, wide rows.
+    assert (0.7 if n > p else 0.05) < t2 < 1.3
     assert 0.6 < q < 1.4
 
 
@@ -293,3 +294,19 @@ def test_imputing_spellman_beats_statsmodels(data_folder, rng):
     x, full = x[kept], full[kept]
     peer = need("statsmodels.multivariate.pca").PCA(x, ncomp=10, missing="fill-em")._adjusted_data
     assert np.nanmean((ef.impute(x, 10) - full) ** 2) < np.nanmean((peer - full) ** 2)
+
+
+@pytest.mark.parametrize(("n", "k", "level"), [(20, 1, 0.9), (50, 3, 0.95), (300, 5, 0.99)])
+def test_the_t2_limit_is_hotellings(rng, n, k, level):
+    quantile = need("scipy.stats").f.ppf(level, k, n - k)
+    limits = ef.outlier_limits(rng.standard_normal((n, 8)), k, level)
+    assert_close(limits.t2, k * (n * n - 1) / (n * (n - k)) * quantile, 1e-10)
+
+
+@pytest.mark.parametrize(("samples", "copies"), [(20, 10), (15, 5), (30, 3), (12, 8)])
+@pytest.mark.parametrize("baseline", [0, 3])
+def test_default_folds_keep_replicates_together(rng, samples, copies, baseline):
+    """With y unrelated to x, only a leak between replicates can make the error small."""
+    x, y = (np.repeat(rng.standard_normal(s), copies, axis=0) for s in ((samples, 200), samples))
+    x += 0.01 * rng.standard_normal(x.shape) + baseline * rng.standard_normal((len(x), 1))
+    assert ef.pcr(x, y, "cv", max_k=samples).cv_mse.min() > 0.4 * y.var()

@@ -219,3 +219,29 @@ def test_a_hard_member_of_a_batch_is_solved_alone(xp, rng, monkeypatch):
     assert_close(fit.coef[2, 3], exact.minimum_norm(x[2, 3], y[2, 3]), 1e-10)
     assert_close(fit.coef[1, 1], [1, 0, 0, 0], 0, 1e-15)
     assert_close(fit.coef[3, 9], exact.least_squares(x[3, 9], y[3, 9]).coef, 1e-10)
+
+
+@deficient
+def test_estimators_know_which_columns_were_float32(rng):
+    estimators, (a, b, y) = need("eigenfit.sklearn"), rng.standard_normal((3, 200))
+    frame = need("pandas").DataFrame({"a": a, "b": b, "sum": np.float32(a + b)})
+    assert estimators.LinearRegression().fit(frame, y).rank_ == 2
+    assert estimators.PCA().fit(frame).result_.rank == 2
+
+
+@deficient
+def test_float32_intervals_stop_at_the_span_of_few_rows(meats):
+    x, y = (np.float32(a) for a in meats)
+    seen = (x[:, None] == x[:30]).all(axis=2).any(axis=1)
+    assert (np.isfinite(ef.ols(x[:30], y[:30]).predict_interval(x)[:, 0]) == seen).all()
+
+
+@deficient
+def test_rows_dropped_for_their_y_stay_out_of_later_passes(rng):
+    x = exact.with_spectrum(rng, 300, [1, 1e-3, 1e-7])
+    y = x.sum(axis=1) + rng.standard_normal(300)
+    x[:20], y[:20] = rng.standard_normal((20, 3)), np.nan
+    errors = exact.contract_errors(
+        ef.ols(x, y, missing="drop"), exact.least_squares(x[20:], y[20:])
+    )
+    assert max(errors.values()) < 1e-10, errors

@@ -141,3 +141,25 @@ def test_regression_and_residuals_beside_a_loud_column(xp, rng):
         assert_close(ef.pcr(xp(x), xp(y), 3).coef, exact.least_squares(x, y).coef, 100 * rtol)
         left = host(ef.pca(xp(x), 2).q(xp(x))).sum() / 79
         assert_close(left, exact.variances(x)[2], CONTRACT[dtype])
+
+
+@pytest.mark.parametrize("solver", ["eigh", "krylov"])
+def test_a_singular_covariance_matrix_gains_no_components(xp, solver):
+    datasets = need("sklearn.datasets")
+    digits, wine = datasets.load_digits().data, datasets.load_wine().data
+    cases = [(digits, 61), (datasets.load_breast_cancer().data[:20], 19)]
+    cases += [(np.c_[wine, np.full(len(wine), value)], 13) for value in (0, 0.1)]
+    for x, rank in cases:
+        c, mean = np.cov(x, rowvar=False), x.mean(axis=0)
+        assert host(ef.pca_from_covariance(xp(c), solver=solver).rank) == rank
+        model = ef.pca_from_covariance(xp(c), mean=xp(mean), solver=solver)
+        assert_close(host(model.t2(xp(x))).sum() / (len(x) - 1), rank, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("value", [0, 0.1])
+def test_a_constant_variable_is_never_a_component(rng, dtype, value):
+    for _ in range(60):
+        x = rng.standard_normal((100, 7)).astype(dtype)
+        x[:, 3] = value
+        assert ef.pca(x).rank == ef.pca(x, scale=True).rank == 6

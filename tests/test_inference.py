@@ -16,8 +16,6 @@ CLUSTERS = np.arange(N) * 7 % 13
 )
 @pytest.mark.parametrize(("intercept", "weighted"), [(True, False), (False, True)])
 def test_against_statsmodels(xp, rng, kind, intercept, weighted):
-    if weighted and xp.name == "jax" and kind != "hc3":
-        weighted, intercept = False, True
     x, y = regression(rng)
     weights = rng.uniform(0.2, 3, N) if weighted else np.ones(N)
     options = {"clusters": xp(CLUSTERS)} if kind == "cluster" else {"cov_type": kind}

@@ -120,3 +120,13 @@ def test_plots_refuse_what_belongs_to_other_data(rng):
         with pytest.raises(ValueError, match="indexes of x and groups differ"):
             plot(model, x, groups=(x["a"] > 3)[::-1])
     need("matplotlib.pyplot").close("all")
+
+
+def test_a_list_of_frames_is_matched_by_name(rng):
+    x, y = regression(rng)
+    frame = need("pandas").DataFrame(x, columns=NAMES)
+    fits = ef.ols([frame, frame[NAMES[::-1]]], [y, y])
+    assert_close(fits.coef, np.stack([ef.ols(x, y).coef] * 2))
+    assert_close(ef.ols(frame, y).predict([frame[NAMES[::-1]]])[0], ef.ols(x, y).predict(x))
+    with pytest.raises(ValueError, match="lacks 'a'"):
+        ef.ols([frame, frame.rename(columns={"a": "z"})], [y, y])

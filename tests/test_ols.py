@@ -18,7 +18,7 @@ def assert_contract(xp, x, y, *, stderr=True, **options):
     assert fit.rank == x.shape[1]
     errors = exact.contract_errors(fit, exact.least_squares(x, y, **options))
     if not stderr:
-        errors.pop("stderr", None)
+        errors = {name: error for name, error in errors.items() if "stderr" not in name}
     assert max(errors.values()) < (1e-10 if x.dtype == np.float64 else 1e-4), errors
     return fit
 

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
+from eigenfit._io.schema import SCHEMAS
+from eigenfit._result import Result
 
 from .examples import N, regression
 from .libraries import assert_close, host, need
@@ -214,3 +216,21 @@ def test_a_batch_has_a_repr_but_no_table(rng):
     assert fit._repr_html_() is None
     with pytest.raises(ValueError, match="one problem"):
         fit.table()
+
+
+def test_the_schema_lists_every_field():
+    for schema in SCHEMAS.values():
+        saved = {"labels", *map(schema.field, f"{schema.arrays} {schema.static}".split())}
+        assert saved == {field.name for field in dataclasses.fields(schema.kind)}
+
+
+def test_a_renamed_or_new_field_leaves_the_format_alone(rng, tmp_path, monkeypatch):
+    limits, schema = ef.outlier_limits(regression(rng)[0], 2), SCHEMAS["OutlierLimits"]
+    ef.save(tmp_path / "limits.npz", limits)
+    names = ["t2", "q_limit", "mean", "scale", "k", "level", ("new", int, 7)]
+    later = dataclasses.make_dataclass("Later", names, bases=(Result,), frozen=True, kw_only=True)
+    monkeypatch.setitem(
+        SCHEMAS, "OutlierLimits", schema._replace(kind=later, fields={"q": "q_limit"})
+    )
+    loaded = ef.load(tmp_path / "limits.npz")
+    assert (loaded.q_limit, loaded.new) == (limits.q, 7)

@@ -6,6 +6,7 @@ import scipy.sparse
 
 import eigenfit as ef
 
+from . import exact
 from .examples import svd_pca
 from .libraries import assert_close
 
@@ -50,6 +51,18 @@ def test_ols_and_covariance_match_dense(rng, rate):
         assert_close(fit.coef, dense.coef, 1e-9, 1e-11)
         assert_close(fit.stderr, dense.stderr, 1e-9)
         assert_close(fit.predict(sparse[:, 2:]), dense.predict(x[:, 2:]), 0, 1e-10)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.3])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_ols_against_exact_arithmetic(rng, rate, intercept):
+    x = counts(rng, 3000, 14, rate)[:, 2:]
+    y = x[:, 1:] @ rng.standard_normal(11) + rng.standard_normal(3000)
+    for weights in (None, rng.random(3000)):
+        options = {"intercept": intercept, "weights": weights}
+        fit = ef.ols(scipy.sparse.csr_array(x), y, **options)
+        errors = exact.contract_errors(fit, exact.least_squares(x, y, **options))
+        assert max(errors.values()) < 1e-10, errors
 
 
 def test_long_columns_of_repeated_values(rng):

@@ -15,6 +15,7 @@ import numpy as np
 from . import PCAResult, ols, pca, pcr
 from ._backend import HOST, backend_of, to_numpy
 from ._input import open_problem
+from ._input.arrays import Argument
 from ._input.options import check_choice
 from ._linalg.entries import ratio
 from ._linalg.precision import precision_of
@@ -54,6 +55,13 @@ def _affine(rows: Any, mean: Any, matrix: np.ndarray, offset: Any) -> Any:
         return source.project(Projection(Standardisation(shift), *linear))
 
 
+def _as_precise_as(given: Any, rows: Any) -> Any:
+    """The checked `rows`, marked with the columns that were float32 before scikit-learn's check."""
+    single = np.array([str(dtype).lower() == "float32" for dtype in getattr(given, "dtypes", ())])
+    is_mixed = single.any() and isinstance(rows, np.ndarray) and rows.dtype == np.float64
+    return Argument("x", rows, "memory", HOST, single=single) if is_mixed else rows
+
+
 class _Estimator(BaseEstimator):
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool, **checks: Any) -> Any:
         """scikit-learn's checks and bookkeeping; eigenfit's own cover arrays on a device."""
@@ -74,11 +82,11 @@ class _Regressor(MultiOutputMixin, RegressorMixin, _Estimator):
     def _training_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
         # eigenfit finds NaN in its one pass; a scan beforehand would add half as much again.
         checks = {"multi_output": True, "y_numeric": True, "ensure_all_finite": False}
-        X, y = self._checked(X, y, reset=True, **checks)
+        rows, y = self._checked(X, y, reset=True, **checks)
         if isinstance(y, np.ndarray) and not _on_device(X):
             # scikit-learn works in the float type of X.
-            y = y.astype(X.dtype, copy=False)
-        return X, y
+            y = y.astype(rows.dtype, copy=False)
+        return _as_precise_as(X, rows), y
 
     def _keep(self, result: Any) -> Self:
         self.result_ = result
@@ -237,7 +245,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         check_choice("svd_solver", self.svd_solver, tuple(self._SOLVERS))
-        X = self._checked(X, reset=True, ensure_all_finite=False)
+        X = _as_precise_as(X, self._checked(X, reset=True, ensure_all_finite=False))
         n, p = X.shape
         request, reported = self._request(n, p)
         model = pca(X, **request, solver=self._SOLVERS[self.svd_solver])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._backend import Array, DType, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, narrow
-from .._linalg.entries import count, finisher, largest, norm, ratio
+from .._linalg.entries import count, finisher, largest, norm, ratio, total
 from .._linalg.matrices import take_sorted
 from .eigenpairs import Eigenpairs, orthonormalise
 
@@ -48,34 +48,40 @@ class Totals(NamedTuple):
     mean: DoubleWord | None
     scale: Array
     tally: Array | None
-    rounding: Array | None
+    rounding: Array
     """The root of the sum of squares that one rounding of every value adds to each variable."""
     ok: Array
 
 
-def _is_real(pairs: Eigenpairs, rounding: Array | None, null_share: float) -> Array:
-    """A component is null if it is tiny and its own variables' rounding could have made it."""
+def beyond_rounding(pairs: Eigenpairs, rounding: Array, tiny: Array) -> Array:
+    """A component is null if it is `tiny` and its own variables' rounding could have made it."""
     xp, values = namespace(pairs.values), pairs.values
-    if rounding is None:
-        return values > 0
     loadings = xp.abs(pairs.vectors)
     loadings = ratio(loadings, largest(loadings, -1))
     loadings = ratio(loadings, norm(loadings, -1))
     in_step, independent = loadings @ rounding.mT, norm(loadings * rounding, -1)
     floor = (ROUNDINGS_IN_STEP * in_step + INDEPENDENT_ROUNDINGS * independent) ** 2
-    return (values > 0) & ((values > floor) | (values > null_share * values[..., :1, :]))
+    # A constant variable has no rounding, and no variance either.
+    varies = total(xp.where(rounding > 0, loadings * loadings, 0.0), -1) > 0.5
+    return (values > 0) & ((varies & (values > floor)) | (values > tiny))
 
 
 @compiled
 def as_axes(
     pairs: Eigenpairs, totals: Totals, null_share: float, tie: float, polish: bool, dtype: DType
 ) -> Axes:
-    """Zero the null components and fix the signs; `polish` also re-orthonormalises."""
+    """Zero the null components and fix the signs; `polish` also re-orthonormalises.
+
+    With a `null_share` of zero, every positive value is taken to be real.
+    """
     backend = backend_of(pairs.values)
-    xp, vectors, real = backend.xp, pairs.vectors, _is_real(pairs, totals.rounding, null_share)
+    xp, vectors = backend.xp, pairs.vectors
+    real, first = pairs.values > 0, pairs.values[..., :1, :]
+    if null_share:
+        real = beyond_rounding(pairs, totals.rounding, null_share * first)
     # A later level's rounding can put two nearly equal values out of order.
     values = -xp.sort(-xp.where(real, pairs.values, 0.0), axis=-2)
-    if totals.rounding is not None and backend.possibly_any(real != (values > 0)):
+    if null_share and backend.possibly_any(real != (values > 0)):
         # The rounding of loud variables can outweigh a real component of quiet ones.
         vectors = take_sorted(vectors, xp.argsort(xp.astype(~real, xp.int8), axis=-2), -2)
     real = values > 0

@@ -4,9 +4,9 @@ from functools import partial
 
 from .._backend import Array, DType, backend_of, compiled
 from .._linalg.double_word import as_double_word
-from .._linalg.entries import anywhere, largest, norm, total
+from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
 from .._linalg.matrices import diagonal
-from .._linalg.precision import Precision, precision_of
+from .._linalg.precision import DOUBLE, Precision, precision_of
 from .._primitives.projection import symmetric_times
 from .._summary.solve import UnusableDataError
 from .axes import Axes, Totals, as_axes
@@ -19,6 +19,8 @@ from .solve import Question
 
 # An entry of a covariance matrix is a long sum, so it carries a few roundings.
 ENTRY_ROUNDINGS = 4
+# A constant variable gets the error of its computed mean as a deviation: up to this many roundings.
+MEAN_ROUNDINGS = 1000
 
 
 def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axes:
@@ -35,7 +37,8 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
     backend, data = backend_of(matrix), precision_of(matrix)
 
     # 1. Check that the matrix is finite and symmetric, by a probe and only if need be in full.
-    totals, variances, suspect = _probe(matrix, fixed_noise(backend, (), 2, matrix.shape[-1]))
+    probes = fixed_noise(backend, (), 2, matrix.shape[-1])
+    totals, variances, suspect = _probe(matrix, mean, probes)
     totals = totals._replace(ok=backend.when(suspect, lambda: _is_symmetric(matrix), totals.ok))
     if backend.known_any(~totals.ok):
         raise UnusableDataError
@@ -46,17 +49,17 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
 
     # 3. Find again any that the matrix holds more accurately than the solver could show.
     if refined := backend.possibly_any(progress.pending):
-        progress = complement_pairs(matrix, progress, variances, plan, data)
+        progress = complement_pairs(matrix, progress, variances, totals.rounding, plan, data)
 
     # 4. Refuse negative eigenvalues, zero the null components, and fix the signs.
-    axes, indefinite = _conclude(progress, totals, mean, refined, data, matrix.dtype)
+    axes, indefinite = _conclude(progress, totals, refined, data, matrix.dtype)
     if backend.known_any(indefinite):
         raise UnusableDataError
     return axes
 
 
 @compiled
-def _probe(matrix: Array, probes: Array) -> tuple[Totals, Array, Array]:
+def _probe(matrix: Array, mean: Array | None, probes: Array) -> tuple[Totals, Array, Array]:
     """Check a matrix with one thin product. Also its diagonal, and if it needs a closer look."""
     backend = backend_of(matrix)
     xp, precision = backend.xp, precision_of(matrix)
@@ -67,8 +70,13 @@ def _probe(matrix: Array, probes: Array) -> tuple[Totals, Array, Array]:
     symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
     positive = variances >= -precision.given_slack * largest(variances)
     ok = ~anywhere(~(positive & xp.isfinite(norm(images) + backend.cast(trace, matrix.dtype))))
-    rounding = xp.sqrt(ENTRY_ROUNDINGS * precision.eps * xp.abs(variances))
-    totals = Totals(trace, trace, None, xp.ones_like(variances), None, rounding, ok)
+    deviations = xp.sqrt(xp.abs(variances))
+    # The size of a variable's values is its mean, or for want of that an ordinary deviation.
+    size = lower_quartile(deviations) if mean is None else backend.cast(abs(mean), trace.dtype)
+    rounding = (ENTRY_ROUNDINGS * precision.eps) ** 0.5 * deviations
+    rounding = xp.where(deviations > MEAN_ROUNDINGS * DOUBLE.eps * size, rounding, 0.0)
+    centre = None if mean is None else as_double_word(mean)
+    totals = Totals(trace, trace, centre, xp.ones_like(variances), None, rounding, ok)
     return totals, variances, ok & ~anywhere(symmetric)
 
 
@@ -87,12 +95,7 @@ def _is_symmetric(matrix: Array) -> Array:
 
 @compiled
 def _conclude(
-    progress: Progress,
-    totals: Totals,
-    mean: Array | None,
-    polish: bool,
-    data: Precision,
-    dtype: DType,
+    progress: Progress, totals: Totals, polish: bool, data: Precision, dtype: DType
 ) -> tuple[Axes, Array]:
     pairs = resolved_pairs(progress)
     slack = data.given_slack * pairs.values[..., :1, :]
@@ -100,7 +103,5 @@ def _conclude(
     excess = total(pairs.values) - totals.trace
     indefinite = anywhere((pairs.lowest < -slack) | (excess > slack * pairs.vectors.shape[-1]))
     indefinite = indefinite | progress.indefinite
-    totals = totals._replace(
-        mean=None if mean is None else as_double_word(mean), ok=totals.ok & ~indefinite
-    )
+    totals = totals._replace(ok=totals.ok & ~indefinite)
     return as_axes(pairs, totals, data.given_null_share, data.sign_tie, polish, dtype), indefinite

@@ -8,7 +8,7 @@ own rounding; it is then left out exactly, so that rounding cannot reach the qui
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .._linalg.entries import anywhere, at_least, count, least_positive, ratio, total
+from .._linalg.entries import anywhere, at_least, least_positive, lower_quartile, ratio, total
 from .._linalg.precision import Precision, precision_of
 from .._primitives.blocks import Standardisation, times
 from .._sources import Source
@@ -102,13 +102,6 @@ def is_graded(pairs: Eigenpairs, share: float) -> Array:
     return anywhere(pairs.values < share * pairs.values[..., :1, :])
 
 
-def _loud(sizes: Array) -> Array:
-    """The size above which a variable is loud."""
-    xp = namespace(sizes)
-    ordered = xp.sort(xp.where(sizes > 0, sizes, xp.inf), axis=-1)
-    return LOUD * xp.take_along_axis(ordered, count(sizes > 0) // 4, axis=-1)
-
-
 @compiled
 def with_recorded_rounding(totals: Totals, squares: Array) -> Totals:
     """Allow for data that was rounded to about seven digits before it became float64.
@@ -117,8 +110,7 @@ def with_recorded_rounding(totals: Totals, squares: Array) -> Totals:
     first. Loud variables get no more allowance than ordinary ones, so they cannot hide anything.
     """
     xp, spreads = namespace(squares), namespace(squares).sqrt(at_least(squares, 0.0))
-    recorded = RECORDED_ROUNDING * xp.minimum(spreads, _loud(spreads))
-    assert totals.rounding is not None
+    recorded = RECORDED_ROUNDING * xp.minimum(spreads, LOUD * lower_quartile(spreads))
     return totals._replace(rounding=xp.maximum(totals.rounding, recorded))
 
 
@@ -127,13 +119,12 @@ def limits_of(
     squares: Array, totals: Totals, first: Array, null_share: float, data: Precision
 ) -> Limits:
     """From each variable's whole sum of `squares`, and the `first` eigenvalue."""
-    assert totals.rounding is not None
     xp, rounding = namespace(squares), totals.rounding**2
     # Leaving variables out must not move any variance that the contract covers.
     unnoticed = data.variance_error * data.variance_range * first / squares.shape[-1]
     arithmetic = (PROJECTION_ROUNDINGS * precision_of(squares).eps) ** 2 * squares
     # An ordinary variable's rounding hides nothing, and leaving it out would bias the last values.
-    loud = xp.where(totals.rounding > _loud(totals.rounding), rounding, 0.0)
+    loud = xp.where(totals.rounding > LOUD * lower_quartile(totals.rounding), rounding, 0.0)
     least = least_positive(rounding)
     spent = xp.maximum(xp.minimum(loud, unnoticed), arithmetic)
     return Limits(spent, rounding, null_share * first, least)

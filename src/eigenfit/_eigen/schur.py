@@ -13,8 +13,9 @@ from .._linalg.double_word import as_double_word, subtract
 from .._linalg.entries import anywhere, count, least_positive, norm, total
 from .._linalg.exact_products import exact_cross, slice_columns
 from .._linalg.factorisations import deflate, inverse_cholesky
-from .._linalg.matrices import diagonal, diagonal_matrix
+from .._linalg.matrices import diagonal, diagonal_matrix, take_sorted
 from .._linalg.precision import DOUBLE, SINGLE, Precision, precision_of
+from .axes import beyond_rounding
 from .eigenpairs import (
     KRYLOV,
     Eigenpairs,
@@ -55,7 +56,7 @@ class Complement(NamedTuple):
 
 
 def complement_pairs(
-    matrix: Array, start: Progress, variances: Array, plan: Plan, data: Precision
+    matrix: Array, start: Progress, variances: Array, rounding: Array, plan: Plan, data: Precision
 ) -> Progress:
     """Find the eigenvalues that are not locked again, as those of a Schur complement."""
     backend, k = backend_of(matrix), start.pairs.values.shape[-2]
@@ -67,7 +68,7 @@ def complement_pairs(
         decompose = partial(top_eigenpairs, operator, k, size, plan, locked)
         nothing = pairs._replace(values=0 * pairs.values, lowest=0 * pairs.lowest)
         more = backend.when(anywhere(live > 0), decompose, nothing)
-        return Complement(_next_progress(old.progress, axes, more, live, data), left)
+        return Complement(_next_progress(old.progress, axes, more, live, rounding, data), left)
 
     whole = Complement(start, backend.cast(matrix, backend.widest_float))
     return backend.loop(step, whole).progress
@@ -138,11 +139,17 @@ def _complement(
 
 @compiled
 def _next_progress(
-    old: Progress, axes: Array, more: Eigenpairs, variances: Array, data: Precision
+    old: Progress, axes: Array, more: Eigenpairs, variances: Array, rounding: Array, data: Precision
 ) -> Progress:
     xp, top = namespace(axes), more.values[..., :1, :]
     more = more._replace(vectors=xp.where(variances > 0, more.vectors, 0.0))
-    pairs = joined_pairs(old.pairs, old.locked, axes, more)
+    # The complement's rounding has eigenvectors too, largely along the locked axes. They are
+    # judged now, because with those parts taken out they would pass for quiet components.
+    real = beyond_rounding(more, rounding, data.given_null_share * old.pairs.values[..., :1, :])
+    values = xp.where(real & (norm(deflate(more.vectors, axes), -1) > 0.5), more.values, 0.0)
+    order = xp.argsort(-values, axis=-2)
+    values, vectors = (take_sorted(array, order, -2) for array in (values, more.vectors))
+    pairs = joined_pairs(old.pairs, old.locked, axes, more._replace(values=values, vectors=vectors))
     single = xp.zeros_like(top > 0) | (precision_of(top) is SINGLE)
     # Complements magnify the matrix's rounding, so only a gross negative value counts here.
     negative = anywhere(more.lowest < -(data.given_slack**0.5) * total(variances))

@@ -93,5 +93,5 @@ def solve_axes(
         pairs = pairs._replace(vectors=vectors)
 
     # 5. Zero the components that rounding could have made, and fix the signs.
-    totals = totals._replace(rounding=None) if spent_at is None else totals
+    null_share = 0.0 if spent_at is None else null_share
     return as_axes(pairs, totals, null_share, data.sign_tie, operator.wide or deflates, dtype)

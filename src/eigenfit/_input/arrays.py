@@ -123,7 +123,16 @@ def _stacked(pieces: Sequence[Any], name: str) -> Argument:
         return Argument(name, backend.xp.stack(list(pieces)), "memory", backend)
 
 
+def _stacked_frames(frames: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
+    """A batch given as a list of frames, with the variables of each in the order of the first."""
+    first = read(frames[0], name, wanted, by_rows)
+    others = [read(frame, name, first.columns, by_rows).values for frame in frames[1:]]
+    return first._replace(values=_from_host([first.values, *others], name), row_labels=None)
+
+
 def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: int) -> Argument:
+    if isinstance(data, Argument):
+        return data
     if is_xarray(data):
         axis = None if data.ndim <= axes else -2 if by_rows else -1
         values, names, coordinates = read_xarray(data, name, wanted, axis)
@@ -132,6 +141,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         )
     if isinstance(data, list | tuple) and data and _is_foreign(data[0]):
         return _stacked(data, name)
+    if isinstance(data, list | tuple) and data and hasattr(data[0], "columns"):
+        return _stacked_frames(data, name, wanted, by_rows)
     if isinstance(data, np.memmap):
         return Argument(name, np.asarray(data), "mapped", HOST)
     if isinstance(data, np.ndarray | np.generic | list | tuple | range):

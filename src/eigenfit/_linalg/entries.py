@@ -57,6 +57,13 @@ def least_positive(array: Array) -> Array:
     return xp.min(xp.where(array > 0, array, xp.inf), axis=(-2, -1), keepdims=True)
 
 
+def lower_quartile(row: Array) -> Array:
+    """Of the entries above zero."""
+    xp = namespace(row)
+    ordered = xp.sort(xp.where(row > 0, row, xp.inf), axis=-1)
+    return xp.take_along_axis(ordered, count(row > 0) // 4, axis=-1)
+
+
 def norm(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
     return namespace(array).sqrt(total(array * array, axis))
 

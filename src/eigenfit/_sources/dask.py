@@ -12,17 +12,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from .._backend import (
-    Array,
-    Backend,
-    Call,
-    DType,
-    T,
-    leaves,
-    merge_in_order,
-    to_numpy,
-    tree_map,
-)
+from .._backend import Array, Backend, Call, DType, T, leaves, merge_in_order, to_numpy, tree_map
 from .._primitives.blocks import Block
 from .base import Source, reduce_in_memory
 from .streamed import SLAB_VALUES, to_device
