@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_array_api_obj as is_array
 
-from .._backend import Array, Backend, T, compiled, namespace, tree_map
+from .._backend import Array, Backend, T, compiled, leaves, namespace, tree_map
 
 
 def _flat(array: Array, batch_axes: int) -> Array:
@@ -13,15 +14,9 @@ def _flat(array: Array, batch_axes: int) -> Array:
 
 
 @compiled
-def _take(members: Array, tree: T, batch_axes: int) -> T:
-    """The `members`, counted in row-major order, of every array in `tree`, along one axis."""
-
-    def take(leaf: Any) -> Any:
-        if isinstance(leaf, np.dtype) or not isinstance(getattr(leaf, "shape", None), tuple):
-            return leaf
-        return namespace(leaf).take(_flat(leaf, batch_axes), members, axis=0)
-
-    return tree_map(take, tree)
+def _take(members: Array, arrays: tuple[Array, ...], batch_axes: int) -> list[Array]:
+    """The `members`, counted in row-major order, of each array, along one axis."""
+    return [namespace(a).take(_flat(a, batch_axes), members, axis=0) for a in arrays]
 
 
 @compiled
@@ -45,5 +40,7 @@ def on_members(
     if backend.compiles:
         # Repeating members up to a power of two leaves few shapes to compile for.
         members = np.resize(members, 1 << (len(members) - 1).bit_length())
-    part = compute(_take(backend.from_numpy(members), tree, needed.ndim))
+    arrays = tuple(filter(is_array, leaves(tree)))
+    taken = iter(_take(backend.from_numpy(members), arrays, needed.ndim))
+    part = compute(tree_map(lambda leaf: next(taken) if is_array(leaf) else leaf, tree))
     return _put(backend.from_numpy(places), otherwise, part, needed.ndim)
