@@ -7,14 +7,7 @@ from ._backend import BackendInfo, backends
 from ._calibration import OutlierLimits, PCRResult, outlier_limits, pcr
 from ._io import load, save
 from ._moments import Moments, moments
-from ._pca import (
-    PCAResult,
-    choose_k,
-    covariance,
-    impute,
-    pca,
-    pca_from_covariance,
-)
+from ._pca import PCAResult, choose_k, covariance, impute, pca, pca_from_covariance
 from ._regression import OLSResult, RankWarning, ols
 
 __version__ = "0.1.0"

@@ -111,10 +111,8 @@ class Moments(Result):
     @property
     def _triangle(self) -> Triangle:
         mean = DoubleWord(self.mean[..., None, :], self.mean_error[..., None, :])
-        triangle = Triangle(self.factor, mean, self.weight[..., None, None])
-        return tree_map(
-            lambda array: self._backend.cast(array, self._backend.widest_float), triangle
-        )
+        triangle, backend = Triangle(self.factor, mean, self.weight[..., None, None]), self._backend
+        return tree_map(lambda array: backend.cast(array, backend.widest_float), triangle)
 
     @property
     def _n_responses(self) -> int:

@@ -2,24 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Concatenate, Self, TypeVar
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from ._backend import (
-    Array,
-    Backend,
-    Native,
-    P,
-    T,
-    backend_named,
-    backend_of,
-    move,
-    register_result,
-    to_numpy,
-)
+from ._backend import Backend, backend_named, backend_of, move, register_result, to_numpy
+from ._backend.types import Array, Native, P, T
 from ._input import Labels, Problem, open_problem
 from ._input.placement import require_float64
 from ._input.problem import Fitted
@@ -48,6 +38,10 @@ def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P]
     return run
 
 
+def scoped_property(method: Callable[[R], Native]) -> Native:
+    return property(scoped(method))
+
+
 def unwrapped(array: Any) -> Any:
     """NumPy's arrays with no axes as scalars, which print and format like numbers."""
     return array[()] if isinstance(array, np.ndarray) and array.ndim == 0 else array
@@ -71,10 +65,6 @@ def _moved(array: Any, target: Backend) -> Any:
     return unwrapped(move(array, target))
 
 
-def _rebuild(kind: type[R], values: dict[str, Any]) -> R:
-    return kind(**values)
-
-
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
     ok: Native
@@ -86,7 +76,7 @@ class Result:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through the constructor, so that a process that only unpickles has the pytree too.
-        return _rebuild, (type(self), {f.name: getattr(self, f.name) for f in fields(self)})
+        return partial(type(self), **{f.name: getattr(self, f.name) for f in fields(self)}), ()
 
     @property
     def _backend(self) -> Backend:
@@ -108,15 +98,8 @@ class Result:
     ) -> tuple[Self, Problem]:
         """New rows as a source, and this result beside them. `sample` is one of its floats."""
         backend = self._backend
-        bits = backend.xp.finfo(sample.dtype).bits
-        fitted = Fitted(
-            name,
-            self.labels if name == "x" else Labels(),
-            columns,
-            tuple(self.ok.shape),
-            backend,
-            bits,
-        )
+        bits, labels = backend.xp.finfo(sample.dtype).bits, self.labels if name == "x" else Labels()
+        fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits)
         problem = open_problem(x, y, model=fitted, **more)
         return self._on(problem.source.backend), problem
 
@@ -149,10 +132,6 @@ class Result:
         elif backend.is_concrete(self.ok):
             shape += f", {details()}"
         return f"{type(self).__name__}({shape}, backend={backend.name!r})"
-
-
-def solver_name(code: Array, names: Sequence[str], costliest: Callable[..., Any]) -> str:
-    return names[int(costliest(to_numpy(code)))]
 
 
 def variable_names(labels: Labels, count: int) -> Sequence[Any]:

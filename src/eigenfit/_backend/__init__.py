@@ -14,35 +14,6 @@ from .base import Backend
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
 
-__all__ = [
-    "HOST",
-    "LIBRARIES",
-    "PRIMITIVES",
-    "Array",
-    "Backend",
-    "BackendInfo",
-    "Call",
-    "DType",
-    "Namespace",
-    "Native",
-    "P",
-    "T",
-    "backend_named",
-    "backend_of",
-    "backends",
-    "compiled",
-    "leaves",
-    "merge_in_order",
-    "move",
-    "namespace",
-    "primitive",
-    "register_result",
-    "spans",
-    "take_rows",
-    "to_numpy",
-    "tree_map",
-]
-
 HOST: Backend = NumpyBackend.default()
 PRIMITIVES: set[Callable[..., Any]] = set()
 
@@ -62,10 +33,8 @@ LIBRARIES = {
 
 
 def _load(name: str) -> type[Backend]:
-    library = LIBRARIES[name]
-    loaded: type[Backend] = getattr(
-        importlib.import_module(library.module, __name__), library.backend
-    )
+    module, backend, _ = LIBRARIES[name]
+    loaded: type[Backend] = getattr(importlib.import_module(module, __name__), backend)
     return loaded
 
 

@@ -58,6 +58,7 @@ class CupyBackend(Backend):
         return int(cupy.cuda.Device(self.device).mem_info[1])
 
     # CuPy makes arrays on the current device, whatever `device=` says; `scope` selects it.
+    _new_on = None
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         with cupy.cuda.Device(self.device):
@@ -68,15 +69,6 @@ class CupyBackend(Backend):
 
     def compact(self, array: Native) -> Native:
         return cupy.asarray(array, order="C")
-
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Native:
-        return cupy.full(shape, value, dtype=dtype)
-
-    def eye(self, order: int, dtype: DType) -> Native:
-        return cupy.eye(order, dtype=dtype)
-
-    def arange(self, stop: int) -> Native:
-        return cupy.arange(stop)
 
     def wait(self, array: Native) -> None:
         array.device.synchronize()
@@ -94,11 +86,8 @@ class CupyBackend(Backend):
         else:
             step = MAX_BATCHED_EIGH_VALUES // order**2
             groups = [stack[start:stop] for start, stop in spans(len(stack), step)]
-        values, vectors = zip(*map(cupy.linalg.eigh, groups), strict=True)
-        return (
-            cupy.concatenate(values).reshape(matrix.shape[:-1]),
-            cupy.concatenate(vectors).reshape(matrix.shape),
-        )
+        values, vectors = map(cupy.concatenate, zip(*map(cupy.linalg.eigh, groups), strict=True))
+        return values.reshape(matrix.shape[:-1]), vectors.reshape(matrix.shape)
 
     @contextmanager
     def scope(self) -> Iterator[None]:

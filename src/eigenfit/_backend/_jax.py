@@ -123,6 +123,7 @@ class JaxBackend(Backend):
             )
 
     # New arrays stay uncommitted, so they follow the data to its device or devices.
+    _new_on = None
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         native = array.dtype.newbyteorder("=") if dtype is None else dtype
@@ -143,12 +144,6 @@ class JaxBackend(Backend):
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Native:
         return jnp.full(shape, value, dtype=type(value) if dtype is None else dtype)
-
-    def eye(self, order: int, dtype: DType) -> Native:
-        return jnp.eye(order, dtype=dtype)
-
-    def arange(self, stop: int) -> Native:
-        return jnp.arange(stop)
 
     def wait(self, array: Native) -> None:
         array.block_until_ready()
@@ -196,11 +191,8 @@ class JaxBackend(Backend):
         state = super().loop(trip, state)
         if not _is_traced(state.pending):
             return state
-        final: State = jax.lax.while_loop(
-            lambda old: jnp.any(old.pending),
-            lambda old: self.select(old.pending, trip(old), old),
-            state,
-        )
+        step = partial(self._advance, trip)
+        final: State = jax.lax.while_loop(lambda old: jnp.any(old.pending), step, state)
         return final
 
     def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
@@ -214,10 +206,9 @@ class JaxBackend(Backend):
 
         def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[T, T]:
             solution = solved(*primals)
+            moved = partial(linearised, solution, *primals)
             with self.scope():
-                return solution, jax.jvp(
-                    partial(linearised, solution, *primals), primals, tangents
-                )[1]
+                return solution, jax.jvp(moved, primals, tangents)[1]
 
         solved.defjvp(rule)
         result: T = solved(data)

@@ -51,20 +51,19 @@ class ControlFlow(Devices):
         """Whether `condition` holds somewhere or cannot be read. Waits for the device."""
         return not self.is_concrete(condition) or bool(self.xp.any(condition))
 
-    def select(self, chosen: Array, new: T, old: T) -> T:
-        """Take `new` for the chosen members of a batch and `old` for the others."""
-        if chosen.ndim == 0:
-            return new
+    def _advance(self, trip: Callable[[State], State], state: State) -> State:
+        """One trip, whose result is taken only for the members that are pending."""
+        chosen = state.pending
 
         def pick(a: Array, b: Array) -> Array:
             return self.xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)
 
-        return tree_map(pick, new, old)
+        return tree_map(pick, trip(state), state) if chosen.ndim else trip(state)
 
     def loop(self, trip: Callable[[State], State], state: State) -> State:
         """Repeat `trip` while any member is pending; the others keep their state."""
         while self.known_any(state.pending):
-            state = self.select(state.pending, trip(state), state)
+            state = self._advance(trip, state)
         return state
 
     def when(self, needed: Array, compute: Callable[[], T], otherwise: T) -> T:

@@ -79,14 +79,18 @@ class Devices:
     def cast(self, array: Array, dtype: DType) -> Array:
         return array if array.dtype == dtype else self.xp.astype(array, dtype)
 
+    @property
+    def _new_on(self) -> Any:
+        return self.device
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
-        return self.xp.full(shape, value, dtype=dtype, device=self.device)
+        return self.xp.full(shape, value, dtype=dtype, device=self._new_on)
 
     def eye(self, order: int, dtype: DType) -> Array:
-        return self.xp.eye(order, dtype=dtype, device=self.device)
+        return self.xp.eye(order, dtype=dtype, device=self._new_on)
 
     def arange(self, stop: int) -> Array:
-        return self.xp.arange(stop, device=self.device)
+        return self.xp.arange(stop, device=self._new_on)
 
     def wait(self, array: Array) -> None:
         """Return once `array` has been computed."""

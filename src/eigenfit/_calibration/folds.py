@@ -15,6 +15,7 @@ from .._input import Problem
 from .._input.arrays import in_memory
 from .._input.groups import read_groups
 from .._input.options import check_count
+from .._input.problem import check_indexes
 from .._linalg.entries import largest, ratio
 from .._primitives.blocks import Block
 from .._sources import Source
@@ -74,7 +75,7 @@ def fold_codes(folds: Any, problem: Problem) -> np.ndarray:
 def group_codes(labels: Any, name: str, problem: Problem) -> np.ndarray:
     """A code from zero for each row, from labels of at least two groups."""
     rows, groups = int(problem.source.rows), read_groups(labels, name)
-    problem.check_index(groups.codes)
+    check_indexes({"x": problem.index, name: groups.codes.row_labels})
     codes = to_numpy(in_memory(groups.codes).values)
     if codes.shape != (rows,) or groups.missing or groups.size < 2:
         raise ValueError(

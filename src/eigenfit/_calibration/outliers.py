@@ -73,9 +73,8 @@ def outlier_limits(
         folds = codes if codes.max() < LEAVE_ONE_OUT_ROWS else codes % FOLDS
         why = f"x has {n} samples of {p} variables, and some samples are held out"
         k = check_count("k", k, 1, min(n - int(np.bincount(folds).max()) - 1, p), why)
-    model = replace(
-        pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY), variables="columns"
-    )
+    model = pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY)
+    model = replace(model, variables="columns")
     # Null components add nothing to T², so only the real ones count.
     rank = max(1, int(model.rank))
     count = _independent(to_numpy(model.transform(source.data.x, whiten=True))[:, :rank], codes)
@@ -85,13 +84,8 @@ def outlier_limits(
     q = _upper_limit(held_out, _independent(np.cbrt(held_out)[:, None], codes), level)
     with source.backend.scope():
         t2, q = (unwrapped(source.backend.full((), float(v), source.dtype)) for v in (t2, q))
-    fitted: dict[str, Any] = {
-        "mean": model.mean,
-        "scale": model.scale,
-        "ok": model.ok,
-        "labels": problem.labels,
-    }
-    return OutlierLimits(t2=t2, q=q, k=k, level=level, **fitted)
+    fitted = {"mean": model.mean, "scale": model.scale, "ok": model.ok}
+    return OutlierLimits(t2=t2, q=q, k=k, level=level, labels=problem.labels, **fitted)
 
 
 def _independent(values: np.ndarray, codes: np.ndarray) -> float:

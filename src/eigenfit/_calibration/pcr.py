@@ -19,9 +19,9 @@ from .._pca import PCAResult
 from .._pca.fit import pca_of_problem
 from .._primitives.blocks import Block, Projection
 from .._primitives.projection import project
-from .._regression.model import hyperplane_fields, predictions_of, residuals_of
+from .._regression.model import LinearResult, hyperplane_fields
 from .._report import Report
-from .._result import Result, static, unwrapped
+from .._result import static, unwrapped
 from .._summary.solve import UnusableDataError, summarise
 from .folds import FOLD_BATCH_VALUES, fold_codes, training_sets
 
@@ -29,20 +29,10 @@ DEFAULT_MAX_K = 200
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PCRResult(Result):
+class PCRResult(LinearResult):
     """A principal component regression, with `coef` and `intercept` in the original variables."""
 
-    coef: Native
-    """(..., p), or (..., p, m) for several responses."""
-    intercept: Native
-    x_mean: Native
-    x_mean_error: Native
-    y_mean: Native
-    y_mean_error: Native
-    n_samples: Any
     pca: PCAResult
-    r2: Native
-    """On the training rows."""
     cv_mse: Native | None
     """With `k="cv"`: the folds' average mean squared error for 1, 2, ... components."""
     cv_stderr: Native | None
@@ -57,14 +47,6 @@ class PCRResult(Result):
     @property
     def solver(self) -> str:
         return self.pca.solver
-
-    def predict(self, x: Any) -> Native:
-        """Fitted values for the rows of `x`. A frame's columns are matched by name."""
-        return predictions_of(self, x)
-
-    def residuals(self, x: Any, y: Any) -> Native:
-        """`y - predict(x)`."""
-        return residuals_of(self, x, y)
 
     def summary(self) -> Report:
         """The components used, or the cross-validation curve if there is one."""
@@ -122,16 +104,9 @@ def pcr(
     model, fit = _regress_on_scores(problem, k, scale)
     with problem.source.backend.scope():
         arrays = _in_original_variables(model._projection(True), fit, problem.one_response)
-        arrays["ok"] = fit.ok & model.ok
-    return PCRResult(
-        **{name: unwrapped(array) for name, array in arrays.items()},
-        n_samples=model.n_samples,
-        pca=model,
-        cv_mse=mse,
-        cv_stderr=stderr,
-        k=model.components.shape[-2],
-        labels=problem.labels,
-    )
+        arrays |= {"ok": fit.ok & model.ok, "n_samples": model.n_samples}
+    arrays, k = {name: unwrapped(array) for name, array in arrays.items()}, int(k)
+    return PCRResult(**arrays, pca=model, cv_mse=mse, cv_stderr=stderr, k=k, labels=problem.labels)
 
 
 def _regress_on_scores(problem: Problem, k: int, scale: bool) -> tuple[PCAResult, Fit]:
@@ -182,7 +157,7 @@ def _own_rows(held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each fold's rows, made equal in number by rows with no share, and their shares."""
     counts = held_out.sum(axis=1, keepdims=True)
     rows = np.argsort(~held_out, axis=1, kind="stable")[:, : counts.max()]
-    return rows.ravel(), np.take_along_axis(held_out, rows, axis=1) / counts
+    return rows.ravel(), np.take_along_axis(held_out, rows, axis=1)[..., None] / counts[..., None]
 
 
 def _cross_validate(
@@ -197,18 +172,14 @@ def _cross_validate(
     fewest = len(codes) - int(np.bincount(codes).max())
     limit, why = min(fewest - 1, p), f"the smallest training set has {fewest} rows of {p} variables"
     is_capped = max_k is None and limit > DEFAULT_MAX_K
-    max_k = check_count(
-        "max_k", min(DEFAULT_MAX_K, max(limit, 1)) if max_k is None else max_k, 1, limit, why
-    )
+    default = min(DEFAULT_MAX_K, max(limit, 1))
+    max_k = check_count("max_k", default if max_k is None else max_k, 1, limit, why)
     errors = []
     with backend.scope():
         for training, held_out in training_sets(problem, codes):
             models, fits = _regress_on_scores(training, max_k, scale)
             rows, shares = _own_rows(held_out[..., 0])
-            own = (
-                backend.from_numpy(rows),
-                backend.from_numpy(shares[..., None], backend.widest_float),
-            )
+            own = backend.from_numpy(rows), backend.from_numpy(shares, backend.widest_float)
             errors.append(to_numpy(_fold_errors(source.data, *own, models._projection(True), fits)))
         curves = np.concatenate(errors)
         mse, stderr = curves.mean(axis=0), curves.std(axis=0, ddof=1) / np.sqrt(len(curves))

@@ -6,16 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, backend_of, compiled, namespace, take_rows, to_numpy
+from .._linalg import lanczos
 from .._linalg.entries import nonzero
 from .._linalg.factorisations import deflate, descending_eigh, inverse_cholesky
-from .._linalg.lanczos import (
-    Lanczos,
-    StoppingRule,
-    extend_lanczos,
-    restart_lanczos,
-    ritz_pairs,
-    start_lanczos,
-)
+from .._linalg.lanczos import Lanczos, StoppingRule
 from .._linalg.matrices import diagonal, diagonal_matrix, take_sorted
 from .._linalg.precision import Precision
 from .operators import DataGram, Operator
@@ -88,11 +82,11 @@ def _lanczos(
 
     def step(old: Lanczos) -> Lanczos:
         block = old.next_block if axes is None else backend.run(deflate, old.next_block, axes)
-        state = extend_lanczos(old, _scaled(operator.times(block), axes, size), rule)
-        return backend.when(state.full, lambda: restart_lanczos(state, keep), state)
+        state = lanczos.extend(old, _scaled(operator.times(block), axes, size), rule)
+        return backend.when(state.full, lambda: lanczos.restart(state, keep), state)
 
     noise = fixed_noise(backend, batch, width, operator.order)
-    start = start_lanczos(noise, capacity if backend.compiles or batch else 0)
+    start = lanczos.start(noise, capacity if backend.compiles or batch else 0)
     with backend.sharing_cores() if isinstance(operator, DataGram) else nullcontext():
         state = backend.loop(step, start)
     return _as_eigenpairs(state, rule, size), state.converged
@@ -105,7 +99,7 @@ def _scaled(product: Array, axes: Array | None, size: Array) -> Array:
 
 @compiled
 def _as_eigenpairs(state: Lanczos, rule: StoppingRule, size: Array) -> Eigenpairs:
-    values, vectors, complete = ritz_pairs(state, rule)
+    values, vectors, complete = lanczos.ritz_pairs(state, rule)
     solver = namespace(values).full_like(state.steps, KRYLOV)
     return Eigenpairs(values * size, vectors, state.lowest * size, solver, complete)
 
@@ -113,9 +107,8 @@ def _as_eigenpairs(state: Lanczos, rule: StoppingRule, size: Array) -> Eigenpair
 def fixed_noise(backend: Backend, batch: tuple[int, ...], rows: int, order: int) -> Array:
     """Random-looking rows that are the same on every call and every backend."""
     noise = np.random.default_rng(0).standard_normal((rows, order))
-    return backend.xp.broadcast_to(
-        backend.from_numpy(noise, backend.widest_float), (*batch, rows, order)
-    )
+    shape = (*batch, rows, order)
+    return backend.xp.broadcast_to(backend.from_numpy(noise, backend.widest_float), shape)
 
 
 def reaching(pairs: Eigenpairs, trace: Array, share: float | None, data: Precision) -> Eigenpairs:

@@ -8,7 +8,15 @@ own rounding; it is then left out exactly, so that rounding cannot reach the qui
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .._linalg.entries import anywhere, at_least, least_positive, lower_quartile, ratio, total
+from .._linalg.entries import (
+    anywhere,
+    at_least,
+    count,
+    least_positive,
+    lower_quartile,
+    ratio,
+    total,
+)
 from .._linalg.precision import Precision, precision_of
 from .._primitives.blocks import Standardisation, times
 from .._sources import Source
@@ -143,10 +151,7 @@ def _measured(old: Remainder, squares: Array, limits: Limits) -> Remainder:
     """Another correction is due while the last one still halved what is left of some variable."""
     xp, live, steps = namespace(squares), old.live & (squares > limits.spent), old.steps + 1
     squares = xp.where(live, squares, 0.0)
-    real = xp.any(squares > limits.rounding, axis=-1, keepdims=True) | (
-        total(squares) > limits.null
-    )
-    live = live & real
+    live = live & ((count(squares > limits.rounding) > 0) | (total(squares) > limits.null))
     pending = anywhere(live & (2 * squares < old.squares)) & (steps < MAX_CORRECTIONS)
     return Remainder(old.axes, live, squares, steps, pending)
 

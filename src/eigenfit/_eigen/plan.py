@@ -75,11 +75,8 @@ class Costs(NamedTuple):
         widths = tuple(w for w in sorted({width, max(width, k)}) if basis_rows(k, w) + w <= order)
         full = self.forming + EIGH_WORK * order**3
         basis = basis_rows(k, width)
-        step = (
-            self.product * (width + THIN_PRODUCT_ROWS)
-            + STEP_WORK
-            + 20 * basis * (order * width + basis**2)
-        )
+        orthogonalising = 20 * basis * (order * width + basis**2)
+        step = self.product * (width + THIN_PRODUCT_ROWS) + STEP_WORK + orthogonalising
         expected = 10 + 3 * k / width
         if solver == "eigh" or not widths:
             return Plan((), 0, fits)

@@ -6,7 +6,7 @@ errs only in proportion to its own two variables, and S has the eigenvalues that
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.double_word import as_double_word, subtract
@@ -44,15 +44,8 @@ class Progress(NamedTuple):
     """Values of the last decomposition up to this cannot be told from zero."""
     indefinite: Array
     pending: Array
-
-
-class Complement(NamedTuple):
-    progress: Progress
-    matrix: Array
-
-    @property
-    def pending(self) -> Array:
-        return self.progress.pending
+    complement: Any = None
+    """The matrix of the last decomposition."""
 
 
 def complement_pairs(
@@ -61,17 +54,16 @@ def complement_pairs(
     """Find the eigenvalues that are not locked again, as those of a Schur complement."""
     backend, k = backend_of(matrix), start.pairs.values.shape[-2]
 
-    def step(old: Complement) -> Complement:
+    def step(old: Progress) -> Progress:
         left, axes, live, floor = _complement(old, variances, data)
-        pairs, locked = old.progress.pairs, Locked(axes, k - old.progress.locked, floor)
+        pairs, locked = old.pairs, Locked(axes, k - old.locked, floor)
         operator, size = GivenMatrix(left, precision_of(left)), total(abs(diagonal(left)))
         decompose = partial(top_eigenpairs, operator, k, size, plan, locked)
         nothing = pairs._replace(values=0 * pairs.values, lowest=0 * pairs.lowest)
         more = backend.when(anywhere(live > 0), decompose, nothing)
-        return Complement(_next_progress(old.progress, axes, more, live, rounding, data), left)
+        return _next_progress(old, axes, more, live, rounding, data)._replace(complement=left)
 
-    whole = Complement(start, backend.cast(matrix, backend.widest_float))
-    return backend.loop(step, whole).progress
+    return backend.loop(step, start._replace(complement=backend.cast(matrix, backend.widest_float)))
 
 
 def _assess(
@@ -98,14 +90,14 @@ def first_progress(pairs: Eigenpairs, variances: Array, data: Precision) -> Prog
 
 @compiled
 def _complement(
-    old: Complement, variances: Array, data: Precision
+    old: Progress, variances: Array, data: Precision
 ) -> tuple[Array, Array, Array, Array]:
     """The complement, the locked axes, the live variables' variances, and a harmless error."""
-    backend, (pairs, before, locked, *_) = backend_of(variances), old.progress
+    backend, (pairs, before, locked, *_) = backend_of(variances), old
     xp, place = backend.xp, places(pairs.values)
     is_new = (place >= before) & (place < locked)
     vectors = xp.where(is_new, pairs.vectors, 0.0)
-    images = vectors @ old.matrix
+    images = vectors @ old.complement
     small = images @ vectors.mT + diagonal_matrix(backend.cast(~is_new.mT, images.dtype))
     factor = inverse_cholesky(small).mT @ images
     # The factor is a step of the power method, so its small loadings are better than the vectors'.
@@ -114,11 +106,10 @@ def _complement(
         sliced = slice_columns(as_double_word(factor), COMPLEMENT_DEPTH)
         explained = exact_cross(sliced.slices, sliced).scaled(sliced.scale.mT)
         # The factor's own rounding leaves errors along the locked axes, and those can be removed.
-        matrix = deflate(
-            deflate(subtract(as_double_word(old.matrix), explained).high, axes).mT, axes
-        )
+        matrix = subtract(as_double_word(old.complement), explained).high
+        matrix = deflate(deflate(matrix, axes).mT, axes)
     else:
-        matrix = old.matrix - factor.mT @ factor
+        matrix = old.complement - factor.mT @ factor
     matrix = (matrix + matrix.mT) / 2
 
     first, left, rounding = pairs.values[..., :1, :], diagonal(matrix), data.gram_noise * variances
@@ -127,14 +118,10 @@ def _complement(
     uncovered = norm(matrix / first) <= data.given_null_share
     spent = xp.where(uncovered, rounding, xp.minimum(rounding, unnoticed))
     live = xp.abs(left) > xp.maximum(spent, DOUBLE.gram_noise * variances)
-    live = live & (diagonal(old.matrix) != 0)
+    live = live & (diagonal(old.complement) != 0)
     variances = xp.where(live, variances, 0.0)
-    return (
-        xp.where(live & live.mT, matrix, 0.0),
-        axes,
-        variances,
-        data.eps * least_positive(variances),
-    )
+    matrix = xp.where(live & live.mT, matrix, 0.0)
+    return matrix, axes, variances, data.eps * least_positive(variances)
 
 
 @compiled

@@ -82,9 +82,8 @@ def _from_dask(data: Any, name: str) -> Argument:
         raise TypeError(f"{name} has sparse chunks. Pass one SciPy sparse array, or dense chunks.")
     backend = backend_of(data._meta)
     # Each worker has its own device.
-    return Argument(
-        name, data, "dask", backend if backend is HOST else replace(backend, device=None)
-    )
+    backend = backend if backend is HOST else replace(backend, device=None)
+    return Argument(name, data, "dask", backend)
 
 
 def is_dask(data: Any) -> bool:
@@ -136,9 +135,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
     if is_xarray(data):
         axis = None if data.ndim <= axes else -2 if by_rows else -1
         values, names, coordinates = read_xarray(data, name, wanted, axis)
-        return _recognise(values, name, None, by_rows, axes)._replace(
-            columns=names, row_labels=coordinates
-        )
+        inner = _recognise(values, name, None, by_rows, axes)
+        return inner._replace(columns=names, row_labels=coordinates)
     if isinstance(data, list | tuple) and data and _is_foreign(data[0]):
         return _stacked(data, name)
     if isinstance(data, list | tuple) and data and hasattr(data[0], "columns"):

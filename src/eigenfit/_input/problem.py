@@ -74,9 +74,6 @@ class Problem:
             )
         return self
 
-    def check_index(self, other: Argument) -> None:
-        check_indexes({"x": self.index, other.name: other.row_labels})
-
     def check_weights(self) -> None:
         """For passes that would not notice a negative weight, and that are not lazy."""
         weights = self.source.data.weights

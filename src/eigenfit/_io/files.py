@@ -18,16 +18,8 @@ from .schema import FORMAT, SCHEMAS
 
 HEADER = "eigenfit"
 # What reading raises when the bytes, the header or the set of arrays is not what `save` wrote.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+_BAD_BYTES = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_DAMAGE = (*_BAD_BYTES, KeyError, TypeError, ValueError)
 
 
 def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -50,10 +42,9 @@ def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, 
 
 def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> Result:
     values: dict[str, Any] = dict.fromkeys(entry["absent"]) | entry["static"]
-    labels: dict[str, Any] = {
-        key: tuple(v) if isinstance(v, list) else v for key, v in values["labels"].items()
-    }
-    values["labels"] = Labels(**labels)
+    names = (values["labels"][key] for key in ("variables", "responses"))
+    variables, responses = (None if found is None else tuple(found) for found in names)
+    values["labels"] = Labels(variables, responses, values["labels"]["library"])
     for path in archive.files:
         owner, _, name = path.rpartition(".")
         if owner == prefix.removesuffix(".") and path != HEADER:
@@ -63,8 +54,8 @@ def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> 
     if version == 1:
         values = from_format_1(entry["kind"], values)
     schema = SCHEMAS[entry["kind"]]
-    names = ("labels", *schema.arrays.split(), *schema.static.split())
-    return schema.kind(**{schema.field(name): unwrapped(values[name]) for name in names})
+    saved = ("labels", *schema.arrays.split(), *schema.static.split())
+    return schema.kind(**{schema.field(name): unwrapped(values[name]) for name in saved})
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -96,10 +87,8 @@ def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 header = json.loads(str(archive[HEADER]))
-                is_newer = header["format"] > FORMAT
-                result = (
-                    None if is_newer else _restore(header["result"], "", archive, header["format"])
-                )
+                version, entry = header["format"], header.get("result")
+                result = None if version > FORMAT else _restore(entry, "", archive, version)
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is not an eigenfit file, or is truncated or damaged ({error}). "
@@ -107,7 +96,7 @@ def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
             ) from error
     if result is None:
         raise ValueError(
-            f"{path} is in format {header['format']}, from a newer eigenfit; this one reads up to "
+            f"{path} is in format {version}, from a newer eigenfit; this one reads up to "
             f"format {FORMAT}. Upgrade eigenfit to open it."
         )
     return result.to(backend)

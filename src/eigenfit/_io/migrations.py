@@ -23,12 +23,9 @@ def _span(old: Fields) -> Fields:
         tied = np.flatnonzero(~old["identified"][at][:-1] & whitener[at].any(axis=-1))
         span[at][free, np.arange(len(free))] = 1
         if rank := int(old["rank"][at]) - len(free):
-            units = (
-                spread[at][tied] / spread[at][tied].max() * (size[at][tied] / size[at][tied].max())
-            )
-            left, values, _ = np.linalg.svd(
-                whitener[at][tied] / units[:, None], full_matrices=False
-            )
+            spreads, sizes = spread[at][tied, None], size[at][tied, None]
+            units = spreads / spreads.max() * (sizes / sizes.max())
+            left, values, _ = np.linalg.svd(whitener[at][tied] / units, full_matrices=False)
             span[at][tied, len(free) : len(free) + rank] = left[:, :rank]
             threshold[at] *= values[0] / values[rank - 1]
     arrays = {"span": span, "x_size": size, "rank_threshold": threshold}
@@ -63,9 +60,8 @@ def _robust(old: Fields, effects: np.ndarray) -> Fields:
     wald = np.sum(along**2 / np.where(regular, values * size[..., 0], np.nan), axis=-1)
 
     values, vectors = np.linalg.eigh(np.nan_to_num(meat))
-    factor = np.where(
-        np.isnan(size), np.nan, np.sqrt(np.maximum(values, 0))[..., None] * vectors.mT
-    )
+    factor = np.sqrt(np.maximum(values, 0))[..., None] * vectors.mT
+    factor = np.where(np.isnan(size), np.nan, factor)
     arrays = {"robust_stderr": stderr, "wald": wald[..., None, :], "score_factor": factor}
     return {name: array.astype(old["meat"].dtype) for name, array in arrays.items()}
 

@@ -20,9 +20,8 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
     """The thin SVD, with singular values as a column."""
     xp = namespace(matrix)
     # Under tracing, bad input gets this far, and LAPACK may never return from an infinity.
-    left, values, right = xp.linalg.svd(
-        xp.where(xp.isfinite(matrix), matrix, 0.0), full_matrices=False
-    )
+    finite = xp.where(xp.isfinite(matrix), matrix, 0.0)
+    left, values, right = xp.linalg.svd(finite, full_matrices=False)
     return left, values[..., None], right
 
 

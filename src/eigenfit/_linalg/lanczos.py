@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .._backend import Array, backend_of, compiled, namespace
 from .entries import anywhere, largest, norm, total
 from .factorisations import descending_eigh
-from .matrices import diagonal_matrix
+from .matrices import above, beside, diagonal_matrix
 from .precision import Precision, precision_of
 
 # Values this many residuals apart could be copies of one eigenvalue.
@@ -55,7 +55,7 @@ def _orthonormal(rows: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def start_lanczos(noise: Array, rows: int) -> Lanczos:
+def start(noise: Array, rows: int) -> Lanczos:
     """The state before any step, with `rows` placeholders in the basis."""
     backend = backend_of(noise)
     batch, order = noise.shape[:-2], noise.shape[-1]
@@ -88,7 +88,7 @@ def _orthogonal_block(remainder: Array, basis: Array, noise: Array) -> tuple[Arr
 
 
 @compiled
-def extend_lanczos(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
+def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     """Add the next block, whose image under the operator is `product`."""
     backend = backend_of(product)
     xp, width = backend.xp, product.shape[-2]
@@ -96,10 +96,8 @@ def extend_lanczos(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczo
     basis = xp.concat([state.basis[..., drop:, :], state.next_block], axis=-2)
     rows, filled = basis.shape[-2], state.filled + width
     overlap = product @ basis.mT
-    upper = xp.concat(
-        [state.projected[..., drop:, drop:], overlap[..., : rows - width].mT], axis=-1
-    )
-    projected = xp.concat([upper, overlap], axis=-2)
+    upper = beside(state.projected[..., drop:, drop:], overlap[..., : rows - width].mT)
+    projected = above(upper, overlap)
     projected = (projected + projected.mT) / 2
 
     eps = precision_of(product).eps
@@ -119,24 +117,12 @@ def extend_lanczos(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczo
     lowest = xp.minimum(state.lowest, -largest(xp.where(index < filled, -values, 0.0)))
     pending = ~converged & (steps < rule.max_steps)
     full = pending & anywhere(filled == rule.capacity)
-    return Lanczos(
-        basis,
-        projected,
-        values,
-        ritz_coefficients,
-        next_block,
-        noise,
-        filled,
-        steps,
-        lowest,
-        converged,
-        full,
-        pending,
-    )
+    status = (filled, steps, lowest, converged, full, pending)
+    return Lanczos(basis, projected, values, ritz_coefficients, next_block, noise, *status)
 
 
 @compiled
-def restart_lanczos(state: Lanczos, keep: int) -> Lanczos:
+def restart(state: Lanczos, keep: int) -> Lanczos:
     """Make room, keeping the leading Ritz vectors."""
     xp = namespace(state.basis)
     room = state.basis.shape[-2] - keep

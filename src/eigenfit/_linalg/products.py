@@ -6,7 +6,7 @@ repeated rows, the error of one long sum therefore grows with its length, not it
 
 from collections.abc import Callable
 
-from .._backend import Array, backend_of
+from .._backend import Array, backend_of, take_rows
 
 # BLAS sums a thin product from end to end, so it gets runs this short.
 SHORT_RUN = 256
@@ -36,10 +36,8 @@ def _in_runs(reduce: Callable[..., Array], run: int, *arrays: Array) -> Array:
     if rows < 2 * run:
         return backend.cast(reduce(*arrays), backend.widest_float)
     whole = rows - rows % run
-    runs = (
-        backend.xp.reshape(a[..., :whole, :], (*a.shape[:-2], whole // run, run, a.shape[-1]))
-        for a in arrays
-    )
+    shapes = ((*a.shape[:-2], whole // run, run, a.shape[-1]) for a in arrays)
+    runs = map(backend.xp.reshape, take_rows(arrays, 0, whole), shapes)
     result = _add_runs(backend.cast(reduce(*runs), backend.widest_float))
     if whole == rows:
         return result

@@ -107,9 +107,7 @@ def in_user_units(
         residual_rms=final(xp.sqrt(solution.mean_square) / y_units),
         y_rms=final(xp.sqrt(variance) / y_units),
         r2=final(explained / xp.where(variance > 0, variance, xp.nan)),
-        has_constant=backend.full(root_weight.shape, True)
-        if has_constant is None
-        else has_constant,
+        has_constant=xp.ones_like(root_weight > 0) if has_constant is None else has_constant,
         effects=solution.effects / y_units,
         constant_axis=axis,
         x_mean=mean.columns(slice(p)),
@@ -146,6 +144,5 @@ def degrees_of_freedom(
     """`constant` is one if the model can fit a constant, and `clusters` is their number."""
     parameters = rank + int(intercept)
     residual = (n - parameters + abs(n - parameters)) // 2
-    return Freedom(
-        parameters, residual, parameters - constant, residual if clusters is None else clusters - 1
-    )
+    test = residual if clusters is None else clusters - 1
+    return Freedom(parameters, residual, parameters - constant, test)

@@ -50,15 +50,11 @@ def minimum_norm_basis(
         vector = xp.where(abs(vector) > noise, vector, 0.0) / nonzero(pivot.mT @ vector)
         slot = backend.cast(slots == backend.cast(old.found, slots.dtype), null.dtype)
         echelon = old.echelon + vector * (slot - pivot.mT @ old.echelon)
-        found = old.found + 1
-        return _Elimination(
-            remaining, echelon, old.pivots + pivot * slot, found, anywhere(found < nullity)
-        )
+        found, pivots = old.found + 1, old.pivots + pivot * slot
+        return _Elimination(remaining, echelon, pivots, found, anywhere(found < nullity))
 
-    zeros = xp.zeros_like(null)
-    done = backend.loop(
-        eliminate, _Elimination(null, zeros, zeros, nullity * 0, anywhere(nullity > 0))
-    )
+    zeros, pending = xp.zeros_like(null), anywhere(nullity > 0)
+    done = backend.loop(eliminate, _Elimination(null, zeros, zeros, nullity * 0, pending))
     echelon = done.echelon @ done.pivots.mT
     significant = abs(echelon) > noise * largest(abs(echelon), -2)
     echelon = xp.where(significant | (index == index.mT), echelon, 0.0)

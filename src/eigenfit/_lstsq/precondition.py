@@ -52,9 +52,8 @@ def _by_svd(rows: Source, how: Rereading, equations: Equations, center: bool) ->
     gram, penalty = equations.gram, equations.penalty
     assert gram is not None
     if not how.from_factor:
-        return _from_factor(
-            gram_factor(rows, how.x, gram, penalty, center=center, must_rotate=True), equations
-        )
+        factor = gram_factor(rows, how.x, gram, penalty, center=center, must_rotate=True)
+        return _from_factor(factor, equations)
     factor = rows.gather(standardise, how.x)
     if penalty is not None:
         factor = above(factor, diagonal_matrix(penalty.mT**0.5))
@@ -100,12 +99,8 @@ def _within(
     """W within the `used` columns of `basis`, given the design's factor times that basis."""
     backend = backend_of(basis)
     unused = diagonal_matrix(backend.cast(~used, basis.dtype))
-    matrix = backend.xp.where(
-        used, basis @ invert_factor(backend.qr_factor(above(images, unused))), 0.0
-    )
-    return Preconditioner(
-        matrix, norm(matrix), backend.full(rank.shape, False), rank, identified, span
-    )
+    w = backend.xp.where(used, basis @ invert_factor(backend.qr_factor(above(images, unused))), 0.0)
+    return Preconditioner(w, norm(w), backend.full(rank.shape, False), rank, identified, span)
 
 
 def _varying(factor: Array, equations: Equations) -> Array:
@@ -126,9 +121,8 @@ def _from_factor(factor: Array, equations: Equations) -> Preconditioner:
     # One correction makes the small entries of the null vectors accurate in relative terms.
     null = null - pseudo_inverse @ (scaled @ null)
     noise = equations.threshold * (1 + norm(pseudo_inverse, -1))
-    basis, echelon = minimum_norm_basis(
-        null, count(~kept), noise, (equations.x(equations.units) / equations.size).mT
-    )
+    units = (equations.x(equations.units) / equations.size).mT
+    basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size
     drift = xp.abs(share @ echelon)
     allowed = IDENTIFICATION_SLACK * (xp.abs(share) @ xp.where(echelon == 0, 0.0, noise))

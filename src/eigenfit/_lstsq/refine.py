@@ -52,10 +52,9 @@ def first_solution(
         noise * size**2,
     )
     aim = tolerances.data.small_error if tolerances.small else tolerances.data.coef_error
-    misses = anywhere(
-        misses_contract((coef, intercept, mean_square), errors, equations, tolerances, aim)
-    )
-    return Solution(coef, intercept, mean_square, effects, xp.zeros_like(misses), misses)
+    values = (coef, intercept, mean_square)
+    misses = anywhere(misses_contract(values, errors, equations, tolerances, aim))
+    return Solution(*values, effects, xp.zeros_like(misses), misses)
 
 
 def refine(
@@ -105,9 +104,8 @@ def _iterate(rows: Source, solution: Solution, problem: _Problem) -> Solution:
     backend, how = rows.backend, problem.how
 
     def step(depth: int, old: _Iterate) -> _Iterate:
-        sums = rows.reduce(
-            residual_products, merge_residuals, how.x, how.y, old.coef, old.level, depth
-        )
+        model = (how.x, how.y, old.coef, old.level)
+        sums = rows.reduce(residual_products, merge_residuals, *model, depth)
         return _step(old, sums, problem, depth)
 
     # Under tracing every depth is compiled whether or not it runs, so the middle one is left out.
@@ -187,17 +185,14 @@ def _step(old: _Iterate, sums: Residuals, problem: _Problem, depth: int) -> _Ite
         )
         return misses_contract(values, errors, equations, tolerances, aim)
 
-    inaccurate = misses(
-        leftover + floor, moved * (2 * (leftover + floor) + precision.gram_noise * moved)
-    )
+    error = leftover + floor
+    inaccurate = misses(error, moved * (2 * error + precision.gram_noise * moved))
     worth_repeating = (leftover > floor) | (moved > SAFETY * floor) & (moved * moved > mean_square)
     if depth == 0:
         worth_repeating = worth_repeating & ~misses(floor, 0.0)
     harmless = (leftover <= data.eps * size) | (growth * leftover <= data.coef_error * size)
     spent = old.steps >= MAX_STEPS
     solution = Solution(*values, old.solution.effects, old.steps >= 0, anywhere(inaccurate))
-    failed, pending = (
-        spent & anywhere(inaccurate & ~harmless),
-        anywhere(inaccurate & worth_repeating),
-    )
-    return _Iterate(solution, coef, level, moved, old.steps + 1, failed, pending & ~spent)
+    failed = spent & anywhere(inaccurate & ~harmless)
+    pending = ~spent & anywhere(inaccurate & worth_repeating)
+    return _Iterate(solution, coef, level, moved, old.steps + 1, failed, pending)

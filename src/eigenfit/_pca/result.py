@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from .._backend import Array, Native, backend_of, compiled
+from .._backend import Array, Native, backend_of, compiled, to_numpy
 from .._eigen.axes import Axes
 from .._eigen.plan import EIGEN_SOLVER_NAMES
 from .._input import Labels, Problem
@@ -17,7 +17,7 @@ from .._linalg.factorisations import remainder_of
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, standardise
 from .._report import Report
-from .._result import Result, scoped, solver_name, static, unwrapped, variable_names
+from .._result import Result, scoped_property, static, unwrapped, variable_names
 
 Statistic = Literal["t2", "q"]
 
@@ -58,8 +58,7 @@ class PCAResult(Result):
     solver_code: Native
     variables: Literal["columns", "rows"] = static()
 
-    @property
-    @scoped
+    @scoped_property
     def explained_variance_ratio(self) -> Native:
         """Each component's share of the total variance, kept or not."""
         return ratio(self.explained_variance, self.total_variance[..., None])
@@ -67,7 +66,7 @@ class PCAResult(Result):
     @property
     def solver(self) -> str:
         """Either "eigh" or "krylov"; in a batch, "eigh" if any member needed it."""
-        return solver_name(self.solver_code, EIGEN_SOLVER_NAMES, np.min)
+        return EIGEN_SOLVER_NAMES[to_numpy(self.solver_code).min()]
 
     @property
     def _standardisation(self) -> Standardisation:
@@ -152,21 +151,11 @@ class PCAResult(Result):
         names = variable_names(self.labels, p)
         tops = [str(names[abs(row).argmax()]) if row.any() else "" for row in model.components]
         samples = "" if model.n_samples is None else f"{model.n_samples} samples, "
-        return Report.of(
-            "Principal components",
-            [
-                f"{samples}{p} variables; total variance {model.total_variance:.6g}",
-                f"Solver: {model.solver}",
-            ],
-            ["component", "variance", "share", "cumulative", "largest loading"],
-            [
-                [f"PC{i + 1}" for i in range(k)],
-                model.explained_variance,
-                shares,
-                shares.cumsum(),
-                tops,
-            ],
-        )
+        size = f"{samples}{p} variables; total variance {model.total_variance:.6g}"
+        header = ["component", "variance", "share", "cumulative", "largest loading"]
+        titles = [f"PC{i + 1}" for i in range(k)]
+        columns = [titles, model.explained_variance, shares, shares.cumsum(), tops]
+        return Report.of("Principal components", [size, f"Solver: {model.solver}"], header, columns)
 
     def _repr(self) -> str:
         k, p = self.components.shape[-2:]

@@ -63,9 +63,8 @@ def residual_products(
         plain = times(y.shifted(block.y), y.multiplier) - (rows @ coef.high + level.high)
         weighted = times(plain, weights)
         gradient, sums = cross(rows, weighted) * multiplier, column_sums(weighted)
-        return Residuals(
-            as_double_word(gradient), as_double_word(sums), column_sums(weighted * plain)
-        )
+        squares = column_sums(weighted * plain)
+        return Residuals(as_double_word(gradient), as_double_word(sums), squares)
     sliced = slice_columns(_shifted_exactly(block.x, x, weights), depth)
     residuals = subtract(_exactly(block.y, y, weights), add(exact_product(sliced, coef), level))
     exact = residuals if weights is None else multiply(residuals, weights)

@@ -1,4 +1,4 @@
-"""Means and centred sums of products of [x, y] for a block, and how two such sets merge.
+"""Sums over a block: of the products of [x, y] about their means, and by label.
 
 Rows are shifted by a point s near their mean first. With d the mean of x - s, the centred sums are
 Σ w (x - s)ᵀ(x - s) - W dᵀd, in which little cancels (Chan, Golub and LeVeque 1983).
@@ -155,3 +155,23 @@ def merge_means(
 def merge_sums(a: Sums, b: Sums) -> Sums:
     mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
     return with_outer_product(add_all(a, b)._replace(mean=mean), between)
+
+
+@primitive
+def sums_by_label(values: Array, codes: Array, labels: int) -> Array:
+    """Sums of the rows that share each code, from 0 to `labels` - 1.
+
+    The standard has no scatter, so this sorts the rows and takes differences of running sums.
+    """
+    backend = backend_of(values)
+    xp, (*batch, rows, width) = backend.xp, values.shape
+    members = xp.reshape(codes, (-1, rows)).shape[0]
+    offsets = backend.arange(members)[:, None] * labels
+    codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))
+    codes = xp.reshape(backend.cast(codes, offsets.dtype) + offsets, (-1,))
+    order = xp.argsort(codes)
+    values = xp.reshape(backend.cast(values, backend.widest_float), (-1, width))
+    running = xp.cumulative_sum(xp.take(values, order, axis=0), axis=0, include_initial=True)
+    edges = xp.searchsorted(xp.take(codes, order), backend.arange(members * labels + 1))
+    totals = xp.take(running, edges, axis=0)
+    return xp.reshape(totals[1:, :] - totals[:-1, :], (*batch, labels, width))

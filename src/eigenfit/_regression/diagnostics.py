@@ -87,11 +87,6 @@ class Scale(NamedTuple):
     df: Freedom
 
 
-def _weighted_residuals(block: Block, model: Model) -> Array:
-    residuals = block_residuals(block, model.plane)
-    return root_weighted(residuals, block.weights)
-
-
 def block_deletion(
     block: Block, model: Model, scale: Scale, statistic: Statistic, least: float
 ) -> Array:
@@ -101,15 +96,14 @@ def block_deletion(
     """
     xp, leverage = namespace(model.spread), block_leverage(block, model)
     free = xp.where(1 - leverage > least, 1 - leverage, xp.nan)
-    internal = _weighted_residuals(block, model) / (scale.sigma * xp.sqrt(free))
+    residuals = root_weighted(block_residuals(block, model.plane), block.weights)
+    internal = residuals / (scale.sigma * xp.sqrt(free))
     if statistic == "cook":
         return xp.divide(internal**2 * leverage / free, scale.df.parameters)
     if statistic == "internal":
         return internal
     left = 1 - internal**2 / scale.df.residual
-    return internal * xp.sqrt(
-        (scale.df.residual - 1) / (scale.df.residual * xp.where(left > least, left, xp.nan))
-    )
+    return internal * xp.sqrt((1 - 1 / scale.df.residual) / xp.where(left > least, left, xp.nan))
 
 
 def _block_pivotal(block: Block, model: Model, directions: Directions) -> Array:
@@ -119,8 +113,8 @@ def _block_pivotal(block: Block, model: Model, directions: Directions) -> Array:
 
 def _block_held_out(block: Block, model: Model, scale: Scale, statistic: Statistic) -> Array:
     """The statistic for a row that the fit behind `model` has left out."""
-    xp = namespace(model.spread)
-    residuals, odds = _weighted_residuals(block, model), block_leverage(block, model)
+    xp, odds = namespace(model.spread), block_leverage(block, model)
+    residuals = root_weighted(block_residuals(block, model.plane), block.weights)
     if statistic == "cook":
         return xp.divide((residuals / scale.sigma) ** 2 * (1 - 1 / (1 + odds)), scale.df.parameters)
     sigma = scale.sigma
@@ -165,9 +159,7 @@ def deletion_statistic(
         fit = least_squares(others, intercept=model.has_intercept, ridge=None)
         exact = wide.gather(_block_held_out, model_of(fit, model.has_intercept), scale, statistic)
         rank = backend.cast(fit.rank, values.dtype)
-        kept_rank = (
-            degrees_of_freedom(n_samples, rank, model.has_intercept).residual <= scale.df.residual
-        )
-        exact = xp.where(kept_rank, backend.cast(exact, values.dtype), xp.nan)
+        df = degrees_of_freedom(n_samples, rank, model.has_intercept).residual
+        exact = xp.where(df <= scale.df.residual, backend.cast(exact, values.dtype), xp.nan)
         values, doubtful = xp.where(row, exact, values), doubtful & ~row
     return values

@@ -82,15 +82,8 @@ def ols(
             f"cov_type={kind!r} and clusters do not go together. "
             "For clustered standard errors pass clusters alone; otherwise leave it out."
         )
-    problem = open_problem(
-        x,
-        y,
-        weights=weights,
-        clusters=clusters,
-        missing=missing,
-        backend=backend,
-        progress=progress,
-    )
+    per_row = {"weights": weights, "clusters": clusters}
+    problem = open_problem(x, y, **per_row, missing=missing, backend=backend, progress=progress)
     source, intercept = problem.source, check_flag("intercept", intercept)
     with problem.solving(1 + intercept, DROP_REMEDY):
         check_regression_fits(source.backend, source.batch, source.rows, source.columns)

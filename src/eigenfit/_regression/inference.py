@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend import Array, backend_of, namespace, to_numpy
 from .._input.options import check_share
-from .._linalg.entries import norm
+from .._linalg.entries import norm, root
 from .._lstsq.fit import Freedom
 from .._lstsq.model import Model, term_rows, term_spreads
 
@@ -40,19 +40,15 @@ class Inference(NamedTuple):
         return backend.from_numpy(values, backend.widest_float)
 
     @property
-    def _root_df(self) -> Array:
-        return namespace(self.n).sqrt(self.df.residual)
-
-    @property
     def sigma(self) -> Array:
-        return self.model.residual_rms * (self.model.root_weight / self._root_df)
+        return self.model.residual_rms * (self.model.root_weight / root(self.df.residual))
 
     @property
     def stderr(self) -> Array:
         """The classical ones are σ √diag((XᵀX)⁻¹), where (XᵀX)⁻¹ = W Wᵀ."""
         xp, model, errors = namespace(self.terms), self.model, self.robust_stderr
         if errors is None:
-            errors = norm(term_rows(model), -1) * (model.residual_rms / self._root_df)
+            errors = norm(term_rows(model), -1) * (model.residual_rms / root(self.df.residual))
             errors = errors / term_spreads(model)
         return xp.where(self.estimated, errors, xp.nan)
 

@@ -1,55 +1,73 @@
-"""What the results of all linear models do alike: predict, and give residuals."""
+"""What the results of all linear models share: a hyperplane through the means of the data."""
 
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Self
 
-from .._backend import Array
-from .._input import Problem
+from .._backend import Array, Native
 from .._linalg.double_word import DoubleWord
 from .._lstsq.model import Hyperplane, block_residuals
-from .._result import unwrapped
+from .._result import Result, unwrapped
+from .._sources import Source
 
 
-class LinearFields(Protocol):
-    """The fields of a result that is a hyperplane through the means of the data."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LinearResult(Result):
+    coef: Native
+    """(..., p), or (..., p, m) for several responses."""
+    intercept: Native
+    r2: Native
+    """The share of y's variation explained in the training rows, and NaN if it has none."""
+    n_samples: Any
+    """The rows of positive weight."""
+    x_mean: Native
+    x_mean_error: Native
+    y_mean: Native
+    y_mean_error: Native
+
+    def predict(self, x: Any) -> Native:
+        """Fitted values for the rows of `x`. A frame's columns are matched by name."""
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return fit._squeezed(rows.project(fit._plane.prediction()))
+
+    def residuals(self, x: Any, y: Any) -> Native:
+        """`y - predict(x)`."""
+        fit, rows = self._rows(x, y)
+        with rows.backend.scope():
+            return fit._squeezed(rows.map(rows.responses, block_residuals, fit._plane))
 
     @property
-    def coef(self) -> Array: ...
+    def _one_response(self) -> bool:
+        return bool(self.coef.ndim == self.x_mean.ndim)
+
+    def _response_row(self, values: Array) -> Array:
+        """A value for each response as (..., 1, m)."""
+        return values[..., None, None] if self._one_response else values[..., None, :]
+
+    def _squeezed(self, matrix: Array) -> Native:
+        """Drop the last axis, of responses, if y had none."""
+        return unwrapped(matrix[..., 0]) if self._one_response else matrix
+
     @property
-    def x_mean(self) -> Array: ...
-    @property
-    def x_mean_error(self) -> Array: ...
-    @property
-    def y_mean(self) -> Array: ...
-    @property
-    def y_mean_error(self) -> Array: ...
+    def _plane(self) -> Hyperplane:
+        x_mean = DoubleWord(self.x_mean[..., None, :], self.x_mean_error[..., None, :])
+        y_mean = DoubleWord(self._response_row(self.y_mean), self._response_row(self.y_mean_error))
+        return Hyperplane(self.coef[..., None] if self._one_response else self.coef, x_mean, y_mean)
 
-
-def has_one_response(result: LinearFields) -> bool:
-    return result.coef.ndim == result.x_mean.ndim
-
-
-def response_row(result: LinearFields, values: Array) -> Array:
-    """A value for each response as (..., 1, m)."""
-    return values[..., None, None] if has_one_response(result) else values[..., None, :]
-
-
-def squeezed(result: LinearFields, matrix: Array) -> Array:
-    """Drop the last axis, of responses, if y had none."""
-    return unwrapped(matrix[..., 0]) if has_one_response(result) else matrix
-
-
-def hyperplane(result: LinearFields) -> Hyperplane:
-    return Hyperplane(
-        result.coef[..., None] if has_one_response(result) else result.coef,
-        DoubleWord(result.x_mean[..., None, :], result.x_mean_error[..., None, :]),
-        DoubleWord(response_row(result, result.y_mean), response_row(result, result.y_mean_error)),
-    )
+    def _rows(self, x: Any, y: Any = None, weights: Any = None) -> tuple[Self, Source]:
+        """This result on the backend of these new rows, and the rows."""
+        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, weights=weights)
+        given, m = problem.source.responses, 1 if self._one_response else self.coef.shape[-1]
+        if y is not None and given != m:
+            raise ValueError(f"y has {given} responses, but the model has {m}. Pass the same ones.")
+        problem.check_weights()
+        return fit, problem.source
 
 
 def hyperplane_fields(
     plane: Hyperplane, intercept: Array, r2: Array, one_response: bool
 ) -> dict[str, Any]:
-    """The other way: a result's fields, in the user's shapes."""
+    """The fields of a `LinearResult`, in the user's shapes."""
     responses = 0 if one_response else slice(None)
     return {
         "coef": plane.coef[..., responses],
@@ -60,25 +78,3 @@ def hyperplane_fields(
         "y_mean": plane.y_mean.high[..., 0, responses],
         "y_mean_error": plane.y_mean.low[..., 0, responses],
     }
-
-
-def open_rows(result: Any, x: Any, y: Any = None, weights: Any = None) -> tuple[Any, Problem]:
-    """The result on the backend of these new rows, and the rows."""
-    model, problem = result._open(result.coef, result.x_mean.shape[-1], x, y, weights=weights)
-    given, m = problem.source.responses, 1 if has_one_response(result) else result.coef.shape[-1]
-    if y is not None and given != m:
-        raise ValueError(f"y has {given} responses, but the model has {m}. Pass the same ones.")
-    return model, problem
-
-
-def predictions_of(result: LinearFields, x: Any) -> Array:
-    result, problem = open_rows(result, x)
-    with problem.source.backend.scope():
-        return squeezed(result, problem.source.project(hyperplane(result).prediction()))
-
-
-def residuals_of(result: LinearFields, x: Any, y: Any) -> Array:
-    result, problem = open_rows(result, x, y)
-    with problem.source.backend.scope():
-        rows = problem.source
-        return squeezed(result, rows.map(rows.responses, block_residuals, hyperplane(result)))

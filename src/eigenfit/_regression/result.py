@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from .._backend import Native, move, tree_map
+from .._backend import Native, move, to_numpy, tree_map
 from .._input.frames import make_frame
 from .._input.options import check_choice
 from .._linalg.matrices import above
@@ -13,41 +13,26 @@ from .._lstsq.fit import degrees_of_freedom
 from .._lstsq.model import Model, block_leverage
 from .._lstsq.solve import SOLVER_NAMES
 from .._report import Report
-from .._result import Result, scoped, solver_name, static, unwrapped
+from .._result import scoped, scoped_property, static, unwrapped
 from .._sources import Source
 from .condition import condition_number, wide_ridge_condition
 from .diagnostics import Errors, Scale, Span, Statistic, block_half_width, deletion_statistic
 from .inference import Inference
-from .model import (
-    has_one_response,
-    hyperplane,
-    open_rows,
-    predictions_of,
-    residuals_of,
-    response_row,
-    squeezed,
-)
+from .model import LinearResult
 from .tables import regression_report, table_columns
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OLSResult(Result):
+class OLSResult(LinearResult):
     """A least-squares fit. It is frozen and holds no training rows.
 
     Methods that take rows need `weights` too if the fit had them and the answer depends on them.
     """
 
-    coef: Native
-    """(..., p), or (..., p, m) for several responses."""
-    intercept: Native
-    r2: Native
-    """The share of y's variation explained, and NaN if it has none. See `has_constant`."""
     has_constant: Native
     """Whether there is an intercept, or the columns can make one. If not, R² is about zero."""
     rank: Native
     """Of the centred design, not counting the intercept."""
-    n_samples: Any
-    """The rows of positive weight."""
     n_dropped: Any
     """The rows that `missing="drop"` left out."""
     df_resid: Any
@@ -58,10 +43,6 @@ class OLSResult(Result):
     # The rest supports the methods. See `Fit` and `Robust` for what each holds.
     has_intercept: bool = static()
     is_weighted: bool = static()
-    x_mean: Native
-    x_mean_error: Native
-    y_mean: Native
-    y_mean_error: Native
     residual_rms: Native
     y_rms: Native
     x_spread: Native
@@ -84,8 +65,7 @@ class OLSResult(Result):
 
     # The fit
 
-    @property
-    @scoped
+    @scoped_property
     def condition(self) -> Native:
         """The condition number of the centred, scaled design; infinite if it is deficient."""
         xp, model = self._backend.xp, self._model
@@ -99,54 +79,39 @@ class OLSResult(Result):
     @property
     def solver(self) -> str:
         """How the fit was found; in a batch, for its hardest member."""
-        return solver_name(self.solver_code, SOLVER_NAMES, np.max)
-
-    def predict(self, x: Any) -> Native:
-        """Fitted values for the rows of `x`. A frame's columns are matched by name."""
-        return predictions_of(self, x)
-
-    def residuals(self, x: Any, y: Any) -> Native:
-        """`y - predict(x)`."""
-        return residuals_of(self, x, y)
+        return SOLVER_NAMES[to_numpy(self.solver_code).max()]
 
     # Inference
 
-    @property
-    @scoped
+    @scoped_property
     def sigma(self) -> Native:
         """The residual standard deviation of a row of unit weight."""
         return self._last(self._inference.sigma)
 
-    @property
-    @scoped
+    @scoped_property
     def stderr(self) -> Native:
         """Standard errors of `coef`; NaN where the data cannot give one, and `summary` says why."""
         return self._slopes(self._inference.stderr)
 
-    @property
-    @scoped
+    @scoped_property
     def intercept_stderr(self) -> Native:
         """NaN if the model has no intercept."""
         return self._last(self._inference.stderr)
 
-    @property
-    @scoped
+    @scoped_property
     def tvalue(self) -> Native:
         return self._slopes(self._inference.t)
 
-    @property
-    @scoped
+    @scoped_property
     def intercept_tvalue(self) -> Native:
         return self._last(self._inference.t)
 
-    @property
-    @scoped
+    @scoped_property
     def pvalue(self) -> Native:
         """Two-sided, on `df_resid` degrees of freedom, or on G - 1 with G clusters."""
         return self._slopes(self._inference.p)
 
-    @property
-    @scoped
+    @scoped_property
     def intercept_pvalue(self) -> Native:
         return self._last(self._inference.p)
 
@@ -160,35 +125,29 @@ class OLSResult(Result):
         """Confidence limits for `intercept`."""
         return self._backend.xp.stack([*map(self._last, self._inference.bounds(level))], axis=-1)
 
-    @property
-    @scoped
+    @scoped_property
     def adjusted_r2(self) -> Native:
         return self._last(self._inference.adjusted_r2)
 
-    @property
-    @scoped
+    @scoped_property
     def fvalue(self) -> Native:
         """F against a constant model, or else against zero; a Wald test with robust errors."""
         return self._last(self._inference.f)
 
-    @property
-    @scoped
+    @scoped_property
     def f_pvalue(self) -> Native:
         return self._last(self._inference.f_p)
 
-    @property
-    @scoped
+    @scoped_property
     def log_likelihood(self) -> Native:
         return self._last(-0.5 * self._inference.deviance(0.0))
 
-    @property
-    @scoped
+    @scoped_property
     def aic(self) -> Native:
         """As in statsmodels. R also counts sigma as a parameter, and so reports 2 more."""
         return self._last(self._inference.deviance(2.0))
 
-    @property
-    @scoped
+    @scoped_property
     def bic(self) -> Native:
         """As in statsmodels. R reports log(n) more."""
         return self._last(self._inference.deviance(self._backend.xp.log(self._inference.n)))
@@ -210,22 +169,19 @@ class OLSResult(Result):
         """
         check_choice("kind", kind, ("prediction", "confidence"))
         is_new = kind == "prediction"
-        fit, rows = self._rows(x, None, weights if is_new else None, is_new)
+        fit, rows = self._weighted_rows(x, None, weights) if is_new else self._rows(x)
         with fit._backend.scope():
             inference, model = fit._inference, fit._model
-            errors = (
-                fit._errors,
-                inference.sigma if is_new else None,
-                inference.t_multiplier(level),
-            )
-            width = rows.map(model.plane.coef.shape[-1], block_half_width, model, *errors)
+            sigma, t = inference.sigma if is_new else None, inference.t_multiplier(level)
+            m = model.plane.coef.shape[-1]
+            width = rows.map(m, block_half_width, model, fit._errors, sigma, t)
             signs = fit._backend.from_numpy(np.array([-1.0, 1.0]), fit.coef.dtype)
             centre = rows.project(model.plane.prediction())
-            return squeezed(fit, centre)[..., None] + squeezed(fit, width)[..., None] * signs
+            return fit._squeezed(centre)[..., None] + fit._squeezed(width)[..., None] * signs
 
     def leverage(self, x: Any, *, weights: Any = None) -> Native:
         """The diagonal of the hat matrix, for the rows that were fitted."""
-        fit, rows = self._rows(x, None, weights)
+        fit, rows = self._weighted_rows(x, None, weights)
         with fit._backend.scope():
             return rows.map(1, block_leverage, fit._model)[..., 0]
 
@@ -250,7 +206,7 @@ class OLSResult(Result):
         return regression_report(self._single("summary()"), level)
 
     def _repr(self) -> str:
-        p, one = self.x_mean.shape[-1], has_one_response(self)
+        p, one = self.x_mean.shape[-1], self._one_response
         m = 1 if one else self.coef.shape[-1]
 
         def details() -> str:
@@ -262,20 +218,20 @@ class OLSResult(Result):
     # The fields as the kernels want them
 
     def _slopes(self, terms: Native) -> Native:
-        return squeezed(self, terms[..., :-1, :])
+        return self._squeezed(terms[..., :-1, :])
 
     def _last(self, terms: Native) -> Native:
-        return squeezed(self, terms[..., -1, :])
+        return self._squeezed(terms[..., -1, :])
 
     @property
     def _terms(self) -> Native:
-        return above(hyperplane(self).coef, response_row(self, self.intercept))
+        return above(self._plane.coef, self._response_row(self.intercept))
 
     @property
     def _model(self) -> Model:
-        rms, spread = response_row(self, self.residual_rms), self.x_spread[..., None, :]
+        rms, spread = self._response_row(self.residual_rms), self.x_spread[..., None, :]
         root_weight = self.root_weight[..., None, None]
-        return Model(hyperplane(self), rms, spread, self.whitener, root_weight, self.has_intercept)
+        return Model(self._plane, rms, spread, self.whitener, root_weight, self.has_intercept)
 
     @property
     def _inference(self) -> Inference:
@@ -295,18 +251,10 @@ class OLSResult(Result):
         df = degrees_of_freedom(n, rank, self.has_intercept, constant, clusters)
         residual, test = (xp.where(d > 0, d, xp.nan) for d in (df.residual, df.test))
         is_term = backend.arange(terms.shape[-2]) < terms.shape[-2] - (not self.has_intercept)
-        return Inference(
-            self._model,
-            terms,
-            (self.identified & is_term)[..., None],
-            response_row(self, self.r2),
-            response_row(self, self.y_rms),
-            n,
-            df._replace(residual=residual, test=test),
-            self.log_weight[..., None, None],
-            self.robust_stderr,
-            self.wald,
-        )
+        estimated, robust = (self.identified & is_term)[..., None], (self.robust_stderr, self.wald)
+        r2, y_rms = self._response_row(self.r2), self._response_row(self.y_rms)
+        df, log_weight = df._replace(residual=residual, test=test), self.log_weight[..., None, None]
+        return Inference(self._model, terms, estimated, r2, y_rms, n, df, log_weight, *robust)
 
     @property
     def _errors(self) -> Errors:
@@ -320,20 +268,15 @@ class OLSResult(Result):
             span = Span(self.span, self.x_size[..., None, :], self.rank_threshold[..., None, None])
         return Errors(inference.n, inference.df.residual, self.score_factor, self.pivotal, span)
 
-    def _rows(
-        self, x: Any, y: Any, weights: Any, needs_weights: bool = True
-    ) -> tuple[Self, Source]:
-        if needs_weights and self.is_weighted and weights is None:
+    def _weighted_rows(self, x: Any, y: Any, weights: Any) -> tuple[Self, Source]:
+        if self.is_weighted and weights is None:
             raise ValueError("This fit has weights, so pass weights= for these rows too.")
-        fit, problem = open_rows(self, x, y, weights)
-        problem.check_weights()
-        return fit, problem.source
+        return self._rows(x, y, weights)
 
     def _deletion(self, x: Any, y: Any, weights: Any, statistic: Statistic) -> Native:
-        fit, rows = self._rows(x, y, weights)
+        fit, rows = self._weighted_rows(x, y, weights)
         with fit._backend.scope():
             inference = fit._inference
             scale = Scale(inference.sigma, inference.df)
-            return squeezed(
-                fit, deletion_statistic(rows, fit._model, scale, statistic, inference.n)
-            )
+            values = deletion_statistic(rows, fit._model, scale, statistic, inference.n)
+            return fit._squeezed(values)

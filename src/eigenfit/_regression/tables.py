@@ -8,16 +8,15 @@ import numpy as np
 from .._input.frames import listing
 from .._report import Report
 from .._result import variable_names
-from .model import has_one_response, hyperplane
 
 
 def table_columns(fit: Any, level: float) -> tuple[dict[str, list[Any]], dict[str, np.ndarray]]:
     """The labels of the rows, and the columns of numbers."""
-    p, m = hyperplane(fit).coef.shape
+    p, m = fit._plane.coef.shape
     order = [p] * fit.has_intercept + list(range(p))
     names = [*variable_names(fit.labels, p), "intercept"]
     keys = {"term": [names[j] for j in order] * m}
-    if not has_one_response(fit):
+    if not fit._one_response:
         responses = fit.labels.responses or [f"y{i}" for i in range(m)]
         keys = {"response": [name for name in responses for _ in order], **keys}
     columns = {"coef": fit._terms}
@@ -45,12 +44,12 @@ def _notes(fit: Any, level: float) -> list[str]:
     size = f"{fit.n_samples} rows, {fit.n_dropped} dropped; rank {fit.rank} of {len(fit.x_mean)}"
     notes = [f"{size}; condition number {fit.condition:.3g}; solver {fit.solver}"]
     if fit.cov_type is None:
-        return [f"{r2} {fit.r2:.4f}", *notes] if has_one_response(fit) else notes
+        return [f"{r2} {fit.r2:.4f}", *notes] if fit._one_response else notes
     clusters = "" if fit.n_clusters is None else f" ({fit.n_clusters} clusters)"
     model_df, df = (f"{value[0, 0]:.0f}" for value in fit._inference.df[-2:])
     notes.append(f"Standard errors: {fit.cov_type}{clusters}; {100 * level:g}% limits from t({df})")
     notes += _missing_errors(fit)
-    if not has_one_response(fit):
+    if not fit._one_response:
         return notes
     return [
         f"{r2} {fit.r2:.4f}, adjusted {fit.adjusted_r2:.4f}; sigma {fit.sigma:.6g}",
@@ -63,10 +62,7 @@ def _notes(fit: Any, level: float) -> list[str]:
 def regression_report(fit: Any, level: float) -> Report:
     keys, columns = table_columns(fit, level)
     title = "Ridge regression" if fit.cov_type is None else "Least squares"
-    if has_one_response(fit) and fit.labels.responses:
+    if fit._one_response and fit.labels.responses:
         title += f" for {fit.labels.responses[0]}"
-    cells: list[Any] = [
-        *([str(label) for label in labels] for labels in keys.values()),
-        *columns.values(),
-    ]
+    cells: list[Any] = [*(list(map(str, labels)) for labels in keys.values()), *columns.values()]
     return Report.of(title, _notes(fit, level), [*keys, *columns], cells)

@@ -155,18 +155,14 @@ def _covariance(
 ) -> Covariance:
     xp = namespace(scores.terms)
     if estimator.clusters:
-        return Covariance(
-            xp.sum(_balanced(scores.terms) ** 2, axis=-2).mT, square_factor(scores.coordinates)
-        )
+        variances = xp.sum(_balanced(scores.terms) ** 2, axis=-2).mT
+        return Covariance(variances, square_factor(scores.coordinates))
     if heavy is None:
         return Covariance(scores.terms, scores.coordinates)
     counted = (heavy.active & ~heavy.is_pivotal).mT
     leak = xp.where(counted, heavy.leak.mT, 1.0)
-    residuals = (
-        xp.where(counted, scores.heavy, 0.0)
-        / (1 + leak)
-        / (leak / (1 + leak)) ** estimator.leverage_power
-    )
+    residuals = xp.where(counted, scores.heavy, 0.0) / (1 + leak)
+    residuals = residuals / (leak / (1 + leak)) ** estimator.leverage_power
     terms = row_scores(at_zero(heavy.terms, heavy.anchor, model).mT, residuals)
     rows = above(scores.coordinates, row_scores(heavy.axes.mT, residuals))
     return Covariance(scores.terms + xp.sum(terms * terms, axis=-2).mT, square_factor(rows))

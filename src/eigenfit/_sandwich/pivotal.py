@@ -107,9 +107,8 @@ def _block_anchor(block: Block, model: Model) -> tuple[Array, Array]:
 
 def _longest(rows: Array, slots: int) -> Array:
     rows = with_zero_rows(rows, slots)
-    return take_sorted(
-        rows, namespace(rows).argsort(-total(rows * rows, -1), axis=-2)[..., :slots, :], -2
-    )
+    order = namespace(rows).argsort(-total(rows * rows, -1), axis=-2)
+    return take_sorted(rows, order[..., :slots, :], -2)
 
 
 def _block_heaviest(block: Block, model: Model, slots: int) -> Array:
@@ -174,11 +173,7 @@ def _cluster_axes(axes: Array, homes: Array, overlaps: Array) -> tuple[Array, Ar
     homes = xp.round((values.mT - 0.5) / 2)
     active = (values.mT - 2 * homes < 1 - HEAVY) & (homes > 0)
     order = xp.argsort(xp.astype(~active, xp.int8), axis=-1)
-    return (
-        take_sorted(axes @ vectors.mT, order, -1),
-        take_sorted(homes, order, -1),
-        take_sorted(active, order, -1),
-    )
+    return tree_map(lambda a: take_sorted(a, order, -1), (axes @ vectors.mT, homes, active))
 
 
 @compiled

@@ -7,17 +7,7 @@ units of the residuals' root mean square. The meat is Σ s sᵀ over rows' or cl
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .._linalg.entries import (
-    anywhere,
-    at_least,
-    at_most,
-    count,
-    largest,
-    nonzero,
-    norm,
-    ratio,
-    total,
-)
+from .._linalg.entries import anywhere, at_most, count, largest, nonzero, norm, ratio, root, total
 from .._linalg.factorisations import invert_factor, square_factor
 from .._linalg.matrices import above, beside, diagonal, diagonal_matrix, with_zero_rows
 from .._linalg.precision import Precision, precision_of
@@ -33,7 +23,7 @@ from .._lstsq.model import (
     with_constant,
 )
 from .._primitives.blocks import Block, add_all, row_weights
-from .._primitives.labels import sums_by_label
+from .._primitives.sums import sums_by_label
 
 # A row or cluster is heavy above this leverage, where one minus it has lost two digits. The value
 # is irrational so that no balanced design falls on it.
@@ -95,9 +85,7 @@ def block_scores(block: Block, model: Model, estimator: Estimator) -> Scores:
     xp, coordinates, share = backend.xp, block_coordinates(block, model), shares(block, model)
     residuals = block_residuals(block, model.plane) / nonzero(model.residual_rms) * share
     leverage = share * total(coordinates * coordinates, -1)
-    checks = cross(
-        coordinates, xp.concat([share * (coordinates @ _probe(model)), residuals], axis=-1)
-    )
+    checks = cross(coordinates, beside(share * (coordinates @ _probe(model)), residuals))
     is_heavy = leverage > HEAVY
     if estimator.clusters:
         present = backend.cast(row_weights(block) > 0, leverage.dtype)
@@ -145,7 +133,7 @@ def plain_covariance(
     """
     backend = backend_of(scores.products)
     xp, sums, terms = backend.xp, precision_of(scores.products), term_rows(model)
-    meat = meat_of(scores, estimator)
+    meat, data = meat_of(scores, estimator), estimator.data
     loudest = largest(diagonal(meat))
     if estimator.clusters:
         factor, unresolved = square_factor(scores.products), None
@@ -160,32 +148,20 @@ def plain_covariance(
         filled = meat + empty[..., None, :, :] * loudest
         factor = xp.where(loudest > 0, backend.cholesky(filled).mT, 0.0)
         sound = xp.abs(total(factor * factor, -2) - diagonal(filled)) <= sums.eps**0.5 * loudest
-        resolved = (
-            diagonal(factor) ** 2 * estimator.data.variance_error >= sums.gram_noise * loudest
-        )
+        resolved = diagonal(factor) ** 2 * data.variance_error >= sums.gram_noise * loudest
         unresolved = anywhere(~(sound & resolved))[..., None, :]
 
     # First-order errors of each variance, from the whitener, the residuals, and the sums.
     amplification = (1 - scores.leverage) ** -estimator.leverage_power
     whitening_error = amplification * norm(scores.image - _probe(model))
-    lengths, images = (
-        norm(terms, -1),
-        xp.sqrt(xp.sum((terms[..., None, :, :] @ meat) ** 2, axis=-1)).mT,
-    )
+    lengths, images = norm(terms, -1), norm(terms[..., None, :, :] @ meat, -1)[..., 0].mT
     size = 1 + norm(model.plane.coef * model.spread.mT / nonzero(model.residual_rms), -2)
     shift = amplification * (norm(scores.gradient, -2) + sums.eps * size)
     shift = shift * lengths * xp.sqrt(1 / units + leverage / terms.shape[-1])
     magnitudes = (xp.abs(terms) @ xp.sqrt(diagonal(meat)[..., 0, :]).mT) ** 2
-    errors = (
-        2 * whitening_error * lengths * images
-        + (2 * xp.sqrt(at_least(variances, 0.0)) + shift) * shift
-    )
-    errors = errors + (
-        sums.gram_noise * (xp.sqrt(magnitudes * variances) if estimator.clusters else magnitudes)
-    )
-    misses = (
-        ~(errors <= 2 * estimator.data.coef_error / SAFETY * variances) & ~decided & (lengths > 0)
-    )
+    errors = sums.gram_noise * (root(magnitudes * variances) if estimator.clusters else magnitudes)
+    errors = errors + 2 * whitening_error * lengths * images + (2 * root(variances) + shift) * shift
+    misses = ~(errors <= 2 * data.coef_error / SAFETY * variances) & ~decided & (lengths > 0)
     misses = misses if unresolved is None else misses | unresolved
     return Covariance(variances, factor), anywhere(misses & (model.residual_rms > 0))
 
@@ -201,12 +177,8 @@ def wald_statistic(factor: Array, effects: Array, constant_axis: Array, model: M
     untested = axis.mT @ axis + diagonal_matrix(unused_axes(model))
     tested = backend_of(factor).eye(axis.shape[-1], axis.dtype) - untested
     size = norm(factor)
-    upper = xp.linalg.qr(above(factor @ tested[..., None, :, :], size * untested[..., None, :, :]))[
-        1
-    ]
+    upper = square_factor(above(factor @ tested[..., None, :, :], size * untested[..., None, :, :]))
     effects = with_zero_rows(ratio(effects, model.residual_rms), axis.shape[-1])
     statistic = total((invert_factor(upper).mT @ (tested @ effects).mT[..., None]) ** 2)
-    regular = xp.all(
-        xp.abs(diagonal(upper)) > precision_of(upper).gram_noise * size, axis=-1, keepdims=True
-    )
+    regular = count(abs(diagonal(upper)) > precision_of(upper).gram_noise * size) == axis.shape[-1]
     return xp.where(regular, statistic, xp.nan)[..., 0].mT

@@ -14,20 +14,10 @@ from .._lstsq.fit import Fit, degrees_of_freedom
 from .._lstsq.model import Model, model_of, term_rows, term_spreads
 from .._primitives.sums import gram_rows
 from .._sources import Source
+from . import plain
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows
-from .plain import (
-    HEAVY,
-    Covariance,
-    Estimator,
-    Scores,
-    block_scores,
-    meat_of,
-    merge_scores,
-    plain_covariance,
-    term_variances,
-    wald_statistic,
-)
+from .plain import HEAVY, Covariance, Estimator, Scores, plain_covariance
 
 CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]
 COV_TYPES = get_args(CovType)
@@ -79,9 +69,8 @@ def _solve(
     xp, (groups, keep) = backend.xp, _response_groups(rows, fit.whitener.shape[-1] + 1, estimator)
 
     # 1. Sum the scores of the first responses, and the leverages, which are the same for all.
-    first = _plain_scores(
-        rows.some_responses(groups[0]), whole.some_responses(groups[0]), estimator
-    )
+    start = groups[0]
+    first = _plain_scores(rows.some_responses(start), whole.some_responses(start), estimator)
     clusters = count(first.units[..., :1] > 0) if estimator.clusters else None
     if clusters is not None and backend.known_any(clusters < 2):
         raise ValueError(
@@ -144,7 +133,7 @@ def _response_groups(rows: Source, order: int, estimator: Estimator) -> tuple[li
 def _plain_scores(rows: Source, model: Model, estimator: Estimator) -> Scores:
     # Every block returns a row for each cluster, so it should be at least that long.
     rows = rows.in_blocks_of(estimator.clusters)
-    return rows.reduce(block_scores, merge_scores, model, estimator)
+    return rows.reduce(plain.block_scores, plain.merge_scores, model, estimator)
 
 
 @compiled
@@ -173,7 +162,7 @@ def _in_user_units(
     dtype: DType,
 ) -> tuple[Array, Array, Array]:
     stderr = root(covariance.variances) * correction * model.residual_rms / term_spreads(model)
-    wald = wald_statistic(covariance.factor, effects, axis, model) / correction**2
+    wald = plain.wald_statistic(covariance.factor, effects, axis, model) / correction**2
     answers = (stderr, wald, covariance.factor * correction[..., None])
     return tree_map(lambda array: backend_of(array).cast(array, dtype), answers)
 
@@ -186,13 +175,13 @@ def _linearised(
         raise ValueError("Robust errors of this many responses have no gradient. Fit fewer.")
     xp, model = namespace(fit.coef), model_of(fit, intercept)
     correction = _correction(fit, robust.n_clusters, intercept, cov_type)[0]
-    meat = meat_of(_plain_scores(rows, model, estimator), estimator)
+    meat = plain.meat_of(_plain_scores(rows, model, estimator), estimator)
     # With P the projector on the rows of F, the change F⁺ᵀ dM (I - P/2) changes FᵀF by dM.
     old = xp.astype(robust.factor, meat.dtype) / correction[..., None]
     inverse = xp.linalg.pinv(old, rtol=estimator.data.gram_noise)
     change = inverse.mT @ (meat - old.mT @ old)
     factor = old + change - change @ inverse @ old / 2
-    covariance = Covariance(term_variances(term_rows(model), meat), factor)
+    covariance = Covariance(plain.term_variances(term_rows(model), meat), factor)
     effects = (fit.effects, fit.constant_axis)
     stderr, wald, factor = _in_user_units(covariance, model, *effects, correction, rows.dtype)
     differs = abs(stderr - robust.stderr) > PLAIN_AGREEMENT * robust.stderr

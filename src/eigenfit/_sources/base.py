@@ -7,20 +7,9 @@ from typing import Any, ClassVar, Concatenate, Self, TypeAlias
 
 import numpy as np
 
-from .._backend import (
-    HOST,
-    PRIMITIVES,
-    Array,
-    Backend,
-    Call,
-    DType,
-    P,
-    T,
-    backend_of,
-    leaves,
-    to_numpy,
-    tree_map,
-)
+from .._backend import HOST, PRIMITIVES, Backend, backend_of, to_numpy
+from .._backend.trees import Call, leaves, tree_map
+from .._backend.types import Array, DType, P, T
 from .._linalg.precision import Precision, precision_for
 from .._primitives.blocks import Block, Projection, Reading, Standardisation
 from .._primitives.projection import project
@@ -216,9 +205,8 @@ class Source:
                 def on_part(part: Any) -> T:
                     return compute(replace(self, data=part[0], reading=part[1]), *part[2], **kwargs)
 
-                return on_members(
-                    backend, flags, on_part, (self.data, self.reading, args), otherwise
-                )
+                inputs = (self.data, self.reading, args)
+                return on_members(backend, flags, on_part, inputs, otherwise)
         return backend.when(needed, lambda: compute(self, *args, **kwargs), otherwise)
 
     def differentiably(

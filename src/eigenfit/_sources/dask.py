@@ -68,11 +68,8 @@ def encode_lazily(labels: Any) -> tuple[Any, int, int]:
     """Lazy codes for labels, the number of distinct labels, and the number of missing ones."""
     present = labels == labels
     distinct, lost = dask.compute(da.unique(labels[present]), (~present).sum())
-    return (
-        labels.map_blocks(_chunk_codes, distinct=distinct, dtype=np.intp),
-        len(distinct),
-        int(lost),
-    )
+    codes = labels.map_blocks(_chunk_codes, distinct=distinct, dtype=np.intp)
+    return codes, len(distinct), int(lost)
 
 
 @dataclass(frozen=True)
@@ -148,9 +145,8 @@ class DaskSource(Source):
     def _map(self, call: Call[Array], width: int) -> Any:
         empty = self.backend.full((*self.batch, 0, width), 0.0, self.reading.dtype)
         chunks = (*self._x.chunks[:-1], (width,))
-        return self._over_chunks(
-            partial(self.backend.map_blocks, call), empty, chunks=chunks, meta=empty
-        )
+        action = partial(self.backend.map_blocks, call)
+        return self._over_chunks(action, empty, chunks=chunks, meta=empty)
 
     def _gather(self, call: Call[Array]) -> Array:
         parts = self._compute(dask.delayed(self._per_chunk(partial(self.backend.map_blocks, call))))

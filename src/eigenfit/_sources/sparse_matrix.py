@@ -124,9 +124,7 @@ class SparseMatrix:
     def products(self, how: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """Functions that multiply by the standardised matrix, and by its transpose."""
         crowded = self.crowded
-        dense = tree_map(lambda row: row[:, crowded], how._replace(multiplier=None)).apply(
-            self.dense
-        )
+        dense = how._replace(multiplier=None).columns(crowded).apply(self.dense)
         mean = np.where(crowded[None, :], 0.0, sum(leaves((how.shift, how.low))))
         multiplier = 1.0 if how.multiplier is None else how.multiplier.T
 

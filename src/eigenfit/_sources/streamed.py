@@ -8,20 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._backend import (
-    Array,
-    Backend,
-    Call,
-    DType,
-    T,
-    merge_in_order,
-    move,
-    namespace,
-    spans,
-    take_rows,
-    to_numpy,
-    tree_map,
-)
+from .._backend import Backend, move, namespace, to_numpy
+from .._backend.trees import Call, merge_in_order, spans, take_rows, tree_map
+from .._backend.types import Array, DType, T
 from .._primitives.blocks import Block
 from .._primitives.sums import gram_rows
 from .base import Source, reduce_in_memory
@@ -116,15 +105,13 @@ class StreamedSource(Source):
         return (task(self._read(start, stop)) for start, stop in slabs)
 
     def _reduce(self, call: Call[T], merge: Callable[[T, T], T], min_rows: int) -> T:
-        parts = self._over_slabs(
-            partial(reduce_in_memory, self.backend, call, merge, min_rows), min_rows
-        )
+        on_slab = partial(reduce_in_memory, self.backend, call, merge, min_rows)
+        parts = self._over_slabs(on_slab, min_rows)
         return merge_in_order(lambda a, b: self.backend.run(merge, a, b), parts)
 
     def _gather(self, call: Call[Array]) -> Array:
-        return self.backend.stack_rows(
-            list(self._over_slabs(partial(self.backend.map_blocks, call)))
-        )
+        parts = self._over_slabs(partial(self.backend.map_blocks, call))
+        return self.backend.stack_rows(list(parts))
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,13 +42,5 @@ def all_rows(source: Source, center: bool) -> Rows:
 
     x, x_mean = centred(block.x)
     y, y_mean = (None, None) if block.y is None else centred(block.y)
-    return Rows(
-        x,
-        y,
-        x_mean,
-        y_mean,
-        shares,
-        total(weights),
-        total(xp.log(nonzero(weights))),
-        count / (count - 1),
-    )
+    weight, log_weight = total(weights), total(xp.log(nonzero(weights)))
+    return Rows(x, y, x_mean, y_mean, shares, weight, log_weight, count / (count - 1))

@@ -70,9 +70,8 @@ def _compress(rows: Array, p: int) -> Array:
     effects = q.mT @ y
     residuals = y - q @ effects
     size = nonzero(largest(abs(residuals), -2))
-    return above(
-        beside(r, effects), beside(xp.zeros_like(r[..., :1, :]), size * norm(residuals / size, -2))
-    )
+    last = beside(xp.zeros_like(r[..., :1, :]), size * norm(residuals / size, -2))
+    return above(beside(r, effects), last)
 
 
 def _block_factor(block: Block, how: Standardisation, p: int) -> Array:
@@ -99,9 +98,8 @@ def _as_triangle(
 @compiled
 def merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
     mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
-    return Triangle(
-        _compress(above(a.factor, b.factor, between), p), two_sum(*mean), a.weight + b.weight
-    )
+    factor = _compress(above(a.factor, b.factor, between), p)
+    return Triangle(factor, two_sum(*mean), a.weight + b.weight)
 
 
 @compiled

@@ -53,9 +53,8 @@ def safe_units(magnitudes: Array, precision: Precision) -> Array:
     # A value within the fourth root of the limits can be squared, weighted and summed.
     limit = precision.tiny**0.25
     extreme = (magnitudes > 0) & ((magnitudes < limit) | (magnitudes > 1 / limit))
-    return namespace(extreme).where(
-        extreme, 1 / power_of_two(at_least(magnitudes, precision.tiny)), 1.0
-    )
+    units = 1 / power_of_two(at_least(magnitudes, precision.tiny))
+    return namespace(units).where(extreme, units, 1.0)
 
 
 @compiled
@@ -63,9 +62,8 @@ def finished_sums(sums: Sums, units: Array | None, center: bool) -> tuple[Sums, 
     """The sums about the model's origin, about the mean if that differs, and the count of rows."""
     count, sums = _count(sums), sums._replace(mean=two_sum(*sums.mean))
     if units is not None:
-        sums = sums._replace(
-            log_weight=sums.log_weight - count * namespace(units).log(units[..., -1:])
-        )
+        log_unit = namespace(units).log(units[..., -1:])
+        sums = sums._replace(log_weight=sums.log_weight - count * log_unit)
     return (sums, None, count) if center else (about_zero(sums), sums._replace(xx=None), count)
 
 

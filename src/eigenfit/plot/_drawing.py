@@ -5,15 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import to_numpy
-from .._input import open_problem
-from .._input.arrays import sample_labels
-from .._input.frames import Names
 from .._input.groups import encode, host_labels
-from .._input.problem import check_indexes
-from .._primitives.blocks import Standardisation
-from .._primitives.projection import standardise
-from .._result import Result, variable_names
+from ._data import host_columns
 
 try:
     import matplotlib as mpl
@@ -50,29 +43,6 @@ def canvas(ax: Axes | None, xlabel: object, ylabel: object) -> Axes:
 
 def whole_ticks(ax: Axes) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-
-
-def host(array: Any) -> np.ndarray:
-    return np.asarray(to_numpy(array.compute() if hasattr(array, "compute") else array), float)
-
-
-def host_columns(data: Any, names: Names | None = None, by: str = "columns") -> np.ndarray:
-    """Any input that a fit accepts, as a NumPy matrix; with `names`, those variables of a frame."""
-    source = open_problem(data, variables=by, wanted=names).source
-    with source.backend.scope():
-        return host(source.gather(standardise, Standardisation()))
-
-
-def check_labels(x: Any, by: str, groups: Any) -> None:
-    """Refuse `groups` whose index is not that of the samples in `x`."""
-    if groups is not None:
-        check_indexes(
-            {"x": sample_labels(x, by == "rows"), "groups": host_labels(groups, "groups")[2]}
-        )
-
-
-def names_of(result: Result, count: int) -> list[str]:
-    return [str(name) for name in variable_names(result.labels, count)]
 
 
 def _cells(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -126,12 +96,8 @@ def _grouped_points(
         ax.figure.colorbar(marks, ax=ax)
         return
     names = ["(missing)", *map(str, labels)]
-    colours = np.array(
-        [
-            mpl.colors.to_rgba("#bbbbbb"),
-            *mpl.colormaps["tab10"](np.arange(len(labels)) % MARKER_COLOURS),
-        ]
-    )
+    cycle = mpl.colormaps["tab10"](np.arange(len(labels)) % MARKER_COLOURS)
+    colours = np.array([mpl.colors.to_rgba("#bbbbbb"), *cycle])
     shapes = np.array([0, *(np.arange(len(labels)) // MARKER_COLOURS % len(MARKERS))])
     for shape in np.unique(shapes):
         rows = shown[shapes[codes[shown] + 1] == shape]
@@ -140,15 +106,8 @@ def _grouped_points(
     if len(present) <= MAX_LEGEND:
         keys = [Line2D([], [], color=colours[i], marker=MARKERS[shapes[i]], ls="") for i in present]
         columns = 1 + (len(keys) - 1) // 15
-        legend = ax.legend(
-            keys,
-            ["-"] * len(keys),
-            loc="upper left",
-            bbox_to_anchor=(1, 1),
-            ncols=columns,
-            frameon=False,
-            fontsize="small",
-        )
+        outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns}
+        legend = ax.legend(keys, ["-"] * len(keys), frameon=False, fontsize="small", **outside)
         for text, i in zip(legend.get_texts(), present, strict=True):
             text.set(text=names[i], **PLAIN)
 

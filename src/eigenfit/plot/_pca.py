@@ -7,21 +7,8 @@ import numpy as np
 from .._calibration import OutlierLimits
 from .._input.options import check_count
 from .._pca import PCAResult
-from ._drawing import (
-    ACCENT,
-    GUIDE,
-    POINTS,
-    Axes,
-    canvas,
-    check_labels,
-    host,
-    host_columns,
-    name_points,
-    names_of,
-    points,
-    profile,
-    whole_ticks,
-)
+from ._data import check_labels, host, host_columns, names_of
+from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
 
 # Beyond this many components, bars and markers run together.
 MAX_SCREE_BARS = 60

@@ -7,25 +7,12 @@ import scipy.special
 
 from .._calibration import PCRResult
 from .._regression import OLSResult
-from .._regression.model import has_one_response
-from ._drawing import (
-    ACCENT,
-    GUIDE,
-    POINTS,
-    Axes,
-    canvas,
-    host,
-    host_columns,
-    name_points,
-    names_of,
-    points,
-    profile,
-    whole_ticks,
-)
+from ._data import host, host_columns, names_of
+from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
 
 
 def _response_name(result: OLSResult | PCRResult) -> str:
-    if result.ok.ndim or not (has_one_response(result) or result.coef.shape[-1] == 1):
+    if result.ok.ndim or not (result._one_response or result.coef.shape[-1] == 1):
         raise ValueError(
             f"This plot shows one response of one problem, but coef has shape "
             f"{tuple(result.coef.shape)}. Fit the one to plot on its own."

@@ -1,0 +1,37 @@
+"""What the plots draw, as NumPy arrays and text."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import to_numpy
+from .._input import open_problem
+from .._input.arrays import sample_labels
+from .._input.frames import Names
+from .._input.groups import host_labels
+from .._input.problem import check_indexes
+from .._primitives.blocks import Standardisation
+from .._primitives.projection import standardise
+from .._result import Result, variable_names
+
+
+def host(array: Any) -> np.ndarray:
+    return np.asarray(to_numpy(array.compute() if hasattr(array, "compute") else array), float)
+
+
+def host_columns(data: Any, names: Names | None = None, by: str = "columns") -> np.ndarray:
+    """Any input that a fit accepts, as a NumPy matrix; with `names`, those variables of a frame."""
+    source = open_problem(data, variables=by, wanted=names).source
+    with source.backend.scope():
+        return host(source.gather(standardise, Standardisation()))
+
+
+def check_labels(x: Any, by: str, groups: Any) -> None:
+    """Refuse `groups` whose index is not that of the samples in `x`."""
+    if groups is not None:
+        index = host_labels(groups, "groups")[2]
+        check_indexes({"x": sample_labels(x, by == "rows"), "groups": index})
+
+
+def names_of(result: Result, count: int) -> list[str]:
+    return [str(name) for name in variable_names(result.labels, count)]
