@@ -310,3 +310,16 @@ def test_default_folds_keep_replicates_together(rng, samples, copies, baseline):
     x, y = (np.repeat(rng.standard_normal(s), copies, axis=0) for s in ((samples, 200), samples))
     x += 0.01 * rng.standard_normal(x.shape) + baseline * rng.standard_normal((len(x), 1))
     assert ef.pcr(x, y, "cv", max_k=samples).cv_mse.min() > 0.4 * y.var()
+
+
+def test_cross_validation_ignores_the_units_of_y(rng):
+    x, y = regression(rng)
+    plain = ef.pcr(x, y, "cv")
+    for unit in (1e-140, 1e80, 1e140):
+        fit = ef.pcr(x, y * unit, "cv")
+        assert fit.k == plain.k > 1
+        assert_close(fit.cv_mse / unit**2, plain.cv_mse, 1e-10)
+        assert_close(fit.cv_stderr / unit**2, plain.cv_stderr, 1e-10)
+    for unit in (1e-200, 1e200):
+        with pytest.raises(ValueError, match="too large or too small"):
+            ef.pcr(x, y * unit, "cv")

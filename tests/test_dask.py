@@ -141,3 +141,9 @@ def test_a_cluster_survives_losing_a_worker(da, rng, tmp_path):
     assert fit.n_samples == len(x)
     assert_close(fit.coef, lstsq(x, y)[0], 0, 1e-13)
     assert_close(model.explained_variance, svd_pca(x, 2)[0])
+
+
+def test_a_torch_model_on_dask_rows(da, rng):
+    torch, (x, y) = need("torch"), regression(rng)
+    fit, lazy = ef.ols(torch.asarray(x), torch.asarray(y)), da.from_array(x, chunks=(50, -1))
+    assert_close(fit.predict_interval(lazy).compute(), ef.ols(x, y).predict_interval(x), 1e-10)

@@ -245,3 +245,12 @@ def test_rows_dropped_for_their_y_stay_out_of_later_passes(rng):
         ef.ols(x, y, missing="drop"), exact.least_squares(x[20:], y[20:])
     )
     assert max(errors.values()) < 1e-10, errors
+
+
+@pytest.mark.parametrize(("size", "ridge"), [(1e16, 1.0), (1e15, 1.0), (1e6, 1e-14), (1, 1e-40)])
+@pytest.mark.parametrize("repeats", [0, 2])
+def test_wide_ridge_with_a_negligible_penalty(rng, size, ridge, repeats):
+    x = rng.standard_normal((6, 70)) * size
+    x, y = np.r_[x, x[:repeats]], rng.standard_normal(6 + repeats)
+    expected = np.linalg.pinv(x - x.mean(axis=0), rcond=1e-10) @ (y - y.mean())
+    assert_close(ef.ols(x, y, ridge=ridge).coef * size, expected * size, 0, 1e-10)

@@ -163,3 +163,8 @@ def test_a_constant_variable_is_never_a_component(rng, dtype, value):
         x = rng.standard_normal((100, 7)).astype(dtype)
         x[:, 3] = value
         assert ef.pca(x).rank == ef.pca(x, scale=True).rank == 6
+
+
+def test_a_constant_variable_in_a_float32_covariance_matrix():
+    x = np.float32(np.c_[need("sklearn.datasets").load_wine().data, np.full(178, 0.1)])
+    assert ef.pca_from_covariance(np.cov(x.T, dtype=np.float32), mean=x.mean(axis=0)).rank == 13

@@ -236,3 +236,14 @@ def test_robust_gradients(xp, jax, rng, options):
         return mixed(50 * fit.stderr, limits, *[fit.fvalue / 100] * ("cov_type" in options))
 
     assert_gradient(jax, xp, loss, *regression(rng), rng=rng)
+
+
+@pytest.mark.parametrize("name", ["stderr", "tvalue"])
+def test_gradients_of_inference_without_an_intercept(xp, jax, rng, name):
+    (x, y), step = regression(rng, 20, 3), 1e-6 * rng.standard_normal((20, 3))
+
+    def value(x):
+        return getattr(ef.ols(x, y, intercept=False), name).sum()
+
+    change = np.sum(np.asarray(jax.grad(value)(xp(x))) * step)
+    assert_close(change, (value(x + step) - value(x - step)) / 2, 1e-6)

@@ -157,3 +157,9 @@ def test_a_stream_of_any_lengths_compiles_a_few_kernels(xp, rng, caplog):
     assert (summary.n_samples, xp.holds(summary.factor)) == (lengths.sum(), True)
     for name in ("coef", "stderr", "aic"):
         assert_close(getattr(summary.ols(), name), getattr(whole, name), 1e-10)
+
+
+def test_an_empty_chunk_of_a_batch(rng):
+    x, y = rng.standard_normal((2, 30, 3)), rng.standard_normal((2, 30))
+    summary = ef.moments(x[:, :0], y[:, :0]) + ef.moments(x, y)
+    assert_close(summary.ols().coef, ef.ols(x, y).coef, 1e-10)

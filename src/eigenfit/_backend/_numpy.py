@@ -159,7 +159,7 @@ class NumpyBackend(Backend):
         if block[0].ndim == 2:
             return super().reduce_tiles(call, merge, block, min_rows)
         # A tile of a batch is a few of its members.
-        members = max(1, BLOCK_VALUES // block[0][0].size)
+        members = max(1, BLOCK_VALUES // max(block[0][0].size, 1))
         whole: T = _by_members(lambda part: part[1](part[0]), (block, call), members, map)
         return whole
 

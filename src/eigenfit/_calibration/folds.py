@@ -23,8 +23,8 @@ from .._sources import Source
 # Folds are solved together while their copies of the data hold no more values than this.
 FOLD_BATCH_VALUES = 2**22
 DEFAULT_FOLDS = 10
-# A run has up to 3 rows if each fold then still gets one, up to 6 if each gets two, and any length
-# that gives each five. Longer runs protect more replicates, and more turns suit sorted rows.
+# Pairs of (runs for each fold, most rows in a run); the one that allows the longest runs is used.
+# Long runs keep replicates together, and many runs spread sorted rows over the folds.
 RUN_LENGTHS = ((1, 3), (2, 6), (5, sys.maxsize))
 # Neighbours are replicates if their squared distance is under this share of that between others...
 REPLICATE_DISTANCE = 0.1

@@ -9,9 +9,10 @@ import numpy as np
 
 from .._backend import Array, Native, backend_of, compiled, spans, to_numpy
 from .._input import Problem, open_problem
-from .._input.diagnosis import FILL_REMEDY
+from .._input.diagnosis import FILL_REMEDY, out_of_range
 from .._input.options import check_choice, check_count
 from .._linalg.double_word import DoubleWord
+from .._linalg.entries import largest, nonzero
 from .._lstsq.fit import Fit
 from .._lstsq.model import Hyperplane, model_of
 from .._lstsq.solve import solve_least_squares
@@ -113,7 +114,7 @@ def _regress_on_scores(problem: Problem, k: int, scale: bool) -> tuple[PCAResult
     source, of_x = problem.source, replace(problem, source=problem.source.with_data(y=None))
     model = pca_of_problem(of_x, k, scale=scale, on_nan=FILL_REMEDY)
     with problem.solving(2, FILL_REMEDY):
-        # The scores have unit variance and no mean, whatever the rounding of x.
+        # The PCA has judged the rank already, so the rounding of x is not held against the scores.
         scores = replace(source.projected(model._projection(True)), x_eps=0.0)
         summary = summarise(scores.widened(), center=True, gram=True, min_rows=2)
         fit = solve_least_squares(summary, scores, None, source.dtype, False)
@@ -136,12 +137,12 @@ def _in_original_variables(scores: Projection, fit: Fit, one_response: bool) -> 
 
 
 @compiled
-def _fold_errors(data: Block, rows: Array, shares: Array, to_scores: Projection, fit: Fit) -> Array:
-    """Each fold's mean squared error on its own `rows`, for each number of components.
+def _fold_errors(data: Block, own: Any, to_scores: Projection, fit: Fit, unit: Array) -> Array:
+    """Each fold's mean squared error over `unit` squared, for each number of components.
 
     The scores are uncorrelated, so the fit on the first few has the same coefficients as on all.
     """
-    backend, shape = backend_of(rows), (*shares.shape[:2], -1)
+    (rows, shares), backend, shape = own, backend_of(unit), (*own[1].shape[:2], -1)
     xp, widest = backend.xp, backend.widest_float
     x, y = (backend.cast(xp.reshape(xp.take(a, rows, axis=0), shape), widest) for a in data[:2])
     coef, _, y_mean = model_of(fit, True).plane
@@ -149,7 +150,7 @@ def _fold_errors(data: Block, rows: Array, shares: Array, to_scores: Projection,
     errors = xp.zeros_like(scores)
     for start, stop in spans(y.shape[-1], max(1, FOLD_BATCH_VALUES // math.prod(scores.shape))):
         fitted = xp.cumulative_sum(scores[..., None] * coef[:, None, :, start:stop], axis=-2)
-        errors = errors + xp.sum((y[..., None, start:stop] - fitted) ** 2, axis=-1)
+        errors = errors + xp.sum(((y[..., None, start:stop] - fitted) / unit) ** 2, axis=-1)
     return xp.sum(shares * errors, axis=-2) / y.shape[-1]
 
 
@@ -168,6 +169,8 @@ def _cross_validate(
     with problem.solving(3, FILL_REMEDY):
         # Checked here, so that an error points into the data and not into a batch of folds.
         summarise(source, center=True, gram=False, min_rows=3)
+        y = backend.cast(source.data.y, backend.widest_float)
+        unit = nonzero(largest(abs(y - y[:1, :])))
     codes = fold_codes(folds, problem)
     fewest = len(codes) - int(np.bincount(codes).max())
     limit, why = min(fewest - 1, p), f"the smallest training set has {fewest} rows of {p} variables"
@@ -180,12 +183,15 @@ def _cross_validate(
             models, fits = _regress_on_scores(training, max_k, scale)
             rows, shares = _own_rows(held_out[..., 0])
             own = backend.from_numpy(rows), backend.from_numpy(shares, backend.widest_float)
-            errors.append(to_numpy(_fold_errors(source.data, *own, models._projection(True), fits)))
-        curves = np.concatenate(errors)
+            errors.append(_fold_errors(source.data, own, models._projection(True), fits, unit))
+        curves = np.concatenate(list(map(to_numpy, errors)), dtype=np.float64)
         mse, stderr = curves.mean(axis=0), curves.std(axis=0, ddof=1) / np.sqrt(len(curves))
         best = np.argmin(mse)
         k = 1 + int(np.argmax(mse <= mse[best] + stderr[best]))
         if is_capped and best == max_k - 1:
             advice = f"More may do better: raise max_k, up to {limit}."
             warnings.warn(f"The best of {max_k} components is the last. {advice}", stacklevel=3)
+        mse, stderr = (curve * float(unit[0, 0]) * float(unit[0, 0]) for curve in (mse, stderr))
+        if curves.any() and not source.precision.tiny <= mse.max() <= source.precision.huge:
+            raise out_of_range(backend.xp.finfo(source.dtype).bits)
         return k, backend.from_numpy(mse, source.dtype), backend.from_numpy(stderr, source.dtype)

@@ -19,7 +19,8 @@ from .solve import Question
 
 # An entry of a covariance matrix is a long sum, so it carries a few roundings.
 ENTRY_ROUNDINGS = 4
-# A constant variable gets the error of its computed mean as a deviation: up to this many roundings.
+# A constant variable gets the error of its computed mean as a deviation: up to this many roundings
+# of float64. A mean summed in float32 is allowed only the noise of a short sum.
 MEAN_ROUNDINGS = 1000
 
 
@@ -73,8 +74,9 @@ def _probe(matrix: Array, mean: Array | None, probes: Array) -> tuple[Totals, Ar
     deviations = xp.sqrt(xp.abs(variances))
     # The size of a variable's values is its mean, or for want of that an ordinary deviation.
     size = lower_quartile(deviations) if mean is None else backend.cast(abs(mean), trace.dtype)
+    blur = max(MEAN_ROUNDINGS * DOUBLE.eps, 0.0 if mean is None else 2 * precision.gram_noise)
     rounding = (ENTRY_ROUNDINGS * precision.eps) ** 0.5 * deviations
-    rounding = xp.where(deviations > MEAN_ROUNDINGS * DOUBLE.eps * size, rounding, 0.0)
+    rounding = xp.where(deviations > blur * size, rounding, 0.0)
     centre = None if mean is None else as_double_word(mean)
     totals = Totals(trace, trace, centre, xp.ones_like(variances), None, rounding, ok)
     return totals, variances, ok & ~anywhere(symmetric)

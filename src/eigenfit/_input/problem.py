@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from .._backend import Backend, DType, backend_of
 from .._primitives.blocks import Block, Reading
 from .._sources import DiskArray, Source
@@ -172,7 +174,9 @@ def _placement(
         return backend, choose_dtype([a for a in arguments if a.name in ("x", "y")], backend)
     # A model on the host follows its input to a device; otherwise the input comes to the model.
     backend = choose_backend(arguments, None)
-    if model.backend.name not in ("numpy", backend.name):
+    # Dask can hold only arrays that have NumPy's types.
+    movable = arguments[0].kind != "dask" or isinstance(model.backend.widest_float, np.dtype | type)
+    if model.backend.name not in ("numpy", backend.name) and movable:
         backend = model.backend
     return backend, backend.xp.float32 if model.float_bits == 32 else backend.widest_float
 

@@ -36,8 +36,8 @@ class Equations(NamedTuple):
     """The ridge on each coefficient, as a column. It is included in `gram` and `spread`."""
     spread: Array
     size: Array
-    """Uncentred root mean squares of x, or one for a column of zeros. It is less for a column that
-    was given more precisely than others, so that all have the same rounding in units of it."""
+    """Uncentred root mean squares of x, or one for a column of zeros. Each is multiplied by its
+    column's eps over the largest eps, so that one threshold serves float32 and float64 columns."""
     threshold: Array
     """Singular values of `x / size` up to this are rounding error."""
     weight: Array

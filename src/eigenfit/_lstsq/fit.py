@@ -55,7 +55,7 @@ def _explained(
     if equations.penalty is not None:
         direct = direct + total(equations.penalty * solution.coef**2, -2)
     # Subtracting the residuals from the total cancels when little is explained. Summing squared
-    # effects does not, but errs in proportion to the condition number.
+    # effects does not, but errs with the squared condition number. The smaller error is chosen.
     little = 4 * direct * preconditioner.inverse_norm**2 < variance * effects.shape[-2] ** 0.5
     return namespace(direct).where(little, direct, variance - solution.mean_square)
 

@@ -79,7 +79,8 @@ def _from_cholesky(equations: Equations, tolerances: Tolerances) -> tuple[Precon
     # An error E in the Gram matrix changes the variance cⱼⱼ by cⱼᵀ E cⱼ.
     variances, squares = diagonal(inverse), total(inverse * inverse, -2)
     accurate = tolerances.noise * squares < 2 * tolerances.data.coef_error / SAFETY * variances
-    # The trace of the inverse bounds the smallest singular value from below.
+    # The smallest singular value is at least trace(inverse)^(-1/2). It must clear the threshold of
+    # rank by a factor of two, which is a quarter here.
     trace = total(xp.where(used, variances * (equations.size * equations.threshold) ** 2, 0.0))
     intercept = xp.all(used | (equations.x(equations.mean.high) == 0), axis=-1, keepdims=True)
     preconditioner = Preconditioner(
@@ -148,10 +149,11 @@ def _from_wide_rows(rows: Array, equations: Equations) -> Preconditioner:
     rows = _varying(rows / xp.sqrt(equations.weight), equations)
     left, values, right = svd(rows / equations.size)
     # Many columns in step make the first singular value large, and the SVD's own error with it.
-    kept = values > equations.threshold + precision_of(rows).gram_noise * values[..., :1, :]
+    noise, threshold = precision_of(rows).gram_noise * values[..., :1, :], equations.threshold
     if equations.penalty is not None:
         # The penalised problem has full rank, so even the rows' rounding bears on its answer.
-        kept = kept | (largest(equations.penalty) > 0)
+        threshold = xp.where(largest(equations.penalty) > 0, 0.0, threshold)
+    kept = values > threshold + noise
     # Minimum-norm and ridge coefficients are combinations of the rows, in the user's units.
     scale = 1 / equations.x(equations.units).mT
     span = xp.where(kept.mT, rows.mT @ left, 0.0) * scale

@@ -25,7 +25,7 @@ DEPTHS = (0, 2, 3)
 MAX_STEPS = 30
 # Steps within this factor of the estimated rounding may be rounding, which need not shrink.
 FLOOR_MARGIN = 64
-# A sum that cancels to nothing has no bias, so it errs this many times less than one that grows.
+# Products of mixed sign leave roundings that mostly cancel: this many times less than of one sign.
 NOISE_OF_SMALL_SUMS = 32
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .._linalg.entries import anywhere, at_least, count, largest, nonzero, total
+from .._linalg.entries import anywhere, at_least, count, largest, nonzero, root, total
 from .._linalg.factorisations import descending_eigh, svd
 from .._linalg.precision import precision_of
 
@@ -54,7 +54,8 @@ def wide_ridge_condition(whitener: Array, penalty_roots: Array) -> Array:
     backend = backend_of(whitener)
     xp, roots = backend.xp, backend.cast(penalty_roots, backend.widest_float).mT
     left, values, _ = svd(roots * backend.cast(whitener, backend.widest_float))
-    thin = roots * left * xp.sqrt(at_least(1 / nonzero(values * values) - 1, 0.0)).mT
+    used = backend.arange(values.shape[-2])[:, None] < count(largest(abs(whitener), -2) > 0)
+    thin = roots * left * root(1 / nonzero(xp.where(used, values * values, 0.0)) - 1).mT
     diagonal, (p, n) = at_least(roots * roots, precision_of(roots).tiny), thin.shape[-2:]
     ordered, squares = xp.sort(diagonal, axis=-2), largest(total(thin * thin, -2))
     least = _eigenvalue(diagonal, thin, 0, ordered[..., :1, :], ordered[..., n : n + 1, :])

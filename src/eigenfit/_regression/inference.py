@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend import Array, backend_of, namespace, to_numpy
 from .._input.options import check_share
-from .._linalg.entries import norm, root
+from .._linalg.entries import root, total
 from .._lstsq.fit import Freedom
 from .._lstsq.model import Model, term_rows, term_spreads
 
@@ -48,13 +48,15 @@ class Inference(NamedTuple):
         """The classical ones are σ √diag((XᵀX)⁻¹), where (XᵀX)⁻¹ = W Wᵀ."""
         xp, model, errors = namespace(self.terms), self.model, self.robust_stderr
         if errors is None:
-            errors = norm(term_rows(model), -1) * (model.residual_rms / root(self.df.residual))
-            errors = errors / term_spreads(model)
+            errors = model.residual_rms / root(self.df.residual)
+            errors = root(total(term_rows(model) ** 2, -1)) * errors / term_spreads(model)
         return xp.where(self.estimated, errors, xp.nan)
 
     @property
     def t(self) -> Array:
-        return self.terms / self.stderr
+        # Dividing by an absent term's NaN would spoil the other terms' gradients.
+        xp, known = namespace(self.terms), self.estimated
+        return xp.where(known, self.terms / xp.where(known, self.stderr, 1.0), xp.nan)
 
     @property
     def p(self) -> Array:
