@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ._backend import DType, Native, to_numpy, tree_map
+from ._backend import DType, Native, to_numpy
 from ._eigen.covariance import solve_covariance
 from ._eigen.plan import Costs, Solver
 from ._eigen.solve import solve_axes
@@ -18,7 +18,7 @@ from ._input.diagnosis import DROP_REMEDY, out_of_range
 from ._input.frames import listing
 from ._input.options import check_fits, check_flag
 from ._linalg.double_word import DoubleWord
-from ._linalg.precision import precision_for
+from ._linalg.precision import precision_for, widened
 from ._lstsq.fit import degrees_of_freedom
 from ._lstsq.solve import is_small, needs_gram, solve_least_squares
 from ._pca import PCAResult
@@ -111,8 +111,7 @@ class Moments(Result):
     @property
     def _triangle(self) -> Triangle:
         mean = DoubleWord(self.mean[..., None, :], self.mean_error[..., None, :])
-        triangle, backend = Triangle(self.factor, mean, self.weight[..., None, None]), self._backend
-        return tree_map(lambda array: backend.cast(array, backend.widest_float), triangle)
+        return widened(Triangle(self.factor, mean, self.weight[..., None, None]))
 
     @property
     def _n_responses(self) -> int:

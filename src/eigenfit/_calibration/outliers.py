@@ -33,10 +33,8 @@ class OutlierLimits(Result):
     level: float = static()
 
     def _repr(self) -> str:
-        return self._described(
-            f"k={self.k}, level={self.level}",
-            lambda: f"t2={float(self.t2):.6g}, q={float(self.q):.6g}",
-        )
+        shape = f"k={self.k}, level={self.level}"
+        return self._described(shape, lambda: f"t2={float(self.t2):.6g}, q={float(self.q):.6g}")
 
 
 def outlier_limits(

@@ -13,6 +13,7 @@ from .._input.diagnosis import FILL_REMEDY, out_of_range
 from .._input.options import check_choice, check_count
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import largest, nonzero
+from .._linalg.precision import widened
 from .._lstsq.fit import Fit
 from .._lstsq.model import Hyperplane, model_of
 from .._lstsq.solve import solve_least_squares
@@ -127,8 +128,7 @@ def _regress_on_scores(problem: Problem, k: int, scale: bool) -> tuple[PCAResult
 def _in_original_variables(scores: Projection, fit: Fit, one_response: bool) -> dict[str, Any]:
     backend, (shift, low, multiplier, _) = backend_of(fit.coef), scores.how
     assert shift is not None and low is not None and multiplier is not None
-    parts = (shift, low, multiplier.mT * scores.matrix)
-    high, rest, axes = (backend.cast(part, backend.widest_float) for part in parts)
+    high, rest, axes = widened((shift, low, multiplier.mT * scores.matrix))
     on_scores, _, y_mean = model_of(fit, True).plane
     coef = axes @ on_scores
     intercept = (y_mean.high - high @ coef) + (y_mean.low - rest @ coef)
@@ -169,7 +169,7 @@ def _cross_validate(
     with problem.solving(3, FILL_REMEDY):
         # Checked here, so that an error points into the data and not into a batch of folds.
         summarise(source, center=True, gram=False, min_rows=3)
-        y = backend.cast(source.data.y, backend.widest_float)
+        y = widened(source.data.y)
         unit = nonzero(largest(abs(y - y[:1, :])))
     codes = fold_codes(folds, problem)
     fewest = len(codes) - int(np.bincount(codes).max())

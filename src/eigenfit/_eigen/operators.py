@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.entries import total
 from .._linalg.factorisations import deflate, remainder_of
-from .._linalg.precision import Precision
+from .._linalg.precision import Precision, widened
 from .._linalg.products import column_squares, cross
 from .._primitives.blocks import Block, Standardisation, add_all, root_weighted, row_weights, times
 from .._primitives.projection import gram_times, standardise, symmetric_times, weighted_rows
@@ -44,8 +44,7 @@ class GivenMatrix(NamedTuple):
 
     def matrix(self, locked: Array | None) -> Array:
         # A decomposition in float32 errs by more than a float32 matrix's small eigenvalues allow.
-        backend = backend_of(self.values)
-        return backend.cast(self.values, backend.widest_float)
+        return widened(self.values)
 
     def times(self, vectors: Array) -> Array:
         return backend_of(vectors).run(symmetric_times, self.values, vectors)
@@ -145,7 +144,7 @@ class DataGram:
             vectors = _centred(vectors)
             data = DataGram(self.rows, self.how._replace(shift=None), self.precision)
         scores = data._long.gather(_on_rows, data._how, True, None, _scores, vectors)
-        return self.rows.backend.cast(scores.mT, self.rows.backend.widest_float)
+        return widened(scores.mT)
 
 
 class RemainderGram(DataGram):

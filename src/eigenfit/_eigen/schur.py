@@ -14,7 +14,7 @@ from .._linalg.entries import anywhere, count, least_positive, norm, total
 from .._linalg.exact_products import exact_cross, slice_columns
 from .._linalg.factorisations import deflate, inverse_cholesky
 from .._linalg.matrices import diagonal, diagonal_matrix, take_sorted
-from .._linalg.precision import DOUBLE, SINGLE, Precision, precision_of
+from .._linalg.precision import DOUBLE, SINGLE, Precision, precision_of, widened
 from .axes import beyond_rounding
 from .eigenpairs import (
     KRYLOV,
@@ -63,7 +63,7 @@ def complement_pairs(
         more = backend.when(anywhere(live > 0), decompose, nothing)
         return _next_progress(old, axes, more, live, rounding, data)._replace(complement=left)
 
-    return backend.loop(step, start._replace(complement=backend.cast(matrix, backend.widest_float)))
+    return backend.loop(step, start._replace(complement=widened(matrix)))
 
 
 def _assess(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, DType, Namespace, namespace
+from .._backend import Array, DType, Namespace, T, backend_of, namespace, tree_map
 
 
 class Precision(NamedTuple):
@@ -84,6 +84,11 @@ SINGLE = Precision(
     sign_tie=1e-4,
     exact_terms=64,
 )
+
+
+def widened(tree: T) -> T:
+    """Every array of `tree` in the widest float of its device."""
+    return tree_map(lambda a: backend_of(a).cast(a, backend_of(a).widest_float), tree)
 
 
 def precision_for(xp: Namespace, dtype: DType) -> Precision:

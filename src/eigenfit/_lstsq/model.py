@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from .._backend import Array, backend_of, namespace, tree_map
+from .._backend import Array, backend_of, namespace
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import norm, total
 from .._linalg.matrices import above, beside
+from .._linalg.precision import widened
 from .._primitives.blocks import Block, Projection, Standardisation, times
 from .._primitives.projection import project
 from .fit import Fit
@@ -39,15 +40,12 @@ class Model(NamedTuple):
         return self._replace(plane=plane, residual_rms=self.residual_rms[..., which])
 
     def widened(self) -> "Model":
-        backend = backend_of(self.spread)
-        arrays = tree_map(lambda array: backend.cast(array, backend.widest_float), tuple(self[:-1]))
-        return Model._make((*arrays, self.has_intercept))
+        return Model._make((*widened(self[:-1]), self.has_intercept))
 
 
 def model_of(fit: Fit, has_intercept: bool) -> Model:
     """In the widest float, with the digits that narrowing took from the coefficients."""
-    backend = backend_of(fit.coef)
-    coef, error = (backend.cast(a, backend.widest_float) for a in (fit.coef, fit.coef_error))
+    coef, error = widened((fit.coef, fit.coef_error))
     fields = (fit.residual_rms, fit.spread, fit.whitener, fit.root_weight, has_intercept)
     return Model(Hyperplane(coef + error, fit.x_mean, fit.y_mean), *fields).widened()
 

@@ -2,6 +2,7 @@
 
 from .._backend import Array, backend_of, primitive
 from .._linalg.entries import total
+from .._linalg.precision import widened
 from .._linalg.products import cross
 from .blocks import Block, Projection, Standardisation, root_weighted, times
 
@@ -38,16 +39,14 @@ def gram_times(block: Block, how: Standardisation, vectors: Array) -> Array:
         image = cross(times(backend.matmul(vectors, x.mT).mT, block.weights), x)
     else:
         scores = times((backend.matmul(vectors, x.mT) - vectors @ how.shift.mT).mT, block.weights)
-        of_shift = total(scores, -2).mT * how.shift
-        image = cross(scores, x) - backend.cast(of_shift, backend.widest_float)
+        image = cross(scores, x) - widened(total(scores, -2).mT * how.shift)
     return image if how.multiplier is None else image * backend.cast(how.multiplier, image.dtype)
 
 
 @primitive
 def symmetric_times(matrix: Array, vectors: Array) -> Array:
     """`vectors @ matrix`, in the widest float. BLAS is twice as fast this way round."""
-    backend = backend_of(matrix)
-    return backend.cast(backend.cast(vectors, matrix.dtype) @ matrix, backend.widest_float)
+    return widened(backend_of(matrix).cast(vectors, matrix.dtype) @ matrix)
 
 
 def weighted_rows(block: Block, how: Standardisation) -> Array:

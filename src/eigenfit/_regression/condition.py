@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.entries import anywhere, at_least, count, largest, nonzero, root, total
 from .._linalg.factorisations import descending_eigh, svd
-from .._linalg.precision import precision_of
+from .._linalg.precision import precision_of, widened
 
 # Bisection stops at this relative width; a condition number is read for its first digits.
 BRACKET_WIDTH = 1e-6
@@ -52,8 +52,8 @@ def wide_ridge_condition(whitener: Array, penalty_roots: Array) -> Array:
     F = √D Q √(Σ⁻² - 1).
     """
     backend = backend_of(whitener)
-    xp, roots = backend.xp, backend.cast(penalty_roots, backend.widest_float).mT
-    left, values, _ = svd(roots * backend.cast(whitener, backend.widest_float))
+    xp, roots = backend.xp, widened(penalty_roots).mT
+    left, values, _ = svd(roots * widened(whitener))
     used = backend.arange(values.shape[-2])[:, None] < count(largest(abs(whitener), -2) > 0)
     thin = roots * left * root(1 / nonzero(xp.where(used, values * values, 0.0)) - 1).mT
     diagonal, (p, n) = at_least(roots * roots, precision_of(roots).tiny), thin.shape[-2:]

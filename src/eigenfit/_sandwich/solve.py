@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from .._backend import Array, DType, backend_of, compiled, namespace, spans, tree_map
 from .._linalg.entries import all_finite, anywhere, count, root
 from .._linalg.matrices import beside
+from .._linalg.precision import widened
 from .._lstsq.fit import Fit, degrees_of_freedom
 from .._lstsq.model import Model, model_of, term_rows, term_spreads
 from .._primitives.sums import gram_rows
@@ -141,10 +142,8 @@ def _correction(
     fit: Fit, clusters: Array | None, intercept: bool, cov_type: str
 ) -> tuple[Array, Array]:
     """The small-sample factor on a standard error, and whether there is enough for a Wald test."""
-    backend = backend_of(fit.coef)
-    counts = (fit.tally[..., 1:2], fit.rank, fit.has_constant, clusters)
-    n, rank, constant, groups = tree_map(lambda a: backend.cast(a, backend.widest_float), counts)
-    xp, df = backend.xp, degrees_of_freedom(n, rank, intercept, constant, groups)
+    n, rank, constant, groups = widened((fit.tally[..., 1:2], fit.rank, fit.has_constant, clusters))
+    xp, df = namespace(n), degrees_of_freedom(n, rank, intercept, constant, groups)
     factor = n / df.residual if cov_type == "hc1" else xp.ones_like(n)
     if groups is not None:
         factor = groups / df.test * (n - 1) / df.residual

@@ -163,12 +163,14 @@ class Source:
     # Primitives over the whole source. A sparse one does these without making its blocks dense.
 
     def sums(self, units: Array | None, gram: bool) -> Sums:
-        dtype, reading = self.data.x.dtype, self.reading
-        at_home = isinstance(dtype, np.dtype) == (self.backend is HOST)
-        as_given = units is None and reading.only_casts and not self.weighted
-        # If reading copies nothing, a long block costs no memory and saves merges.
-        tiled = as_given and at_home and dtype == reading.dtype
-        rows = max(gram * gram_rows(self.columns), tiled * self.backend.tiled_rows(self.data))
+        dtype, rows, backend = self.data.x.dtype, gram * gram_rows(self.columns), self.backend
+        as_given = units is None and self.reading.only_casts and not self.weighted
+        same_library = isinstance(dtype, np.dtype) == (backend is HOST)
+        if as_given and same_library and dtype == self.reading.dtype:
+            # Reading copies nothing, so a long block costs no memory and saves merges. NumPy
+            # makes the tiles of a batch from its members, so those need not be cut shorter.
+            members = math.prod(self.batch) if type(self) is Source and backend is HOST else 1
+            rows = max(rows, members * backend.tiled_rows(self.data))
         return self._reduce(self._call(shifted_sums, (units, gram), {}), merge_sums, rows)
 
     def magnitudes(self) -> Array:
