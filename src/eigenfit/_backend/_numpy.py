@@ -59,6 +59,15 @@ def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[.
     return whole
 
 
+def _back_substitute(upper: np.ndarray) -> np.ndarray:
+    """Invert many small matrices a row at a time, with the batch as the fast axis."""
+    rows = np.moveaxis(upper, (-2, -1), (0, 1)).copy()
+    for i in reversed(range(len(rows))):
+        rest, rows[i, i] = slice(i + 1, None), 1 / rows[i, i]
+        rows[i, rest] = np.einsum("j...,jk...->k...", rows[i, rest], rows[rest, rest]) * -rows[i, i]
+    return np.moveaxis(rows, (0, 1), (-2, -1)).copy()
+
+
 class NumpyBackend(Backend):
     symmetric_gram = True
 
@@ -103,10 +112,9 @@ class NumpyBackend(Backend):
     def invert_upper(self, upper: Native) -> Native:
         # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
         order = upper.shape[-1]
-        if order == 1:
-            return 1 / upper
-        if order <= DIRECT_INVERSE_ORDER and upper.size < DIRECT_INVERSE_ORDER * order**2:
-            return np.linalg.inv(upper)
+        if order <= DIRECT_INVERSE_ORDER:
+            few = upper.size < DIRECT_INVERSE_ORDER * order**2
+            return np.linalg.inv(upper) if few else _back_substitute(upper)
         half = order // 2
         inverse = np.zeros_like(upper)
         inverse[..., :half, :half] = first = self.invert_upper(upper[..., :half, :half])

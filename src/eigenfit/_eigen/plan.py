@@ -73,8 +73,7 @@ class Costs(NamedTuple):
         if solver == "krylov" and basis_rows(k, width) + width > order:
             width = 2
         widths = tuple(w for w in sorted({width, max(width, k)}) if basis_rows(k, w) + w <= order)
-        full = self.forming + EIGH_WORK * order**3
-        basis = basis_rows(k, width)
+        full, basis = self.forming + EIGH_WORK * order**3, basis_rows(k, width)
         orthogonalising = 20 * basis * (order * width + basis**2)
         step = self.product * (width + THIN_PRODUCT_ROWS) + STEP_WORK + orthogonalising
         expected = 10 + 3 * k / width

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.entries import at_least, at_most, ratio, total
 from .._linalg.factorisations import invert_factor
-from .._linalg.matrices import beside, diagonal, diagonal_matrix, with_zero_rows
+from .._linalg.matrices import above, beside, diagonal, with_zero_rows
 from .._linalg.precision import precision_of
 
 
@@ -39,6 +39,8 @@ class Posterior(NamedTuple):
 class RowPosterior(NamedTuple):
     means: Array
     covariances: Array
+    seen: Array
+    """For each variable: the products of the scores, summed over the rows that have it."""
     fitted: Array
     noise: Array
     """The expected squared residual of an observed cell."""
@@ -69,8 +71,8 @@ def _inverse(matrices: Array) -> tuple[Array, Array]:
     """The inverses of positive definite matrices, and their summed log determinant."""
     backend = backend_of(matrices)
     # Without noise, a row with few values gives a matrix that its own rounding makes singular.
-    lifted = matrices + diagonal_matrix(precision_of(matrices).gram_noise * diagonal(matrices))
-    lower = backend.cholesky(lifted)
+    lift = precision_of(matrices).gram_noise * backend.eye(matrices.shape[-1], matrices.dtype)
+    lower = backend.cholesky(matrices * (1 + lift))
     root = invert_factor(lower.mT)
     return root @ root.mT, -2 * backend.xp.sum(backend.xp.log(diagonal(lower)))
 
@@ -102,22 +104,21 @@ def infer_scores(table: Table, model: Posterior) -> RowPosterior:
     """Each row's scores given its observed cells: a k × k solve for each row."""
     backend = backend_of(table.values)
     xp, (p, order) = backend.xp, model.loadings.shape
-    doubt = _masked_sums(table.observed, model.covariances)
-    moments = _masked_sums(table.observed, _outer(model.loadings)) + doubt
-    identity = backend.eye(order - 1, moments.dtype)
-    covariances, log_determinant = _inverse(moments[:, :-1, :-1] / model.noise + identity)
-    evidence = (table.values @ model.loadings[:, :-1] - moments[:, :-1, -1]) / model.noise
-    means = (covariances @ evidence[..., None])[..., 0]
+    second = (_outer(model.loadings) + model.covariances) / model.noise
+    moments = _masked_sums(table.observed, second[:, :-1, :-1])
+    covariances, log_determinant = _inverse(moments + backend.eye(order - 1, moments.dtype))
+    evidence = table.values @ (model.loadings / model.noise) - table.observed @ second[:, -1, :]
+    means = (covariances @ evidence[:, :-1, None])[..., 0]
 
     scores, cells = _with_constant(means), xp.sum(table.observed)
-    fitted = scores @ model.loadings.mT
-    squares = xp.sum((table.values - fitted * table.observed) ** 2) + xp.sum(doubt * _outer(scores))
+    fitted, seen = scores @ model.loadings.mT, _masked_sums(table.observed.mT, _outer(scores))
+    squares = xp.sum((table.values - fitted * table.observed) ** 2)
+    squares = squares + xp.sum(seen * model.covariances)
     energy = squares / model.noise + cells * xp.log(model.noise) + xp.sum(means * means)
     energy = energy - log_determinant - model.log_determinant - p * _inverse(_prior(model))[1]
-    noise = (squares + xp.sum(moments[:, :-1, :-1] * covariances)) / cells
-    return RowPosterior(
-        means, covariances, fitted, xp.maximum(noise, table.least_noise), energy / cells
-    )
+    noise = (squares + model.noise * xp.sum(xp.vecdot(moments, covariances))) / cells
+    noise = xp.maximum(noise, table.least_noise)
+    return RowPosterior(means, covariances, seen, fitted, noise, energy / cells)
 
 
 @compiled
@@ -127,14 +128,16 @@ def fit_loadings(table: Table, model: Posterior, scores: RowPosterior) -> Poster
     xp, (n, order) = backend.xp, (table.values.shape[0], model.loadings.shape[1])
     # Scores and loadings can trade any linear map. Taking the best one, which whitens the scores,
     # saves the hundreds of steps that the updates would spend on it (Luttinen and Ilin 2010).
-    means = scores.means - xp.mean(scores.means, axis=0)
+    means = scores.means - (centre := xp.mean(scores.means, axis=0, keepdims=True))
     lower = backend.cholesky(means.mT @ means / n + xp.mean(scores.covariances, axis=0))
     whitener = invert_factor(lower.mT)
     design = _with_constant(means @ whitener)
-    second = _outer(design) + _bordered(whitener.mT @ scores.covariances @ whitener)
+    doubt = whitener.mT @ _masked_sums(table.observed.mT, scores.covariances) @ whitener
+    to_design = above(_bordered(whitener)[:-1, :], _with_constant(-centre @ whitener))
+    second = to_design.mT @ scores.seen @ to_design + _bordered(doubt)
     penalty = _bordered(scores.noise * _inverse(lower.mT @ _prior(model) @ lower)[0])
 
-    inverses, log_determinant = _inverse(_masked_sums(table.observed.mT, second) + penalty)
+    inverses, log_determinant = _inverse(second + penalty)
     return Posterior(
         (inverses @ (table.values.mT @ design)[..., None])[..., 0],
         inverses * scores.noise,
@@ -157,8 +160,7 @@ def predictions(table: Table, model: Posterior, scores: RowPosterior) -> Array:
     free = at_least(1 - leverage, precision_of(leverage).gram_noise)
     held_out = (table.values - (table.values - scores.fitted) / free) * table.observed
     # The loadings have seen each cell, which flatters the fit by their degrees of freedom.
-    seen = _masked_sums(table.observed.mT, _outer(_with_constant(scores.means)))
-    df = xp.sum(seen * model.covariances, axis=(-2, -1)) / model.noise
+    df = xp.sum(scores.seen * model.covariances, axis=(-2, -1)) / model.noise
     error = total((table.values - held_out) ** 2, -2) / total(table.observed, -2)
     slope = ratio(total(held_out * table.values, -2) - df * error, total(held_out * held_out, -2))
     return scores.fitted * at_most(at_least(slope, 0.0), 1.0)

@@ -139,9 +139,8 @@ def _numbers(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     if is_pandas:
         # Looking at thousands of columns one by one would take far longer than their PCA.
         dtypes = native.dtypes
-        typical = nw.from_native(
-            native.loc[:, (~dtypes.duplicated() | dtypes.eq(np.dtype(object))).to_numpy()]
-        )
+        telling = ~dtypes.duplicated() | dtypes.eq(np.dtype(object))
+        typical = nw.from_native(native.loc[:, telling.to_numpy()])
     _check_columns(typical, name)
 
     def narrow(columns: Any) -> list[bool]:

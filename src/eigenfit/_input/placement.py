@@ -78,9 +78,8 @@ def make_source(
         return PaddedSource(data, *fields)
     uploads = backend.accelerator and not x.backend.accelerator
     too_large = uploads and math.prod(x.shape) > backend.block_values
-    if x.kind != "memory" or (
-        (too_large or progress) and all(backend.is_concrete(array) for array in leaves(data))
-    ):
+    streams = (too_large or progress) and all(map(backend.is_concrete, leaves(data)))
+    if x.kind != "memory" or streams:
         return StreamedSource(data, *fields, progress=progress)
     return Source(to_device(data, backend, reading.dtype), *fields)
 

@@ -19,10 +19,8 @@ def linearised_fit(
 ) -> Fit:
     xp, cast = source.backend.xp, source.backend.cast
     old, new = all_rows(source, intercept), all_rows(moved_source, intercept)
-    old_ridge, ridge = (
-        0 * rows.weight if value is None else cast(value, fit.coef.dtype) / rows.weight
-        for value, rows in ((ridges[0], old), (moved_ridges[0], new))
-    )
+    given = [0.0 if r is None else cast(r, fit.coef.dtype) for r in (*ridges, *moved_ridges)]
+    old_ridge, ridge = given[0] / old.weight, given[1] / new.weight
     whitener = fit.whitener / fit.spread.mT
 
     def inverse(columns: Array) -> Array:

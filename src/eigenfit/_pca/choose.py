@@ -83,10 +83,8 @@ def _has_loud_variable(model: PCAResult) -> bool:
 
 def _components_holding(problem: Problem, model: PCAResult, scaled: PCAResult, factors: int) -> int:
     """How many of the model's components it takes to explain most of each scaled factor."""
-    x = problem.source.data.x
-    own, wanted = (
-        replace(m, variables="columns").transform(x, whiten=True) for m in (model, scaled)
-    )
+    x, models = problem.source.data.x, (replace(m, variables="columns") for m in (model, scaled))
+    own, wanted = (m.transform(x, whiten=True) for m in models)
     with problem.source.backend.scope():
         correlations = to_numpy(own.mT @ wanted[:, :factors]) / (x.shape[0] - 1)
     # Any mix of the factors is a factor too, so the least well explained mix decides.

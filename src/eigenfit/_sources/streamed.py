@@ -110,8 +110,7 @@ class StreamedSource(Source):
         return merge_in_order(lambda a, b: self.backend.run(merge, a, b), parts)
 
     def _gather(self, call: Call[Array]) -> Array:
-        parts = self._over_slabs(partial(self.backend.map_blocks, call))
-        return self.backend.stack_rows(list(parts))
+        return self.backend.stack_rows([*self._over_slabs(partial(self.backend.map_blocks, call))])
 
 
 @dataclass(frozen=True, eq=False)
