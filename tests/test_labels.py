@@ -130,3 +130,45 @@ def test_a_list_of_frames_is_matched_by_name(rng):
     assert_close(ef.ols(frame, y).predict([frame[NAMES[::-1]]])[0], ef.ols(x, y).predict(x))
     with pytest.raises(ValueError, match="lacks 'a'"):
         ef.ols([frame, frame.rename(columns={"a": "z"})], [y, y])
+
+
+def test_a_selected_variable_is_known_by_its_label(rng):
+    xr = pytest.importorskip("xarray")
+    x = xr.DataArray(rng.standard_normal((30, 2)), dims=("s", "v"), coords={"v": ["a", "b"]})
+    y = 2 * x.values[:, 0]
+    for fit in (ef.ols(x.sel(v="a"), y), ef.ols(x.sel(v=["a"]), y)):
+        np.testing.assert_allclose(fit.predict(x.sel(v="a")), y)
+        np.testing.assert_allclose(fit.predict(x.rename("levels").sel(v="a")), y)
+        with pytest.raises(ValueError, match="lacks 'a'"):
+            fit.predict(x.sel(v="b"))
+
+
+def test_coordinates_that_are_not_indexes(rng):
+    xr = pytest.importorskip("xarray")
+    coords = {"id": ("s", np.arange(30)), "gene": ("v", ["a", "b"])}
+    x = xr.DataArray(rng.standard_normal((30, 2)), dims=("s", "v"), coords=coords)
+    y = (x * [1, 2]).sum("v")
+    np.testing.assert_allclose(ef.ols(x, y).predict(x[:, ::-1]), y)
+    with pytest.raises(ValueError, match="coordinates of x and y differ"):
+        ef.ols(x, y[::-1])
+
+
+@pytest.mark.parametrize("library", ["pandas", "xarray"])
+def test_lists_of_series_are_matched_by_label(rng, library):
+    pd = pytest.importorskip("pandas")
+    pytest.importorskip(library)
+    frame = pd.DataFrame(rng.standard_normal((30, 3)), columns=["a", "b", "c"])
+    y = frame @ [1, 2, 3]
+
+    def listed(*series):
+        return [s if library == "pandas" else s.to_xarray() for s in series]
+
+    rows = listed(frame.iloc[0], frame.iloc[1][::-1])
+    np.testing.assert_allclose(ef.ols(frame, y).predict(rows), y[:2])
+
+    model = ef.pca(listed(frame.a, frame.b, frame.c), 2, variables="rows")
+    scores = model.transform(listed(frame.c, frame.a, frame.b))
+    np.testing.assert_allclose(scores, ef.pca(frame, 2).transform(frame), atol=1e-12)
+
+    with pytest.raises(ValueError, match=r"y\[0\] and y\[1\] differ"):
+        ef.ols(np.stack([frame, frame]), listed(y, y[::-1]))

@@ -14,6 +14,35 @@ from .base import Backend
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
 
+__all__ = [
+    "HOST",
+    "LIBRARIES",
+    "PRIMITIVES",
+    "Array",
+    "Backend",
+    "BackendInfo",
+    "Call",
+    "DType",
+    "Namespace",
+    "Native",
+    "P",
+    "T",
+    "backend_named",
+    "backend_of",
+    "backends",
+    "compiled",
+    "leaves",
+    "merge_in_order",
+    "move",
+    "namespace",
+    "primitive",
+    "register_result",
+    "spans",
+    "take_rows",
+    "to_numpy",
+    "tree_map",
+]
+
 HOST: Backend = NumpyBackend.default()
 PRIMITIVES: set[Callable[..., Any]] = set()
 

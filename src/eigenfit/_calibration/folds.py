@@ -13,9 +13,9 @@ import numpy as np
 from .._backend import Array, compiled, namespace, spans, to_numpy, tree_map
 from .._input import Problem
 from .._input.arrays import in_memory
+from .._input.coordinates import check_indexes
 from .._input.groups import read_groups
 from .._input.options import check_count
-from .._input.problem import check_indexes
 from .._linalg.entries import largest, ratio
 from .._primitives.blocks import Block
 from .._sources import Source

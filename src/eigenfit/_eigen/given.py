@@ -6,7 +6,7 @@ from .._backend import Array, DType, backend_of, compiled
 from .._linalg.double_word import as_double_word
 from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
 from .._linalg.matrices import diagonal
-from .._linalg.precision import DOUBLE, Precision, precision_of
+from .._linalg.precision import DOUBLE, Precision, precision_of, widened
 from .._primitives.projection import symmetric_times
 from .._summary.solve import UnusableDataError
 from .axes import Axes, Totals, as_axes
@@ -64,7 +64,7 @@ def _probe(matrix: Array, mean: Array | None, probes: Array) -> tuple[Totals, Ar
     """Check a matrix with one thin product. Also its diagonal, and if it needs a closer look."""
     backend = backend_of(matrix)
     xp, precision = backend.xp, precision_of(matrix)
-    variances = backend.cast(diagonal(matrix), backend.widest_float)
+    variances = widened(diagonal(matrix))
     trace = total(variances)
     images = symmetric_times(matrix, probes) / xp.where(trace > 0, trace, 1.0)
     small = images @ probes.mT

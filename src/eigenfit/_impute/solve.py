@@ -8,7 +8,7 @@ from .._eigen.plan import Costs
 from .._eigen.solve import Question, principal_axes
 from .._linalg.entries import largest, nonzero, ratio, total
 from .._linalg.factorisations import descending_eigh
-from .._linalg.precision import precision_of
+from .._linalg.precision import precision_of, widened
 from .._sources import Source
 from .bayesian_pca import Table, first_model, fit_loadings, infer_scores, predictions
 
@@ -59,8 +59,8 @@ def _standardise(values: Array, k: int, scale: bool) -> tuple[Table, Array, Arra
     backend = backend_of(values)
     xp, eps = backend.xp, precision_of(values).eps
     gaps = xp.isnan(values)
-    observed = backend.cast(~gaps, backend.widest_float)
-    counts, values = total(observed, -2), backend.cast(values, backend.widest_float)
+    observed = widened(~gaps)
+    counts, values = total(observed, -2), widened(values)
 
     def deviations(mean: Array) -> Array:
         return xp.where(gaps, 0.0, values - mean)

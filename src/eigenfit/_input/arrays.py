@@ -11,8 +11,8 @@ from array_api_compat import is_array_api_obj as is_array
 
 from .._backend import HOST, Array, Backend, backend_of
 from .._sources import DiskArray
-from .coordinates import Coordinates, is_xarray, read_xarray
-from .frames import Names, as_frame, index_of, is_real, read_frame
+from .coordinates import Coordinates, check_indexes, is_xarray, read_xarray
+from .frames import Names, as_frame, index_of, is_real, positions, read_frame
 
 Kind = Literal["memory", "mapped", "disk", "dask", "sparse"]
 
@@ -129,6 +129,41 @@ def _stacked_frames(frames: Any, name: str, wanted: Names | None, by_rows: bool)
     return first._replace(values=_from_host([first.values, *others], name), row_labels=None)
 
 
+def _is_labelled(data: Any) -> bool:
+    """Whether `data` is an xarray or a pandas series."""
+    return is_xarray(data) or (hasattr(data, "to_xarray") and data.ndim == 1)
+
+
+def _stacked_series(
+    pieces: Any, name: str, wanted: Names | None, by_rows: bool, axes: int
+) -> Argument:
+    """A list of series or xarrays, joined along a new first axis with their labels matched."""
+    ndim = pieces[0].ndim + 1
+    if ndim > max(axes, 2):
+        return _stacked_frames(pieces, name, wanted, by_rows)
+    if ndim > axes and not by_rows:
+        # Each is a sample, labelled by its variables.
+        stacked = _stacked_frames(list(map(_as_row, pieces)), name, wanted, False)
+        return stacked._replace(values=stacked.values[:, 0])
+    # Each is labelled by its samples.
+    parts = [read(piece, name, axes=ndim) for piece in pieces]
+    for i, part in enumerate(parts[1:], start=1):
+        check_indexes({f"{name}[0]": parts[0].row_labels, f"{name}[{i}]": part.row_labels})
+    values = _from_host([part.values for part in parts], name)
+    names = tuple(label for part in parts for label in part.columns or ())
+    if ndim <= axes or len(set(names)) < len(parts):
+        return parts[0]._replace(values=values, columns=None)
+    if wanted is not None:
+        values, names = values[positions(wanted, names, name)], wanted
+    return parts[0]._replace(values=values, columns=names)
+
+
+def _as_row(piece: Any) -> Any:
+    if is_xarray(piece):
+        return piece.expand_dims("one row")
+    return piece.to_frame().T if _is_labelled(piece) else [piece]
+
+
 def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: int) -> Argument:
     if isinstance(data, Argument):
         return data
@@ -141,6 +176,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         return _stacked(data, name)
     if isinstance(data, list | tuple) and data and hasattr(data[0], "columns"):
         return _stacked_frames(data, name, wanted, by_rows)
+    if isinstance(data, list | tuple) and data and _is_labelled(data[0]):
+        return _stacked_series(data, name, wanted, by_rows, axes)
     if isinstance(data, np.memmap):
         return Argument(name, np.asarray(data), "mapped", HOST)
     if isinstance(data, np.ndarray | np.generic | list | tuple | range):

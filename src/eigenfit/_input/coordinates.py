@@ -1,6 +1,7 @@
 """xarray's labels: the names of dimensions, and the coordinates along them."""
 
 import sys
+from itertools import combinations
 from typing import Any, NamedTuple, Self
 
 from .frames import Names, as_names, positions
@@ -16,12 +17,19 @@ class Coordinates(NamedTuple):
     dims: tuple[Any, ...]
     indexes: tuple[Any, ...]
     """A pandas index for each, or `None` for a dimension without coordinates."""
+    others: dict[Any, Any]
+    """The coordinates along those dimensions that are not indexes, by name."""
 
     @classmethod
     def of(cls, array: Any, variables: Any = None) -> Self:
         """For every dimension but that of the `variables`."""
         dims = tuple(dim for dim in array.dims if dim != variables)
-        return cls(dims, tuple(array.indexes.get(dim) for dim in dims))
+        others = {
+            name: coordinate.variable.to_base_variable()
+            for name, coordinate in array.coords.items()
+            if name not in dims and coordinate.dims and variables not in coordinate.dims
+        }
+        return cls(dims, tuple(array.indexes.get(dim) for dim in dims), others)
 
 
 def row_index(labels: Any) -> Any:
@@ -29,7 +37,7 @@ def row_index(labels: Any) -> Any:
     return labels.indexes[-1] if isinstance(labels, Coordinates) else labels
 
 
-def disagreement(a: Any, b: Any) -> str | None:
+def _disagreement(a: Any, b: Any) -> str | None:
     """What differs between two arguments' labels for their samples, if anything."""
     if isinstance(a, Coordinates) and isinstance(b, Coordinates):
         shared = min(len(a.dims), len(b.dims))
@@ -37,11 +45,47 @@ def disagreement(a: Any, b: Any) -> str | None:
         names = zip(a.dims[-shared:], b.dims[-shared:], strict=True)
         if any(x != y and not f"{x}{y}".count("dim_") for x, y in names):
             return "dimensions"
+        if any(not a.others[n].broadcast_equals(b.others[n]) for n in a.others.keys() & b.others):
+            return "coordinates"
         pairs = list(zip(a.indexes[-shared:], b.indexes[-shared:], strict=True))
     else:
         pairs = [(row_index(a), row_index(b))]
     differ = any(x is not None and y is not None and not x.equals(y) for x, y in pairs)
     return "indexes" if differ else None
+
+
+def check_indexes(labels: dict[str, Any]) -> None:
+    """Refuse arguments that label their samples differently."""
+    indexed = [(name, index) for name, index in labels.items() if index is not None]
+    for (first, a), (second, b) in combinations(indexed, 2):
+        if what := _disagreement(a, b):
+            remedy = f"{second}.loc[{first}.index]"
+            if isinstance(b, Coordinates):
+                remedy = f"{second}.reindex_like({first}), with the same dimensions in each"
+            raise ValueError(
+                f"The {what} of {first} and {second} differ, so their rows may not correspond. "
+                f"Align them with {remedy}, or pass arrays to pair by position."
+            )
+
+
+def _name_of_one(array: Any, wanted: Names | None) -> Names | None:
+    """What a lone variable is called: its name, or the label by which it was selected."""
+    scalars = (c.variable for c in array.coords.values() if not c.dims)
+    selected = [scalar.set_dims("label").to_index()[0] for scalar in scalars]
+    names = as_names(selected if array.name is None else [array.name, *selected])
+    if wanted is not None and len(wanted) == 1:
+        return wanted if wanted[0] in names else names[:1] or None
+    return names[:1] if array.name is not None or len(names) == 1 else None
+
+
+def _names_along(array: Any, dim: Any, wanted: Names | None) -> Names | None:
+    """The index of `dim`, or failing that a coordinate that tells its entries apart."""
+    if dim in array.indexes:
+        return as_names(array.indexes[dim])
+    along = (as_names(c.to_index()) for c in array.coords.values() if c.dims == (dim,))
+    choices = [names for names in along if len(set(names)) == len(names)]
+    matching = (names for names in choices if set(wanted or ()) <= set(names))
+    return next(matching, choices[0] if choices else None)
 
 
 def read_xarray(
@@ -52,12 +96,12 @@ def read_xarray(
     With `wanted`, those variables in that order. Without an `axis`, the array is one variable.
     """
     if axis is None:
-        names = None if array.name is None else as_names([array.name])
+        names = _name_of_one(array, wanted)
         if wanted is not None and names is not None and len(wanted) == 1:
             positions(wanted, names, name)
         return array.data, names, Coordinates.of(array)
     dim = array.dims[axis]
-    names = as_names(array.indexes[dim]) if dim in array.indexes else None
+    names = _names_along(array, dim, wanted)
     if wanted is not None and names is not None and names != wanted:
         array, names = array.isel({dim: positions(wanted, names, name)}), wanted
     return array.data, names, Coordinates.of(array, dim)

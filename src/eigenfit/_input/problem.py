@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from .._primitives.blocks import Block, Reading
 from .._sources import DiskArray, Source
 from .._summary.solve import UnusableDataError
 from .arrays import Argument, as_columns, in_memory, is_dask, read
-from .coordinates import Coordinates, disagreement
+from .coordinates import check_indexes
 from .diagnosis import diagnose
 from .frames import Labels, Names
 from .groups import read_groups
@@ -101,20 +100,6 @@ def _check_rows(x: Argument, other: Argument, shape: tuple[int, ...]) -> None:
             f"x has batch axes {x.shape[:-2]} but {other.name} has {other.shape[:-2]} "
             f"(shape {shape}). Broadcast them to match."
         )
-
-
-def check_indexes(labels: dict[str, Any]) -> None:
-    """Refuse arguments that label their samples differently."""
-    indexed = [(name, index) for name, index in labels.items() if index is not None]
-    for (first, a), (second, b) in combinations(indexed, 2):
-        if what := disagreement(a, b):
-            remedy = f"{second}.loc[{first}.index]"
-            if isinstance(b, Coordinates):
-                remedy = f"{second}.reindex_like({first}), with the same dimensions in each"
-            raise ValueError(
-                f"The {what} of {first} and {second} differ, so their rows may not correspond. "
-                f"Align them with {remedy}, or pass arrays to pair by position."
-            )
 
 
 def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argument:

@@ -88,7 +88,12 @@ SINGLE = Precision(
 
 def widened(tree: T) -> T:
     """Every array of `tree` in the widest float of its device."""
-    return tree_map(lambda a: backend_of(a).cast(a, backend_of(a).widest_float), tree)
+    return tree_map(_widened, tree)
+
+
+def _widened(array: Array) -> Array:
+    backend = backend_of(array)
+    return backend.cast(array, backend.widest_float)
 
 
 def precision_for(xp: Namespace, dtype: DType) -> Precision:

@@ -7,6 +7,7 @@ repeated rows, the error of one long sum therefore grows with its length, not it
 from collections.abc import Callable
 
 from .._backend import Array, backend_of, take_rows
+from .precision import widened
 
 # BLAS sums a thin product from end to end, so it gets runs this short.
 SHORT_RUN = 256
@@ -34,11 +35,11 @@ def _in_runs(reduce: Callable[..., Array], run: int, *arrays: Array) -> Array:
     """`reduce(*arrays)`, a sum over rows, in the widest float."""
     backend, rows = backend_of(arrays[0]), arrays[0].shape[-2]
     if rows < 2 * run:
-        return backend.cast(reduce(*arrays), backend.widest_float)
+        return widened(reduce(*arrays))
     whole = rows - rows % run
     shapes = ((*a.shape[:-2], whole // run, run, a.shape[-1]) for a in arrays)
     runs = map(backend.xp.reshape, take_rows(arrays, 0, whole), shapes)
-    result = _add_runs(backend.cast(reduce(*runs), backend.widest_float))
+    result = _add_runs(widened(reduce(*runs)))
     if whole == rows:
         return result
     return result + _in_runs(reduce, run, *(a[..., whole:, :] for a in arrays))

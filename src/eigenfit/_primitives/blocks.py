@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from .._backend import Array, DType, T, backend_of, leaves, namespace, tree_map
 from .._linalg.double_word import DoubleWord, narrow
 from .._linalg.matrices import beside
+from .._linalg.precision import widened
 
 
 class Standardisation(NamedTuple):
@@ -97,14 +98,14 @@ class Block(NamedTuple):
             x, y = beside(x, y), None
         for projection in reading.projections:
             x = projection.apply(x)
-        weights = None if self.weights is None else backend.cast(self.weights, backend.widest_float)
+        weights = None if self.weights is None else widened(self.weights)
         if reading.drop_missing:
             missing = xp.any(xp.isnan(x), axis=-1, keepdims=True)
             for other in leaves((y, weights)):
                 missing = missing | xp.any(xp.isnan(other), axis=-1, keepdims=True)
             if self.clusters is not None:
                 missing = missing | (self.clusters < 0)
-            kept = backend.cast(~missing, backend.widest_float)
+            kept = widened(~missing)
             weights = kept if weights is None else xp.where(missing, 0.0, weights)
         if weights is not None:
             dropped = weights == 0

@@ -10,7 +10,7 @@ from .._backend import Array, Call, backend_of, leaves, namespace, primitive
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import count, nonzero, total
 from .._linalg.matrices import above, beside, diagonal, take_sorted
-from .._linalg.precision import SINGLE, precision_of
+from .._linalg.precision import SINGLE, precision_of, widened
 from .._linalg.products import column_squares, cross
 from .blocks import Block, add_all, times
 
@@ -119,7 +119,7 @@ def shifted_sums(block: Block, units: Array | None, gram: bool) -> Sums:
         sums, squares = beside(sums, cross(ones, y)), beside(squares, column_squares(y))
     root_weight = nonzero(backend.xp.sqrt(weight))
     excess = sums / root_weight
-    mean = DoubleWord(backend.cast(shift, backend.widest_float), excess / root_weight)
+    mean = DoubleWord(widened(shift), excess / root_weight)
     squares, x_excess = squares - excess * excess, excess[..., :p]
     if gram:
         own -= x_excess.mT * x_excess
@@ -170,7 +170,7 @@ def sums_by_label(values: Array, codes: Array, labels: int) -> Array:
     codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))
     codes = xp.reshape(backend.cast(codes, offsets.dtype) + offsets, (-1,))
     order = xp.argsort(codes)
-    values = xp.reshape(backend.cast(values, backend.widest_float), (-1, width))
+    values = xp.reshape(widened(values), (-1, width))
     running = xp.cumulative_sum(xp.take(values, order, axis=0), axis=0, include_initial=True)
     edges = xp.searchsorted(xp.take(codes, order), backend.arange(members * labels + 1))
     totals = xp.take(running, edges, axis=0)

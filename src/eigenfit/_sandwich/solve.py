@@ -93,7 +93,7 @@ def _solve(
 
     # 3. For each group of responses, form the covariance, exactly if the plain one is in doubt.
     correction, testable = _correction(fit, clusters, intercept, cov_type)
-    n = backend.cast(fit.tally[..., 1:2], backend.widest_float)
+    n = widened(fit.tally[..., 1:2])
     unwanted = decided | ~fit.identified.mT
 
     def of_group(which: slice) -> tuple[Array, Array, Array | None]:

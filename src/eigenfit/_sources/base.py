@@ -167,10 +167,8 @@ class Source:
         as_given = units is None and self.reading.only_casts and not self.weighted
         same_library = isinstance(dtype, np.dtype) == (backend is HOST)
         if as_given and same_library and dtype == self.reading.dtype:
-            # Reading copies nothing, so a long block costs no memory and saves merges. NumPy
-            # makes the tiles of a batch from its members, so those need not be cut shorter.
-            members = math.prod(self.batch) if type(self) is Source and backend is HOST else 1
-            rows = max(rows, members * backend.tiled_rows(self.data))
+            # Reading copies nothing, so a long block costs no memory and saves merges.
+            rows = max(rows, backend.tiled_rows(self.data))
         return self._reduce(self._call(shifted_sums, (units, gram), {}), merge_sums, rows)
 
     def magnitudes(self) -> Array:

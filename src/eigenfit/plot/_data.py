@@ -7,9 +7,9 @@ import numpy as np
 from .._backend import to_numpy
 from .._input import open_problem
 from .._input.arrays import sample_labels
+from .._input.coordinates import check_indexes
 from .._input.frames import Names
 from .._input.groups import host_labels
-from .._input.problem import check_indexes
 from .._primitives.blocks import Standardisation
 from .._primitives.projection import standardise
 from .._result import Result, variable_names
