@@ -23,7 +23,7 @@ LAYERS = [
     {"_backend"},
     {"_linalg"},
     {"_primitives"},
-    {"_sources"},
+    {"_native", "_sources"},
     {"_summary"},
     {"_lstsq", "_eigen"},
     {"_sandwich", "_impute"},
@@ -71,7 +71,10 @@ def test_each_layer_imports_only_from_those_before_it():
 
 def test_only_primitives_and_sources_read_the_values_of_x():
     for path in SOURCE.rglob("*.py"):
-        if path.parent.name not in ("_primitives", "_sources") and path.name != "linearised.py":
+        if (
+            path.parent.name not in ("_primitives", "_native", "_sources")
+            and path.name != "linearised.py"
+        ):
             assert "block.x" not in path.read_text(encoding="utf-8"), path
 
 
@@ -85,14 +88,17 @@ def test_a_backend_can_replace_every_primitive(rng, monkeypatch):
 
         return run
 
+    importlib.import_module("eigenfit._primitives.sparse")
     table = {p.__name__: replacement(p.__wrapped__) for p in PRIMITIVES}
     x, y = regression(rng, 400, 60)
     expected = ef.ols(x, y)
-    monkeypatch.setattr(type(HOST), "primitives", table)
+    monkeypatch.setattr(type(HOST), "replacement", lambda _, name: table[name])
     assert_close(ef.ols(x * 1e200, y).predict(x * 1e200), expected.predict(x), 1e-10)
     ef.ols(np.c_[x, np.arange(400) == 0], x[:, 0], clusters=np.arange(400) % 9)
     ef.pca(x, 2, solver="krylov")
-    ef.pca_from_covariance(x.T @ x, 2)
+    ef.pca_from_covariance(x.T @ x, 2, solver="krylov")
+    ef.pca(x.T, 2)
+    ef.pca(need("scipy.sparse").csr_array(x), 2, solver="krylov")
     with pytest.raises(ValueError, match="missing"):
         ef.pca(x * np.nan)
     assert called == set(table)

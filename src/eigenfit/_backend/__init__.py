@@ -104,12 +104,14 @@ def backend_named(name: str) -> Backend:
 
 
 class BackendInfo(NamedTuple):
-    """Whether a backend can run here, on which devices, and if not, why."""
+    """Whether a backend can run here, on which devices and kernels, and if not, why."""
 
     usable: bool
     version: str | None
     devices: tuple[str, ...]
     problem: str | None
+    kernels: str | None
+    """The compiled kernels that run on its default device, or "standard" for none."""
 
 
 def backends() -> dict[str, BackendInfo]:
@@ -121,11 +123,12 @@ def backends() -> dict[str, BackendInfo]:
     report = {}
     for name in LIBRARIES:
         try:
-            devices, problem = tuple(backend_named(name).devices()), None
+            backend = backend_named(name)
+            devices, problem, kernels = tuple(backend.devices()), None, backend.kernels
         except ValueError as error:
-            devices, problem = (), str(error)
+            devices, problem, kernels = (), str(error), None
         version = getattr(sys.modules.get(name), "__version__", None)
-        report[name] = BackendInfo(problem is None, version, devices, problem)
+        report[name] = BackendInfo(problem is None, version, devices, problem, kernels)
     return report
 
 
@@ -168,7 +171,7 @@ def primitive(default: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(default)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        faster = _first_backend(args).primitives.get(default.__name__)
+        faster = _first_backend(args).replacement(default.__name__)
         result: T = NotImplemented if faster is None else faster(*args, **kwargs)
         return default(*args, **kwargs) if result is NotImplemented else result
 

@@ -1,10 +1,9 @@
 """NumPy: cache-sized blocks on our own threads, each over single-threaded BLAS."""
 
-import contextvars
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Self, cast
 
@@ -12,7 +11,8 @@ import numpy as np
 
 from . import _numpy_namespace
 from .base import Backend
-from .threads import single_threaded_blas
+from .kernels import HOST_KERNELS
+from .threads import free_cores, holding_blas
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import DType, Namespace, Native, T
 
@@ -32,20 +32,6 @@ BATCH_SLICE_VALUES = 5_000_000
 MATMUL_UNLOCKS_ABOVE = 500
 # Below this order one LAPACK call beats halving.
 DIRECT_INVERSE_ORDER = 48
-
-# The cores that `each` may use, while BLAS is held to one thread.
-_free_cores = contextvars.ContextVar[int | None]("free_cores", default=None)
-
-
-@contextmanager
-def _holding_blas(cores: int | None = None) -> Iterator[int]:
-    with single_threaded_blas() as freed:
-        cores = cores or _free_cores.get() or freed
-        token = _free_cores.set(cores)
-        try:
-            yield cores
-        finally:
-            _free_cores.reset(token)
 
 
 def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[..., Any]) -> T:
@@ -83,6 +69,13 @@ class NumpyBackend(Backend):
     name = "numpy"
 
     widest_float = np.float64
+
+    def replacement(self, primitive: str) -> Callable[..., Any] | None:
+        return HOST_KERNELS.primitives.get(primitive)
+
+    @property
+    def kernels(self) -> str:
+        return HOST_KERNELS.name
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         return np.asarray(array, dtype=dtype)
@@ -133,20 +126,20 @@ class NumpyBackend(Backend):
     block_values = BLOCK_VALUES
 
     def sharing_cores(self) -> AbstractContextManager[object]:
-        return _holding_blas()
+        return holding_blas()
 
     def one_core(self) -> AbstractContextManager[object]:
-        return _holding_blas(1)
+        return holding_blas(1)
 
     def each(self, task: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
-        if len(items) == 1 or _free_cores.get() == 1:
+        if len(items) == 1 or free_cores.get() == 1:
             return map(task, items)
 
         def work(item: Any) -> T:
             with self.one_core(), self.scope():
                 return task(item)
 
-        with _holding_blas() as cores:
+        with holding_blas() as cores:
             if cores == 1:
                 return list(map(task, items))
             with ThreadPoolExecutor(cores) as pool:

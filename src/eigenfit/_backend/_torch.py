@@ -3,13 +3,17 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import array_api_compat.torch
 import numpy as np
 import torch
 
 from .base import Backend
+from .kernels import HOST_KERNELS, STANDARD
+from .threads import using_cores
+from .trees import leaves, tree_map
 from .types import DType, Native
 
 
@@ -57,6 +61,26 @@ def _ask_for_full_precision() -> Callable[[], object]:
 
 _full_precision = SharedSetting(_ask_for_full_precision)
 
+NUMPY_FLOATS = {torch.float64: np.float64, torch.float32: np.float32}
+
+
+def _as_numpy(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.numpy(force=True)
+    return NUMPY_FLOATS[leaf] if isinstance(leaf, torch.dtype) else leaf
+
+
+def _through_numpy(primitive: Callable[..., Any], *args: Any) -> Any:
+    """Run a host kernel on the tensors' own memory, with PyTorch's number of threads."""
+    floats = (
+        a.dtype for a in leaves(args) if isinstance(a, torch.Tensor) and a.is_floating_point()
+    )
+    if not all(dtype in NUMPY_FLOATS for dtype in floats):
+        return NotImplemented
+    with using_cores(torch.get_num_threads()), np.errstate(all="ignore"):
+        result = primitive(*tree_map(_as_numpy, args))
+    return result if result is NotImplemented else tree_map(torch.from_numpy, result)
+
 
 class TorchBackend(Backend):
     @classmethod
@@ -74,6 +98,14 @@ class TorchBackend(Backend):
     @property
     def accelerator(self) -> bool:
         return bool(self.device.type != "cpu")
+
+    def replacement(self, primitive: str) -> Callable[..., Any] | None:
+        on_host = None if self.accelerator else HOST_KERNELS.primitives.get(primitive)
+        return on_host and partial(_through_numpy, on_host)
+
+    @property
+    def kernels(self) -> str:
+        return STANDARD if self.accelerator else HOST_KERNELS.name
 
     def memory(self) -> int:
         if self.device.type == "cuda":

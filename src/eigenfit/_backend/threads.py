@@ -1,5 +1,10 @@
-"""Holding BLAS to one thread while eigenfit's own threads share the cores."""
+"""How many threads eigenfit may use, and holding BLAS to one while those share the cores.
 
+The user's limit for BLAS, from the environment or from threadpoolctl, is the limit for ours too.
+"""
+
+import contextvars
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +14,8 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 _changing = threading.Lock()
+# The cores that our threads may use, where BLAS's present limit does not say.
+free_cores = contextvars.ContextVar[int | None]("free_cores", default=None)
 
 
 @cache
@@ -21,8 +28,38 @@ def _thread_counts() -> dict[str, int]:
     return {pool.filepath: pool.num_threads for pool in _pools().lib_controllers}
 
 
+def _limit(counts: dict[str, int]) -> int:
+    # Apple's Accelerate has no pool to ask.
+    return min(counts.values()) if counts else _limit_without_blas()
+
+
+def _limit_without_blas() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(asked) if asked.isdecimal() else os.cpu_count() or 1, 1)
+
+
+def allowed_threads() -> int:
+    return free_cores.get() or _limit(_thread_counts())
+
+
 @contextmanager
-def single_threaded_blas() -> Iterator[int]:
+def using_cores(cores: int) -> Iterator[int]:
+    token = free_cores.set(cores)
+    try:
+        yield cores
+    finally:
+        free_cores.reset(token)
+
+
+@contextmanager
+def holding_blas(cores: int | None = None) -> Iterator[int]:
+    """Give our own threads these `cores`, or by default those that BLAS had."""
+    with _single_threaded_blas() as freed, using_cores(cores or free_cores.get() or freed) as ours:
+        yield ours
+
+
+@contextmanager
+def _single_threaded_blas() -> Iterator[int]:
     """Limit BLAS to one thread as this thread sees it, and yield how many cores that frees.
 
     The limit is process-wide in some builds and per thread in others (MKL, OpenMP), and
@@ -37,7 +74,7 @@ def single_threaded_blas() -> Iterator[int]:
         # The limit is ignored while another thread of the program controls the pool.
         obeyed = all(count == 1 for count in _thread_counts().values())
     try:
-        yield min(before.values(), default=1) if obeyed else 1
+        yield _limit(before) if obeyed else 1
     finally:
         with _changing:
             restore.close()

@@ -35,9 +35,9 @@ def _lock(
 
 
 @compiled
-def first_deflation(pairs: Eigenpairs, data: Precision) -> Deflation:
+def first_deflation(pairs: Eigenpairs, sums: Precision, data: Precision) -> Deflation:
     top = pairs.values[..., :1, :]
-    return _lock(pairs, count(top < top), top, data, data)
+    return _lock(pairs, count(top < top), top, sums, data)
 
 
 @compiled

@@ -2,15 +2,30 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from .._backend import Array, backend_of, compiled, namespace
-from .._linalg.entries import total
 from .._linalg.factorisations import deflate, remainder_of
 from .._linalg.precision import Precision, widened
 from .._linalg.products import column_squares, cross
-from .._primitives.blocks import Block, Standardisation, add_all, root_weighted, row_weights, times
-from .._primitives.projection import gram_times, standardise, symmetric_times, weighted_rows
+from .._primitives.blocks import (
+    Block,
+    Projection,
+    Standardisation,
+    add_all,
+    root_weighted,
+    row_weights,
+    times,
+)
+from .._primitives.projection import (
+    gram_times,
+    project,
+    row_squares,
+    standardise,
+    symmetric_times,
+    weighted_rows,
+)
+from .._primitives.sums import gram_matrix
 from .._sources import Source
 
 # Rows per block for a product with a few vectors, whose result is as large as that many rows.
@@ -56,8 +71,8 @@ def scaled_gram(gram: Array, multiplier: Array | None) -> Array:
 
 
 def _variables_as_rows(block: Block, weights: Array | None) -> Array:
-    """From a block of a transposed source, which carries each variable's standardisation as y."""
-    rows = standardise(block._replace(y=None), block.y)
+    """From a block of a transposed source, whose reading has standardised each variable."""
+    rows = standardise(block, Standardisation())
     if weights is None:
         return rows
     return namespace(rows).where(weights.mT > 0, root_weighted(rows, weights.mT), 0.0)
@@ -85,7 +100,7 @@ def _scores(rows: Array, vectors: Array) -> Array:
 
 
 def _squares(rows: Array, wide: bool) -> Array:
-    return total(rows * rows, -1) if wide else column_squares(rows)
+    return row_squares(rows) if wide else column_squares(rows)
 
 
 def _leak(rows: Array, axes: Array) -> Array:
@@ -120,10 +135,19 @@ class DataGram:
         blocks = self._long.in_blocks_of(None if kernel is _gram else PRODUCT_ROWS)
         return blocks.reduce(_on_rows, add_all, self._how, self.wide, removed, kernel, operand)
 
+    @property
+    def _direct(self) -> Standardisation | None:
+        """How a primitive gets Z from the long side, unless that has weights on its columns."""
+        if not self.wide:
+            return cast(Standardisation, self._how)
+        return None if self.rows.weighted else Standardisation()
+
     def matrix(self, locked: Array | None) -> Array:
-        if self.known is None:
+        if self.known is not None:
+            return scaled_gram(self.known, self.how.multiplier)
+        if locked is not None or self._direct is None:
             return self._sum(_gram, locked)
-        return scaled_gram(self.known, self.how.multiplier)
+        return self._long.in_blocks_of().reduce(gram_matrix, add_all, self._direct)
 
     @cached_property
     def _sparse(self) -> Callable[[Array], Array] | None:
@@ -132,9 +156,10 @@ class DataGram:
     def times(self, vectors: Array) -> Array:
         if self._sparse is not None:
             return self._sparse(vectors)
-        if self.wide:
+        if self._direct is None:
             return self._sum(_gram_times, vectors)
-        return self.rows.in_blocks_of(PRODUCT_ROWS).reduce(gram_times, add_all, self._how, vectors)
+        blocks = self._long.in_blocks_of(PRODUCT_ROWS)
+        return blocks.reduce(gram_times, add_all, self._direct, vectors)
 
     def loadings(self, vectors: Array) -> Array:
         """For wide data: from eigenvectors of ZZᵀ to those of ZᵀZ, not normalised."""
@@ -143,7 +168,10 @@ class DataGram:
             # Vectors that sum to zero do not see a small mean, which saves subtracting it.
             vectors = _centred(vectors)
             data = DataGram(self.rows, self.how._replace(shift=None), self.precision)
-        scores = data._long.gather(_on_rows, data._how, True, None, _scores, vectors)
+        if data._direct is None:
+            scores = data._long.gather(_on_rows, data._how, True, None, _scores, vectors)
+        else:
+            scores = data._long.gather(project, Projection(data._direct, vectors.mT))
         return widened(scores.mT)
 
 

@@ -34,6 +34,8 @@ def principal_axes(source: Source, question: Question, *, center: bool, scale: b
     """Summarise a source and solve."""
 
     def from_rows(rows: Source) -> Axes:
+        # Sums in float64 save the passes that would find the smaller variances again.
+        rows = rows.widened() if rows.backend.widens_freely else rows
         gram = rows.columns <= rows.rows and not question.plan.widths
         summary = summarise(rows, center=center, gram=gram, min_rows=2, every_column=scale)
         return solve_axes(summary, rows, question, scale, rows.dtype)
@@ -67,11 +69,12 @@ def solve_axes(
         quick = how._replace(low=None)
 
     # 2. Find the leading eigenpairs, by a full decomposition or by block Lanczos.
-    operator = DataGram(rows, quick, data, summary.sums.xx)
+    sums = precision_for(backend.xp, rows.reading.dtype) if backend.widens_freely else data
+    operator = DataGram(rows, quick, data.summed_in(sums), summary.sums.xx)
     pairs = reaching(top_eigenpairs(operator, k, totals.trace, plan), totals.trace, share, data)
 
     # 3. Find again those that are too far below the first to be accurate.
-    state, spent_at = first_deflation(pairs, data), None
+    state, spent_at = first_deflation(pairs, operator.precision, data), None
     if deflates := backend.possibly_any(needed := state.pending):
         # Near the end of the contract's range, the rounding of loud variables starts to matter.
         if backend.possibly_any(is_graded(pairs, max(2 * data.variance_range, null_share))):

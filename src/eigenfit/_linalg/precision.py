@@ -45,6 +45,12 @@ class Precision(NamedTuple):
         """Relative error of a blocked sum of products. Repeated values bias it: see `products`."""
         return 16 * self.eps
 
+    def summed_in(self, sums: "Precision") -> "Precision":
+        """This contract, for a Gram matrix or its products that are summed in another type."""
+        if sums.eps == self.eps:
+            return self
+        return self._replace(eps=sums.eps, trusted_share=sums.trusted_share)
+
 
 DOUBLE = Precision(
     bits=53,

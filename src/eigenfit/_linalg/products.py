@@ -19,7 +19,7 @@ THIN_ENTRIES, THIN_COLUMNS = 1024, 4
 FAN_IN = 16
 
 
-def _add_runs(parts: Array) -> Array:
+def add_runs(parts: Array) -> Array:
     """Sum along the third axis from the end, as a tree."""
     xp = backend_of(parts).xp
     *batch, runs, rows, columns = parts.shape
@@ -27,7 +27,7 @@ def _add_runs(parts: Array) -> Array:
         return xp.sum(parts, axis=-3)
     whole = runs - runs % FAN_IN
     groups = xp.reshape(parts[..., :whole, :, :], (*batch, whole // FAN_IN, FAN_IN, rows, columns))
-    result = _add_runs(xp.sum(groups, axis=-3))
+    result = add_runs(xp.sum(groups, axis=-3))
     return result if whole == runs else result + xp.sum(parts[..., whole:, :, :], axis=-3)
 
 
@@ -39,7 +39,7 @@ def _in_runs(reduce: Callable[..., Array], run: int, *arrays: Array) -> Array:
     whole = rows - rows % run
     shapes = ((*a.shape[:-2], whole // run, run, a.shape[-1]) for a in arrays)
     runs = map(backend.xp.reshape, take_rows(arrays, 0, whole), shapes)
-    result = _add_runs(widened(reduce(*runs)))
+    result = add_runs(widened(reduce(*runs)))
     if whole == rows:
         return result
     return result + _in_runs(reduce, run, *(a[..., whole:, :] for a in arrays))

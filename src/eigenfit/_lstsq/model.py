@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, namespace
 from .._linalg.double_word import DoubleWord
-from .._linalg.entries import norm, total
+from .._linalg.entries import norm
 from .._linalg.matrices import above, beside
 from .._linalg.precision import widened
 from .._primitives.blocks import Block, Projection, Standardisation, times
-from .._primitives.projection import project
+from .._primitives.projection import project, row_squares
 from .fit import Fit
 
 
@@ -74,8 +74,10 @@ def term_spreads(model: Model) -> Array:
 
 def block_coordinates(block: Block, model: Model) -> Array:
     """Rows in a basis with uncorrelated columns of unit mean square; the constant comes last."""
-    how = Standardisation(*model.plane.x_mean, 1 / model.spread)
-    return with_constant(project(block, Projection(how, model.whitener)), model)
+    how, zeros = Standardisation(*model.plane.x_mean, 1 / model.spread), 0 * model.whitener
+    # The constant is the product's offset, which saves copying the other columns beside it.
+    matrix, offset = beside(model.whitener, zeros[..., :1]), with_constant(zeros[..., :1, :], model)
+    return project(block, Projection(how, matrix, offset))
 
 
 def unused_axes(model: Model) -> Array:
@@ -90,4 +92,4 @@ def shares(block: Block, model: Model) -> Array:
 
 
 def block_leverage(block: Block, model: Model) -> Array:
-    return shares(block, model) * total(block_coordinates(block, model) ** 2, -1)
+    return shares(block, model) * row_squares(block_coordinates(block, model))

@@ -46,13 +46,18 @@ class Projection(NamedTuple):
     matrix: Array
     offset: Array | None = None
 
-    def apply(self, values: Array) -> Array:
-        how, matrix, offset = tree_map(lambda a: backend_of(a).cast(a, values.dtype), self)
-        # Scaling the matrix and correcting the product each save a sweep over the rows.
+    def folded(self) -> "Projection":
+        """The same map with only a unit and a shift, which saves two sweeps over the rows."""
+        how, matrix, offset = self
         matrix = matrix if how.multiplier is None else how.multiplier.mT * matrix
         if how.low is not None:
             offset = -(how.low @ matrix) if offset is None else offset - how.low @ matrix
-        product = how.shifted(values) @ matrix
+        return Projection(Standardisation(how.shift, unit=how.unit), matrix, offset)
+
+    def apply(self, values: Array, column_major: bool = False) -> Array:
+        how, matrix, offset = tree_map(lambda a: backend_of(a).cast(a, values.dtype), self).folded()
+        rows = how.shifted(values)
+        product = (matrix.mT @ rows.mT).mT if column_major else rows @ matrix
         return product if offset is None else product + offset
 
 
@@ -79,6 +84,7 @@ class Block(NamedTuple):
 
     x: Array
     y: Any = None
+    """The responses, or a `Standardisation` of each row, which reading applies."""
     weights: Array | None = None
     clusters: Any = None
     """Codes from zero, and -1 where the label is missing."""
@@ -94,7 +100,9 @@ class Block(NamedTuple):
         backend, dtype, missing = backend_of(self.x), reading.dtype, None
         xp, x = backend.xp, backend.cast(self.x, dtype)
         y = tree_map(lambda array: backend.cast(array, dtype), self.y)
-        if reading.join_y and y is not None:
+        if isinstance(y, Standardisation):
+            x, y = y.apply(x), None
+        elif reading.join_y and y is not None:
             x, y = beside(x, y), None
         for projection in reading.projections:
             x = projection.apply(x)
@@ -113,9 +121,19 @@ class Block(NamedTuple):
             weights = backend.cast(times(weights, reading.weight_unit), dtype)
         return Block(x, y, weights, self.clusters, missing)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the rows are variables, each still to be standardised."""
+        return isinstance(self.y, Standardisation)
+
     def ones(self) -> Array:
         """A column of ones, as long as the block."""
         return backend_of(self.x).full((*self.x.shape[:-1], 1), 1.0, self.x.dtype)
+
+
+def scaled_rows(rows: Array, factors: Array) -> Block:
+    """`rows * factors` as a raw block, for a primitive that may never form the product."""
+    return Block(rows, Standardisation(multiplier=factors), reading=Reading(rows.dtype))
 
 
 def times(array: Array, factor: Array | None) -> Array:

@@ -16,7 +16,14 @@ def standardise(block: Block, how: Standardisation) -> Array:
 @primitive
 def project(block: Block, projection: Projection) -> Array:
     """Z V, plus an offset: predictions, scores and whitened coordinates."""
-    return projection.apply(block.read().x)
+    # The images of variables become components, which are stored as rows.
+    return projection.apply(block.read().x, column_major=block.is_transposed)
+
+
+@primitive
+def row_squares(values: Array) -> Array:
+    """The sum of the squares in each row."""
+    return total(values * values, -1)
 
 
 @primitive
@@ -45,7 +52,8 @@ def gram_times(block: Block, how: Standardisation, vectors: Array) -> Array:
 
 @primitive
 def symmetric_times(matrix: Array, vectors: Array) -> Array:
-    """`vectors @ matrix`, in the widest float. BLAS is twice as fast this way round."""
+    """`vectors @ matrix` in the widest float. A replacement may read only one triangle."""
+    # BLAS is twice as fast this way round.
     return widened(backend_of(matrix).cast(vectors, matrix.dtype) @ matrix)
 
 

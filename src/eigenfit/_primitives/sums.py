@@ -12,7 +12,7 @@ from .._linalg.entries import count, nonzero, total
 from .._linalg.matrices import above, beside, diagonal, take_sorted
 from .._linalg.precision import SINGLE, precision_of, widened
 from .._linalg.products import column_squares, cross
-from .blocks import Block, add_all, times
+from .blocks import Block, Standardisation, add_all, root_weighted, times
 
 # The shift averages one row in this many. However the rows are ordered it then lies within
 # sqrt(17) deviations of the mean, so removing the rest costs at most four bits.
@@ -117,14 +117,40 @@ def shifted_sums(block: Block, units: Array | None, gram: bool) -> Sums:
     sums, squares = mixed[..., :1, :], diagonal(own) if gram else own
     if block.y is not None:
         sums, squares = beside(sums, cross(ones, y)), beside(squares, column_squares(y))
-    root_weight = nonzero(backend.xp.sqrt(weight))
+    products = (own if gram else None, None if block.y is None else mixed[..., 1:, :])
+    return centred_sums(tally, weight, log_weight, widened(shift), sums, squares, *products)
+
+
+def centred_sums(
+    tally: Array,
+    weight: Array,
+    log_weight: Array,
+    shift: Array,
+    sums: Array,
+    squares: Array,
+    xx: Array | None,
+    yx: Array | None,
+) -> Sums:
+    """From sums about the `shift` to sums about the mean. `xx` is changed in place."""
+    root_weight = nonzero(namespace(weight).sqrt(weight))
     excess = sums / root_weight
-    mean = DoubleWord(widened(shift), excess / root_weight)
-    squares, x_excess = squares - excess * excess, excess[..., :p]
-    if gram:
-        own -= x_excess.mT * x_excess
-    xy = None if block.y is None else mixed[..., 1:, :].mT - x_excess.mT * excess[..., p:]
-    return Sums(tally, weight, log_weight, mean, squares, own if gram else None, xy)
+    squares = squares - excess * excess
+    if xx is not None:
+        x_excess = excess[..., : xx.shape[-1]]
+        xx -= x_excess.mT * x_excess
+    xy = None
+    if yx is not None:
+        xy = yx.mT - excess[..., : yx.shape[-1]].mT * excess[..., yx.shape[-1] :]
+    mean = DoubleWord(shift, excess / root_weight)
+    return Sums(tally, weight, log_weight, mean, squares, xx, xy)
+
+
+@primitive
+def gram_matrix(block: Block, how: Standardisation) -> Array:
+    """Zᵀ W Z, for the standardised rows Z and weights W."""
+    block = block.read()
+    rows = root_weighted(how.apply(block.x), block.weights)
+    return cross(rows, rows)
 
 
 def with_outer_product(sums: Sums, row: Array) -> Sums:
@@ -158,13 +184,15 @@ def merge_sums(a: Sums, b: Sums) -> Sums:
 
 
 @primitive
-def sums_by_label(values: Array, codes: Array, labels: int) -> Array:
-    """Sums of the rows that share each code, from 0 to `labels` - 1.
+def sums_by_label(values: Array, codes: Array, labels: int, factors: Array | None = None) -> Array:
+    """Sums of the rows, times any `factors`, that share each code from 0 to `labels` - 1.
 
-    The standard has no scatter, so this sorts the rows and takes differences of running sums.
+    Rows with a negative code must be zero.
     """
-    backend = backend_of(values)
+    # The standard has no scatter, so this sorts the rows and takes differences of running sums.
+    backend, values = backend_of(values), times(values, factors)
     xp, (*batch, rows, width) = backend.xp, values.shape
+    codes = xp.broadcast_to(codes, (*batch, rows, 1))
     members = xp.reshape(codes, (-1, rows)).shape[0]
     offsets = backend.arange(members)[:, None] * labels
     codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))

@@ -22,8 +22,9 @@ from .._lstsq.model import (
     unused_axes,
     with_constant,
 )
-from .._primitives.blocks import Block, add_all, row_weights
-from .._primitives.sums import sums_by_label
+from .._primitives.blocks import Block, Standardisation, add_all, row_weights, scaled_rows
+from .._primitives.projection import row_squares
+from .._primitives.sums import gram_matrix, sums_by_label
 
 # A row or cluster is heavy above this leverage, where one minus it has lost two digits. The value
 # is irrational so that no balanced design falls on it.
@@ -69,6 +70,8 @@ def row_scores(rows: Array, residuals: Array) -> Array:
 
 def cluster_scores(rows: Array, residuals: Array, codes: Array, clusters: int) -> Array:
     """The same, summed over each cluster: (..., m, G, width)."""
+    if residuals.shape[-1] == 1:
+        return sums_by_label(rows, codes, clusters, residuals)[..., None, :, :]
     xp, scores = namespace(rows), rows[..., None, :] * residuals[..., None]
     totals = sums_by_label(xp.reshape(scores, (*scores.shape[:-2], -1)), codes, clusters)
     return xp.moveaxis(xp.reshape(totals, (*totals.shape[:-1], *scores.shape[-2:])), -2, -3)
@@ -84,7 +87,7 @@ def block_scores(block: Block, model: Model, estimator: Estimator) -> Scores:
     backend = backend_of(model.spread)
     xp, coordinates, share = backend.xp, block_coordinates(block, model), shares(block, model)
     residuals = block_residuals(block, model.plane) / nonzero(model.residual_rms) * share
-    leverage = share * total(coordinates * coordinates, -1)
+    leverage = share * row_squares(coordinates)
     checks = cross(coordinates, beside(share * (coordinates @ _probe(model)), residuals))
     is_heavy = leverage > HEAVY
     if estimator.clusters:
@@ -99,8 +102,8 @@ def block_scores(block: Block, model: Model, estimator: Estimator) -> Scores:
             usable = 1 - leverage > estimator.data.eps**0.5
             free = xp.where(usable, 1 - leverage, 1.0)
             residuals = xp.where(usable, residuals / free**estimator.leverage_power, 0.0)
-        scores = row_scores(coordinates, residuals)
-        products = cross(scores, scores)
+        scores = scaled_rows(coordinates[..., None, :, :], residuals.mT[..., None])
+        products = gram_matrix(scores, Standardisation())
     light = largest(xp.where(is_heavy, 0.0, leverage))
     return Scores(products, units, checks[..., 1:], checks[..., :1], light)
 

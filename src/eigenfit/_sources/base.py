@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Concatenate, Self, TypeAlias
 import numpy as np
 
 from .._backend import HOST, PRIMITIVES, Backend, backend_of, to_numpy
+from .._backend.kernels import STANDARD
 from .._backend.trees import Call, leaves, tree_map
 from .._backend.types import Array, DType, P, T
 from .._linalg.precision import Precision, precision_for
@@ -20,10 +21,22 @@ from .members import on_members
 Kernel: TypeAlias = Callable[Concatenate[Block, P], T]
 
 
+def _in_place(data: Block, reading: Reading, kernel: Callable[..., T], args: Any) -> T:
+    """What the backend's replacement for a primitive makes of the raw rows, or `NotImplemented`."""
+    faster = kernel in PRIMITIVES and backend_of(data.x).replacement(kernel.__name__)
+    result: T = faster(Block(*data[:4], None, reading), *args) if faster else NotImplemented
+    return result
+
+
 def _on_block(data: Block, reading: Reading, kernel: Callable[..., T], args: Any, kwargs: Any) -> T:
-    """A primitive gets the block raw, and any other kernel gets it read."""
+    """A primitive gets the block raw if it can use it so, and any other kernel gets it read."""
+    result = _in_place(data, reading, kernel, args)
+    if result is not NotImplemented:
+        return result
     block = Block(*data[:4], None, reading)
-    return kernel(block if kernel in PRIMITIVES else block.read(), *args, **kwargs)
+    # A replacement that could not use the raw block may yet take it once read.
+    stays_raw = block.is_transposed and kernel in PRIMITIVES
+    return kernel(block if stays_raw else block.read(), *args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +168,7 @@ class Source:
         return reduce_in_memory(self.backend, call, merge, min_rows, self.data)
 
     def _gather(self, call: Call[Array]) -> Array:
-        return self.backend.map_blocks(call, self.data)
+        return gather_in_memory(self.backend, call, self.data)
 
     def _map(self, call: Call[Array], width: int) -> Array:
         return self._gather(call)
@@ -235,4 +248,17 @@ class Source:
 def reduce_in_memory(
     backend: Backend, call: Call[T], merge: Callable[[T, T], T], min_rows: int, data: Block
 ) -> T:
+    if (whole := _at_once(backend, call, data)) is not NotImplemented:
+        return whole
     return backend.reduce_blocks(call, merge, data, backend.block_rows(data, min_rows))
+
+
+def gather_in_memory(backend: Backend, call: Call[Array], data: Block) -> Array:
+    whole = _at_once(backend, call, data)
+    return backend.map_blocks(call, data) if whole is NotImplemented else whole
+
+
+def _at_once(backend: Backend, call: Call[T], data: Block) -> T:
+    """A compiled kernel copies nothing and makes its own tiles, so it takes all the rows."""
+    whole: T = NotImplemented if backend.kernels == STANDARD else _in_place(data, *call.args[:3])
+    return whole

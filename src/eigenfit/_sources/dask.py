@@ -14,7 +14,7 @@ import numpy as np
 
 from .._backend import Array, Backend, Call, DType, T, leaves, merge_in_order, to_numpy, tree_map
 from .._primitives.blocks import Block
-from .base import Source, reduce_in_memory
+from .base import Source, gather_in_memory, reduce_in_memory
 from .streamed import SLAB_VALUES, to_device
 
 # Summaries merged by one task: few tasks, yet little memory held while they wait.
@@ -145,11 +145,13 @@ class DaskSource(Source):
     def _map(self, call: Call[Array], width: int) -> Any:
         empty = self.backend.full((*self.batch, 0, width), 0.0, self.reading.dtype)
         chunks = (*self._x.chunks[:-1], (width,))
-        action = partial(self.backend.map_blocks, call)
+        action = partial(gather_in_memory, self.backend, call)
         return self._over_chunks(action, empty, chunks=chunks, meta=empty)
 
     def _gather(self, call: Call[Array]) -> Array:
-        parts = self._compute(dask.delayed(self._per_chunk(partial(self.backend.map_blocks, call))))
+        parts = self._compute(
+            dask.delayed(self._per_chunk(partial(gather_in_memory, self.backend, call)))
+        )
         return self.backend.stack_rows([part for part in parts if part is not None])
 
     def transposed(self, carried: Any) -> Self:

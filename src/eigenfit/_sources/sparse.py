@@ -12,7 +12,7 @@ from .._linalg.entries import largest
 from .._linalg.matrices import beside
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.sums import Sums
-from .sparse_matrix import SparseMatrix, canonical
+from .sparse_matrix import SparseMatrix, StandardisedSparse, canonical
 from .streamed import StreamedSource, to_device
 
 # A sparse product does a multiplication some hundred times slower than BLAS, so it forms a Gram
@@ -68,22 +68,23 @@ class SparseSource(StreamedSource):
         if not self._is_plain or projection.matrix.ndim > 2:
             return super().project(projection)
         how, matrix, offset = _on_host(projection)
-        product = self._matrix.products(how)[0](matrix) + (0.0 if offset is None else offset)
+        product = StandardisedSparse(self._matrix, how).times(matrix)
+        product = product + (0.0 if offset is None else offset)
         return move(product, self.backend, projection.matrix.dtype)
 
     def sparse_gram(self, how: Standardisation, wide: bool) -> Callable[[Array], Array] | None:
         if not self._is_plain or how.unit is not None:
             return None
-        times, transposed_times = self._matrix.products(_on_host(how))
-        weights = self._matrix.weights
-        roots = np.sqrt(weights)
+        z = StandardisedSparse(self._matrix, _on_host(how))
+        roots = np.sqrt(z.weights)
 
         def apply(vectors: Array) -> Array:
             columns = np.ascontiguousarray(to_numpy(vectors).T)
-            if wide:
-                image = roots * times(transposed_times(roots * columns))
-            else:
-                image = transposed_times(weights * times(columns))
+            image = (
+                roots * z.times(z.transposed_times(roots * columns))
+                if wide
+                else z.gram_times(columns)
+            )
             return self._to_backend(image.T)
 
         return apply

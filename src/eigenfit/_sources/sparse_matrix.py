@@ -4,24 +4,19 @@ Implicit centring subtracts two products that are large where a mean is. So a co
 exceeds its spread, which must be over half full, is "crowded": held dense and centred outright.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from .._backend import HOST, Array, Native, leaves, merge_in_order, spans, tree_map
+from .._backend import HOST, Array, Native, leaves, merge_in_order, tree_map
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import nonzero
 from .._linalg.matrices import beside
 from .._linalg.products import SHORT_RUN, column_sums, cross
 from .._primitives.blocks import Block, add_all
+from .._primitives.sparse import TILE_VALUES, Tile, row_tiles, sparse_products
 from .._primitives.sums import Sums, shifted_sums
-
-# Stored values per tile of a product: enough to pay for a thread, and tiles to share out.
-TILE_VALUES = 2**20
-
-Tile = tuple[slice, Any]
 
 
 def canonical(matrix: Any) -> Any:
@@ -37,19 +32,6 @@ def _with_values(matrix: Any, values: np.ndarray) -> Any:
     return scipy.sparse.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
-def _tiles(matrix: Any, count: float) -> list[Tile]:
-    """About `count` runs of rows, sharing the matrix's memory."""
-    rows, tiles = matrix.shape[0], []
-    for start, stop in spans(rows, max(1, int(rows / max(count, 1)))):
-        tile = scipy.sparse.csr_array((stop - start, matrix.shape[1]), dtype=matrix.dtype)
-        stored = slice(matrix.indptr[start], matrix.indptr[stop])
-        # The constructor would copy a slice of a much larger array.
-        tile.data, tile.indices = matrix.data[stored], matrix.indices[stored]
-        tile.indptr = matrix.indptr[start : stop + 1] - matrix.indptr[start]
-        tiles.append((slice(start, stop), tile))
-    return tiles
-
-
 def _transposed_times(tiles: list[Tile], matrix: np.ndarray, power: int = 1) -> Any:
     """The sparse matrix's stored values to a `power`, transposed, times `matrix`."""
 
@@ -63,9 +45,13 @@ def _transposed_times(tiles: list[Tile], matrix: np.ndarray, power: int = 1) -> 
 class SparseMatrix:
     def __init__(self, matrix: Any, weights: Native) -> None:
         self.matrix = _with_values(matrix, np.asarray(matrix.data, dtype=np.float64))
+        if max(matrix.nnz, *matrix.shape) <= np.iinfo(np.int32).max:
+            # SciPy keeps 64-bit indices if it was given them, and every product would read them.
+            self.matrix.indices = np.asarray(matrix.indices, np.int32)
+            self.matrix.indptr = np.asarray(matrix.indptr, np.int32)
         self.weights: Native = np.ones((matrix.shape[0], 1)) if weights is None else weights
-        self.tiles = _tiles(self.matrix, matrix.nnz / TILE_VALUES)
-        stored = _transposed_times(self.tiles, self.weights, power=0)[:, 0]
+        tiles = row_tiles(self.matrix, matrix.nnz / TILE_VALUES)
+        stored = _transposed_times(tiles, self.weights, power=0)[:, 0]
         self.crowded = stored > self.weights.sum() / 2
         self.dense = self.matrix[:, np.flatnonzero(self.crowded)].toarray()
 
@@ -87,7 +73,7 @@ class SparseMatrix:
         crowded, weights, width = self.crowded, self.weights, self.dense.shape[1]
         # Tiles this short keep each column's sum within one run, as the dense kernels do.
         lengths = np.bincount(self.matrix.indices, minlength=len(crowded))
-        tiles = _tiles(self.matrix, lengths[~crowded].max(initial=0) / SHORT_RUN)
+        tiles = row_tiles(self.matrix, lengths[~crowded].max(initial=0) / SHORT_RUN)
 
         # The crowded columns and y are an ordinary dense block; the last column keeps it non-empty.
         dense: Native = np.concatenate([self.dense, *([] if y is None else [y]), weights], axis=1)
@@ -121,22 +107,38 @@ class SparseMatrix:
             sums = sums._replace(xx=np.tril(xx) + np.tril(xx, -1).T)
         return sums
 
-    def products(self, how: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """Functions that multiply by the standardised matrix, and by its transpose."""
-        crowded = self.crowded
-        dense = how._replace(multiplier=None).columns(crowded).apply(self.dense)
-        mean = np.where(crowded[None, :], 0.0, sum(leaves((how.shift, how.low))))
-        multiplier = 1.0 if how.multiplier is None else how.multiplier.T
 
-        def times(matrix: np.ndarray) -> Any:
-            matrix = matrix * multiplier
-            thin = np.ascontiguousarray(np.where(crowded[:, None], 0.0, matrix))
-            result = np.concatenate(list(HOST.each(lambda tile: tile[1] @ thin, self.tiles)))
-            return result + (dense @ matrix[crowded] - mean @ matrix)
+class StandardisedSparse:
+    """The standardised matrix Z, which is never formed."""
 
-        def transposed_times(matrix: np.ndarray) -> Any:
-            result = _transposed_times(self.tiles, matrix) - mean.T * matrix.sum(axis=0)
-            result[crowded] = dense.T @ matrix
-            return result * multiplier
+    def __init__(self, sparse: SparseMatrix, how: Any) -> None:
+        self.matrix, self.crowded, self.weights = sparse.matrix, sparse.crowded, sparse.weights
+        self.mean = np.where(self.crowded[None, :], 0.0, sum(leaves((how.shift, how.low))))
+        self.multiplier = 1.0 if how.multiplier is None else how.multiplier.T
+        # The dense part ends in a column of ones, which carries the others' means.
+        dense = how._replace(multiplier=None).columns(self.crowded).apply(sparse.dense)
+        self.dense = np.column_stack([dense, np.ones(len(dense))])
 
-        return times, transposed_times
+    def _split(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For Z times `matrix`: the dense part's product, and what to multiply the rest by."""
+        matrix = matrix * self.multiplier
+        known = self.dense @ np.concatenate([matrix[self.crowded], -self.mean @ matrix])
+        return known, np.where(self.crowded[:, None], 0.0, matrix)
+
+    def _joined(self, scores: np.ndarray, image: np.ndarray) -> Any:
+        """Zᵀ times `scores`, given the stored values' `image` of them."""
+        known = self.dense.T @ scores
+        image = image - self.mean.T * known[-1]
+        image[self.crowded] = known[:-1]
+        return image * self.multiplier
+
+    def times(self, matrix: np.ndarray) -> Any:
+        known, rest = self._split(matrix)
+        return sparse_products(known, self.matrix, rest, None, False)[0]
+
+    def transposed_times(self, matrix: np.ndarray) -> Any:
+        return self._joined(*sparse_products(matrix, self.matrix, None, None, True))
+
+    def gram_times(self, matrix: np.ndarray) -> Any:
+        known, rest = self._split(matrix)
+        return self._joined(*sparse_products(known, self.matrix, rest, self.weights, True))

@@ -13,7 +13,7 @@ from .._backend.trees import Call, merge_in_order, spans, take_rows, tree_map
 from .._backend.types import Array, DType, T
 from .._primitives.blocks import Block
 from .._primitives.sums import gram_rows
-from .base import Source, reduce_in_memory
+from .base import Source, gather_in_memory, reduce_in_memory
 
 # 64 MB of float64: long enough to keep every core busy between reads.
 SLAB_VALUES = 2**23
@@ -110,7 +110,9 @@ class StreamedSource(Source):
         return merge_in_order(lambda a, b: self.backend.run(merge, a, b), parts)
 
     def _gather(self, call: Call[Array]) -> Array:
-        return self.backend.stack_rows([*self._over_slabs(partial(self.backend.map_blocks, call))])
+        return self.backend.stack_rows(
+            [*self._over_slabs(partial(gather_in_memory, self.backend, call))]
+        )
 
 
 @dataclass(frozen=True, eq=False)

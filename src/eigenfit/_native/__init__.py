@@ -1,0 +1,38 @@
+"""The primitives in C, for host memory. Importing this puts them in place of the defaults.
+
+The kernels in `c/` only read, multiply and add, always in float64. The modules here give each the
+signature of its primitive, and return `NotImplemented` for what it cannot read in place.
+"""
+
+import os
+
+from .._backend.kernels import HOST_KERNELS, STANDARD
+from . import launch, projection, residuals, sparse, sums
+
+REPLACEMENTS = (
+    sums.shifted_sums,
+    sums.gram_matrix,
+    sums.sums_by_label,
+    projection.project,
+    projection.row_squares,
+    projection.gram_times,
+    projection.symmetric_times,
+    residuals.residual_products,
+    sparse.sparse_products,
+)
+
+
+def use_kernels(name: str) -> None:
+    """Select a variant of the kernels, or the standard defaults, for the whole process."""
+    choices = (*launch.variants(), STANDARD)
+    if name not in ("auto", *choices):
+        raise ValueError(
+            f"EIGENFIT_KERNELS={name!r} cannot run here. Choose from auto, {', '.join(choices)}."
+            + " For compiled kernels, reinstall eigenfit with a C compiler." * (len(choices) == 1)
+        )
+    HOST_KERNELS.name = choices[0] if name == "auto" else name
+    compiled = () if HOST_KERNELS.name == STANDARD else REPLACEMENTS
+    HOST_KERNELS.primitives = {function.__name__: function for function in compiled}
+
+
+use_kernels(os.environ.get("EIGENFIT_KERNELS") or "auto")

@@ -1,0 +1,13 @@
+import numpy as np
+
+def supports(variant: str, /) -> bool: ...
+def run(
+    variant: str,
+    kernel: str,
+    threads: int,
+    members: int,
+    parts: int,
+    drop_missing: bool,
+    arrays: dict[str, np.ndarray | None],
+    /,
+) -> None: ...

@@ -1,0 +1,141 @@
+/* Products of the rows Z with a thin matrix V, the operand. Its rows are padded to PAD columns. */
+
+#pragma once
+
+#include "sums.h"
+
+/* These rows of the operand, in place, with as many columns as `out` has. */
+INLINE Tile operand_rows(const Task *task, Index start, Index length)
+{
+    const Job *job = task->job;
+    Index step = job->operand.row_step / (Index)sizeof(double);
+    return (Tile){entry(&job->operand, task->member, start, 0), length, job->out.columns, step};
+}
+
+INLINE Tile first_rows(Tile tile, Index rows)
+{
+    tile.rows = rows;
+    return tile;
+}
+
+INLINE void write_as(const Task *task, Tile tile, Index start, Type type)
+{
+    const Matrix out = task->job->out;
+    if (tile.columns > 1 && out.column_step == item_size(type))
+        for (Index i = 0; i < tile.rows; i++)
+            for (Index j = 0; j < tile.columns; j += LANES)
+                store_some(entry(&out, task->member, start + i, j), type, tile.columns - j,
+                           load(row_of(tile, i) + j));
+    else
+        for (Index j = 0; j < tile.columns; j++) {
+            void *column = entry(&out, task->member, start, j);
+            for (Index i = 0; i < tile.rows; i++)
+                if (type == FLOAT32)
+                    ((float *)column)[i] = (float)row_of(tile, i)[j];
+                else
+                    ((double *)column)[i] = row_of(tile, i)[j];
+        }
+}
+
+/* out: Z V + offset, row-major or column-major, in either float type. */
+FUNCTION void project(const Task *task)
+{
+    const Job *job = task->job;
+    Tile tile = shaped(tile_rows(task, task->left.length), task->left.length);
+    Tile scores = shaped(tile.rows, job->out.columns), v = operand_rows(task, 0, tile.columns);
+    if (!ALLOCATE(task, &tile, &scores))
+        return;
+    const double *offset = terms(task, &job->offset, 0, 0);
+    FOR_EACH_TILE(rows, task, tile.rows) {
+        Tile z = read_tile(task, tile, rows, task->left), s = first_rows(scores, rows.length);
+        for (Index j = 0; j < s.columns; j += LANES) {
+            Vector start = load_shift(offset, j, s.columns);
+            for (Index i = 0; i < s.rows; i++)
+                store(row_of(s, i) + j, start);
+        }
+        Ahead ahead = ahead_of(task, after(task, rows, tile.rows), task->left);
+        add_product(s, z, v, &ahead);
+        if (job->out.type == FLOAT32)
+            write_as(task, s, rows.start, FLOAT32);
+        else
+            write_as(task, s, rows.start, FLOAT64);
+    }
+}
+
+/* out: the sum of the squares in each row of x, which is row-major. */
+FUNCTION void row_squares(const Task *task)
+{
+    const Matrix x = task->job->x;
+    FOR_EACH_TILE(rows, task, TILE_ROWS)
+        for (Index i = rows.start; i < end_of(rows); i += LANES) {
+            Vector square[LANES] = {0}, sum = splat(0);
+            for (Index j = 0; j < x.columns; j += LANES)
+                UNROLLED for (int k = 0; k < LANES; k++) {
+                    void *from = entry(&x, task->member, smaller(i + k, x.rows - 1), j);
+                    Vector values = load_some(from, FLOAT64, x.columns - j);
+                    square[k] = multiply_add(values, values, square[k]);
+                }
+            transpose(square);
+            UNROLLED for (int k = 0; k < LANES; k++) sum += square[k];
+            store_some(entry(&task->job->out, task->member, i, 0), FLOAT64, end_of(rows) - i, sum);
+        }
+}
+
+/* Sums as long as a row of x, without the spare vector that would double their size. */
+INLINE Tile image_of(const Job *job)
+{
+    return (Tile){NULL, job->out.rows, job->out.columns, round_up(job->out.columns, PAD)};
+}
+
+/* out: Zᵀ W Z V, reading each tile once for both products. */
+FUNCTION void gram_times(const Task *task)
+{
+    const Job *job = task->job;
+    Tile tile = shaped(tile_rows(task, task->left.length), task->left.length);
+    Tile scores = shaped(tile.rows, job->out.columns), image = image_of(job);
+    if (!ALLOCATE(task, &tile, &scores, &image))
+        return;
+    clear(image);
+    Tally tally = {0};
+    Index tiles = 0;
+    FOR_EACH_TILE(rows, task, tile.rows) {
+        Tile z = read_tile(task, tile, rows, task->left), s = first_rows(scores, rows.length);
+        double roots[TILE_ROWS];
+        if (is_weighted(job))
+            weigh(task, z, rows, roots, &tally);
+        Ahead ahead = ahead_of(task, after(task, rows, tile.rows), task->left);
+        ahead.lines /= 2;
+        clear(s);
+        add_product(s, z, operand_rows(task, 0, z.columns), &ahead);
+        add_cross(image, z, s, &ahead);
+        if (++tiles % TILES_PER_RUN == 0)
+            flush(task, image, 0, 0);
+    }
+    flush(task, image, 0, 0);
+}
+
+/* out: x V for a symmetric x, reading only its lower triangle and the squares on the diagonal.
+   The parts take bands of rows in turn, because the bands grow longer. */
+FUNCTION void symmetric_times(const Task *task)
+{
+    enum { BAND = 32, WIDTH = 4 * BAND };
+    const Job *job = task->job;
+    Tile tile = shaped(BAND, WIDTH), image = image_of(job);
+    if (!ALLOCATE(task, &tile, &image))
+        return;
+    clear(image);
+    for (Index i = task->part * BAND; i < job->x.rows; i += job->parts * BAND) {
+        Span rows = {i, smaller(BAND, job->x.rows - i)};
+        for (Index j = 0; j < end_of(rows) && !stopped(task); j += WIDTH) {
+            Tile a = read_tile(task, tile, rows, (Span){j, smaller(WIDTH, end_of(rows) - j)});
+            Span next = {j + WIDTH, smaller(WIDTH, end_of(rows) - j - WIDTH)};
+            Ahead ahead = ahead_of(task, rows, next);
+            ahead.lines /= 2;
+            Tile own = {row_of(image, i), rows.length, image.columns, image.step};
+            add_product(own, a, operand_rows(task, j, a.columns), &ahead);
+            Tile mirrored = {row_of(image, j), smaller(a.columns, i - j), image.columns, image.step};
+            add_cross(mirrored, a, operand_rows(task, i, rows.length), &ahead);
+        }
+    }
+    flush(task, image, 0, 0);
+}

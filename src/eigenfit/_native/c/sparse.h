@@ -1,0 +1,74 @@
+/* Products of a matrix X in compressed sparse rows with a thin dense one. */
+
+#pragma once
+
+#include "tiles.h"
+
+/* One row of X. */
+typedef struct {
+    const int32_t *columns;
+    const double *values;
+    Index length;
+} SparseRow;
+
+/* For `width` columns of the scores from `first` on. It is a constant, so they stay in registers. */
+INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index first, int width)
+{
+    enum { MOST = 2 * PAD / LANES };
+    const Matrix operand = task->job->operand, out = task->job->out;
+    double *scores = entry(&task->job->scores, 0, i, first);
+    Vector sums[MOST], others[MOST] = {0};
+    UNROLLED for (int v = 0; v < width / LANES; v++) sums[v] = load(scores + v * LANES);
+    if (operand.data) {
+        /* Two sets of sums in turn, so that each addition need not wait for the last. */
+        for (Index k = 0; k < row.length; k++) {
+            const double *right = entry(&operand, 0, row.columns[k], first);
+            UNROLLED for (int v = 0; v < width / LANES; v++) {
+                Vector sum = multiply_add(splat(row.values[k]), load(right + v * LANES), sums[v]);
+                sums[v] = others[v];
+                others[v] = sum;
+            }
+        }
+        double weight = term(task, &task->job->weights, i, 1);
+        UNROLLED for (int v = 0; v < width / LANES; v++) {
+            sums[v] = (sums[v] + others[v]) * weight;
+            store(scores + v * LANES, sums[v]);
+        }
+    }
+    for (Index k = 0; out.rows && k < row.length; k++) {
+        double *image = entry(&out, task->slot, row.columns[k], first);
+        Vector value = splat(row.values[k]);
+        UNROLLED for (int v = 0; v < width / LANES; v++)
+            store(image + v * LANES, multiply_add(value, sums[v], load(image + v * LANES)));
+    }
+}
+
+/* With an operand V, the scores S become W (S + X V). If `out` has rows, it gains Xᵀ S. All three are
+   padded to PAD columns. X is `starts` (int64), `indices` (int32) and the values y, each one row;
+   x gives only the number of rows, and the panel the number of columns. */
+FUNCTION void sparse_products(const Task *task)
+{
+    const Job *job = task->job;
+    const int64_t *starts = entry(&job->starts, 0, 0, 0);
+    FOR_EACH_TILE(rows, task, MIN_TILE_ROWS)
+        for (Index i = rows.start; i < end_of(rows); i++) {
+            if (starts[i] < 0 || starts[i] > starts[i + 1] || starts[i + 1] > job->y.columns) {
+                refuse_index(task);
+                return;
+            }
+            SparseRow row = {(int32_t *)job->indices.data + starts[i],
+                             (double *)job->y.data + starts[i], starts[i + 1] - starts[i]};
+            uint32_t last = 0;
+            for (Index k = 0; k < row.length; k++)
+                last = (uint32_t)row.columns[k] > last ? (uint32_t)row.columns[k] : last;
+            if (last >= task->left.length) {
+                refuse_index(task);
+                return;
+            }
+            Index first = 0;
+            for (; first + 2 * PAD <= job->scores.columns; first += 2 * PAD)
+                sparse_row_products(task, i, row, first, 2 * PAD);
+            if (first < job->scores.columns)
+                sparse_row_products(task, i, row, first, PAD);
+        }
+}
