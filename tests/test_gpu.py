@@ -168,7 +168,7 @@ def test_pytorch_settings_neither_leak_in_nor_change(xp, rng, setting, monkeypat
             switches[0].fp32_precision = "tf32"
         before = [switch.fp32_precision for switch in switches]
         with torch.autocast(xp(x).device.type), Spy():
-            scores = ef.pca(xp(x), 3).transform(xp(x))
+            scores = ef.pca(xp(x), 3, solver="krylov").transform(xp(x))
             assert torch.is_autocast_enabled(scores.device.type)
         assert [switch.fp32_precision for switch in switches] == before
         assert setting != "overall" or torch.get_float32_matmul_precision() == "medium"

@@ -85,7 +85,7 @@ def test_results_pass_through_jit(xp, jax, rng):
     x, y = regression(rng)
     for fit in (ef.ols(x, y), ef.ols(xp(x), xp(y))):
         predicted, stderr = jax.jit(lambda fit, x: (fit.predict(x), fit.stderr))(fit, xp(x))
-        assert_close(predicted, ef.ols(x, y).predict(x))
+        assert_close(predicted, ef.ols(x, y).predict(x), 0, 1e-13)
         assert_close(stderr, ef.ols(x, y).stderr)
     with pytest.raises(TypeError, match="outside"):
         jax.jit(lambda fit: fit.pvalue)(fit)

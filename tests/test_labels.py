@@ -170,5 +170,27 @@ def test_lists_of_series_are_matched_by_label(rng, library):
     scores = model.transform(listed(frame.c, frame.a, frame.b))
     np.testing.assert_allclose(scores, ef.pca(frame, 2).transform(frame), atol=1e-12)
 
-    with pytest.raises(ValueError, match=r"y\[0\] and y\[1\] differ"):
-        ef.ols(np.stack([frame, frame]), listed(y, y[::-1]))
+    with pytest.raises(ValueError, match=r"x\[0\] and x\[1\] differ"):
+        ef.pca(listed(frame.a, frame.b[::-1]), variables="rows")
+    with pytest.raises(ValueError, match="x and y differ"):
+        ef.ols(listed(*(frame.iloc[i] for i in range(30))), y[::-1])
+
+    halves, groups = [frame[:15], frame[15:]], pd.Series(np.arange(30) // 3)
+    fit = ef.ols(halves, listed(y[:15], y[15:]), clusters=listed(groups[:15], groups[15:]))
+    np.testing.assert_allclose(fit.coef, [[1, 2, 3]] * 2)
+    assert fit.n_clusters.tolist() == [5, 5]
+    with pytest.raises(ValueError, match="x and y differ"):
+        ef.ols([frame, frame], listed(y, y[::-1]))
+
+
+def test_a_list_is_labelled_by_what_selected_its_pieces(rng):
+    xr = pytest.importorskip("xarray")
+    coords = {"b": ["p", "q"], "v": ["a", "c"], "year": 2020}
+    x = xr.DataArray(rng.standard_normal((2, 30, 2)), coords, ("b", "s", "v"), "levels")
+    y = x.sum("v")
+    np.testing.assert_allclose(ef.ols(x, list(y)).coef, 1)
+    with pytest.raises(ValueError, match="x and y differ"):
+        ef.ols(x, list(y[::-1]))
+    variables = list(x[0].T)
+    model = ef.pca(variables, variables="rows")
+    np.testing.assert_allclose(model.transform(variables[::-1]), model.transform(variables))

@@ -39,7 +39,13 @@ def assert_same(xp, x, y, expected_x, expected_y, *, weights=None, unit=1.0):
     assert_close(fit.r2, expected.r2, 1e-10, 1e-13)
     model, expected = ef.pca(xp(x), scale=True, weights=xp(weights)), ef.pca(expected_x, scale=True)
     assert_close(model.explained_variance_ratio, expected.explained_variance_ratio, 1e-8)
-    assert_close(model.components, expected.components, 0, 1e-6)
+    matrices = [
+        m.components.T * m.explained_variance @ m.components for m in (host(model), expected)
+    ]
+    assert_close(*matrices, 0, 1e-12)
+    # An orthogonal design has tied variances, and rounding alone then decides its axes.
+    if -np.diff(expected.explained_variance).max() > 1e-8:
+        assert_close(model.components, expected.components, 0, 1e-6)
 
 
 @seeded

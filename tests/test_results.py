@@ -72,7 +72,7 @@ def test_a_model_fitted_anywhere_predicts_anywhere(xp, rng, tmp_path):
     x, y = regression(rng)
     fit = ef.ols(x, y)
     ef.save(tmp_path / "fit.npz", ef.ols(xp(x), xp(y)))
-    assert_close(ef.load(tmp_path / "fit.npz").predict(x), fit.predict(x))
+    assert_close(ef.load(tmp_path / "fit.npz").predict(x), fit.predict(x), 0, 1e-13)
     moved = ef.load(tmp_path / "fit.npz", backend=xp.name)
     assert type(moved.coef) is type(moved.predict(x)) is type(xp(x))
     assert_close(moved.pvalue, fit.pvalue, 1e-10)

@@ -153,7 +153,7 @@ def move(array: Array, target: Backend, dtype: DType = None) -> Array:
 def _first_backend(tree: Any) -> Backend:
     while isinstance(tree, tuple):
         tree = tree[0]
-    return backend_of(tree)
+    return HOST if type(tree) is np.ndarray else backend_of(tree)
 
 
 def compiled(kernel: Callable[P, T]) -> Callable[P, T]:
@@ -161,7 +161,8 @@ def compiled(kernel: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(kernel)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        return _first_backend(args).run(kernel, *args, **kwargs)
+        backend = _first_backend(args)
+        return kernel(*args, **kwargs) if backend is HOST else backend.run(kernel, *args, **kwargs)
 
     return run
 

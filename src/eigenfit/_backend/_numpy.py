@@ -1,9 +1,9 @@
 """NumPy: cache-sized blocks on our own threads, each over single-threaded BLAS."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, Self, cast
 
@@ -45,13 +45,32 @@ def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[.
     return whole
 
 
+def _are_many(matrices: np.ndarray) -> bool:
+    """Whether a loop over the rows of all these small matrices beats LAPACK's over the matrices."""
+    return bool(matrices.size >= DIRECT_INVERSE_ORDER * matrices.shape[-1] ** 2)
+
+
+def _batch_last(matrices: np.ndarray) -> np.ndarray:
+    return np.moveaxis(matrices, (-2, -1), (0, 1)).copy()
+
+
 def _back_substitute(upper: np.ndarray) -> np.ndarray:
     """Invert many small matrices a row at a time, with the batch as the fast axis."""
-    rows = np.moveaxis(upper, (-2, -1), (0, 1)).copy()
+    rows = _batch_last(upper)
     for i in reversed(range(len(rows))):
         rest, rows[i, i] = slice(i + 1, None), 1 / rows[i, i]
         rows[i, rest] = np.einsum("j...,jk...->k...", rows[i, rest], rows[rest, rest]) * -rows[i, i]
-    return np.moveaxis(rows, (0, 1), (-2, -1)).copy()
+    return np.moveaxis(rows, (0, 1), (-2, -1))
+
+
+def _factor_by_columns(matrices: np.ndarray) -> np.ndarray:
+    """Likewise their Cholesky factors, which hold NaN where there is none."""
+    lower = _batch_last(matrices)
+    for j in range(len(lower)):
+        lower[j:, j] -= np.einsum("ik...,k...->i...", lower[j:, :j], lower[j, :j])
+        lower[j:, j] /= np.sqrt(lower[j, j])
+        lower[:j, j] = 0
+    return np.moveaxis(lower, (0, 1), (-2, -1))
 
 
 class NumpyBackend(Backend):
@@ -84,7 +103,12 @@ class NumpyBackend(Backend):
         return np.asarray(array)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Native:
-        return np.full(shape, value, dtype=dtype)
+        result = np.empty(shape, type(value) if dtype is None else dtype)
+        result.fill(value)
+        return result
+
+    def arange(self, stop: int) -> Native:
+        return np.arange(stop)
 
     def matmul(self, a: Native, b: Native) -> Native:
         if a.ndim == b.ndim == 2 and a.shape[0] * b.shape[1] <= MATMUL_UNLOCKS_ABOVE:
@@ -102,12 +126,16 @@ class NumpyBackend(Backend):
     def column_squares(self, values: Native) -> Native:
         return np.einsum("...ij,...ij->...j", values, values)[..., None, :]
 
+    def cholesky(self, matrix: Native) -> Native:
+        if matrix.shape[-1] <= NARROW_COLUMNS and _are_many(matrix):
+            return _factor_by_columns(matrix)
+        return super().cholesky(matrix)
+
     def invert_upper(self, upper: Native) -> Native:
         # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
         order = upper.shape[-1]
         if order <= DIRECT_INVERSE_ORDER:
-            few = upper.size < DIRECT_INVERSE_ORDER * order**2
-            return np.linalg.inv(upper) if few else _back_substitute(upper)
+            return _back_substitute(upper) if _are_many(upper) else np.linalg.inv(upper)
         half = order // 2
         inverse = np.zeros_like(upper)
         inverse[..., :half, :half] = first = self.invert_upper(upper[..., :half, :half])
@@ -118,8 +146,11 @@ class NumpyBackend(Backend):
     def qr_factor(self, matrix: Native) -> Native:
         return np.linalg.qr(matrix, mode="r")
 
+    def eigh(self, matrix: Native) -> tuple[Native, Native]:
+        return np.linalg.eigh(matrix)
+
     def known_any(self, condition: Native) -> bool:
-        return bool(self.xp.any(condition))
+        return bool(condition if type(condition) is np.bool else self.xp.any(condition))
 
     possibly_any = known_any
 
@@ -134,16 +165,23 @@ class NumpyBackend(Backend):
     def each(self, task: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
         if len(items) == 1 or free_cores.get() == 1:
             return map(task, items)
+        with self._results(task, items) as results:
+            return list(results)
+
+    @contextmanager
+    def _results(self, task: Callable[[Any], T], items: Sequence[Any]) -> Iterator[Iterable[T]]:
+        """`task(item)` for each item in order, as the threads finish them."""
 
         def work(item: Any) -> T:
             with self.one_core(), self.scope():
                 return task(item)
 
         with holding_blas() as cores:
-            if cores == 1:
-                return list(map(task, items))
-            with ThreadPoolExecutor(cores) as pool:
-                return list(pool.map(work, items))
+            pool = ThreadPoolExecutor(cores)
+            try:
+                yield map(task, items) if cores == 1 else pool.map(work, items)
+            finally:
+                pool.shutdown(cancel_futures=True)
 
     def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
         in_turn, first = super().reduce_blocks, leaves(data)[0]
@@ -151,8 +189,12 @@ class NumpyBackend(Backend):
         if length <= 2 * rows or first.size // length * rows > MAX_THREADED_BLOCK_VALUES:
             return in_turn(call, merge, data, rows)
         tasks = spans(length, rows * math.ceil(math.ceil(length / rows) / TASKS_PER_PASS))
-        parts = self.each(lambda span: in_turn(call, merge, take_rows(data, *span), rows), tasks)
-        return merge_in_order(merge, parts)
+
+        def on_span(span: tuple[int, int]) -> T:
+            return in_turn(call, merge, take_rows(data, *span), rows)
+
+        with self._results(on_span, tasks) as parts:
+            return merge_in_order(merge, parts)
 
     def reduce_tiles(
         self, call: Call[T], merge: Callable[[T, T], T], block: Any, min_rows: int

@@ -1,9 +1,10 @@
-"""NumPy's Array API namespace, with reductions that go straight to their ufuncs.
+"""NumPy's Array API namespace, with its most used functions made direct.
 
 On small arrays, the Python layers of `numpy.sum` take several times as long as the sum.
 """
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from array_api_compat.numpy import *  # noqa: F403
@@ -11,5 +12,33 @@ from array_api_compat.numpy import __array_namespace_info__, linalg  # noqa: F40
 
 sum = partial(np.add.reduce, axis=None)
 max = partial(np.maximum.reduce, axis=None)
+min = partial(np.minimum.reduce, axis=None)
 any = partial(np.logical_or.reduce, axis=None)
 all = partial(np.logical_and.reduce, axis=None)
+argmax = np.ndarray.argmax
+
+
+def ones_like(array: Any) -> Any:
+    result = np.empty_like(array)
+    result.fill(1)
+    return result
+
+
+def zeros_like(array: Any) -> Any:
+    return np.zeros(array.shape, array.dtype)
+
+
+def astype(array: Any, dtype: Any, *, copy: bool = True) -> Any:
+    return array.astype(dtype, copy=copy)
+
+
+def flip(array: Any, *, axis: int | None = None) -> Any:
+    if axis is None:
+        return np.flip(array)
+    return array[(*[slice(None)] * (axis % array.ndim), slice(None, None, -1))]
+
+
+def take_along_axis(array: Any, indices: Any, *, axis: int = -1) -> Any:
+    if array.ndim == 2 and axis == -1 and len(indices) == len(array):
+        return array[np.arange(len(array))[:, None], indices]
+    return np.take_along_axis(array, indices, axis)

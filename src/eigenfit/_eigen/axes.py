@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._backend import Array, DType, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, narrow
-from .._linalg.entries import count, finisher, largest, norm, ratio, total
+from .._linalg.entries import count, finisher, largest, nonzero, norm, ratio, total
 from .._linalg.matrices import take_sorted
 from .eigenpairs import Eigenpairs, orthonormalise
 
@@ -14,15 +14,16 @@ ROUNDINGS_IN_STEP, INDEPENDENT_ROUNDINGS = 0.5, 2
 
 
 def _with_fixed_signs(components: Array, tie: float) -> Array:
-    """Make the first of each row's largest loadings positive."""
-    backend = backend_of(components)
-    xp, size = backend.xp, backend.xp.abs(components)
-    tied = size >= (1 - tie) * largest(size, -1)
-    first = xp.argmax(xp.astype(tied, xp.int8), axis=-1, keepdims=True)
-    flipped = xp.take_along_axis(components, first, axis=-1) < 0
-    signed = components * (1 - 2 * backend.cast(flipped, components.dtype))
-    signed += 0.0  # Turns -0.0 into 0.0.
-    return signed
+    """Make the first of each row's largest loadings positive, in place."""
+    backend, xp = backend_of(components), namespace(components)
+    # Large temporaries would cost more than the arithmetic, so there are only masks.
+    lowest = xp.min(components, axis=-1, keepdims=True)
+    least = (1 - tie) * xp.maximum(largest(components, -1), -lowest)
+    tied = xp.astype((components >= least) | (components <= -least), xp.int8)
+    first = xp.take_along_axis(components, xp.argmax(tied, axis=-1, keepdims=True), axis=-1)
+    components *= 1 - 2 * backend.cast(first < 0, components.dtype)
+    components += 0.0  # Turns -0.0 into 0.0.
+    return components
 
 
 class Axes(NamedTuple):
@@ -79,8 +80,10 @@ def as_axes(
     real, first = pairs.values > 0, pairs.values[..., :1, :]
     if null_share:
         real = beyond_rounding(pairs, totals.rounding, null_share * first)
-    # A later level's rounding can put two nearly equal values out of order.
-    values = -xp.sort(-xp.where(real, pairs.values, 0.0), axis=-2)
+    values = xp.where(real, pairs.values, 0.0)
+    if polish or null_share:
+        # A later level's rounding can put two nearly equal values out of order.
+        values = -xp.sort(-values, axis=-2)
     if null_share and backend.possibly_any(real != (values > 0)):
         # The rounding of loud variables can outweigh a real component of quiet ones.
         vectors = take_sorted(vectors, xp.argsort(xp.astype(~real, xp.int8), axis=-2), -2)
@@ -91,7 +94,7 @@ def as_axes(
 
     return Axes(
         components=final(_with_fixed_signs(vectors, tie)),
-        variances=final(xp.where(real, ratio(values, totals.trace), 0.0) * totals.total_variance),
+        variances=final(values / nonzero(totals.trace) * totals.total_variance),
         total_variance=final(totals.total_variance),
         mean=None if totals.mean is None else DoubleWord(*map(final, narrow(totals.mean, dtype))),
         scale=final(totals.scale),

@@ -7,13 +7,25 @@ accurate. They are locked, and the Gram matrix of Z (I - Vᵀ V) has the next on
 from typing import NamedTuple
 
 from .._backend import Array, compiled
-from .._linalg.entries import anywhere, count
+from .._linalg.entries import anywhere, count, norm
 from .._linalg.precision import Precision, precision_for
 from .._primitives.blocks import Standardisation
 from .._sources import Source
-from .eigenpairs import Eigenpairs, Locked, joined_pairs, orthonormalise, places, top_eigenpairs
+from .eigenpairs import (
+    Eigenpairs,
+    Locked,
+    fixed_noise,
+    joined_pairs,
+    orthonormalise,
+    places,
+    top_eigenpairs,
+)
 from .operators import DataGram
 from .plan import Plan
+
+# This many probes put the norm of an error under a third of its size about once in a thousand
+# times, and then only if it lies along one direction. The bound itself is seldom near.
+ERROR_PROBES, ERROR_MARGIN = 8, 3
 
 
 class Deflation(NamedTuple):
@@ -35,9 +47,14 @@ def _lock(
 
 
 @compiled
-def first_deflation(pairs: Eigenpairs, sums: Precision, data: Precision) -> Deflation:
-    top = pairs.values[..., :1, :]
-    return _lock(pairs, count(top < top), top, sums, data)
+def any_untrusted(values: Array, sums: Precision) -> Array:
+    return values[..., -1, 0] < sums.trusted_share * values[..., 0, 0]
+
+
+@compiled
+def first_deflation(pairs: Eigenpairs, sums: Precision) -> Deflation:
+    locked = count(pairs.values >= sums.trusted_share * pairs.values[..., :1, :])
+    return Deflation(pairs, locked, any_untrusted(pairs.values, sums) & pairs.ok)
 
 
 @compiled
@@ -59,6 +76,21 @@ def next_deflation(
 
 def fine_gram(rows: Source, how: Standardisation) -> DataGram:
     return DataGram(rows.widened(), how, precision_for(rows.backend.xp, rows.backend.widest_float))
+
+
+def vouched_for(
+    state: Deflation, operator: DataGram, how: Standardisation, data: Precision
+) -> Deflation:
+    """Lock every pair if the Gram matrix's rounding, once measured, proves too small to matter.
+
+    No eigenvalue moves by more than the Frobenius norm of the error E (Weyl), and its square is
+    the mean of ‖E r‖² for standard normal r. Exact products with a few r cost one thin pass.
+    """
+    backend, values = operator.rows.backend, state.pairs.values
+    probes = fixed_noise(backend, values.shape[:-2], ERROR_PROBES, operator.order)
+    error = fine_gram(operator.rows, how).times(probes) - probes @ operator.matrix(None)
+    bound = ERROR_MARGIN * norm(error) / ERROR_PROBES**0.5
+    return state._replace(pending=state.pending & anywhere(~(bound < data.variance_error * values)))
 
 
 def deflated_pairs(

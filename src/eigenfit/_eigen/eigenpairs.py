@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, backend_of, compiled, namespace, take_rows, to_numpy
+from .._backend.kernels import STANDARD
 from .._linalg import lanczos
 from .._linalg.entries import nonzero
 from .._linalg.factorisations import deflate, descending_eigh, inverse_cholesky
@@ -16,6 +17,8 @@ from .operators import DataGram, Operator
 from .plan import Plan, basis_rows
 
 EIGH, KRYLOV = 0, 1
+# Not a seed that users pick, or their simulated factors would be our starting vectors.
+NOISE_SEED = 0x45494745_4E464954
 
 
 class Eigenpairs(NamedTuple):
@@ -86,10 +89,12 @@ def _lanczos(
         return backend.when(state.full, lambda: lanczos.restart(state, keep), state)
 
     noise = fixed_noise(backend, batch, width, operator.order)
-    start = lanczos.start(noise, capacity if backend.compiles or batch else 0)
-    with backend.sharing_cores() if isinstance(operator, DataGram) else nullcontext():
+    # Unless the products are BLAS's own, its threads would only be in their way.
+    in_blas = backend.kernels == STANDARD and not isinstance(operator, DataGram)
+    with nullcontext() if in_blas else backend.sharing_cores():
+        start = lanczos.start(noise, capacity if backend.compiles or batch else 0)
         state = backend.loop(step, start)
-    return _as_eigenpairs(state, rule, size), state.converged
+        return _as_eigenpairs(state, rule, size), state.converged
 
 
 @compiled
@@ -106,7 +111,10 @@ def _as_eigenpairs(state: Lanczos, rule: StoppingRule, size: Array) -> Eigenpair
 
 def fixed_noise(backend: Backend, batch: tuple[int, ...], rows: int, order: int) -> Array:
     """Random-looking rows that are the same on every call and every backend."""
-    noise, shape = np.random.default_rng(0).standard_normal((rows, order)), (*batch, rows, order)
+    noise, shape = (
+        np.random.default_rng(NOISE_SEED).standard_normal((rows, order)),
+        (*batch, rows, order),
+    )
     return backend.xp.broadcast_to(backend.from_numpy(noise, backend.widest_float), shape)
 
 

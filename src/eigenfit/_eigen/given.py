@@ -7,6 +7,8 @@ from .._linalg.double_word import as_double_word
 from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
 from .._linalg.matrices import diagonal
 from .._linalg.precision import DOUBLE, Precision, precision_of, widened
+from .._primitives.blocks import Block, Projection, Standardisation
+from .._primitives.projection import project
 from .._summary.solve import UnusableDataError
 from .axes import Axes, Totals, as_axes
 from .derivative import linearised_given_axes
@@ -65,7 +67,8 @@ def _probe(matrix: Array, mean: Array | None, probes: Array) -> tuple[Totals, Ar
     xp, precision = backend.xp, precision_of(matrix)
     variances = widened(diagonal(matrix))
     trace = total(variances)
-    images = widened(backend.cast(probes, matrix.dtype) @ matrix) / xp.where(trace > 0, trace, 1.0)
+    images = widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT
+    images = images / xp.where(trace > 0, trace, 1.0)
     small = images @ probes.mT
     symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
     positive = variances >= -precision.given_slack * largest(variances)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
-from .._backend import Array, backend_of, compiled, namespace
+from .._backend import Array, backend_of, compiled, namespace, spans
 from .._linalg.factorisations import deflate, remainder_of
+from .._linalg.matrices import above
 from .._linalg.precision import Precision, widened
 from .._linalg.products import column_squares, cross
 from .._primitives.blocks import (
@@ -27,9 +28,12 @@ from .._primitives.projection import (
 )
 from .._primitives.sums import gram_matrix
 from .._sources import Source
+from .._sources.base import SparseRows
 
 # Rows per block for a product with a few vectors, whose result is as large as that many rows.
 PRODUCT_ROWS = 128
+# Below this density, sparse products form ZZᵀ faster than dense slabs, this many columns at a time.
+SPARSE_DENSITY, SPARSE_VECTORS = 0.06, 16
 
 RowKernel: TypeAlias = Callable[[Array, Any], Array]
 
@@ -99,6 +103,10 @@ def _scores(rows: Array, vectors: Array) -> Array:
     return (backend_of(rows).cast(vectors, rows.dtype) @ rows.mT).mT
 
 
+def _weighted_scores(block: Block, projection: Projection) -> Array:
+    return root_weighted(project(block, projection), block.weights)
+
+
 def _squares(rows: Array, wide: bool) -> Array:
     return row_squares(rows) if wide else column_squares(rows)
 
@@ -145,17 +153,24 @@ class DataGram:
     def matrix(self, locked: Array | None) -> Array:
         if self.known is not None:
             return scaled_gram(self.known, self.how.multiplier)
+        is_sparse = self.rows.stored_values < SPARSE_DENSITY * self.rows.rows * self.rows.columns
+        if is_sparse and self.wide and locked is None and self._sparse is not None:
+            backend = self.rows.backend
+            identity = backend.eye(self.order, backend.widest_float)
+            groups = spans(self.order, SPARSE_VECTORS)
+            return above(*(self.times(identity[start:stop, :]) for start, stop in groups))
         if locked is not None or self._direct is None:
             return self._sum(_gram, locked)
         return self._long.in_blocks_of().reduce(gram_matrix, add_all, self._direct)
 
     @cached_property
-    def _sparse(self) -> Callable[[Array], Array] | None:
-        return self.rows.sparse_gram(self.how, self.wide)
+    def _sparse(self) -> SparseRows | None:
+        return self.rows.sparse_rows(self.how)
 
     def times(self, vectors: Array) -> Array:
-        if self._sparse is not None:
-            return self._sparse(vectors)
+        if (z := self._sparse) is not None:
+            columns = vectors.mT
+            return (z.times(z.transposed_times(columns)) if self.wide else z.gram_times(columns)).mT
         if self._direct is None:
             return self._sum(_gram_times, vectors)
         blocks = self._long.in_blocks_of(PRODUCT_ROWS)
@@ -163,6 +178,8 @@ class DataGram:
 
     def loadings(self, vectors: Array) -> Array:
         """For wide data: from eigenvectors of ZZᵀ to those of ZᵀZ, not normalised."""
+        if self._sparse is not None:
+            return self._sparse.transposed_times(vectors.mT).mT
         data = self
         if self.how.shift is not None and self.how.low is None and not self.rows.weighted:
             # Vectors that sum to zero do not see a small mean, which saves subtracting it.
@@ -173,6 +190,12 @@ class DataGram:
         else:
             scores = data._long.gather(project, Projection(data._direct, vectors.mT))
         return widened(scores.mT)
+
+    def scores(self, columns: Array) -> Array:
+        """Z times these columns."""
+        if self._sparse is not None:
+            return self._sparse.times(columns)
+        return self.rows.gather(_weighted_scores, Projection(self.how, columns))
 
 
 class RemainderGram(DataGram):

@@ -67,6 +67,12 @@ class Costs(NamedTuple):
 
     def plan(self, k: int, solver: Solver) -> Plan:
         backend, order = self.backend, self.order
+        if (
+            solver != "krylov"
+            and self.forming + EIGH_WORK * order**3 < STEP_WORK
+            and not self.batch
+        ):
+            return Plan((), 0, True)
         fits = order <= backend.max_eigh_order and self.eigh_bytes <= backend.memory()
         # On a GPU a step costs its latency, so few wide steps beat many narrow ones.
         width = 32 if backend.accelerator else 8 if k <= 24 else 16

@@ -9,17 +9,21 @@ from typing import NamedTuple
 
 from .._backend import DType, backend_of
 from .._linalg.precision import SINGLE, precision_for
-from .._primitives.blocks import times
+from .._primitives.blocks import Standardisation, times
+from .._primitives.sums import MAX_FREE_GRAM
 from .._sources import Source
 from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
 from .axes import Axes, as_axes
-from .deflation import deflated_pairs, fine_gram, first_deflation
+from .deflation import any_untrusted, deflated_pairs, fine_gram, first_deflation, vouched_for
 from .derivative import linearised_axes
 from .eigenpairs import places, reaching, top_eigenpairs
 from .graded import Graded, graded_pairs, is_graded, limits_of, with_recorded_rounding
 from .operators import DataGram
 from .plan import Costs, Plan
-from .standardise import standardisation_of
+from .standardise import low_matters, standardisation_of
+
+# The components are few if there are this many times more variables.
+FEW_COMPONENTS = 4
 
 
 class Question(NamedTuple):
@@ -34,11 +38,15 @@ def principal_axes(source: Source, question: Question, *, center: bool, scale: b
     """Summarise a source and solve."""
 
     def from_rows(rows: Source) -> Axes:
-        # Sums in float64 save the passes that would find the smaller variances again.
-        rows = rows.widened() if rows.backend.widens_freely else rows
-        gram = rows.columns <= rows.rows and not question.plan.widths
+        gram, dtype = rows.columns <= rows.rows and not question.plan.widths, rows.dtype
+        # Sums in float64 save the passes that would find the smaller variances again. But a large
+        # Gram matrix takes half as long in float32, and its leading few rarely need those passes.
+        costly = (
+            gram and rows.columns > MAX_FREE_GRAM and FEW_COMPONENTS * question.k < rows.columns
+        )
+        rows = rows.widened() if rows.backend.widens_freely and not costly else rows
         summary = summarise(rows, center=center, gram=gram, min_rows=2, every_column=scale)
-        return solve_axes(summary, rows, question, scale, rows.dtype)
+        return solve_axes(summary, rows, question, scale, dtype)
 
     def all_axes(rows: Source) -> Axes:
         costs = Costs.of_rows(rows)
@@ -58,36 +66,44 @@ def solve_axes(
     null_share = (SINGLE if summary.coarse else data).null_share
 
     # 1. Standardise. Each step that the data does not need saves a sweep over every block.
-    multiplier, totals, low_matters = standardisation_of(summary, scale, dtype)
+    multiplier, totals = standardisation_of(summary, scale, dtype)
     if backend.known_any(~totals.ok):
         raise UnusableDataError
     rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
-    how = quick = how._replace(multiplier=multiplier)
+    sums = precision_for(backend.xp, rows.reading.dtype) if backend.widens_freely else data
+    how = quick = Standardisation(how.shift, how.low, multiplier, how.unit)
     if summary.centred is not None:
         how = quick = how._replace(shift=None, low=None)
-    elif summary.sums.xx is None and not backend.possibly_any(low_matters):
-        quick = how._replace(low=None)
+    elif summary.sums.xx is None:
+        matters = backend.possibly_any(low_matters(summary, multiplier, totals.trace, sums))
+        quick = how if matters else how._replace(low=None)
 
     # 2. Find the leading eigenpairs, by a full decomposition or by block Lanczos.
-    sums = precision_for(backend.xp, rows.reading.dtype) if backend.widens_freely else data
     operator = DataGram(rows, quick, data.summed_in(sums), summary.sums.xx)
     pairs = reaching(top_eigenpairs(operator, k, totals.trace, plan), totals.trace, share, data)
 
     # 3. Find again those that are too far below the first to be accurate.
-    state, spent_at = first_deflation(pairs, operator.precision, data), None
-    if deflates := backend.possibly_any(needed := state.pending):
+    spent_at = None
+    if deflates := backend.possibly_any(any_untrusted(pairs.values, operator.precision)):
+        state = first_deflation(pairs, operator.precision)
         # Near the end of the contract's range, the rounding of loud variables starts to matter.
         if backend.possibly_any(is_graded(pairs, max(2 * data.variance_range, null_share))):
             squares = times(times(summary.sums.squares, multiplier), multiplier)
             totals = with_recorded_rounding(totals, squares)
             limits = limits_of(squares, totals, pairs.values[..., :1, :], null_share, data)
             start = Graded(state, backend.full(squares.shape, pairs.values.shape[-2]))
-            state, spent_at = rows.when(needed, graded_pairs, start, how, start, limits, plan, data)
+            state, spent_at = rows.when(
+                state.pending, graded_pairs, start, how, start, limits, plan, data
+            )
         else:
-            state = rows.when(needed, deflated_pairs, state, how, state, totals.trace, plan, data)
+            if sums is SINGLE and backend.widens_freely and summary.sums.xx is not None:
+                state = vouched_for(state, operator, how, data)
+            state = rows.when(
+                state.pending, deflated_pairs, state, how, state, totals.trace, plan, data
+            )
+        pairs = state.pairs
 
     # 4. For wide data, go from the samples' eigenvectors to the variables' loadings.
-    pairs = state.pairs
     if operator.wide:
         vectors = (fine_gram(rows, how) if deflates else operator).loadings(pairs.vectors)
         if spent_at is not None:

@@ -2,8 +2,9 @@
 
 from .._backend import Array, DType, compiled, namespace
 from .._linalg.entries import anywhere, at_least, at_most, largest, nonzero, total
-from .._linalg.precision import precision_for
+from .._linalg.precision import Precision, precision_for
 from .._primitives.blocks import times
+from .._primitives.sums import Sums
 from .._summary.solve import Summary
 from .axes import Totals
 
@@ -22,13 +23,17 @@ def variance_factor(summary: Summary) -> Array:
     return summary.n / (summary.n - 1) / summary.sums.weight
 
 
+def _offsets(sums: Sums) -> Array:
+    """The root of what each varying column's mean adds to its sum of squares."""
+    xp = namespace(sums.weight)
+    return xp.where(sums.squares > 0, sums.mean.high, 0.0) * xp.sqrt(sums.weight)
+
+
 @compiled
-def standardisation_of(
-    summary: Summary, scale: bool, dtype: DType
-) -> tuple[Array | None, Totals, Array]:
-    """The multiplier of each variable, the totals, and whether the mean's low part matters."""
+def standardisation_of(summary: Summary, scale: bool, dtype: DType) -> tuple[Array | None, Totals]:
+    """The multiplier of each variable, and the totals."""
     sums, xp, units = summary.sums, namespace(summary.n), summary.units
-    precision, factor = precision_for(xp, dtype), variance_factor(summary)
+    factor = variance_factor(summary)
     squares, mean, eps = at_least(sums.squares, 0.0), sums.mean, summary.rounding
     multiplier, scales, common = None, xp.ones_like(squares), None
     if scale:
@@ -46,10 +51,14 @@ def standardisation_of(
     total_variance = times(times(trace * factor, common), common)
     ok = summary.ok & representable(total_variance, trace > 0, dtype)
 
-    offsets = xp.where(squares > 0, mean.high, 0.0) * xp.sqrt(sums.weight)
-    rounding = times(xp.hypot(eps * xp.sqrt(squares), eps * offsets), multiplier)
+    rounding = times(xp.hypot(xp.sqrt(squares), _offsets(sums)) * eps, multiplier)
     mean = mean if units is None else mean.scaled(1 / units)
-    totals = Totals(trace, total_variance, mean, scales, sums.tally, rounding, ok)
-    noticed = min(precision.null_share, precision.variance_error * precision.variance_range)
-    negligible = NEGLIGIBLE * noticed * trace / at_most(summary.n, squares.shape[-1])
-    return multiplier, totals, total(times(precision.eps * offsets, multiplier) ** 2) > negligible
+    return multiplier, Totals(trace, total_variance, mean, scales, sums.tally, rounding, ok)
+
+
+@compiled
+def low_matters(summary: Summary, multiplier: Array | None, trace: Array, sums: Precision) -> Array:
+    """Whether a pass in the precision `sums` needs the low part of the mean."""
+    noticed = min(sums.null_share, sums.variance_error * sums.variance_range)
+    negligible = NEGLIGIBLE * noticed * trace / at_most(summary.n, summary.sums.squares.shape[-1])
+    return total(times(sums.eps * _offsets(summary.sums), multiplier) ** 2) > negligible

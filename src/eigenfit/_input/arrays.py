@@ -11,8 +11,8 @@ from array_api_compat import is_array_api_obj as is_array
 
 from .._backend import HOST, Array, Backend, backend_of
 from .._sources import DiskArray
-from .coordinates import Coordinates, check_indexes, is_xarray, read_xarray
-from .frames import Names, as_frame, index_of, is_real, positions, read_frame
+from .coordinates import Coordinates, Listed, check_indexes, is_xarray, read_xarray, selected_by
+from .frames import Names, as_frame, as_names, index_of, is_real, positions, read_frame
 
 Kind = Literal["memory", "mapped", "disk", "dask", "sparse"]
 
@@ -125,13 +125,34 @@ def _stacked(pieces: Sequence[Any], name: str) -> Argument:
 def _stacked_frames(frames: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
     """A batch given as a list of frames, with the variables of each in the order of the first."""
     first = read(frames[0], name, wanted, by_rows)
-    others = [read(frame, name, first.columns, by_rows).values for frame in frames[1:]]
-    return first._replace(values=_from_host([first.values, *others], name), row_labels=None)
+    parts = [first, *(read(frame, name, first.columns, by_rows) for frame in frames[1:])]
+    return _joined(parts, Listed(tuple(part.row_labels for part in parts), selected_by(frames)))
 
 
-def _is_labelled(data: Any) -> bool:
+def _joined(parts: list[Argument], row_labels: Any) -> Argument:
+    values = _from_host([part.values for part in parts], parts[0].name)
+    return parts[0]._replace(values=values, kind="memory", backend=HOST, row_labels=row_labels)
+
+
+def is_labelled(data: Any) -> bool:
     """Whether `data` is an xarray or a pandas series."""
     return is_xarray(data) or (hasattr(data, "to_xarray") and data.ndim == 1)
+
+
+def _titles(pieces: Any) -> Any:
+    """As an index: what the series in a list are called, if they can be told apart."""
+    import pandas as pd
+
+    if (selected := selected_by(pieces)) is not None:
+        return selected
+    names = [getattr(piece, "name", None) for piece in pieces]
+    return None if None in names or len(set(names)) < len(names) else pd.Index(names)
+
+
+def _as_row(piece: Any) -> Any:
+    if is_xarray(piece):
+        return piece.expand_dims("one row")
+    return piece.to_frame().T if is_labelled(piece) else [piece]
 
 
 def _stacked_series(
@@ -144,24 +165,19 @@ def _stacked_series(
     if ndim > axes and not by_rows:
         # Each is a sample, labelled by its variables.
         stacked = _stacked_frames(list(map(_as_row, pieces)), name, wanted, False)
-        return stacked._replace(values=stacked.values[:, 0])
-    # Each is labelled by its samples.
+        return stacked._replace(values=stacked.values[:, 0], row_labels=_titles(pieces))
     parts = [read(piece, name, axes=ndim) for piece in pieces]
+    if ndim <= axes:
+        # Each is a member of a batch, or a single number.
+        members, rows = selected_by(pieces), tuple(part.row_labels for part in parts)
+        return _joined(parts, Listed(rows, members) if ndim > 1 else members)._replace(columns=None)
+    # Each is a variable, labelled by its samples.
     for i, part in enumerate(parts[1:], start=1):
         check_indexes({f"{name}[0]": parts[0].row_labels, f"{name}[{i}]": part.row_labels})
-    values = _from_host([part.values for part in parts], name)
-    names = tuple(label for part in parts for label in part.columns or ())
-    if ndim <= axes or len(set(names)) < len(parts):
-        return parts[0]._replace(values=values, columns=None)
-    if wanted is not None:
-        values, names = values[positions(wanted, names, name)], wanted
-    return parts[0]._replace(values=values, columns=names)
-
-
-def _as_row(piece: Any) -> Any:
-    if is_xarray(piece):
-        return piece.expand_dims("one row")
-    return piece.to_frame().T if _is_labelled(piece) else [piece]
+    names = None if (titles := _titles(pieces)) is None else as_names(titles)
+    if wanted is not None and names is not None:
+        parts, names = [parts[i] for i in positions(wanted, names, name)], wanted
+    return _joined(parts, parts[0].row_labels)._replace(columns=names)
 
 
 def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: int) -> Argument:
@@ -176,7 +192,7 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         return _stacked(data, name)
     if isinstance(data, list | tuple) and data and hasattr(data[0], "columns"):
         return _stacked_frames(data, name, wanted, by_rows)
-    if isinstance(data, list | tuple) and data and _is_labelled(data[0]):
+    if isinstance(data, list | tuple) and data and is_labelled(data[0]):
         return _stacked_series(data, name, wanted, by_rows, axes)
     if isinstance(data, np.memmap):
         return Argument(name, np.asarray(data), "mapped", HOST)

@@ -1,7 +1,7 @@
 """xarray's labels: the names of dimensions, and the coordinates along them."""
 
 import sys
-from itertools import combinations
+from itertools import combinations, repeat
 from typing import Any, NamedTuple, Self
 
 from .frames import Names, as_names, positions
@@ -32,13 +32,46 @@ class Coordinates(NamedTuple):
         return cls(dims, tuple(array.indexes.get(dim) for dim in dims), others)
 
 
+class Listed(NamedTuple):
+    """The labels of a batch that was given as a list."""
+
+    rows: tuple[Any, ...]
+    """The index or coordinates of each member's rows."""
+    members: Any
+    """A pandas index of the members, if they were selected by a coordinate."""
+
+
+def selected_by(pieces: Any) -> Any:
+    """As an index: the scalar coordinate that tells a list's xarrays apart, if there is one."""
+    if not all(map(is_xarray, pieces)):
+        return None
+    for name, coordinate in pieces[0].coords.items():
+        if not coordinate.dims and all(name in piece.coords for piece in pieces):
+            labels = type(coordinate.variable).concat([p[name].variable for p in pieces], "label")
+            if (index := labels.to_index()).nunique() > 1:
+                return index
+    return None
+
+
 def row_index(labels: Any) -> Any:
     """The pandas index of the rows, from that index itself or from `Coordinates`."""
+    if isinstance(labels, Listed):
+        return None
     return labels.indexes[-1] if isinstance(labels, Coordinates) else labels
+
+
+def _members(labels: Any) -> Any:
+    if isinstance(labels, Coordinates):
+        return labels.indexes[0] if len(labels.dims) > 1 else None
+    return labels.members if isinstance(labels, Listed) else None
 
 
 def _disagreement(a: Any, b: Any) -> str | None:
     """What differs between two arguments' labels for their samples, if anything."""
+    if isinstance(a, Listed) or isinstance(b, Listed):
+        rows = [x.rows if isinstance(x, Listed) else repeat(x) for x in (a, b)]
+        found = [*map(_disagreement, *rows), _disagreement(_members(a), _members(b))]
+        return next(filter(None, found), None)
     if isinstance(a, Coordinates) and isinstance(b, Coordinates):
         shared = min(len(a.dims), len(b.dims))
         # Dimensions that were never named are called dim_0, dim_1 and so on, whatever they mean.
@@ -72,10 +105,9 @@ def _name_of_one(array: Any, wanted: Names | None) -> Names | None:
     """What a lone variable is called: its name, or the label by which it was selected."""
     scalars = (c.variable for c in array.coords.values() if not c.dims)
     selected = [scalar.set_dims("label").to_index()[0] for scalar in scalars]
+    selected.sort(key=lambda label: not isinstance(label, str))
     names = as_names(selected if array.name is None else [array.name, *selected])
-    if wanted is not None and len(wanted) == 1:
-        return wanted if wanted[0] in names else names[:1] or None
-    return names[:1] if array.name is not None or len(names) == 1 else None
+    return wanted if wanted and len(wanted) == 1 and wanted[0] in names else names[:1] or None
 
 
 def _names_along(array: Any, dim: Any, wanted: Names | None) -> Names | None:

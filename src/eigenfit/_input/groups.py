@@ -7,8 +7,8 @@ import numpy as np
 from array_api_compat import is_array_api_obj
 
 from .._backend import HOST, backend_of, to_numpy
-from .arrays import Argument, is_dask
-from .coordinates import Coordinates, is_xarray
+from .arrays import Argument, is_dask, is_labelled
+from .coordinates import Coordinates, Listed, is_xarray, selected_by
 from .frames import as_frame, index_of, series_values
 
 
@@ -33,6 +33,20 @@ def _missing(labels: np.ndarray) -> np.ndarray:
     return np.asarray(by_value(labels) if labels.dtype == object else labels != labels)
 
 
+def _encode_by_table(labels: np.ndarray, lowest: int, extent: int) -> tuple[np.ndarray, list[Any]]:
+    """Integers within a short range need no sorting."""
+    # In 64 bits, a difference that wraps around is still right.
+    places = (
+        np.subtract(labels, labels.dtype.type(lowest), dtype=np.intp, casting="unsafe")
+        if lowest
+        else labels
+    )
+    present = np.zeros(extent, bool)
+    present[places] = True
+    codes = (np.cumsum(present, dtype=np.int32) - 1).take(places)
+    return codes, [lowest + place for place in np.flatnonzero(present).tolist()]
+
+
 def encode(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[Any]]:
     """Codes for host labels, and the label of each code."""
     codes = np.full(labels.shape, -1, dtype=np.int32)
@@ -41,6 +55,10 @@ def encode(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[An
         seen: dict[Any, int] = {}
         codes[~missing] = [seen.setdefault(label, len(seen)) for label in labels[~missing]]
         return codes, list(seen)
+    if labels.dtype.kind in "iu" and labels.size and not missing.any():
+        lowest = int(labels.min())
+        if (extent := int(labels.max()) - lowest + 1) <= labels.size:
+            return _encode_by_table(labels, lowest, extent)
     distinct, codes[~missing] = np.unique(labels[~missing], return_inverse=True)
     return codes, distinct.tolist()
 
@@ -61,6 +79,10 @@ def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
         return *_with_nulls(labels.compressed(), np.ma.getmaskarray(labels)), None
     if is_xarray(labels):
         return *host_labels(labels.values, name)[:2], Coordinates.of(labels)
+    if isinstance(labels, list | tuple) and labels and is_labelled(labels[0]) and labels[0].ndim:
+        parts, missing, rows = zip(*(host_labels(piece, name) for piece in labels), strict=True)
+        joined = np.stack([np.asarray(part, dtype=object) for part in parts])
+        return joined, np.stack(missing), Listed(rows, selected_by(labels))
     if (frame := as_frame(labels, name)) is not None:
         if len(frame.shape) > 1:
             raise ValueError(f"{name} is a frame. Pass one column, with a label for each row.")
@@ -111,4 +133,4 @@ def read_groups(labels: Any, name: str) -> Groups:
     values, missing, index = host_labels(labels, name)
     codes, distinct = encode(values, missing)
     argument = Argument(name, codes, "memory", HOST, row_labels=index)
-    return Groups(argument, len(distinct), int(np.sum(codes < 0)))
+    return Groups(argument, len(distinct), int(np.count_nonzero(missing)))

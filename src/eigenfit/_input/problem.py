@@ -47,7 +47,7 @@ class Problem:
     @contextmanager
     def solving(self, min_rows: int, on_nan: str) -> Iterator[None]:
         """The backend's scope, in which a solve stopped by bad values raises a clear error."""
-        with self.source.backend.scope():
+        with self.source.backend.scope(), self.source.sharing_cores():
             if self.source.rows < min_rows:
                 rows = self.source.rows
                 raise ValueError(

@@ -54,7 +54,7 @@ def _has_constant_column(centred: Sums, p: int) -> Array:
     return anywhere(((centred.squares == 0) & (centred.mean.high != 0))[..., :p])
 
 
-def _rounding(coef: Array, equations: Equations) -> Array:
+def combination_rounding(coef: Array, equations: Equations) -> Array:
     """What the rounding of the columns leaves of an exact combination, by the rule for rank."""
     return equations.threshold * norm(coef * equations.size.mT)
 
@@ -65,7 +65,9 @@ def _start(mean: Array, equations: Equations, w: Array, noise: float) -> _Search
     backend, effects = backend_of(w), equations.x(mean * equations.multiplier) @ w
     coef, squares = w @ effects.mT, 1 - total(effects * effects)
     error = SAFETY * noise * (1 + equations.spread @ abs(coef)) ** 2
-    possible = anywhere((squares <= error + _rounding(coef, equations) ** 2) & (squares < 0.5))
+    possible = anywhere(
+        (squares <= error + combination_rounding(coef, equations) ** 2) & (squares < 0.5)
+    )
     return _Search(coef, backend.xp.zeros_like(possible), backend.full(possible.shape, 0), possible)
 
 
@@ -82,6 +84,6 @@ def _misfit(
 def _step(old: _Search, misfit: tuple[Array, Array], equations: Equations, w: Array) -> _Search:
     gradient, squares = (part / equations.weight for part in misfit)
     step = w.mT @ gradient
-    found = anywhere(squares**0.5 <= _rounding(old.coef, equations))
+    found = anywhere(squares**0.5 <= combination_rounding(old.coef, equations))
     improving = anywhere(2 * total(step * step) > squares) & (old.steps < MAX_STEPS)
     return _Search(old.coef + w @ step, found, old.steps + 1, improving & ~found)

@@ -72,12 +72,16 @@ def term_spreads(model: Model) -> Array:
     return beside(model.spread, namespace(model.spread).ones_like(model.root_weight)).mT
 
 
-def block_coordinates(block: Block, model: Model) -> Array:
-    """Rows in a basis with uncorrelated columns of unit mean square; the constant comes last."""
+def coordinate_map(model: Model) -> Projection:
+    """To a basis with uncorrelated columns of unit mean square; the constant comes last."""
     how, zeros = Standardisation(*model.plane.x_mean, 1 / model.spread), 0 * model.whitener
     # The constant is the product's offset, which saves copying the other columns beside it.
     matrix, offset = beside(model.whitener, zeros[..., :1]), with_constant(zeros[..., :1, :], model)
-    return project(block, Projection(how, matrix, offset))
+    return Projection(how, matrix, offset)
+
+
+def block_coordinates(block: Block, model: Model) -> Array:
+    return project(block, coordinate_map(model))
 
 
 def unused_axes(model: Model) -> Array:

@@ -14,12 +14,13 @@ from .._summary.solve import Summary, summarise
 from .accuracy import Tolerances
 from .constant import spans_constant
 from .derivative import linearised_fit
+from .dual import solve_dual
 from .equilibrate import Rereader, equilibrate
 from .fit import Fit, in_user_units
 from .precondition import precondition
 from .refine import first_solution, refine
 
-SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement")
+SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement", "dual")
 # Up to this many values, an exact pass costs no more than the Python around it.
 SMALL_PROBLEM = 10_000
 # Up to this many columns, wide data too is solved through p × p matrices: they cost little, and
@@ -59,6 +60,11 @@ def solve_least_squares(
     # 1. Scale the normal equations so that every column has a spread near one.
     equations = equilibrate(summary, ridge)
     reread = Rereader(summary, equations, rows)
+
+    # A wide ridge problem is smaller in the dual, and comes back here only if that is too coarse.
+    if dual := solve_dual(summary, rows, equations, ridge, tolerances):
+        fit = in_user_units(dual.solution, equations, dual.basis, summary, dual.has_constant, dtype)
+        return fit._replace(solver=fit.solver * 0 + SOLVER_NAMES.index("dual"))
 
     # 2. Find W: by Cholesky, or by an SVD if the rank or the accuracy is in doubt.
     preconditioner = precondition(equations, reread, tolerances)

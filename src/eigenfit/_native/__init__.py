@@ -1,13 +1,13 @@
 """The primitives in C, for host memory. Importing this puts them in place of the defaults.
 
-The kernels in `c/` only read, multiply and add, always in float64. The modules here give each the
+The kernels in `c/` only read, multiply and add. The modules here give each the
 signature of its primitive, and return `NotImplemented` for what it cannot read in place.
 """
 
 import os
 
 from .._backend.kernels import HOST_KERNELS, STANDARD
-from . import launch, projection, residuals, sparse, sums
+from . import launch, projection, residuals, scores, sparse, sums
 
 REPLACEMENTS = (
     sums.shifted_sums,
@@ -18,6 +18,7 @@ REPLACEMENTS = (
     projection.gram_times,
     projection.symmetric_times,
     residuals.residual_products,
+    scores.score_sums,
     sparse.sparse_products,
 )
 

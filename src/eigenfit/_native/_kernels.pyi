@@ -8,6 +8,7 @@ def run(
     members: int,
     parts: int,
     drop_missing: bool,
+    in_floats: bool,
     arrays: dict[str, np.ndarray | None],
     /,
 ) -> None: ...

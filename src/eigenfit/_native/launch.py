@@ -29,8 +29,10 @@ TASK_WORK, THREAD_WORK = 2**21, 2**22
 MAX_TASKS = 128
 # The parts' separate sums take at most this share of the input's memory, or too little to matter.
 SUMS_SHARE, SMALL_SUMS_BYTES = 1 / 64, 2**20
-# A part adds up at most this many rows, so that its chains of additions stay short.
+# Room allowing, a part adds up at most this many rows, which keeps its chains of additions short.
 MAX_PART_ROWS = 2**16
+# About as many rows as a kernel's sample has.
+SAMPLED_ROWS = 32
 
 
 def variants() -> tuple[str, ...]:
@@ -42,7 +44,7 @@ def padded_zeros(*shape: int) -> np.ndarray:
     """Zeros whose rows are padded to, and start on, whole cache lines."""
     shape = (*shape[:-1], -(-shape[-1] // PAD) * PAD)
     memory = np.zeros(math.prod(shape) + PAD)
-    start = -memory.ctypes.data // 8 % PAD
+    start = -memory.__array_interface__["data"][0] // 8 % PAD
     return memory[start : start + len(memory) - PAD].reshape(shape)
 
 
@@ -74,9 +76,10 @@ class Job(NamedTuple):
     batch: tuple[int, ...]
     arrays: dict[str, Any]
     drop_missing: bool = False
+    in_floats: bool = False
 
     def given(self, **arrays: Any) -> "Job":
-        return Job(self.batch, self.arrays | arrays, self.drop_missing)
+        return Job(self.batch, self.arrays | arrays, *self[2:])
 
     def _work(self, per_value: float) -> float:
         x, y = self.arrays["x"], self.arrays.get("y")
@@ -85,9 +88,11 @@ class Job(NamedTuple):
 
     def _parts(self, work: float, panels: np.ndarray, most: float = math.inf) -> int:
         """A power of two, since numbers of threads often are."""
+        if work < 2 * TASK_WORK and self.arrays["x"].shape[-2] <= MAX_PART_ROWS:
+            return 1
         wanted = min(work / TASK_WORK, MAX_TASKS) / (math.prod(self.batch) * len(panels))
-        parts = 1 << int(math.log2(max(min(wanted, most), 1)))
-        return max(parts, math.ceil(int(self.arrays["x"].shape[-2]) / MAX_PART_ROWS))
+        wanted = max(wanted, 2 * self.arrays["x"].shape[-2] / MAX_PART_ROWS)
+        return 1 << int(math.log2(max(min(wanted, most), 1)))
 
     def _run(self, kernel: str, work: float, parts: int, **more: Any) -> None:
         arrays, batch = self.arrays, self.batch
@@ -95,15 +100,18 @@ class Job(NamedTuple):
             arrays = {name: _flat(array, batch) for name, array in arrays.items()}
         threads = min(allowed_threads(), int(work / THREAD_WORK)) if work >= 2 * THREAD_WORK else 1
         members = math.prod(batch)
-        run(HOST_KERNELS.name, kernel, threads, members, parts, self.drop_missing, arrays | more)
+        run(HOST_KERNELS.name, kernel, threads, members, parts, *self[2:], arrays | more)
 
     def fill(self, kernel: str, panels: np.ndarray, per_value: float, out: np.ndarray) -> Native:
         """For a kernel that writes its own rows of `out`, with `per_value` multiply-adds."""
-        work = self._work(per_value)
-        parts = self._parts(work, panels) if out.shape[-2] > 1 else 1
-        flat = out.reshape(math.prod(self.batch), *out.shape[-2:])
-        self._run(kernel, work, parts, panels=panels, out=flat)
+        work, flat = self._work(per_value), out.reshape(math.prod(self.batch), *out.shape[-2:])
+        self._run(kernel, work, self._parts(work, panels), panels=panels, out=flat)
         return out
+
+    def once(self, kernel: str, panels: np.ndarray) -> None:
+        """For a kernel that looks at a few rows of each member."""
+        share = min(SAMPLED_ROWS / max(self.arrays["x"].shape[-2], 1), 1)
+        self._run(kernel, self._work(0) * share, 1, panels=panels)
 
     def sums_of_parts(
         self,

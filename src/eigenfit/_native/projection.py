@@ -21,7 +21,7 @@ def project(block: Any, projection: Projection) -> Any:
     how, matrix, offset = folded
     if (job := shifted_rows_of(block, how, matrix, offset)) is None:
         return NotImplemented
-    offset = None if offset is None else doubles(np.broadcast_to(offset, (*job.batch, 1, k)))
+    offset = None if offset is None else offset + np.zeros((1, k))
     job, rows = job.given(operand=padded(doubles(matrix)), offset=offset), block.x.shape[-2]
     if block.is_transposed:
         return job.fill("project", column_panels(p), k, np.empty((*job.batch, k, rows), dtype).mT)
@@ -48,7 +48,7 @@ def symmetric_times(matrix: Native, vectors: Native) -> Any:
     k, p = vectors.shape[-2:]
     # The transpose is the same matrix, and is read faster if that is the row-major one.
     job = job_for(vectors, x=matrix.mT if matrix.strides[-2] == matrix.itemsize else matrix)
-    if job is None or not 0 < k <= THIN[matrix.dtype]:
+    if job is None or not k:
         return NotImplemented
     job = job.given(operand=padded(vectors.mT))
     return job.total("symmetric_times", column_panels(p), k, (p, k)).mT

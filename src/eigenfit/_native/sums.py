@@ -1,5 +1,6 @@
 """The sums of `_primitives/sums.py`."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -7,21 +8,22 @@ import numpy as np
 
 from .._backend import Native
 from .._primitives.blocks import Standardisation
-from .._primitives.sums import Sums, centred_sums
+from .._primitives.sums import MAX_FREE_GRAM, Sums, centred_sums
 from .launch import Job, added, as_panels, column_panels, cuts
 from .rows import dtype_of, job_for, rows_of, shifted_rows_of
 
 # A panel of products, and the rows that make it, fit a second-level cache. Its width is a
 # multiple of every variant's patch.
-PANEL, PATCH = 240, 24
+PANEL, PATCH = 240, 48
 # Sums of single columns go in wider panels, which are longer stretches of memory.
 WIDE_PANEL = 512
-# Beyond this many columns, BLAS's float32 products outrun a pass in float64.
-MAX_FLOAT32_GRAM = 128
 # With up to this many responses, their products with each other cost less than another pass.
 FEW_RESPONSES = 16
-# The shift is the mean of one row in 16, within these limits.
-SAMPLE_STRIDE, MIN_SAMPLE, MAX_SAMPLE = 16, 16, 128
+# A member with up to this many values finds its shift in the same task as its sums.
+SMALL_MEMBER = 2**14
+# With this many members for each column, the batch becomes the fast axis of the sums. NumPy keeps
+# that layout through the solver, where its loops would otherwise be a few values long.
+MANY_MEMBERS = 64
 # Taking out a shift's error of two deviations costs two bits. A worse one is replaced by the mean
 # that it gave, which gains all of a float's digits each time.
 MAX_SQUARED_ERROR, MAX_SHIFTS = 4, 4
@@ -35,27 +37,30 @@ def _triangle_panels(columns: int) -> np.ndarray:
     return as_panels(below + [piece + piece for piece in pieces])
 
 
-def _gram(job: Job, columns: int, tally: bool = False) -> tuple[Native, Native]:
+def _gram(
+    job: Job, columns: int, tally: bool = False, kernel: str = "cross"
+) -> tuple[Native, Native]:
     panels, shape = _triangle_panels(columns), (columns, columns)
-    parts, counts = job.sums_of_parts("cross", panels, columns / 2, shape, tally=tally)
+    parts, counts = job.sums_of_parts(kernel, panels, columns / 2, shape, tally=tally)
     return added(parts), counts
 
 
-def _sampled_shift(job: Job, columns: int) -> Native:
-    rows = job.arrays["x"].shape[-2]
-    stride = max(rows // min(max(rows // SAMPLE_STRIDE, MIN_SAMPLE), MAX_SAMPLE), 1)
-    every = (..., slice(stride // 2, None, stride), slice(None))
-    sample = job.given(**{name: a[every] for name, a in job.arrays.items() if a is not None})
-    out = np.zeros((*job.batch, 1, columns + 1))
-    return sample.fill("centres", column_panels(columns + 1, PANEL), 0, out)[..., :-1]
+def _in_type_of(block: Any, job: Job, order: int) -> Job:
+    """A Gram matrix is summed in float32 only if that was asked for and saves time."""
+    return job._replace(in_floats=order > MAX_FREE_GRAM and dtype_of(block) == np.float32)
 
 
-def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native) -> Sums:
-    """The first p columns are those of x."""
-    shift, rows = job.arrays["shift"], job.arrays["x"].shape[-2]
+def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sample: bool) -> Sums:
+    """About the job's shift, which is first found if `sample`. x is the first p columns."""
+    shift, rows = job.arrays["shift"][..., :-1], job.arrays["x"].shape[-2]
     q, weighted = shift.shape[-1], job.drop_missing or job.arrays["weights"] is not None
+    together = sample and jointly and rows * q <= SMALL_MEMBER and q < PANEL // 2
+    if sample and not together:
+        job.once("centres", column_panels(q + 1, PANEL))
     if jointly:
-        products, counts = _gram(job, q + 1, weighted)
+        products, counts = _gram(job, q + 1, weighted, "centred_cross" if together else "cross")
+        if math.prod(job.batch) > MANY_MEMBERS * q:
+            products, shift = np.asfortranarray(products), np.asfortranarray(shift)
         sums, squares = products[..., q:, :], products.diagonal(0, -2, -1)[..., None, :]
         xx, yx = products[..., :p, :p], products[..., p:q, :p]
     else:
@@ -88,30 +93,28 @@ def shifted_sums(block: Any, units: Native, gram: bool) -> Any:
     if job.drop_missing and (q >= PANEL or not (jointly or (q == p and not gram))):
         # Only a kernel that sees whole rows can tell which to drop.
         return NotImplemented
-    if gram and p > MAX_FLOAT32_GRAM and dtype_of(block) == np.float32:
-        return NotImplemented
 
-    shift = _sampled_shift(job, q)
-    for _ in range(MAX_SHIFTS):
-        sums: Any = _sums_about(job.given(shift=shift), p, gram, jointly, block.missing)
+    job = _in_type_of(block, job, gram * p).given(shift=np.zeros((*job.batch, 1, q + 1)))
+    for attempt in range(MAX_SHIFTS):
+        sums: Any = _sums_about(job, p, gram, jointly, block.missing, attempt == 0)
         error = sums.mean.low
         far = error * error * sums.weight > MAX_SQUARED_ERROR * abs(sums.squares)
-        if not far.any():
+        if attempt == MAX_SHIFTS - 1 or not far.any():
             break
-        shift = np.where(far, shift + error, shift)
+        job.arrays["shift"][..., :q][far] += error[far]
     return sums
 
 
 def gram_matrix(block: Any, how: Standardisation) -> Any:
-    job, p = shifted_rows_of(block, how), block.x.shape[-1]
-    if job is None or (p > MAX_FLOAT32_GRAM and dtype_of(block) == np.float32):
+    if (job := shifted_rows_of(block, how)) is None:
         return NotImplemented
-    gram = _gram(job, p)[0]
+    p = block.x.shape[-1]
+    gram = _gram(_in_type_of(block, job, p), p)[0]
     return gram if how.multiplier is None else gram * how.multiplier * how.multiplier.mT
 
 
-def sums_by_label(values: Native, codes: Native, labels: int, factors: Native = None) -> Any:
-    if (job := job_for(codes, x=values, weights=factors)) is None:
+def sums_by_label(values: Native, codes: Native, labels: int) -> Any:
+    if (job := job_for(codes, x=values)) is None:
         return NotImplemented
     job, width = job.given(indices=np.asarray(codes, np.int32)), values.shape[-1]
     return job.total("sums_by_label", column_panels(width, PANEL), 8, (labels, width), pad=True)

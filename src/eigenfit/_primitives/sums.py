@@ -21,6 +21,9 @@ SHIFT_STRIDE = 17
 GRAM_ROWS_PER_COLUMN = 4
 # ...or this many in all, however wide it is.
 GRAM_ROWS = 2048
+# Beyond this many columns, a Gram matrix costs more to multiply than to read. Widening float32
+# data is then no longer free, whatever the kernels.
+MAX_FREE_GRAM = 128
 
 
 def gram_rows(columns: int) -> int:
@@ -184,15 +187,14 @@ def merge_sums(a: Sums, b: Sums) -> Sums:
 
 
 @primitive
-def sums_by_label(values: Array, codes: Array, labels: int, factors: Array | None = None) -> Array:
-    """Sums of the rows, times any `factors`, that share each code from 0 to `labels` - 1.
+def sums_by_label(values: Array, codes: Array, labels: int) -> Array:
+    """Sums of the rows that share each code from 0 to `labels` - 1.
 
     Rows with a negative code must be zero.
     """
     # The standard has no scatter, so this sorts the rows and takes differences of running sums.
-    backend, values = backend_of(values), times(values, factors)
+    backend = backend_of(values)
     xp, (*batch, rows, width) = backend.xp, values.shape
-    codes = xp.broadcast_to(codes, (*batch, rows, 1))
     members = xp.reshape(codes, (-1, rows)).shape[0]
     offsets = backend.arange(members)[:, None] * labels
     codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))

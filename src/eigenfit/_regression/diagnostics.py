@@ -1,10 +1,11 @@
-"""What a fit says about single rows. Nothing here makes an n × n matrix."""
+"""What a fit says about single rows. Only wide data makes an n × n matrix here."""
 
 from typing import Literal, NamedTuple
 
-from .._backend import Array, backend_of, namespace, spans
+from .._backend import Array, Native, backend_of, namespace, spans
 from .._linalg.entries import count, nonzero, norm
-from .._linalg.precision import precision_for, precision_of
+from .._linalg.precision import precision_for, precision_of, widened
+from .._lstsq.dual import dual_leverage
 from .._lstsq.fit import Freedom, degrees_of_freedom
 from .._lstsq.model import Model, block_coordinates, block_leverage, block_residuals, model_of
 from .._lstsq.solve import least_squares
@@ -80,6 +81,21 @@ def block_half_width(
         new = sigma if block.weights is None else sigma / xp.sqrt(block.weights)
         error = xp.where(xp.isnan(error), xp.nan, xp.hypot(error, new))
     return t * error
+
+
+def leverage_from_rows(rows: Source, model: Model, ridge: Native, n_samples: Native) -> Array:
+    """For a wide ridge fit that kept no whitener, and so needs all its rows again."""
+    backend, wide = rows.backend, model.widened()
+    sums, mean = rows.widened().sums(None, False), wide.plane.x_mean.high
+    drift = abs(sums.mean.high + sums.mean.low - mean) * float(model.has_intercept)
+    moved = ~(drift <= rows.precision.coef_error * (wide.spread + abs(mean)))
+    if rows.batch or int(sums.tally[0, 1]) != int(n_samples) or backend.known_any(moved):
+        raise ValueError(
+            "A ridge fit of this much wide data finds its leverages from all the rows that were "
+            "fitted, and these are not those. Pass them all, and select from the result."
+        )
+    how, penalty = Standardisation(*wide.plane.x_mean), widened(ridge[None, None])
+    return backend.cast(dual_leverage(rows, how, penalty, model.has_intercept), rows.dtype)
 
 
 class Scale(NamedTuple):

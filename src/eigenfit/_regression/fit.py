@@ -86,8 +86,11 @@ def ols(
     problem = open_problem(x, y, **per_row, missing=missing, backend=backend, progress=progress)
     source, intercept = problem.source, check_flag("intercept", intercept)
     with problem.solving(1 + intercept, DROP_REMEDY):
-        check_regression_fits(source.backend, source.batch, source.rows, source.columns)
         penalty = read_ridge(ridge, source.backend, source.batch)
+        # One wide ridge fit holds only n × n matrices.
+        dual = penalty is not None and not source.batch and source.is_concrete
+        columns = int(min(source.columns, source.rows)) if dual else source.columns
+        check_regression_fits(source.backend, source.batch, source.rows, columns)
         if penalty is not None and kind != "classical":
             raise ValueError(
                 "A ridge fit is biased, so it has no standard errors to make robust. "

@@ -16,7 +16,15 @@ from .._report import Report
 from .._result import scoped, scoped_property, static, unwrapped
 from .._sources import Source
 from .condition import condition_number, wide_ridge_condition
-from .diagnostics import Errors, Scale, Span, Statistic, block_half_width, deletion_statistic
+from .diagnostics import (
+    Errors,
+    Scale,
+    Span,
+    Statistic,
+    block_half_width,
+    deletion_statistic,
+    leverage_from_rows,
+)
 from .inference import Inference
 from .model import LinearResult
 from .tables import regression_report, table_columns
@@ -56,7 +64,8 @@ class OLSResult(LinearResult):
     rank_threshold: Native | None
     """These three are kept only for a deficient design."""
     ridge: Native | None
-    """Kept only for a wide fit, whose whitener covers no more than the span of the rows."""
+    """Kept only for a wide fit, whose whitener covers no more than the span of the rows.
+    A large such fit has an empty whitener, which would otherwise be as large as a dense x."""
     robust_stderr: Native | None
     wald: Native | None
     score_factor: Native | None
@@ -69,6 +78,8 @@ class OLSResult(LinearResult):
     def condition(self) -> Native:
         """The condition number of the centred, scaled design; infinite if it is deficient."""
         xp, model = self._backend.xp, self._model
+        if not self.whitener.shape[-1]:
+            return unwrapped(xp.full_like(self.root_weight, xp.nan))
         condition = condition_number(self.whitener, self.rank[..., None, None])
         if self.ridge is not None:
             ridge = self.ridge[..., None, None]
@@ -183,6 +194,8 @@ class OLSResult(LinearResult):
         """The diagonal of the hat matrix, for the rows that were fitted."""
         fit, rows = self._weighted_rows(x, None, weights)
         with fit._backend.scope():
+            if not fit.whitener.shape[-1]:
+                return leverage_from_rows(rows, fit._model, fit.ridge, fit.n_samples)[..., 0]
             return rows.map(1, block_leverage, fit._model)[..., 0]
 
     def studentized_residuals(

@@ -18,9 +18,10 @@ from .._linalg.products import cross
 from .._lstsq.model import Model, shares, term_rows, unused_axes, with_constant
 from .._primitives.blocks import Block, Standardisation, add_all, times
 from .._primitives.residuals import standardise_exactly
+from .._primitives.scores import cluster_scores
 from .._sources import Source
 from .pivotal import Directions, at_home, at_zero, block_values
-from .plain import Covariance, Estimator, cluster_scores, row_scores
+from .plain import Covariance, Estimator, row_scores
 
 # Exact slices in a product: enough for all the bits of a double word.
 DEPTH = 3

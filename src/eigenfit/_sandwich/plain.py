@@ -15,16 +15,15 @@ from .._linalg.products import cross
 from .._lstsq.accuracy import SAFETY
 from .._lstsq.model import (
     Model,
-    block_coordinates,
-    block_residuals,
-    shares,
+    coordinate_map,
     term_rows,
     unused_axes,
     with_constant,
 )
-from .._primitives.blocks import Block, Standardisation, add_all, row_weights, scaled_rows
-from .._primitives.projection import row_squares
-from .._primitives.sums import gram_matrix, sums_by_label
+from .._primitives.blocks import (
+    Projection,
+)
+from .._primitives.scores import Scores, Scoring
 
 # A row or cluster is heavy above this leverage, where one minus it has lost two digits. The value
 # is irrational so that no balanced design falls on it.
@@ -37,21 +36,6 @@ class Estimator(NamedTuple):
     clusters: int
     """At least the number of clusters, or zero if rows are independent."""
     data: Precision
-
-
-class Scores(NamedTuple):
-    """One pass's sums, with what it takes to judge their accuracy."""
-
-    products: Array
-    """The meat, (..., m, q, q), or each cluster's score, (..., m, G, q)."""
-    units: Array
-    """The number of rows and their summed leverage for each cluster, or for the heavy rows."""
-    gradient: Array
-    """The sum of the scores, which is the error of the coefficients."""
-    image: Array
-    """The coordinates' Gram matrix, which should be the identity, times a probe."""
-    leverage: Array
-    """The largest among the rows that are not heavy."""
 
 
 class Covariance(NamedTuple):
@@ -68,48 +52,21 @@ def row_scores(rows: Array, residuals: Array) -> Array:
     return rows[..., None, :, :] * residuals.mT[..., None]
 
 
-def cluster_scores(rows: Array, residuals: Array, codes: Array, clusters: int) -> Array:
-    """The same, summed over each cluster: (..., m, G, width)."""
-    if residuals.shape[-1] == 1:
-        return sums_by_label(rows, codes, clusters, residuals)[..., None, :, :]
-    xp, scores = namespace(rows), rows[..., None, :] * residuals[..., None]
-    totals = sums_by_label(xp.reshape(scores, (*scores.shape[:-2], -1)), codes, clusters)
-    return xp.moveaxis(xp.reshape(totals, (*totals.shape[:-1], *scores.shape[-2:])), -2, -3)
-
-
 def _probe(model: Model) -> Array:
     backend, unused = backend_of(model.whitener), unused_axes(model).mT
     index = backend.cast(backend.arange(unused.shape[-2]), unused.dtype)[:, None]
     return (1 - unused) * (1 + backend.xp.cos(index) / 2)
 
 
-def block_scores(block: Block, model: Model, estimator: Estimator) -> Scores:
-    backend = backend_of(model.spread)
-    xp, coordinates, share = backend.xp, block_coordinates(block, model), shares(block, model)
-    residuals = block_residuals(block, model.plane) / nonzero(model.residual_rms) * share
-    leverage = share * row_squares(coordinates)
-    checks = cross(coordinates, beside(share * (coordinates @ _probe(model)), residuals))
-    is_heavy = leverage > HEAVY
-    if estimator.clusters:
-        present = backend.cast(row_weights(block) > 0, leverage.dtype)
-        units = sums_by_label(beside(present, leverage), block.clusters, estimator.clusters)
-        products = cluster_scores(coordinates, residuals, block.clusters, estimator.clusters)
-    else:
-        heavy = backend.cast(is_heavy, leverage.dtype)
-        units = total(beside(heavy, heavy * leverage), -2)
-        if estimator.leverage_power:
-            # Rows closer to one than this either fit themselves or are redone exactly.
-            usable = 1 - leverage > estimator.data.eps**0.5
-            free = xp.where(usable, 1 - leverage, 1.0)
-            residuals = xp.where(usable, residuals / free**estimator.leverage_power, 0.0)
-        scores = scaled_rows(coordinates[..., None, :, :], residuals.mT[..., None])
-        products = gram_matrix(scores, Standardisation())
-    light = largest(xp.where(is_heavy, 0.0, leverage))
-    return Scores(products, units, checks[..., 1:], checks[..., :1], light)
-
-
-def merge_scores(a: Scores, b: Scores) -> Scores:
-    return add_all(a, b)._replace(leverage=namespace(a.leverage).maximum(a.leverage, b.leverage))
+@compiled
+def scoring_of(model: Model) -> Scoring:
+    """One projection gives the rows' coordinates, those times the probe, and the fit."""
+    plane, probe, axes = model.plane, _probe(model), coordinate_map(model).folded()
+    fitted = plane.prediction()._replace(offset=plane.y_mean.low).folded()
+    assert axes.offset is not None and fitted.offset is not None
+    matrix = beside(axes.matrix, axes.matrix @ probe, fitted.matrix)
+    images = Projection(axes.how, matrix, beside(axes.offset, axes.offset @ probe, fitted.offset))
+    return Scoring(images, plane.y_mean.high, nonzero(model.residual_rms), model.root_weight)
 
 
 def meat_of(scores: Scores, estimator: Estimator) -> Array:

@@ -13,12 +13,13 @@ from .._linalg.matrices import beside
 from .._linalg.precision import widened
 from .._lstsq.fit import Fit, degrees_of_freedom
 from .._lstsq.model import Model, model_of, term_rows, term_spreads
+from .._primitives.scores import Scores, merge_scores, score_sums
 from .._primitives.sums import gram_rows
 from .._sources import Source
 from . import plain
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows
-from .plain import HEAVY, Covariance, Estimator, Scores, plain_covariance
+from .plain import HEAVY, Covariance, Estimator, plain_covariance
 
 CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]
 COV_TYPES = get_args(CovType)
@@ -132,9 +133,12 @@ def _response_groups(rows: Source, order: int, estimator: Estimator) -> tuple[li
 
 
 def _plain_scores(rows: Source, model: Model, estimator: Estimator) -> Scores:
+    # Rows whose leverage is closer to one than this either fit themselves or are redone exactly.
+    least = estimator.data.eps**0.5
+    options = (estimator.clusters, HEAVY, estimator.leverage_power, least)
     # Every block returns a row for each cluster, so it should be at least that long.
     rows = rows.in_blocks_of(estimator.clusters)
-    return rows.reduce(plain.block_scores, plain.merge_scores, model, estimator)
+    return rows.reduce(score_sums, merge_scores, plain.scoring_of(model), *options)
 
 
 @compiled

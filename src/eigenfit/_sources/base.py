@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Concatenate, Self, TypeAlias
+from typing import Any, ClassVar, Concatenate, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -18,7 +19,20 @@ from .._primitives.scans import magnitudes, merge_magnitudes
 from .._primitives.sums import Sums, gram_rows, merge_sums, shifted_sums
 from .members import on_members
 
+# Up to this order, a factorisation gains little from BLAS's threads.
+SMALL_ORDER = 512
+# From this many values on, a pass is worth sharing among threads.
+LONG_PASS_VALUES = 300_000
+
 Kernel: TypeAlias = Callable[Concatenate[Block, P], T]
+
+
+class SparseRows(NamedTuple):
+    """Multiplication of some columns by Z, by Zᵀ and by ZᵀZ."""
+
+    times: Callable[[Array], Array]
+    transposed_times: Callable[[Array], Array]
+    gram_times: Callable[[Array], Array]
 
 
 def _in_place(data: Block, reading: Reading, kernel: Callable[..., T], args: Any) -> T:
@@ -103,6 +117,11 @@ class Source:
         return self.backend.from_numpy(eps, self.backend.widest_float)
 
     @property
+    def is_coarse(self) -> bool:
+        """Whether any column of x was given in float32."""
+        return not isinstance(self.x_eps, float) or self.x_eps > 0
+
+    @property
     def is_concrete(self) -> bool:
         return all(self.backend.is_concrete(array) for array in leaves(self.data))
 
@@ -147,6 +166,15 @@ class Source:
 
     # Passes
 
+    def sharing_cores(self) -> AbstractContextManager[object]:
+        """Wrap a solve. If its passes are long and its matrices small, the passes get the cores.
+
+        Once woken for a small matrix, BLAS's threads would spin through the next pass.
+        """
+        values = math.prod(self.batch) * self.rows * (self.columns + self.responses)
+        suits = min(self.rows, self.columns) <= SMALL_ORDER and values > LONG_PASS_VALUES
+        return self.backend.sharing_cores() if suits and not self.is_lazy else nullcontext()
+
     def reduce(
         self, kernel: Kernel[P, T], merge: Callable[[T, T], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -177,7 +205,12 @@ class Source:
 
     def sums(self, units: Array | None, gram: bool) -> Sums:
         dtype, rows, backend = self.data.x.dtype, gram * gram_rows(self.columns), self.backend
-        as_given = units is None and self.reading.only_casts and not self.weighted
+        as_given = (
+            backend.kernels == STANDARD
+            and units is None
+            and self.reading.only_casts
+            and not self.weighted
+        )
         same_library = isinstance(dtype, np.dtype) == (backend is HOST)
         if as_given and same_library and dtype == self.reading.dtype:
             # Reading copies nothing, so a long block costs no memory and saves merges.
@@ -190,8 +223,8 @@ class Source:
     def project(self, projection: Projection) -> Array:
         return self.map(projection.matrix.shape[-1], project, projection)
 
-    def sparse_gram(self, how: Standardisation, wide: bool) -> Callable[[Array], Array] | None:
-        """If x is sparse: multiplication by ZᵀZ, or by ZZᵀ if `wide`, for the weighted rows Z."""
+    def sparse_rows(self, how: Standardisation) -> SparseRows | None:
+        """If x is sparse and can be used so: its standardised and weighted rows."""
         return None
 
     # Batches and derivatives

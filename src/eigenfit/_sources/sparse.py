@@ -12,6 +12,7 @@ from .._linalg.entries import largest
 from .._linalg.matrices import beside
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.sums import Sums
+from .base import SparseRows
 from .sparse_matrix import SparseMatrix, StandardisedSparse, canonical
 from .streamed import StreamedSource, to_device
 
@@ -26,6 +27,11 @@ def _on_host(arrays: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class SparseSource(StreamedSource):
+    @property
+    def slab_values(self) -> int:
+        """No reading waits on a disk, so a slab need only be a few blocks."""
+        return super().slab_values // 8
+
     def _read(self, start: int, stop: int) -> Block:
         others = take_rows(self.data[1:4], start, stop)
         dense = Block(self._x[start:stop].toarray(), *others)
@@ -72,19 +78,16 @@ class SparseSource(StreamedSource):
         product = product + (0.0 if offset is None else offset)
         return move(product, self.backend, projection.matrix.dtype)
 
-    def sparse_gram(self, how: Standardisation, wide: bool) -> Callable[[Array], Array] | None:
+    def sparse_rows(self, how: Standardisation) -> SparseRows | None:
         if not self._is_plain or how.unit is not None:
             return None
         z = StandardisedSparse(self._matrix, _on_host(how))
         roots = np.sqrt(z.weights)
 
-        def apply(vectors: Array) -> Array:
-            columns = np.ascontiguousarray(to_numpy(vectors).T)
-            image = (
-                roots * z.times(z.transposed_times(roots * columns))
-                if wide
-                else z.gram_times(columns)
+        def from_backend(product: Callable[[np.ndarray], Any]) -> Callable[[Array], Array]:
+            return lambda columns: self._to_backend(
+                product(np.ascontiguousarray(to_numpy(columns)))
             )
-            return self._to_backend(image.T)
 
-        return apply
+        products = (lambda v: roots * z.times(v), lambda u: z.transposed_times(roots * u))
+        return SparseRows(*map(from_backend, (*products, z.gram_times)))

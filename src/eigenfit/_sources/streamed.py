@@ -82,6 +82,10 @@ def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
 class StreamedSource(Source):
     progress: bool = False
 
+    @property
+    def slab_values(self) -> int:
+        return SLAB_VALUES
+
     def some_responses(self, which: slice) -> Self:
         if isinstance(self.data.y, DiskArray):
             return self.with_data(y=replace(self.data.y, columns=which))
@@ -89,7 +93,7 @@ class StreamedSource(Source):
 
     def _slab_rows(self, min_rows: int) -> int:
         width = math.prod(self.batch) * self.data.x.shape[-1]
-        rows = max(max(SLAB_VALUES, self.backend.block_values) // width, min_rows, 1)
+        rows = max(max(self.slab_values, self.backend.block_values) // width, min_rows, 1)
         chunk: int = getattr(self.data.x, "chunk_rows", 1)
         return max(rows - rows % chunk, chunk) if chunk <= MAX_SLAB_GROWTH * rows else rows
 

@@ -9,7 +9,7 @@ Cholesky QR with reorthogonalisation (Stathopoulos and Wu 2002), and it needs on
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .._linalg.entries import anywhere, at_least, nonzero
+from .._linalg.entries import all_finite, anywhere, at_least, nonzero, norm
 from .._linalg.factorisations import descending_eigh, svd
 from .._linalg.matrices import diagonal, diagonal_matrix
 from .._linalg.precision import precision_of
@@ -50,13 +50,24 @@ def gram_factor(
     return rows.backend.loop(rotate, _first_factor(gram, must_rotate)).factor
 
 
-def _needs_rotation(gram: Array) -> Array:
-    """Whether rounding in `gram` blurs a direction that rounding in the data does not."""
-    xp, precision = namespace(gram), precision_of(gram)
-    floor = gram.shape[-1] * precision.gram_noise**2
+def _unit_diagonal(gram: Array) -> Array:
+    """With a floor under the diagonal, so that a column of mere rounding counts as independent."""
+    xp, floor = namespace(gram), gram.shape[-1] * precision_of(gram).gram_noise ** 2
     floored = gram + diagonal_matrix(xp.full_like(diagonal(gram), floor))
     size = xp.sqrt(diagonal(floored))
-    return anywhere(descending_eigh(floored / size / size.mT)[0] < precision.well_conditioned)
+    return floored / size / size.mT
+
+
+def _needs_rotation(unit: Array) -> Array:
+    """Whether rounding in a Gram matrix blurs a direction that rounding in the data does not.
+
+    It has an eigenvalue below a bound if, less that bound, it has no Cholesky factor.
+    """
+    backend, precision = backend_of(unit), precision_of(unit)
+    lowered = unit - precision.well_conditioned * backend.eye(unit.shape[-1], unit.dtype)
+    lower = backend.cholesky(lowered)
+    factored = norm(lower @ lower.mT - lowered) < precision.well_conditioned / 2
+    return anywhere(~factored) & all_finite(unit)
 
 
 def _root(gram: Array) -> Array:
@@ -70,8 +81,12 @@ def _root(gram: Array) -> Array:
 @compiled
 def _first_factor(gram: Array, must_rotate: bool) -> GramFactor:
     backend, batch = backend_of(gram), gram.shape[:-2]
-    pending = backend.full(batch, True) if must_rotate else _needs_rotation(gram)
-    return GramFactor(_root(gram), backend.full(batch, 0), pending)
+    if must_rotate:
+        return GramFactor(_root(gram), backend.full(batch, 0), backend.full(batch, True))
+    unit = _unit_diagonal(gram)
+    pending, size = _needs_rotation(unit), backend.xp.sqrt(at_least(diagonal(gram), 0.0))
+    factor = backend.when(pending, lambda: _root(gram), backend.cholesky(unit).mT * size)
+    return GramFactor(factor, backend.full(batch, 0), pending)
 
 
 @compiled
@@ -89,5 +104,5 @@ def _next_factor(
     if penalty is not None:
         gram = gram + rotation.mT @ (penalty * rotation)
     rotations = old.rotations + 1
-    pending = _needs_rotation(gram) & (rotations < MAX_ROTATIONS)
+    pending = _needs_rotation(_unit_diagonal(gram)) & (rotations < MAX_ROTATIONS)
     return GramFactor(_root(gram) @ rotation.mT, rotations, pending)

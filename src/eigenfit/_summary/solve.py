@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from .._backend import Array
 from .._linalg.entries import anywhere
 from .._linalg.matrices import beside
@@ -63,7 +61,7 @@ def summarise(
 
     sums, centred, count = finished_sums(sums, units, center)
     units, weight_unit = (None, None) if units is None else (units[..., :-1], units[..., -1:])
-    errors = (precision.gram_noise, rows.rounding, bool(np.any(rows.x_eps)))
+    errors = (precision.gram_noise, rows.rounding, rows.is_coarse)
     return Summary(sums, centred, count, units, weight_unit, None, *errors, ok)
 
 

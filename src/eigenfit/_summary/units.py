@@ -33,8 +33,9 @@ def is_doubtful(
     smallest = precision.tiny / precision.eps**2
     # Squares that are exactly zero beside a fair-sized mean are a constant column's.
     size = sums.squares + sums.weight * (precision.eps * sums.mean.high) ** 2
-    large_enough = size >= smallest * xp.maximum(rows, sums.weight)
-    if not every_column:
+    if every_column:
+        large_enough = size >= smallest * xp.maximum(rows, sums.weight)
+    else:
         large_enough = xp.any(sums.squares >= smallest * rows, axis=-1, keepdims=True)
     moderate_weights = abs(xp.log(sums.weight / rows)) < -0.25 * math.log(precision.tiny)
     sound = large_enough & (size < precision.huge * precision.eps) & moderate_weights

@@ -11,6 +11,7 @@
 #define PATCH_ROWS 4
 #define PATCH_VECTORS 3
 #define FUSED _mm256_fmadd_pd
+#define FUSED_FLOATS _mm256_fmadd_ps
 
 #define FIRST_32(n) _mm_cmpgt_epi32(_mm_set1_epi32((int)(n)), _mm_setr_epi32(0, 1, 2, 3))
 #define FIRST_64(n) _mm256_cvtepi32_epi64(FIRST_32(n))

@@ -11,6 +11,7 @@
 #define PATCH_ROWS 8
 #define PATCH_VECTORS 3
 #define FUSED _mm512_fmadd_pd
+#define FUSED_FLOATS _mm512_fmadd_ps
 
 #define FIRST(n) (__mmask8)((1u << (n)) - 1)
 #define LOAD_DOUBLES(from, n) _mm512_maskz_loadu_pd(FIRST(n), from)

@@ -32,10 +32,12 @@ typedef struct {
     /* A row is dropped if its weight is zero or, with `drop_missing`, if it holds a NaN. */
     Matrix weights;
     bool drop_missing;
+    /* Whether `cross` may sum each tile in float32. All other arithmetic is in float64. */
+    bool in_floats;
 
     /* Each kernel says what these are to it. They are float64, with contiguous rows. */
-    Matrix operand, offset, scores, tally, out;
-    Matrix indices, starts;
+    Matrix operand, offset, constants, scores, tally, out;
+    Matrix indices, starts; /* These two hold integers. */
 
     /* There is a task for each member, part of the rows, and row of `panels`. Nothing here
        depends on the number of threads, so neither does any bit of the result. */

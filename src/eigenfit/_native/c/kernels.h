@@ -3,12 +3,13 @@
    LANES                      doubles in a vector
    ZIP_LOW, ZIP_HIGH          the lanes that interleave the halves of two vectors
    PATCH_ROWS, PATCH_VECTORS  the piece of a product that fits the registers
-   FUSED                      a * b + c with one rounding, if the processor has it
+   FUSED, FUSED_FLOATS        a * b + c with one rounding, if the processor has it
    LOAD_*, STORE_*            the first n lanes, 1 <= n <= LANES, touching no other memory
    HAS_NAN                    whether any lane is NaN */
 
 #include "job.h"
 
+#include "images.h"
 #include "labels.h"
 #include "projection.h"
 #include "residuals.h"
@@ -19,12 +20,14 @@ const NamedKernel KERNELS[] = {
     {"centres", centres},
     {"column_sums", column_sums},
     {"cross", cross},
+    {"centred_cross", centred_cross},
     {"project", project},
     {"row_squares", row_squares},
     {"gram_times", gram_times},
     {"symmetric_times", symmetric_times},
     {"residual_products", residual_products},
     {"sums_by_label", sums_by_label},
+    {"image_sums", image_sums},
     {"sparse_products", sparse_products},
     {0},
 };

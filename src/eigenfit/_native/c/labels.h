@@ -1,34 +1,33 @@
-/* Sums of the rows that share a label. */
+/* Sums of the rows that share a label. `indices` holds each row's label as int32, and a negative
+   one leaves the row out. `out` is padded to PAD columns. */
 
 #pragma once
 
 #include "tiles.h"
 
-/* out: a row for each label, padded to PAD columns, with the sum of its rows times their weights.
-   indices: each row's label as int32. A negative one leaves the row out. */
+/* Adds the tile, which starts at row `start`, to `out`. Label zero goes to this row and column. */
+FUNCTION void add_by_label(const Task *task, Tile tile, Index start, Index row, Index column)
+{
+    const Matrix out = task->job->out, indices = task->job->indices;
+    for (Index i = 0; i < tile.rows; i++) {
+        int32_t label = *(int32_t *)entry(&indices, task->member, start + i, 0);
+        if (row + label >= out.rows) {
+            refuse_index(task);
+            return;
+        }
+        if (label < 0)
+            continue;
+        double *sum = entry(&out, task->slot, row + label, column);
+        for (Index j = 0; j < tile.columns; j += LANES)
+            store(sum + j, load(sum + j) + load(row_of(tile, i) + j));
+    }
+}
+
 FUNCTION void sums_by_label(const Task *task)
 {
-    const Job *job = task->job;
-    const Matrix out = job->out, indices = job->indices;
     Tile tile = shaped(tile_rows(task, task->left.length), task->left.length);
     if (!ALLOCATE(task, &tile))
         return;
-    FOR_EACH_TILE(rows, task, tile.rows) {
-        Tile z = read_tile(task, tile, rows, task->left);
-        double weights[TILE_ROWS];
-        read_weights(task, z, rows, weights);
-        for (Index i = 0; i < z.rows; i++) {
-            int32_t label = *(int32_t *)entry(&indices, task->member, rows.start + i, 0);
-            if (label >= out.rows) {
-                refuse_index(task);
-                return;
-            }
-            if (label < 0)
-                continue;
-            double *sum = entry(&out, task->slot, label, task->left.start);
-            Vector weight = splat(weights[i]);
-            for (Index j = 0; j < z.columns; j += LANES)
-                store(sum + j, multiply_add(load(row_of(z, i) + j), weight, load(sum + j)));
-        }
-    }
+    FOR_EACH_TILE(rows, task, tile.rows)
+        add_by_label(task, read_tile(task, tile, rows, task->left), rows.start, 0, task->left.start);
 }

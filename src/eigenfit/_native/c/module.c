@@ -30,16 +30,17 @@ static const struct {
     FIELD(x),       FIELD(y),         FIELD(shift),   FIELD(low),     FIELD(row_shift),
     FIELD(row_low), FIELD(row_scale), FIELD(weights), FIELD(operand), FIELD(offset),
     FIELD(scores),  FIELD(tally),     FIELD(out),     FIELD(indices), FIELD(starts),
-    FIELD(panels),
+    FIELD(panels),  FIELD(constants),
 };
 enum { MATRIX_COUNT = sizeof MATRICES / sizeof *MATRICES };
 
 /* A buffer with two axes, or with one member, serves every member of the batch. */
 static bool describe(const Py_buffer *view, Matrix *matrix)
 {
-    const char *format = view->format;
+    /* The caller has checked the byte order, which some libraries spell out even if native. */
+    const char *format = view->format + strspn(view->format, "@=<>");
     if (view->ndim < 2 || view->ndim > 3 || strlen(format) != 1 || !strchr("dfilq", *format)) {
-        PyErr_SetString(PyExc_TypeError, "A kernel takes aligned matrices of native numbers.");
+        PyErr_SetString(PyExc_TypeError, "A kernel takes matrices of 32-bit or 64-bit numbers.");
         return false;
     }
     int rows = view->ndim - 2;
@@ -81,11 +82,11 @@ static void run_unlocked(const Job *job, Kernel *kernel, int threads)
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *variant, *name;
-    int threads, drop_missing;
+    int threads, drop, in_floats;
     Py_ssize_t members, parts;
     PyObject *arrays;
-    if (!PyArg_ParseTuple(args, "ssinnpO!", &variant, &name, &threads, &members, &parts,
-                          &drop_missing, &PyDict_Type, &arrays))
+    if (!PyArg_ParseTuple(args, "ssinnppO!", &variant, &name, &threads, &members, &parts,
+                          &drop, &in_floats, &PyDict_Type, &arrays))
         return NULL;
     const NamedKernel *found = kernels_of(variant);
     while (found && found->name && strcmp(found->name, name))
@@ -93,7 +94,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args)
     if (!found || !found->name)
         return PyErr_Format(PyExc_ValueError, "There is no %s kernel %s here.", variant, name);
 
-    Job job = {.members = members, .parts = parts, .drop_missing = drop_missing};
+    Job job = {.members = members, .parts = parts, .drop_missing = drop, .in_floats = in_floats};
     Py_buffer views[MATRIX_COUNT];
     int held = 0;
     bool ok = true;
@@ -117,7 +118,7 @@ static PyObject *supports(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef methods[] = {
-    {"run", run, METH_VARARGS, "run(variant, kernel, threads, members, parts, drop, arrays)"},
+    {"run", run, METH_VARARGS, "Run a kernel. `_kernels.pyi` has the arguments."},
     {"supports", supports, METH_VARARGS, "Whether this processor can run a variant."},
     {0},
 };

@@ -53,7 +53,7 @@ FUNCTION void project(const Task *task)
             for (Index i = 0; i < s.rows; i++)
                 store(row_of(s, i) + j, start);
         }
-        Ahead ahead = ahead_of(task, after(task, rows, tile.rows), task->left);
+        Ahead ahead = following(task, rows, task->left);
         add_product(s, z, v, &ahead);
         if (job->out.type == FLOAT32)
             write_as(task, s, rows.start, FLOAT32);
@@ -62,23 +62,31 @@ FUNCTION void project(const Task *task)
     }
 }
 
-/* out: the sum of the squares in each row of x, which is row-major. */
+/* The sum of the squares in each row of a tile, which needs no padding. */
+INLINE void square_rows(Tile tile, double *out)
+{
+    for (Index i = 0; i < tile.rows; i += LANES) {
+        Vector square[LANES] = {0}, sum = splat(0);
+        for (Index j = 0; j < tile.columns; j += LANES)
+            UNROLLED for (int k = 0; k < LANES; k++) {
+                double *row = row_of(tile, smaller(i + k, tile.rows - 1));
+                Vector values = load_some(row + j, FLOAT64, tile.columns - j);
+                square[k] = multiply_add(values, values, square[k]);
+            }
+        transpose(square);
+        UNROLLED for (int k = 0; k < LANES; k++) sum += square[k];
+        store_some(out + i, FLOAT64, tile.rows - i, sum);
+    }
+}
+
+/* out: the same for x, which is float64 and row-major. */
 FUNCTION void row_squares(const Task *task)
 {
-    const Matrix x = task->job->x;
+    const Matrix *x = &task->job->x;
+    Index step = x->row_step / item_size(FLOAT64);
     FOR_EACH_TILE(rows, task, TILE_ROWS)
-        for (Index i = rows.start; i < end_of(rows); i += LANES) {
-            Vector square[LANES] = {0}, sum = splat(0);
-            for (Index j = 0; j < x.columns; j += LANES)
-                UNROLLED for (int k = 0; k < LANES; k++) {
-                    void *from = entry(&x, task->member, smaller(i + k, x.rows - 1), j);
-                    Vector values = load_some(from, FLOAT64, x.columns - j);
-                    square[k] = multiply_add(values, values, square[k]);
-                }
-            transpose(square);
-            UNROLLED for (int k = 0; k < LANES; k++) sum += square[k];
-            store_some(entry(&task->job->out, task->member, i, 0), FLOAT64, end_of(rows) - i, sum);
-        }
+        square_rows((Tile){entry(x, task->member, rows.start, 0), rows.length, x->columns, step},
+                    entry(&task->job->out, task->member, rows.start, 0));
 }
 
 /* Sums as long as a row of x, without the spare vector that would double their size. */
@@ -96,14 +104,13 @@ FUNCTION void gram_times(const Task *task)
     if (!ALLOCATE(task, &tile, &scores, &image))
         return;
     clear(image);
-    Tally tally = {0};
     Index tiles = 0;
     FOR_EACH_TILE(rows, task, tile.rows) {
         Tile z = read_tile(task, tile, rows, task->left), s = first_rows(scores, rows.length);
         double roots[TILE_ROWS];
         if (is_weighted(job))
-            weigh(task, z, rows, roots, &tally);
-        Ahead ahead = ahead_of(task, after(task, rows, tile.rows), task->left);
+            weigh(task, z, rows, roots, &(Tally){0});
+        Ahead ahead = following(task, rows, task->left);
         ahead.lines /= 2;
         clear(s);
         add_product(s, z, operand_rows(task, 0, z.columns), &ahead);
@@ -129,7 +136,7 @@ FUNCTION void symmetric_times(const Task *task)
         for (Index j = 0; j < end_of(rows) && !stopped(task); j += WIDTH) {
             Tile a = read_tile(task, tile, rows, (Span){j, smaller(WIDTH, end_of(rows) - j)});
             Span next = {j + WIDTH, smaller(WIDTH, end_of(rows) - j - WIDTH)};
-            Ahead ahead = ahead_of(task, rows, next);
+            Ahead ahead = ahead_of(task, task->member, rows, next);
             ahead.lines /= 2;
             Tile own = {row_of(image, i), rows.length, image.columns, image.step};
             add_product(own, a, operand_rows(task, j, a.columns), &ahead);

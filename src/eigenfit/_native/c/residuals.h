@@ -126,7 +126,7 @@ FUNCTION void residual_products(const Task *task)
             weights[i] = i < rows.length ? term(task, &job->weights, rows.start + i, 1) : 0;
         read_strip(task, x, &job->x, rows, 0, shift, weights);
         read_strip(task, y, &job->y, rows, first, shift + p + first, weights);
-        Ahead ahead = ahead_of(task, after(task, rows, STRIP_ROWS), (Span){0, p});
+        Ahead ahead = following(task, rows, (Span){0, p});
         for (Index r = 0; r < m; r++) {
             DoubleWord residuals[STRIP_VECTORS], total = {0}, squares = {0};
             residuals_of(residuals, x, y, r, terms(task, &job->operand, first + r, 0));

@@ -57,23 +57,35 @@ INLINE void write_tally(const Task *task, Tally tally)
     out[2] = tally.weights.logarithm + log(tally.weights.product);
 }
 
-/* out: the weighted mean of the first rows, or zero if that is not finite. It starts from a real
-   row, so a constant column gives its value exactly. */
-FUNCTION void centres(const Task *task)
+/* shift: the weighted mean of some evenly spaced rows, or zero if that is not finite. It starts
+   from a real row, so a constant column gives its value exactly. */
+FUNCTION void centres(const Task *whole)
 {
-    Span rows = {0, smaller(task->rows.length, TILE_ROWS)};
-    Tile tile = shaped(rows.length, task->left.length);
-    if (!rows.length || !ALLOCATE(task, &tile))
+    enum { STRIDE = 16, MIN_SAMPLE = 16 };
+    Job job = *whole->job;
+    Span rows = {0, smaller(larger(job.x.rows / STRIDE, smaller(job.x.rows, MIN_SAMPLE)), TILE_ROWS)};
+    Tile tile = shaped(rows.length, whole->left.length);
+    if (!rows.length || !ALLOCATE(whole, &tile))
         return;
-    tile = read_tile(task, tile, rows, task->left);
+    Index stride = job.x.rows / rows.length;
+    for (Matrix **each = (Matrix *[]){&job.x, &job.y, &job.weights, NULL}; *each; each++)
+        if ((*each)->data) {
+            (*each)->data = entry(*each, 0, stride / 2, 0);
+            (*each)->row_step *= stride;
+        }
+    job.shift.data = NULL;
+    Task sample = *whole;
+    sample.job = &job;
+    tile = read_tile(&sample, tile, rows, whole->left);
+
     double weights[TILE_ROWS], weight = 0;
-    read_weights(task, tile, rows, weights);
+    read_weights(&sample, tile, rows, weights);
     Index heaviest = 0;
     for (Index i = 0; i < rows.length; i++) {
         heaviest = weights[i] > weights[heaviest] ? i : heaviest;
         weight += weights[i];
     }
-    double *out = entry(&task->job->out, task->slot, 0, task->left.start);
+    double *out = entry(&whole->job->shift, whole->member, 0, whole->left.start);
     for (Index j = 0; j < tile.columns; j += LANES) {
         Vector anchor = load(row_of(tile, heaviest) + j), sum = splat(0);
         for (Index i = 0; i < rows.length; i++)
@@ -101,7 +113,7 @@ FUNCTION void column_sums(const Task *task)
         Tile z = read_tile(task, tile, rows, task->left);
         if (is_weighted(task->job))
             weigh(task, z, rows, roots, &tally);
-        Ahead ahead = ahead_of(task, after(task, rows, tile.rows), task->left);
+        Ahead ahead = following(task, rows, task->left);
         for (Index j = 0; j < z.columns; j += LANES) {
             Vector sum = splat(0), squares = splat(0);
             fetch(&ahead, z.rows * LANES / PAD + 1);
@@ -139,7 +151,9 @@ FUNCTION void cross(const Task *task)
     const int64_t *last = entry(&job->panels, 0, job->panels.rows - 1, 0);
     bool symmetric = last[0] == last[2], diagonal = task->left.start == task->right.start;
     Index row = task->left.start - (symmetric ? 0 : job->x.columns);
-    Index length = smaller(task->rows.length, TILE_ROWS);
+    /* With this many columns the arithmetic outweighs the reading, and long tiles suit it. */
+    bool is_wide = task->right.length > 4 * PAD;
+    Index length = is_wide ? smaller(task->rows.length, TILE_ROWS) : tile_rows(task, task->right.length);
     Tile left = shaped(length, task->left.length), sums = shaped(left.columns, task->right.length);
     Tile right = shaped(diagonal ? 0 : length, task->right.length);
     if (!ALLOCATE(task, &left, &right, &sums))
@@ -156,8 +170,9 @@ FUNCTION void cross(const Task *task)
             if (!diagonal)
                 scale_rows(b, roots);
         }
-        Ahead ahead = ahead_of(task, after(task, rows, length), task->right);
-        add_cross(sums, a, b, &ahead);
+        Ahead ahead = following(task, rows, task->right);
+        ahead.twin = symmetric ? (task->left.start - task->right.start) * job->x.column_step : 0;
+        (job->in_floats ? add_cross_in_floats : add_cross)(sums, a, b, &ahead);
         if (++tiles % TILES_PER_RUN == 0)
             flush(task, sums, row, task->right.start);
     }
@@ -165,4 +180,11 @@ FUNCTION void cross(const Task *task)
     if (symmetric)
         mirror(task);
     write_tally(task, tally);
+}
+
+/* Both steps while a small member is in the cache. Each member must be a single task. */
+FUNCTION void centred_cross(const Task *task)
+{
+    centres(task);
+    cross(task);
 }

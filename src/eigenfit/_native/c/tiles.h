@@ -11,8 +11,10 @@ enum {
     /* A sum runs down one tile before it joins the total, so this is also its longest run. */
     TILE_ROWS = 128,
     MIN_TILE_ROWS = 16,
-    /* An eighth of a second-level cache. */
-    TILE_VALUES = 16384,
+    /* Where reading is the whole cost, a tile is about as much as a core can fetch at once. */
+    TILE_VALUES = 768,
+    WIDE_COLUMNS = 1024,
+    SMALL_MEMBER_VALUES = 16384,
     CACHE_LINE = 64,
 };
 
@@ -45,10 +47,16 @@ FUNCTION bool allocate(const Task *task, Tile *const tiles[])
 }
 #define ALLOCATE(task, ...) allocate(task, (Tile *const[]){__VA_ARGS__, NULL})
 
+INLINE Index item_size(Type type) { return type == FLOAT64 || type == INT64 ? 8 : 4; }
+
 INLINE Index tile_rows(const Task *task, Index columns)
 {
-    Index fitting = TILE_VALUES / larger(columns, 1) / MIN_TILE_ROWS * MIN_TILE_ROWS;
-    return smaller(smaller(larger(fitting, MIN_TILE_ROWS), TILE_ROWS), task->rows.length);
+    const Matrix *x = &task->job->x;
+    Index rows = round_up(TILE_VALUES / larger(columns, 1) + 1, MIN_TILE_ROWS);
+    /* Each column should be a stretch of several cache lines, however many there are. */
+    if (x->column_step != item_size(x->type))
+        rows = larger(rows, columns > WIDE_COLUMNS ? 2 * MIN_TILE_ROWS : TILE_ROWS / 2);
+    return smaller(smaller(rows, TILE_ROWS), task->rows.length);
 }
 
 INLINE Index end_of(Span span) { return span.start + span.length; }
@@ -62,8 +70,6 @@ INLINE Span after(const Task *task, Span rows, Index length)
 #define FOR_EACH_TILE(rows, task, most)                                                            \
     for (Span rows = after(task, (Span){(task)->rows.start, 0}, most);                             \
          rows.length > 0 && !stopped(task); rows = after(task, rows, most))
-
-INLINE Index item_size(Type type) { return type == FLOAT64 || type == INT64 ? 8 : 4; }
 
 INLINE Vector load_shift(const double *shift, Index column, Index columns)
 {
@@ -235,9 +241,10 @@ FUNCTION void flush(const Task *task, Tile tile, Index row, Index column)
 typedef struct {
     uintptr_t stretch;
     Index step, stretches, bytes, fetched, lines;
+    Index twin; /* If not zero, each stretch has another this many bytes further on. */
 } Ahead;
 
-INLINE Ahead ahead_of(const Task *task, Span rows, Span columns)
+INLINE Ahead ahead_of(const Task *task, Index member, Span rows, Span columns)
 {
     const Matrix *x = &task->job->x;
     Index size = item_size(x->type), width = smaller(columns.length, x->columns - columns.start);
@@ -245,7 +252,7 @@ INLINE Ahead ahead_of(const Task *task, Span rows, Span columns)
     if (rows.length <= 0 || width <= 0 || !(by_rows || x->row_step == size))
         return (Ahead){0};
     Ahead ahead = {
-        .stretch = (uintptr_t)entry(x, task->member, rows.start, columns.start),
+        .stretch = (uintptr_t)entry(x, member, rows.start, columns.start),
         .step = by_rows ? x->row_step : x->column_step,
         .stretches = by_rows ? rows.length : width,
         .bytes = (by_rows ? width : rows.length) * size,
@@ -260,10 +267,22 @@ INLINE Ahead ahead_of(const Task *task, Span rows, Span columns)
     return ahead;
 }
 
+/* What follows these rows: in a batch of small members, the same rows of the next. */
+INLINE Ahead following(const Task *task, Span rows, Span columns)
+{
+    const Job *job = task->job;
+    if (task->member + 1 < job->members && job->x.rows * job->x.columns <= SMALL_MEMBER_VALUES)
+        return ahead_of(task, task->member + 1, rows, columns);
+    return ahead_of(task, task->member, after(task, rows, rows.length), columns);
+}
+
 INLINE void fetch(Ahead *ahead, Index lines)
 {
     for (; lines > 0 && ahead->stretches > 0; lines--) {
-        __builtin_prefetch((const void *)(ahead->stretch + (uintptr_t)ahead->fetched), 0, 2);
+        uintptr_t line = ahead->stretch + (uintptr_t)ahead->fetched;
+        __builtin_prefetch((const void *)line, 0, 2);
+        if (ahead->twin)
+            __builtin_prefetch((const void *)(line + (uintptr_t)ahead->twin), 0, 2);
         ahead->fetched += CACHE_LINE;
         if (ahead->fetched == ahead->bytes) {
             ahead->fetched = 0;

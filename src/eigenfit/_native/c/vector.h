@@ -14,6 +14,7 @@
 enum { PAD = 8 };
 
 typedef double Vector __attribute__((vector_size(8 * LANES)));
+typedef float Floats __attribute__((vector_size(8 * LANES)));
 typedef int64_t Mask __attribute__((vector_size(8 * LANES)));
 
 #ifdef __clang__
@@ -60,6 +61,22 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c)
 {
 #ifdef FUSED
     return FUSED(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE Floats splat_float(const void *from)
+{
+    float value;
+    memcpy(&value, from, sizeof value);
+    return value - (Floats){0};
+}
+
+INLINE Floats multiply_add_floats(Floats a, Floats b, Floats c)
+{
+#ifdef FUSED
+    return FUSED_FLOATS(a, b, c);
 #else
     return a * b + c;
 #endif
