@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import subprocess
 
 import pytest
 import threadpoolctl
@@ -17,6 +18,15 @@ PACKAGES = [
     *("eigenfit", "numpy", "scipy", "jax", "torch", "cupy-cuda12x", "cupy-cuda13x", "dask"),
     *("scikit-learn", "scikit-learn-intelex", "statsmodels", "dask-ml", "cuml"),
 ]
+
+
+def pytest_sessionstart(session):
+    """Published results must belong to a commit."""
+    if "results" in str(session.config.getoption("benchmark_json")):
+        command = ["git", "status", "--porcelain", "--", ".", ":!bench/results"]
+        changes = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if changes:
+            pytest.exit(f"Commit these changes before writing results:\n{changes}", 4)
 
 
 def pytest_generate_tests(metafunc):
@@ -69,6 +79,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info.pop("node", None)
     machine_info["versions"] = {name: installed[name] for name in PACKAGES if name in installed}
     machine_info["devices"] = {name: info.devices for name, info in ef.backends().items()}
+    machine_info["kernels"] = ef.backends()["numpy"].kernels
     machine_info["cores"] = os.cpu_count()
     machine_info["blas"] = [
         {key: pool.get(key) for key in ("internal_api", "version", "architecture", "num_threads")}

@@ -1,11 +1,15 @@
 """Time eigenfit and its peers in turn, and check every answer."""
 
 import gc
+import math
 import signal
 import statistics
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+from .limits import limit
+from .problems import peak_allocation
 
 OURS = "eigenfit"
 # A BLAS's idle threads spin for a moment, and would slow whoever runs next.
@@ -14,6 +18,12 @@ PAUSE = 0.12
 BUDGET, MIN_ROUNDS, MAX_ROUNDS = 2.5, 3, 11
 GPU_BUDGET = 0.5
 VERY_SLOW, PEER_LIMIT = 8, 120
+# A peer that takes this many times the fastest contestant's time, and over a second, runs once.
+FAR_BEHIND = 5
+# A call that is briefer than this is repeated, so that waking up after the pause does not count.
+BRIEF = 0.03
+# A peer's answer is wrong if it has fewer correct digits than this allows.
+WRONG = {"float64": 1e-3, "float32": 1e-2}
 
 
 @contextmanager
@@ -36,6 +46,8 @@ class Contestant:
     error: object
     """From an answer to its error; `None` for a baseline that answers another question."""
     first: float = 0.0
+    calls: int = 1
+    """In each round."""
     times: list = field(default_factory=list)
     worst: float = 0.0
 
@@ -45,6 +57,7 @@ class Race:
 
     def __init__(self, benchmark, lane, quick):
         self.benchmark, self.lane, self.quick = benchmark, lane, quick
+        self.budget = GPU_BUDGET if lane.backend.accelerator else BUDGET
         self.info = benchmark.extra_info
         self.info.update(backend=lane.name, dtype=lane.dtype, transfer=0.0, targets=[], notes={})
 
@@ -58,10 +71,18 @@ class Race:
         self.info["transfer"] += time.perf_counter() - start
         return moved if len(moved) > 1 else moved[0]
 
-    def target(self, peers, speedup):
+    def target(self, peers, speedup, dtype="float64"):
         """Record that eigenfit should be `speedup` times as fast as the fastest of `peers`."""
-        if self.lane.dtype == "float64":
+        if self.lane.dtype == dtype:
             self.info["targets"].append({"peers": peers, "speedup": speedup})
+
+    def one_pass(self, fit, x, flops):
+        """Record the machine's limit for a pass over x, and the memory that a `fit` allocates."""
+        if self.lane.name == "numpy" and not self.quick:
+            self.info["limit"] = limit(x, flops)
+            if fit is not None:
+                share = peak_allocation(fit) / x.nbytes
+                self.info["notes"]["extra memory"] = f"{share:.1%} of the input"
 
     def _settle(self):
         if not (self.quick or self.lane.backend.accelerator):
@@ -70,16 +91,31 @@ class Race:
     def _time(self, contestant):
         self._settle()
         start = time.perf_counter()
-        answer = self.lane.wait(contestant.run())
-        elapsed = time.perf_counter() - start
+        answer = self._round(contestant)
+        elapsed = (time.perf_counter() - start) / contestant.calls
         self._check(contestant, answer)
         return elapsed
+
+    def _round(self, contestant):
+        for _ in range(contestant.calls):
+            answer = self.lane.wait(contestant.run())
+        return answer
+
+    def _warm(self, contestant):
+        """Choose the calls in a round, and return the time of one."""
+        if self.quick or contestant.first > 1:
+            return contestant.first
+        start = time.perf_counter()
+        self._round(contestant)
+        typical = time.perf_counter() - start
+        contestant.calls = math.ceil(BRIEF / typical)
+        return typical
 
     @staticmethod
     def _check(contestant, answer):
         if contestant.error is not None:
             error = float(contestant.error(answer))
-            contestant.worst = contestant.worst if error <= contestant.worst else error
+            contestant.worst = max(contestant.worst, math.inf if math.isnan(error) else error)
 
     def run(self, work, ours, peers, *, error, tolerance, baselines=None, **axes):
         """Race `ours` against `peers`, and `baselines` whose answers are not comparable."""
@@ -88,10 +124,14 @@ class Race:
         others |= {name: Contestant(run, None) for name, run in (baselines or {}).items()}
         gc.collect()
         us.first = self._time(us)
+        typical = self._warm(us)
+        if 1 < us.first < VERY_SLOW and not self.quick:
+            typical = self._time(us)
         for name, peer in list(others.items()):
             try:
                 with time_limit(PEER_LIMIT):
                     peer.first = self._time(peer)
+                    self._warm(peer)
             except Exception as failure:
                 if self.quick:
                     raise
@@ -101,8 +141,8 @@ class Race:
                 self.info["notes"][name] = outcome
                 del others[name]
         everyone = {OURS: us, **others}
-        budget = GPU_BUDGET if self.lane.backend.accelerator else BUDGET
-        answers = []
+        fastest = min([typical, *(peer.first for peer in others.values())])
+        budget, answers = self.budget, []
 
         def between_rounds():
             while answers:
@@ -110,19 +150,23 @@ class Race:
             for peer in others.values():
                 # A peer drops out once it has had its share of the time. For a very slow one,
                 # warming up makes no difference, and its first call stands.
-                if not self.quick and sum(peer.times) < 2 * budget and peer.first < VERY_SLOW:
+                is_slow = peer.first > min(VERY_SLOW, max(FAR_BEHIND * fastest, 1))
+                if not (self.quick or is_slow) and sum(peer.times) < 2 * budget:
                     peer.times.append(self._time(peer))
             self._settle()
 
         def timed():
-            answers.append(self.lane.wait(ours()))
+            answers.append(self._round(us))
 
-        typical = self._time(us) if us.first < budget and not self.quick else us.first
-        rounds = max(MIN_ROUNDS if typical < budget else 1, min(MAX_ROUNDS, int(budget / typical)))
+        affordable = min(MAX_ROUNDS, int(budget / max(typical, PAUSE / 2)))
+        rounds = max(MIN_ROUNDS if typical < BUDGET else 1, affordable)
         self.benchmark.group = work
         self.benchmark.pedantic(timed, setup=between_rounds, rounds=1 if self.quick else rounds)
         self._check(us, answers.pop())
-        us.times = list(self.benchmark.stats.stats.data) if self.benchmark.stats else []
+        us.times = (
+            [t / us.calls for t in self.benchmark.stats.stats.data] if self.benchmark.stats else []
+        )
+        wrong = max(WRONG[self.lane.dtype], 2 * tolerance)
         self.info.update(work=work, axes=axes, quick=self.quick)
         self.info["contestants"] = {
             name: {
@@ -130,6 +174,7 @@ class Race:
                 "times": contestant.times,
                 "first": contestant.first,
                 "error": None if contestant.error is None else contestant.worst,
+                "wrong": not contestant.worst <= wrong,
             }
             for name, contestant in everyone.items()
         }

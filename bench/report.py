@@ -4,8 +4,10 @@ Usage: python -m bench.report [JSON ...]; by default, every file in bench/result
 """
 
 import json
+import math
 import sys
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 from .race import OURS
@@ -21,7 +23,8 @@ def seconds(value):
 
 def entry(contestant):
     error = "" if contestant["error"] is None else f" ({contestant['error']:.1e})"
-    return seconds(contestant["median"]) + error.replace("(0.0e+00)", "(0)")
+    error = error.replace("(0.0e+00)", "(0)") + " **wrong**" * contestant["wrong"]
+    return seconds(contestant["median"]) + error
 
 
 def relative(speedup):
@@ -29,17 +32,23 @@ def relative(speedup):
 
 
 def speedup_over(info, names):
-    """The fastest of the named peers that ran, and eigenfit's speed relative to it."""
-    times = {name: c["median"] for name, c in info["contestants"].items()}
+    """The fastest of the named peers that were right, and eigenfit's speed relative to it."""
+    times = {name: c["median"] for name, c in info["contestants"].items() if not c["wrong"]}
     best = min((name for name in names if name in times), key=times.get, default=None)
     return best, best and times[best] / times[OURS]
+
+
+def best_peer(info):
+    """Among those that answer the same question."""
+    everyone = info["contestants"].items()
+    return speedup_over(info, [n for n, c in everyone if n != OURS and c["error"] is not None])
 
 
 def verdicts(info):
     for target in info["targets"]:
         peer, speedup = speedup_over(info, target["peers"])
         if peer:
-            verdict = "met" if speedup >= target["speedup"] else "**missed**"
+            verdict = "met" if speedup >= target["speedup"] else "missed"
             yield peer, relative(target["speedup"]), relative(speedup), verdict
 
 
@@ -47,6 +56,8 @@ def describe(info):
     """One line of progress."""
     parts = [f"{name} {entry(c)}" for name, c in info["contestants"].items()]
     parts += [f"[{peer}: {measured}, {verdict}]" for peer, _, measured, verdict in verdicts(info)]
+    if (best := best_peer(info))[0]:
+        parts.append(f"[best peer, {best[0]}: {relative(best[1])}]")
     return "; ".join(parts + [f"{name} {value}" for name, value in info["notes"].items()])
 
 
@@ -62,11 +73,11 @@ def title(info):
 def race_row(info):
     ours, everyone = info["contestants"][OURS], info["contestants"]
     rivals = [name for name in everyone if name != OURS]
-    peer, speedup = speedup_over(
-        info, [name for name in rivals if everyone[name]["error"] is not None]
-    )
+    peer, speedup = best_peer(info)
     outcome = "" if not peer else relative(speedup) if speedup >= 1 else f"**{relative(speedup)}**"
     notes = [f"{name}: {value}" for name, value in info["notes"].items()]
+    if "limit" in info:
+        notes.insert(0, f"limit: {seconds(info['limit'][0])} ({info['limit'][1]})")
     if info["backend"] != "numpy":
         notes += [f"first call: {seconds(ours['first'])}", f"transfer: {seconds(info['transfer'])}"]
     peers = "<br>".join(f"{name}: {entry(everyone[name])}" for name in rivals)
@@ -107,6 +118,35 @@ def draw_scaling(races, path):
     return True
 
 
+def draw_shapes(cells, path):
+    """One map: a panel for each analysis and float type, and a cell for each shape."""
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+
+    rows, columns = (sorted(set(sizes)) for sizes in zip(*(i["cell"] for i in cells), strict=True))
+    works, dtypes = (list(dict.fromkeys(i[key] for i in cells)) for key in ("work", "dtype"))
+    figure = Figure(figsize=(5.6 * len(dtypes), 3.8 * len(works)), layout="constrained")
+    grid = figure.subplots(len(works), len(dtypes), squeeze=False, sharex=True, sharey=True)
+    for (i, work), (j, dtype) in product(enumerate(works), enumerate(dtypes)):
+        ax, speeds = grid[i, j], [[math.nan] * len(columns) for _ in rows]
+        for info in cells:
+            peer, speedup = best_peer(info)
+            if (info["work"], info["dtype"]) == (work, dtype) and peer:
+                row, column = rows.index(info["cell"][0]), columns.index(info["cell"][1])
+                speeds[row][column] = speedup
+                name = peer.removeprefix("scikit-learn")[peer.startswith("scikit-learn") :]
+                ax.text(column, row - 0.1, f"{speedup:.2g}×", ha="center", va="center")
+                ax.text(column, row + 0.22, name, ha="center", va="center", fontsize="xx-small")
+        # The ends of the scale stay pale enough for black text.
+        image = ax.imshow(speeds, "RdBu", norm=LogNorm(1 / 50, 50), aspect="auto")
+        ax.set_xticks(range(len(columns)), [f"{size:,}" for size in columns])
+        ax.set_yticks(range(len(rows)), [f"{size:,}" for size in rows])
+        ax.set(title=f"{work}, {dtype}", xlabel="columns", ylabel="rows")
+        ax.label_outer()
+    figure.colorbar(image, ax=grid, label="eigenfit's speed over that of the best peer, named")
+    figure.savefig(path, dpi=110)
+
+
 def section(path, docs):
     results = json.loads(path.read_text())
     machine, races = results["machine_info"], [b["extra_info"] for b in results["benchmarks"]]
@@ -125,12 +165,12 @@ def section(path, docs):
     )
     yield f"## {hardware}"
     date, python = results["datetime"][:10], machine["python_version"]
-    yield f"Measured on {date} with Python {python}, {versions}.{quick}"
-    yield "### Targets (float64)"
-    rows = [
-        [title(info), info["backend"], *verdict] for info in races for verdict in verdicts(info)
-    ]
-    yield table(["Work", "Backend", "Against", "Target", "Measured", ""], rows)
+    kernels = f"The kernels were `{machine['kernels']}`."
+    yield f"Measured on {date} with Python {python}, {versions}. {kernels}{quick}"
+    cells, races = ([info for info in races if ("cell" in info) == c] for c in (True, False))
+    if cells:
+        draw_shapes(cells, docs / "images" / f"shapes-{path.stem}.png")
+        yield f"### Shapes\n\n![Speed relative to the best peer](images/shapes-{path.stem}.png)"
     if draw_scaling(races, docs / "images" / f"scaling-{path.stem}.png"):
         yield f"### Scaling\n\n![Time against number of variables](images/scaling-{path.stem}.png)"
     lanes = defaultdict(list)

@@ -8,6 +8,7 @@ import pytest
 
 import eigenfit as ef
 
+from . import peers
 from .problems import each_error, spellman
 
 pytestmark = pytest.mark.lanes(backends=["numpy"], dtypes=["float64"])
@@ -23,12 +24,20 @@ def read(name, **options):
 
 
 def test_many_responses(race):
+    import scipy.special
     import scipy.stats
     import statsmodels.api as sm
 
     table, name = spellman()
     genes, design = table.expression[:, : race.size(None, 100)], sm.add_constant(table.time)
     reference = np.array([scipy.stats.linregress(table.time, gene).pvalue for gene in genes.T])
+
+    def vectorised():
+        t, z = table.time - table.time.mean(), genes - genes.mean(axis=0)
+        slope, df = t @ z / (t @ t), len(t) - 2
+        squares = ((z - t[:, None] * slope) ** 2).sum(axis=0)
+        return 2 * scipy.special.stdtr(df, -abs(slope) / np.sqrt(squares / df / (t @ t)))
+
     race.target(["statsmodels loop"], 100)
     race.run(
         f"p-values of {genes.shape[1]} {name} genes on time",
@@ -36,7 +45,8 @@ def test_many_responses(race):
         {
             "statsmodels loop": lambda: np.array(
                 [sm.OLS(g, design).fit().pvalues[1] for g in genes.T]
-            )
+            ),
+            peers.BY_HAND: vectorised,
         },
         error=each_error(reference),
         tolerance=1e-10,
@@ -58,11 +68,20 @@ def test_cross_validated_pcr(race):
         found = GridSearchCV(model, grid, cv=10, scoring="neg_mean_squared_error").fit(x, y)
         return -found.cv_results_["mean_test_score"]
 
+    def by_hand():
+        errors = []
+        for held in np.array_split(np.arange(len(x)), 10):
+            a, b = np.delete(x, held, axis=0), np.delete(y, held)
+            left, values, right = np.linalg.svd(a - a.mean(axis=0), full_matrices=False)
+            terms = (x[held] - a.mean(axis=0)) @ right[:max_k].T * (b @ left / values)[:max_k]
+            errors.append(((terms.cumsum(axis=1) + b.mean() - y[held, None]) ** 2).mean(axis=0))
+        return np.mean(errors, axis=0)
+
     race.target(["GridSearchCV"], 40)
     race.run(
         f"cross-validated PCR of the meat spectra, 10 folds, k up to {max_k}",
         lambda: ef.pcr(x, y, "cv", folds=10, max_k=max_k).cv_mse,
-        {"GridSearchCV": search},
+        {"GridSearchCV": search, peers.BY_HAND: by_hand},
         error=each_error(search()),
         tolerance=1e-8,
     )

@@ -72,11 +72,19 @@ def test_stream(race, lane):
             model.partial_fit(chunk)
         return model.explained_variance_
 
-    race.target(["IncrementalPCA"], 5)
+    def by_hand():
+        first = chunks[0].mean(axis=0)
+        sums, products = 0, 0
+        for chunk in chunks:
+            z = chunk - first
+            sums, products = sums + z.sum(axis=0), products + z.T @ z
+        return top_eigenvalues(products - np.outer(sums, sums) / len(x), K) / (len(x) - 1)
+
+    race.target(["IncrementalPCA"], 8)
     race.run(
         f"streamed PCA, {len(x):,} × 100 in chunks of 10,000",
         lambda: sum(ef.moments(chunk) for chunk in chunks).pca(K).explained_variance,
-        {"IncrementalPCA": incremental},
+        {"IncrementalPCA": incremental, peers.BY_HAND: by_hand},
         error=each_error(top_variances(x, K)),
         tolerance=lane.variance_error,
     )
@@ -141,7 +149,7 @@ def test_sparse(race, lane):
     )
     mean = x.mean(axis=0)
     rivals = peers.sklearn_pca(x, k, ["arpack", "covariance_eigh"])
-    race.target(list(rivals), 1.5)
+    race.target(list(rivals), 2.5)
     race.run(
         f"sparse PCA, k = {k}, {cells:,} × {genes:,} counts, {x.nnz / cells / genes:.1%} non-zero",
         lambda: ef.pca(x, k).explained_variance,

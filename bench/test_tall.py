@@ -11,34 +11,30 @@ from .problems import (
     each_error,
     factor_data,
     norm_error,
-    peak_allocation,
     response,
     slopes,
     top_variances,
 )
 
 K = 10
-# How much slower than the library's own x.T @ x a fit may be.
-PRODUCT_TIMES = {"numpy": 1.15, "jax": 1.5, "torch": 1.8}
-GPU_PRODUCT_TIMES = 2
+# How fast a fit should be beside the library's own x.T @ x.
+PRODUCT_SPEEDS = {"numpy": 1.8, "jax": 1 / 1.5, "torch": 1.8}
+GPU_PRODUCT_SPEED = 0.5
 
 
-def tall_data(race):
-    rows = race.size(10_000_000 if race.lane.backend.accelerator else 500_000, 20_000)
-    return race.lane.rounded(factor_data(rows, 100))
+def tall_data(race, columns=100):
+    values = race.size(10**9 if race.lane.backend.accelerator else 5 * 10**7, 2 * 10**6)
+    return race.lane.rounded(factor_data(values // columns, columns))
 
 
 def common_targets(race, fit, data):
     lane = race.lane
     race.target(
-        ["x.T @ x"],
-        1 / (GPU_PRODUCT_TIMES if lane.backend.accelerator else PRODUCT_TIMES[lane.name]),
+        ["x.T @ x"], GPU_PRODUCT_SPEED if lane.backend.accelerator else PRODUCT_SPEEDS[lane.name]
     )
-    if lane.name == "numpy":
-        race.target(["scikit-learn-intelex"], 1)
-        race.info["notes"]["extra memory"] = (
-            f"{peak_allocation(fit) / data.nbytes:.1%} of the input"
-        )
+    race.target(["scikit-learn-intelex"], 1.3)
+    race.target(["scikit-learn-intelex"], 1, "float32")
+    race.one_pass(fit, data, data.size * data.shape[1])
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +43,9 @@ def references():
     return {}
 
 
-def test_ols(race, lane, references):
-    data = tall_data(race)
+@pytest.mark.parametrize("columns", [100, 10])
+def test_ols(race, lane, references, columns):
+    data = tall_data(race, columns)
     target = response(data)
     if (key := ("ols", data.shape, lane.dtype)) not in references:
         references[key] = slopes(data, target)
@@ -58,11 +55,10 @@ def test_ols(race, lane, references):
         return ef.ols(x, y).coef
 
     common_targets(race, fit, data)
-    race.target(["LinearRegression"], 20)
     if lane.backend.accelerator:
         race.target(["lstsq"], 5)
     race.run(
-        f"ols, {len(data):,} × 100",
+        f"ols, {len(data):,} × {columns}",
         fit,
         peers.regression(lane, x, y),
         baselines=peers.bare_product(lane, x),
@@ -80,8 +76,7 @@ def test_pca(race, lane, references):
     def fit():
         return ef.pca(x, K).explained_variance
 
-    if lane.name == "numpy" or lane.backend.accelerator:
-        common_targets(race, fit, data)
+    common_targets(race, fit, data)
     race.run(
         f"PCA, k = 10, {len(data):,} × 100",
         fit,
@@ -118,11 +113,11 @@ def test_hard_regression(race, lane):
     order = generator.permutation(rows) % 1000
     x, y = block[order], target[order]
     design = np.column_stack([x, np.ones(rows)])
-    race.target(["lstsq"], 1)
+    race.target(["lstsq"], 2.5)
     race.run(
         f"ols, {rows:,} × {columns}, condition number 1e8",
         lambda: ef.ols(x, y).coef,
-        {"lstsq": lambda: np.linalg.lstsq(design, y)[0][:-1]},
+        {"lstsq": lambda: np.linalg.lstsq(design, y)[0][:-1]} | peers.regression(lane, x, y),
         error=norm_error(exact.least_squares(block, target).coef),
         tolerance=lane.coef_error,
     )
@@ -140,12 +135,40 @@ def test_batch_of_small_regressions(race, lane):
             [np.linalg.lstsq(a, b)[0][:-1] for a, b in zip(designs, target, strict=True)]
         )
 
+    def with_ones():
+        joined = np.concatenate([data, np.ones_like(data[..., :1])], axis=-1)
+        return np.linalg.solve(joined.mT @ joined, joined.mT @ target[..., None])[:, :-1, 0]
+
+    vectorised = {
+        "NumPy, centred": lambda: peers.normal_equations(data, target),
+        "NumPy, with a column of ones": with_ones,
+    }
     if lane.name == "numpy":
-        race.target(["loop of numpy lstsq"], 5)
+        race.target(list(vectorised), 3)
     race.run(
         f"{count:,} regressions of 200 × 5",
         lambda: ef.ols(x, y).coef,
-        {"loop of numpy lstsq": loop},
+        {"loop of numpy lstsq": loop} | vectorised,
         error=norm_error(slopes(data, target)),
         tolerance=lane.coef_error,
+    )
+
+
+@pytest.mark.lanes(backends=["numpy"], dtypes=["float32"])
+def test_embeddings(race, lane):
+    rows, columns, k = race.size((100_000, 768, 64), (3000, 200, 20))
+    x = lane.rounded(factor_data(rows, columns))
+    rivals = peers.host_pca(x, k)
+
+    def fit():
+        return ef.pca(x, k).explained_variance
+
+    race.target(peers.of_sklearn(rivals), 0.8, "float32")
+    race.one_pass(fit, x, x.size * columns)
+    race.run(
+        f"PCA, k = {k}, {rows:,} × {columns}",
+        fit,
+        rivals,
+        error=each_error(top_variances(x, k)),
+        tolerance=lane.variance_error,
     )

@@ -1,4 +1,4 @@
-"""A few components of data with thousands of variables."""
+"""Data with thousands of variables: a few components of it, and ridge regression."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,11 @@ import eigenfit as ef
 from . import peers
 from .problems import (
     SPELLMAN_GENES,
+    centred,
     each_error,
     factor_data,
+    norm_error,
+    response,
     spellman,
     top_eigenvalues,
     top_variances,
@@ -47,24 +50,44 @@ def test_given_matrix(race, lane, kind):
 
 @pytest.mark.parametrize("shape", ["Spellman", "square", "wide"])
 def test_data(race, lane, shape):
-    # A solver is left out where it takes ten times as long as the fastest, or cannot fit.
-    solvers = ["auto", "arpack", "randomized"]
     if shape == "Spellman":
         table, name = spellman()
         x, name, speedup = table.expression, f"{name}, ", 6
-        solvers.append("full")
     elif shape == "square":
         x, name, speedup = factor_data(*race.size((5000, SPELLMAN_GENES), (900, 800))), "", 1.4
-        race.target(["scikit-learn default"], 3)
     else:
         x, name, speedup = factor_data(*race.size((500, 50_000), (50, 5000))), "", 2.5
     x = lane.rounded(x)
-    rivals = peers.sklearn_pca(x, K, solvers)
-    race.target(list(rivals), speedup)
+    rivals = peers.host_pca(x, K)
+    if shape == "square":
+        rivals |= peers.sklearn_pca(x, K, ["covariance_eigh"])
+    race.target(peers.of_sklearn(rivals), speedup)
+    race.target(peers.of_sklearn(rivals), 1.5, "float32")
     race.run(
         f"PCA, k = 10, {name}{x.shape[0]:,} × {x.shape[1]:,}",
         lambda: ef.pca(x, K).explained_variance,
         rivals,
         error=each_error(top_variances(x, K)),
         tolerance=lane.variance_error,
+    )
+
+
+def test_wide_ridge(race, lane):
+    from sklearn.linear_model import Ridge
+
+    x = lane.rounded(factor_data(*race.size((300, 20_000), (30, 2000))))
+    y = response(x)
+    left, values, right = np.linalg.svd(centred(x), full_matrices=False)
+    race.target(["Ridge"], 1)
+    race.run(
+        f"ridge, {len(x)} × {x.shape[1]:,}",
+        lambda: ef.ols(x, y, ridge=1.0).coef,
+        {
+            "Ridge": lambda: Ridge(1.0).fit(x, y).coef_,
+            peers.BY_HAND: lambda: peers.normal_equations(x, y, 1.0),
+        },
+        error=norm_error(
+            right.T @ (values / (values**2 + 1) * (left.T @ centred(y[:, None])[:, 0]))
+        ),
+        tolerance=lane.coef_error,
     )

@@ -109,6 +109,16 @@ def minimum_norm(x, y):
     return floats((gram[:p, :p] + mpmath.mpf(10) ** -70 * mpmath.eye(p)) ** -1 * gram[:p, p])
 
 
+@mpmath.workdps(DIGITS)
+def wide_ridge(x, y, ridge):
+    """The slopes, through the n × n matrix."""
+    n = len(x)
+    centring = mpmath.eye(n) - mpmath.ones(n) / n
+    z = centring * mpmath.matrix(x.tolist())
+    mix = mpmath.lu_solve(z * z.T + ridge * mpmath.eye(n), centring * mpmath.matrix(y.tolist()))
+    return floats(z.T * mix)
+
+
 def with_spectrum(generator, rows, singular_values, columns=None):
     """A centred matrix with these singular values, and random singular vectors."""
     rank = len(singular_values)

@@ -1,5 +1,7 @@
 """R², F and intervals where totals swamp them or the design is special, and the rule for rank."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -254,3 +256,75 @@ def test_wide_ridge_with_a_negligible_penalty(rng, size, ridge, repeats):
     x, y = np.r_[x, x[:repeats]], rng.standard_normal(6 + repeats)
     expected = np.linalg.pinv(x - x.mean(axis=0), rcond=1e-10) @ (y - y.mean())
     assert_close(ef.ols(x, y, ridge=ridge).coef * size, expected * size, 0, 1e-10)
+
+
+def dual_ridge(x, y, ridge, weights, intercept):
+    """Slopes, intercepts and leverages, from an SVD."""
+    shares = weights / weights.sum()
+    x_mean, y_mean = (shares @ a * intercept for a in (x, y))
+    roots = np.sqrt(weights)[:, None]
+    left, values, right = np.linalg.svd((x - x_mean) * roots, full_matrices=False)
+    coef = right.T * (values / (values**2 + ridge)) @ (left.T @ ((y - y_mean) * roots))
+    return (
+        coef,
+        y_mean - x_mean @ coef,
+        left**2 @ (values**2 / (values**2 + ridge)) + shares * intercept,
+    )
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("kind", ["small", "large", "sparse", "dask"])
+def test_wide_ridge_in_the_dual(rng, kind, intercept):
+    x = rng.poisson(0.03, (60, 900 if kind == "small" else 20_000)).astype(float)
+    x[:, 0], x[7] = rng.normal(20, 1, 60), x[8]
+    y, weights = rng.normal(5, 1, (60, 2)), rng.integers(0, 4, 60) * 1.0
+    given = x
+    if kind == "sparse":
+        given = need("scipy.sparse").csr_array(x)
+    elif kind == "dask":
+        given = need("dask.array").from_array(x, chunks=(25, 7000))
+    for ridge, w in [(0.1, None), (30.0, weights), (1e9, weights)]:
+        fit = ef.ols(given, y, ridge=ridge, weights=w, intercept=intercept)
+        every = np.ones(60) if w is None else w
+        coef, level, leverage = dual_ridge(x, y, ridge, every, intercept)
+        assert (fit.solver, fit.rank, fit.has_constant) == ("dual", x.shape[1], True)
+        assert_close(fit.coef, coef, 0, 1e-10 * np.abs(coef).max())
+        assert_close(fit.intercept, level, 1e-10)
+        assert_close(fit.leverage(given, weights=w), leverage, 1e-8, 1e-12)
+        squares = every @ (y - x @ coef - level) ** 2
+        assert_close(fit.r2, 1 - squares / (every @ (y - every @ y / every.sum()) ** 2), 1e-8)
+        assert np.isnan(fit.condition) == (kind != "small")
+    if kind != "small":
+        with pytest.raises(ValueError, match="all the rows"):
+            fit.leverage(x[:30], weights=weights[:30])
+
+
+def test_wide_ridge_knows_when_its_columns_make_no_constant(rng):
+    x, y = rng.standard_normal((30, 200)), rng.standard_normal(30)
+    for design in (x - x.mean(axis=0), np.r_[x[1:], 0 * x[:1]]):
+        fit = ef.ols(design, y, ridge=1.0, intercept=False)
+        assert (fit.solver, fit.has_constant) == ("dual", False)
+
+
+@pytest.mark.parametrize("loudness", [1, 1e3, 1e6, 1e9])
+@pytest.mark.parametrize("ridge", [1e-6, 1, 1e6])
+def test_wide_ridge_meets_the_contract_whatever_the_units(rng, loudness, ridge):
+    x, y = rng.normal(3, 1, (9, 66)), rng.standard_normal(9)
+    x[:, :2], x[3] = x[:, :2] * loudness, x[4]
+    coef, truth = ef.ols(x, y, ridge=ridge).coef, exact.wide_ridge(x, y, ridge)
+    scaled = np.linalg.norm((coef - truth) * x.std(axis=0))
+    assert scaled < 1e-10 * max(np.linalg.norm(truth * x.std(axis=0)), y.std())
+
+
+def test_wide_sparse_ridge_makes_no_dense_copy(rng, tmp_path):
+    x = need("scipy.sparse").random_array((300, 100_000), density=0.002, format="csr", rng=rng)
+    y = rng.standard_normal(300)
+    tracemalloc.start()
+    fit = ef.ols(x, y, ridge=0.5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 300 * 100_000 / 3
+    ef.save(tmp_path / "fit.npz", fit)
+    loaded = ef.load(tmp_path / "fit.npz")
+    assert np.array_equal(loaded.leverage(x), fit.leverage(x))
+    assert_close(x.T @ loaded.residuals(x, y), 0.5 * fit.coef, 0, 1e-12)

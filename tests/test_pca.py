@@ -198,3 +198,12 @@ def test_impossible_covariance_matrices(xp, matrix, message):
 def test_rounding_in_a_covariance_matrix_is_accepted(xp):
     model = ef.pca_from_covariance(xp([[1, 1 + 1e-13], [1, 1]]))
     assert_close(model.explained_variance, [2, 0])
+
+
+@pytest.mark.backends("numpy", "torch")
+@pytest.mark.parametrize("noise", [0.3, 0.03, 0.002])
+@pytest.mark.parametrize("repeated", [False, True])
+def test_small_variances_of_a_large_float32_gram_matrix(xp, rng, noise, repeated):
+    x = factors(rng, 200 if repeated else 6000, 160, noise=noise).astype(np.float32)
+    x = x.repeat(30, axis=0) if repeated else x
+    assert_close(ef.pca(xp(x), 20, solver="eigh").explained_variance, svd_pca(x, 20)[0], 1e-3)

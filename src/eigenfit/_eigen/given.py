@@ -7,6 +7,7 @@ from .._linalg.double_word import as_double_word
 from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
 from .._linalg.matrices import diagonal
 from .._linalg.precision import DOUBLE, Precision, precision_of, widened
+from .._linalg.products import cross
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project
 from .._summary.solve import UnusableDataError
@@ -69,7 +70,7 @@ def _probe(matrix: Array, mean: Array | None, probes: Array) -> tuple[Totals, Ar
     trace = total(variances)
     images = widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT
     images = images / xp.where(trace > 0, trace, 1.0)
-    small = images @ probes.mT
+    small = cross(images.mT, probes.mT)
     symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
     positive = variances >= -precision.given_slack * largest(variances)
     ok = ~anywhere(~(positive & xp.isfinite(norm(images) + backend.cast(trace, matrix.dtype))))
