@@ -18,7 +18,7 @@ PAUSE = 0.12
 BUDGET, MIN_ROUNDS, MAX_ROUNDS = 2.5, 3, 11
 GPU_BUDGET = 0.5
 VERY_SLOW, PEER_LIMIT = 8, 120
-# A peer that takes this many times the fastest contestant's time, and over a second, runs once.
+# A peer that takes this many times as long as the fastest peer is timed for one round.
 FAR_BEHIND = 5
 # A call that is briefer than this is repeated, so that waking up after the pause does not count.
 BRIEF = 0.03
@@ -46,6 +46,7 @@ class Contestant:
     error: object
     """From an answer to its error; `None` for a baseline that answers another question."""
     first: float = 0.0
+    typical: float = 0.0
     calls: int = 1
     """In each round."""
     times: list = field(default_factory=list)
@@ -102,14 +103,13 @@ class Race:
         return answer
 
     def _warm(self, contestant):
-        """Choose the calls in a round, and return the time of one."""
-        if self.quick or contestant.first > 1:
-            return contestant.first
-        start = time.perf_counter()
-        self._round(contestant)
-        typical = time.perf_counter() - start
-        contestant.calls = math.ceil(BRIEF / typical)
-        return typical
+        """Time a second call, and choose from it how many make a round."""
+        contestant.typical = contestant.first
+        if not self.quick and contestant.first < VERY_SLOW:
+            start = time.perf_counter()
+            self._round(contestant)
+            contestant.typical = time.perf_counter() - start
+            contestant.calls = math.ceil(BRIEF / contestant.typical)
 
     @staticmethod
     def _check(contestant, answer):
@@ -124,9 +124,7 @@ class Race:
         others |= {name: Contestant(run, None) for name, run in (baselines or {}).items()}
         gc.collect()
         us.first = self._time(us)
-        typical = self._warm(us)
-        if 1 < us.first < VERY_SLOW and not self.quick:
-            typical = self._time(us)
+        self._warm(us)
         for name, peer in list(others.items()):
             try:
                 with time_limit(PEER_LIMIT):
@@ -141,8 +139,13 @@ class Race:
                 self.info["notes"][name] = outcome
                 del others[name]
         everyone = {OURS: us, **others}
-        fastest = min([typical, *(peer.first for peer in others.values())])
-        budget, answers = self.budget, []
+        rivals = (peer.typical for peer in others.values() if peer.error is not None)
+        budget, typical, fastest, answers = (
+            self.budget,
+            us.typical,
+            min(rivals, default=math.inf),
+            [],
+        )
 
         def between_rounds():
             while answers:
@@ -150,8 +153,8 @@ class Race:
             for peer in others.values():
                 # A peer drops out once it has had its share of the time. For a very slow one,
                 # warming up makes no difference, and its first call stands.
-                is_slow = peer.first > min(VERY_SLOW, max(FAR_BEHIND * fastest, 1))
-                if not (self.quick or is_slow) and sum(peer.times) < 2 * budget:
+                share = 0 if peer.typical > FAR_BEHIND * fastest else 2 * budget
+                if not self.quick and peer.first < VERY_SLOW and sum(peer.times) <= share:
                     peer.times.append(self._time(peer))
             self._settle()
 

@@ -20,6 +20,7 @@ SQUARE_SHARE = 0.8
 
 pytestmark = [
     pytest.mark.lanes(backends=["numpy"]),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
     pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "{}x{}".format(*shape)),
 ]
 
@@ -45,14 +46,13 @@ def test_ols(race, lane, shape):
         else np.linalg.lstsq(z, y - y.mean(dtype=float), 1e-9)[0]
     )
     del z
-    with pytest.warns(ef.RankWarning) if len(x) < x.shape[1] else np.errstate():
-        race.run(
-            "ols",
-            lambda: ef.ols(x, y).coef,
-            peers.regression(lane, x, y),
-            error=norm_error(reference),
-            tolerance=lane.coef_error,
-        )
+    race.run(
+        "ols",
+        lambda: ef.ols(x, y).coef,
+        peers.regression(lane, x, y),
+        error=norm_error(reference),
+        tolerance=lane.coef_error,
+    )
 
 
 def test_pca(race, lane, shape):

@@ -82,7 +82,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         from . import plot
 
-        backend_named(options.backend).enable_float64()
+        backend = backend_named(options.backend)
+        backend.enable_float64()
+        print(f"eigenfit on {backend.name}, with the {backend.kernels} kernels")
         gallery = Gallery(options.out)
         for analysis in (regression, expression, crickets):
             analysis(options.backend, options.download, gallery, plot)

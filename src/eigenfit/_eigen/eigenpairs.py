@@ -13,7 +13,7 @@ from .._linalg.factorisations import deflate, descending_eigh, inverse_cholesky
 from .._linalg.lanczos import Lanczos, StoppingRule
 from .._linalg.matrices import diagonal, diagonal_matrix, take_sorted
 from .._linalg.precision import Precision
-from .operators import DataGram, Operator
+from .operators import DataGram, GivenMatrix, Operator
 from .plan import Plan, basis_rows
 
 EIGH, KRYLOV = 0, 1
@@ -49,7 +49,10 @@ def top_eigenpairs(
     backend = backend_of(trace)
 
     def decompose() -> Eigenpairs:
-        return _decompose(operator.matrix(None if locked is None else locked.axes), k)
+        matrix = operator.matrix(None if locked is None else locked.axes)
+        if plan.once_formed is None or locked is not None:
+            return _decompose(matrix, k)
+        return top_eigenpairs(GivenMatrix(matrix, operator.precision), k, trace, plan.once_formed)
 
     def iterate(width: int) -> tuple[Eigenpairs, Array]:
         return _lanczos(operator, k, trace, width, plan.max_steps, locked)

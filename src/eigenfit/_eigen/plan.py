@@ -4,16 +4,19 @@ import math
 from typing import Literal, NamedTuple, Self
 
 from .._backend import Array, Backend, backend_of
+from .._backend.kernels import STANDARD
 from .._sources import Source
 
 Solver = Literal["auto", "eigh", "krylov"]
 EIGEN_SOLVER_NAMES = ("eigh", "krylov")
 
 # Costs in multiplications of a large matrix product, measured with OpenBLAS; only their ratios
-# matter. A full decomposition costs this much times the order cubed:
-EIGH_WORK = 4
+# matter. A full decomposition costs this much times the order cubed, and squared:
+EIGH_WORK, EIGH_SQUARE_WORK = 4, 4000
 # A thin product is bound by memory, and costs per stored value as if it had this many more rows:
 THIN_PRODUCT_ROWS = 24
+# The compiled kernels read the data once for two products.
+THIN_KERNEL_ROWS = 8
 # The Python and the small decompositions in one step:
 STEP_WORK = 6e7
 # Krylov is tried if it should take under this share of the full decomposition's time...
@@ -32,6 +35,8 @@ class Plan(NamedTuple):
     widths: tuple[int, ...]
     max_steps: int
     can_decompose: bool
+    once_formed: "Plan | None" = None
+    """For a Gram matrix that is cheaper to form than to multiply by, but not to decompose."""
 
 
 def basis_rows(k: int, width: int) -> int:
@@ -65,13 +70,18 @@ class Costs(NamedTuple):
         size = 8 if self.backend.widest_float == self.backend.xp.float64 else 4
         return EIGH_COPIES * math.prod(self.batch) * self.order**2 * size
 
+    @property
+    def _decomposing(self) -> float:
+        return self.order**2 * (EIGH_WORK * self.order + EIGH_SQUARE_WORK)
+
+    def _step(self, k: int, width: int) -> float:
+        basis, is_standard = basis_rows(k, width), self.backend.kernels == STANDARD
+        thin = width + (THIN_PRODUCT_ROWS if is_standard else THIN_KERNEL_ROWS)
+        return self.product * thin + STEP_WORK + 20 * basis * (self.order * width + basis**2)
+
     def plan(self, k: int, solver: Solver) -> Plan:
-        backend, order = self.backend, self.order
-        if (
-            solver != "krylov"
-            and self.forming + EIGH_WORK * order**3 < STEP_WORK
-            and not self.batch
-        ):
+        backend, order, full = self.backend, self.order, self.forming + self._decomposing
+        if solver != "krylov" and full < STEP_WORK and not self.batch:
             return Plan((), 0, True)
         fits = order <= backend.max_eigh_order and self.eigh_bytes <= backend.memory()
         # On a GPU a step costs its latency, so few wide steps beat many narrow ones.
@@ -79,14 +89,18 @@ class Costs(NamedTuple):
         if solver == "krylov" and basis_rows(k, width) + width > order:
             width = 2
         widths = tuple(w for w in sorted({width, max(width, k)}) if basis_rows(k, w) + w <= order)
-        full, basis = self.forming + EIGH_WORK * order**3, basis_rows(k, width)
-        orthogonalising = 20 * basis * (order * width + basis**2)
-        step = self.product * (width + THIN_PRODUCT_ROWS) + STEP_WORK + orthogonalising
-        expected = 10 + 3 * k / width
         if solver == "eigh" or not widths:
             return Plan((), 0, fits)
         if solver == "krylov" or not fits:
             return Plan(widths, PATIENT_STEPS, fits)
-        if not expected * step < WORTH_TRYING * full:
-            return Plan((), 0, fits)
+
+        step, expected, formed = self._step(k, width), 10 + 3 * k / width, None
+        # Where every step is compiled or launched, a second solver costs more than it saves.
+        if self.forming and backend.tiles and not self.batch:
+            matrix = self._replace(forming=0.0, product=order**2)
+            if (plan := matrix.plan(k, solver)).widths:
+                formed, full = plan, self.forming + expected * matrix._step(k, width)
+        # Beside Krylov on the formed matrix, the risk of not converging is the same.
+        if not expected * step < (WORTH_TRYING if formed is None else 1) * full:
+            return Plan((), 0, fits, formed)
         return Plan(widths, int(max(WORTH_WASTING * full / step, 1.5 * expected)), fits)

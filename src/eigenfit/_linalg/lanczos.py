@@ -18,6 +18,9 @@ from .precision import Precision, precision_of
 
 # Values this many residuals apart could be copies of one eigenvalue.
 REPEAT_RESIDUALS = 1000
+# Progress is first judged after this share of the steps allowed. Lanczos speeds up as it goes, so
+# it is given up only if it is this many times too slow to finish.
+FIRST_VERDICT, ACCELERATION = 0.3, 2
 
 
 class StoppingRule(NamedTuple):
@@ -87,6 +90,13 @@ def _orthogonal_block(remainder: Array, basis: Array, noise: Array) -> tuple[Arr
     return _orthonormal(next_block)[0], coupling
 
 
+def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
+    """Whether residuals that are `worst` times too large fall too slowly for the steps allowed."""
+    backend, tolerance = backend_of(worst), rule.precision.residual
+    spent = backend.cast(steps, worst.dtype) / rule.max_steps
+    return (spent > FIRST_VERDICT) & (worst * tolerance > tolerance ** (spent / ACCELERATION))
+
+
 @compiled
 def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     """Add the next block, whose image under the operator is `product`."""
@@ -115,7 +125,8 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     converged = ~anywhere(((residuals > allowed) & (index < rule.wanted)) | (filled < rule.k))
     steps = state.steps + 1
     lowest = xp.minimum(state.lowest, -largest(xp.where(index < filled, -values, 0.0)))
-    pending = ~converged & (steps < rule.max_steps)
+    worst = largest(xp.where(index < rule.wanted, residuals / allowed, 0.0))[..., 0, 0]
+    pending = ~converged & (steps < rule.max_steps) & ~_is_hopeless(worst, steps, rule)
     full = pending & anywhere(filled == rule.capacity)
     status = (filled, steps, lowest, converged, full, pending)
     return Lanczos(basis, projected, values, ritz_coefficients, next_block, noise, *status)

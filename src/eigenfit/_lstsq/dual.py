@@ -1,7 +1,8 @@
-"""Ridge regression of wide data through its n × n matrix K = Z Zᵀ (Saunders and others 1998).
+"""Regression of wide data through its n × n matrix K = Z Zᵀ (Saunders and others 1998).
 
 For centred and weighted rows Z, the coefficients are Zᵀ a with (K + λ) a = y, and the residuals
-are λ a. Steps on the true residuals remove the rounding of K, and measure what is left.
+are λ a. Steps on the true residuals remove the rounding of K, and measure what is left. Without a
+ridge this is the fit of minimum norm, which serves only if the rows are clearly independent.
 """
 
 from typing import NamedTuple
@@ -26,6 +27,8 @@ MAX_CONTRACTION, MAX_STEPS = 1e-2, 8
 MAX_WHITENER_ERROR = 1e-8
 # A whitener is as large as a dense x and costs more than the fit, so only a small one is made.
 SMALL_WHITENER = 2**20
+# A unit vector with more of its square than this in the rows' span may lie wholly there.
+NEARLY_INSIDE = 0.99
 
 
 class Spectrum(NamedTuple):
@@ -71,13 +74,16 @@ def solve_dual(
     ridge: Array | None,
     tolerances: Tolerances,
 ) -> Dual | None:
-    """`None` unless this is one wide ridge problem, and K is fine enough for the contract."""
-    if rows is None or ridge is None or equations.gram is not None or summary.units is not None:
+    """`None` unless this is one wide problem, and K is fine enough for the contract."""
+    if rows is None or equations.gram is not None or summary.units is not None:
         return None
     backend, p = rows.backend, rows.columns
     # The way back to the general solver depends on the values, so those must be known.
-    if rows.batch or not (backend.is_concrete(summary.n) and backend.known_any(ridge > 0)):
+    if rows.batch or not backend.is_concrete(summary.n):
         return None
+    if ridge is not None and not backend.known_any(ridge > 0):
+        return None
+    penalised, ridge = ridge is not None, 0 * summary.n if ridge is None else ridge
     how = Standardisation(*summary.sums.mean)
     operator = fine_gram(rows, how.columns(slice(p)))
     both = operator.rows.gather(_roots_and_responses, how.columns(slice(p, None)))
@@ -86,9 +92,10 @@ def solve_dual(
         operator.matrix(None), roots / norm(roots) if tolerances.intercept else None
     )
 
-    # Derivatives need one whatever its size.
-    whitens = rows.rows * p <= SMALL_WHITENER or (backend.compiles and type(rows) is Source)
-    if backend.known_any(_too_coarse(spectrum, ridge, whitens)):
+    # Derivatives and inference need a whitener whatever its size.
+    needed = not penalised or (backend.compiles and type(rows) is Source)
+    whitens = needed or rows.rows * p <= SMALL_WHITENER
+    if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge, whitens)):
         return None
     mix = _solved(spectrum, ridge, y)
     coef = operator.loadings(mix.mT).mT
@@ -107,6 +114,11 @@ def solve_dual(
         scaled = fine_gram(rows, operator.how._replace(multiplier=1 / equations.x(equations.units)))
         whitener = scaled.loadings(_whitening_mixes(spectrum, ridge, equations.weight)).mT
     rank, identified = backend.full((1, 1), p), backend.full((1, p + 1), True)
+    if not penalised:
+        rank = backend.full((1, 1), whitener.shape[-1])
+        identified, unclear = _identified(whitener, spectrum, equations)
+        if backend.known_any(unclear):
+            return None
     growth = root((largest(spectrum.values) + ridge) / (spectrum.values[-1:, :] + ridge))
     basis = Preconditioner(whitener, growth, rank > 0, rank, identified, whitener[:, :0])
     return Dual(solution, basis, None if tolerances.intercept else _spans(summary, rows, roots))
@@ -157,6 +169,24 @@ def _solution(
     misses = anywhere(misses_contract(values, errors, equations, tolerances, aim))
     shrinkage = root(spectrum.values / (spectrum.values + ridge) / weight)
     return Solution(*values, shrinkage * (spectrum.vectors @ y) * y_units, misses, misses)
+
+
+@compiled
+def _identified(whitener: Array, spectrum: Spectrum, equations: Equations) -> tuple[Array, Array]:
+    """The terms that independent rows determine, and whether that or the rank needs an SVD.
+
+    A slope is identified if its axis lies in the span of the rows, and the intercept if the mean
+    does. With far more columns than rows, that is only an intercept at a mean of zero.
+    """
+    xp, units = namespace(whitener), equations.x(equations.units)
+    values, mean = spectrum.values / equations.weight, equations.x(equations.mean.high) / units
+    inside = whitener**2 @ values * units.mT**2
+    mean_inside = (mean * units @ whitener) ** 2 @ values
+    sizes = xp.where(equations.spread > 0, equations.size / units, 0.0)
+    independent = root(values[-1:, :]) > SAFETY * equations.threshold * largest(sizes)
+    unclear = (largest(inside) > NEARLY_INSIDE) | (mean_inside > NEARLY_INSIDE * total(mean * mean))
+    identified = beside(xp.zeros_like(mean > 0), xp.all(mean == 0, axis=-1, keepdims=True))
+    return identified, anywhere(unclear | ~independent)
 
 
 def _spans(summary: Summary, rows: Source, roots: Array) -> Array:

@@ -61,7 +61,7 @@ def solve_least_squares(
     equations = equilibrate(summary, ridge)
     reread = Rereader(summary, equations, rows)
 
-    # A wide ridge problem is smaller in the dual, and comes back here only if that is too coarse.
+    # A wide problem is smaller in the dual, and comes back here only if that is too coarse.
     if dual := solve_dual(summary, rows, equations, ridge, tolerances):
         fit = in_user_units(dual.solution, equations, dual.basis, summary, dual.has_constant, dtype)
         return fit._replace(solver=fit.solver * 0 + SOLVER_NAMES.index("dual"))
