@@ -8,6 +8,7 @@ Vectors are rows. The newest block is the last of the basis, and until the basis
 first rows are absent or, where shapes must not change, zero.
 """
 
+import math
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
@@ -94,7 +95,8 @@ def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
     """Whether residuals that are `worst` times too large fall too slowly for the steps allowed."""
     backend, tolerance = backend_of(worst), rule.precision.residual
     spent = backend.cast(steps, worst.dtype) / rule.max_steps
-    return (spent > FIRST_VERDICT) & (worst * tolerance > tolerance ** (spent / ACCELERATION))
+    needed = backend.xp.exp(spent * (math.log(tolerance) / ACCELERATION))
+    return (spent > FIRST_VERDICT) & (worst * tolerance > needed)
 
 
 @compiled
