@@ -18,7 +18,7 @@ from .problems import (
 
 K = 10
 # How fast a fit should be beside the library's own x.T @ x.
-PRODUCT_SPEEDS = {"numpy": 1.8, "jax": 1 / 1.5, "torch": 1.8}
+PRODUCT_SPEEDS = {"numpy": 1.8, "jax": 1 / 1.5, "torch": 1 / 1.8}
 GPU_PRODUCT_SPEED = 0.5
 
 

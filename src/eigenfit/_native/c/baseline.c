@@ -11,7 +11,8 @@
 #define PATCH_ROWS 8
 #define PATCH_VECTORS 3
 #define FUSED(a, b, c) (Vector)vfmaq_f64((float64x2_t)(c), (float64x2_t)(a), (float64x2_t)(b))
-#define FUSED_FLOATS(a, b, c) (Floats)vfmaq_f32((float32x4_t)(c), (float32x4_t)(a), (float32x4_t)(b))
+#define FUSED_FLOATS(a, b, c)                                                                      \
+    (Floats)vfmaq_f32((float32x4_t)(c), (float32x4_t)(a), (float32x4_t)(b))
 #else
 #define PATCH_ROWS 4
 #define PATCH_VECTORS 2

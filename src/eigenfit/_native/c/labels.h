@@ -28,6 +28,8 @@ FUNCTION void sums_by_label(const Task *task)
     Tile tile = shaped(tile_rows(task, task->left.length), task->left.length);
     if (!ALLOCATE(task, &tile))
         return;
-    FOR_EACH_TILE(rows, task, tile.rows)
-        add_by_label(task, read_tile(task, tile, rows, task->left), rows.start, 0, task->left.start);
+    FOR_EACH_TILE(rows, task, tile.rows) {
+        Tile values = read_tile(task, tile, rows, task->left);
+        add_by_label(task, values, rows.start, 0, task->left.start);
+    }
 }

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "tiles.h"
+#include "ahead.h"
 
 /* Terms summed at once. Longer runs would leave the cache, and let rounding build up. */
 enum { MAX_DEPTH = 256 };
@@ -83,10 +83,12 @@ INLINE Factor from(Factor factor, Index index, Index k)
 INLINE Index pieces(Index length, Index piece) { return (length + piece - 1) / piece; }
 
 /* c += a b. If `lower`, only the patches that reach the diagonal or lie below it. */
-INLINE void add_patches(Type type, Tile c, Factor a, Factor b, Index depth, bool lower, Ahead *ahead)
+INLINE void add_patches(Type type, Tile c, Factor a, Factor b, Index depth, bool lower,
+                        Ahead *ahead)
 {
     Index width = PATCH_VECTORS * lanes_of(type);
-    Index patches = pieces(c.rows, PATCH_ROWS) * pieces(c.columns, width) * pieces(depth, MAX_DEPTH);
+    Index patches = pieces(c.rows, PATCH_ROWS) * pieces(c.columns, width);
+    patches *= pieces(depth, MAX_DEPTH);
     Index lines = ahead->lines * (1 + lower) / larger(patches + lower, 1) + 1;
     for (Index k = 0; k < depth; k += MAX_DEPTH)
         for (Index j = 0; j < c.columns; j += width)

@@ -140,7 +140,8 @@ FUNCTION void symmetric_times(const Task *task)
             ahead.lines /= 2;
             Tile own = {row_of(image, i), rows.length, image.columns, image.step};
             add_product(own, a, operand_rows(task, j, a.columns), &ahead);
-            Tile mirrored = {row_of(image, j), smaller(a.columns, i - j), image.columns, image.step};
+            Index below_diagonal = smaller(a.columns, i - j);
+            Tile mirrored = {row_of(image, j), below_diagonal, image.columns, image.step};
             add_cross(mirrored, a, operand_rows(task, i, rows.length), &ahead);
         }
     }

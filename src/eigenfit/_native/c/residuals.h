@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "tiles.h"
+#include "ahead.h"
 
 typedef struct {
     Vector high, low;
@@ -64,8 +64,8 @@ INLINE void set_word(Strip strip, Index row, Index vector, DoubleWord word)
 }
 
 /* Columns of x or y less their shifts, with no rounding, and zeros where the weight is zero. */
-FUNCTION void read_strip(const Task *task, Strip strip, const Matrix *matrix, Span rows, Index first,
-                         const double *shift, const double *weights)
+FUNCTION void read_strip(const Task *task, Strip strip, const Matrix *matrix, Span rows,
+                         Index first, const double *shift, const double *weights)
 {
     Matrix turned = *matrix;
     turned.row_step = matrix->column_step;
@@ -107,7 +107,7 @@ INLINE void residuals_of(DoubleWord *residuals, Strip x, Strip y, Index response
 }
 
 /* The panel is a span of responses. Each has a row of the operand, laid out for `residuals_of`,
-   and one of `out`, laid out alike: the weighted sums of its residuals times x, 1 and themselves. */
+   and a like row of `out`: the weighted sums of its residuals times x, 1 and themselves. */
 FUNCTION void residual_products(const Task *task)
 {
     const Job *job = task->job;

@@ -11,7 +11,7 @@ typedef struct {
     Index length;
 } SparseRow;
 
-/* For `width` columns of the scores from `first` on. It is a constant, so they stay in registers. */
+/* For `width` columns of the scores from `first` on. A constant keeps them in registers. */
 INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index first, int width)
 {
     enum { MOST = 2 * PAD / LANES };
@@ -43,9 +43,9 @@ INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index 
     }
 }
 
-/* With an operand V, the scores S become W (S + X V). If `out` has rows, it gains Xᵀ S. All three are
-   padded to PAD columns. X is `starts` (int64), `indices` (int32) and the values y, each one row;
-   x gives only the number of rows, and the panel the number of columns. */
+/* With an operand V, the scores S become W (S + X V). If `out` has rows, it gains Xᵀ S. All three
+   are padded to PAD columns. X is `starts` (int64), `indices` (int32) and the values y, each one
+   row; x gives only the number of rows, and the panel the number of columns. */
 FUNCTION void sparse_products(const Task *task)
 {
     const Job *job = task->job;

@@ -46,7 +46,7 @@ FUNCTION void weigh(const Task *task, Tile tile, Span rows, double roots[TILE_RO
     scale_rows(tile, roots);
 }
 
-/* tally: the rows of positive weight, those dropped as missing, and the log of the weights' product. */
+/* tally: the rows of positive weight, those missing, and the log of the weights' product. */
 INLINE void write_tally(const Task *task, Tally tally)
 {
     if (!task->job->tally.data || task->left.start || task->right.start)
@@ -63,7 +63,8 @@ FUNCTION void centres(const Task *whole)
 {
     enum { STRIDE = 16, MIN_SAMPLE = 16 };
     Job job = *whole->job;
-    Span rows = {0, smaller(larger(job.x.rows / STRIDE, smaller(job.x.rows, MIN_SAMPLE)), TILE_ROWS)};
+    Index wanted = larger(job.x.rows / STRIDE, smaller(job.x.rows, MIN_SAMPLE));
+    Span rows = {0, smaller(wanted, TILE_ROWS)};
     Tile tile = shaped(rows.length, whole->left.length);
     if (!rows.length || !ALLOCATE(whole, &tile))
         return;
@@ -153,7 +154,7 @@ FUNCTION void cross(const Task *task)
     Index row = task->left.start - (symmetric ? 0 : job->x.columns);
     /* With this many columns the arithmetic outweighs the reading, and long tiles suit it. */
     bool is_wide = task->right.length > 4 * PAD;
-    Index length = is_wide ? smaller(task->rows.length, TILE_ROWS) : tile_rows(task, task->right.length);
+    Index length = tile_rows(task, is_wide ? 0 : task->right.length);
     Tile left = shaped(length, task->left.length), sums = shaped(left.columns, task->right.length);
     Tile right = shaped(diagonal ? 0 : length, task->right.length);
     if (!ALLOCATE(task, &left, &right, &sums))

@@ -13,9 +13,8 @@ enum {
     MIN_TILE_ROWS = 16,
     /* Where reading is the whole cost, a tile is about as much as a core can fetch at once. */
     TILE_VALUES = 768,
+    /* Beyond this many columns, a taller tile would outgrow the second-level cache. */
     WIDE_COLUMNS = 1024,
-    SMALL_MEMBER_VALUES = 16384,
-    CACHE_LINE = 64,
 };
 
 typedef struct {
@@ -49,6 +48,7 @@ FUNCTION bool allocate(const Task *task, Tile *const tiles[])
 
 INLINE Index item_size(Type type) { return type == FLOAT64 || type == INT64 ? 8 : 4; }
 
+/* The rows in a tile of so many columns. With none given, as many as a tile ever has. */
 INLINE Index tile_rows(const Task *task, Index columns)
 {
     const Matrix *x = &task->job->x;
@@ -145,7 +145,7 @@ INLINE double term(const Task *task, const Matrix *matrix, Index row, double oth
     return matrix->data ? load_one(entry(matrix, task->member, row, 0), matrix->type) : otherwise;
 }
 
-/* These rows and columns of [x, y, 1], shifted and scaled but not weighted, in the tile's memory. */
+/* Fills the tile with these rows and columns of [x, y, 1], shifted and scaled but not weighted. */
 FUNCTION Tile read_tile(const Task *task, Tile tile, Span rows, Span columns)
 {
     const Job *job = task->job;
@@ -235,59 +235,4 @@ FUNCTION void flush(const Task *task, Tile tile, Index row, Index column)
         }
     }
     clear(tile);
-}
-
-/* The cache lines of the next tile. Fetching them during the arithmetic hides their latency. */
-typedef struct {
-    uintptr_t stretch;
-    Index step, stretches, bytes, fetched, lines;
-    Index twin; /* If not zero, each stretch has another this many bytes further on. */
-} Ahead;
-
-INLINE Ahead ahead_of(const Task *task, Index member, Span rows, Span columns)
-{
-    const Matrix *x = &task->job->x;
-    Index size = item_size(x->type), width = smaller(columns.length, x->columns - columns.start);
-    bool by_rows = x->column_step == size;
-    if (rows.length <= 0 || width <= 0 || !(by_rows || x->row_step == size))
-        return (Ahead){0};
-    Ahead ahead = {
-        .stretch = (uintptr_t)entry(x, member, rows.start, columns.start),
-        .step = by_rows ? x->row_step : x->column_step,
-        .stretches = by_rows ? rows.length : width,
-        .bytes = (by_rows ? width : rows.length) * size,
-    };
-    if (ahead.step == ahead.bytes) {
-        ahead.bytes *= ahead.stretches;
-        ahead.stretches = 1;
-    }
-    /* A stretch need not start on a line, so it may reach into one more. */
-    ahead.bytes = round_up(ahead.bytes, CACHE_LINE) + CACHE_LINE;
-    ahead.lines = ahead.stretches * ahead.bytes / CACHE_LINE;
-    return ahead;
-}
-
-/* What follows these rows: in a batch of small members, the same rows of the next. */
-INLINE Ahead following(const Task *task, Span rows, Span columns)
-{
-    const Job *job = task->job;
-    if (task->member + 1 < job->members && job->x.rows * job->x.columns <= SMALL_MEMBER_VALUES)
-        return ahead_of(task, task->member + 1, rows, columns);
-    return ahead_of(task, task->member, after(task, rows, rows.length), columns);
-}
-
-INLINE void fetch(Ahead *ahead, Index lines)
-{
-    for (; lines > 0 && ahead->stretches > 0; lines--) {
-        uintptr_t line = ahead->stretch + (uintptr_t)ahead->fetched;
-        __builtin_prefetch((const void *)line, 0, 2);
-        if (ahead->twin)
-            __builtin_prefetch((const void *)(line + (uintptr_t)ahead->twin), 0, 2);
-        ahead->fetched += CACHE_LINE;
-        if (ahead->fetched == ahead->bytes) {
-            ahead->fetched = 0;
-            ahead->stretch += (uintptr_t)ahead->step;
-            ahead->stretches--;
-        }
-    }
 }
