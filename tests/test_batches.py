@@ -81,3 +81,14 @@ def test_covariance_and_moments(xp, rng):
     assert_close(model.explained_variance, np.linalg.eigvalsh(expected)[:, ::-1])
     with pytest.raises(TypeError, match="Pass k"):
         ef.pca(xp(x), variance=0.9)
+
+
+def test_a_large_batch_of_small_members(rng):
+    x, y = rng.normal(3, 1, (1500, 30, 3)), rng.standard_normal((1500, 30, 2))
+    fit, model = ef.ols(x, y, cov_type="hc1"), ef.pca(x, 2)
+    for i in (0, 700, 1499):
+        alone = ef.ols(x[i], y[i], cov_type="hc1")
+        assert_close(fit.stderr[i], alone.stderr, 1e-10)
+        assert_close(fit.predict(x)[i], alone.predict(x[i]), 0, 1e-12)
+        assert_close(fit.leverage(x)[i], alone.leverage(x[i]), 1e-10)
+        assert_close(model.transform(x)[i], ef.pca(x[i], 2).transform(x[i]), 0, 1e-10)

@@ -328,3 +328,12 @@ def test_wide_sparse_ridge_makes_no_dense_copy(rng, tmp_path):
     loaded = ef.load(tmp_path / "fit.npz")
     assert np.array_equal(loaded.leverage(x), fit.leverage(x))
     assert_close(x.T @ loaded.residuals(x, y), 0.5 * fit.coef, 0, 1e-12)
+
+
+@pytest.mark.parametrize("ridge", [1e-3, 1e3])
+def test_a_constant_that_rests_on_a_tiny_direction(spellman, ridge):
+    x, y = spellman.expression, spellman.time
+    fit = ef.ols(x, y, ridge=ridge, intercept=False)
+    assert np.abs(x @ np.linalg.lstsq(x, np.ones(len(x)))[0] - 1).max() < 1e-10
+    assert fit.has_constant
+    assert_close(fit.r2, 1 - np.mean((y - x @ fit.coef) ** 2) / y.var(), 1e-9)

@@ -125,9 +125,17 @@ def test_batches(variant, stored, rng, batch):
     x, y = (stored(rng.normal(3, 1, (*batch, 37, p))) for p in (3, 1))
     weights = np.broadcast_to(weights_for(rng, 37), y.shape)
     check(sums.shifted_sums, raw(x, y, weights), None, True)
-    onto = Projection(Standardisation(rng.random((*batch, 1, 3))), rng.random((*batch, 3, 2)))
+
+    def terms(rows, columns):
+        """Laid out as the fit of a large batch leaves them."""
+        return np.asfortranarray(rng.uniform(1, 2, (*batch, rows, columns)))
+
+    onto = Projection(Standardisation(terms(1, 3), terms(1, 3)), terms(3, 6), terms(1, 6))
     check(projection.project, raw(x), onto)
     check(projection.project, raw(x[(0,) * len(batch)]), onto)
+    check(projection.gram_times, raw(x), onto.how, terms(2, 3))
+    scoring = scores.Scoring(onto.folded(), terms(1, 1), terms(1, 1), terms(1, 1))
+    check(scores.score_sums, raw(x, y), scoring, 0, 50.0, 0.0, 0.0)
 
 
 def standardisations(rng, n, p):

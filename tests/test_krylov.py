@@ -120,3 +120,11 @@ def test_faults_in_a_large_matrix_are_found(rng):
     matrix[17, 400] += 1e-8
     with pytest.raises(ValueError, match=r"not symmetric.*\[17, 400\]"):
         ef.pca_from_covariance(matrix, K, solver="krylov")
+
+
+def test_a_flat_spectrum_gets_the_steps_that_a_decomposition_would_cost():
+    from eigenfit._backend import HOST
+    from eigenfit._eigen.plan import Costs
+
+    n, p = 5000, 4381
+    assert Costs(HOST, (), p, n * p * p / 2, 2 * n * p).plan(10, "auto").max_steps > 50

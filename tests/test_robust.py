@@ -232,3 +232,27 @@ def test_many_responses_take_little_memory(rng, p, options):
     else:
         with pytest.raises(ValueError, match="Fit fewer responses"):
             fit.predict_interval(x[:3])
+
+
+@pytest.mark.parametrize("kind", ["hc0", "hc3", "cluster"])
+def test_rows_dropped_for_their_response_stay_dropped(rng, kind):
+    x = np.c_[rng.standard_normal((50, 2)), np.isin(np.arange(50), [1, 6])]
+    y, kept = x.sum(axis=1) + rng.standard_normal(50), (np.arange(50) < 5) | (np.arange(50) > 9)
+    x[0, 0] *= 800
+    y[~kept] = np.nan
+
+    def errors(rows, **options):
+        clusters = np.arange(50)[rows] // 2 if kind == "cluster" else None
+        return ef.ols(x[rows], y[rows], cov_type=kind, clusters=clusters, **options).stderr
+
+    assert np.isnan(errors(kept)).tolist() == [False, False, True]
+    assert_close(errors(slice(None), missing="drop"), errors(kept), 1e-10)
+
+
+@pytest.mark.not_on("jax")
+def test_cluster_labels_with_gaps_in_their_range(xp, rng):
+    x, y = rng.standard_normal((5000, 2)), rng.standard_normal(5000)
+    labels = rng.integers(1, 15, 5000) * 3
+    fit, named = ef.ols(xp(x), xp(y), clusters=labels), ef.ols(x, y, clusters=labels.astype(str))
+    assert int(fit.n_clusters) == 14
+    assert_close(fit.stderr, named.stderr, 1e-10)

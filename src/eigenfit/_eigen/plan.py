@@ -21,8 +21,8 @@ THIN_KERNEL_ROWS = 8
 STEP_WORK = 6e7
 # Krylov is tried if it should take under this share of the full decomposition's time...
 WORTH_TRYING = 0.6
-# ...and abandoned after this share, unless it was expected to need about that long.
-WORTH_WASTING = 0.22
+# ...and abandoned after this share, or much sooner if it plainly cannot finish within it.
+WORTH_WASTING = 0.5
 # The steps allowed when Krylov is demanded, or is the only solver that fits.
 PATIENT_STEPS = 2000
 # A full decomposition holds about this many copies of the matrix.
@@ -94,13 +94,13 @@ class Costs(NamedTuple):
         if solver == "krylov" or not fits:
             return Plan(widths, PATIENT_STEPS, fits)
 
-        step, expected, formed = self._step(k, width), 10 + 3 * k / width, None
+        step, expected = self._step(k, width), 10 + 3 * k / width
+        formed, rival = None, WORTH_TRYING * full
         # Where every step is compiled or launched, a second solver costs more than it saves.
         if self.forming and backend.tiles and not self.batch:
             matrix = self._replace(forming=0.0, product=order**2)
             if (plan := matrix.plan(k, solver)).widths:
-                formed, full = plan, self.forming + expected * matrix._step(k, width)
-        # Beside Krylov on the formed matrix, the risk of not converging is the same.
-        if not expected * step < (WORTH_TRYING if formed is None else 1) * full:
+                formed, rival = plan, self.forming + expected * matrix._step(k, width)
+        if not expected * step < rival:
             return Plan((), 0, fits, formed)
         return Plan(widths, int(max(WORTH_WASTING * full / step, 1.5 * expected)), fits)

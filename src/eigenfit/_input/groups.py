@@ -11,6 +11,8 @@ from .arrays import Argument, is_dask, is_labelled
 from .coordinates import Coordinates, Listed, is_xarray, selected_by
 from .frames import as_frame, index_of, series_values
 
+ROWS_PER_CODE = 100
+
 
 class Groups(NamedTuple):
     codes: Argument
@@ -131,6 +133,11 @@ def read_groups(labels: Any, name: str) -> Groups:
     if is_array_api_obj(labels) and backend_of(labels) is not HOST:
         return _device_groups(labels, name)
     values, missing, index = host_labels(labels, name)
+    if values.dtype in (np.int32, np.int64) and values.ndim and values.size and not missing.any():
+        # Small whole numbers are codes already. Those not in use cost only a row of zeros each.
+        size = int(values.max()) + 1
+        if values.min() >= 0 and size <= values.shape[-1] // ROWS_PER_CODE:
+            return Groups(Argument(name, values, "memory", HOST, row_labels=index), size, 0)
     codes, distinct = encode(values, missing)
     argument = Argument(name, codes, "memory", HOST, row_labels=index)
     return Groups(argument, len(distinct), int(np.count_nonzero(missing)))

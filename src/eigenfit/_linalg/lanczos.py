@@ -128,7 +128,8 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     steps = state.steps + 1
     lowest = xp.minimum(state.lowest, -largest(xp.where(index < filled, -values, 0.0)))
     worst = largest(xp.where(index < rule.wanted, residuals / allowed, 0.0))[..., 0, 0]
-    pending = ~converged & (steps < rule.max_steps) & ~_is_hopeless(worst, steps, rule)
+    stalled = (steps >= rule.max_steps) | _is_hopeless(worst, steps, rule)
+    pending = ~converged & (~stalled | anywhere(filled < rule.k))
     full = pending & anywhere(filled == rule.capacity)
     status = (filled, steps, lowest, converged, full, pending)
     return Lanczos(basis, projected, values, ritz_coefficients, next_block, noise, *status)

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
 from .._eigen.deflation import fine_gram
-from .._linalg.entries import anywhere, at_least, largest, nonzero, norm, ratio, root, total
+from .._linalg.entries import (
+    anywhere,
+    at_least,
+    largest,
+    nonzero,
+    norm,
+    ratio,
+    root,
+    total,
+)
 from .._linalg.factorisations import descending_eigh
 from .._linalg.matrices import beside
 from .._linalg.precision import precision_of
@@ -29,6 +38,8 @@ MAX_WHITENER_ERROR = 1e-8
 SMALL_WHITENER = 2**20
 # A unit vector with more of its square than this in the rows' span may lie wholly there.
 NEARLY_INSIDE = 0.99
+# A smaller residual than this share could lie along a small real direction yet look orthogonal.
+CLEARLY_LEFT = 1e-4
 
 
 class Spectrum(NamedTuple):
@@ -121,7 +132,10 @@ def solve_dual(
             return None
     growth = root((largest(spectrum.values) + ridge) / (spectrum.values[-1:, :] + ridge))
     basis = Preconditioner(whitener, growth, rank > 0, rank, identified, whitener[:, :0])
-    return Dual(solution, basis, None if tolerances.intercept else _spans(summary, rows, roots))
+    if tolerances.intercept:
+        return Dual(solution, basis, None)
+    has_constant = _spans(summary, rows, roots)
+    return None if has_constant is None else Dual(solution, basis, has_constant)
 
 
 @compiled
@@ -189,21 +203,30 @@ def _identified(whitener: Array, spectrum: Spectrum, equations: Equations) -> tu
     return identified, anywhere(unclear | ~independent)
 
 
-def _spans(summary: Summary, rows: Source, roots: Array) -> Array:
-    """Whether the columns can make a constant. They are scaled, so that units do not decide."""
+def _spans(summary: Summary, rows: Source, roots: Array) -> Array | None:
+    """Whether the columns can make a constant, or `None` if that lies beyond what K resolves.
+
+    The columns are scaled, so that their units do not decide.
+    """
     backend, equations = rows.backend, equilibrate(summary, None)
     operator = fine_gram(rows, Standardisation(multiplier=equations.x(equations.multiplier)))
     spectrum = _spectrum(operator.matrix(None), None)
-    resolved = spectrum.noise < MAX_CONTRACTION * spectrum.values
-    spectrum = spectrum._replace(values=backend.xp.where(resolved, spectrum.values, 0.0))
+    values = backend.xp.where(
+        spectrum.noise < MAX_CONTRACTION * spectrum.values, spectrum.values, 0.0
+    )
+    squared = spectrum._replace(values=values * values)
     coef, residuals = backend.xp.zeros_like(equations.size.mT), roots
     for _ in range(MAX_STEPS):
-        coef = coef + operator.loadings(_solved(spectrum, 0.0, residuals).mT).mT
-        before, residuals = norm(residuals), roots - operator.scores(coef)
+        gradient = operator.loadings(residuals.mT).mT
         found = norm(residuals) <= norm(roots) * combination_rounding(coef, equations)
-        if backend.known_any(found | (2 * norm(residuals) > before)):
-            break
-    return found
+        # Or else much is left, and it is orthogonal to every column but for rounding.
+        size = norm(residuals) + norm(roots) * norm(coef)
+        orthogonal = norm(gradient) <= precision_of(coef).gram_noise * size * root(total(values))
+        if backend.known_any(found | (orthogonal & (norm(residuals) > CLEARLY_LEFT * size))):
+            return found
+        coef = coef + operator.loadings(_solved(squared, 0.0, operator.scores(gradient)).mT).mT
+        residuals = roots - operator.scores(coef)
+    return None
 
 
 def dual_leverage(rows: Source, how: Standardisation, ridge: Array, intercept: bool) -> Array:

@@ -33,6 +33,8 @@ SUMS_SHARE, SMALL_SUMS_BYTES = 1 / 64, 2**20
 MAX_PART_ROWS = 2**16
 # About as many rows as a kernel's sample has.
 SAMPLED_ROWS = 32
+# The kernels take these small arrays in one layout only.
+ROWS_OF_DOUBLES = {"shift", "low", "offset", "constants"}
 
 
 def variants() -> tuple[str, ...]:
@@ -79,6 +81,9 @@ class Job(NamedTuple):
     in_floats: bool = False
 
     def given(self, **arrays: Any) -> "Job":
+        for name in ROWS_OF_DOUBLES & arrays.keys():
+            if arrays[name] is not None:
+                arrays[name] = np.ascontiguousarray(arrays[name], np.float64)
         return Job(self.batch, self.arrays | arrays, *self[2:])
 
     def _work(self, per_value: float) -> float:

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Native, tree_map
+from .._backend import Native
+from .._linalg.precision import widened
 from .._primitives.blocks import Projection, Standardisation, times
 from .launch import column_panels, padded
-from .rows import doubles, dtype_of, job_for, shifted_rows_of
+from .rows import dtype_of, job_for, shifted_rows_of
 
 # With more columns than this in the thin matrix, arithmetic outweighs reading and BLAS is as good.
 THIN = {np.dtype(np.float64): 64, np.dtype(np.float32): 24}
@@ -17,12 +18,12 @@ def project(block: Any, projection: Projection) -> Any:
     dtype, (p, k) = np.dtype(dtype_of(block)), projection.matrix.shape[-2:]
     if not 0 < k <= THIN.get(dtype, 0) or (block.reading and block.weights is not None):
         return NotImplemented
-    folded: Any = tree_map(doubles, projection).folded()
+    folded: Any = widened(projection).folded()
     how, matrix, offset = folded
     if (job := shifted_rows_of(block, how, matrix, offset)) is None:
         return NotImplemented
     offset = None if offset is None else offset + np.zeros((1, k))
-    job, rows = job.given(operand=padded(doubles(matrix)), offset=offset), block.x.shape[-2]
+    job, rows = job.given(operand=padded(matrix), offset=offset), block.x.shape[-2]
     if block.is_transposed:
         return job.fill("project", column_panels(p), k, np.empty((*job.batch, k, rows), dtype).mT)
     return job.fill("project", column_panels(p), k, np.empty((*job.batch, rows, k), dtype))
@@ -40,7 +41,7 @@ def gram_times(block: Any, how: Standardisation, vectors: Native) -> Any:
     k, p = vectors.shape[-2:]
     if not 0 < k <= THIN[np.dtype(np.float64)] or not (job := shifted_rows_of(block, how, vectors)):
         return NotImplemented
-    job = job.given(operand=padded(doubles(times(vectors, how.multiplier)).mT))
+    job = job.given(operand=padded(np.asarray(times(widened(vectors), how.multiplier)).mT))
     return times(job.total("gram_times", column_panels(p), 2 * k, (p, k)).mT, how.multiplier)
 
 

@@ -15,11 +15,6 @@ def is_readable(array: Any) -> bool:
     return type(array) is np.ndarray and array.dtype in FLOATS and array.flags.aligned
 
 
-def doubles(row: Native) -> Native:
-    """A row of terms as contiguous float64, or `None`."""
-    return None if row is None else np.ascontiguousarray(row, np.float64)
-
-
 def job_for(*others: Native, drop_missing: bool = False, **arrays: Native) -> Job | None:
     """The batch is that of the `arrays` and the `others` together."""
     present = [array for array in arrays.values() if array is not None]
@@ -51,7 +46,12 @@ def rows_of(block: Any, *others: Native, with_y: bool = False) -> Job | None:
 def shifted_rows_of(block: Any, how: Standardisation, *others: Native) -> Job | None:
     """The same for x less `how`'s shift. Its multiplier is left for the caller to apply."""
     job = rows_of(block, *how, *others) if how.unit is None else None
-    return job and job.given(shift=doubles(how.shift), low=doubles(how.low))
+    return job and job.given(shift=how.shift, low=how.low)
+
+
+def labels_of(codes: Native) -> Native:
+    is_native = codes.dtype in (np.int32, np.int64) and codes.flags.aligned
+    return codes if is_native else codes.astype(np.int64)
 
 
 def dtype_of(block: Any) -> Any:

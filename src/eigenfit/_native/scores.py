@@ -6,7 +6,7 @@ import numpy as np
 
 from .._primitives.scores import Scores
 from .launch import added, column_panels, padded_zeros
-from .rows import dtype_of, rows_of
+from .rows import dtype_of, labels_of, rows_of
 
 # Beyond this many columns the projection outweighs the sweeps around it, and BLAS does it as well.
 MAX_COLUMNS = 200
@@ -31,7 +31,7 @@ def score_sums(
         shift=np.concatenate([how.shift, y_shift], axis=-1),
         operand=operand,
         constants=np.concatenate([1 / root_weight, np.full_like(root_weight, heavy)], axis=-1),
-        indices=np.asarray(block.clusters, np.int32) if clusters else None,
+        indices=labels_of(block.clusters) if clusters else None,
     )
     shape, panels = (2 + (clusters or q), q + 2), column_panels(p + 2)
     parts, tallies = job.sums_of_parts("image_sums", panels, 2 * q, shape, pad=True, tally=True)

@@ -10,7 +10,7 @@ from .._backend import Native
 from .._primitives.blocks import Standardisation
 from .._primitives.sums import MAX_FREE_GRAM, Sums, centred_sums
 from .launch import Job, added, as_panels, column_panels, cuts
-from .rows import dtype_of, job_for, rows_of, shifted_rows_of
+from .rows import dtype_of, job_for, labels_of, rows_of, shifted_rows_of
 
 # A panel of products, and the rows that make it, fit a second-level cache. Its width is a
 # multiple of every variant's patch.
@@ -116,5 +116,5 @@ def gram_matrix(block: Any, how: Standardisation) -> Any:
 def sums_by_label(values: Native, codes: Native, labels: int) -> Any:
     if (job := job_for(codes, x=values)) is None:
         return NotImplemented
-    job, width = job.given(indices=np.asarray(codes, np.int32)), values.shape[-1]
+    job, width = job.given(indices=labels_of(codes)), values.shape[-1]
     return job.total("sums_by_label", column_panels(width, PANEL), 8, (labels, width), pad=True)

@@ -84,7 +84,7 @@ def _solve(
     heavy, pivotal, outlying = None, None, xp.zeros_like(fit.ok)
     decided = xp.zeros_like(fit.identified.mT)
     if backend.possibly_any(first.units[..., 1:] > HEAVY):
-        x = rows.with_data(y=None)
+        x = rows.x_alone()
         if estimator.clusters:
             found = heavy_clusters(x, whole, first.units[..., 1:])
         else:

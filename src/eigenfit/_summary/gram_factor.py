@@ -44,9 +44,7 @@ def gram_factor(
         sums = rows.projected(Projection(how, rotation)).sums(None, True)
         return _next_factor(old, rotation, sums, penalty, center)
 
-    if not (rows.reading.drop_missing or rows.reading.join_y):
-        rows = rows.with_data(y=None)
-
+    rows = rows.x_alone()
     return rows.backend.loop(rotate, _first_factor(gram, must_rotate)).factor
 
 

@@ -1,5 +1,5 @@
-/* Sums of the rows that share a label. `indices` holds each row's label as int32, and a negative
-   one leaves the row out. `out` is padded to PAD columns. */
+/* Sums of the rows that share a label. `indices` holds each row's label, and a negative one
+   leaves the row out. `out` is padded to PAD columns. */
 
 #pragma once
 
@@ -10,8 +10,9 @@ FUNCTION void add_by_label(const Task *task, Tile tile, Index start, Index row, 
 {
     const Matrix out = task->job->out, indices = task->job->indices;
     for (Index i = 0; i < tile.rows; i++) {
-        int32_t label = *(int32_t *)entry(&indices, task->member, start + i, 0);
-        if (row + label >= out.rows) {
+        const void *from = entry(&indices, task->member, start + i, 0);
+        int64_t label = indices.type == INT32 ? *(const int32_t *)from : *(const int64_t *)from;
+        if (label >= out.rows - row) {
             refuse_index(task);
             return;
         }

@@ -57,6 +57,20 @@ static bool describe(const Py_buffer *view, Matrix *matrix)
     return true;
 }
 
+/* The kernels index these as plain rows of doubles. */
+static bool has_plain_rows(const Job *job)
+{
+    const Matrix *all[] = {&job->shift,     &job->low,    &job->operand, &job->offset,
+                           &job->constants, &job->scores, &job->tally};
+    for (size_t i = 0; i < sizeof all / sizeof *all; i++)
+        if (all[i]->rows * all[i]->columns > 0 &&
+            (all[i]->type != FLOAT64 || (all[i]->columns > 1 && all[i]->column_step != 8))) {
+            PyErr_SetString(PyExc_TypeError, "A kernel's small arrays must be row-major float64.");
+            return false;
+        }
+    return true;
+}
+
 static bool signal_raised(void *context)
 {
     PyThreadState **state = context;
@@ -104,7 +118,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args)
             ok = PyObject_GetBuffer(array, &views[held], PyBUF_RECORDS_RO) == 0 &&
                  describe(&views[held++], (Matrix *)((char *)&job + MATRICES[i].offset));
     }
-    if (ok)
+    if (ok && has_plain_rows(&job))
         run_unlocked(&job, found->kernel, threads);
     while (held > 0)
         PyBuffer_Release(&views[--held]);
