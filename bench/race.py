@@ -21,7 +21,7 @@ VERY_SLOW, PEER_LIMIT = 8, 120
 # A peer that takes this many times as long as the fastest peer is timed for one round.
 FAR_BEHIND = 5
 # A call that is briefer than this is repeated, so that waking up after the pause does not count.
-BRIEF = 0.03
+BRIEF = 0.1
 # A peer's answer is wrong if it has fewer correct digits than this allows.
 WRONG = {"float64": 1e-3, "float32": 1e-2}
 
@@ -109,7 +109,7 @@ class Race:
             start = time.perf_counter()
             self._round(contestant)
             contestant.typical = time.perf_counter() - start
-            contestant.calls = math.ceil(BRIEF / contestant.typical)
+            contestant.calls = math.ceil(min(BRIEF, self.budget / 8) / contestant.typical)
 
     @staticmethod
     def _check(contestant, answer):

@@ -1,6 +1,6 @@
 """From eigenpairs to principal axes: null components, signs and the user's units."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._backend import Array, DType, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, narrow
@@ -49,8 +49,9 @@ class Totals(NamedTuple):
     mean: DoubleWord | None
     scale: Array
     tally: Array | None
-    rounding: Array
-    """The root of the sum of squares that one rounding of every value adds to each variable."""
+    rounding: Any
+    """The root of the sum of squares that one rounding of every value adds to each variable, or
+    `None` where no component is small enough for that to matter."""
     ok: Array
 
 
@@ -77,9 +78,9 @@ def as_axes(
     """
     backend = backend_of(pairs.values)
     xp, vectors = backend.xp, pairs.vectors
-    real, first = pairs.values > 0, pairs.values[..., :1, :]
+    real = pairs.values > 0
     if null_share:
-        real = beyond_rounding(pairs, totals.rounding, null_share * first)
+        real = beyond_rounding(pairs, totals.rounding, null_share * pairs.values[..., :1, :])
     values = xp.where(real, pairs.values, 0.0)
     if polish or null_share:
         # A later level's rounding can put two nearly equal values out of order.

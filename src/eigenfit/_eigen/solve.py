@@ -20,7 +20,7 @@ from .eigenpairs import places, reaching, top_eigenpairs
 from .graded import Graded, graded_pairs, is_graded, limits_of, with_recorded_rounding
 from .operators import DataGram
 from .plan import Costs, Plan
-from .standardise import low_matters, standardisation_of
+from .standardise import low_matters, rounding_of, standardisation_of
 
 # The components are few if there are this many times more variables.
 FEW_COMPONENTS = 4
@@ -89,6 +89,7 @@ def solve_axes(
         # Near the end of the contract's range, the rounding of loud variables starts to matter.
         if backend.possibly_any(is_graded(pairs, max(2 * data.variance_range, null_share))):
             squares = times(times(summary.sums.squares, multiplier), multiplier)
+            totals = totals._replace(rounding=rounding_of(summary, multiplier))
             totals = with_recorded_rounding(totals, squares)
             limits = limits_of(squares, totals, pairs.values[..., :1, :], null_share, data)
             start = Graded(state, backend.full(squares.shape, pairs.values.shape[-2]))

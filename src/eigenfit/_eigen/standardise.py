@@ -51,9 +51,16 @@ def standardisation_of(summary: Summary, scale: bool, dtype: DType) -> tuple[Arr
     total_variance = times(times(trace * factor, common), common)
     ok = summary.ok & representable(total_variance, trace > 0, dtype)
 
-    rounding = times(xp.hypot(xp.sqrt(squares), _offsets(sums)) * eps, multiplier)
     mean = mean if units is None else mean.scaled(1 / units)
-    return multiplier, Totals(trace, total_variance, mean, scales, sums.tally, rounding, ok)
+    return multiplier, Totals(trace, total_variance, mean, scales, sums.tally, None, ok)
+
+
+@compiled
+def rounding_of(summary: Summary, multiplier: Array | None) -> Array:
+    """For `Totals.rounding`."""
+    xp, sums = namespace(summary.n), summary.sums
+    size = xp.hypot(xp.sqrt(at_least(sums.squares, 0.0)), _offsets(sums))
+    return times(size * summary.rounding, multiplier)
 
 
 @compiled

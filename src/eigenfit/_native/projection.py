@@ -23,7 +23,11 @@ def project(block: Any, projection: Projection) -> Any:
     if (job := shifted_rows_of(block, how, matrix, offset)) is None:
         return NotImplemented
     offset = None if offset is None else offset + np.zeros((1, k))
-    job, rows = job.given(operand=padded(matrix), offset=offset), block.x.shape[-2]
+    job, rows = job.given(offset=offset), block.x.shape[-2]
+    if k == 1 and block.x.strides[-1] == block.x.itemsize and not block.is_transposed:
+        out = np.empty((*job.batch, rows, 1), dtype)
+        return job.given(operand=padded(matrix.mT)).fill("dot_rows", column_panels(p), 1, out)
+    job = job.given(operand=padded(matrix))
     if block.is_transposed:
         return job.fill("project", column_panels(p), k, np.empty((*job.batch, k, rows), dtype).mT)
     return job.fill("project", column_panels(p), k, np.empty((*job.batch, rows, k), dtype))

@@ -17,6 +17,8 @@ from .rows import dtype_of, job_for, labels_of, rows_of, shifted_rows_of
 PANEL, PATCH = 240, 48
 # Sums of single columns go in wider panels, which are longer stretches of memory.
 WIDE_PANEL = 512
+# With this many columns for each row, writing a Gram matrix is its cost, and BLAS does that faster.
+WRITING_BOUND = 8
 # With up to this many responses, their products with each other cost less than another pass.
 FEW_RESPONSES = 16
 # A member with up to this many values finds its shift in the same task as its sums.
@@ -92,6 +94,8 @@ def shifted_sums(block: Any, units: Native, gram: bool) -> Any:
     jointly = gram and q - p <= FEW_RESPONSES
     if job.drop_missing and (q >= PANEL or not (jointly or (q == p and not gram))):
         # Only a kernel that sees whole rows can tell which to drop.
+        return NotImplemented
+    if gram and p > max(PANEL, WRITING_BOUND * block.x.shape[-2]):
         return NotImplemented
 
     job = _in_type_of(block, job, gram * p).given(shift=np.zeros((*job.batch, 1, q + 1)))

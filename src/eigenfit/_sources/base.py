@@ -175,8 +175,9 @@ class Source:
 
         Once woken for a small matrix, BLAS's threads would spin through the next pass.
         """
-        values = math.prod(self.batch) * self.rows * (self.columns + self.responses)
-        suits = min(self.rows, self.columns) <= SMALL_ORDER and values > LONG_PASS_VALUES
+        rows, columns = self.rows, self.columns
+        values = math.prod(self.batch) * rows * (columns + self.responses)
+        suits = values > LONG_PASS_VALUES and min(rows, columns) <= SMALL_ORDER
         return self.backend.sharing_cores() if suits and not self.is_lazy else nullcontext()
 
     def reduce(

@@ -22,6 +22,7 @@ const NamedKernel KERNELS[] = {
     {"cross", cross},
     {"centred_cross", centred_cross},
     {"project", project},
+    {"dot_rows", dot_rows},
     {"row_squares", row_squares},
     {"gram_times", gram_times},
     {"symmetric_times", symmetric_times},

@@ -62,20 +62,65 @@ FUNCTION void project(const Task *task)
     }
 }
 
+/* Lane k of the result is the sum of the lanes of vector k. */
+INLINE Vector sums_of_lanes(Vector square[LANES])
+{
+    Vector sum = splat(0);
+    transpose(square);
+    UNROLLED for (int k = 0; k < LANES; k++) sum += square[k];
+    return sum;
+}
+
+INLINE void dot_rows_as(const Task *task, Type type)
+{
+    enum { LOOKAHEAD_BYTES = 4096 };
+    const Matrix x = task->job->x, out = task->job->out;
+    const double *v = terms(task, &task->job->operand, 0, 0);
+    const double *shift = terms(task, &task->job->shift, 0, 0);
+    double offset = term(task, &task->job->offset, 0, 0);
+    Index size = item_size(type);
+    Index rows_ahead = round_up(LOOKAHEAD_BYTES / (x.columns * size), LANES);
+    uintptr_t ahead = (uintptr_t)(rows_ahead ? rows_ahead * x.row_step : LOOKAHEAD_BYTES / LANES);
+    FOR_EACH_TILE(rows, task, tile_rows(task, x.columns / PAD))
+        for (Index i = rows.start; i < end_of(rows); i += LANES) {
+            Vector square[LANES] = {0};
+            const char *first = entry(&x, task->member, i, 0);
+            Index last = end_of(rows) - 1 - i;
+            for (Index j = 0; j < x.columns; j += LANES) {
+                Vector by = load_shift(shift, j, x.columns), right = load(v + j);
+                UNROLLED for (int k = 0; k < LANES; k++) {
+                    const char *from = first + smaller(k, last) * x.row_step + j * size;
+                    __builtin_prefetch((const void *)((uintptr_t)from + ahead));
+                    Vector left = load_some(from, type, x.columns - j) - by;
+                    square[k] = multiply_add(left, right, square[k]);
+                }
+            }
+            Vector dots = sums_of_lanes(square) + offset;
+            store_some(entry(&out, task->member, i, 0), out.type, last + 1, dots);
+        }
+}
+
+/* The same for a row-major x and one vector, which is the operand's row. That needs no tile. */
+FUNCTION void dot_rows(const Task *task)
+{
+    if (task->job->x.type == FLOAT32)
+        dot_rows_as(task, FLOAT32);
+    else
+        dot_rows_as(task, FLOAT64);
+}
+
 /* The sum of the squares in each row of a tile, which needs no padding. */
 INLINE void square_rows(Tile tile, double *out)
 {
     for (Index i = 0; i < tile.rows; i += LANES) {
-        Vector square[LANES] = {0}, sum = splat(0);
+        Vector square[LANES] = {0};
         for (Index j = 0; j < tile.columns; j += LANES)
             UNROLLED for (int k = 0; k < LANES; k++) {
                 double *row = row_of(tile, smaller(i + k, tile.rows - 1));
                 Vector values = load_some(row + j, FLOAT64, tile.columns - j);
                 square[k] = multiply_add(values, values, square[k]);
             }
-        transpose(square);
-        UNROLLED for (int k = 0; k < LANES; k++) sum += square[k];
-        store_some(out + i, FLOAT64, tile.rows - i, sum);
+        store_some(out + i, FLOAT64, tile.rows - i, sums_of_lanes(square));
     }
 }
 
