@@ -114,10 +114,8 @@ def _as_eigenpairs(state: Lanczos, rule: StoppingRule, size: Array) -> Eigenpair
 
 def fixed_noise(backend: Backend, batch: tuple[int, ...], rows: int, order: int) -> Array:
     """Random-looking rows that are the same on every call and every backend."""
-    noise, shape = (
-        np.random.default_rng(NOISE_SEED).standard_normal((rows, order)),
-        (*batch, rows, order),
-    )
+    noise = np.random.default_rng(NOISE_SEED).standard_normal((rows, order))
+    shape = (*batch, rows, order)
     return backend.xp.broadcast_to(backend.from_numpy(noise, backend.widest_float), shape)
 
 

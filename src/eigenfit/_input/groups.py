@@ -11,6 +11,7 @@ from .arrays import Argument, is_dask, is_labelled
 from .coordinates import Coordinates, Listed, is_xarray, selected_by
 from .frames import as_frame, index_of, series_values
 
+# With this many rows for each possible code, sums for the unused ones are too small to matter.
 ROWS_PER_CODE = 100
 
 
@@ -134,7 +135,7 @@ def read_groups(labels: Any, name: str) -> Groups:
         return _device_groups(labels, name)
     values, missing, index = host_labels(labels, name)
     if values.dtype in (np.int32, np.int64) and values.ndim and values.size and not missing.any():
-        # Small whole numbers are codes already. Those not in use cost only a row of zeros each.
+        # Small whole numbers are codes already. Using them saves a copy.
         size = int(values.max()) + 1
         if values.min() >= 0 and size <= values.shape[-1] // ROWS_PER_CODE:
             return Groups(Argument(name, values, "memory", HOST, row_labels=index), size, 0)
