@@ -45,9 +45,12 @@ class Problem:
     """The pandas index or the coordinates of the samples, if they came with any."""
 
     @contextmanager
-    def solving(self, min_rows: int, on_nan: str) -> Iterator[None]:
-        """The backend's scope, in which a solve stopped by bad values raises a clear error."""
-        with self.source.backend.scope(), self.source.sharing_cores():
+    def solving(self, min_rows: int, on_nan: str, order: int | None = None) -> Iterator[None]:
+        """The backend's scope, in which a solve stopped by bad values raises a clear error.
+
+        `order` is that of its matrices, if not the shorter side of x.
+        """
+        with self.source.backend.scope(), self.source.sharing_cores(order):
             if self.source.rows < min_rows:
                 rows = self.source.rows
                 raise ValueError(

@@ -117,7 +117,7 @@ def covariance(
     """
     problem = open_problem(x, weights=weights, backend=backend, progress=progress)
     check_covariance_fits(problem.source.backend, problem.source.batch, problem.source.columns)
-    with problem.solving(2, FILL_REMEDY):
+    with problem.solving(2, FILL_REMEDY, order=problem.source.columns):
         return covariance_matrix(problem.source)
 
 

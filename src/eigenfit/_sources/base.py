@@ -170,14 +170,14 @@ class Source:
 
     # Passes
 
-    def sharing_cores(self) -> AbstractContextManager[object]:
+    def sharing_cores(self, order: int | None) -> AbstractContextManager[object]:
         """Wrap a solve. If its passes are long and its matrices small, the passes get the cores.
 
         Once woken for a small matrix, BLAS's threads would spin through the next pass.
         """
         rows, columns = self.rows, self.columns
         values = math.prod(self.batch) * rows * (columns + self.responses)
-        suits = values > LONG_PASS_VALUES and min(rows, columns) <= SMALL_ORDER
+        suits = values > LONG_PASS_VALUES and (order or min(rows, columns)) <= SMALL_ORDER
         return self.backend.sharing_cores() if suits and not self.is_lazy else nullcontext()
 
     def reduce(
