@@ -44,7 +44,7 @@ def scoped_property(method: Callable[[R], Native]) -> Native:
 
 def unwrapped(array: Any) -> Any:
     """NumPy's arrays with no axes as scalars, which print and format like numbers."""
-    return array[()] if isinstance(array, np.ndarray) and array.ndim == 0 else array
+    return array[()] if type(array) is np.ndarray and not array.ndim else array
 
 
 def _moved(array: Any, target: Backend) -> Any:

@@ -183,4 +183,9 @@ def primitive(default: Callable[P, T]) -> Callable[P, T]:
 def register_result(kind: type) -> None:
     """Make a result class a JAX pytree, if the program has imported JAX."""
     if "jax" in sys.modules:
-        _load("jax").register_result(kind)
+        _register_with_jax(kind)
+
+
+@cache
+def _register_with_jax(kind: type) -> None:
+    _load("jax").register_result(kind)

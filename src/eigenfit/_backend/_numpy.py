@@ -24,10 +24,15 @@ NARROW_COLUMNS = 12
 MAX_THREADED_BLOCK_VALUES = 4_000_000
 # Multiplications for which BLAS would wake its threads, and waking them takes longer than the work.
 BRIEF_WORK = range(100_000, 5_000_000)
+# It factors matrices up to this order without them.
+UNTHREADED_ORDER = 25
 # A pass is shared out as this many tasks, which is enough to even out the threads' speeds.
 TASKS_PER_PASS = 32
 # A slice of a batch: large enough to amortise the solver's Python, yet modest in memory.
 BATCH_SLICE_VALUES = 5_000_000
+# Up to this size the steps on a batch of narrow members are so brief that threads would spend
+# their time handing over the interpreter lock. The kernels still use every core.
+BRIEF_BATCH_VALUES = 20_000_000
 # NumPy's matmul keeps the interpreter lock unless it has more outputs than this.
 MATMUL_UNLOCKS_ABOVE = 500
 # Below this order one LAPACK call beats halving.
@@ -48,6 +53,10 @@ def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[.
 def _are_many(matrices: np.ndarray) -> bool:
     """Whether a loop over the rows of all these small matrices beats LAPACK's over the matrices."""
     return bool(matrices.size >= DIRECT_INVERSE_ORDER * matrices.shape[-1] ** 2)
+
+
+def _are_tiny(matrices: np.ndarray) -> bool:
+    return matrices.shape[-1] <= NARROW_COLUMNS and _are_many(matrices)
 
 
 def _batch_last(matrices: np.ndarray) -> np.ndarray:
@@ -110,10 +119,22 @@ class NumpyBackend(Backend):
     def arange(self, stop: int) -> Native:
         return np.arange(stop)
 
+    def eye(self, order: int, dtype: DType) -> Native:
+        return np.eye(order, dtype=dtype)
+
     def matmul(self, a: Native, b: Native) -> Native:
         if a.ndim == b.ndim == 2 and a.shape[0] * b.shape[1] <= MATMUL_UNLOCKS_ABOVE:
-            return np.dot(a, b)
+            return a.dot(b)
+        if a.shape[-1] <= NARROW_COLUMNS and a.ndim > 2 and a.strides[0] == a.itemsize:
+            # This keeps the batch as the fast axis, which matmul would undo.
+            return np.einsum("...ij,...jk->...ik", a, b)
         return a @ b
+
+    def at_least(self, array: Native, floor: float) -> Native:
+        return np.maximum(array, floor)
+
+    def at_most(self, array: Native, ceiling: float) -> Native:
+        return np.minimum(array, ceiling)
 
     def subtract_row(self, values: Native, row: Native) -> Native:
         alike = row.shape == (*values.shape[:-2], 1, values.shape[-1]) and row.dtype == values.dtype
@@ -127,9 +148,15 @@ class NumpyBackend(Backend):
         return np.einsum("...ij,...ij->...j", values, values)[..., None, :]
 
     def cholesky(self, matrix: Native) -> Native:
-        if matrix.shape[-1] <= NARROW_COLUMNS and _are_many(matrix):
-            return _factor_by_columns(matrix)
-        return super().cholesky(matrix)
+        return _factor_by_columns(matrix) if _are_tiny(matrix) else super().cholesky(matrix)
+
+    def inverse_cholesky(self, matrix: Native) -> Native:
+        # A factor that LAPACK does not refuse needs no cleaning.
+        try:
+            factor = _factor_by_columns if _are_tiny(matrix) else np.linalg.cholesky
+            return self.invert_upper(factor(matrix).mT)
+        except np.linalg.LinAlgError:
+            return super().inverse_cholesky(matrix)
 
     def invert_upper(self, upper: Native) -> Native:
         # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
@@ -150,7 +177,7 @@ class NumpyBackend(Backend):
         return np.linalg.eigh(matrix)
 
     def known_any(self, condition: Native) -> bool:
-        return bool(condition if type(condition) is np.bool else self.xp.any(condition))
+        return bool(condition if type(condition) is np.bool else np.count_nonzero(condition))
 
     possibly_any = known_any
 
@@ -209,11 +236,19 @@ class NumpyBackend(Backend):
     def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
         first, *others = leaves(data)
         values = sum([array.size for array in others], first.size)
-        if values <= 2 * BLOCK_VALUES and values * min(first.shape[-2:]) in BRIEF_WORK:
+        order = min(first.shape[-2:])
+        in_blas = order > UNTHREADED_ORDER or not self.has_kernels
+        if in_blas and values <= 2 * BLOCK_VALUES and values * order in BRIEF_WORK:
             with self.one_core():
                 return solve(data)
         if first.ndim == 2 or first.size <= BLOCK_VALUES:
             return solve(data)
         members = first.shape[0]
+        if (
+            self.has_kernels
+            and first.shape[-1] <= NARROW_COLUMNS
+            and first.size <= BRIEF_BATCH_VALUES
+        ):
+            return solve(data)
         step = max(1, min(members * BATCH_SLICE_VALUES // first.size, -(-members // 2)))
         return _by_members(solve, data, step, self.each)

@@ -24,6 +24,10 @@ class Backend(LinearAlgebra, Scheduling):
         return STANDARD
 
     @property
+    def has_kernels(self) -> bool:
+        return self.kernels != STANDARD
+
+    @property
     def widens_freely(self) -> bool:
         """Whether a pass over float32 data costs no more in float64."""
-        return self.kernels != STANDARD
+        return self.has_kernels

@@ -17,6 +17,12 @@ class LinearAlgebra(Devices):
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b
 
+    def at_least(self, array: Array, floor: float) -> Array:
+        return self.xp.where(array < floor, floor, array)
+
+    def at_most(self, array: Array, ceiling: float) -> Array:
+        return self.xp.where(array > ceiling, ceiling, array)
+
     def subtract_row(self, values: Array, row: Array) -> Array:
         return values - row
 
@@ -40,6 +46,16 @@ class LinearAlgebra(Devices):
     def invert_upper(self, upper: Array) -> Array:
         """The inverse of an upper triangular matrix with no zero on its diagonal."""
         return self.xp.linalg.inv(upper)
+
+    def invert_factor(self, upper: Array) -> Array:
+        """The same for any matrix's upper triangle; meaningless, but no error, if it has none."""
+        xp, index = self.xp, self.arange(upper.shape[-1])
+        upper = xp.where(xp.isfinite(upper) & (index[:, None] <= index), upper, 0.0)
+        return self.invert_upper(xp.where((upper == 0) & (index[:, None] == index), 1.0, upper))
+
+    def inverse_cholesky(self, matrix: Array) -> Array:
+        """R⁻¹, where `matrix` = Rᵀ R. It must be checked unless `matrix` is surely definite."""
+        return self.invert_factor(self.cholesky(matrix).mT)
 
     def qr_factor(self, matrix: Array) -> Array:
         """R of the reduced QR decomposition."""

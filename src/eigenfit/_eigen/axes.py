@@ -6,24 +6,39 @@ from .._backend import Array, DType, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, narrow
 from .._linalg.entries import count, finisher, largest, nonzero, norm, ratio, total
 from .._linalg.matrices import take_sorted
+from .._linalg.precision import Precision
 from .eigenpairs import Eigenpairs, orthonormalise
 
 # What rounding can make of a component: half a unit in every variable, all in the same direction,
 # and a few independent roundings more from the arithmetic that produced the data.
 ROUNDINGS_IN_STEP, INDEPENDENT_ROUNDINGS = 0.5, 2
+# Components are orthonormal to about this many roundings, as those of a large decomposition are.
+LOADING_ROUNDINGS = 64
 
 
 def _with_fixed_signs(components: Array, tie: float) -> Array:
-    """Make the first of each row's largest loadings positive, in place."""
+    """Make the first of each row's largest loadings positive."""
     backend, xp = backend_of(components), namespace(components)
     # Large temporaries would cost more than the arithmetic, so there are only masks.
-    lowest = xp.min(components, axis=-1, keepdims=True)
-    least = (1 - tie) * xp.maximum(largest(components, -1), -lowest)
-    tied = xp.astype((components >= least) | (components <= -least), xp.int8)
-    first = xp.take_along_axis(components, xp.argmax(tied, axis=-1, keepdims=True), axis=-1)
-    components *= 1 - 2 * backend.cast(first < 0, components.dtype)
+    highest, lowest = largest(components, -1), xp.min(components, axis=-1, keepdims=True)
+    least = (1 - tie) * xp.maximum(highest, -lowest)
+    negative = highest < least
+    if backend.possibly_any(~negative & (lowest <= -least) & (least > 0)):
+        tied = xp.astype((components >= least) | (components <= -least), xp.int8)
+        first = xp.argmax(tied, axis=-1, keepdims=True)
+        negative = xp.take_along_axis(components, first, axis=-1) < 0
+    components = components * (1 - 2 * backend.cast(negative, components.dtype))
     components += 0.0  # Turns -0.0 into 0.0.
     return components
+
+
+@compiled
+def lose_orthogonality(values: Array, sums: Precision, data: Precision) -> Array:
+    """Whether loadings made from the samples' eigenvectors need more than scaling to unit length.
+
+    Their products err by the rounding of the first eigenvalue over their own.
+    """
+    return ~(sums.eps * values[..., 0, 0] < LOADING_ROUNDINGS * data.eps * values[..., -1, 0])
 
 
 class Axes(NamedTuple):
@@ -89,7 +104,10 @@ def as_axes(
         # The rounding of loud variables can outweigh a real component of quiet ones.
         vectors = take_sorted(vectors, xp.argsort(xp.astype(~real, xp.int8), axis=-2), -2)
     real = values > 0
-    vectors = orthonormalise(vectors, real) if polish else xp.where(real, vectors, 0.0)
+    if polish:
+        vectors = orthonormalise(vectors, real)
+    elif backend.possibly_any(~real):
+        vectors = xp.where(real, vectors, 0.0)
     ok = totals.ok & pairs.ok
     final = finisher(ok, dtype)
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Array, Backend, backend_of, compiled, namespace, take_rows, to_numpy
-from .._backend.kernels import STANDARD
 from .._linalg import lanczos
 from .._linalg.entries import nonzero
 from .._linalg.factorisations import deflate, descending_eigh, inverse_cholesky
@@ -93,7 +92,7 @@ def _lanczos(
 
     noise = fixed_noise(backend, batch, width, operator.order)
     # Unless the products are BLAS's own, its threads would only be in their way.
-    in_blas = backend.kernels == STANDARD and not isinstance(operator, DataGram)
+    in_blas = not (backend.has_kernels or isinstance(operator, DataGram))
     with nullcontext() if in_blas else backend.sharing_cores():
         start = lanczos.start(noise, capacity if backend.compiles or batch else 0)
         state = backend.loop(step, start)

@@ -181,7 +181,8 @@ class DataGram:
         if self._sparse is not None:
             return self._sparse.transposed_times(vectors.mT).mT
         data = self
-        if self.how.shift is not None and self.how.low is None and not self.rows.weighted:
+        small_shift = self.how.shift is not None and self.how.low is None
+        if small_shift and not (self.rows.weighted or self.rows.backend.has_kernels):
             # Vectors that sum to zero do not see a small mean, which saves subtracting it.
             vectors = _centred(vectors)
             data = DataGram(self.rows, self.how._replace(shift=None), self.precision)

@@ -4,7 +4,6 @@ import math
 from typing import Literal, NamedTuple, Self
 
 from .._backend import Array, Backend, backend_of
-from .._backend.kernels import STANDARD
 from .._sources import Source
 
 Solver = Literal["auto", "eigh", "krylov"]
@@ -75,8 +74,8 @@ class Costs(NamedTuple):
         return self.order**2 * (EIGH_WORK * self.order + EIGH_SQUARE_WORK)
 
     def _step(self, k: int, width: int) -> float:
-        basis, is_standard = basis_rows(k, width), self.backend.kernels == STANDARD
-        thin = width + (THIN_PRODUCT_ROWS if is_standard else THIN_KERNEL_ROWS)
+        basis = basis_rows(k, width)
+        thin = width + (THIN_KERNEL_ROWS if self.backend.has_kernels else THIN_PRODUCT_ROWS)
         return self.product * thin + STEP_WORK + 20 * basis * (self.order * width + basis**2)
 
     def plan(self, k: int, solver: Solver) -> Plan:

@@ -13,7 +13,7 @@ from .._primitives.blocks import Standardisation, times
 from .._primitives.sums import MAX_FREE_GRAM
 from .._sources import Source
 from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
-from .axes import Axes, as_axes
+from .axes import Axes, as_axes, lose_orthogonality
 from .deflation import any_untrusted, deflated_pairs, fine_gram, first_deflation, vouched_for
 from .derivative import linearised_axes
 from .eigenpairs import places, reaching, top_eigenpairs
@@ -105,8 +105,11 @@ def solve_axes(
         pairs = state.pairs
 
     # 4. For wide data, go from the samples' eigenvectors to the variables' loadings.
+    polish = deflates
     if operator.wide:
-        vectors = (fine_gram(rows, how) if deflates else operator).loadings(pairs.vectors)
+        polish = deflates or backend.possibly_any(lose_orthogonality(pairs.values, sums, data))
+        vectors = pairs.vectors if polish else pairs.vectors / backend.xp.sqrt(pairs.values)
+        vectors = (fine_gram(rows, how) if deflates else operator).loadings(vectors)
         if spent_at is not None:
             # Such a loading is only the variable's rounding; orthogonality restores the true one.
             vectors = backend.xp.where(places(vectors) < spent_at, vectors, 0.0)
@@ -114,4 +117,4 @@ def solve_axes(
 
     # 5. Zero the components that rounding could have made, and fix the signs.
     null_share = 0.0 if spent_at is None else null_share
-    return as_axes(pairs, totals, null_share, data.sign_tie, operator.wide or deflates, dtype)
+    return as_axes(pairs, totals, null_share, data.sign_tie, polish, dtype)

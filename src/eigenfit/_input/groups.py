@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from .._backend import HOST, backend_of, to_numpy
+from .._backend import HOST, backend_of, merge_in_order, spans, to_numpy
 from .arrays import Argument, is_dask, is_labelled
 from .coordinates import Coordinates, Listed, is_xarray, selected_by
 from .frames import as_frame, index_of, series_values
 
 # With this many rows for each possible code, sums for the unused ones are too small to matter.
 ROWS_PER_CODE = 100
+# Labels are sorted this many at a time, which stay in the cache.
+STRETCH = 2**15
 
 
 class Groups(NamedTuple):
@@ -50,11 +52,23 @@ def _encode_by_table(labels: np.ndarray, lowest: int, extent: int) -> tuple[np.n
     return codes, [lowest + place for place in np.flatnonzero(present).tolist()]
 
 
+def _encode_by_search(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[Any]]:
+    """A stretch at a time, since sorting them all at once takes six times the labels' memory."""
+    flat, present = labels.reshape(-1), ~missing.reshape(-1)
+    stretches = [slice(*span) for span in spans(flat.size, STRETCH)]
+    distinct = merge_in_order(np.union1d, (np.unique(flat[s][present[s]]) for s in stretches))
+    codes = np.full(flat.shape, -1, dtype=np.int32)
+    for s in stretches:
+        own, places = np.unique(flat[s][present[s]], return_inverse=True)
+        codes[s][present[s]] = distinct.searchsorted(own)[places]
+    return codes.reshape(labels.shape), distinct.tolist()
+
+
 def encode(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[Any]]:
     """Codes for host labels, and the label of each code."""
-    codes = np.full(labels.shape, -1, dtype=np.int32)
     if labels.dtype == object:
         # Mixed types cannot be sorted.
+        codes = np.full(labels.shape, -1, dtype=np.int32)
         seen: dict[Any, int] = {}
         codes[~missing] = [seen.setdefault(label, len(seen)) for label in labels[~missing]]
         return codes, list(seen)
@@ -62,8 +76,7 @@ def encode(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[An
         lowest = int(labels.min())
         if (extent := int(labels.max()) - lowest + 1) <= labels.size:
             return _encode_by_table(labels, lowest, extent)
-    distinct, codes[~missing] = np.unique(labels[~missing], return_inverse=True)
-    return codes, distinct.tolist()
+    return _encode_by_search(labels, missing)
 
 
 def _with_nulls(present: np.ndarray, null: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

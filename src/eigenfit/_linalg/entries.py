@@ -25,11 +25,11 @@ def root(square: Array) -> Array:
 
 
 def at_least(array: Array, floor: float) -> Array:
-    return namespace(array).where(array < floor, floor, array)
+    return backend_of(array).at_least(array, floor)
 
 
 def at_most(array: Array, ceiling: float) -> Array:
-    return namespace(array).where(array > ceiling, ceiling, array)
+    return backend_of(array).at_most(array, ceiling)
 
 
 def power_of_two(array: Array) -> Array:
@@ -38,9 +38,9 @@ def power_of_two(array: Array) -> Array:
     It comes from the gap to the next float, because `2 ** n` is not exact on every device.
     """
     backend, precision = backend_of(array), precision_of(array)
-    safe = at_least(backend.constant(array), 2 * precision.tiny / precision.eps)
-    safe = at_most(safe, precision.huge / 4)
-    return (backend.xp.nextafter(safe, 2 * safe) - safe) / precision.eps
+    safe = backend.at_least(backend.constant(array), 2 * precision.tiny / precision.eps)
+    safe = backend.at_most(safe, precision.huge / 4)
+    return (backend.xp.nextafter(safe, safe + safe) - safe) / precision.eps
 
 
 def total(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
@@ -65,7 +65,8 @@ def lower_quartile(row: Array) -> Array:
 
 
 def norm(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
-    return namespace(array).sqrt(total(array * array, axis))
+    xp = namespace(array)
+    return xp.sqrt(xp.sum(array * array, axis=axis, keepdims=True))
 
 
 def count(mask: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:

@@ -26,16 +26,11 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
 
 
 def invert_factor(upper: Array) -> Array:
-    """The inverse of an upper triangular factor; meaningless, but no error, if it has none."""
-    backend = backend_of(upper)
-    xp, index = backend.xp, backend.arange(upper.shape[-1])
-    upper = xp.where(xp.isfinite(upper) & (index[:, None] <= index), upper, 0.0)
-    return backend.invert_upper(xp.where((upper == 0) & (index[:, None] == index), 1.0, upper))
+    return backend_of(upper).invert_factor(upper)
 
 
 def inverse_cholesky(matrix: Array) -> Array:
-    """R⁻¹, where `matrix` = Rᵀ R. The result must be checked unless `matrix` is surely definite."""
-    return invert_factor(backend_of(matrix).cholesky(matrix).mT)
+    return backend_of(matrix).inverse_cholesky(matrix)
 
 
 def deflate(rows: Array, axes: Array | None) -> Array:

@@ -73,7 +73,7 @@ def in_user_units(
     backend, w, x, y = backend_of(equations.xy), preconditioner.matrix, equations.x, equations.y
     xp, x_units, y_units = backend.xp, x(equations.units), y(equations.units)
     solution = solution._replace(mean_square=at_least(solution.mean_square, 0.0))
-    variance, axis = y(equations.variance), w[..., :1, :] * 0
+    variance, axis = y(equations.variance), xp.zeros_like(w[..., :1, :])
     explained = _explained(solution.effects, variance, solution, equations, preconditioner)
     if (centred := summary.centred) is not None:
         assert centred.xy is not None
@@ -93,7 +93,9 @@ def in_user_units(
     ok = summary.ok & ~solution.inaccurate & all_finite(coef.high)
     final = finisher(ok, dtype)
     mean = DoubleWord(*map(final, narrow(equations.mean.scaled(1 / equations.units), dtype)))
-    is_empty = (equations.spread == 0) & (x(equations.mean.high) == 0)
+    size = equations.size / x_units
+    if backend.possibly_any(equations.spread == 0):
+        size = xp.where((equations.spread == 0) & (x(equations.mean.high) == 0), 0.0, size)
     root_weight = xp.sqrt(equations.weight)
     if summary.weight_unit is not None:
         root_weight = root_weight / xp.sqrt(summary.weight_unit)
@@ -107,7 +109,9 @@ def in_user_units(
         residual_rms=final(xp.sqrt(solution.mean_square) / y_units),
         y_rms=final(xp.sqrt(variance) / y_units),
         r2=final(explained / xp.where(variance > 0, variance, xp.nan)),
-        has_constant=xp.ones_like(root_weight > 0) if has_constant is None else has_constant,
+        has_constant=backend.full(root_weight.shape, True)
+        if has_constant is None
+        else has_constant,
         effects=solution.effects / y_units,
         constant_axis=axis,
         x_mean=mean.columns(slice(p)),
@@ -115,7 +119,7 @@ def in_user_units(
         spread=final(spread / x_units),
         whitener=final(w * spread.mT),
         span=backend.cast(preconditioner.span, dtype),
-        size=backend.cast(xp.where(is_empty, 0.0, equations.size / x_units), dtype),
+        size=backend.cast(size, dtype),
         threshold=backend.cast(equations.threshold, dtype),
         root_weight=final(root_weight),
         log_weight=final(summary.sums.log_weight),

@@ -68,30 +68,32 @@ def _from_cholesky(equations: Equations, tolerances: Tolerances) -> tuple[Precon
     verdict rests on the result alone.
     """
     assert equations.gram is not None
-    backend, used = backend_of(equations.xy), equations.spread > 0
-    xp, identity = backend.xp, backend.eye(used.shape[-1], equations.xy.dtype)
-    # A constant column needs no factorisation to be found, so it is set aside here.
-    gram = xp.where(used & used.mT, equations.gram, identity)
+    backend, used, p = backend_of(equations.xy), equations.spread > 0, equations.xy.shape[-2]
+    xp, product, gram = backend.xp, backend.matmul, equations.gram
+    span, size, intercept = backend.eye(p, gram.dtype), equations.size, used[..., :1]
+    if has_constants := backend.possibly_any(~used):
+        # A constant column needs no factorisation to be found, so it is set aside here.
+        gram, size = xp.where(used & used.mT, gram, span), xp.where(used, size, 0.0)
+        intercept = xp.all(used | (equations.x(equations.mean.high) == 0), axis=-1, keepdims=True)
     matrix = inverse_cholesky(gram)
-    inverse = matrix @ matrix.mT
-    probe = 2 + xp.cos(backend.cast(backend.arange(used.shape[-1]), gram.dtype))[:, None]
-    inverts = norm(gram @ (inverse @ probe) - probe) < PROBE_ERROR
+    inverse = product(matrix, matrix.mT)
+    probe = 2 + xp.cos(backend.cast(backend.arange(p), gram.dtype))[:, None]
+    inverts = norm(product(gram, product(inverse, probe)) - probe) < PROBE_ERROR
     # An error E in the Gram matrix changes the variance cⱼⱼ by cⱼᵀ E cⱼ.
     variances, squares = diagonal(inverse), total(inverse * inverse, -2)
-    accurate = tolerances.noise * squares < 2 * tolerances.data.coef_error / SAFETY * variances
+    accurate = squares < 2 * tolerances.data.coef_error / SAFETY / tolerances.noise * variances
     # The smallest singular value is at least trace(inverse)^(-1/2). It must clear the threshold of
     # rank by a factor of two, which is a quarter here.
-    trace = total(xp.where(used, variances * (equations.size * equations.threshold) ** 2, 0.0))
-    intercept = xp.all(used | (equations.x(equations.mean.high) == 0), axis=-1, keepdims=True)
+    trace = product(variances, (size * equations.threshold).mT ** 2)
     preconditioner = Preconditioner(
-        xp.where(used, matrix, 0.0),
+        xp.where(used, matrix, 0.0) if has_constants else matrix,
         inverse_norm=total(squares) ** 0.25,
         from_gram=backend.full(trace.shape, True),
         rank=count(used),
         identified=beside(used, intercept),
-        span=xp.where(used, identity, 0.0),
+        span=span * backend.cast(used, gram.dtype),
     )
-    return preconditioner, anywhere(~(inverts & accurate & (trace < 0.25)))
+    return preconditioner, anywhere(~(accurate & (inverts & (trace < 0.25))))
 
 
 def _within(

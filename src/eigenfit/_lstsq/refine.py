@@ -33,22 +33,26 @@ NOISE_OF_SMALL_SUMS = 32
 def first_solution(
     equations: Equations, preconditioner: Preconditioner, tolerances: Tolerances
 ) -> Solution:
-    xp, w, noise = namespace(equations.xy), preconditioner.matrix, tolerances.noise
+    backend, w, noise = backend_of(equations.xy), preconditioner.matrix, tolerances.noise
+    xp, product = backend.xp, backend.matmul
     x_mean, y_mean = equations.x(equations.mean.high), equations.y(equations.mean.high)
-    y_variance, effects = equations.y(equations.variance), w.mT @ equations.xy
-    coef = w @ effects
-    intercept, mean_square = y_mean - x_mean @ coef, y_variance - total(effects * effects, -2)
+    y_variance, effects = equations.y(equations.variance), product(w.mT, equations.xy)
+    coef = product(w, effects)
+    intercept = y_mean - product(x_mean, coef)
+    mean_square = y_variance - total(effects * effects, -2)
     if equations.penalty is not None:
         mean_square = mean_square - total(equations.penalty * coef * coef, -2)
 
     # The error in each equation. A sum of products errs mostly in proportion to its own size.
     size = sums = xp.sqrt(y_variance) + norm(coef, -2)
     if equations.gram is not None:
-        sums = xp.sqrt(equations.gram**2 @ coef**2 + equations.xy**2) + size / NOISE_OF_SMALL_SUMS
-    cancelling = abs(y_mean) + abs(x_mean) @ abs(coef)
+        terms = product(equations.gram**2, coef**2) + equations.xy**2
+        sums = xp.sqrt(terms) + size / NOISE_OF_SMALL_SUMS
+    cancelling = abs(y_mean) + product(abs(x_mean), abs(coef))
+    extrapolated = norm(product(w, product(x_mean, w).mT) * sums, -2)
     errors = (
         noise * preconditioner.inverse_norm**2 * largest(sums, -2),
-        noise * (norm(w @ (x_mean @ w).mT * sums, -2) + size) + precision_of(w).eps * cancelling,
+        noise * (extrapolated + size) + precision_of(w).eps * cancelling,
         noise * size**2,
     )
     aim = tolerances.data.small_error if tolerances.small else tolerances.data.coef_error

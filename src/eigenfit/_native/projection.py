@@ -22,7 +22,7 @@ def project(block: Any, projection: Projection) -> Any:
     how, matrix, offset = folded
     if (job := shifted_rows_of(block, how, matrix, offset)) is None:
         return NotImplemented
-    offset = None if offset is None else offset + np.zeros((1, k))
+    offset = None if offset is None else np.broadcast_to(offset, (*offset.shape[:-1], k))
     job, rows = job.given(offset=offset), block.x.shape[-2]
     if k == 1 and block.x.strides[-1] == block.x.itemsize and not block.is_transposed:
         out = np.empty((*job.batch, rows, 1), dtype)

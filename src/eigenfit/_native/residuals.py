@@ -19,11 +19,8 @@ RESPONSES_PER_TASK = 8
 
 
 def _added_exactly(parts: DoubleWord) -> DoubleWord:
-    """Over the third axis from the end, by halving."""
-    while (count := parts.high.shape[-3]) > 1:
-        if count % 2:
-            padding = [(0, 0)] * (parts.high.ndim - 3) + [(0, 1), (0, 0), (0, 0)]
-            parts = DoubleWord(*(np.pad(word, padding) for word in parts))  # type: ignore[call-overload]
+    """Over the third axis from the end, whose length is a power of two."""
+    while parts.high.shape[-3] > 1:
         parts = add(*(DoubleWord(*(word[..., i::2, :, :] for word in parts)) for i in (0, 1)))
     return DoubleWord(*(word[..., 0, :, :] for word in parts))
 

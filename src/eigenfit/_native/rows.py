@@ -37,7 +37,9 @@ def rows_of(block: Any, *others: Native, with_y: bool = False) -> Job | None:
         return job_for(*others, x=x, **terms) if y.unit is None else None
     # A NaN in y or a missing label drops its row too.
     needs_y = reading.drop_missing or reading.join_y
-    if (needs_y and not with_y) or (reading.drop_missing and clusters is not None):
+    if needs_y and not with_y:
+        return None
+    if reading.drop_missing and clusters is not None and clusters.min(initial=0) < 0:
         return None
     y = y if with_y else None
     return job_for(*others, x=x, y=y, weights=weights, drop_missing=reading.drop_missing)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Concatenate, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from .._backend import HOST, PRIMITIVES, Backend, backend_of, to_numpy
-from .._backend.kernels import STANDARD
 from .._backend.trees import Call, leaves, tree_map
 from .._backend.types import Array, DType, P, T
 from .._linalg.precision import Precision, precision_for
@@ -211,7 +210,7 @@ class Source:
     def sums(self, units: Array | None, gram: bool) -> Sums:
         dtype, rows, backend = self.data.x.dtype, gram * gram_rows(self.columns), self.backend
         as_given = (
-            backend.kernels == STANDARD
+            not backend.has_kernels
             and units is None
             and self.reading.only_casts
             and not self.weighted
@@ -298,5 +297,5 @@ def gather_in_memory(backend: Backend, call: Call[Array], data: Block) -> Array:
 
 def _at_once(backend: Backend, call: Call[T], data: Block) -> T:
     """A compiled kernel copies nothing and makes its own tiles, so it takes all the rows."""
-    whole: T = NotImplemented if backend.kernels == STANDARD else _in_place(data, *call.args[:3])
+    whole: T = _in_place(data, *call.args[:3]) if backend.has_kernels else NotImplemented
     return whole

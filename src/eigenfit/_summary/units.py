@@ -4,7 +4,7 @@ import math
 
 from .._backend import Array, backend_of, compiled, namespace, tree_map
 from .._linalg.double_word import two_sum
-from .._linalg.entries import all_finite, anywhere, at_least, nonzero, power_of_two
+from .._linalg.entries import all_finite, anywhere, at_least, largest, nonzero, power_of_two
 from .._linalg.precision import Precision
 from .._primitives.sums import Sums, with_outer_product
 
@@ -36,10 +36,10 @@ def is_doubtful(
     if every_column:
         large_enough = size >= smallest * xp.maximum(rows, sums.weight)
     else:
-        large_enough = xp.any(sums.squares >= smallest * rows, axis=-1, keepdims=True)
+        large_enough = largest(sums.squares, -1) >= smallest * rows
     moderate_weights = abs(xp.log(sums.weight / rows)) < -0.25 * math.log(precision.tiny)
-    sound = large_enough & (size < precision.huge * precision.eps) & moderate_weights
-    return anywhere(~(sound & (rows >= min_rows)))
+    in_range = large_enough & (size < precision.huge * precision.eps)
+    return ~xp.all(in_range & (moderate_weights & (rows >= min_rows)), axis=(-2, -1))
 
 
 @compiled

@@ -27,14 +27,16 @@ INLINE void write_as(const Task *task, Tile tile, Index start, Type type)
                 store_some(entry(&out, task->member, start + i, j), type, tile.columns - j,
                            load(row_of(tile, i) + j));
     else
-        for (Index j = 0; j < tile.columns; j++) {
-            void *column = entry(&out, task->member, start, j);
-            for (Index i = 0; i < tile.rows; i++)
-                if (type == FLOAT32)
-                    ((float *)column)[i] = (float)row_of(tile, i)[j];
-                else
-                    ((double *)column)[i] = row_of(tile, i)[j];
-        }
+        for (Index j = 0; j < tile.columns; j += LANES)
+            for (Index i = 0; i < tile.rows; i += LANES) {
+                Vector square[LANES];
+                UNROLLED for (int k = 0; k < LANES; k++) square[k] = load(row_of(tile, i + k) + j);
+                transpose(square);
+                UNROLLED for (int k = 0; k < LANES; k++)
+                    if (j + k < tile.columns)
+                        store_some(entry(&out, task->member, start + i, j + k), type, tile.rows - i,
+                                   square[k]);
+            }
 }
 
 /* out: Z V + offset, row-major or column-major, in either float type. */

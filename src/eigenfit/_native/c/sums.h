@@ -144,6 +144,69 @@ INLINE void mirror(const Task *task)
     }
 }
 
+/* Adds the products of these rows of [x, y, 1], which are `columns` wide, to `sums`. */
+INLINE void add_narrow_as(const Task *task, Span rows, Tile sums, Type type, int columns)
+{
+    enum { LOOKAHEAD_BYTES = 2048 };
+    const Matrix x = task->job->x, y = task->job->y;
+    const char *from = entry(&x, task->member, rows.start, 0);
+    const char *response = y.data ? entry(&y, task->member, rows.start, 0) : from;
+    Vector shift = load_shift(terms(task, &task->job->shift, 0, 0), 0, columns);
+    Vector products[LANES] = {0};
+    Mask is_y = {0};
+    is_y[x.columns] = -(y.data != NULL);
+    shift[columns - 1] = -1;
+    for (Index i = 0; i < rows.length; i++, from += x.row_step, response += y.row_step) {
+        __builtin_prefetch((const void *)((uintptr_t)from + LOOKAHEAD_BYTES));
+        __builtin_prefetch((const void *)((uintptr_t)response + LOOKAHEAD_BYTES / PAD));
+        Vector z = load_some(from, type, x.columns) + only(is_y, splat(load_one(response, type)));
+        z -= shift;
+        UNROLLED for (int k = 0; k < columns; k++)
+            products[k] = multiply_add(splat(z[k]), z, products[k]);
+    }
+    UNROLLED for (int k = 0; k < columns; k++) add_to(row_of(sums, k), FLOAT64, products[k]);
+}
+
+/* A row that fits one vector needs no tile. Its width must be a constant to stay in registers. */
+FUNCTION void add_narrow(const Task *task, Span rows, Tile sums)
+{
+    UNROLLED for (int columns = 2; columns <= LANES; columns++)
+        if (columns == sums.columns && task->job->x.type == FLOAT32)
+            add_narrow_as(task, rows, sums, FLOAT32, columns);
+        else if (columns == sums.columns)
+            add_narrow_as(task, rows, sums, FLOAT64, columns);
+}
+
+INLINE bool is_narrow(const Task *task)
+{
+    const Job *job = task->job;
+    Index columns = job->x.columns + job->y.columns + 1;
+    bool plain = !(is_weighted(job) || job->low.data || job->row_shift.data || job->row_scale.data);
+    bool packed = job->x.columns == 1 || job->x.column_step == item_size(job->x.type);
+    bool one_y = !job->y.data || (job->y.columns == 1 && job->y.type == job->x.type);
+    bool whole = task->left.length == columns && task->right.length == columns;
+    return columns <= LANES && whole && plain && packed && one_y;
+}
+
+/* Adds the products of these rows to `sums`, by way of the tiles `left` and `right`. */
+INLINE void add_tiles(const Task *task, Span rows, Tile left, Tile right, Tile sums, bool symmetric,
+                      Tally *tally)
+{
+    const Job *job = task->job;
+    bool diagonal = task->left.start == task->right.start;
+    Tile a = read_tile(task, left, rows, task->left);
+    Tile b = diagonal ? a : read_tile(task, right, rows, task->right);
+    if (is_weighted(job)) {
+        double roots[TILE_ROWS];
+        weigh(task, a, rows, roots, tally);
+        if (!diagonal)
+            scale_rows(b, roots);
+    }
+    Ahead ahead = following(task, rows, task->right);
+    ahead.twin = symmetric ? (task->left.start - task->right.start) * job->x.column_step : 0;
+    (job->in_floats ? add_cross_in_floats : add_cross)(sums, a, b, &ahead);
+}
+
 /* out: the products of the left columns with the right ones. Either the panels cover a lower
    triangle and the last is on its diagonal, or they set y against x. */
 FUNCTION void cross(const Task *task)
@@ -154,7 +217,8 @@ FUNCTION void cross(const Task *task)
     Index row = task->left.start - (symmetric ? 0 : job->x.columns);
     /* With this many columns the arithmetic outweighs the reading, and long tiles suit it. */
     bool is_wide = task->right.length > 4 * PAD;
-    Index length = tile_rows(task, is_wide ? 0 : task->right.length);
+    bool in_registers = is_narrow(task);
+    Index length = tile_rows(task, is_wide || in_registers ? 0 : task->right.length);
     Tile left = shaped(length, task->left.length), sums = shaped(left.columns, task->right.length);
     Tile right = shaped(diagonal ? 0 : length, task->right.length);
     if (!ALLOCATE(task, &left, &right, &sums))
@@ -163,17 +227,10 @@ FUNCTION void cross(const Task *task)
     Tally tally = {.weights.product = 1};
     Index tiles = 0;
     FOR_EACH_TILE(rows, task, length) {
-        Tile a = read_tile(task, left, rows, task->left);
-        Tile b = diagonal ? a : read_tile(task, right, rows, task->right);
-        if (is_weighted(job)) {
-            double roots[TILE_ROWS];
-            weigh(task, a, rows, roots, &tally);
-            if (!diagonal)
-                scale_rows(b, roots);
-        }
-        Ahead ahead = following(task, rows, task->right);
-        ahead.twin = symmetric ? (task->left.start - task->right.start) * job->x.column_step : 0;
-        (job->in_floats ? add_cross_in_floats : add_cross)(sums, a, b, &ahead);
+        if (in_registers)
+            add_narrow(task, rows, sums);
+        else
+            add_tiles(task, rows, left, right, sums, symmetric, &tally);
         if (++tiles % TILES_PER_RUN == 0)
             flush(task, sums, row, task->right.start);
     }
