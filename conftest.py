@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+from pathlib import Path
 
 import threadpoolctl
 
@@ -24,6 +25,15 @@ def pytest_configure(config):
         os.environ.setdefault("SCIPY_ARRAY_API", "1")
     if hasattr(config, "workerinput"):
         _share_the_machine()
+    # Timings on the host must never pass for a GPU's.
+    timing = any("bench" in Path(name).parts for name in config.args) and not config.getoption(
+        "quick"
+    )
+    if not (timing or config.getoption("gpu")):
+        from tests import cuda_on_cpu
+
+        if cuda_on_cpu.is_possible():
+            cuda_on_cpu.install()
 
 
 def _share_the_machine():

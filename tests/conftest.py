@@ -1,5 +1,4 @@
 import os
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,22 +11,17 @@ from . import libraries
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 
-@cache
-def _has_cupy():
-    return ef.backends()["cupy"].usable
-
-
 def pytest_generate_tests(metafunc):
     if "xp" not in metafunc.fixturenames:
         return
     option, marked = metafunc.config.getoption, metafunc.definition.get_closest_marker
-    names = [*libraries.GPU] if option("gpu") else [*libraries.CPU, *["cupy"] * _has_cupy()]
+    names = [*(libraries.GPU if option("gpu") else libraries.CPU), libraries.LARGE]
     if marked("float32"):
         names += [name for name in libraries.WITHOUT_FLOAT64 if name.partition("-")[0] in names]
     if only := marked("backends"):
-        names = [name for name in names if name in only.args]
+        names = [name for name in names if name.removesuffix("-large") in only.args]
     if skipped := marked("not_on"):
-        names = [name for name in names if name not in skipped.args]
+        names = [name for name in names if name.removesuffix("-large") not in skipped.args]
     if option("backend"):
         names = [name for name in names if name.partition("-")[0] in option("backend").split(",")]
     metafunc.parametrize("xp", names, indirect=True)

@@ -3,17 +3,18 @@
 import os
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._backend import LIBRARIES, backend_of, to_numpy
+from eigenfit._backend import backend_of, to_numpy
 
-from . import simulated_gpu
-
-CPU = ("numpy", "jax", "torch", "strict", "simulated")
+CPU = ("numpy", "jax", "torch", "strict", "cupy")
 WITHOUT_FLOAT64 = ("jax-x32", "strict-no_float64")
+# CuPy as it treats large problems: in many blocks, and with every step on the device.
+LARGE = "cupy-large"
 GPU = ("cupy", "jax", "torch")
 
 
@@ -68,13 +69,21 @@ def jax_precision(x64):
         jax.config.update("jax_enable_x64", before)
 
 
+@cache
+def _cupy_problem():
+    return ef.backends()["cupy"].problem
+
+
+def need_cupy():
+    return unavailable(_cupy_problem()) if _cupy_problem() else need("cupy")
+
+
 @contextmanager
-def _registered():
-    LIBRARIES["simulated"] = simulated_gpu.REGISTRATION
-    try:
+def as_if_large():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("eigenfit._backend.MAX_RELAYED_VALUES", -1)
+        patch.setattr("eigenfit._backend._cupy.CupyBackend.block_values", 2**16)
         yield
-    finally:
-        del LIBRARIES["simulated"]
 
 
 @contextmanager
@@ -95,10 +104,15 @@ def using(name, gpu=False):
 
         def convert(array):
             return strict.asarray(array, device=strict.Device(variant or "device1"))
-    elif library == "cupy":
-        convert = need("cupy").asarray
     else:
-        convert, setting = simulated_gpu.DeviceArray, _registered()
+        cupy = need_cupy()
+        setting = as_if_large() if variant else setting
+
+        def convert(array):
+            # Where there are several devices, this is not the current one.
+            with cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1):
+                return cupy.asarray(array)
+
     with setting:
         yield Library(name, convert)
 

@@ -94,7 +94,7 @@ def test_clusters_gaps_and_progress(da, rng, capsys):
     assert "100%" in capsys.readouterr().err
 
 
-@pytest.mark.backends("cupy", "simulated")
+@pytest.mark.backends("cupy")
 def test_blocks_on_a_gpu(da, xp, rng):
     x = factors(rng, 600, 12)
     model = ef.pca(da.from_array(x, 100).map_blocks(xp, meta=xp(x[:0, :0])), 3)

@@ -54,7 +54,7 @@ def test_wide_transposed_integer_and_one_dimensional(store, rng):
     )
 
 
-@pytest.mark.backends("jax", "torch", "cupy", "simulated")
+@pytest.mark.backends("jax", "torch", "cupy")
 def test_to_another_backend(xp, rng, tmp_path):
     x = factors(rng, 200, 12)
     np.save(tmp_path / "x.npy", x)

@@ -1,150 +1,296 @@
-"""What can be known about the GPU path without a GPU."""
+"""The GPU path: what it asks of a device, and its kernels. Most of this needs no real one."""
 
-import ast
-import inspect
-import types
-from functools import reduce
+import ctypes
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import eigenfit as ef
+from eigenfit._backend import HOST, backend_of, transfer
 
-from . import simulated_gpu as gpu
+from . import cuda_on_cpu
 from .examples import factors, lstsq, regression, svd_pca
-from .libraries import assert_close, need
+from .libraries import assert_close, host, need, need_cupy, using
 
-SOURCE = Path(ef.__file__).parent
-simulated = pytest.mark.backends("simulated")
-MAX_WAITS = 10
+on_cupy = pytest.mark.backends("cupy")
 
 
-@simulated
-def test_the_simulation_is_strict(xp):
-    x = xp([[1, 2], [2, 1]])
-    with pytest.raises(TypeError, match="conversion"):
-        np.asarray(x)
-    with pytest.raises(RuntimeError, match="not the current one"):
+@pytest.fixture
+def gpu():
+    """CuPy on the host, where every call to the device is counted."""
+    need_cupy()
+    if not cuda_on_cpu.is_installed():
+        pytest.skip("a real device keeps no counts")
+    with using("cupy") as library:
+        yield library
+
+
+def assert_costs(call, data, launches, waits, traffic=np.inf):
+    call()
+    cost = cuda_on_cpu.cost(call)
+    assert cost.launches <= launches
+    assert cost.waits <= waits
+    assert 1 <= cost.traffic / data.nbytes <= traffic
+    return cost
+
+
+def test_the_count_is_exact_and_the_devices_are_apart(gpu):
+    x = gpu(np.ones((100, 10)))
+    with pytest.raises(ValueError, match="different from the current device"):
         x + x
-    with gpu.SimulatedBackend.default().scope():
-        assert np.isfinite(gpu.namespace.linalg.cholesky(x).values).all()
+    with x.device:
+        assert cuda_on_cpu.cost(lambda: (x + x).get())[:3] == (1, 1, 3 * x.nbytes)
+        assert cuda_on_cpu.cost(lambda: x.T @ x)[:3] == (1, 0, x.nbytes + 800)
+        assert np.isfinite(host(backend_of(x).cholesky(gpu([[1, 2], [2, 1]])))).all()
 
 
-@simulated
-@pytest.mark.parametrize(
-    "analysis", [ef.ols, lambda x, y: ef.pca(x, 2), lambda x, y: ef.covariance(x)]
-)
-def test_an_easy_fit_waits_a_fixed_few_times_and_downloads_nothing(xp, rng, analysis):
-    waits = []
-    for rows in (5000, 300_000):
-        x, y = map(xp, regression(rng, rows))
-        gpu.reset()
-        analysis(x, y)
-        assert gpu.sizes == {"upload": [], "download": []}
-        waits.append(gpu.events["wait"])
-    assert waits[0] == waits[1] <= MAX_WAITS
+TALL = {
+    "ols": (lambda x, y, w: ef.ols(x, y), 120, 4, 3.5),
+    "weighted ols": (lambda x, y, w: ef.ols(x, y, weights=w), 120, 4, 3.5),
+    "pca": (lambda x, y, w: ef.pca(x, 10), 120, 4, 3.5),
+    "ols in float32": (lambda x, y, w: ef.ols(x, y), 120, 4, 5.5),
+    "ols with HC1": (lambda x, y, w: ef.ols(x, y, cov_type="hc1"), 200, 6, 12),
+}
 
 
-@simulated
-def test_hard_fits_download_no_rows(xp, rng):
+@pytest.mark.parametrize("shape", [(150_000, 60), (100_000, 20), (40_000, 200)], ids=str)
+@pytest.mark.parametrize("work", TALL)
+def test_tall_data_takes_few_launches_waits_and_sweeps(gpu, rng, work, shape):
+    analysis, *limits = TALL[work]
+    x = rng.normal(3, 1, shape)
+    arrays = (x, x.sum(axis=1) + rng.standard_normal(len(x)), rng.uniform(0.5, 2, len(x)))
+    arrays = [array.astype(np.float32 if "float32" in work else float) for array in arrays]
+    there, results = list(map(gpu, arrays)), []
+    cost = assert_costs(lambda: results.append(analysis(*there)), arrays[0], *limits)
+    assert cost.largest_download < x.nbytes / 100
+    name = "explained_variance" if work == "pca" else "stderr"
+    assert gpu.holds(getattr(results[0], name))
+    assert_close(
+        getattr(results[0], name), getattr(analysis(*arrays), name), 1e-6 if "32" in work else 1e-11
+    )
+
+
+def test_spellman_takes_few_launches_and_waits(gpu, spellman):
+    x = gpu(spellman.expression)
+    assert_costs(lambda: ef.pca(x, 10), x, 120, 4)
+
+
+def test_the_top_ten_of_a_full_rank_matrix_take_few_launches_waits_and_sweeps(gpu, rng):
+    loadings = rng.standard_normal((50, 4381)) / np.arange(1, 51)[:, None]
+    noise = rng.normal(0, 0.3, (1000, 4381))
+    matrix = gpu(loadings.T @ loadings + noise.T @ noise / 1000 + 0.01 * np.eye(4381))
+    cost = assert_costs(lambda: ef.pca_from_covariance(matrix, 10), matrix, 300, 14, 11)
+    assert cost.largest_download <= 2 * 10 * 4381 * 8
+
+
+def test_large_factorisations_stay_on_the_device(gpu, rng):
+    x = gpu(factors(rng, 2000, 500))
+    cost = cuda_on_cpu.cost(lambda: ef.pca(x))
+    assert ("eigh", 500, 500) in cost.factorisations
+    assert cost.largest_download < 100
+
+
+def test_hard_fits_download_no_rows(gpu, rng):
     x, y = regression(rng, 20_000)
     x[:, 1] = x[:, 0]
-    gpu.reset()
+    there = gpu(x), gpu(y), gpu(np.arange(len(x)) % 50)
     with pytest.warns(ef.RankWarning):
-        fit = ef.ols(xp(x), xp(y), clusters=xp(np.arange(len(x)) % 50))
-    fit.summary()
-    assert max(gpu.sizes["download"]) < 100
+        cost = cuda_on_cpu.cost(lambda: ef.ols(*there[:2], clusters=there[2]).summary())
+    assert cost.largest_download < y.nbytes / 20
 
 
-@simulated
 @pytest.mark.parametrize("shape", [(200_000, 4), (20, 30_000)], ids=["tall", "wide"])
-def test_host_data_goes_up_in_blocks(xp, rng, shape, monkeypatch):
+def test_host_data_goes_up_in_blocks(gpu, rng, shape, monkeypatch):
     monkeypatch.setattr("eigenfit._sources.streamed.SLAB_VALUES", 1)
+    monkeypatch.setattr("eigenfit._backend._cupy.CupyBackend.block_values", 2**16)
     x = factors(rng, *shape)
-    gpu.reset()
-    model = ef.pca(x, 2, backend="simulated")
-    scores = model.transform(x)
-    assert xp.holds(model.components, scores)
-    assert_close(model.explained_variance, svd_pca(x, 2)[0])
-    if shape[1] == 4:
-        y = x.sum(axis=1) + rng.standard_normal(len(x))
-        assert_close(ef.ols(x, y, backend="simulated").coef, lstsq(x, y)[0], 1e-10)
-    assert max(gpu.sizes["upload"]) <= gpu.SimulatedBackend.block_values
+
+    def analyse():
+        model = ef.pca(x, 2, backend="cupy")
+        assert type(model.transform(x)) is type(model.components) is type(gpu(x[0]))
+        assert_close(model.explained_variance, svd_pca(x, 2)[0])
+        if shape[1] == 4:
+            y = x.sum(axis=1) + rng.standard_normal(len(x))
+            assert_close(ef.ols(x, y, backend="cupy").coef, lstsq(x, y)[0], 1e-10)
+
+    assert cuda_on_cpu.cost(analyse).largest_upload < x.nbytes / 3
 
 
-@simulated
+def test_batches_stay_within_cusolvers_limits(gpu, rng, monkeypatch):
+    monkeypatch.setattr("eigenfit._backend._cupy.MAX_BATCHED_EIGH", 5)
+    for order, calls in ((4, [(5, 4, 4), (5, 4, 4), (2, 4, 4)]), (40, [(40, 40)] * 12)):
+        x = rng.standard_normal((2, 6, 100, order))
+        cost = cuda_on_cpu.cost(lambda x=x: ef.pca(gpu(x)))
+        assert [call[1:] for call in cost.factorisations if call[0] == "eigh"] == calls
+
+
+def test_a_batch_of_qr_decompositions_is_not_a_loop(gpu, rng):
+    x, y = gpu(rng.standard_normal((3000, 30, 3))), gpu(rng.standard_normal((3000, 30)))
+    assert cuda_on_cpu.cost(lambda: ef.ols(x, y, cov_type="hc1")).launches < 1000
+    assert cuda_on_cpu.cost(lambda: ef.moments(x, y) + ef.moments(x, y)).launches < 1500
+
+
+@pytest.mark.parametrize("size", [1, 1e200, 1e-200])
+def test_gram_schmidt_is_as_accurate_as_householder(rng, size):
+    x = np.linalg.qr(rng.standard_normal((40, 12, 5)))[0] * np.logspace(0, -12, 5)
+    x = x @ np.linalg.qr(rng.standard_normal((40, 5, 5)))[0]
+    x[0], x[1, :, 2], x[2, :, 3] = 0, 0, x[2, :, 1]
+    factor = HOST.gram_schmidt_factor(x * size) / size
+    assert (factor == np.triu(factor)).all()
+    assert_close(np.linalg.svdvals(factor), np.linalg.svdvals(x), 0, 2e-15)
+    assert_close(factor.mT @ factor, x.mT @ x, 0, 2e-15)
+
+
+LAYOUTS = {
+    "rows": lambda a: a,
+    "columns": lambda a: a.T.copy().T,
+    "strided": lambda a: a.repeat(2, axis=0).repeat(3, axis=1)[::2, ::3],
+    "reversed": lambda a: a[::-1, ::-1].copy()[::-1, ::-1],
+}
+
+
+@on_cupy
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("shape", [(1, 1), (7, 2), (3000, 3), (1100, 13), (700, 126), (5000, 140)])
+def test_the_fused_sums_in_every_layout(xp, rng, shape, dtype, layout):
+    from eigenfit._sources import Source
+
+    x, y = (rng.normal(100, 1, (shape[0], columns)).astype(dtype) for columns in (shape[1], 1))
+    weights = rng.uniform(0.5, 2, y.shape) * (np.arange(len(y)) % 5 != 3)[:, None]
+    x[weights[:, 0] == 0] = np.nan
+    backend = backend_of(xp(x))
+    with backend.scope():
+        rows = Source.of(LAYOUTS[layout](xp(x)), LAYOUTS[layout](xp(y)))
+        sums = transfer(rows.with_data(weights=xp(weights)).widened().sums(None, True), HOST)
+    z = np.nan_to_num(np.c_[x, y].astype(float))
+    mean = np.average(z, axis=0, weights=weights[:, 0])
+    products = (z - mean).T @ (weights * (z - mean))
+    assert_close(sum(sums.mean)[0], mean, 1e-14)
+    assert_close(np.c_[sums.xx, sums.xy], products[:-1], 0, 1e-13 * len(x))
+    assert sums.tally.tolist() == [[len(x), np.count_nonzero(weights), 0]]
+
+
+@on_cupy
+def test_a_shift_that_misses_the_heavy_rows_is_replaced(xp, rng):
+    x, y = regression(rng, 5000)
+    weights = np.where(np.arange(len(x)) % 19 == 0, 1e-24, 1.0)
+    x[weights == 1] += 1e7
+    fit, expected = ef.ols(xp(x), xp(y), weights=xp(weights)), ef.ols(x, y, weights=weights)
+    assert_close(fit.coef, expected.coef, 1e-10)
+    assert_close(fit.stderr, expected.stderr, 1e-10)
+
+
+@on_cupy
+@pytest.mark.parametrize("sizes", [(5, 7, 3), (1, 9, 4), (4, 1, 6), (3, 8, 1), (1, 1, 1)])
+def test_stacked_products_in_every_layout(xp, rng, sizes):
+    (m, k, n), backend = sizes, backend_of(xp([1]))
+    views = [lambda a: a, lambda a: a.mT.copy().mT, lambda a: a.repeat(2, axis=1)[:, ::2]]
+    views += [lambda a: a.repeat(2, axis=2)[:, :, ::2], lambda a: a[::-1].copy()[::-1]]
+    a, b = rng.standard_normal((6, m, k)), rng.standard_normal((6, k, n))
+    with backend.scope():
+        for left in views:
+            for right in views:
+                assert_close(backend.matmul(left(xp(a)), right(xp(b))), a @ b, 0, 1e-14)
+
+
+@on_cupy
+def test_float32_stays_float32_where_float64_is_slow(xp, rng, monkeypatch):
+    monkeypatch.setattr("eigenfit._backend._cupy.MAX_FLOAT64_SLOWDOWN", 0)
+    x, y = (array.astype(np.float32) for array in regression(rng, 30_000))
+    assert_close(ef.ols(xp(x), xp(y)).coef, lstsq(x.astype(float), y.astype(float))[0], 1e-4)
+    assert_close(ef.pca(xp(x)).explained_variance, svd_pca(x.astype(float), x.shape[1])[0], 1e-3)
+
+
+@on_cupy
+@pytest.mark.parametrize("size", [1e-39, 3e-38])
+def test_float32_subnormals_are_read_or_refused(xp, rng, size):
+    x, y = regression(rng, 200)
+    tiny = (x * size).astype(np.float32)
+    assert_close(ef.ols(xp(tiny), xp(y)).coef, ef.ols(tiny, y).coef, 1e-10)
+    for analyse in (lambda x: ef.pca(x, scale=True), ef.pca, lambda x: ef.ols(x, x[:, 0])):
+        with pytest.raises(ValueError, match="float32 column.*Rescale"):
+            analyse(xp(tiny))
+
+
+@on_cupy
 def test_the_eigensolvers_size_limit(xp, rng, monkeypatch):
-    monkeypatch.setattr(gpu.SimulatedBackend, "max_eigh_order", 450)
+    monkeypatch.setattr("eigenfit._backend._cupy.CupyBackend.max_eigh_order", 450)
     x = factors(rng, 520, 500)
-    with pytest.raises(ValueError, match="reliable up to 450.*k="):
-        ef.pca(xp(x))
+    for analyse in (ef.pca, lambda x: ef.pca_from_covariance(ef.covariance(x))):
+        with pytest.raises(ValueError, match="reliable up to 450.*k="):
+            analyse(xp(x))
     assert_close(ef.pca(xp(x), 3).explained_variance, svd_pca(x, 3)[0])
+    assert int(ef.pca_from_covariance(ef.covariance(xp(x[:30]))).rank) == 29
 
 
-def uses(roots, paths):
-    """Each dotted name under one of `roots` in the source, with the keywords it is called with."""
-    for path in paths:
-        tree = ast.parse(path.read_text(encoding="utf-8"))
-        keywords = {
-            id(node.func): [keyword.arg for keyword in node.keywords]
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Call)
-        }
-        for node in ast.walk(tree):
-            names, base = [], node
-            while isinstance(base, ast.Attribute) and base.attr not in roots:
-                names, base = [base.attr, *names], base.value
-            called = getattr(getattr(base, "func", None), "id", None)
-            root = (
-                "xp" if called == "namespace" else getattr(base, "attr", getattr(base, "id", None))
-            )
-            if names and root in roots:
-                yield root, tuple(names), tuple(keywords.get(id(node), ()))
+def nvrtc_log(source, options):
+    """Empty if NVRTC compiles the source for an H100."""
+    root = Path(need("nvidia.cuda_nvrtc").__path__[0])
+    ctypes.CDLL(next(root.glob("lib/libnvrtc-builtins.so.*")))
+    nvrtc, program = ctypes.CDLL(next(root.glob("lib/libnvrtc.so.*"))), ctypes.c_void_p()
+    headers = Path(need("nvidia.cuda_runtime").__path__[0]) / "include"
+    options = [*options, "--gpu-architecture=sm_90", "--std=c++17", "-ftz=true", f"-I{headers}"]
+    assert not nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source.encode(), b"k.cu", 0, None, None
+    )
+    encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+    if not nvrtc.nvrtcCompileProgram(program, len(options), encoded):
+        return ""
+    size = ctypes.c_size_t()
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    return log.value.decode()
 
 
-def test_everything_we_call_exists_in_cupy():
-    roots = {"xp": need("array_api_compat.cupy"), "cupy": need("cupy"), "cupyx": need("cupyx")}
-    found = set(uses(roots, SOURCE.rglob("*.py")))
-    assert len(found) > 80
-    for root, names, keywords in found:
-        member = reduce(getattr, names, roots[root])
-        if keywords:
-            parameters = inspect.signature(member).parameters
-            # array-api-compat passes unknown keywords on to CuPy's function of the same name.
-            if root == "xp" and not set(keywords) <= set(parameters):
-                parameters = inspect.signature(reduce(getattr, names, roots["cupy"])).parameters
-            assert set(keywords) <= set(parameters), (names, keywords)
-    assert all(hasattr(roots["cupy"].ndarray, name) for name in ("mT", "device", "__dlpack__"))
+def test_our_kernels_compile_for_an_h100(gpu, rng, monkeypatch):
+    x, y = rng.standard_normal((300, 130)), rng.standard_normal(300)
+    for slowdown in (0, 4):
+        monkeypatch.setattr("eigenfit._backend._cupy.MAX_FLOAT64_SLOWDOWN", slowdown)
+        for dtype in (np.float64, np.float32):
+            for columns in (3, 130):
+                ef.ols(gpu(x[:, :columns], dtype), gpu(y, dtype), cov_type="hc1")
+                ef.pca(gpu(x[:, :columns], dtype), 2)
+    names = ("joined_gram", "eigenfit_widen", "eigenfit_shift", "eigenfit_squares")
+    for name in names:
+        kernels = [kernel for kernel in cuda_on_cpu.compiler.sources.items() if name in kernel[0]]
+        assert kernels, name
+        for source, options in kernels[:4]:
+            assert not nvrtc_log(source, options)
+    assert "error" in nvrtc_log("__global__ void broken() { nothing(); }", ())
 
 
-def test_cupy_without_a_driver_names_the_cause():
-    need("cupy")
-    if (report := ef.backends()["cupy"]).usable:
-        assert report.devices[0].startswith("cuda:0")
-        return
-    with pytest.raises(ValueError, match="no CUDA GPU with a working driver.*nvidia-smi"):
+def test_cupy_without_a_driver_names_the_cause(gpu):
+    script = "import eigenfit as ef; print(ef.backends()['cupy'].problem)"
+    problem = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "no CUDA GPU with a working driver" in problem
+    assert "nvidia-smi" in problem
+
+
+def test_cupy_without_a_toolkit_names_the_remedy(gpu, monkeypatch):
+    def zeros(size):
+        raise RuntimeError("Failed to find CUDA headers")
+
+    need("eigenfit._backend._cupy")._check_compiler.cache_clear()
+    monkeypatch.setattr("cupy.zeros", zeros)
+    with pytest.raises(ValueError, match=r"CUDA headers.*cupy-cuda12x\[ctk\]"):
         ef.pca(np.eye(3), backend="cupy")
 
 
-@pytest.mark.parametrize("order", [4, 40])
-def test_cupy_batches_stay_within_cusolvers_limits(rng, monkeypatch, order):
-    need("cupy")
-    module, shapes = need("eigenfit._backend._cupy"), []
-
-    def eigh(matrix):
-        shapes.append(matrix.shape)
-        return np.linalg.eigh(matrix)
-
-    fake = types.SimpleNamespace(
-        concatenate=np.concatenate, linalg=types.SimpleNamespace(eigh=eigh)
-    )
-    monkeypatch.setattr(module, "cupy", fake)
-    monkeypatch.setattr(module, "MAX_BATCHED_EIGH_VALUES", 80)
-    x = rng.standard_normal((2, 6, order, order))
-    values, vectors = module.CupyBackend(np).eigh(x + x.mT)
-    assert_close(vectors * values[..., None, :] @ vectors.mT, x + x.mT, 0, 1e-12)
-    assert shapes == ([(5, 4, 4), (5, 4, 4), (2, 4, 4)] if order == 4 else [(40, 40)] * 12)
+@pytest.mark.backends("torch")
+def test_pytorch_on_an_accelerator_relays_its_small_matrices(xp, rng, monkeypatch):
+    x, y = regression(rng, 3000)
+    expected = ef.ols(x, y, cov_type="hc3"), ef.pca(x.T.astype(np.float32), 2)
+    monkeypatch.setattr("eigenfit._backend._torch.TorchBackend.accelerator", True)
+    fit, model = ef.ols(xp(x), xp(y), cov_type="hc3"), ef.pca(xp(x.T, np.float32), 2)
+    assert xp.holds(fit.coef, fit.n_samples, fit.ok, model.components)
+    assert_close(fit.stderr, expected[0].stderr)
+    assert_close(model.explained_variance, expected[1].explained_variance, 1e-5)
+    assert host(model).components.dtype == np.float32
 
 
 @pytest.mark.backends("torch")

@@ -33,7 +33,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.backends("numpy", "jax", "torch", "cupy", "simulated")
+@pytest.mark.backends("numpy", "jax", "torch", "cupy")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_ordinary_array(xp, rng, layout):
     x, y = rng.integers(0, 127, (N, 4)).astype(float), rng.integers(0, 127, N).astype(float)
@@ -156,7 +156,7 @@ def test_refusals(call, error, message):
         call()
 
 
-@pytest.mark.not_on("numpy", "simulated")
+@pytest.mark.not_on("numpy", "cupy")
 def test_complex_arrays_on_a_device(xp):
     with pytest.raises(TypeError, match="complex"):
         ef.pca(xp(X * 1j))

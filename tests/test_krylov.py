@@ -58,7 +58,7 @@ def test_every_copy_of_a_repeated_eigenvalue(xp, rng):
     assert_eigenpairs(ef.pca_from_covariance(xp(matrix), 28), matrix, values[:28])
 
 
-@pytest.mark.backends("numpy", "simulated")
+@pytest.mark.backends("numpy", "cupy")
 def test_a_stalled_run_is_finished_by_a_full_decomposition(xp, rng, monkeypatch):
     monkeypatch.setattr(plan, "PATIENT_STEPS", 3)
     matrix = with_eigenvalues(rng, SPECTRA["flat"])

@@ -103,7 +103,7 @@ def test_extreme_responses(xp, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("strict", "simulated")
+@pytest.mark.not_on("strict", "cupy")
 def test_long_float32_sums(xp, rng):
     x = rng.integers(1000, 10000, (1_000_000, 2)).astype(np.float32)
     fit = ef.ols(xp(x), xp(3 * x[:, 0] - 5 * x[:, 1] + 2))

@@ -67,7 +67,7 @@ def test_moving_pickling_and_saving(xp, rng, tmp_path):
     assert len(list(tmp_path.iterdir())) == 9
 
 
-@pytest.mark.backends("jax", "torch", "cupy", "simulated")
+@pytest.mark.backends("jax", "torch", "cupy")
 def test_a_model_fitted_anywhere_predicts_anywhere(xp, rng, tmp_path):
     x, y = regression(rng)
     fit = ef.ols(x, y)

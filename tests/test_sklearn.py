@@ -77,7 +77,7 @@ def test_pipelines_searches_and_frames(ours, rng):
     assert scores.index.equals(frame.index)
 
 
-@pytest.mark.backends("torch", "cupy", "simulated")
+@pytest.mark.backends("torch", "cupy")
 def test_arrays_stay_on_their_device(ours, xp, rng):
     x, y = regression(rng)
     fit = ours.LinearRegression().fit(xp(x), xp(y))

@@ -94,7 +94,7 @@ def test_types_duplicates_and_gaps(rng):
     assert_close(ef.pca(gapped, missing="drop").explained_variance, svd_pca(x)[0])
 
 
-@pytest.mark.backends("torch", "cupy", "simulated")
+@pytest.mark.backends("torch", "cupy")
 def test_on_another_backend(xp, rng):
     x = counts(rng, 600, 500)
     model = ef.pca(scipy.sparse.csr_array(x), 4, solver="krylov", backend=xp.name)

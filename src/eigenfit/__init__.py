@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from . import _native  # noqa: F401
+from . import _fused, _native  # noqa: F401
 from ._backend import BackendInfo, backends
 from ._calibration import OutlierLimits, PCRResult, outlier_limits, pcr
 from ._io import load, save

@@ -8,7 +8,16 @@ from typing import Any, Concatenate, Self, TypeVar
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from ._backend import Backend, backend_named, backend_of, move, register_result, to_numpy
+from ._backend import (
+    HOST,
+    Backend,
+    backend_named,
+    backend_of,
+    move,
+    register_result,
+    to_numpy,
+    transfer,
+)
 from ._backend.types import Array, Native, P, T
 from ._input import Labels, Problem, open_problem
 from ._input.placement import require_float64
@@ -90,8 +99,12 @@ class Result:
         if self._backend.xp is target.xp:
             return self
         names = [f.name for f in fields(self) if not f.metadata]
+        values, origin = tuple(getattr(self, name) for name in names), self._backend
+        if HOST in (origin, target) and (origin.relays or target.relays):
+            values = tuple(map(unwrapped, transfer(values, target)))
         with target.scope():
-            return replace(self, **{name: _moved(getattr(self, name), target) for name in names})
+            moved = {name: _moved(value, target) for name, value in zip(names, values, strict=True)}
+        return replace(self, **moved)
 
     def _open(
         self, sample: Array, columns: int, x: Any, y: Any = None, name: str = "x", **more: Any

@@ -31,6 +31,7 @@ __all__ = [
     "backend_of",
     "backends",
     "compiled",
+    "for_small_matrices",
     "leaves",
     "merge_in_order",
     "move",
@@ -40,11 +41,15 @@ __all__ = [
     "spans",
     "take_rows",
     "to_numpy",
+    "transfer",
     "tree_map",
 ]
 
 HOST: Backend = NumpyBackend.default()
 PRIMITIVES: set[Callable[..., Any]] = set()
+# Up to about this size the host factors a matrix in the few milliseconds that a device would spend
+# on launches alone.
+MAX_RELAYED_VALUES = 2**17
 
 
 class Library(NamedTuple):
@@ -55,7 +60,7 @@ class Library(NamedTuple):
 
 LIBRARIES = {
     "numpy": Library("._numpy", "NumpyBackend", "pip install numpy"),
-    "cupy": Library("._cupy", "CupyBackend", "pip install cupy-cuda12x (CUDA 13: cupy-cuda13x)"),
+    "cupy": Library("._cupy", "CupyBackend", 'pip install "cupy-cuda12x[ctk]" (CUDA 13: 13x)'),
     "jax": Library("._jax", "JaxBackend", 'pip install jax (for a GPU: "jax[cuda12]")'),
     "torch": Library("._torch", "TorchBackend", "pip install torch"),
 }
@@ -148,6 +153,28 @@ def move(array: Array, target: Backend, dtype: DType = None) -> Array:
         with origin.scope():
             array = target.xp.from_dlpack(origin.compact(array))
     return array if dtype is None else target.cast(array, dtype)
+
+
+def transfer(tree: T, target: Backend) -> T:
+    """`tree` with all its arrays taken in one trip, from the host to a device or back."""
+
+    def is_away(leaf: Any) -> bool:
+        is_array = hasattr(type(leaf), "mT") or isinstance(leaf, np.generic)
+        return is_array and (backend_of(leaf) is HOST) != (target is HOST)
+
+    away = list(filter(is_away, leaves(tree)))
+    if not away:
+        return tree
+    origin = backend_of(away[0])
+    with (origin if target is HOST else target).scope():
+        moved = origin.download(away) if target is HOST else target.upload([*map(np.asarray, away)])
+    arrivals = iter(moved)
+    return tree_map(lambda leaf: next(arrivals) if is_away(leaf) else leaf, tree)
+
+
+def for_small_matrices(backend: Backend, values: float = 0) -> Backend:
+    """Where to do the steps between passes, whose largest matrix holds this many `values`."""
+    return HOST if backend.relays and values <= MAX_RELAYED_VALUES else backend
 
 
 def _first_backend(tree: Any) -> Backend:

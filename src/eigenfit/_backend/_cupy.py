@@ -1,23 +1,42 @@
-"""CuPy: the input's device, silent solvers, and cuSOLVER's size limits."""
+"""CuPy: the input's device, fused sweeps, silent solvers, and cuSOLVER's size limits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from functools import cache
+from typing import Any, Self
 
 import array_api_compat.cupy
 import cupy
 import cupyx
 import numpy as np
 
+from . import _cuda
 from .base import Backend
+from .kernels import FUSED_PRIMITIVES
 from .trees import spans
 from .types import DType, Native
 
-# Batched eigh counts its workspace in 32 bits and overflowed near two million 4 x 4 matrices.
-MAX_BATCHED_EIGH_VALUES = 2**22
+# Batched eigh takes about a thousand values of workspace for each matrix, however small, and counts
+# them in 32 bits. This many matrices need under a gigabyte.
+MAX_BATCHED_EIGH = 2**15
 # The batched routine is Jacobi's method, built for small matrices.
 MAX_BATCHED_EIGH_ORDER = 32
+# Batched QR takes the matrices in turn, which with this many for each column is the slower way.
+MATRICES_PER_COLUMN = 4
+# Data-centre GPUs take twice as long in float64, and the others 32 or 64 times.
+MAX_FLOAT64_SLOWDOWN = 4
+
+
+@cache
+def _check_compiler() -> None:
+    try:
+        cupy.zeros(1) + 1
+    except (RuntimeError, OSError, ImportError) as error:
+        raise RuntimeError(
+            f"CuPy cannot compile a kernel ({error}). Install the CUDA toolkit's parts with "
+            'pip install "cupy-cuda12x[ctk]" (CUDA 13: "cupy-cuda13x[ctk]")'
+        ) from error
 
 
 class CupyBackend(Backend):
@@ -25,6 +44,7 @@ class CupyBackend(Backend):
 
     # cuSOLVER's eigensolver has been reported to fail above about this order.
     max_eigh_order = 25_000
+    flushes_subnormals = True
 
     @classmethod
     def of(cls, array: Native) -> Self:
@@ -39,6 +59,7 @@ class CupyBackend(Backend):
                 f"CuPy found no CUDA GPU with a working driver ({error}). "
                 "Install the NVIDIA driver, and check it with nvidia-smi"
             ) from error
+        _check_compiler()
         return cls(array_api_compat.cupy)
 
     def devices(self) -> list[str]:
@@ -53,6 +74,35 @@ class CupyBackend(Backend):
     @property
     def widest_float(self) -> DType:
         return np.float64
+
+    @property
+    def widens_freely(self) -> bool:
+        slowdown = cupy.cuda.Device(self.device).attributes["SingleToDoublePrecisionPerfRatio"]
+        return bool(slowdown <= MAX_FLOAT64_SLOWDOWN)
+
+    def replacement(self, primitive: str) -> Callable[..., Any] | None:
+        return FUSED_PRIMITIVES.get(primitive)
+
+    joined_rows, joined_grams = staticmethod(_cuda.joined_rows), staticmethod(_cuda.joined_grams)
+
+    def row_squares(self, values: Native) -> Native:
+        return _cuda.squares(values, -1)
+
+    def column_squares(self, values: Native) -> Native:
+        return _cuda.squares(values, -2)
+
+    def matmul(self, a: Native, b: Native) -> Native:
+        return _cuda.stacked_product(a, b)
+
+    def at_least(self, array: Native, floor: float) -> Native:
+        return cupy.maximum(array, floor)
+
+    def at_most(self, array: Native, ceiling: float) -> Native:
+        return cupy.minimum(array, ceiling)
+
+    def cast(self, array: Native, dtype: DType) -> Native:
+        widens = array.dtype == np.float32 and dtype == np.float64
+        return _cuda.widened(array) if widens else array.astype(dtype, copy=False)
 
     def memory(self) -> int:
         return int(cupy.cuda.Device(self.device).mem_info[1])
@@ -74,6 +124,9 @@ class CupyBackend(Backend):
         array.device.synchronize()
 
     def qr_factor(self, matrix: Native) -> Native:
+        *batch, rows, columns = matrix.shape
+        if rows >= columns and math.prod(batch) > MATRICES_PER_COLUMN * columns:
+            return self.gram_schmidt_factor(matrix)
         return cupy.linalg.qr(matrix, mode="r")
 
     def eigh(self, matrix: Native) -> tuple[Native, Native]:
@@ -84,8 +137,7 @@ class CupyBackend(Backend):
         if order > MAX_BATCHED_EIGH_ORDER:
             groups = list(stack)
         else:
-            step = MAX_BATCHED_EIGH_VALUES // order**2
-            groups = [stack[start:stop] for start, stop in spans(len(stack), step)]
+            groups = [stack[start:stop] for start, stop in spans(len(stack), MAX_BATCHED_EIGH)]
         values, vectors = map(cupy.concatenate, zip(*map(cupy.linalg.eigh, groups), strict=True))
         return values.reshape(matrix.shape[:-1]), vectors.reshape(matrix.shape)
 

@@ -136,6 +136,12 @@ class NumpyBackend(Backend):
     def at_most(self, array: Native, ceiling: float) -> Native:
         return np.minimum(array, ceiling)
 
+    def pad_rows(self, matrix: Native, rows: int) -> Native:
+        # Zeros that are never written take neither time nor memory.
+        padded = np.zeros((*matrix.shape[:-2], rows, matrix.shape[-1]), matrix.dtype)
+        padded[..., : matrix.shape[-2], :] = matrix
+        return padded
+
     def subtract_row(self, values: Native, row: Native) -> Native:
         alike = row.shape == (*values.shape[:-2], 1, values.shape[-1]) and row.dtype == values.dtype
         if not (alike and 1 < values.shape[-1] <= NARROW_COLUMNS and values.flags.c_contiguous):

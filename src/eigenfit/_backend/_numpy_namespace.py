@@ -42,3 +42,10 @@ def take_along_axis(array: Any, indices: Any, *, axis: int = -1) -> Any:
     if array.ndim == 2 and axis == -1 and len(indices) == len(array):
         return array[np.arange(len(array))[:, None], indices]
     return np.take_along_axis(array, indices, axis)
+
+
+def take(array: Any, indices: Any, *, axis: int | None = None) -> Any:
+    # numpy.take would first copy the whole of an array that is not in row-major order.
+    if axis == 0 and not array.flags.c_contiguous:
+        return array[indices]
+    return array.take(indices, axis)

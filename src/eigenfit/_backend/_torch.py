@@ -148,8 +148,26 @@ class TorchBackend(Backend):
         identity = self.xp.broadcast_to(self.eye(upper.shape[-1], upper.dtype), upper.shape)
         return torch.linalg.solve_triangular(upper, identity, upper=True)
 
+    @property
+    def _solver_device(self) -> Any:
+        """Apple's GPUs have no `eigh`, `qr` or `svd` in most versions of PyTorch."""
+        return "cpu" if self.device.type == "mps" else self.device
+
+    def _factored(self, factorise: Callable[..., Any], matrix: Native, **options: Any) -> Any:
+        parts = factorise(matrix.to(self._solver_device), **options)
+        return tuple(part.to(self.device) for part in parts)
+
+    def qr(self, matrix: Native) -> Any:
+        return self._factored(torch.linalg.qr, matrix)
+
     def qr_factor(self, matrix: Native) -> Native:
-        return torch.linalg.qr(matrix, mode="r").R
+        return self._factored(torch.linalg.qr, matrix, mode="r")[1]
+
+    def svd(self, matrix: Native) -> Any:
+        return self._factored(torch.linalg.svd, matrix, full_matrices=False)
+
+    def eigh(self, matrix: Native) -> Any:
+        return self._factored(torch.linalg.eigh, matrix)
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -5,10 +5,11 @@ from typing import Any
 
 from .kernels import STANDARD
 from .linalg import LinearAlgebra
+from .relay import Relay
 from .scheduling import Scheduling
 
 
-class Backend(LinearAlgebra, Scheduling):
+class Backend(LinearAlgebra, Scheduling, Relay):
     """One array library on one device. Any conforming library works through the defaults."""
 
     def replacement(self, primitive: str) -> Callable[..., Any] | None:

@@ -13,6 +13,7 @@ from .types import Array, DType, Namespace, Native
 
 # Stands in for the host's memory where the system does not report it.
 AMPLE_MEMORY = 2**40
+FLOAT32_BITS = 24
 
 
 @cache
@@ -26,6 +27,8 @@ class Devices:
     device: Any = None
 
     float64_remedy: ClassVar[str] = "use a device that has float64"
+    flushes_subnormals: ClassVar[bool] = False
+    """Whether float32 arithmetic takes subnormal values for zero, though `cast` keeps them."""
 
     @classmethod
     def of(cls, array: Array) -> Self:
@@ -53,6 +56,9 @@ class Devices:
     def widest_float(self) -> DType:
         """The widest float that the device has."""
         return self.xp.float64 if _has_float64(self.xp, self.device) else self.xp.float32
+
+    def float_of(self, significand_bits: int) -> DType:
+        return self.xp.float32 if significand_bits == FLOAT32_BITS else self.xp.float64
 
     def enable_float64(self) -> None:
         """For programs such as the demo. The library itself never changes this setting."""

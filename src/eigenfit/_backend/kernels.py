@@ -1,8 +1,10 @@
-"""The compiled kernels in use for host memory. `_native` puts them here."""
+"""The replacements for the primitives. `_native` and `_fused` put theirs here."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+from .types import Array, DType
 
 STANDARD = "standard"
 
@@ -17,3 +19,18 @@ class Kernels:
 
 
 HOST_KERNELS = Kernels()
+FUSED_PRIMITIVES: dict[str, Callable[..., Any]] = {}
+
+
+class Fusing(Protocol):
+    """What a backend needs for those. Every array has two axes, and all but x may be `None`."""
+
+    def joined_rows(self, x: Array, y: Any, shift: Any, factors: Any, dtype: DType) -> Array:
+        """[x - shift, y - shift, 1] * factors, with zeros wherever the factor is zero."""
+
+    def joined_grams(
+        self, x: Array, y: Any, shift: Any, factors: Any, dtype: DType
+    ) -> Array | None:
+        """The Gram matrices of short runs of those rows, or `None` if they are too wide."""
+
+    def row_squares(self, values: Array) -> Array: ...

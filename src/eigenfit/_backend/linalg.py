@@ -23,6 +23,12 @@ class LinearAlgebra(Devices):
     def at_most(self, array: Array, ceiling: float) -> Array:
         return self.xp.where(array > ceiling, ceiling, array)
 
+    def pad_rows(self, matrix: Array, rows: int) -> Array:
+        """`matrix` with zeros below it, up to `rows` rows."""
+        *batch, length, width = matrix.shape
+        zeros = self.full((*batch, rows - length, width), 0.0, matrix.dtype)
+        return self.xp.concat([matrix, zeros], axis=-2)
+
     def subtract_row(self, values: Array, row: Array) -> Array:
         return values - row
 
@@ -57,9 +63,32 @@ class LinearAlgebra(Devices):
         """R⁻¹, where `matrix` = Rᵀ R. It must be checked unless `matrix` is surely definite."""
         return self.invert_factor(self.cholesky(matrix).mT)
 
+    def qr(self, matrix: Array) -> tuple[Array, Array]:
+        return self.xp.linalg.qr(matrix)
+
     def qr_factor(self, matrix: Array) -> Array:
         """R of the reduced QR decomposition."""
-        return self.xp.linalg.qr(matrix)[1]
+        return self.qr(matrix)[1]
+
+    def gram_schmidt_factor(self, matrix: Array) -> Array:
+        """The same for a whole batch of tall matrices at once.
+
+        Modified Gram-Schmidt gives an R as accurate as Householder's (Björck and Paige 1992).
+        """
+        xp, order = self.xp, matrix.shape[-1]
+        rows, index = [], self.arange(order)
+        for j in range(order):
+            column = matrix[..., j : j + 1]
+            # Dividing by the largest entry keeps the squares in range.
+            size = xp.max(xp.abs(column), axis=-2, keepdims=True)
+            column = column / xp.where(size == 0, 1.0, size)
+            unit = column / xp.sqrt(self.at_least(self.column_squares(column), 1.0))
+            rows.append(xp.where(index >= j, self.matmul(unit.mT, matrix), 0.0))
+            matrix = matrix - unit * rows[-1]
+        return xp.concat(rows, axis=-2)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array, Array]:
+        return self.xp.linalg.svd(matrix, full_matrices=False)
 
     def eigh(self, matrix: Array) -> tuple[Array, Array]:
         return self.xp.linalg.eigh(matrix)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from .._backend import Array, DType, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, narrow
 from .._linalg.entries import count, finisher, largest, nonzero, norm, ratio, total
-from .._linalg.matrices import take_sorted
+from .._linalg.matrices import take_sorted, with_zero_rows
 from .._linalg.precision import Precision
 from .eigenpairs import Eigenpairs, orthonormalise
 
@@ -93,14 +93,15 @@ def as_axes(
     """
     backend = backend_of(pairs.values)
     xp, vectors = backend.xp, pairs.vectors
-    real = pairs.values > 0
-    if null_share:
-        real = beyond_rounding(pairs, totals.rounding, null_share * pairs.values[..., :1, :])
+    real, top = pairs.values > 0, pairs.values[..., :1, :]
+    may_be_null = null_share and backend.possibly_any(pairs.values <= null_share * top)
+    if may_be_null:
+        real = beyond_rounding(pairs, totals.rounding, null_share * top)
     values = xp.where(real, pairs.values, 0.0)
     if polish or null_share:
         # A later level's rounding can put two nearly equal values out of order.
         values = -xp.sort(-values, axis=-2)
-    if null_share and backend.possibly_any(real != (values > 0)):
+    if may_be_null and backend.possibly_any(real != (values > 0)):
         # The rounding of loud variables can outweigh a real component of quiet ones.
         vectors = take_sorted(vectors, xp.argsort(xp.astype(~real, xp.int8), axis=-2), -2)
     real = values > 0
@@ -122,3 +123,8 @@ def as_axes(
         solver=pairs.solver,
         ok=ok,
     )
+
+
+def with_null_components(axes: Axes, k: int) -> Axes:
+    components, variances = with_zero_rows(axes.components, k), with_zero_rows(axes.variances, k)
+    return axes._replace(components=components, variances=variances)

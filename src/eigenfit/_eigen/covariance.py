@@ -1,8 +1,8 @@
 """The covariance matrix itself."""
 
-from .._backend import Array, DType, backend_of, compiled
+from .._backend import Array, DType, backend_of, compiled, namespace
 from .._primitives.blocks import times
-from .._primitives.projection import weighted_rows
+from .._primitives.projection import standardise, weighted_rows
 from .._sources import Source
 from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
 from .derivative import linearised_covariance
@@ -19,29 +19,39 @@ def covariance_matrix(source: Source) -> Array:
 
 
 def solve_covariance(summary: Summary, rows: Source | None, dtype: DType) -> Array:
-    centred = None
-    if summary.sums.xx is None:
-        rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
-        centred = rows.widened().gather(weighted_rows, how)
-    matrix, ok = _covariance(summary, centred, dtype)
+    factor, multiplier, ok = _factors(summary, dtype)
     if backend_of(ok).known_any(~ok):
         raise UnusableDataError
-    return matrix
+    if summary.sums.xx is not None:
+        return _from_sums(summary.sums.xx, factor, summary.units, dtype)
+    # Wide rows are smaller than their product, so all the scaling is done on them.
+    rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
+    rows = rows if summary.units is None else rows.widened()
+    how = how._replace(multiplier=multiplier).in_dtype(rows.reading.dtype)
+    scaled = rows.gather(weighted_rows, how) if rows.weighted else rows.gather(standardise, how)
+    return _from_rows(scaled, dtype)
 
 
 @compiled
-def _covariance(summary: Summary, centred: Array | None, dtype: DType) -> tuple[Array, Array]:
-    """From the sums or the `centred` rows. Also whether `dtype` can hold it."""
-    backend, squares, factor = backend_of(summary.n), summary.sums.squares, variance_factor(summary)
-    xp, back = backend.xp, None if summary.units is None else 1 / summary.units
+def _factors(summary: Summary, dtype: DType) -> tuple[Array, Array, Array]:
+    """What to multiply the sums by, or else the rows, and whether `dtype` can hold the matrix."""
+    xp, squares, factor = namespace(summary.n), summary.sums.squares, variance_factor(summary)
+    back = None if summary.units is None else 1 / summary.units
     ok = summary.ok & representable(times(times(squares * factor, back), back), squares > 0, dtype)
     factor = xp.where(ok[..., None, None], factor, xp.nan)
-    if centred is not None:
-        # Wide rows are smaller than their product, so all the scaling is done on them.
-        rows = backend.cast(centred * times(xp.sqrt(factor), back), dtype)
-        return rows.mT @ rows, ok
-    assert summary.sums.xx is not None
-    matrix = scaled_gram(summary.sums.xx * factor, back)
+    return factor, times(xp.sqrt(factor), back), ok
+
+
+@compiled
+def _from_sums(xx: Array, factor: Array, units: Array | None, dtype: DType) -> Array:
+    backend = backend_of(xx)
+    matrix = scaled_gram(xx * factor, None if units is None else 1 / units)
     if not backend.symmetric_gram:
-        matrix = xp.tril(matrix) + xp.tril(matrix, k=-1).mT
-    return backend.cast(matrix, dtype), ok
+        matrix = backend.xp.tril(matrix) + backend.xp.tril(matrix, k=-1).mT
+    return backend.cast(matrix, dtype)
+
+
+@compiled
+def _from_rows(scaled: Array, dtype: DType) -> Array:
+    rows = backend_of(scaled).cast(scaled, dtype)
+    return rows.mT @ rows

@@ -1,11 +1,22 @@
 """The leading eigenpairs of a symmetric operator, by block Lanczos or a full decomposition."""
 
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Backend, backend_of, compiled, namespace, take_rows, to_numpy
+from .._backend import (
+    Array,
+    Backend,
+    backend_of,
+    compiled,
+    for_small_matrices,
+    namespace,
+    take_rows,
+    to_numpy,
+    transfer,
+)
 from .._linalg import lanczos
 from .._linalg.entries import nonzero
 from .._linalg.factorisations import deflate, descending_eigh, inverse_cholesky
@@ -15,9 +26,11 @@ from .._linalg.precision import Precision
 from .operators import DataGram, GivenMatrix, Operator
 from .plan import Plan, basis_rows
 
-EIGH, KRYLOV = 0, 1
+EIGH, KRYLOV, LOW_RANK = 0, 1, 2
 # Not a seed that users pick, or their simulated factors would be our starting vectors.
 NOISE_SEED = 0x45494745_4E464954
+# Drawing takes as long as a few steps on a GPU, so the latest draws are kept unless they are large.
+MAX_KEPT_NOISE = 2**20
 
 
 class Eigenpairs(NamedTuple):
@@ -83,20 +96,20 @@ def _lanczos(
     rule = StoppingRule(k, k, 0.0, operator.precision, capacity, max_steps)
     if locked is not None:
         axes, rule = locked.axes, rule._replace(wanted=locked.wanted, floor=locked.floor / size)
-    keep = width * (capacity // width // 2)
+    near = backend if batch else for_small_matrices(backend)
+    rule, keep = transfer(rule, near), width * (capacity // width // 2)
 
     def step(old: Lanczos) -> Lanczos:
         block = old.next_block if axes is None else backend.run(deflate, old.next_block, axes)
         state = lanczos.extend(old, _scaled(operator.times(block), axes, size), rule)
-        return backend.when(state.full, lambda: lanczos.restart(state, keep), state)
+        return near.when(state.full, lambda: lanczos.restart(state, keep), state)
 
-    noise = fixed_noise(backend, batch, width, operator.order)
+    noise = fixed_noise(backend, batch, width, operator.order, orthonormal=True)
     # Unless the products are BLAS's own, its threads would only be in their way.
     in_blas = not (backend.has_kernels or isinstance(operator, DataGram))
     with nullcontext() if in_blas else backend.sharing_cores():
         start = lanczos.start(noise, capacity if backend.compiles or batch else 0)
-        state = backend.loop(step, start)
-        return _as_eigenpairs(state, rule, size), state.converged
+        return _as_eigenpairs(near.loop(step, start), rule, size)
 
 
 @compiled
@@ -105,17 +118,29 @@ def _scaled(product: Array, axes: Array | None, size: Array) -> Array:
 
 
 @compiled
-def _as_eigenpairs(state: Lanczos, rule: StoppingRule, size: Array) -> Eigenpairs:
+def _as_eigenpairs(state: Lanczos, rule: StoppingRule, size: Array) -> tuple[Eigenpairs, Array]:
     values, vectors, complete = lanczos.ritz_pairs(state, rule)
     solver = namespace(values).full_like(state.steps, KRYLOV)
-    return Eigenpairs(values * size, vectors, state.lowest * size, solver, complete)
+    small = (values, state.lowest, solver, complete, state.converged)
+    values, lowest, solver, complete, converged = transfer(small, backend_of(size))
+    return Eigenpairs(values * size, vectors, lowest * size, solver, complete), converged
 
 
-def fixed_noise(backend: Backend, batch: tuple[int, ...], rows: int, order: int) -> Array:
-    """Random-looking rows that are the same on every call and every backend."""
+def fixed_noise(
+    backend: Backend, batch: tuple[int, ...], rows: int, order: int, orthonormal: bool = False
+) -> Array:
+    """Standard normal rows that are the same on every call and every backend."""
+    draw = _kept_noise if rows * order <= MAX_KEPT_NOISE else _noise
+    noise = backend.from_numpy(draw(rows, order, orthonormal), backend.widest_float)
+    return backend.xp.broadcast_to(noise, (*batch, rows, order))
+
+
+def _noise(rows: int, order: int, orthonormal: bool) -> np.ndarray:
     noise = np.random.default_rng(NOISE_SEED).standard_normal((rows, order))
-    shape = (*batch, rows, order)
-    return backend.xp.broadcast_to(backend.from_numpy(noise, backend.widest_float), shape)
+    return np.ascontiguousarray(np.linalg.qr(noise.T)[0].T) if orthonormal else noise
+
+
+_kept_noise = lru_cache(maxsize=6)(_noise)
 
 
 def reaching(pairs: Eigenpairs, trace: Array, share: float | None, data: Precision) -> Eigenpairs:

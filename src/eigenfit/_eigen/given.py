@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from .._backend import Array, DType, backend_of, compiled
+from .._backend import Array, DType, backend_of, compiled, for_small_matrices, transfer
 from .._linalg.double_word import as_double_word
 from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
 from .._linalg.matrices import diagonal
@@ -11,12 +11,13 @@ from .._linalg.products import cross
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project
 from .._summary.solve import UnusableDataError
-from .axes import Axes, Totals, as_axes
+from .axes import Axes, Totals, as_axes, with_null_components
 from .derivative import linearised_given_axes
-from .eigenpairs import fixed_noise, reaching, top_eigenpairs
+from .eigenpairs import Eigenpairs, fixed_noise, reaching, top_eigenpairs
+from .low_rank import low_rank_pairs
 from .operators import GivenMatrix
-from .plan import Costs
-from .schur import Progress, complement_pairs, first_progress, resolved_pairs
+from .plan import Costs, TooLargeError
+from .schur import complement_pairs, first_progress, resolved_pairs
 from .solve import Question
 
 # An entry of a covariance matrix is a long sum, so it carries a few roundings.
@@ -24,6 +25,8 @@ ENTRY_ROUNDINGS = 4
 # A constant variable gets the error of its computed mean as a deviation: up to this many roundings
 # of float64. A mean summed in float32 is allowed only the noise of a short sum.
 MEAN_ROUNDINGS = 1000
+# For a symmetric matrix, u C v = v C u for this many vectors.
+PROBES = 2
 
 
 def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axes:
@@ -36,44 +39,74 @@ def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axe
 
 
 def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
+    """The axes are on the host, if they are small and the matrix is on a device that relays."""
     (k, plan, share), (matrix, mean) = question, given
-    backend, data = backend_of(matrix), precision_of(matrix)
+    backend, data, order = backend_of(matrix), precision_of(matrix), matrix.shape[-1]
+    near = backend if matrix.ndim > 2 else for_small_matrices(backend, k * order)
 
     # 1. Check that the matrix is finite and symmetric, by a probe and only if need be in full.
-    probes = fixed_noise(backend, (), 2, matrix.shape[-1])
-    totals, variances, suspect = _probe(matrix, mean, probes)
-    totals = totals._replace(ok=backend.when(suspect, lambda: _is_symmetric(matrix), totals.ok))
-    if backend.known_any(~totals.ok):
+    variances, trace, images = _probe(matrix, fixed_noise(backend, (), PROBES, order))
+    variances, images, mean = transfer((variances, images, mean), near)
+    totals, suspect = _checked(variances, images, fixed_noise(near, (), PROBES, order), mean, data)
+    ok = near.when(suspect, lambda: transfer(_is_symmetric(matrix), near), totals.ok)
+    if near.known_any(~ok):
         raise UnusableDataError
+    totals = totals._replace(ok=ok)
+    conclude = partial(_conclude, totals=totals, data=data, dtype=near.float_of(data.bits))
 
-    # 2. Find the leading eigenpairs.
-    pairs = top_eigenpairs(GivenMatrix(matrix, data), k, totals.trace, plan)
+    # 2. A matrix of low rank is as good as data with that many rows.
+    tries_rank = plan.max_rank and backend.is_concrete(matrix)
+    if tries_rank and (pairs := low_rank_pairs(matrix, k, plan.max_rank)):
+        axes, _ = conclude(reaching(transfer(pairs, near), totals.trace, share, data), None)
+        return axes if share else with_null_components(axes, k)
+
+    # 3. Find the leading eigenpairs.
+    if not (plan.widths or plan.can_decompose):
+        raise TooLargeError
+    pairs = transfer(top_eigenpairs(GivenMatrix(matrix, data), k, trace, plan), near)
     progress = first_progress(reaching(pairs, totals.trace, share, data), variances, data)
 
-    # 3. Find again any that the matrix holds more accurately than the solver could show.
-    if refined := backend.possibly_any(progress.pending):
-        progress = complement_pairs(matrix, progress, variances, totals.rounding, plan, data)
+    # 4. Find again any that the matrix holds more accurately than the solver could show.
+    if refined := near.possibly_any(progress.pending):
+        state = transfer((progress, variances, totals.rounding), backend)
+        progress = complement_pairs(matrix, *state, plan, data)._replace(complement=None)
+        progress = transfer(progress, near)
 
-    # 4. Refuse negative eigenvalues, zero the null components, and fix the signs.
-    axes, indefinite = _conclude(progress, totals, refined, data, matrix.dtype)
-    if backend.known_any(indefinite):
+    # 5. Refuse negative eigenvalues, zero the null components, and fix the signs.
+    axes, indefinite = conclude(resolved_pairs(progress), progress.indefinite, polish=refined)
+    if near.known_any(indefinite):
         raise UnusableDataError
     return axes
 
 
 @compiled
-def _probe(matrix: Array, mean: Array | None, probes: Array) -> tuple[Totals, Array, Array]:
-    """Check a matrix with one thin product. Also its diagonal, and if it needs a closer look."""
-    backend = backend_of(matrix)
-    xp, precision = backend.xp, precision_of(matrix)
+def _probe(matrix: Array, probes: Array) -> tuple[Array, Array, Array]:
+    """The diagonal, the trace, and one thin product that reads every entry."""
     variances = widened(diagonal(matrix))
-    trace = total(variances)
-    images = widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT
+    return (
+        variances,
+        total(variances),
+        widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT,
+    )
+
+
+@compiled
+def _checked(
+    variances: Array, images: Array, probes: Array, mean: Array | None, precision: Precision
+) -> tuple[Totals, Array]:
+    """Also whether the matrix needs a closer look."""
+    backend, trace = backend_of(variances), total(variances)
+    xp = backend.xp
     images = images / xp.where(trace > 0, trace, 1.0)
     small = cross(images.mT, probes.mT)
     symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
     positive = variances >= -precision.given_slack * largest(variances)
-    ok = ~anywhere(~(positive & xp.isfinite(norm(images) + backend.cast(trace, matrix.dtype))))
+    ok = ~anywhere(
+        ~(
+            positive
+            & xp.isfinite(norm(images) + backend.cast(trace, backend.float_of(precision.bits)))
+        )
+    )
     deviations = xp.sqrt(xp.abs(variances))
     # The size of a variable's values is its mean, or for want of that an ordinary deviation.
     size = lower_quartile(deviations) if mean is None else backend.cast(abs(mean), trace.dtype)
@@ -82,7 +115,7 @@ def _probe(matrix: Array, mean: Array | None, probes: Array) -> tuple[Totals, Ar
     rounding = xp.where(deviations > blur * size, rounding, 0.0)
     centre = None if mean is None else as_double_word(mean)
     totals = Totals(trace, trace, centre, xp.ones_like(variances), None, rounding, ok)
-    return totals, variances, ok & ~anywhere(symmetric)
+    return totals, ok & ~anywhere(symmetric)
 
 
 def asymmetric_entries(matrix: Array) -> Array:
@@ -100,13 +133,18 @@ def _is_symmetric(matrix: Array) -> Array:
 
 @compiled
 def _conclude(
-    progress: Progress, totals: Totals, polish: bool, data: Precision, dtype: DType
+    pairs: Eigenpairs,
+    negative: Array | None,
+    totals: Totals,
+    data: Precision,
+    dtype: DType,
+    polish: bool = False,
 ) -> tuple[Axes, Array]:
-    pairs = resolved_pairs(progress)
+    """Also whether the matrix is indefinite, as it is if a `negative` value was already seen."""
     slack = data.given_slack * pairs.values[..., :1, :]
     # Leading values that add up to more than the trace imply negative ones, seen or not.
     excess = total(pairs.values) - totals.trace
     indefinite = anywhere((pairs.lowest < -slack) | (excess > slack * pairs.vectors.shape[-1]))
-    indefinite = indefinite | progress.indefinite
+    indefinite = indefinite if negative is None else indefinite | negative
     totals = totals._replace(ok=totals.ok & ~indefinite)
     return as_axes(pairs, totals, data.given_null_share, data.sign_tie, polish, dtype), indefinite

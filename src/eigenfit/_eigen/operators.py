@@ -182,7 +182,7 @@ class DataGram:
             return self._sparse.transposed_times(vectors.mT).mT
         data = self
         small_shift = self.how.shift is not None and self.how.low is None
-        if small_shift and not (self.rows.weighted or self.rows.backend.has_kernels):
+        if small_shift and not (self.rows.weighted or self.rows.device.has_kernels):
             # Vectors that sum to zero do not see a small mean, which saves subtracting it.
             vectors = _centred(vectors)
             data = DataGram(self.rows, self.how._replace(shift=None), self.precision)

@@ -7,7 +7,7 @@ from .._backend import Array, Backend, backend_of
 from .._sources import Source
 
 Solver = Literal["auto", "eigh", "krylov"]
-EIGEN_SOLVER_NAMES = ("eigh", "krylov")
+EIGEN_SOLVER_NAMES = ("eigh", "krylov", "low-rank")
 
 # Costs in multiplications of a large matrix product, measured with OpenBLAS; only their ratios
 # matter. A full decomposition costs this much times the order cubed, and squared:
@@ -26,6 +26,16 @@ WORTH_WASTING = 0.5
 PATIENT_STEPS = 2000
 # A full decomposition holds about this many copies of the matrix.
 EIGH_COPIES = 4
+# From this order on, a look at a given matrix's rank costs little beside the other solvers.
+MIN_LOW_RANK_ORDER = 400
+# Its factor beats a full decomposition up to this share of the order...
+MAX_RANK_SHARE = 1 / 3
+# ...and beats Lanczos while it has about this many rows, and this many more for each component.
+KRYLOV_RANK, RANK_PER_COMPONENT = 44, 2
+
+
+class TooLargeError(Exception):
+    """Only a full decomposition would serve, and it does not fit the device."""
 
 
 class Plan(NamedTuple):
@@ -36,6 +46,8 @@ class Plan(NamedTuple):
     can_decompose: bool
     once_formed: "Plan | None" = None
     """For a Gram matrix that is cheaper to form than to multiply by, but not to decompose."""
+    max_rank: int = 0
+    """A given matrix of up to this rank is factored instead."""
 
 
 def basis_rows(k: int, width: int) -> int:
@@ -79,6 +91,13 @@ class Costs(NamedTuple):
         return self.product * thin + STEP_WORK + 20 * basis * (self.order * width + basis**2)
 
     def plan(self, k: int, solver: Solver) -> Plan:
+        plan = self._full_rank_plan(k, solver)
+        if solver != "auto" or self.forming or self.batch or self.order < MIN_LOW_RANK_ORDER:
+            return plan
+        most = KRYLOV_RANK + RANK_PER_COMPONENT * k if plan.widths else math.inf
+        return plan._replace(max_rank=int(min(MAX_RANK_SHARE * self.order, most)))
+
+    def _full_rank_plan(self, k: int, solver: Solver) -> Plan:
         backend, order, full = self.backend, self.order, self.forming + self._decomposing
         if solver != "krylov" and full < STEP_WORK and not self.batch:
             return Plan((), 0, True)
@@ -98,7 +117,7 @@ class Costs(NamedTuple):
         # Where every step is compiled or launched, a second solver costs more than it saves.
         if self.forming and backend.tiles and not self.batch:
             matrix = self._replace(forming=0.0, product=order**2)
-            if (plan := matrix.plan(k, solver)).widths:
+            if (plan := matrix._full_rank_plan(k, solver)).widths:
                 formed, rival = plan, self.forming + expected * matrix._step(k, width)
         if not expected * step < rival:
             return Plan((), 0, fits, formed)

@@ -144,6 +144,7 @@ def _next_progress(
     return progress._replace(indefinite=old.indefinite | negative)
 
 
+@compiled
 def resolved_pairs(progress: Progress) -> Eigenpairs:
     """With zeros for the values that were not told from zero."""
     xp, values = namespace(progress.resolution), progress.pairs.values

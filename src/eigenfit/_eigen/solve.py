@@ -44,7 +44,9 @@ def principal_axes(source: Source, question: Question, *, center: bool, scale: b
         costly = (
             gram and rows.columns > MAX_FREE_GRAM and FEW_COMPONENTS * question.k < rows.columns
         )
-        rows = rows.widened() if rows.backend.widens_freely and not costly else rows
+        # Without compiled kernels, each of Lanczos's products would make a wider copy of the rows.
+        costly = costly or (bool(question.plan.widths) and not rows.device.has_kernels)
+        rows = rows.widened() if rows.device.widens_freely and not costly else rows
         summary = summarise(rows, center=center, gram=gram, min_rows=2, every_column=scale)
         return solve_axes(summary, rows, question, scale, dtype)
 
@@ -70,7 +72,7 @@ def solve_axes(
     if backend.known_any(~totals.ok):
         raise UnusableDataError
     rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
-    sums = precision_for(backend.xp, rows.reading.dtype) if backend.widens_freely else data
+    sums = precision_for(backend.xp, rows.reading.dtype) if rows.device.widens_freely else data
     how = quick = Standardisation(how.shift, how.low, multiplier, how.unit)
     if summary.centred is not None:
         how = quick = how._replace(shift=None, low=None)
@@ -97,7 +99,7 @@ def solve_axes(
                 state.pending, graded_pairs, start, how, start, limits, plan, data
             )
         else:
-            if sums is SINGLE and backend.widens_freely and summary.sums.xx is not None:
+            if sums is SINGLE and rows.device.widens_freely and summary.sums.xx is not None:
                 state = vouched_for(state, operator, how, data)
             state = rows.when(
                 state.pending, deflated_pairs, state, how, state, totals.trace, plan, data

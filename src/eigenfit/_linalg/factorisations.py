@@ -21,7 +21,7 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
     xp = namespace(matrix)
     # Under tracing, bad input gets this far, and LAPACK may never return from an infinity.
     finite = xp.where(xp.isfinite(matrix), matrix, 0.0)
-    left, values, right = xp.linalg.svd(finite, full_matrices=False)
+    left, values, right = backend_of(matrix).svd(finite)
     return left, values[..., None], right
 
 

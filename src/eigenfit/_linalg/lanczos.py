@@ -5,15 +5,16 @@ T gives the Ritz pair (θ, s V), whose residual is the norm of R times the last 
 comes from orthonormalising the next block.
 
 Vectors are rows. The newest block is the last of the basis, and until the basis is full its
-first rows are absent or, where shapes must not change, zero.
+first rows are absent or, where shapes must not change, zero. The basis stays where the operator
+is, and T may be kept on the host, with one trip for each step.
 """
 
 import math
 from typing import NamedTuple
 
-from .._backend import Array, backend_of, compiled, namespace
+from .._backend import Array, Backend, backend_of, compiled, for_small_matrices, namespace, transfer
 from .entries import anywhere, largest, norm, total
-from .factorisations import descending_eigh
+from .factorisations import deflate, descending_eigh
 from .matrices import above, beside, diagonal_matrix
 from .precision import Precision, precision_of
 
@@ -22,6 +23,8 @@ REPEAT_RESIDUALS = 1000
 # Progress is first judged after this share of the steps allowed. Lanczos speeds up as it goes, so
 # it is given up only if it is this many times too slow to finish.
 FIRST_VERDICT, ACCELERATION = 0.3, 2
+# Projecting out less than this many times the root of eps leaves a block orthonormal.
+NEGLIGIBLE_LEAK = 0.1
 
 
 class StoppingRule(NamedTuple):
@@ -45,6 +48,8 @@ class Lanczos(NamedTuple):
     next_block: Array
     """Orthonormal, and orthogonal to the basis."""
     noise: Array
+    size: Array
+    """About the operator's norm. These three and the basis are where the operator is."""
     filled: Array
     steps: Array
     lowest: Array
@@ -54,41 +59,54 @@ class Lanczos(NamedTuple):
 
 
 def _orthonormal(rows: Array) -> tuple[Array, Array]:
-    q, r = namespace(rows).linalg.qr(rows.mT)
+    q, r = backend_of(rows).qr(rows.mT)
     return q.mT, r
 
 
 @compiled
 def start(noise: Array, rows: int) -> Lanczos:
-    """The state before any step, with `rows` placeholders in the basis."""
-    backend = backend_of(noise)
-    batch, order = noise.shape[:-2], noise.shape[-1]
+    """The state before any step, with `rows` placeholders in the basis. `noise` is orthonormal."""
+    backend, batch, order = backend_of(noise), noise.shape[:-2], noise.shape[-1]
+    near = backend if batch else for_small_matrices(backend)
 
-    def zeros(*shape: int) -> Array:
-        return backend.full((*batch, *shape), 0.0, noise.dtype)
+    def zeros(place: Backend, *shape: int) -> Array:
+        return place.full((*batch, *shape), 0.0, place.widest_float)
 
     return Lanczos(
-        basis=zeros(rows, order),
-        projected=zeros(rows, rows),
-        values=zeros(rows, 1),
-        ritz_coefficients=zeros(rows, rows),
-        next_block=_orthonormal(noise)[0],
-        noise=noise / norm(noise, -1),
-        filled=backend.full((*batch, 1, 1), 0),
-        steps=backend.full(batch, 0),
-        lowest=zeros(1, 1),
-        converged=backend.full(batch, False),
-        full=backend.full(batch, False),
-        pending=backend.full(batch, True),
+        basis=zeros(backend, rows, order),
+        projected=zeros(near, rows, rows),
+        values=zeros(near, rows, 1),
+        ritz_coefficients=zeros(near, rows, rows),
+        next_block=noise,
+        noise=noise,
+        size=zeros(backend, 1, 1) + precision_of(noise).tiny ** 0.25,
+        filled=near.full((*batch, 1, 1), 0),
+        steps=near.full(batch, 0),
+        lowest=zeros(near, 1, 1),
+        converged=near.full(batch, False),
+        full=near.full(batch, False),
+        pending=near.full(batch, True),
     )
 
 
-def _orthogonal_block(remainder: Array, basis: Array, noise: Array) -> tuple[Array, Array]:
+def _expand(state: Lanczos, product: Array, drop: int) -> tuple[Lanczos, Array, Array]:
+    """The work on long vectors. Also the new rows of T, and R."""
+    backend, near, eps = backend_of(product), backend_of(state.values), precision_of(product).eps
+    basis = above(state.basis[..., drop:, :], state.next_block)
+    overlap = product @ basis.mT
+    size = backend.xp.maximum(state.size, largest(abs(overlap)))
     # On a matrix of low rank the remainder vanishes; noise at rounding level then carries on.
-    next_block, coupling = _orthonormal(remainder + noise)
-    for _ in range(2):
-        next_block = next_block - (next_block @ basis.mT) @ basis
-    return _orthonormal(next_block)[0], coupling
+    noise = beside(state.noise[..., -1:], state.noise[..., :-1])
+    block, coupling = _orthonormal(product - overlap @ basis + eps * size * noise)
+    leak = block @ basis.mT
+    block = block - leak @ basis
+    overlap, coupling, leak = transfer((overlap, coupling, leak), near)
+
+    def again() -> Array:
+        return _orthonormal(deflate(block, basis))[0]
+
+    block = near.when(anywhere(norm(leak) > NEGLIGIBLE_LEAK * eps**0.5), again, block)
+    return state._replace(basis=basis, next_block=block, noise=noise, size=size), overlap, coupling
 
 
 def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
@@ -102,24 +120,20 @@ def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
 @compiled
 def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     """Add the next block, whose image under the operator is `product`."""
-    backend = backend_of(product)
+    backend = backend_of(state.values)
     xp, width = backend.xp, product.shape[-2]
     drop = width if state.basis.shape[-2] == rule.capacity else 0
-    basis = xp.concat([state.basis[..., drop:, :], state.next_block], axis=-2)
-    rows, filled = basis.shape[-2], state.filled + width
-    overlap = product @ basis.mT
+    state, overlap, coupling = _expand(state, product, drop)
+    rows, filled = state.basis.shape[-2], state.filled + width
     upper = beside(state.projected[..., drop:, drop:], overlap[..., : rows - width].mT)
     projected = above(upper, overlap)
     projected = (projected + projected.mT) / 2
 
-    eps = precision_of(product).eps
     size = norm(projected) + precision_of(product).tiny ** 0.25
     index = backend.arange(rows)[:, None]
     # Placeholders get an eigenvalue below any real one, so they sort last and mix with none.
     placeholders = xp.where(index.mT < rows - filled, -2 * size, 0.0)
     values, ritz_coefficients = descending_eigh(projected + diagonal_matrix(placeholders))
-    noise = xp.roll(state.noise, 1, axis=-1)
-    next_block, coupling = _orthogonal_block(product - overlap @ basis, basis, eps * size * noise)
 
     residuals = norm(ritz_coefficients[..., rows - width :] @ coupling.mT, -1)
     floor = rule.precision.gram_noise * size + rule.floor
@@ -132,22 +146,26 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     pending = ~converged & (~stalled | anywhere(filled < rule.k))
     full = pending & anywhere(filled == rule.capacity)
     status = (filled, steps, lowest, converged, full, pending)
-    return Lanczos(basis, projected, values, ritz_coefficients, next_block, noise, *status)
+    vectors = (state.next_block, state.noise, state.size)
+    return Lanczos(state.basis, projected, values, ritz_coefficients, *vectors, *status)
+
+
+def _ritz_vectors(state: Lanczos, k: int) -> Array:
+    return transfer(state.ritz_coefficients[..., :k, :], backend_of(state.basis)) @ state.basis
 
 
 @compiled
 def restart(state: Lanczos, keep: int) -> Lanczos:
     """Make room, keeping the leading Ritz vectors."""
-    xp = namespace(state.basis)
     room = state.basis.shape[-2] - keep
 
     def after_zeros(array: Array, kept: Array) -> Array:
-        return xp.concat([xp.zeros_like(array[..., :room, :]), kept], axis=-2)
+        return above(namespace(array).zeros_like(array[..., :room, :]), kept)
 
     return state._replace(
-        basis=after_zeros(state.basis, state.ritz_coefficients[..., :keep, :] @ state.basis),
+        basis=after_zeros(state.basis, _ritz_vectors(state, keep)),
         projected=diagonal_matrix(after_zeros(state.values, state.values[..., :keep, :]).mT),
-        filled=xp.full_like(state.filled, keep),
+        filled=namespace(state.filled).full_like(state.filled, keep),
     )
 
 
@@ -158,7 +176,7 @@ def ritz_pairs(state: Lanczos, rule: StoppingRule) -> tuple[Array, Array, Array]
     A block can find no more copies of an eigenvalue than it is wide, and the residuals do not
     show the ones it missed.
     """
-    backend = backend_of(state.basis)
+    backend = backend_of(state.values)
     xp, k, width = backend.xp, rule.k, state.next_block.shape[-2]
     values = state.values[..., :k, :]
     floor = rule.precision.gram_noise * values[..., :1, :] + rule.floor
@@ -169,4 +187,4 @@ def ritz_pairs(state: Lanczos, rule: StoppingRule) -> tuple[Array, Array, Array]
     # Further copies of the last wanted value would change nothing.
     displacing = values - last > rule.precision.residual * xp.abs(values) + floor
     complete = state.converged & ~anywhere((copies >= width) & displacing)
-    return values, state.ritz_coefficients[..., :k, :] @ state.basis, complete
+    return values, _ritz_vectors(state, k), complete

@@ -24,10 +24,7 @@ def above(*matrices: Array) -> Array:
 
 def with_zero_rows(matrix: Array, rows: int) -> Array:
     """`matrix` with zeros below it, if it has fewer than `rows` rows."""
-    *batch, length, width = matrix.shape
-    if length >= rows:
-        return matrix
-    return above(matrix, backend_of(matrix).full((*batch, rows - length, width), 0.0, matrix.dtype))
+    return matrix if matrix.shape[-2] >= rows else backend_of(matrix).pad_rows(matrix, rows)
 
 
 def take_sorted(matrix: Array, order: Array, axis: int) -> Array:

@@ -140,7 +140,7 @@ def _sorted_orthonormal(columns: Array) -> Array:
     """An orthonormal basis. Taking the large rows first keeps the small ones accurate."""
     xp = namespace(columns)
     order = xp.argsort(-largest(xp.abs(columns), -1), axis=-2)
-    basis = xp.linalg.qr(take_sorted(columns, order, -2))[0]
+    basis = backend_of(columns).qr(take_sorted(columns, order, -2))[0]
     return take_sorted(basis, xp.argsort(order, axis=-2), -2)
 
 

@@ -40,8 +40,8 @@ def least_squares(source: Source, *, intercept: bool, ridge: Array | None) -> Fi
 
 
 def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
-    if small or not rows.backend.accelerator:
-        # On a CPU, one float64 pass beats the two that float32 sums would usually need.
+    if small or not rows.device.accelerator or rows.device.widens_freely:
+        # Unless float64 is slow, one pass in it beats the two that float32 sums would usually need.
         rows = rows.widened()
     gram = needs_gram(rows.rows, rows.columns)
     return summarise(rows, center=intercept, gram=gram, min_rows=1 + intercept)

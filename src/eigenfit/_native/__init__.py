@@ -13,6 +13,7 @@ REPLACEMENTS = (
     sums.shifted_sums,
     sums.gram_matrix,
     sums.sums_by_label,
+    projection.standardise,
     projection.project,
     projection.row_squares,
     projection.gram_times,

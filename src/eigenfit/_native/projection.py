@@ -1,5 +1,6 @@
 """The products of `_primitives/projection.py`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,28 @@ import numpy as np
 from .._backend import Native
 from .._linalg.precision import widened
 from .._primitives.blocks import Projection, Standardisation, times
-from .launch import column_panels, padded
+from .launch import column_panels, padded, padded_zeros
 from .rows import dtype_of, job_for, shifted_rows_of
+from .sums import WIDE_PANEL
 
 # With more columns than this in the thin matrix, arithmetic outweighs reading and BLAS is as good.
 THIN = {np.dtype(np.float64): 64, np.dtype(np.float32): 24}
+# With fewer values than this, NumPy's separate sweeps take less time than setting up the kernel.
+MIN_STANDARDISED = 2**14
+# As in c/symmetric.h.
+BAND, GROUP = 32, 4
+
+
+def standardise(block: Any, how: Standardisation) -> Any:
+    dtype, shape = np.dtype(dtype_of(block)), block.x.shape
+    if dtype not in THIN or math.prod(shape) < MIN_STANDARDISED or block.is_transposed:
+        return NotImplemented
+    if (block.reading and block.weights is not None) or not (job := shifted_rows_of(block, how)):
+        return NotImplemented
+    multiplier = np.ones((1, shape[-1])) * (1.0 if how.multiplier is None else how.multiplier)
+    job = job.given(operand=padded(np.asarray(multiplier)))
+    out = np.empty((*job.batch, *shape[-2:]), dtype)
+    return job.fill("standardise", column_panels(shape[-1], WIDE_PANEL), 1, out)
 
 
 def project(block: Any, projection: Projection) -> Any:
@@ -51,9 +69,14 @@ def gram_times(block: Any, how: Standardisation, vectors: Native) -> Any:
 
 def symmetric_times(matrix: Native, vectors: Native) -> Any:
     k, p = vectors.shape[-2:]
-    # The transpose is the same matrix, and is read faster if that is the row-major one.
-    job = job_for(vectors, x=matrix.mT if matrix.strides[-2] == matrix.itemsize else matrix)
-    if job is None or not k:
+    # The transpose is the same matrix, and may be the row-major one.
+    matrix = matrix if matrix.strides[-1] == matrix.itemsize else matrix.mT
+    job = job_for(vectors, x=matrix)
+    if job is None or job.batch or matrix.strides[-1] != matrix.itemsize:
         return NotImplemented
-    job = job.given(operand=padded(vectors.mT))
-    return job.total("symmetric_times", column_panels(p), k, (p, k)).mT
+    if not 0 < k <= THIN[np.dtype(np.float64)]:
+        return NotImplemented
+    columns = math.ceil(p / BAND) * BAND * matrix.itemsize // 8
+    rows = padded_zeros(math.ceil(k / GROUP) * GROUP, columns).view(matrix.dtype)
+    rows[:k, :p] = vectors
+    return job.given(y=rows).total("symmetric_times", column_panels(p), k, (k, p), pad=True)

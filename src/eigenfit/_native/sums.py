@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backend import Native
 from .._primitives.blocks import Standardisation
-from .._primitives.sums import MAX_FREE_GRAM, Sums, centred_sums
+from .._primitives.sums import MAX_FREE_GRAM, MAX_SHIFTS, Sums, centred_sums, far_from_shift
 from .launch import Job, added, as_panels, column_panels, cuts
 from .rows import dtype_of, job_for, labels_of, rows_of, shifted_rows_of
 
@@ -26,9 +26,6 @@ SMALL_MEMBER = 2**14
 # With this many members for each column, the batch becomes the fast axis of the sums. NumPy keeps
 # that layout through the solver, where its loops would otherwise be a few values long.
 MANY_MEMBERS = 64
-# Taking out a shift's error of two deviations costs two bits. A worse one is replaced by the mean
-# that it gave, which gains all of a float's digits each time.
-MAX_SQUARED_ERROR, MAX_SHIFTS = 4, 4
 
 
 @lru_cache(maxsize=64)
@@ -101,11 +98,10 @@ def shifted_sums(block: Any, units: Native, gram: bool) -> Any:
     job = _in_type_of(block, job, gram * p).given(shift=np.zeros((*job.batch, 1, q + 1)))
     for attempt in range(MAX_SHIFTS):
         sums: Any = _sums_about(job, p, gram, jointly, block.missing, attempt == 0)
-        error = sums.mean.low
-        far = error * error * sums.weight > MAX_SQUARED_ERROR * abs(sums.squares)
+        far: Native = far_from_shift(sums)
         if attempt == MAX_SHIFTS - 1 or not far.any():
             break
-        job.arrays["shift"][..., :q][far] += error[far]
+        job.arrays["shift"][..., :q][far] += sums.mean.low[far]
     return sums
 
 

@@ -89,6 +89,8 @@ def pca_of_problem(
     if problem.source.columns > ASSUME_TALL_COLUMNS:
         problem = replace(problem, source=problem.source.sized())
     source, p = problem.source, problem.source.columns
+    order = min(source.rows, p)
+    source = source.relayed(max(order**2, p * (k if isinstance(k, int) else order)))
     with problem.solving(2, on_nan):
         if variance is not None and not source.is_concrete:
             raise TypeError(VARIANCE_NEEDS_VALUES)
@@ -98,7 +100,7 @@ def pca_of_problem(
         if source.rows == math.inf:
             limit, why = most_components(int(to_numpy(axes.tally)[..., 0].min()), p, center)
             axes = leading(axes, limit if k is None else check_count("k", k, 1, limit, why))
-        return pca_result(axes, problem.labels, problem.by_rows)
+        return pca_result(axes, problem.labels, problem.by_rows)._on(problem.source.backend)
 
 
 def covariance(
@@ -151,4 +153,4 @@ def pca_from_covariance(
             axes = requested_axes(solve, Costs.of_matrix(matrix), most, k, variance, solver)
         except UnusableDataError:
             raise explain_matrix(matrix) from None
-        return pca_result(axes, labels, False)
+        return pca_result(axes, labels, False)._on(target)

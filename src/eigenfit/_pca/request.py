@@ -1,11 +1,11 @@
 """How many components to find, given `k` or `variance`, and whether that can be done."""
 
 from collections.abc import Callable
-from typing import get_args
+from typing import NoReturn, get_args
 
-from .._backend import take_rows, to_numpy
+from .._backend import backend_of, take_rows, to_numpy
 from .._eigen.axes import Axes
-from .._eigen.plan import Costs, Solver
+from .._eigen.plan import Costs, Solver, TooLargeError
 from .._eigen.solve import Question
 from .._input.options import check_choice, check_count, check_fits, check_share
 from .._linalg.entries import at_most
@@ -44,10 +44,13 @@ def requested_axes(
 
     def checked(k: int, share: float | None = None) -> Axes:
         plan = costs.plan(k, solver)
-        if not (plan.widths or plan.can_decompose):
+        if not (plan.widths or plan.can_decompose or plan.max_rank):
             _refuse_decomposition(costs)
-        axes = solve(Question(k, plan, share))
-        if costs.backend.known_any(~axes.ok):
+        try:
+            axes = solve(Question(k, plan, share))
+        except TooLargeError:
+            _refuse_decomposition(costs)
+        if backend_of(axes.ok).known_any(~axes.ok):
             raise RuntimeError(
                 f"The leading {k} eigenvalues are too close to the next to converge, and a "
                 "full decomposition does not fit on this device. Ask for fewer components."
@@ -70,11 +73,11 @@ def requested_axes(
     return leading(axes, max(1, int(to_numpy(axes.rank)[0, 0])))
 
 
-def _refuse_decomposition(costs: Costs) -> None:
+def _refuse_decomposition(costs: Costs) -> NoReturn:
     what, backend = f"A full decomposition of order {costs.order:,}", costs.backend
     alternative = 'Ask for a few leading components with k=, and leave solver="auto".'
     check_fits(backend, costs.eigh_bytes, what, alternative)
     raise ValueError(
         f"{what} is beyond {backend.name}'s eigensolver, which is reliable up to "
         f"{backend.max_eigh_order:,}. {alternative}"
-    )
+    ) from None

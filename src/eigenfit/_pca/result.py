@@ -65,7 +65,7 @@ class PCAResult(Result):
 
     @property
     def solver(self) -> str:
-        """Either "eigh" or "krylov"; in a batch, "eigh" if any member needed it."""
+        """One of "eigh", "krylov" or "low-rank"; in a batch, "eigh" if any member needed it."""
         return EIGEN_SOLVER_NAMES[to_numpy(self.solver_code).min()]
 
     @property

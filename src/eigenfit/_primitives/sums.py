@@ -24,6 +24,9 @@ GRAM_ROWS = 2048
 # Beyond this many columns, a Gram matrix costs more to multiply than to read. Widening float32
 # data is then no longer free, whatever the kernels.
 MAX_FREE_GRAM = 128
+# A replacement may take its shift from a small sample. Taking out an error of two deviations costs
+# two bits. A worse shift is replaced by the mean that it gave, which gains a float's digits.
+MAX_SQUARED_ERROR, MAX_SHIFTS = 4, 4
 
 
 def gram_rows(columns: int) -> int:
@@ -52,7 +55,7 @@ def _weighted_shift(values: Array, weights: Array) -> Array:
     return anchor + backend.matmul((weights / nonzero(total(weights))).mT, values - anchor)
 
 
-def _shift(parts: list[Array], weights: Array | None) -> Array:
+def shift_of(parts: list[Array], weights: Array | None) -> Array:
     """A point near the mean. It starts from a real row, so a constant column cancels exactly."""
     backend, rows = backend_of(parts[0]), parts[0].shape[-2]
     if rows == 0:
@@ -86,7 +89,7 @@ def _tile_products(
     return cross(x, x) if gram else column_squares(x), cross(others, x)
 
 
-def _tally(block: Block) -> tuple[Array, Array, Array]:
+def tally_of(block: Block) -> tuple[Array, Array, Array]:
     backend = backend_of(block.x)
     shape, length, widest = (*block.x.shape[:-2], 1, 1), block.x.shape[-2], backend.widest_float
     rows = backend.full(shape, length)
@@ -107,7 +110,7 @@ def shifted_sums(block: Block, units: Array | None, gram: bool) -> Sums:
     if units is not None:
         units = backend.cast(units, block.x.dtype)
         parts = [parts[0] * units[..., :p], *(y * units[..., p:] for y in parts[1:])]
-    shift, (tally, weight, log_weight) = _shift(parts, block.weights), _tally(block)
+    shift, (tally, weight, log_weight) = shift_of(parts, block.weights), tally_of(block)
     roots = None if block.weights is None else backend.xp.sqrt(block.weights)
     # One thin product gives both the sums of x and its products with y.
     others = ones = block.ones() if roots is None else roots
@@ -146,6 +149,11 @@ def centred_sums(
         xy = yx.mT - excess[..., : yx.shape[-1]].mT * excess[..., yx.shape[-1] :]
     mean = DoubleWord(shift, excess / root_weight)
     return Sums(tally, weight, log_weight, mean, squares, xx, xy)
+
+
+def far_from_shift(sums: Sums) -> Array:
+    """The columns of one block whose shift was too far from their mean."""
+    return sums.mean.low * sums.mean.low * sums.weight > MAX_SQUARED_ERROR * abs(sums.squares)
 
 
 @primitive

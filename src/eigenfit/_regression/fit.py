@@ -14,7 +14,7 @@ from .._input.frames import listing
 from .._input.options import check_choice, check_fits, check_flag
 from .._lstsq.fit import Fit, degrees_of_freedom
 from .._lstsq.model import Hyperplane
-from .._lstsq.solve import least_squares
+from .._lstsq.solve import least_squares, needs_gram
 from .._result import unwrapped
 from .._sandwich.solve import COV_TYPES, CovType, Robust, robust_errors
 from .._summary.solve import UnusableDataError
@@ -85,6 +85,9 @@ def ols(
     per_row = {"weights": weights, "clusters": clusters}
     problem = open_problem(x, y, **per_row, missing=missing, backend=backend, progress=progress)
     source, intercept = problem.source, check_flag("intercept", intercept)
+    if needs_gram(source.rows, p := source.columns):
+        m = source.responses
+        source = source.relayed(p * (p + m if kind == "classical" else m * (p + problem.clusters)))
     with problem.solving(1 + intercept, DROP_REMEDY):
         penalty = read_ridge(ridge, source.backend, source.batch)
         # One wide ridge fit holds only n × n matrices.
@@ -103,7 +106,7 @@ def ols(
         if kind != "classical":
             robust = robust_errors(source, fit, intercept, kind, problem.clusters)
         about = About(problem.labels, problem.one_response, intercept, weights is not None, kind)
-        return regression_result(fit, about, penalty, robust)
+        return regression_result(fit, about, penalty, robust)._on(problem.source.backend)
 
 
 def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float, p: int) -> None:

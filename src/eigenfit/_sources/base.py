@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Concatenate, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from .._backend import HOST, PRIMITIVES, Backend, backend_of, to_numpy
+from .._backend import HOST, PRIMITIVES, Backend, backend_of, for_small_matrices, to_numpy, transfer
 from .._backend.trees import Call, leaves, tree_map
 from .._backend.types import Array, DType, P, T
 from .._linalg.precision import Precision, precision_for
@@ -65,9 +65,12 @@ class Source:
     """The precision in which x was given, if that is coarser than `dtype`: one value, or a row."""
     min_rows: int = 0
     """The fewest rows in a block."""
+    remote: Backend | None = None
+    """The device that makes the passes, if the solver's own `backend` is the host instead."""
 
     is_lazy: ClassVar[bool] = False
     """Whether `map` only describes its work."""
+    can_relay: ClassVar[bool] = True
 
     @classmethod
     def of(cls, x: Array, y: Array | None = None) -> Self:
@@ -78,6 +81,11 @@ class Source:
     def _x(self) -> Any:
         """x as the kind of array that this source holds."""
         return self.data.x
+
+    @property
+    def device(self) -> Backend:
+        """Where the passes run."""
+        return self.remote or self.backend
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -122,7 +130,7 @@ class Source:
 
     @property
     def is_concrete(self) -> bool:
-        return all(self.backend.is_concrete(array) for array in leaves(self.data))
+        return all(self.device.is_concrete(array) for array in leaves(self.data))
 
     @property
     def weighted(self) -> bool:
@@ -161,8 +169,33 @@ class Source:
 
     def transposed(self, carried: Any) -> Self:
         """A source whose rows are the columns of x, with the rows of `carried` as their y."""
+        carried = carried if self.remote is None else transfer(carried, self.remote)
         data = Block(self._x_transposed(), tree_map(lambda row: row.mT, carried))
         return replace(self, data=data, reading=Reading(self.reading.dtype))
+
+    def relayed(self, values: float) -> Self:
+        """For a solver on the host, if that pays where its largest matrix has this many `values`.
+
+        The rows stay where they are. Each pass's arguments go up in one trip, and its result comes
+        down in another.
+        """
+        device = self.backend
+        if self.batch or not self.can_relay or for_small_matrices(device, values) is device:
+            return self
+        dtype, reading = device.numpy_type(self.dtype), transfer(self.reading, HOST)
+        reading = reading._replace(dtype=device.numpy_type(reading.dtype))
+        return replace(self, backend=HOST, remote=device, dtype=dtype, reading=reading)
+
+    def _on_device(self, run: Callable[..., T], *args: Any) -> T:
+        """`run(source, *args)`, with the source and the arguments as the device needs them."""
+        if (device := self.remote) is None:
+            return run(self, *args)
+        reading, args = transfer((self.reading, args), device)
+        dtype, read_as = (getattr(device.xp, np.dtype(t).name) for t in (self.dtype, reading.dtype))
+        reading = reading._replace(dtype=read_as)
+        with device.scope():
+            there = replace(self, backend=device, remote=None, dtype=dtype, reading=reading)
+            return transfer(run(there, *args), HOST)
 
     def _x_transposed(self) -> Any:
         return self.data.x.mT
@@ -183,11 +216,19 @@ class Source:
         self, kernel: Kernel[P, T], merge: Callable[[T, T], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Merge `kernel(block, *args)` over all the blocks, in order."""
-        return self._reduce(self._call(kernel, args, kwargs), merge, self.min_rows)
+
+        def run(rows: Source, *args: Any) -> T:
+            return rows._reduce(rows._call(kernel, args, kwargs), merge, rows.min_rows)
+
+        return self._on_device(run, *args)
 
     def gather(self, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """The rows that `kernel(block, *args)` gives for each block, as one array in memory."""
-        return self._gather(self._call(kernel, args, kwargs))
+
+        def run(rows: Source, *args: Any) -> Array:
+            return rows._gather(rows._call(kernel, args, kwargs))
+
+        return self._on_device(run, *args)
 
     def map(self, width: int, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """As `gather`, but lazy if the source is. `width` is the number of columns returned."""
@@ -208,6 +249,8 @@ class Source:
     # Primitives over the whole source. A sparse one does these without making its blocks dense.
 
     def sums(self, units: Array | None, gram: bool) -> Sums:
+        if self.remote is not None:
+            return self._on_device(Source.sums, units, gram)
         dtype, rows, backend = self.data.x.dtype, gram * gram_rows(self.columns), self.backend
         as_given = (
             not backend.has_kernels
@@ -267,7 +310,7 @@ class Source:
         `linearised(solution, source, moved_source, arrays, moved_arrays)` is the solution for
         slightly different data, right to first order.
         """
-        if type(self) is not Source:
+        if type(self) is not Source or self.remote is not None:
             return solve(self, *arrays)
 
         def of(data: Block) -> Source:

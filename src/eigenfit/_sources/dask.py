@@ -109,7 +109,7 @@ def _merge(backend: Backend, merge: Callable[[T, T], T], parts: list[T]) -> T:
 @dataclass(frozen=True, eq=False)
 class DaskSource(Source):
     progress: bool = False
-    is_lazy = True
+    is_lazy, can_relay = True, False
 
     def _over_chunks(self, action: Callable[[Block], Any], if_empty: Any, **output: Any) -> Any:
         arrays = leaves(self.data)

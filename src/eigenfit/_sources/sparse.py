@@ -27,6 +27,8 @@ def _on_host(arrays: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class SparseSource(StreamedSource):
+    can_relay = False
+
     @property
     def slab_values(self) -> int:
         """No reading waits on a disk, so a slab need only be a few blocks."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend import Array
 from .._linalg.entries import anywhere
 from .._linalg.matrices import beside
-from .._linalg.precision import precision_for
+from .._linalg.precision import SINGLE, precision_for
 from .._primitives.blocks import Standardisation
 from .._primitives.sums import Sums
 from .._sources import Source
@@ -48,7 +48,8 @@ def summarise(
     """
     backend, precision = rows.backend, precision_for(rows.backend.xp, rows.reading.dtype)
     sums, units = rows.sums(None, gram), None
-    doubtful = is_doubtful(sums, precision, center, every_column, min_rows)
+    limits = SINGLE if _flushes(rows) else precision
+    doubtful = is_doubtful(sums, limits, center, every_column, min_rows)
     ok = ~doubtful
 
     if backend.possibly_any(doubtful):
@@ -65,8 +66,19 @@ def summarise(
     return Summary(sums, centred, count, units, weight_unit, None, *errors, ok)
 
 
+def _flushes(rows: Source) -> bool:
+    return rows.device.flushes_subnormals and rows.precision is SINGLE
+
+
 def _in_safe_units(rows: Source, sums: Sums, ones: Array, gram: bool) -> tuple[Sums, Array]:
-    units = safe_units(rows.magnitudes(), precision_for(rows.backend.xp, rows.reading.dtype))
+    sizes, least = rows.magnitudes(), SINGLE.tiny / SINGLE.eps
+    if _flushes(rows) and rows.backend.known_any((sizes[..., :-1] > 0) & (sizes[..., :-1] < least)):
+        raise ValueError(
+            f"The data has a float32 column whose values are all under {least:.0e}, and "
+            f"{rows.device.name} takes the smallest such values for zero. Rescale it, or convert "
+            "the data to float64."
+        )
+    units = safe_units(sizes, precision_for(rows.backend.xp, rows.reading.dtype))
 
     def again() -> Sums:
         return rows.read_with(weight_unit=units[..., -1:]).sums(units[..., :-1], gram)

@@ -66,7 +66,7 @@ def _compress(rows: Array, p: int) -> Array:
     xp, (length, width) = backend.xp, rows.shape[-2:]
     if width <= p + 1 or length <= p + 1:
         return backend.qr_factor(rows)
-    (q, r), y = xp.linalg.qr(rows[..., :p]), rows[..., p:]
+    (q, r), y = backend.qr(rows[..., :p]), rows[..., p:]
     effects = q.mT @ y
     residuals = y - q @ effects
     size = nonzero(largest(abs(residuals), -2))

@@ -15,12 +15,14 @@
 #include "residuals.h"
 #include "sparse.h"
 #include "sums.h"
+#include "symmetric.h"
 
 const NamedKernel KERNELS[] = {
     {"centres", centres},
     {"column_sums", column_sums},
     {"cross", cross},
     {"centred_cross", centred_cross},
+    {"standardise", standardise},
     {"project", project},
     {"dot_rows", dot_rows},
     {"row_squares", row_squares},

@@ -168,29 +168,21 @@ FUNCTION void gram_times(const Task *task)
     flush(task, image, 0, 0);
 }
 
-/* out: x V for a symmetric x, reading only its lower triangle and the squares on the diagonal.
-   The parts take bands of rows in turn, because the bands grow longer. */
-FUNCTION void symmetric_times(const Task *task)
+/* out: Z times the operand's row, column by column, in either float type. */
+FUNCTION void standardise(const Task *task)
 {
-    enum { BAND = 32, WIDTH = 4 * BAND };
     const Job *job = task->job;
-    Tile tile = shaped(BAND, WIDTH), image = image_of(job);
-    if (!ALLOCATE(task, &tile, &image))
+    Tile tile = shaped(tile_rows(task, task->left.length), task->left.length);
+    if (!ALLOCATE(task, &tile))
         return;
-    clear(image);
-    for (Index i = task->part * BAND; i < job->x.rows; i += job->parts * BAND) {
-        Span rows = {i, smaller(BAND, job->x.rows - i)};
-        for (Index j = 0; j < end_of(rows) && !stopped(task); j += WIDTH) {
-            Tile a = read_tile(task, tile, rows, (Span){j, smaller(WIDTH, end_of(rows) - j)});
-            Span next = {j + WIDTH, smaller(WIDTH, end_of(rows) - j - WIDTH)};
-            Ahead ahead = ahead_of(task, task->member, rows, next);
-            ahead.lines /= 2;
-            Tile own = {row_of(image, i), rows.length, image.columns, image.step};
-            add_product(own, a, operand_rows(task, j, a.columns), &ahead);
-            Index below_diagonal = smaller(a.columns, i - j);
-            Tile mirrored = {row_of(image, j), below_diagonal, image.columns, image.step};
-            add_cross(mirrored, a, operand_rows(task, i, rows.length), &ahead);
+    const double *multiplier = terms(task, &job->operand, 0, task->left.start);
+    FOR_EACH_TILE(rows, task, tile.rows) {
+        Tile z = read_tile(task, tile, rows, task->left);
+        for (Index i = 0; i < z.rows; i++) {
+            char *out = entry(&job->out, task->member, rows.start + i, task->left.start);
+            for (Index j = 0; j < z.columns; j += LANES)
+                store_some(out + j * job->out.column_step, job->out.type, z.columns - j,
+                           load(row_of(z, i) + j) * load(multiplier + j));
         }
     }
-    flush(task, image, 0, 0);
 }

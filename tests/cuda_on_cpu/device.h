@@ -1,0 +1,103 @@
+// What CUDA gives a kernel, for a host compiler, and what runtime.cpp needs to call one.
+
+#include <assert.h>
+#include <limits.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+#include <type_traits>
+#include <utility>
+
+#define __device__
+#define __host__
+#define __global__
+#define __forceinline__ inline
+#define __shared__ static
+#define __popc __builtin_popcount
+#define __popcll __builtin_popcountll
+#define __ffs __builtin_ffs
+#define __ffsll __builtin_ffsll
+
+struct dim3 {
+    unsigned x, y, z;
+};
+
+extern "C" {
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+extern char dynamic_shared_memory[];
+void __syncthreads();
+void __syncwarp();
+}
+
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+
+// CUDA's, unlike the standard's, take mixed types and pass over a NaN.
+template <class A, class B, class T = std::common_type_t<A, B>> T min(A a, B b)
+{
+    return a != a || (T)b < (T)a ? (T)b : (T)a;
+}
+
+template <class A, class B, class T = std::common_type_t<A, B>> T max(A a, B b)
+{
+    return a != a || (T)b > (T)a ? (T)b : (T)a;
+}
+
+#include <cupy/complex.cuh>
+
+#include <cupy/carray.cuh>
+#include <cupy/math_constants.h>
+
+class float16 {
+    _Float16 value;
+
+  public:
+    float16() = default;
+    float16(float given) : value(given) {}
+    operator float() const { return value; }
+};
+
+enum Threads {
+    LOOPING, // Its loop covers every element however few threads there are, so one will do.
+    INDEPENDENT,
+    SYNCHRONISED,
+};
+
+struct Kernel {
+    void (*call)(void **arguments);
+    long (*bytes)(void **arguments);
+    Threads threads;
+    bool has_floats;
+};
+
+template <class T> long bytes_of(const T &) { return 0; }
+
+// An axis along which an array is broadcast adds nothing.
+template <class T, int Axes, bool Contiguous, bool Small, auto... More>
+long bytes_of(const CArray<T, Axes, Contiguous, Small, More...> &array)
+{
+    long bytes = sizeof(T);
+    if constexpr (Axes > 0)
+        for (int axis = 0; axis < Axes; axis++)
+            bytes *= array.strides()[axis] ? array.shape()[axis] : 1;
+    return bytes;
+}
+
+// CUDA passes a kernel's arguments as an array of their addresses.
+template <auto function> struct Unpacked;
+template <class... Types, void (*function)(Types...)> struct Unpacked<function> {
+    using Places = std::index_sequence_for<Types...>;
+
+    template <size_t... I> static void call_with(void **arguments, std::index_sequence<I...>)
+    {
+        function(*(Types *)arguments[I]...);
+    }
+    template <size_t... I> static long bytes_with(void **arguments, std::index_sequence<I...>)
+    {
+        return (0L + ... + bytes_of(*(Types *)arguments[I]));
+    }
+    static void call(void **arguments) { call_with(arguments, Places{}); }
+    static long bytes(void **arguments) { return bytes_with(arguments, Places{}); }
+};

@@ -1,0 +1,76 @@
+"""Pointing CuPy's wrappers of the CUDA runtime and driver at `runtime.cpp`."""
+
+import ctypes
+import sys
+import sysconfig
+
+from .building import CACHE, HERE, build, digest
+
+VERSION = 12090
+PROPERTIES = {"name": b"CuPy on the host", "warpSize": 32}
+
+# For each function of runtime.cpp, those of CuPy that it replaces.
+RUNTIME = {
+    "do_nothing": [
+        *("_ensure_context", "deviceSynchronize", "eventDestroy", "eventSynchronize"),
+        *("eventRecord", "streamSynchronize", "streamWaitEvent", "streamDestroy"),
+    ],
+    "zero": ["streamIsCapturing", "pointerGetMemoryType", "deviceCanAccessPeer"],
+    "one": ["eventCreate", "eventCreateWithFlags"],
+    "finished": ["eventQuery", "streamQuery"],
+    "version": ["driverGetVersion", "runtimeGetVersion"],
+    "major_version": ["_getCUDAMajorVersion"],
+    "device_count": ["getDeviceCount"],
+    "get_device": ["getDevice"],
+    "set_device": ["setDevice"],
+    "attribute": ["deviceGetAttribute"],
+    "properties": ["getDeviceProperties"],
+    "memory_info": ["memGetInfo"],
+    "allocate": ["malloc", "hostAlloc"],
+    "release": ["free", "freeHost"],
+    "set_memory": ["memset", "memsetAsync"],
+    "copy_memory": ["memcpy", "memcpyAsync"],
+}
+DRIVER = {
+    "load_module": ["moduleLoad"],
+    "find_kernel": ["moduleGetFunction"],
+    "launch": ["launchKernel"],
+    "do_nothing": ["moduleUnload"],
+}
+
+
+class Counters(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_long)
+        for name in ("launches", "waits", "traffic", "largest_upload", "largest_download")
+    ]
+
+
+counters = None
+
+
+def install():
+    global counters
+    source = (HERE / "runtime.cpp").read_text(encoding="utf-8")
+    options = ("-shared", f"-I{sysconfig.get_paths()['include']}", "-xc++", "-")
+    path = build(CACHE / f"runtime-{digest(source, sys.version)}.so", source, *options)
+    library = ctypes.PyDLL(path, mode=ctypes.RTLD_GLOBAL)
+    library.set_device.restype = ctypes.py_object
+    counters = Counters.in_dll(library, "counters")
+
+    from cupy_backends.cuda.api import driver, runtime
+
+    # CuPy's compiled modules call these through capsules, which they read as they are imported.
+    for module, table in ((runtime, RUNTIME), (driver, DRIVER)):
+        for ours, names in table.items():
+            address = ctypes.cast(getattr(library, ours), ctypes.c_void_p)
+            for name in names:
+                capsule = ctypes.py_object(module.__pyx_capi__[name])
+                ctypes.pythonapi.PyCapsule_SetPointer(capsule, address)
+
+    # Its Python modules call them by name.
+    runtime.getDevice, runtime.setDevice = library.get_device, library.set_device
+    runtime.getDeviceCount = library.device_count
+    runtime.getDeviceProperties = lambda device: PROPERTIES
+    runtime.runtimeGetVersion = runtime.driverGetVersion = lambda: VERSION
+    runtime.deviceSynchronize = lambda: None
