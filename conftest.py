@@ -7,8 +7,9 @@ from pathlib import Path
 
 import threadpoolctl
 
-# Three libraries share one GPU here, and JAX would otherwise reserve most of its memory.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+from eigenfit._backend import share_devices
+
+share_devices()
 
 
 def pytest_addoption(parser):

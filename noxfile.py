@@ -1,4 +1,4 @@
-"""Sessions for the tests, the checks and the benchmarks. Arguments after `--` go to pytest."""
+"""Sessions for the tests, the checks and the benchmarks."""
 
 import os
 import platform
@@ -9,8 +9,6 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_existing_virtualenvs = True
 
 CUDA = os.environ.get("EIGENFIT_CUDA", "12")
-# Where these are set they hold OpenBLAS to old kernels, which would distort the timings.
-UNPINNED_BLAS = {"OPENBLAS_CORETYPE": None, "OPENBLAS_L2_SIZE": None}
 
 
 @nox.session
@@ -28,28 +26,37 @@ def lint(session):
 
 
 @nox.session
+def oldest(session):
+    """The tests on the oldest versions that pyproject.toml allows, which are Colab's."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    extras = project["optional-dependencies"]
+    bounds = [*project["dependencies"], *extras["jax"], *extras["sklearn"], *extras["plot"]]
+    # Without its extra, which is a gigabyte of CUDA that CuPy on the host does not need.
+    bounds += [bound.replace("[ctk]", "") for bound in extras["cuda12"]]
+    session.install("-e", ".[test]", *(bound.replace(">=", "==") for bound in bounds))
+    tests = session.posargs or ["--backend", "numpy,jax,cupy", "-m", "core"]
+    session.run("pytest", "-n", "auto", "--dist", "worksteal", *tests, env={"CI": None})
+    session.run("python", "-m", "eigenfit", "bench", "--quick", "--out", session.create_tmp())
+
+
+@nox.session
 def bench(session):
-    """Race the peers: nox -s bench -- --backend numpy,jax,cupy [--dtype float64] [--quick]"""
-    arguments = " ".join(session.posargs)
+    """Race the peers on the CPU. Arguments name the steps: see bench/steps.py."""
     packages = ["dask-ml"] + ["scikit-learn-intelex"] * (platform.machine() in ("x86_64", "AMD64"))
-    packages += ["torch"] * ("torch" in arguments)
-    packages += [f"cupy-cuda{CUDA}x"] * ("cupy" in arguments)
-    session.install("-e", ".[test]", *packages)
-    output = [] if "--quick" in arguments else ["--benchmark-json=bench/results/cpu.json"]
-    session.run("pytest", "bench", "-v", *output, *session.posargs, env=UNPINNED_BLAS)
+    session.install("-e", ".[test,torch]", *packages)
+    session.run("python", "-m", "bench.steps", *session.posargs or ["cpu"])
 
 
 @nox.session
 def gpu(session):
-    """Test and time CuPy, JAX and PyTorch on CUDA. It fails if there is no GPU."""
+    """Test and time CuPy, PyTorch and JAX on CUDA, in steps. It fails if there is no GPU."""
     session.run("nvidia-smi", external=True)
     session.install("-e", f".[test,torch,cuda{CUDA}]", f"jax[cuda{CUDA}]")
-    output = "--benchmark-json=bench/results/gpu.json"
-    session.run("pytest", "--gpu", "tests", "bench", output, *session.posargs, env=UNPINNED_BLAS)
+    session.run("python", "-m", "bench.steps", *session.posargs or ["gpu"])
 
 
 @nox.session
 def report(session):
     """Redraw the tables and plots of docs/performance.md from bench/results."""
-    session.install("matplotlib")
+    session.install("-e", ".[plot]")
     session.run("python", "-m", "bench.report", *session.posargs)

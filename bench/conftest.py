@@ -1,23 +1,20 @@
 """Runs each benchmark in every chosen lane, and records the machine."""
 
-import importlib.metadata
-import os
 import subprocess
 
 import pytest
-import threadpoolctl
 
 import eigenfit as ef
-from eigenfit._backend import LIBRARIES
+from eigenfit._backend import LIBRARIES, backend_named
+from eigenfit._bench import results
+from eigenfit._bench.lanes import Lane
 
-from .lanes import Lane
-from .race import Race
+from .race import Referee
 from .report import describe
 
-PACKAGES = [
-    *("eigenfit", "numpy", "scipy", "jax", "torch", "cupy-cuda12x", "cupy-cuda13x", "dask"),
-    *("scikit-learn", "scikit-learn-intelex", "statsmodels", "dask-ml", "cuml"),
-]
+PEERS = ("dask", "scikit-learn", "scikit-learn-intelex", "statsmodels", "dask-ml", "cuml")
+
+used_backends = set()
 
 
 def pytest_sessionstart(session):
@@ -41,12 +38,12 @@ def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("lanes")
     only = {} if marker is None else marker.kwargs
     lanes = [
-        Lane(name, dtype, option("gpu"))
+        f"{name}-{dtype}"
         for name in names
         for dtype in option("dtype").split(",")
         if name in only.get("backends", name) and dtype in only.get("dtypes", dtype)
     ]
-    metafunc.parametrize("lane", lanes, ids=str)
+    metafunc.parametrize("lane", lanes, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -54,35 +51,33 @@ def pytest_collection_modifyitems(config, items):
 
     def has_lane(item):
         lane = getattr(item, "callspec", None) and item.callspec.params.get("lane")
-        return not lane or isinstance(lane, Lane)
+        return not lane or isinstance(lane, str)
 
     items[:] = filter(has_lane, items)
 
 
 @pytest.fixture
-def race(benchmark, lane, request, capsys):
-    if problem := ef.backends()[lane.name].problem:
+def lane(request):
+    name, dtype = request.param.split("-")
+    if problem := ef.backends()[name].problem:
         pytest.skip(problem)
-    race = Race(benchmark, lane, request.config.getoption("quick"))
+    backend = backend_named(name)
+    backend = backend.on_fastest_device() if request.config.getoption("gpu") else backend
+    backend.enable_float64()
+    used_backends.add(backend)
+    yield Lane(backend, dtype, request.config.getoption("quick"))
+    backend.release_memory()
+
+
+@pytest.fixture
+def race(benchmark, lane, capsys):
+    race = Referee(benchmark, lane)
     yield race
-    lane.release()
     if "contestants" in race.info and not race.quick:
         with capsys.disabled():
             print("\n   ", describe(race.info))
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_benchmark_update_machine_info(config, machine_info):
-    installed = {
-        d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
-    }
-    machine_info.pop("node", None)
-    machine_info["versions"] = {name: installed[name] for name in PACKAGES if name in installed}
-    machine_info["devices"] = {name: info.devices for name, info in ef.backends().items()}
-    machine_info["kernels"] = ef.backends()["numpy"].kernels
-    machine_info["cores"] = os.cpu_count()
-    machine_info["blas"] = [
-        {key: pool.get(key) for key in ("internal_api", "version", "architecture", "num_threads")}
-        for pool in threadpoolctl.threadpool_info()
-        if pool["user_api"] == "blas"
-    ]
+@pytest.hookimpl(optionalhook=True, trylast=True)
+def pytest_benchmark_update_json(output_json):
+    output_json["machine_info"] = results.machine(used_backends, (*results.PACKAGES, *PEERS))

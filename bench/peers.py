@@ -3,7 +3,6 @@
 import os
 
 import numpy as np
-import scipy.sparse.linalg
 
 from .problems import installed
 
@@ -113,18 +112,5 @@ def regression(lane, x, y):
     return peers
 
 
-def bare_product(lane, x):
-    product = lane.peer(lambda x: x.T @ x)
-    return {"x.T @ x": lambda: product(x)}
-
-
-def eigh(lane, matrix, k):
-    decompose = lane.peer(lambda c: tuple(lane.xp.linalg.eigh(c)))
-    return {"eigh": lambda: lane.xp.flip(lane.wait(decompose(matrix))[0])[:k]}
-
-
-def eigsh(lane, matrix, k):
-    if lane.name != "numpy":
-        return {}
-    start = np.random.default_rng(0).standard_normal(len(matrix)).astype(matrix.dtype)
-    return {"eigsh": lambda: scipy.sparse.linalg.eigsh(matrix, k, which="LA", v0=start)[0][::-1]}
+def bare_product(x):
+    return {"x.T @ x": lambda: x.T @ x}

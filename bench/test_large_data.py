@@ -54,7 +54,7 @@ def test_file(race, tmp_path, analysis, gigabytes):
             {},
             baselines={"x.T @ x": lambda: np.asarray(x.T @ x)},
             error=error,
-            tolerance=race.lane.coef_error,
+            tolerance=race.lane.contract.coef_error,
         )
     finally:
         (tmp_path / "x").unlink()
@@ -86,7 +86,7 @@ def test_stream(race, lane):
         lambda: sum(ef.moments(chunk) for chunk in chunks).pca(K).explained_variance,
         {"IncrementalPCA": incremental, peers.BY_HAND: by_hand},
         error=each_error(top_variances(x, K)),
-        tolerance=lane.variance_error,
+        tolerance=lane.contract.variance_error,
     )
 
 
@@ -132,7 +132,7 @@ def test_dask(race, lane):
             lambda: ef.pca(x, K).explained_variance,
             rivals,
             error=each_error(reference),
-            tolerance=lane.variance_error,
+            tolerance=lane.contract.variance_error,
         )
 
 
@@ -155,5 +155,5 @@ def test_sparse(race, lane):
         lambda: ef.pca(x, k).explained_variance,
         rivals,
         error=each_error(top_eigenvalues(products - cells * np.outer(mean, mean), k) / (cells - 1)),
-        tolerance=lane.variance_error,
+        tolerance=lane.contract.variance_error,
     )

@@ -54,9 +54,9 @@ def test_ols(race, lane, table, option):
         f"ols, {len(x):,} × {COLUMNS}, {option}",
         fit,
         {peers.BY_HAND: by_hand},
-        baselines=peers.bare_product(lane, x),
+        baselines=peers.bare_product(x),
         error=norm_error(weighted_slopes(x, y, weights)),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -91,9 +91,9 @@ def test_robust_errors(race, lane, table, errors):
             peers.BY_HAND: by_hand,
             "statsmodels": lambda: sm.OLS(y, sm.add_constant(x)).fit(**theirs).bse[1:],
         },
-        baselines=peers.bare_product(lane, x),
+        baselines=peers.bare_product(x),
         error=each_error(by_hand()),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -108,7 +108,7 @@ def test_predict(race, lane, table):
         {peers.BY_HAND: lambda: x @ fit.coef + fit.intercept},
         baselines={"x @ coef": lambda: x @ coef},
         error=norm_error(centred(x) @ coef + y.mean()),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -131,5 +131,5 @@ def test_transform(race, lane, table):
         lambda: ours.transform(x),
         {"scikit-learn": lambda: theirs.transform(x), peers.BY_HAND: by_hand},
         error=lambda scores: error(scores.ravel()),
-        tolerance=lane.variance_error,
+        tolerance=lane.contract.variance_error,
     )

@@ -51,7 +51,7 @@ def test_ols(race, lane, shape):
         lambda: ef.ols(x, y).coef,
         peers.regression(lane, x, y),
         error=norm_error(reference),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -63,5 +63,5 @@ def test_pca(race, lane, shape):
         lambda: ef.pca(x, k).explained_variance,
         peers.host_pca(x, k),
         error=each_error(top_variances(x, k)),
-        tolerance=lane.variance_error,
+        tolerance=lane.contract.variance_error,
     )

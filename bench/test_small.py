@@ -20,7 +20,7 @@ def test_ols(race, lane, rows, columns):
         lambda: ef.ols(x, y).coef,
         peers.regression(lane, x, y),
         error=norm_error(slopes(x, y)),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -33,5 +33,5 @@ def test_pca(race, lane):
         lambda: ef.pca(x, 2).explained_variance,
         rivals,
         error=each_error(top_variances(x, 2)),
-        tolerance=lane.variance_error,
+        tolerance=lane.contract.variance_error,
     )

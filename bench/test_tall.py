@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
+from eigenfit._bench import cases
 from tests import exact
 
 from . import peers
@@ -22,11 +23,6 @@ PRODUCT_SPEEDS = {"numpy": 1.8, "jax": 1 / 1.5, "torch": 1 / 1.8}
 GPU_PRODUCT_SPEED = 0.5
 
 
-def tall_data(race, columns=100):
-    values = race.size(10**9 if race.lane.backend.accelerator else 5 * 10**7, 2 * 10**6)
-    return race.lane.rounded(factor_data(values // columns, columns))
-
-
 def common_targets(race, fit, data):
     lane = race.lane
     race.target(
@@ -37,53 +33,33 @@ def common_targets(race, fit, data):
     race.one_pass(fit, data, data.size * data.shape[1])
 
 
-@pytest.fixture(scope="module")
-def references():
-    """Shared between backends, since the largest take longer than the races."""
-    return {}
-
-
 @pytest.mark.parametrize("columns", [100, 10])
-def test_ols(race, lane, references, columns):
-    data = tall_data(race, columns)
-    target = response(data)
-    if (key := ("ols", data.shape, lane.dtype)) not in references:
-        references[key] = slopes(data, target)
-    x, y = race.put(data, target)
-
-    def fit():
-        return ef.ols(x, y).coef
-
-    common_targets(race, fit, data)
+def test_ols(race, lane, columns):
+    x, y, block = cases.tall_problem(lane, columns)
+    shared = cases.tall_ols(lane, x, y, block)
+    common_targets(race, shared.ours, block)
     if lane.backend.accelerator:
         race.target(["lstsq"], 5)
-    race.run(
-        f"ols, {len(data):,} × {columns}",
-        fit,
-        peers.regression(lane, x, y),
-        baselines=peers.bare_product(lane, x),
-        error=norm_error(references[key]),
-        tolerance=lane.coef_error,
-    )
+    others = peers.regression(lane, x, y)
+    others.pop(peers.BY_HAND, None)
+    race.enter(shared._replace(peers=shared.peers | others))
 
 
-def test_pca(race, lane, references):
-    data = tall_data(race)
-    if (key := ("pca", data.shape, lane.dtype)) not in references:
-        references[key] = top_variances(data, K)
-    x = race.put(data)
+def test_pca(race, lane):
+    x, y, block = cases.tall_problem(lane, 100)
+    variances = top_variances(block, K) * (len(block) - 1) / len(block) * len(x) / (len(x) - 1)
 
     def fit():
         return ef.pca(x, K).explained_variance
 
-    common_targets(race, fit, data)
+    common_targets(race, fit, block)
     race.run(
-        f"PCA, k = 10, {len(data):,} × 100",
+        f"PCA, k = 10, {len(x):,} × 100",
         fit,
         peers.tall_pca(lane, x, K),
-        baselines=peers.bare_product(lane, x),
-        error=each_error(references[key]),
-        tolerance=lane.variance_error,
+        baselines=cases.tall_ols(lane, x, y, block).baselines,
+        error=each_error(variances),
+        tolerance=lane.contract.variance_error,
     )
 
 
@@ -99,7 +75,7 @@ def test_ten_times_the_rows(race, lane):
         {},
         baselines={"a tenth of the rows": lambda: ef.ols(x[:rows], y[:rows]).coef},
         error=norm_error(slopes(x, y)),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -119,7 +95,7 @@ def test_hard_regression(race, lane):
         lambda: ef.ols(x, y).coef,
         {"lstsq": lambda: np.linalg.lstsq(design, y)[0][:-1]} | peers.regression(lane, x, y),
         error=norm_error(exact.least_squares(block, target).coef),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -128,7 +104,7 @@ def test_batch_of_small_regressions(race, lane):
     data = lane.rounded(factor_data(count * 200, 5)).reshape(count, 200, 5)
     target = response(data)
     designs = np.concatenate([data, np.ones_like(data[..., :1])], axis=-1)
-    x, y = race.put(data, target)
+    x, y = lane.put(data), lane.put(target)
 
     def loop():
         return np.array(
@@ -150,7 +126,7 @@ def test_batch_of_small_regressions(race, lane):
         lambda: ef.ols(x, y).coef,
         {"loop of numpy lstsq": loop} | vectorised,
         error=norm_error(slopes(data, target)),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )
 
 
@@ -170,5 +146,5 @@ def test_embeddings(race, lane):
         fit,
         rivals,
         error=each_error(top_variances(x, k)),
-        tolerance=lane.variance_error,
+        tolerance=lane.contract.variance_error,
     )

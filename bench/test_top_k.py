@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
+from eigenfit._bench import cases
 
 from . import peers
 from .problems import (
@@ -20,43 +21,42 @@ from .problems import (
 
 K = 10
 
-pytestmark = pytest.mark.lanes(backends=["numpy"])
+on_numpy = pytest.mark.lanes(backends=["numpy"])
 
 
-@pytest.mark.parametrize("kind", ["Spellman", "full-rank", "pure-noise"])
+@on_numpy
+@pytest.mark.parametrize("kind", ["factor", "pure-noise"])
 def test_given_matrix(race, lane, kind):
-    rows, columns = race.size((5000, SPELLMAN_GENES), (900, 800))
-    if kind == "Spellman":
-        table, name = spellman()
-        data = table.expression[:, :columns]
-    elif kind == "full-rank":
-        data, name = factor_data(rows, columns), kind
-    else:
-        data, name = np.random.default_rng(0).standard_normal((rows, columns)), kind
+    shape = race.size((5000, SPELLMAN_GENES), (900, 800))
+    data = factor_data(*shape) if kind == "factor" else np.random.default_rng(0).normal(size=shape)
     matrix = lane.rounded(np.cov(data, rowvar=False))
-    if kind == "pure-noise":
-        race.target(["eigh"], 1 / 1.3)
-    else:
-        race.target(["eigsh"], 2 if kind == "Spellman" else 1.1)
-        race.target(["eigh"], 30)
+    race.target(*((["eigsh"], 2) if kind == "factor" else (["eigh"], 1 / 1.3)), lane.dtype)
     race.run(
-        f"top 10 of a {name} covariance matrix, {columns} × {columns}",
-        lambda: ef.pca_from_covariance(matrix, K).explained_variance,
-        peers.eigsh(lane, matrix, K) | peers.eigh(lane, matrix, K),
-        error=each_error(top_eigenvalues(matrix, K)),
-        tolerance=lane.variance_error,
+        f"top 10 of the covariance matrix of {shape[0]:,} × {shape[1]:,} {kind} data",
+        lambda: (ef.pca_from_covariance(matrix, K).explained_variance,),
+        cases.matrix_peers(lane, matrix, K),
+        error=cases.leading_error(top_eigenvalues(matrix, K)),
+        tolerance=lane.contract.variance_error,
     )
 
 
-@pytest.mark.parametrize("shape", ["Spellman", "square", "wide"])
+def test_spellman(race, lane):
+    shared, rivals = cases.spellman_table(lane), {}
+    if lane.name == "numpy":
+        x = lane.rounded(spellman()[0].expression)
+        rivals = peers.sklearn_pca(x, K, ["auto", "full", "arpack", "randomized"])
+        race.target(list(rivals), 6)
+    rivals = {name: lambda fit=fit: (fit(),) for name, fit in rivals.items()}
+    race.enter(shared._replace(peers=shared.peers | rivals))
+
+
+@on_numpy
+@pytest.mark.parametrize("shape", ["square", "wide"])
 def test_data(race, lane, shape):
-    if shape == "Spellman":
-        table, name = spellman()
-        x, name, speedup = table.expression, f"{name}, ", 6
-    elif shape == "square":
-        x, name, speedup = factor_data(*race.size((5000, SPELLMAN_GENES), (900, 800))), "", 1.4
+    if shape == "square":
+        x, speedup = factor_data(*race.size((5000, SPELLMAN_GENES), (900, 800))), 1.4
     else:
-        x, name, speedup = factor_data(*race.size((500, 50_000), (50, 5000))), "", 2.5
+        x, speedup = factor_data(*race.size((500, 50_000), (50, 5000))), 2.5
     x = lane.rounded(x)
     rivals = peers.host_pca(x, K)
     if shape == "square":
@@ -64,14 +64,16 @@ def test_data(race, lane, shape):
     race.target(peers.of_sklearn(rivals), speedup)
     race.target(peers.of_sklearn(rivals), 1.5, "float32")
     race.run(
-        f"PCA, k = 10, {name}{x.shape[0]:,} × {x.shape[1]:,}",
+        f"PCA, k = 10, {x.shape[0]:,} × {x.shape[1]:,}",
         lambda: ef.pca(x, K).explained_variance,
         rivals,
         error=each_error(top_variances(x, K)),
-        tolerance=lane.variance_error,
+        tolerance=lane.contract.variance_error,
     )
 
 
+@on_numpy
+@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
 def test_wide_ridge(race, lane):
     from sklearn.linear_model import Ridge
 
@@ -89,5 +91,5 @@ def test_wide_ridge(race, lane):
         error=norm_error(
             right.T @ (values / (values**2 + 1) * (left.T @ centred(y[:, None])[:, 0]))
         ),
-        tolerance=lane.coef_error,
+        tolerance=lane.contract.coef_error,
     )

@@ -114,7 +114,7 @@ def using(name, gpu=False):
                 return cupy.asarray(array)
 
     with setting:
-        yield Library(name, convert)
+        yield Library("cupy" if name == LARGE else name, convert)
 
 
 def host(value):

@@ -23,7 +23,7 @@ LAYERS = [
     {"_backend"},
     {"_linalg"},
     {"_primitives"},
-    {"_native", "_sources"},
+    {"_native", "_fused", "_sources"},
     {"_summary"},
     {"_eigen"},
     {"_lstsq"},
@@ -35,6 +35,7 @@ LAYERS = [
     {"_io"},
     {"__init__"},
     {"plot", "sklearn", "datasets"},
+    {"_bench"},
     {"__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -72,9 +73,9 @@ def test_each_layer_imports_only_from_those_before_it():
 
 def test_only_primitives_and_sources_read_the_values_of_x():
     for path in SOURCE.rglob("*.py"):
-        if (
-            path.parent.name not in ("_primitives", "_native", "_sources")
-            and path.name != "linearised.py"
+        if path.parent.name not in ("_primitives", "_native", "_sources") and path.name not in (
+            "linearised.py",
+            "_fused.py",
         ):
             assert "block.x" not in path.read_text(encoding="utf-8"), path
 

@@ -35,7 +35,7 @@ def test_page(page, request, tmp_path, monkeypatch, capsys):
 
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(ef.__path__, "eigenfit.")]
-    optional = ("_cupy", "_jax", "_torch")
+    optional = ("_cuda", "_cupy", "_jax", "_torch")
     modules = [importlib.import_module(name) for name in names if not name.endswith(optional)]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted for result in results) > 5

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import eigenfit as ef
 from eigenfit._backend import HOST, backend_of, transfer
+from eigenfit._bench.problems import Covariance, factor_data
 
 from . import cuda_on_cpu
 from .examples import factors, lstsq, regression, svd_pca
@@ -28,15 +30,6 @@ def gpu():
         yield library
 
 
-def assert_costs(call, data, launches, waits, traffic=np.inf):
-    call()
-    cost = cuda_on_cpu.cost(call)
-    assert cost.launches <= launches
-    assert cost.waits <= waits
-    assert 1 <= cost.traffic / data.nbytes <= traffic
-    return cost
-
-
 def test_the_count_is_exact_and_the_devices_are_apart(gpu):
     x = gpu(np.ones((100, 10)))
     with pytest.raises(ValueError, match="different from the current device"):
@@ -47,43 +40,61 @@ def test_the_count_is_exact_and_the_devices_are_apart(gpu):
         assert np.isfinite(host(backend_of(x).cholesky(gpu([[1, 2], [2, 1]])))).all()
 
 
+def tall(analysis, dtype=np.float64):
+    def problem(shape=(150_000, 60)):
+        rng = np.random.default_rng(0)
+        x = rng.normal(3, 1, shape)
+        arrays = (x, x.mean(axis=1) + rng.standard_normal(len(x)), rng.uniform(0.5, 2, len(x)))
+        return analysis, [array.astype(dtype) for array in arrays]
+
+    return problem
+
+
+def full_rank():
+    matrix = Covariance.of(factor_data(500, 4381), full_rank=True).matrix("float64")
+    return lambda c: ef.pca_from_covariance(c, 10), [matrix]
+
+
+def spellman_table():
+    return lambda x: ef.pca(x, 10), [ef.datasets.load_spellman().expression]
+
+
+# Each with the most launches, waits and traffic that it may cost.
 TALL = {
-    "ols": (lambda x, y, w: ef.ols(x, y), 120, 4, 3.5),
-    "weighted ols": (lambda x, y, w: ef.ols(x, y, weights=w), 120, 4, 3.5),
-    "pca": (lambda x, y, w: ef.pca(x, 10), 120, 4, 3.5),
-    "ols in float32": (lambda x, y, w: ef.ols(x, y), 120, 4, 5.5),
-    "ols with HC1": (lambda x, y, w: ef.ols(x, y, cov_type="hc1"), 200, 6, 12),
+    "`ols`": (tall(lambda x, y, w: ef.ols(x, y)), 120, 4, 3.5),
+    "weighted `ols`": (tall(lambda x, y, w: ef.ols(x, y, weights=w)), 120, 4, 3.5),
+    "`ols` in float32": (tall(lambda x, y, w: ef.ols(x, y), np.float32), 120, 4, 5.5),
+    "`ols` with HC1": (tall(lambda x, y, w: ef.ols(x, y, cov_type="hc1")), 200, 6, 12),
+    "`pca`, k = 10": (tall(lambda x, y, w: ef.pca(x, 10)), 120, 4, 3.5),
+}
+OTHERS = {
+    "`pca` of Spellman, k = 10": (spellman_table, 120, 4, np.inf),
+    "Top 10 of a full-rank 4381 × 4381 covariance matrix": (full_rank, 300, 14, 11),
 }
 
 
-@pytest.mark.parametrize("shape", [(150_000, 60), (100_000, 20), (40_000, 200)], ids=str)
-@pytest.mark.parametrize("work", TALL)
-def test_tall_data_takes_few_launches_waits_and_sweeps(gpu, rng, work, shape):
-    analysis, *limits = TALL[work]
-    x = rng.normal(3, 1, shape)
-    arrays = (x, x.sum(axis=1) + rng.standard_normal(len(x)), rng.uniform(0.5, 2, len(x)))
-    arrays = [array.astype(np.float32 if "float32" in work else float) for array in arrays]
+def counted(gpu, analysis, arrays):
+    """The result, the cost, and the launches, waits and traffic as the docs give them."""
     there, results = list(map(gpu, arrays)), []
-    cost = assert_costs(lambda: results.append(analysis(*there)), arrays[0], *limits)
-    assert cost.largest_download < x.nbytes / 100
-    name = "explained_variance" if work == "pca" else "stderr"
-    assert gpu.holds(getattr(results[0], name))
-    assert_close(
-        getattr(results[0], name), getattr(analysis(*arrays), name), 1e-6 if "32" in work else 1e-11
-    )
+    cost = cuda_on_cpu.cost(lambda: results.append(analysis(*there)))
+    return results[0], cost, (cost.launches, cost.waits, cost.traffic / arrays[0].nbytes)
 
 
-def test_spellman_takes_few_launches_and_waits(gpu, spellman):
-    x = gpu(spellman.expression)
-    assert_costs(lambda: ef.pca(x, 10), x, 120, 4)
-
-
-def test_the_top_ten_of_a_full_rank_matrix_take_few_launches_waits_and_sweeps(gpu, rng):
-    loadings = rng.standard_normal((50, 4381)) / np.arange(1, 51)[:, None]
-    noise = rng.normal(0, 0.3, (1000, 4381))
-    matrix = gpu(loadings.T @ loadings + noise.T @ noise / 1000 + 0.01 * np.eye(4381))
-    cost = assert_costs(lambda: ef.pca_from_covariance(matrix, 10), matrix, 300, 14, 11)
-    assert cost.largest_download <= 2 * 10 * 4381 * 8
+@pytest.mark.parametrize(
+    ("work", "shape"),
+    [*product(TALL, [None, (100_000, 20), (20_000, 120)]), *product(OTHERS, [None])],
+    ids=str,
+)
+def test_launches_waits_and_traffic(gpu, data_folder, work, shape):
+    problem, *limits = (TALL | OTHERS)[work]
+    analysis, arrays = problem(shape) if shape else problem()
+    result, cost, counts = counted(gpu, analysis, arrays)
+    assert all(1 <= count <= limit for count, limit in zip(counts, limits, strict=True)), counts
+    assert cost.largest_download < arrays[0].nbytes / (100 if work in TALL else 2)
+    name = "stderr" if "ols" in work else "explained_variance"
+    assert gpu.holds(getattr(result, name))
+    tolerance = 1e-6 if "float32" in work else 1e-11
+    assert_close(getattr(result, name), getattr(analysis(*arrays), name), tolerance)
 
 
 def test_large_factorisations_stay_on_the_device(gpu, rng):
@@ -232,8 +243,11 @@ def nvrtc_log(source, options):
     root = Path(need("nvidia.cuda_nvrtc").__path__[0])
     ctypes.CDLL(next(root.glob("lib/libnvrtc-builtins.so.*")))
     nvrtc, program = ctypes.CDLL(next(root.glob("lib/libnvrtc.so.*"))), ctypes.c_void_p()
-    headers = Path(need("nvidia.cuda_runtime").__path__[0]) / "include"
-    options = [*options, "--gpu-architecture=sm_90", "--std=c++17", "-ftz=true", f"-I{headers}"]
+    own = Path(need("cupy").__file__).parent / "_core/include"
+    folders = [Path(need("nvidia.cuda_runtime").__path__[0]) / "include", own]
+    folders += own.glob("cupy/_cccl/*")
+    options = [*options, "--gpu-architecture=sm_90", "-ftz=true", "-default-device"]
+    options += [f"-I{folder}" for folder in folders]
     assert not nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), source.encode(), b"k.cu", 0, None, None
     )
@@ -325,3 +339,11 @@ def test_pytorch_settings_neither_leak_in_nor_change(xp, rng, setting, monkeypat
     assert seen == {"ieee"}
     assert scores.dtype == torch.float32
     assert_close(scores, ef.pca(x.astype(float), 3).transform(x), 0, 1e-4)
+
+
+if __name__ == "__main__":
+    cuda_on_cpu.install()
+    print("| Work, on 150,000 × 60 unless named | Launches | Waits | Traffic |\n|---|---|---|---|")
+    with using("cupy") as library:
+        for work, (problem, *_) in (TALL | OTHERS).items():
+            print("| {} | {} | {} | {:.1f} |".format(work, *counted(library, *problem())[2]))

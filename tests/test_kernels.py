@@ -168,10 +168,21 @@ def test_products_in_float32(variant, rng, p):
 
 
 def test_symmetric_times(variant, stored, rng):
-    for order, k in itertools.product([1, 7, 32, 33, 130, 400], [1, 8, 13]):
+    for order, k in itertools.product([1, 7, 32, 33, 130, 400, 610], [1, 8, 13]):
         half = rng.standard_normal((order, order))
         matrix, vectors = stored(half + half.T), rng.standard_normal((k, order))
-        assert_close(projection.symmetric_times(matrix, vectors), vectors @ matrix, 0, 1e-12)
+        # The sums are in the matrix's own type.
+        allowed = 40 * np.finfo(matrix.dtype).eps * order**0.5
+        assert_close(projection.symmetric_times(matrix, vectors), vectors @ matrix, 0, allowed)
+
+
+def test_standardise(variant, stored, rng, monkeypatch):
+    monkeypatch.setattr(_native.projection, "MIN_STANDARDISED", 0)
+    for n, p in SHAPES:
+        shift, low, multiplier = rng.standard_normal((3, 1, p))
+        block = raw(stored(rng.standard_normal((n, p))))
+        for how in (Standardisation(), Standardisation(shift, low * 1e-9, multiplier)):
+            check(projection.standardise, block, how)
 
 
 def test_row_squares_and_labels(variant, stored, rng):

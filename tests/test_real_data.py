@@ -69,9 +69,10 @@ def test_spellman_from_the_data(xp, spellman):
 
 
 @pytest.mark.core
-def test_spellman_from_its_covariance_matrix(xp, spellman):
-    model = ef.pca_from_covariance(ef.covariance(xp(spellman.expression)), 10)
-    assert model.solver == "krylov"
+@pytest.mark.parametrize(("solver", "used"), [("auto", "low-rank"), ("krylov", "krylov")])
+def test_spellman_from_its_covariance_matrix(xp, spellman, solver, used):
+    model = ef.pca_from_covariance(ef.covariance(xp(spellman.expression)), 10, solver=solver)
+    assert model.solver == used
     assert_close(host(model.explained_variance_ratio).sum(), SPELLMAN_TEN)
     assert_close(model.components, svd_pca(spellman.expression, 10)[1], 0, 1e-10)
 

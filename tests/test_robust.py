@@ -256,3 +256,17 @@ def test_cluster_labels_with_gaps_in_their_range(xp, rng):
     fit, named = ef.ols(xp(x), xp(y), clusters=labels), ef.ols(x, y, clusters=labels.astype(str))
     assert int(fit.n_clusters) == 14
     assert_close(fit.stderr, named.stderr, 1e-10)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 64, 1001])
+def test_one_large_cluster_score_does_not_reach_the_others(xp, rng, rows):
+    from eigenfit._backend import backend_of
+    from eigenfit._primitives.sums import sums_by_label
+
+    codes = rng.geometric(0.3, (2, rows, 1)) - 1
+    values, labels = rng.standard_normal((2, rows, 3)) * np.where(codes, 1, 1e30), codes.max() + 2
+    expected = (codes == np.arange(labels)).mT @ values
+    backend = backend_of(xp(values))
+    with backend.scope():
+        sums = backend.run(sums_by_label.__wrapped__, xp(values), xp(codes), int(labels))
+    assert_close(sums, expected, 1e-12, 1e-13)

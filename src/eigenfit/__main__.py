@@ -1,4 +1,4 @@
-"""`python -m eigenfit`: three small analyses, with their numbers and pictures."""
+"""Three small analyses, with their numbers and pictures."""
 
 import argparse
 import sys
@@ -72,7 +72,14 @@ def crickets(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m eigenfit", description=__doc__)
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments[:1] == ["bench"]:
+        from ._bench import command
+
+        command.main(arguments[1:])
+        return
+    epilog = "For the benchmarks, see python -m eigenfit bench --help."
+    parser = argparse.ArgumentParser("python -m eigenfit", description=__doc__, epilog=epilog)
     parser.add_argument("--backend", default="numpy", metavar="NAME", help=", ".join(LIBRARIES))
     parser.add_argument("--download", action="store_true", help="fetch the penguin and gene files")
     parser.add_argument(

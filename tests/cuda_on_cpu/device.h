@@ -34,6 +34,27 @@ inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
+// The threads of a warp take turns, so each has posted its value before any reads another's.
+template <class T> T exchange(T value, unsigned from)
+{
+    static T posted[1024];
+    posted[threadIdx.x] = value;
+    __syncwarp();
+    value = posted[from];
+    __syncwarp();
+    return value;
+}
+
+template <class T> T __shfl_xor_sync(unsigned, T value, int mask, int = 32)
+{
+    return exchange(value, threadIdx.x ^ mask);
+}
+
+template <class T> T __shfl_up_sync(unsigned, T value, unsigned by, int width = 32)
+{
+    return exchange(value, threadIdx.x % width < by ? threadIdx.x : threadIdx.x - by);
+}
+
 // CUDA's, unlike the standard's, take mixed types and pass over a NaN.
 template <class A, class B, class T = std::common_type_t<A, B>> T min(A a, B b)
 {

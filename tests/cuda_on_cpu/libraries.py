@@ -131,10 +131,10 @@ class Typed:
         return [matrix_at(a, self.dtype, *shape) for a in addresses_at(addresses, count)]
 
     def gemmBatched(self, handle, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc, count):
-        assert not (op_a or op_b)
+        left = np.stack(self._each(a, count, *((k, m) if op_a else (m, k)), lda))
+        right = np.stack(self._each(b, count, *((n, k) if op_b else (k, n)), ldb))
         out = np.empty((count, m, n), self.dtype)
-        left, right = self._each(a, count, m, k, lda), self._each(b, count, k, n, ldb)
-        multiply(np.stack(left), np.stack(right), out)
+        multiply(left.mT if op_a else left, right.mT if op_b else right, out)
         for place, product in zip(self._each(c, count, m, n, ldc), out, strict=True):
             place[:] = product
 
@@ -272,6 +272,7 @@ def install():
         CUBLAS_COMPUTE_32F_FAST_TF32=77,
         gemmEx=gemm,
         gemmStridedBatchedEx=gemm_strided,
+        getVersion=lambda handle: 120901,
         **typed("gemmBatched", "getrfBatched", "getriBatched"),
     )
     libs.cusolver = module(

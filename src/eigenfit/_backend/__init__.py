@@ -1,6 +1,7 @@
 """Finding the backend of an array, or of a name. Optional libraries load on first use."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
@@ -38,6 +39,7 @@ __all__ = [
     "namespace",
     "primitive",
     "register_result",
+    "share_devices",
     "spans",
     "take_rows",
     "to_numpy",
@@ -135,6 +137,12 @@ def backends() -> dict[str, BackendInfo]:
         version = getattr(sys.modules.get(name), "__version__", None)
         report[name] = BackendInfo(problem is None, version, devices, problem, kernels)
     return report
+
+
+def share_devices() -> None:
+    """For a program that uses several libraries on one GPU, before any has started."""
+    # JAX would otherwise reserve most of its memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def to_numpy(array: Any) -> np.ndarray:

@@ -68,6 +68,10 @@ class CupyBackend(Backend):
         return [f"cuda:{i} {name.decode()}" for i, name in enumerate(names)]
 
     @property
+    def device_name(self) -> str:
+        return self.devices()[int(cupy.cuda.Device(self.device).id)].partition(" ")[2]
+
+    @property
     def accelerator(self) -> bool:
         return True
 
@@ -107,6 +111,9 @@ class CupyBackend(Backend):
     def memory(self) -> int:
         return int(cupy.cuda.Device(self.device).mem_info[1])
 
+    def release_memory(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
     # CuPy makes arrays on the current device, whatever `device=` says; `scope` selects it.
     _new_on = None
 
@@ -144,5 +151,5 @@ class CupyBackend(Backend):
     @contextmanager
     def scope(self) -> Iterator[None]:
         # Checking a solver's status would wait for the device; its output is checked instead.
-        with cupy.cuda.Device(self.device), cupyx.errstate(linalg="ignore"):
+        with cupy.cuda.Device(self.device), cupyx.errstate(linalg="ignore"), super().scope():
             yield

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, Self
 
@@ -11,14 +11,18 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
+import scipy.linalg  # noqa: F401
 
 from .base import Backend
 from .control import State
+from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map
 from .types import DType, Native, P, T
 
 # A compiled loop adds its blocks one after another, so rounding grows with their number.
 MAX_BLOCKS = 256
+
+find_new_pools()
 
 _registered: set[type] = set()
 _registering = threading.Lock()
@@ -101,6 +105,11 @@ class JaxBackend(Backend):
         return [f"{device.platform}:{device.id} {device.device_kind}" for device in jax.devices()]
 
     @property
+    def device_name(self) -> str:
+        device = self.device or jax.devices()[0]
+        return str(device.device_kind) if self.accelerator else super().device_name
+
+    @property
     def accelerator(self) -> bool:
         return bool((self.device or jax.devices()[0]).platform != "cpu")
 
@@ -114,6 +123,9 @@ class JaxBackend(Backend):
     def memory(self) -> int:
         statistics = (self.device or jax.local_devices()[0]).memory_stats() or {}
         return int(statistics.get("bytes_limit") or super().memory())
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return "RESOURCE_EXHAUSTED" in str(error) or super().is_out_of_memory(error)
 
     def check_input(self, array: Native, name: str) -> None:
         if any(axis is not None for axis in jax.typeof(array).sharding.spec):
@@ -162,6 +174,10 @@ class JaxBackend(Backend):
         # On a GPU, float32 products otherwise keep only ten bits.
         with device, jax.default_matmul_precision("highest"):
             yield
+
+    def sharing_cores(self) -> AbstractContextManager[object]:
+        # On a CPU, JAX factors matrices with SciPy's BLAS, whose threads would spin against XLA's.
+        return nullcontext() if self.accelerator else holding_blas()
 
     def run(self, kernel: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         mixed, structure = jax.tree.flatten((args, kwargs))

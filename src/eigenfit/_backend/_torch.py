@@ -96,6 +96,16 @@ class TorchBackend(Backend):
         return ["cpu", *(f"cuda:{i} {torch.cuda.get_device_name(i)}" for i in gpus)]
 
     @property
+    def device_name(self) -> str:
+        if self.device.type == "cuda":
+            return str(torch.cuda.get_device_name(self.device))
+        return str(self.device.type) if self.accelerator else super().device_name
+
+    def on_fastest_device(self) -> Self:
+        device = torch.accelerator.current_accelerator(check_available=True)
+        return self if device is None else self.of(torch.zeros(1, device=device))
+
+    @property
     def accelerator(self) -> bool:
         return bool(self.device.type != "cpu")
 
@@ -111,6 +121,13 @@ class TorchBackend(Backend):
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
         return super().memory()
+
+    def release_memory(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError | MemoryError)
 
     def check_input(self, array: Native, name: str) -> None:
         if array.requires_grad:
@@ -173,5 +190,6 @@ class TorchBackend(Backend):
     def scope(self) -> Iterator[None]:
         kind = self.device.type
         casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        with _full_precision, torch.autocast(kind, enabled=False) if casting else nullcontext():
+        no_casting = torch.autocast(kind, enabled=False) if casting else nullcontext()
+        with _full_precision, no_casting, super().scope():
             yield

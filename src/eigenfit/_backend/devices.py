@@ -48,6 +48,14 @@ class Devices:
         return [str(device) for device in self.xp.__array_namespace_info__().devices()]
 
     @property
+    def device_name(self) -> str:
+        return "the host"
+
+    def on_fastest_device(self) -> Self:
+        """For programs such as the benchmark, in a library whose default device may be the CPU."""
+        return self
+
+    @property
     def accelerator(self) -> bool:
         """Whether the device is apart from the host, with its own memory."""
         return False
@@ -68,6 +76,12 @@ class Devices:
         if not hasattr(os, "sysconf"):
             return AMPLE_MEMORY
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def release_memory(self) -> None:
+        """Hand back what the library has cached on the device, for another library to use."""
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
 
     def check_input(self, array: Array, name: str) -> None:
         """Refuse an array that this library can hold but eigenfit cannot use."""

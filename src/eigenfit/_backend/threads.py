@@ -24,6 +24,11 @@ def _pools() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+def find_new_pools() -> None:
+    """Call this after loading a library that brings its own BLAS."""
+    _pools.cache_clear()
+
+
 def _thread_counts() -> dict[str, int]:
     return {pool.filepath: pool.num_threads for pool in _pools().lib_controllers}
 

@@ -55,9 +55,17 @@ class Locked(NamedTuple):
 
 
 def top_eigenpairs(
-    operator: Operator, k: int, trace: Array, plan: Plan, locked: Locked | None = None
+    operator: Operator,
+    k: int,
+    trace: Array,
+    plan: Plan,
+    locked: Locked | None = None,
+    first: Array | None = None,
 ) -> Eigenpairs:
-    """The k leading pairs. Their `ok` is false only if no solver that fits converged."""
+    """The k leading pairs. Their `ok` is false only if no solver that fits converged.
+
+    `first` is the operator's product with Lanczos's first block, if that is known already.
+    """
     backend = backend_of(trace)
 
     def decompose() -> Eigenpairs:
@@ -66,12 +74,12 @@ def top_eigenpairs(
             return _decompose(matrix, k)
         return top_eigenpairs(GivenMatrix(matrix, operator.precision), k, trace, plan.once_formed)
 
-    def iterate(width: int) -> tuple[Eigenpairs, Array]:
-        return _lanczos(operator, k, trace, width, plan.max_steps, locked)
+    def iterate(width: int, first: Array | None = None) -> tuple[Eigenpairs, Array]:
+        return _lanczos(operator, k, trace, width, plan.max_steps, locked, first)
 
     if not plan.widths:
         return decompose()
-    pairs, converged = iterate(plan.widths[0])
+    pairs, converged = iterate(plan.widths[0], first)
     if len(plan.widths) > 1:
         # An eigenvalue may have more copies than the narrow block could find.
         pairs = backend.when(converged & ~pairs.ok, lambda: iterate(plan.widths[1])[0], pairs)
@@ -87,7 +95,13 @@ def _decompose(matrix: Array, k: int) -> Eigenpairs:
 
 
 def _lanczos(
-    operator: Operator, k: int, trace: Array, width: int, max_steps: int, locked: Locked | None
+    operator: Operator,
+    k: int,
+    trace: Array,
+    width: int,
+    max_steps: int,
+    locked: Locked | None,
+    first: Array | None,
 ) -> tuple[Eigenpairs, Array]:
     """The eigenpairs, and whether their residuals converged."""
     backend, batch = backend_of(trace), trace.shape[:-2]
@@ -99,16 +113,18 @@ def _lanczos(
     near = backend if batch else for_small_matrices(backend)
     rule, keep = transfer(rule, near), width * (capacity // width // 2)
 
-    def step(old: Lanczos) -> Lanczos:
+    def step(old: Lanczos, product: Array | None = None) -> Lanczos:
         block = old.next_block if axes is None else backend.run(deflate, old.next_block, axes)
-        state = lanczos.extend(old, _scaled(operator.times(block), axes, size), rule)
+        product = operator.times(block) if product is None else product
+        state = lanczos.extend(old, _scaled(product, axes, size), rule)
         return near.when(state.full, lambda: lanczos.restart(state, keep), state)
 
     noise = fixed_noise(backend, batch, width, operator.order, orthonormal=True)
     # Unless the products are BLAS's own, its threads would only be in their way.
-    in_blas = not (backend.has_kernels or isinstance(operator, DataGram))
+    in_blas = not (backend.has_kernels or backend.compiles or isinstance(operator, DataGram))
     with nullcontext() if in_blas else backend.sharing_cores():
         start = lanczos.start(noise, capacity if backend.compiles or batch else 0)
+        start = start if first is None else step(start, first)
         return _as_eigenpairs(near.loop(step, start), rule, size)
 
 

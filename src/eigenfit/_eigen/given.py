@@ -1,5 +1,6 @@
 """Principal axes of a covariance matrix that the user supplies, and so must be checked."""
 
+import math
 from functools import partial
 
 from .._backend import Array, DType, backend_of, compiled, for_small_matrices, transfer
@@ -45,9 +46,13 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
     near = backend if matrix.ndim > 2 else for_small_matrices(backend, k * order)
 
     # 1. Check that the matrix is finite and symmetric, by a probe and only if need be in full.
-    variances, trace, images = _probe(matrix, fixed_noise(backend, (), PROBES, order))
+    # Lanczos's first block can be the probes, which saves reading the matrix once.
+    concrete = backend.is_concrete(matrix)
+    starts = concrete and bool(plan.widths)
+    noise = partial(fixed_noise, batch=(), rows=plan.widths[0] if starts else PROBES, order=order)
+    variances, trace, product, images = _probe(matrix, noise(backend, orthonormal=starts))
     variances, images, mean = transfer((variances, images, mean), near)
-    totals, suspect = _checked(variances, images, fixed_noise(near, (), PROBES, order), mean, data)
+    totals, suspect = _checked(variances, images, noise(near, orthonormal=starts), mean, data)
     ok = near.when(suspect, lambda: transfer(_is_symmetric(matrix), near), totals.ok)
     if near.known_any(~ok):
         raise UnusableDataError
@@ -55,15 +60,15 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
     conclude = partial(_conclude, totals=totals, data=data, dtype=near.float_of(data.bits))
 
     # 2. A matrix of low rank is as good as data with that many rows.
-    tries_rank = plan.max_rank and backend.is_concrete(matrix)
-    if tries_rank and (pairs := low_rank_pairs(matrix, k, plan.max_rank)):
+    if concrete and plan.max_rank and (pairs := low_rank_pairs(matrix, k, plan.max_rank)):
         axes, _ = conclude(reaching(transfer(pairs, near), totals.trace, share, data), None)
         return axes if share else with_null_components(axes, k)
 
     # 3. Find the leading eigenpairs.
     if not (plan.widths or plan.can_decompose):
         raise TooLargeError
-    pairs = transfer(top_eigenpairs(GivenMatrix(matrix, data), k, trace, plan), near)
+    operator, first = GivenMatrix(matrix, data), product if starts else None
+    pairs = transfer(top_eigenpairs(operator, k, trace, plan, first=first), near)
     progress = first_progress(reaching(pairs, totals.trace, share, data), variances, data)
 
     # 4. Find again any that the matrix holds more accurately than the solver could show.
@@ -80,14 +85,11 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
 
 
 @compiled
-def _probe(matrix: Array, probes: Array) -> tuple[Array, Array, Array]:
-    """The diagonal, the trace, and one thin product that reads every entry."""
+def _probe(matrix: Array, probes: Array) -> tuple[Array, Array, Array, Array]:
+    """The diagonal, the trace, a thin product that reads every entry, and its first rows."""
     variances = widened(diagonal(matrix))
-    return (
-        variances,
-        total(variances),
-        widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT,
-    )
+    product = widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT
+    return variances, total(variances), product, product[..., :PROBES, :]
 
 
 @compiled
@@ -96,10 +98,12 @@ def _checked(
 ) -> tuple[Totals, Array]:
     """Also whether the matrix needs a closer look."""
     backend, trace = backend_of(variances), total(variances)
-    xp = backend.xp
+    xp, probes = backend.xp, probes[:PROBES, :]
     images = images / xp.where(trace > 0, trace, 1.0)
     small = cross(images.mT, probes.mT)
-    symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images)
+    # The limit is for probes whose entries are of size one.
+    entry = norm(probes) / math.prod(probes.shape) ** 0.5
+    symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images) * entry
     positive = variances >= -precision.given_slack * largest(variances)
     ok = ~anywhere(
         ~(

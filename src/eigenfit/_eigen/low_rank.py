@@ -47,7 +47,8 @@ def low_rank_pairs(matrix: Array, k: int, max_rank: int) -> Eigenpairs | None:
     """
     backend, data = backend_of(matrix), precision_of(matrix)
     noise = fixed_noise(backend, (), 2 * PROBES, matrix.shape[-1])
-    scaled, drawn = _scaled(matrix, noise)
+    variances, inverse_deviations, drawn = _spreads(matrix, noise)
+    scaled = Scaled(matrix, variances, inverse_deviations)
 
     # 1. A few variables that are independent of each other rule out a low rank at little cost.
     sizes = sorted({min(size, max_rank) for size in (FIRST_DRAW, 4 * MAX_DRAW, max_rank)})
@@ -72,11 +73,11 @@ def low_rank_pairs(matrix: Array, k: int, max_rank: int) -> Eigenpairs | None:
 
 
 @compiled
-def _scaled(matrix: Array, noise: Array) -> tuple[Scaled, Array]:
-    """Also the variables in a random order, with those that do not vary last."""
+def _spreads(matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
+    """For `Scaled`. Also the variables in a random order, with those that do not vary last."""
     xp, variances = namespace(matrix), at_least(widened(diagonal(matrix)), 0.0)
-    scaled = Scaled(matrix, variances, ratio(xp.ones_like(variances), xp.sqrt(variances)))
-    return scaled, _draw(xp.astype(variances > 0, noise.dtype), noise[:1, :])
+    inverses = ratio(xp.ones_like(variances), xp.sqrt(variances))
+    return variances, inverses, _draw(xp.astype(variances > 0, noise.dtype), noise[:1, :])
 
 
 def _draw(shares: Array, noise: Array) -> Array:
@@ -93,7 +94,9 @@ def _correlations(scaled: Scaled, block: Array, drawn: Array) -> tuple[Array, Ar
 @compiled
 def _are_independent(scaled: Scaled, drawn: Array, data: Precision) -> Array:
     """A wrong answer here, as from a factorisation that fails silently, costs only time."""
-    block = _correlations(scaled, widened(scaled.matrix[drawn[:, None], drawn[None, :]]), drawn)[0]
+    xp = namespace(drawn)
+    block = widened(xp.take(xp.take(scaled.matrix, drawn, axis=0), drawn, axis=1))
+    block = _correlations(scaled, block, drawn)[0]
     pivots = diagonal(backend_of(block).cholesky(block)) ** 2
     return ~anywhere(~((pivots > PIVOT_ROUNDINGS * data.eps) & (pivots < 2)))
 

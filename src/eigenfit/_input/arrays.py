@@ -81,8 +81,8 @@ def _from_dask(data: Any, name: str) -> Argument:
     if is_sparse(data._meta):
         raise TypeError(f"{name} has sparse chunks. Pass one SciPy sparse array, or dense chunks.")
     backend = backend_of(data._meta)
-    # Each worker has its own device.
-    backend = backend if backend is HOST else replace(backend, device=None)
+    # A device that is more than a number cannot be sent to a worker, which then uses its default.
+    backend = backend if isinstance(backend.device, int | None) else replace(backend, device=None)
     return Argument(name, data, "dask", backend)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .._backend import Array, Backend, backend_of, compiled, for_small_matrices, namespace, transfer
 from .entries import anywhere, largest, norm, total
-from .factorisations import deflate, descending_eigh
+from .factorisations import descending_eigh, remainder_of
 from .matrices import above, beside, diagonal_matrix
 from .precision import Precision, precision_of
 
@@ -48,8 +48,7 @@ class Lanczos(NamedTuple):
     next_block: Array
     """Orthonormal, and orthogonal to the basis."""
     noise: Array
-    size: Array
-    """About the operator's norm. These three and the basis are where the operator is."""
+    """These two and the basis are where the operator is."""
     filled: Array
     steps: Array
     lowest: Array
@@ -79,7 +78,6 @@ def start(noise: Array, rows: int) -> Lanczos:
         ritz_coefficients=zeros(near, rows, rows),
         next_block=noise,
         noise=noise,
-        size=zeros(backend, 1, 1) + precision_of(noise).tiny ** 0.25,
         filled=near.full((*batch, 1, 1), 0),
         steps=near.full(batch, 0),
         lowest=zeros(near, 1, 1),
@@ -94,19 +92,22 @@ def _expand(state: Lanczos, product: Array, drop: int) -> tuple[Lanczos, Array, 
     backend, near, eps = backend_of(product), backend_of(state.values), precision_of(product).eps
     basis = above(state.basis[..., drop:, :], state.next_block)
     overlap = product @ basis.mT
-    size = backend.xp.maximum(state.size, largest(abs(overlap)))
-    # On a matrix of low rank the remainder vanishes; noise at rounding level then carries on.
-    noise = beside(state.noise[..., -1:], state.noise[..., :-1])
-    block, coupling = _orthonormal(product - overlap @ basis + eps * size * noise)
+    remainder = product - overlap @ basis
+    block, coupling = _orthonormal(remainder)
     leak = block @ basis.mT
     block = block - leak @ basis
     overlap, coupling, leak = transfer((overlap, coupling, leak), near)
 
-    def again() -> Array:
-        return _orthonormal(deflate(block, basis))[0]
+    def again() -> tuple[Array, Array]:
+        # On a matrix of low rank the remainder vanishes; noise at rounding level then carries on.
+        size = norm(overlap) + norm(state.projected) + precision_of(product).tiny ** 0.25
+        noise = backend.xp.roll(state.noise, 1, axis=-1)
+        block = _orthonormal(remainder + transfer(eps * size, backend) * noise)[0]
+        return _orthonormal(remainder_of(block, basis))[0], noise
 
-    block = near.when(anywhere(norm(leak) > NEGLIGIBLE_LEAK * eps**0.5), again, block)
-    return state._replace(basis=basis, next_block=block, noise=noise, size=size), overlap, coupling
+    leaks = anywhere(norm(leak) > NEGLIGIBLE_LEAK * eps**0.5)
+    block, noise = near.when(leaks, again, (block, state.noise))
+    return state._replace(basis=basis, next_block=block, noise=noise), overlap, coupling
 
 
 def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
@@ -146,7 +147,7 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     pending = ~converged & (~stalled | anywhere(filled < rule.k))
     full = pending & anywhere(filled == rule.capacity)
     status = (filled, steps, lowest, converged, full, pending)
-    vectors = (state.next_block, state.noise, state.size)
+    vectors = (state.next_block, state.noise)
     return Lanczos(state.basis, projected, values, ritz_coefficients, *vectors, *status)
 
 

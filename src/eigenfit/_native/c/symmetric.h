@@ -6,7 +6,7 @@
 #include "projection.h"
 
 enum {
-    /* A tile has this many rows, of this many registers each, and fits the first-level cache. */
+    /* A piece of the matrix has this many rows, of this many registers each. */
     BAND = 32,
     STRIP = 16,
     /* This many rows are multiplied by this many vectors at once. */
@@ -37,53 +37,63 @@ typedef struct {
     Index row, column; /* Where it lies in the matrix. */
 } Piece;
 
-/* `dots` has a register for each vector and row, and `mirrored` a strip for each vector. */
-INLINE void add_stack(const Job *job, Type type, Piece piece, Index i, Index g, Vector *dots,
-                      Vector *mirrored)
+/* What a group of vectors needs, packed so that one pointer reaches it all. */
+typedef struct {
+    struct {
+        Vector vectors[GROUP], mirrored[GROUP];
+    } strip[STRIP];
+    /* For each row of the band: the vectors' entries, in the matrix's type, and their products. */
+    double own[BAND][GROUP];
+    Vector dots[GROUP][BAND];
+} Group;
+
+INLINE void add_stack(Type type, Piece piece, Index i, Group *group, bool odd)
 {
-    const char *rows[STACK], *vectors[GROUP], *own[GROUP];
+    const char *rows[STACK];
     UNROLLED for (int r = 0; r < STACK; r++)
         rows[r] = piece.values + smaller(i + r, piece.last_row) * piece.step;
-    UNROLLED for (int k = 0; k < GROUP; k++) {
-        vectors[k] = entry(&job->y, 0, g + k, piece.column);
-        own[k] = entry(&job->y, 0, g + k, piece.row + i);
-    }
+    /* Each group fetches half of these rows of the next piece, since a burst would stall it. */
+    Index ahead = STRIP * (Index)sizeof(Vector) + odd * piece.step;
     Vector sums[STACK][GROUP] = {0};
     for (Index j = 0; j < piece.registers; j++) {
-        Index at = j * (Index)sizeof(Vector);
         Vector a[STACK];
         UNROLLED for (int r = 0; r < STACK; r++) {
-            if (g == 0)
-                __builtin_prefetch((void *)((uintptr_t)(rows[r] + at) + STRIP * sizeof *a), 0, 2);
-            memcpy(&a[r], rows[r] + at, sizeof *a);
+            const char *from = rows[r] + j * (Index)sizeof *a;
+            memcpy(&a[r], from, sizeof *a);
+            if (r % 2 == 0)
+                __builtin_prefetch((void *)((uintptr_t)from + (uintptr_t)ahead), 0, 2);
         }
         UNROLLED for (int k = 0; k < GROUP; k++) {
-            Vector v, image = mirrored[(g + k) * STRIP + j];
-            memcpy(&v, vectors[k] + at, sizeof v);
+            Vector v = group->strip[j].vectors[k], image = group->strip[j].mirrored[k];
             UNROLLED for (int r = 0; r < STACK; r++) {
                 sums[r][k] = multiply_add_as(type, a[r], v, sums[r][k]);
-                image = add_term(type, own[k] + r * item_size(type), a[r], image);
+                image = add_term(type, &group->own[i + r][k], a[r], image);
             }
-            mirrored[(g + k) * STRIP + j] = image;
+            group->strip[j].mirrored[k] = image;
         }
     }
     UNROLLED for (int k = 0; k < GROUP; k++)
-        UNROLLED for (int r = 0; r < STACK; r++)
-            dots[(g + k) * BAND + i + r] += folded(type, sums[r][k]);
+        UNROLLED for (int r = 0; r < STACK; r++) group->dots[k][i + r] += folded(type, sums[r][k]);
 }
 
 /* A square on the diagonal is read whole, so only a piece below it has a mirror image. */
-INLINE void add_piece(const Task *task, Type type, Piece piece, Vector *dots, Vector *mirrored)
+INLINE void add_piece(const Task *task, Type type, Piece piece, Group *groups)
 {
     const Job *job = task->job;
-    memset(mirrored, 0, (size_t)job->y.rows * STRIP * sizeof(Vector));
+    for (Index k = 0; k < job->y.rows; k++) {
+        const char *vector = entry(&job->y, 0, k, piece.column);
+        for (Index j = 0; j < piece.registers; j++, vector += sizeof(Vector)) {
+            memcpy(&groups[k / GROUP].strip[j].vectors[k % GROUP], vector, sizeof(Vector));
+            groups[k / GROUP].strip[j].mirrored[k % GROUP] = splat(0);
+        }
+    }
     for (Index i = 0; i <= piece.last_row; i += STACK)
-        for (Index g = 0; g < job->y.rows; g += GROUP)
-            add_stack(job, type, piece, i, g, dots, mirrored);
+        for (Index g = 0; g < job->y.rows / GROUP; g++)
+            add_stack(type, piece, i, groups + g, g % 2);
     for (Index k = 0; piece.column < piece.row && k < job->out.rows; k++) {
         double *out = entry(&job->out, task->slot, k, piece.column);
         for (Index j = 0; j < piece.registers; j++)
-            add_to(out + j * lanes_of(type), type, mirrored[k * STRIP + j]);
+            add_to(out + j * lanes_of(type), type, groups[k / GROUP].strip[j].mirrored[k % GROUP]);
     }
 }
 
@@ -91,30 +101,35 @@ INLINE void symmetric_times_as(const Task *task, Type type)
 {
     const Job *job = task->job;
     const Matrix *x = &job->x;
-    Index k = job->y.rows, lanes = lanes_of(type), size = item_size(type);
-    double *square = scratch(task, BAND * BAND + k * (BAND + STRIP) * LANES);
+    Index lanes = lanes_of(type), size = item_size(type), count = job->y.rows / GROUP;
+    double *square = scratch(task, BAND * BAND + count * (Index)(sizeof(Group) / sizeof(double)));
     if (!square)
         return;
-    Vector *dots = (Vector *)(square + BAND * BAND), *mirrored = dots + k * BAND;
+    Group *groups = (Group *)(square + BAND * BAND);
     /* The parts take bands in turn, because the bands grow longer. */
     for (Index i = task->part * BAND; i < x->rows && !stopped(task); i += job->parts * BAND) {
         Index rows = smaller(BAND, x->rows - i);
-        memset(dots, 0, (size_t)k * BAND * sizeof(Vector));
+        for (Index k = 0; k < job->y.rows; k++)
+            for (Index r = 0; r < BAND; r++) {
+                Group *group = groups + k / GROUP;
+                memcpy(&group->own[r][k % GROUP], entry(&job->y, 0, k, i + r), (size_t)size);
+                group->dots[k % GROUP][r] = splat(0);
+            }
         for (Index j = 0; j < i; j += STRIP * lanes) {
             Index registers = smaller(STRIP, (i - j) / lanes);
             Piece piece = {entry(x, 0, i, j), x->row_step, rows - 1, registers, i, j};
-            add_piece(task, type, piece, dots, mirrored);
+            add_piece(task, type, piece, groups);
         }
         /* The last square may be ragged, so each is copied among zeros. */
         memset(square, 0, BAND * BAND * sizeof *square);
         for (Index r = 0; r < rows; r++)
             memcpy(square + r * BAND, entry(x, 0, i + r, i), (size_t)(rows * size));
         Piece piece = {(char *)square, BAND * sizeof *square, rows - 1, BAND / lanes, i, i};
-        add_piece(task, type, piece, dots, mirrored);
-        for (Index g = 0; g < job->out.rows; g++)
+        add_piece(task, type, piece, groups);
+        for (Index k = 0; k < job->out.rows; k++)
             for (Index r = 0; r < rows; r += LANES)
-                add_to(entry(&job->out, task->slot, g, i + r), FLOAT64,
-                       sums_of_lanes(dots + g * BAND + r));
+                add_to(entry(&job->out, task->slot, k, i + r), FLOAT64,
+                       sums_of_lanes(groups[k / GROUP].dots[k % GROUP] + r));
     }
 }
 

@@ -1,0 +1,54 @@
+"""Run the published checks in steps, each of which writes its own file in bench/results.
+
+python -m bench.steps gpu             every step on a GPU, CuPy's first
+python -m bench.steps gpu-cupy-tall   the steps whose names start so
+python -m bench.steps                 list them
+"""
+
+import os
+import subprocess
+import sys
+
+# Where these are set they hold OpenBLAS to old kernels, which would distort the timings.
+PINS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+SCALING, TALL, TOP_K = (f"bench/test_{name}.py" for name in ("scaling", "tall", "top_k"))
+# Compiling its kernels is most of a test's time on a GPU, and several workers share that out.
+TESTS = ("--gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
+
+
+def steps():
+    """Each step's name, and its arguments for pytest."""
+    for backend in ("cupy", "torch", "jax"):
+        name, on = f"gpu-{backend}", ("--backend", backend)
+        yield f"{name}-tests-core", ("tests", *TESTS, *on, "-m", "core")
+        yield f"{name}-tall", (TALL, TOP_K, "--gpu", *on)
+        for dtype in ("float64", "float32"):
+            yield f"{name}-scaling-{dtype}", (SCALING, "--gpu", *on, "--dtype", dtype)
+        # Compiling for each shape would take JAX far longer.
+        if backend != "jax":
+            yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not core")
+    everywhere = ("--backend", "numpy,jax,torch")
+    yield (
+        "cpu-races",
+        ("bench", f"--ignore={SCALING}", "--ignore=bench/test_shapes.py", *everywhere),
+    )
+    yield "cpu-shapes", ("bench/test_shapes.py",)
+    for backend in ("numpy", "jax", "torch"):
+        yield f"cpu-scaling-{backend}", (SCALING, "--backend", backend)
+
+
+def run(name, arguments):
+    output = "--junitxml={}.xml" if "tests" in arguments else "--benchmark-json={}.json"
+    command = [sys.executable, "-m", "pytest", *arguments, output.format(f"bench/results/{name}")]
+    environment = {key: value for key, value in os.environ.items() if key not in PINS}
+    print(f"Step {name}", flush=True)
+    return subprocess.run([*command, "-v"], env=environment, check=False).returncode
+
+
+if __name__ == "__main__":
+    chosen = [step for step in steps() if step[0].startswith(tuple(sys.argv[1:]))]
+    if not chosen:
+        print(__doc__, *(name for name, _ in steps()), sep="\n")
+        sys.exit(bool(sys.argv[1:]))
+    failed = [name for name, arguments in chosen if run(name, arguments)]
+    sys.exit(f"These steps failed: {', '.join(failed)}" if failed else 0)

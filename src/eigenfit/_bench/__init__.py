@@ -1,0 +1,1 @@
+"""`python -m eigenfit bench`. The project's own benchmarks run the same cases."""

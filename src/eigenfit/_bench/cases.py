@@ -1,0 +1,212 @@
+"""Covariance matrices from a quarter to four times Spellman's size, its table, and a tall fit."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse.linalg
+
+from .. import covariance, ols, pca, pca_from_covariance
+from .._backend import HOST, Native, namespace
+from . import problems
+from .lanes import Lane, host
+from .problems import SPELLMAN_GENES, Covariance, each_error, factor_data
+from .timing import Race, Runner
+
+K, SAMPLES, QUICK_SAMPLES = 10, 500, 40
+ORDERS = tuple(round(multiple * SPELLMAN_GENES) for multiple in (0.25, 0.5, 1, 2, 4))
+QUICK_ORDERS = (420, 600)
+# Above these orders, a full decomposition of a matrix of full rank takes minutes.
+MAX_EIGH_ORDER, MAX_GPU_EIGH_ORDER = ORDERS[2], ORDERS[3]
+# The matrices that a race holds at once, counted in float64, with and without `eigh`.
+EIGH_COPIES, COPIES = 6, 3
+# A tall problem repeats one block of rows, so that the host need never hold the whole.
+TALL_VALUES, GPU_TALL_VALUES, QUICK_TALL_VALUES = 5 * 10**7, 10**9, 10**6
+# Fitting by hand copies x twice.
+TALL_COPIES = 4
+# An entry of a covariance matrix may be off by this many roundings of the largest.
+ENTRY_ROUNDINGS = 100
+
+LOW_RANK, SOME_RANK, FULL_RANK = "Spellman-like", "500 samples", "full rank"
+
+
+class Case(NamedTuple):
+    name: str
+    order: int | None
+    bytes: float
+    """The memory that it needs."""
+    build: Callable[[], Race]
+
+
+def cases(lane: Lane, max_order: float = math.inf) -> Iterator[Case]:
+    yield Case("Spellman's table", None, 0, partial(spellman_table, lane))
+    yield Case("tall ols", None, 0, lambda: tall_ols(lane, *tall_problem(lane, 100)))
+    orders = [order for order in lane.size(ORDERS, QUICK_ORDERS) if order <= max_order]
+    for order in orders or [int(max_order)]:
+        size = 8 * order**2 * (EIGH_COPIES if affords_eigh(lane, order) else COPIES)
+        yield Case("forming", order, size, partial(forming, lane, order))
+        for kind in (LOW_RANK, FULL_RANK):
+            yield Case(f"top 10, {kind}", order, size, partial(top_ten, lane, kind, order))
+        for kind in (LOW_RANK, SOME_RANK, FULL_RANK)[: 2 + affords_eigh(lane, order)]:
+            yield Case(f"all, {kind}", order, size, partial(every_component, lane, kind, order))
+
+
+def affords_eigh(lane: Lane, order: int) -> bool:
+    return order <= (MAX_GPU_EIGH_ORDER if lane.backend.accelerator else MAX_EIGH_ORDER)
+
+
+def _samples(lane: Lane, order: int) -> np.ndarray:
+    return factor_data(lane.size(SAMPLES, QUICK_SAMPLES), order)
+
+
+def _covariance(lane: Lane, kind: str, order: int) -> Covariance:
+    if kind == LOW_RANK:
+        return Covariance.of(problems.spellman(order)[0].expression)
+    return Covariance.of(_samples(lane, order), kind == FULL_RANK)
+
+
+# What a user would write by hand, in any library
+
+
+def _centre_and_multiply(x: Native) -> Native:
+    z = x - namespace(x).mean(x, axis=0)
+    return z.T @ z / (len(z) - 1)
+
+
+def _eigh(matrix: Native) -> tuple[Native, Native]:
+    values, vectors = namespace(matrix).linalg.eigh(matrix)
+    return namespace(matrix).flip(values, axis=0), vectors
+
+
+def _wide_pca(x: Native) -> tuple[Native, Native]:
+    z = x - namespace(x).mean(x, axis=0)
+    values, vectors = _eigh(z @ z.T)
+    return values[:K] / (len(z) - 1), z.T @ (vectors[:, -K:] / values[:K] ** 0.5)
+
+
+def _svd(x: Native) -> tuple[Native, Native]:
+    _, values, axes = namespace(x).linalg.svd(x - namespace(x).mean(x, axis=0), full_matrices=False)
+    return values[:K] ** 2 / (len(x) - 1), axes[:K]
+
+
+def _normal_equations(x: Native, y: Native) -> Native:
+    z = x - namespace(x).mean(x, axis=0)
+    return namespace(x).linalg.solve(z.T @ z, z.T @ (y - namespace(x).mean(y)))
+
+
+def _gram(x: Native) -> Native:
+    return x.T @ x
+
+
+def _axes(model: Any) -> tuple[Native, Native]:
+    return model.explained_variance, model.components
+
+
+def matrix_peers(lane: Lane, matrix: Native, k: int | None) -> dict[str, Runner]:
+    """Each answers with its eigenvalues, largest first, and then its eigenvectors."""
+    peers: dict[str, Runner] = {}
+    if k and lane.backend is HOST:
+        start = lane.rounded(np.random.default_rng(0).standard_normal(len(matrix)))
+
+        def eigsh() -> tuple[Native, Native]:
+            values, vectors = scipy.sparse.linalg.eigsh(matrix, k, which="LA", v0=start)
+            return values[::-1], vectors
+
+        peers["eigsh"] = eigsh
+    if affords_eigh(lane, len(matrix)):
+        peers["eigh"] = lane.peer(_eigh, matrix)
+    return peers
+
+
+def leading_error(reference: np.ndarray) -> problems.Error:
+    return lambda answer: each_error(reference)(host(answer[0])[: len(reference)])
+
+
+# The races
+
+
+def forming(lane: Lane, order: int) -> Race:
+    data = lane.rounded(_samples(lane, order))
+    x, z, some = lane.put(data), problems.centred(data), slice(None, None, max(1, order // 50))
+    reference = z[:, some].T @ z / (len(z) - 1)
+    return Race(
+        "forming the covariance matrix of 500 samples",
+        lambda: covariance(x),
+        {"centre and multiply": lane.peer(_centre_and_multiply, x)},
+        lambda c: np.abs(host(c[some, :]) - reference).max() / reference.max(),
+        ENTRY_ROUNDINGS * lane.contract.eps,
+        variables=order,
+    )
+
+
+def top_ten(lane: Lane, kind: str, order: int) -> Race:
+    known = _covariance(lane, kind, order)
+    matrix = lane.put(known.matrix(lane.dtype))
+    return Race(
+        f"top 10, {kind}",
+        lambda: _axes(pca_from_covariance(matrix, K)),
+        matrix_peers(lane, matrix, K),
+        leading_error(known.top_eigenvalues(K)),
+        lane.contract.variance_error,
+        variables=order,
+    )
+
+
+def every_component(lane: Lane, kind: str, order: int) -> Race:
+    """Where not all the eigenvalues are known, their sum and that of their squares are."""
+    known = _covariance(lane, kind, order)
+    matrix, sums = lane.put(known.matrix(lane.dtype)), known.power_sums()
+    leading = known.top_eigenvalues(K if kind == FULL_RANK else order)
+    leading = leading[leading > lane.contract.variance_range * leading[0]]
+
+    def error(answer: tuple[Native, Native]) -> float:
+        values = host(answer[0])
+        wholes = each_error(sums)(np.array([values.sum(), values @ values]))
+        return float(np.maximum(leading_error(leading)(answer), wholes))
+
+    return Race(
+        f"all components, {kind}",
+        lambda: _axes(pca_from_covariance(matrix)),
+        matrix_peers(lane, matrix, None),
+        error,
+        lane.contract.variance_error,
+        variables=order,
+    )
+
+
+def spellman_table(lane: Lane) -> Race:
+    table, name = problems.spellman()
+    data = lane.rounded(table.expression)
+    x = lane.put(data)
+    return Race(
+        f"PCA, k = 10, {name}, {len(data)} × {data.shape[1]:,}",
+        lambda: _axes(pca(x, K)),
+        {"svd": lane.peer(_svd, x), "by hand": lane.peer(_wide_pca, x)},
+        leading_error(problems.top_variances(data, K)),
+        lane.contract.variance_error,
+    )
+
+
+def tall_problem(lane: Lane, columns: int) -> tuple[Native, Native, np.ndarray]:
+    """x and y on the device, as many rows as it has room for, and the block that x repeats."""
+    backend = lane.backend
+    block = lane.rounded(factor_data(lane.size(TALL_VALUES, QUICK_TALL_VALUES) // columns, columns))
+    wanted = GPU_TALL_VALUES if backend.accelerator and not lane.quick else block.size
+    copies = max(min(wanted, backend.memory() // (TALL_COPIES * block.itemsize)) // block.size, 1)
+    x, y = lane.put(block), lane.put(problems.response(block))
+    with backend.scope():
+        x, y = (backend.xp.concat([part] * copies) if copies > 1 else part for part in (x, y))
+    return x, y, block
+
+
+def tall_ols(lane: Lane, x: Native, y: Native, block: np.ndarray) -> Race:
+    return Race(
+        f"ols, {len(x):,} × {x.shape[1]}",
+        lambda: ols(x, y).coef,
+        {"by hand": lane.peer(_normal_equations, x, y)},
+        problems.norm_error(problems.slopes(block, problems.response(block))),
+        lane.contract.coef_error,
+        {"x.T @ x": lane.peer(_gram, x)},
+    )
