@@ -90,7 +90,9 @@ def test_launches_waits_and_traffic(gpu, data_folder, work, shape):
     analysis, arrays = problem(shape) if shape else problem()
     result, cost, counts = counted(gpu, analysis, arrays)
     assert all(1 <= count <= limit for count, limit in zip(counts, limits, strict=True)), counts
-    assert cost.largest_download < arrays[0].nbytes / (100 if work in TALL else 2)
+    # Only a Gram matrix comes down, or the components, each with a few rows more.
+    p = arrays[0].shape[1]
+    assert cost.largest_download <= 8 * (p + 1) * (p + 6 if work in TALL else 11)
     name = "stderr" if "ols" in work else "explained_variance"
     assert gpu.holds(getattr(result, name))
     tolerance = 1e-6 if "float32" in work else 1e-11

@@ -5,9 +5,10 @@ import pytest
 
 import eigenfit as ef
 from eigenfit._eigen import low_rank
+from eigenfit._linalg.precision import SINGLE
 
 from .examples import factors, svd_pca
-from .libraries import assert_close, host
+from .libraries import WITHOUT_FLOAT64, assert_close, host
 from .test_krylov import assert_eigenpairs, with_eigenvalues
 
 ORDER = 600
@@ -113,10 +114,11 @@ def test_float32(xp, rng, noise):
     x += noise * rng.standard_normal(x.shape)
     matrix = np.cov(x.T).astype(np.float32)
     model = host(ef.pca_from_covariance(xp(matrix)))
-    assert (model.solver, model.rank, model.components.dtype) == ("low-rank", 59, np.float32)
-    assert_close(
-        model.explained_variance[:59], np.linalg.eigvalsh(matrix.astype(float))[:-60:-1], 1e-4
-    )
+    assert (model.rank, model.components.dtype) == (59, np.float32)
+    # With no float64, the probes' own rounding may be too coarse to vouch for the factor.
+    assert model.solver == "low-rank" or (xp.name in WITHOUT_FLOAT64 and noise < 1)
+    expected = np.linalg.eigvalsh(matrix.astype(float))[:-60:-1]
+    assert_close(model.explained_variance[:59], expected, SINGLE.variance_error)
 
 
 def test_a_high_rank_is_handed_over_without_a_factor(rng, monkeypatch):
