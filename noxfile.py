@@ -31,12 +31,18 @@ def oldest(session):
     project = nox.project.load_toml("pyproject.toml")["project"]
     extras = project["optional-dependencies"]
     bounds = [*project["dependencies"], *extras["jax"], *extras["sklearn"], *extras["plot"]]
-    # Without its extra, which is a gigabyte of CUDA that CuPy on the host does not need.
+    # Of the gigabyte of CUDA in its extra, CuPy on the host needs only the compiler.
     bounds += [bound.replace("[ctk]", "") for bound in extras["cuda12"]]
+    bounds += ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
     session.install("-e", ".[test]", *(bound.replace(">=", "==") for bound in bounds))
-    tests = session.posargs or ["--backend", "numpy,jax,cupy", "-m", "core"]
-    session.run("pytest", "-n", "auto", "--dist", "worksteal", *tests, env={"CI": None})
-    session.run("python", "-m", "eigenfit", "bench", "--quick", "--out", session.create_tmp())
+    some = "core or test_frames or test_sklearn"
+    tests = session.posargs or ["--backend", "numpy,jax,cupy", "-k", some]
+    # Old libraries use what their own newer dependencies have deprecated.
+    options = ["-n", "auto", "--dist", "worksteal", "-W", "ignore::DeprecationWarning"]
+    # scikit-learn 1.6 cannot import its own checks without this.
+    session.run("pytest", *options, *tests, env={"SCIPY_ARRAY_API": "1"})
+    quick = ["--quick", "--dtype", "float32", "--max-order", "420"]
+    session.run("python", "-m", "eigenfit", "bench", *quick, "--out", session.create_tmp())
 
 
 @nox.session

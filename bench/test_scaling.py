@@ -22,7 +22,7 @@ def test_forming(race, lane, sized):
     race.enter(cases.forming(lane, sized))
 
 
-@pytest.mark.parametrize("kind", [LOW_RANK, FULL_RANK])
+@pytest.mark.parametrize("kind", [LOW_RANK, FULL_RANK], ids=["low", "full"])
 def test_top_ten(race, lane, sized, kind):
     if kind == FULL_RANK:
         race.target(["eigsh"], 1.2 if sized < SPELLMAN_GENES else 2, lane.dtype)
@@ -31,7 +31,7 @@ def test_top_ten(race, lane, sized, kind):
     race.enter(cases.top_ten(lane, kind, sized))
 
 
-@pytest.mark.parametrize("kind", [LOW_RANK, SOME_RANK, FULL_RANK])
+@pytest.mark.parametrize("kind", [LOW_RANK, SOME_RANK, FULL_RANK], ids=["low", "some", "full"])
 def test_every_component(race, lane, sized, kind):
     if kind == FULL_RANK and not cases.affords_eigh(lane, sized):
         pytest.skip("a full decomposition of this size takes too long")

@@ -17,7 +17,10 @@ SMALL = ["--quick", "--dtype", "float64", "--max-order", "420"]
 
 
 def bench(folder, *arguments):
-    main(["bench", "--out", str(folder), *arguments])
+    """As if matplotlib were not installed, which also saves drawing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "matplotlib", None)
+        main(["bench", "--out", str(folder), *arguments])
 
 
 def results(folder, name="results.json"):

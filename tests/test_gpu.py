@@ -270,8 +270,9 @@ def test_our_kernels_compile_for_an_h100(gpu, rng, monkeypatch):
         for dtype in (np.float64, np.float32):
             for columns in (3, 130):
                 ef.ols(gpu(x[:, :columns], dtype), gpu(y, dtype), cov_type="hc1")
-                ef.pca(gpu(x[:, :columns], dtype), 2)
+                ef.pca(gpu(x[:, :columns], dtype), 2, weights=gpu(y * y))
     names = ("joined_gram", "eigenfit_widen", "eigenfit_shift", "eigenfit_squares")
+    names += ("eigenfit_positives", "eigenfit_logs")
     for name in names:
         kernels = [kernel for kernel in cuda_on_cpu.compiler.sources.items() if name in kernel[0]]
         assert kernels, name

@@ -173,7 +173,8 @@ def test_symmetric_times(variant, stored, rng):
         matrix, vectors = stored(half + half.T), rng.standard_normal((k, order))
         # The sums are in the matrix's own type.
         allowed = 40 * np.finfo(matrix.dtype).eps * order**0.5
-        assert_close(projection.symmetric_times(matrix, vectors), vectors @ matrix, 0, allowed)
+        expected = vectors @ np.ascontiguousarray(matrix, float)
+        assert_close(_native.projection.symmetric_times(matrix, vectors), expected, 0, allowed)
 
 
 def test_standardise(variant, stored, rng, monkeypatch):

@@ -194,3 +194,21 @@ def test_a_list_is_labelled_by_what_selected_its_pieces(rng):
     variables = list(x[0].T)
     model = ef.pca(variables, variables="rows")
     np.testing.assert_allclose(model.transform(variables[::-1]), model.transform(variables))
+
+
+def test_missing_numpy_strings_are_missing_labels(rng):
+    x, y = rng.standard_normal((2, 40))
+    labels = [np.nan if i < 6 else "abcd"[i % 4] for i in range(40)]
+    strings = np.array(labels, np.dtypes.StringDType(na_object=np.nan))
+    fit = ef.ols(x, y, clusters=strings, missing="drop")
+    assert fit.n_dropped == 6
+    assert_close(fit.stderr, ef.ols(x[6:], y[6:], clusters=labels[6:]).stderr)
+
+
+def test_sparse_labels_across_many_stretches(rng):
+    codes = rng.integers(300, size=100_000)
+    x, y = rng.standard_normal((2, len(codes)))
+    expected = ef.ols(x[codes > 0], y[codes > 0], clusters=codes[codes > 0])
+    fit = ef.ols(x, y, clusters=np.where(codes, codes * 1e9 + 0.5, np.nan), missing="drop")
+    assert fit.n_clusters == 299
+    assert_close(fit.stderr, expected.stderr)

@@ -156,3 +156,22 @@ def test_traced_and_differentiated(xp, rng):
     assert_close(traced(matrix, 3).components, host(eager.components), 0, 1e-9)
     gradient = jax.grad(lambda c: ef.pca_from_covariance(c, 3).explained_variance.sum())(matrix)
     assert_close(gradient, host(eager.components.T @ eager.components), 0, 1e-12)
+
+
+def test_a_constant_variable_in_float32(rng):
+    x = rng.standard_normal((30, ORDER))
+    x[:, 0] = 0.1
+    model = ef.pca_from_covariance(np.cov(x.T).astype(np.float32))
+    assert (model.solver, model.rank) == ("low-rank", 29)
+    assert_close(model.explained_variance[:29], variances_of(x), 1e-5)
+
+
+@pytest.mark.backends("jax")
+def test_a_new_rank_compiles_nothing(xp, rng, caplog):
+    import jax
+
+    matrices = [xp(np.cov(rng.standard_normal((n, ORDER)).T)) for n in (20, 21, 27)]
+    ef.pca_from_covariance(matrices[0])
+    with jax.log_compiles():
+        assert [int(ef.pca_from_covariance(c).rank) for c in matrices] == [19, 20, 26]
+    assert "Compiling" not in caplog.text

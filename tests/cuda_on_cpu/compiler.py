@@ -46,7 +46,7 @@ def _for_the_host(source):
     return source
 
 
-def _compile(source, options=(), **_):
+def _compile(source, options=(), *_, **__):
     import cupy
 
     sources[source] = options

@@ -78,6 +78,13 @@ void *allocate(size_t bytes)
     return memory;
 }
 
+// CuPy asks whether host memory is pinned.
+PyObject *ordinary_memory()
+{
+    PyObject *module = PyImport_AddModule("cupy_backends.cuda.api.runtime");
+    return PyObject_CallMethod(module, "PointerAttributes", "iiii", 0, 0, 0, 0);
+}
+
 PyObject *release(void *memory)
 {
     if (memory) {

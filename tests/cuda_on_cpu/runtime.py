@@ -25,6 +25,7 @@ RUNTIME = {
     "set_device": ["setDevice"],
     "attribute": ["deviceGetAttribute"],
     "properties": ["getDeviceProperties"],
+    "ordinary_memory": ["pointerGetAttributes"],
     "memory_info": ["memGetInfo"],
     "allocate": ["malloc", "hostAlloc"],
     "release": ["free", "freeHost"],
@@ -64,7 +65,8 @@ def install():
     for module, table in ((runtime, RUNTIME), (driver, DRIVER)):
         for ours, names in table.items():
             address = ctypes.cast(getattr(library, ours), ctypes.c_void_p)
-            for name in names:
+            # Each version of CuPy has only some of them.
+            for name in module.__pyx_capi__.keys() & names:
                 capsule = ctypes.py_object(module.__pyx_capi__[name])
                 ctypes.pythonapi.PyCapsule_SetPointer(capsule, address)
 

@@ -38,12 +38,20 @@ _squares = cupy.ReductionKernel(
     "T value", "T sum", "value * value", "a + b", "sum = a", "0", "eigenfit_squares"
 )
 
+_positives = cupy.ReductionKernel(
+    "T value", "int64 count", "value > 0", "a + b", "count = a", "0", "eigenfit_positives"
+)
+_logarithms = cupy.ReductionKernel(
+    "T value", "T sum", "value == 0 ? 0 : log(value)", "a + b", "sum = a", "0", "eigenfit_logs"
+)
+
 # A tile takes 32 kB of shared memory in float64, and a patch of sums 32 registers.
 TILE_VALUES, PATCH = 4096, 4
 # With more columns than this the arithmetic outweighs the reading, and cuBLAS does it better.
 MAX_JOINED_COLUMNS = 128
-# That takes 528 threads, which can have this many registers each.
-MAX_REGISTERS = 120
+# That takes 17 warps, which get registers as if they were 20. With more than this many for each
+# thread, the block could not be launched.
+MAX_REGISTERS = 96
 # Enough threads in a block, and blocks in a launch, to fill a large device.
 THREADS, BLOCKS = 256, 1024
 # The rows in one chain of additions, for each column: more would let rounding build up, and fewer
@@ -57,6 +65,11 @@ def widened(array: Native) -> Native:
 
 def squares(values: Native, axis: int) -> Native:
     return _squares(values, axis=axis, keepdims=True)
+
+
+def positive_tally(values: Native) -> tuple[Native, Native]:
+    whole = {"axis": (-2, -1), "keepdims": True}
+    return _positives(values, **whole), _logarithms(values, **whole)
 
 
 def joined_rows(x: Native, y: Native, shift: Native, factors: Native, dtype: DType) -> Native:

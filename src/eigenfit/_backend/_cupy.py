@@ -95,6 +95,9 @@ class CupyBackend(Backend):
     def column_squares(self, values: Native) -> Native:
         return _cuda.squares(values, -2)
 
+    def positive_tally(self, values: Native) -> tuple[Native, Native]:
+        return _cuda.positive_tally(values)
+
     def matmul(self, a: Native, b: Native) -> Native:
         return _cuda.stacked_product(a, b)
 

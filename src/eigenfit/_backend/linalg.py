@@ -36,6 +36,12 @@ class LinearAlgebra(Devices):
         """The sum of squares of each column, as a row."""
         return self.xp.sum(values * values, axis=-2, keepdims=True)
 
+    def positive_tally(self, values: Array) -> tuple[Array, Array]:
+        """For each matrix: how many values are above zero, and the sum of their logarithms."""
+        xp, whole = self.xp, {"axis": (-2, -1), "keepdims": True}
+        logarithms = xp.log(xp.where(values == 0, 1.0, values))
+        return xp.sum(xp.astype(values > 0, xp.int32), **whole), xp.sum(logarithms, **whole)
+
     def cholesky(self, matrix: Array) -> Array:
         """The lower factor. Never raises: failure gives arbitrary values, so check them."""
         try:

@@ -29,7 +29,7 @@ TALL_COPIES = 4
 # An entry of a covariance matrix may be off by this many roundings of the largest.
 ENTRY_ROUNDINGS = 100
 
-LOW_RANK, SOME_RANK, FULL_RANK = "Spellman-like", "500 samples", "full rank"
+LOW_RANK, SOME_RANK, FULL_RANK = "Spellman-like", "{} samples", "full rank"
 
 
 class Case(NamedTuple):
@@ -50,11 +50,20 @@ def cases(lane: Lane, max_order: float = math.inf) -> Iterator[Case]:
         for kind in (LOW_RANK, FULL_RANK):
             yield Case(f"top 10, {kind}", order, size, partial(top_ten, lane, kind, order))
         for kind in (LOW_RANK, SOME_RANK, FULL_RANK)[: 2 + affords_eigh(lane, order)]:
-            yield Case(f"all, {kind}", order, size, partial(every_component, lane, kind, order))
+            yield Case(
+                f"all, {_called(lane, kind)}",
+                order,
+                size,
+                partial(every_component, lane, kind, order),
+            )
 
 
 def affords_eigh(lane: Lane, order: int) -> bool:
     return order <= (MAX_GPU_EIGH_ORDER if lane.backend.accelerator else MAX_EIGH_ORDER)
+
+
+def _called(lane: Lane, kind: str) -> str:
+    return kind.format(lane.size(SAMPLES, QUICK_SAMPLES))
 
 
 def _samples(lane: Lane, order: int) -> np.ndarray:
@@ -132,7 +141,7 @@ def forming(lane: Lane, order: int) -> Race:
     x, z, some = lane.put(data), problems.centred(data), slice(None, None, max(1, order // 50))
     reference = z[:, some].T @ z / (len(z) - 1)
     return Race(
-        "forming the covariance matrix of 500 samples",
+        f"forming the covariance matrix of {len(data)} samples",
         lambda: covariance(x),
         {"centre and multiply": lane.peer(_centre_and_multiply, x)},
         lambda c: np.abs(host(c[some, :]) - reference).max() / reference.max(),
@@ -167,7 +176,7 @@ def every_component(lane: Lane, kind: str, order: int) -> Race:
         return float(np.maximum(leading_error(leading)(answer), wholes))
 
     return Race(
-        f"all components, {kind}",
+        f"all components, {_called(lane, kind)}",
         lambda: _axes(pca_from_covariance(matrix)),
         matrix_peers(lane, matrix, None),
         error,

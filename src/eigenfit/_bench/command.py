@@ -127,8 +127,10 @@ def main(arguments: Sequence[str]) -> None:
         options.out.mkdir(parents=True, exist_ok=True)
         (path, picture), machine = next(_unused_paths(options.out)), results.machine(chosen)
         log, hardware = Log(path, machine), machine["hardware"]
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         sys.exit(f"eigenfit: {error}")
+    except OSError as error:
+        sys.exit(f"eigenfit: {error}. Pass --out a folder that can be written to.")
     print(f"eigenfit on {hardware}, with the {HOST.kernels} kernels for the CPU")
     if not (draws := importlib.util.find_spec("matplotlib")):
         print("There will be no picture without matplotlib: pip install matplotlib.")

@@ -7,7 +7,7 @@ if that is not null the matrix goes to the other solvers.
 
 from typing import NamedTuple
 
-from .._backend import Array, backend_of, compiled, namespace, to_numpy, transfer
+from .._backend import Array, Native, backend_of, compiled, namespace, to_numpy, transfer
 from .._linalg.entries import anywhere, at_least, count, largest, nonzero, norm, ratio, total
 from .._linalg.factorisations import deflate, descending_eigh, inverse_cholesky
 from .._linalg.matrices import above, diagonal, diagonal_matrix, with_zero_rows
@@ -29,6 +29,8 @@ REMAINDER_ROUNDINGS = 64
 # Four probes put a norm under a third of its size about once in fifty times, and then only if the
 # error lies along one direction. The bounds made from it are seldom near.
 PROBES, ERROR_MARGIN = 4, 3
+# Up to this rank, the host decomposes a factor in less time than a GPU takes to compile for it.
+MAX_HOST_RANK = 1024
 
 
 class Scaled(NamedTuple):
@@ -41,7 +43,7 @@ class Scaled(NamedTuple):
 
 
 def low_rank_pairs(matrix: Array, k: int, max_rank: int) -> Eigenpairs | None:
-    """The leading k pairs, or all that are not null if those are fewer.
+    """The leading k pairs, or if it has fewer that are not null, at least those.
 
     `None` if the rank is above `max_rank`, or the pairs cannot be shown to meet the contract.
     """
@@ -104,14 +106,16 @@ def _are_independent(scaled: Scaled, drawn: Array, data: Precision) -> Array:
 def _factor(scaled: Scaled, noise: Array, max_rank: int, data: Precision) -> Array | None:
     backend, size, order = backend_of(noise), FIRST_DRAW, noise.shape[-1]
     factor, left = backend.full((0, order), 0.0, noise.dtype), scaled.variances
-    for step in range(max_rank):
+    found_so_far = 0
+    for step in range(max_rank + 1):
         row = step % noise.shape[0]
         new, left, found = _pivot(scaled, factor, left, noise[row : row + 1, :], size, data)
         if not (rank := int(to_numpy(found)[0, 0])):
             return factor if step else None
-        if factor.shape[0] + rank > max_rank:
+        if (found_so_far := found_so_far + rank) > max_rank:
             break
-        factor = above(factor, new[:rank, :])
+        # Rows of zeros leave a compiler a few shapes to learn, not one for each rank.
+        factor = above(factor, new if backend.compiles else new[:rank, :])
         size = min(2 * size, MAX_DRAW) if rank == size // 2 else FIRST_DRAW
     return None
 
@@ -135,13 +139,19 @@ def _pivot(
 
 
 def _eigenpairs_of(factor: Array, trace: Array) -> tuple[Array, Array]:
-    """Of Fᵀ F. As data, F keeps the digits of its small components."""
-    backend, rank = backend_of(factor), factor.shape[0]
-    rows = Source.of(with_zero_rows(factor / trace**0.5, 2))
+    """Of Fᵀ F, one for each row of F. As data, F keeps the digits of its small components."""
+    backend, length = backend_of(factor), factor.shape[0]
+    factor = factor / trace**0.5
+    if backend.compiles and (length <= MAX_HOST_RANK or not backend.accelerator):
+        # The host needs no compiling, so it can leave out the rows of zeros.
+        on_host: Native = to_numpy(factor)
+        factor = on_host[on_host.any(axis=1)]
+    rank, rows = factor.shape[0], Source.of(with_zero_rows(factor, 2))
     rows = rows.relayed(rank * rows.columns)
     question = Question(rank, Costs.of_rows(rows).plan(rank, "eigh"))
     axes = principal_axes(rows, question, center=False, scale=False)
-    variances, components = transfer((axes.variances, axes.components), backend)
+    pairs = with_zero_rows(axes.variances, length), with_zero_rows(axes.components, length)
+    variances, components = transfer(pairs, backend)
     return variances * (rows.rows - 1) * trace, components
 
 
@@ -196,6 +206,7 @@ def _verdict(
     allowed = at_least(data.variance_error * shares, DOUBLE.given_null_share)
     # What is hidden also moves an eigenvalue that is not far above it, and no step mends that.
     separate = hidden * xp.minimum(hidden / nonzero(shares), xp.ones_like(shares)) <= allowed
+    separate = separate | (shares < data.variance_range)
     is_null = (hidden <= data.given_null_share) & (error <= rounding) & separate
     is_accurate = ERROR_MARGIN * error * own_variances <= allowed
     return xp.stack([xp.all(is_null), xp.all(is_accurate)])

@@ -105,7 +105,8 @@ def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
         null = frame.is_null().to_numpy()
         return *_with_nulls(series_values(frame.drop_nulls()), null), index_of(frame)
     if isinstance(labels, np.ndarray):
-        values = labels
+        # NumPy's strings may have a missing value, which equals itself.
+        values = labels.astype(object) if hasattr(labels.dtype, "na_object") else labels
     elif is_array_api_obj(labels):
         values = backend_of(labels).to_numpy(labels)
     elif hasattr(labels, "to_pylist"):

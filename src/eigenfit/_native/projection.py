@@ -7,7 +7,7 @@ import numpy as np
 
 from .._backend import Native
 from .._linalg.precision import widened
-from .._primitives.blocks import Projection, Standardisation, times
+from .._primitives.blocks import Block, Projection, Reading, Standardisation, times
 from .launch import column_panels, padded, padded_zeros
 from .rows import dtype_of, job_for, shifted_rows_of
 from .sums import WIDE_PANEL
@@ -72,10 +72,12 @@ def symmetric_times(matrix: Native, vectors: Native) -> Any:
     # The transpose is the same matrix, and may be the row-major one.
     matrix = matrix if matrix.strides[-1] == matrix.itemsize else matrix.mT
     job = job_for(vectors, x=matrix)
-    if job is None or job.batch or matrix.strides[-1] != matrix.itemsize:
+    if job is None or not 0 < k <= THIN[np.dtype(np.float64)]:
         return NotImplemented
-    if not 0 < k <= THIN[np.dtype(np.float64)]:
-        return NotImplemented
+    if job.batch or matrix.strides[-1] != matrix.itemsize:
+        # The general kernel reads any layout, though it reads both triangles.
+        whole = Block(matrix, reading=Reading(np.float64))
+        return project(whole, Projection(Standardisation(), vectors.mT)).mT
     columns = math.ceil(p / BAND) * BAND * matrix.itemsize // 8
     rows = padded_zeros(math.ceil(k / GROUP) * GROUP, columns).view(matrix.dtype)
     rows[:k, :p] = vectors

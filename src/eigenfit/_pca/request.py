@@ -67,9 +67,10 @@ def requested_axes(
     while share < 1 and guess < limit and costs.plan(guess, solver).widths:
         axes = checked(guess, share)
         if axes.variances.shape[-2] < guess:
-            return axes
+            break
         guess *= GUESS_GROWTH
-    axes = checked(limit, share)
+    else:
+        axes = checked(limit, share)
     return leading(axes, max(1, int(to_numpy(axes.rank)[0, 0])))
 
 

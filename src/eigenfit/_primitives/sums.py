@@ -96,10 +96,11 @@ def tally_of(block: Block) -> tuple[Array, Array, Array]:
     if block.weights is None:
         weight = backend.full(shape, length, widest)
         return beside(rows, rows, rows * 0), weight, weight * 0
-    kept, weights = count(block.weights > 0), backend.cast(block.weights, widest)
+    weights = backend.cast(block.weights, widest)
+    kept, log_weight = backend.positive_tally(weights)
     dropped = kept * 0 if block.missing is None else count(block.missing)
     tally = beside(rows, backend.cast(beside(kept, dropped), rows.dtype))
-    return tally, total(weights), total(backend.xp.log(nonzero(weights)))
+    return tally, total(weights), log_weight
 
 
 @primitive
