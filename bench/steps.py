@@ -33,8 +33,11 @@ def steps():
         ("bench", f"--ignore={SCALING}", "--ignore=bench/test_shapes.py", *everywhere),
     )
     yield "cpu-shapes", ("bench/test_shapes.py",)
-    for backend in ("numpy", "jax", "torch"):
-        yield f"cpu-scaling-{backend}", (SCALING, "--backend", backend)
+    yield "cpu-scaling-numpy", (SCALING,)
+    # On a CPU their decompositions are LAPACK's too, so they skip those and the largest matrices.
+    brief = "not 17524 and (not every_component or (4381 and low))"
+    for backend in ("jax", "torch"):
+        yield f"cpu-scaling-{backend}", (SCALING, "--backend", backend, "-k", brief)
 
 
 def run(name, arguments):

@@ -25,7 +25,8 @@ def test_forming(race, lane, sized):
 @pytest.mark.parametrize("kind", [LOW_RANK, FULL_RANK], ids=["low", "full"])
 def test_top_ten(race, lane, sized, kind):
     if kind == FULL_RANK:
-        race.target(["eigsh"], 1.2 if sized < SPELLMAN_GENES else 2, lane.dtype)
+        for peer in ("eigsh", "tuned eigsh"):
+            race.target([peer], 1.2 if sized < SPELLMAN_GENES else 2, lane.dtype)
     if sized == SPELLMAN_GENES:
         race.target(["eigh"], 10 if lane.backend.accelerator else 30)
     race.enter(cases.top_ten(lane, kind, sized))

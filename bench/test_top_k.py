@@ -30,7 +30,9 @@ def test_given_matrix(race, lane, kind):
     shape = race.size((5000, SPELLMAN_GENES), (900, 800))
     data = factor_data(*shape) if kind == "factor" else np.random.default_rng(0).normal(size=shape)
     matrix = lane.rounded(np.cov(data, rowvar=False))
-    race.target(*((["eigsh"], 2) if kind == "factor" else (["eigh"], 1 / 1.3)), lane.dtype)
+    race.target(
+        *((["eigsh", "tuned eigsh"], 2) if kind == "factor" else (["eigh"], 1 / 1.3)), lane.dtype
+    )
     race.run(
         f"top 10 of the covariance matrix of {shape[0]:,} × {shape[1]:,} {kind} data",
         lambda: (ef.pca_from_covariance(matrix, K).explained_variance,),

@@ -207,3 +207,10 @@ def test_small_variances_of_a_large_float32_gram_matrix(xp, rng, noise, repeated
     x = factors(rng, 200 if repeated else 6000, 160, noise=noise).astype(np.float32)
     x = x.repeat(30, axis=0) if repeated else x
     assert_close(ef.pca(xp(x), 20, solver="eigh").explained_variance, svd_pca(x, 20)[0], 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(130, 131), (128, 402), (2, 150, 300)])
+def test_the_covariance_of_wide_data_in_panels(xp, rng, shape):
+    x = rng.normal(1e6, 1, shape)
+    z, matrix = x - x.mean(axis=-2, keepdims=True), host(ef.covariance(xp(x)))
+    assert_close(matrix, z.mT @ z / (shape[-2] - 1), 0, 1e-13)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse.linalg
+from threadpoolctl import ThreadpoolController
 
 from .. import covariance, ols, pca, pca_from_covariance
 from .._backend import HOST, Native, namespace
@@ -123,7 +124,10 @@ def matrix_peers(lane: Lane, matrix: Native, k: int | None) -> dict[str, Runner]
             values, vectors = scipy.sparse.linalg.eigsh(matrix, k, which="LA", v0=start)
             return values[::-1], vectors
 
-        peers["eigsh"] = eigsh
+        # Where SciPy has a BLAS of its own, its idle threads spin against those of NumPy's.
+        pools = ThreadpoolController()
+        own = [p["filepath"] for p in pools.info() if "scipy.libs" in p["filepath"]]
+        peers |= {"eigsh": eigsh, "tuned eigsh": pools.select(filepath=own).wrap(limits=1)(eigsh)}
     if affords_eigh(lane, len(matrix)):
         peers["eigh"] = lane.peer(_eigh, matrix)
     return peers

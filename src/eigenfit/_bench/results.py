@@ -17,7 +17,7 @@ from .timing import OURS
 Record: TypeAlias = dict[str, Any]
 
 PACKAGES = ("eigenfit", "numpy", "scipy", "jax", "torch", "cupy", "cupy-cuda12x", "cupy-cuda13x")
-STYLES = {OURS: "o-", "eigsh": "x:"}
+STYLES = {OURS: "o-", "eigsh": "x:", "tuned eigsh": "+-."}
 
 
 def _processor() -> str:

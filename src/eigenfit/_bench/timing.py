@@ -14,7 +14,7 @@ from .problems import Error
 
 OURS = "eigenfit"
 # Seconds of repetitions for each contestant, within these numbers of rounds.
-BUDGET, GPU_BUDGET, MIN_ROUNDS, MAX_ROUNDS = 2.5, 0.5, 3, 15
+BUDGET, GPU_BUDGET, MIN_ROUNDS, MAX_ROUNDS = 1.5, 0.5, 3, 9
 # A call that is briefer than this is repeated, so that waking up after a pause does not count.
 BRIEF = 0.05
 # After a call this long, warming up would make no difference.

@@ -1,6 +1,7 @@
 """The covariance matrix itself."""
 
-from .._backend import Array, DType, backend_of, compiled, namespace
+from .._backend import Array, DType, backend_of, compiled, namespace, spans
+from .._linalg.matrices import above, beside
 from .._primitives.blocks import times
 from .._primitives.projection import standardise, weighted_rows
 from .._sources import Source
@@ -8,6 +9,10 @@ from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
 from .derivative import linearised_covariance
 from .operators import scaled_gram
 from .standardise import representable, variance_factor
+
+# Panels save arithmetic but must be copied together. That pays with this many rows, and while the
+# matrix is small enough for the copies to need no fresh pages of memory.
+PANELS, MIN_PANEL_ROWS, MAX_PANELLED = 4, 128, 2500
 
 
 def covariance_matrix(source: Source) -> Array:
@@ -53,5 +58,14 @@ def _from_sums(xx: Array, factor: Array, units: Array | None, dtype: DType) -> A
 
 @compiled
 def _from_rows(scaled: Array, dtype: DType) -> Array:
-    rows = backend_of(scaled).cast(scaled, dtype)
-    return rows.mT @ rows
+    backend, (n, p) = backend_of(scaled), scaled.shape[-2:]
+    rows = backend.cast(scaled, dtype)
+    if backend.symmetric_gram or backend.accelerator or not MIN_PANEL_ROWS <= n < p <= MAX_PANELLED:
+        return rows.mT @ rows
+    # A library with no symmetric product is given only the panels of one triangle to multiply.
+    panels = [rows[..., start:stop] for start, stop in spans(p, -(-p // PANELS))]
+    lower = [[a.mT @ b for b in panels[: i + 1]] for i, a in enumerate(panels)]
+    strips = (
+        beside(*row, *(later[i].mT for later in lower[i + 1 :])) for i, row in enumerate(lower)
+    )
+    return above(*strips)

@@ -10,7 +10,7 @@ from .._linalg.matrices import diagonal
 from .._linalg.precision import DOUBLE, Precision, precision_of, widened
 from .._linalg.products import cross
 from .._primitives.blocks import Block, Projection, Standardisation
-from .._primitives.projection import project
+from .._primitives.projection import project, symmetric_times
 from .._summary.solve import UnusableDataError
 from .axes import Axes, Totals, as_axes, with_null_components
 from .derivative import linearised_given_axes
@@ -28,6 +28,8 @@ ENTRY_ROUNDINGS = 4
 MEAN_ROUNDINGS = 1000
 # For a symmetric matrix, u C v = v C u for this many vectors.
 PROBES = 2
+# A thinner product takes as long, and XLA sums it so coarsely that it would raise false alarms.
+MIN_PRODUCT_ROWS = 8
 
 
 def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axes:
@@ -49,7 +51,9 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
     # Lanczos's first block can be the probes, which saves reading the matrix once.
     concrete = backend.is_concrete(matrix)
     starts = concrete and bool(plan.widths)
-    noise = partial(fixed_noise, batch=(), rows=plan.widths[0] if starts else PROBES, order=order)
+    noise = partial(
+        fixed_noise, batch=(), rows=plan.widths[0] if starts else MIN_PRODUCT_ROWS, order=order
+    )
     variances, trace, product, images = _probe(matrix, noise(backend, orthonormal=starts))
     variances, images, mean = transfer((variances, images, mean), near)
     totals, suspect = _checked(variances, images, noise(near, orthonormal=starts), mean, data)
@@ -88,7 +92,11 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
 def _probe(matrix: Array, probes: Array) -> tuple[Array, Array, Array, Array]:
     """The diagonal, the trace, a thin product that reads every entry, and its first rows."""
     variances = widened(diagonal(matrix))
-    product = widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT
+    if backend_of(matrix).has_kernels:
+        # Their symmetric product would read only one triangle.
+        product = widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT
+    else:
+        product = symmetric_times(matrix, probes)
     return variances, total(variances), product, product[..., :PROBES, :]
 
 
