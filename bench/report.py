@@ -101,7 +101,10 @@ def draw_shapes(cells, path):
 
 def section(hardware, runs, docs):
     machines = [run["machine_info"] for run in runs]
-    races = [race["extra_info"] for run in runs for race in run["benchmarks"]]
+    # Of two runs of a race, the later one stands.
+    in_turn = sorted(runs, key=lambda run: run["datetime"])
+    every = (race["extra_info"] for run in in_turn for race in run["benchmarks"])
+    races = [*{(title(r), r["backend"], r["dtype"], *r.get("cell", ())): r for r in every}.values()]
     versions = {f"{name} {v}": 0 for machine in machines for name, v in machine["versions"].items()}
     dates = " and ".join(sorted({run["datetime"][:10] for run in runs}))
     stem = re.sub(r"\W+", "-", hardware.lower())

@@ -27,11 +27,9 @@ def steps():
         # Compiling for each shape would take JAX far longer.
         if backend != "jax":
             yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not core")
-    everywhere = ("--backend", "numpy,jax,torch")
-    yield (
-        "cpu-races",
-        ("bench", f"--ignore={SCALING}", "--ignore=bench/test_shapes.py", *everywhere),
-    )
+    apart = (f"--ignore=bench/test_{name}.py" for name in ("analyses", "scaling", "shapes"))
+    yield "cpu-races", ("bench", *apart, "--backend", "numpy,jax,torch")
+    yield "cpu-analyses", ("bench/test_analyses.py",)
     yield "cpu-shapes", ("bench/test_shapes.py",)
     yield "cpu-scaling-numpy", (SCALING,)
     # On a CPU their decompositions are LAPACK's too, so they skip those and the largest matrices.

@@ -87,7 +87,7 @@ class Contestant:
             "times": self.times,
             "first": self.first,
             "error": None if self.error is None else min(self.worst, 1e300),
-            "wrong": self.worst > wrong,
+            "wrong": bool(self.worst > wrong),
         }
 
 

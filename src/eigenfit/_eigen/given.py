@@ -113,12 +113,8 @@ def _checked(
     entry = norm(probes) / math.prod(probes.shape) ** 0.5
     symmetric = norm(small - small.mT) <= precision.gram_noise * norm(images) * entry
     positive = variances >= -precision.given_slack * largest(variances)
-    ok = ~anywhere(
-        ~(
-            positive
-            & xp.isfinite(norm(images) + backend.cast(trace, backend.float_of(precision.bits)))
-        )
-    )
+    finite = xp.isfinite(norm(images) + backend.cast(trace, backend.float_of(precision.bits)))
+    ok = ~anywhere(~(positive & finite))
     deviations = xp.sqrt(xp.abs(variances))
     # The size of a variable's values is its mean, or for want of that an ordinary deviation.
     size = lower_quartile(deviations) if mean is None else backend.cast(abs(mean), trace.dtype)
