@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import eigenfit as ef
 
@@ -41,7 +41,8 @@ def main():
     assert shapes
     assert max(math.prod(map(int, shape.split(","))) for shape in shapes) < 1000
 
-    explicit = NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows"))
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))
+    explicit = NamedSharding(mesh, PartitionSpec("rows"))
     with pytest.raises(ValueError, match="automatic"):
         ef.pca(jax.device_put(block, explicit))
 
