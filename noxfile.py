@@ -31,11 +31,12 @@ def oldest(session):
     project = nox.project.load_toml("pyproject.toml")["project"]
     extras = project["optional-dependencies"]
     bounds = [*project["dependencies"], *extras["jax"], *extras["sklearn"], *extras["plot"]]
+    bounds += extras["formula"]
     # Of the gigabyte of CUDA in its extra, CuPy on the host needs only the compiler.
     bounds += [bound.replace("[ctk]", "") for bound in extras["cuda12"]]
     bounds += ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
     session.install("-e", ".[test]", *(bound.replace(">=", "==") for bound in bounds))
-    some = "core or test_frames or test_sklearn"
+    some = "core or test_formula or test_frames or test_sklearn"
     tests = session.posargs or ["--backend", "numpy,jax,cupy", "-k", some]
     # Old libraries use what their own newer dependencies have deprecated.
     options = ["-n", "auto", "--dist", "worksteal", "-W", "ignore::DeprecationWarning"]
@@ -48,7 +49,8 @@ def oldest(session):
 @nox.session
 def bench(session):
     """Race the peers on the CPU. Arguments name the steps: see bench/steps.py."""
-    packages = ["dask-ml"] + ["scikit-learn-intelex"] * (platform.machine() in ("x86_64", "AMD64"))
+    packages = ["dask-ml", "polars-ds", "pyfixest"]
+    packages += ["scikit-learn-intelex"] * (platform.machine() in ("x86_64", "AMD64"))
     session.install("-e", ".[test,torch]", *packages)
     session.run("python", "-m", "bench.steps", *session.posargs or ["cpu"])
 

@@ -12,6 +12,7 @@ import sys
 # Where these are set they hold OpenBLAS to old kernels, which would distort the timings.
 PINS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 SCALING, TALL, TOP_K = (f"bench/test_{name}.py" for name in ("scaling", "tall", "top_k"))
+OWN_STEPS = ("analyses", "models", "shapes")
 # Compiling its kernels is most of a test's time on a GPU, and several workers share that out.
 TESTS = ("--gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
 
@@ -27,10 +28,10 @@ def steps():
         # Compiling for each shape would take JAX far longer.
         if backend != "jax":
             yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not core")
-    apart = (f"--ignore=bench/test_{name}.py" for name in ("analyses", "scaling", "shapes"))
+    apart = (f"--ignore=bench/test_{name}.py" for name in ("scaling", *OWN_STEPS))
     yield "cpu-races", ("bench", *apart, "--backend", "numpy,jax,torch")
-    yield "cpu-analyses", ("bench/test_analyses.py",)
-    yield "cpu-shapes", ("bench/test_shapes.py",)
+    for name in OWN_STEPS:
+        yield f"cpu-{name}", (f"bench/test_{name}.py",)
     yield "cpu-scaling-numpy", (SCALING,)
     # On a CPU their decompositions are LAPACK's too, so they skip those and the largest matrices.
     brief = "not 17524 and (not every_component or (4381 and low))"

@@ -28,7 +28,9 @@ LAYERS = [
     {"_eigen"},
     {"_lstsq"},
     {"_sandwich", "_impute"},
+    {"_absorb", "_grouped"},
     {"_input"},
+    {"_formula"},
     {"_result", "_report"},
     {"_regression", "_pca"},
     {"_moments", "_calibration"},
@@ -97,6 +99,8 @@ def test_a_backend_can_replace_every_primitive(rng, monkeypatch):
     monkeypatch.setattr(type(HOST), "replacement", lambda _, name: table[name])
     assert_close(ef.ols(x * 1e200, y).predict(x * 1e200), expected.predict(x), 1e-10)
     ef.ols(np.c_[x, np.arange(400) == 0], x[:, 0], clusters=np.arange(400) % 9)
+    ef.ols(x, y, absorb=np.arange(400) % 9)
+    ef.ols(x[:, :3], y, by=np.arange(400) % 9)
     ef.pca(x, 2, solver="krylov")
     ef.pca_from_covariance(x.T @ x, 2, solver="krylov")
     ef.pca(x.T, 2)
@@ -126,6 +130,7 @@ def test_types_reject_nonsense(tmp_path):
 
 def test_importing_and_fitting_load_no_optional_library():
     optional = {*CONFINED, "matplotlib", "sklearn", "pandas", "scipy", "narwhals", "tqdm", "pooch"}
+    optional.add("formulaic")
     script = (
         "import sys, eigenfit as ef; ef.ols([1, 2, 4], [1, 2, 3]); ef.pca([[1, 2], [3, 5]]);"
         f"print(sorted({optional} & set(sys.modules)))"

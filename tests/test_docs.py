@@ -1,5 +1,6 @@
 """The examples in the docs and docstrings run, and print what the docs say they print."""
 
+import dataclasses
 import doctest
 import importlib
 import pkgutil
@@ -47,5 +48,6 @@ def test_the_reference_names_everything_public():
     names = [*ef.__all__, *ef.plot.__all__, *ef.sklearn.__all__]
     names += [name for name in ef.datasets.__all__ if name.islower()]
     for kind in (ef.OLSResult, ef.PCAResult, ef.PCRResult, ef.Moments):
-        names += [name for name in dir(kind) if not name.startswith("_")]
+        methods = set(dir(kind)) - {field.name for field in dataclasses.fields(kind)}
+        names += [name for name in methods if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []

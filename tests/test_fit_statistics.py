@@ -169,13 +169,13 @@ def test_wide_ridge(xp, meats, ridge):
 
 @pytest.mark.parametrize("damage", [0.3, 2.0], ids=["crawls", "diverges"])
 def test_refinement_that_does_not_converge_is_an_error(rng, monkeypatch, damage):
-    whiten = precondition._from_cholesky
+    whiten = precondition.from_cholesky
 
     def spoiled(*args):
         whitening, doubtful = whiten(*args)
         return whitening._replace(matrix=damage * whitening.matrix), doubtful
 
-    monkeypatch.setattr(precondition, "_from_cholesky", spoiled)
+    monkeypatch.setattr(precondition, "from_cholesky", spoiled)
     x = exact.with_spectrum(rng, 200, [1, 0.1, 0.01])
     with pytest.raises(RuntimeError, match="did not converge"):
         ef.ols(x, x.sum(axis=1) + 0.01 * rng.standard_normal(200))

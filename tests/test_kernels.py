@@ -21,7 +21,7 @@ from eigenfit._backend import HOST, leaves
 from eigenfit._backend.threads import using_cores
 from eigenfit._linalg.double_word import DoubleWord
 from eigenfit._native import launch
-from eigenfit._primitives import projection, residuals, scores, sparse, sums
+from eigenfit._primitives import labels, projection, residuals, scores, sparse, sums
 from eigenfit._primitives.blocks import Block, Projection, Reading, Standardisation
 
 from . import exact
@@ -190,9 +190,9 @@ def test_row_squares_and_labels(variant, stored, rng):
     for n, p in SHAPES[1:]:
         values = rng.standard_normal((2, n, p))
         check(projection.row_squares, LAYOUTS["window"](values))
-        check(sums.sums_by_label, stored(values), rng.integers(6, size=(2, n, 1)), 7)
+        check(labels.sums_by_label, stored(values), rng.integers(6, size=(2, n, 1)), 7)
     with pytest.raises(ValueError, match="outside its array"):
-        sums.sums_by_label(values, np.full((2, n, 1), 7), 7)
+        labels.sums_by_label(values, np.full((2, n, 1), 7), 7)
 
 
 @pytest.mark.parametrize("clusters", [0, 9])
@@ -356,3 +356,30 @@ def test_the_environment_selects_the_kernels():
     assert f"Choose from auto, {', '.join(choices)}" in selected("fastest").stderr
     with kernels("standard"):
         assert ef.backends()["numpy"].kernels == "standard"
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_levels_and_groups(variant, stored, rng, weighted):
+    for n, p in SHAPES[1:]:
+        x, y = stored(rng.standard_normal((n, p))), rng.standard_normal((n, 2))
+        weights = rng.uniform(0.5, 2, (n, 1)) * (rng.random((n, 1)) > 0.2) if weighted else None
+        block = Block(x, y, weights, rng.integers(6, size=(n, 2)), reading=Reading(np.float64))
+        check(labels.level_sums, block, 7)
+        check(labels.less_levels, block, rng.standard_normal((7, p + 2)))
+        if p > 25:
+            continue
+        y[::5, 1] = np.nan
+        block = block._replace(clusters=block.clusters[:, :1], reading=Reading(np.float64, True))
+        ours, theirs = (f(block, 7) for f in (labels.group_sums, labels.group_sums.__wrapped__))
+        for part in (ours, theirs):
+            part.mean.high[...] += part.mean.low
+            part.mean.low[...] = 0
+        for a, b in zip(leaves(ours), leaves(theirs), strict=True):
+            assert_close(a, b, 0, ROUNDING * n)
+    for primitive, last in [
+        (labels.level_sums, 2),
+        (labels.less_levels, np.ones((2, 3))),
+        (labels.group_sums, 2),
+    ]:
+        with pytest.raises(ValueError, match="outside its array"):
+            primitive(Block(np.ones((3, 2)), np.ones((3, 1)), None, np.full((3, 1), 2)), last)

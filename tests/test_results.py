@@ -210,12 +210,12 @@ def test_summaries_show_the_numbers_and_escape_names(rng):
         assert "<i>" not in html
 
 
-def test_a_batch_has_a_repr_but_no_table(rng):
+def test_a_batch_has_a_repr_but_no_summary(rng):
     fit = ef.ols(*regression(rng, batch=(3,)))
     assert "batch=(3,)" in repr(fit)
     assert fit._repr_html_() is None
     with pytest.raises(ValueError, match="one problem"):
-        fit.table()
+        fit.summary()
 
 
 def test_the_schema_lists_every_field():

@@ -261,7 +261,7 @@ def test_cluster_labels_with_gaps_in_their_range(xp, rng):
 @pytest.mark.parametrize("rows", [1, 2, 7, 64, 1001])
 def test_one_large_cluster_score_does_not_reach_the_others(xp, rng, rows):
     from eigenfit._backend import backend_of
-    from eigenfit._primitives.sums import sums_by_label
+    from eigenfit._primitives.labels import sums_by_label
 
     codes = rng.geometric(0.3, (2, rows, 1)) - 1
     values, labels = rng.standard_normal((2, rows, 3)) * np.where(codes, 1, 1e30), codes.max() + 2

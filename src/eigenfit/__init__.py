@@ -9,22 +9,26 @@ from ._calibration import OutlierLimits, PCRResult, outlier_limits, pcr
 from ._io import load, save
 from ._moments import Moments, moments
 from ._pca import PCAResult, choose_k, covariance, impute, pca, pca_from_covariance
-from ._regression import OLSResult, RankWarning, ols
+from ._regression import Contrast, OLSResult, RankWarning, anova, compare, lm, ols
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendInfo",
+    "Contrast",
     "Moments",
     "OLSResult",
     "OutlierLimits",
     "PCAResult",
     "PCRResult",
     "RankWarning",
+    "anova",
     "backends",
     "choose_k",
+    "compare",
     "covariance",
     "impute",
+    "lm",
     "load",
     "moments",
     "ols",

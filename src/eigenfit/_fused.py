@@ -27,11 +27,7 @@ def _is_plain(block: Block) -> bool:
     if reading and (reading.drop_missing or reading.projections or reading.weight_unit is not None):
         return False
     floats = all(array.dtype in (xp.float32, xp.float64) for array in leaves(block[:2]))
-    return floats and block.x.ndim == 2 and block.x.shape[0] > 0 and not block.is_transposed
-
-
-def _dtype_of(block: Block) -> DType:
-    return block.x.dtype if block.reading is None else block.reading.dtype
+    return floats and block.x.ndim == 2 and 0 not in block.x.shape and not block.is_transposed
 
 
 def _joined_gram(x: Array, y: Any, shift: Any, factors: Any, dtype: DType) -> Array:
@@ -44,7 +40,7 @@ def _joined_gram(x: Array, y: Any, shift: Any, factors: Any, dtype: DType) -> Ar
 def shifted_sums(block: Block, units: Array | None, gram: bool) -> Any:
     if units is not None or not gram or not _is_plain(block):
         return NotImplemented
-    backend, (x, y, weights), dtype = backend_of(block.x), block[:3], _dtype_of(block)
+    backend, (x, y, weights), dtype = backend_of(block.x), block[:3], block.dtype
     q = x.shape[-1] + (0 if y is None else y.shape[-1])
     p = q if block.reading and block.reading.join_y else x.shape[-1]
     if q > 2 * p + 1:
@@ -76,12 +72,12 @@ def gram_matrix(block: Block, how: Standardisation) -> Any:
     *batch, rows, p = block.x.shape
     if by.multiplier.shape != (*batch, rows, 1) or batch != [1] or not rows:
         return NotImplemented
-    x, factors = block.x[0, ...], backend_of(block.x).cast(by.multiplier[0, ...], _dtype_of(block))
-    return _joined_gram(x, None, None, factors, _dtype_of(block))[None, :p, :p]
+    x, factors = block.x[0, ...], backend_of(block.x).cast(by.multiplier[0, ...], block.dtype)
+    return _joined_gram(x, None, None, factors, block.dtype)[None, :p, :p]
 
 
 def project(block: Block, projection: Projection) -> Any:
-    how, dtype = projection.how, _dtype_of(block)
+    how, dtype = projection.how, block.dtype
     if how.shift is None or how.unit is not None or not _is_plain(block):
         return NotImplemented
     if block.reading and (block.weights is not None or block.reading.join_y):

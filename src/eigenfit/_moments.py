@@ -26,7 +26,8 @@ from ._pca.fit import check_covariance_fits
 from ._pca.request import most_components, requested_axes
 from ._pca.result import pca_result
 from ._regression import OLSResult
-from ._regression.fit import About, check_regression_fits, read_ridge, regression_result
+from ._regression.assemble import About, regression_result, warn_if_deficient
+from ._regression.fit import check_regression_fits, read_ridge
 from ._result import Result, on_host, scoped, static, unwrapped
 from ._summary.solve import Summary, UnusableDataError, rows_behind
 from ._summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
@@ -213,7 +214,7 @@ class Moments(Result):
             df = degrees_of_freedom(self.n_samples, to_numpy(fit.rank)[..., 0, 0], intercept)
             about = About(self.labels, self.one_response, intercept, self.is_weighted, "classical")
             counts = self._counts | {"df_resid": _plain(df.residual)}
-            return regression_result(fit, about, penalty, **counts)
+            return warn_if_deficient(regression_result(fit, about, penalty, **counts))
 
     def pca(
         self,

@@ -1,7 +1,7 @@
 """What all results share: frozen fields that can be moved, pickled, saved and traced."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import partial, wraps
 from typing import Any, Concatenate, Self, TypeVar
 
@@ -26,9 +26,9 @@ from ._input.problem import Fitted
 R = TypeVar("R", bound="Result")
 
 
-def static() -> Any:
-    """Declare a field that never depends on the data's values."""
-    return field(metadata={"static": True})
+def static(default: Any = MISSING) -> Any:
+    """Declare a field that holds no arrays to move or to trace."""
+    return field(default=default, metadata={"static": True})
 
 
 def on_host() -> Any:
@@ -105,6 +105,11 @@ class Result:
         with target.scope():
             moved = {name: _moved(value, target) for name, value in zip(names, values, strict=True)}
         return replace(self, **moved)
+
+    def _members(self, pick: Callable[[Native], Native]) -> Self:
+        """The result for part of the batch, which `pick` takes from each array."""
+        arrays = ((f.name, getattr(self, f.name)) for f in fields(self) if not f.metadata)
+        return replace(self, **{name: pick(a) for name, a in arrays if hasattr(a, "shape")})
 
     def _open(
         self, sample: Array, columns: int, x: Any, y: Any = None, name: str = "x", **more: Any

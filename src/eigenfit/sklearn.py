@@ -244,11 +244,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
         )
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        check_choice("svd_solver", self.svd_solver, tuple(self._SOLVERS))
+        solver = check_choice("svd_solver", self.svd_solver, tuple(self._SOLVERS))
         X = _as_precise_as(X, self._checked(X, reset=True, ensure_all_finite=False))
         n, p = X.shape
         request, reported = self._request(n, p)
-        model = pca(X, **request, solver=self._SOLVERS[self.svd_solver])
+        model = pca(X, **request, solver=self._SOLVERS[solver])
         self.result_ = model = _padded(model) if reported == n else model
         host = model.to("numpy")
         self.components_, self.mean_, self.explained_variance_ = map(np.copy, self._attributes())

@@ -97,7 +97,7 @@ def namespace(array: Array) -> Namespace:
 
 def backend_named(name: str) -> Backend:
     """The named library on its default device, or an error that says what to install."""
-    if not isinstance(name, str) or name not in LIBRARIES:
+    if not isinstance(name, str) or (name := name.lower()) not in LIBRARIES:
         raise ValueError(f"backend={name!r} is unknown. Choose from {', '.join(LIBRARIES)}.")
     try:
         return _load(name).default()
@@ -180,9 +180,12 @@ def transfer(tree: T, target: Backend) -> T:
     return tree_map(lambda leaf: next(arrivals) if is_away(leaf) else leaf, tree)
 
 
-def for_small_matrices(backend: Backend, values: float = 0) -> Backend:
-    """Where to do the steps between passes, whose largest matrix holds this many `values`."""
-    return HOST if backend.relays and values <= MAX_RELAYED_VALUES else backend
+def for_small_matrices(backend: Backend, batch: tuple[int, ...], values: float = 0) -> Backend:
+    """Where to do the steps between passes, whose largest matrix holds this many `values`.
+
+    A batch keeps the device busy, so it stays there.
+    """
+    return HOST if backend.relays and not batch and values <= MAX_RELAYED_VALUES else backend
 
 
 def _first_backend(tree: Any) -> Backend:

@@ -21,7 +21,7 @@ from .._pca import PCAResult
 from .._pca.fit import pca_of_problem
 from .._primitives.blocks import Block, Projection
 from .._primitives.projection import project
-from .._regression.model import LinearResult, hyperplane_fields
+from .._regression.model import LinearResult, hyperplane_fields, required
 from .._report import Report
 from .._result import static, unwrapped
 from .._summary.solve import UnusableDataError, summarise
@@ -95,9 +95,7 @@ def pcr(
 
     The other parameters are those of `ols`.
     """
-    if y is None:
-        raise TypeError("y is None. Pass the response, with one value for each row of x.")
-    problem = open_problem(x, y, backend=backend)
+    problem = open_problem(x, required(y), backend=backend)
     mse = stderr = None
     if isinstance(k, str):
         check_choice("k", k, ("cv",))

@@ -110,7 +110,7 @@ def _lanczos(
     rule = StoppingRule(k, k, 0.0, operator.precision, capacity, max_steps)
     if locked is not None:
         axes, rule = locked.axes, rule._replace(wanted=locked.wanted, floor=locked.floor / size)
-    near = backend if batch else for_small_matrices(backend)
+    near = for_small_matrices(backend, batch)
     rule, keep = transfer(rule, near), width * (capacity // width // 2)
 
     def step(old: Lanczos, product: Array | None = None) -> Lanczos:

@@ -45,7 +45,7 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
     """The axes are on the host, if they are small and the matrix is on a device that relays."""
     (k, plan, share), (matrix, mean) = question, given
     backend, data, order = backend_of(matrix), precision_of(matrix), matrix.shape[-1]
-    near = backend if matrix.ndim > 2 else for_small_matrices(backend, k * order)
+    near = for_small_matrices(backend, matrix.shape[:-2], k * order)
 
     # 1. Check that the matrix is finite and symmetric, by a probe and only if need be in full.
     # Lanczos's first block can be the probes, which saves reading the matrix once.

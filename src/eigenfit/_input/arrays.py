@@ -46,7 +46,7 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
         if not is_real(value):
             raise TypeError(
                 f"{name}{list(place)} is {value!r}, not a real number. Convert text to numbers, "
-                "and encode categories as indicator columns."
+                "and for categories use a formula with eigenfit.lm."
             )
     return array.astype(np.float64)
 
@@ -235,8 +235,8 @@ def read(
     if not is_number:
         kind = "text" if dtype.kind in "SUT" else "dates or other non-numbers"
         raise TypeError(
-            f"{name} holds {kind} ({dtype}). Convert it to numbers, and encode categories as "
-            "indicator columns."
+            f"{name} holds {kind} ({dtype}). Convert it to numbers, and for categories use a "
+            "formula with eigenfit.lm."
         )
     if not argument.shape:
         raise ValueError(f"{name} is a single number. Pass an array with one row per sample.")

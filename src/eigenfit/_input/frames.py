@@ -13,6 +13,10 @@ import numpy as np
 FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")
 # Long lists of names are cut to this many in a message.
 NAMES_SHOWN = 8
+CATEGORY_REMEDY = (
+    'To regress on categories use a formula, as in eigenfit.lm("y ~ x + group", data), or encode '
+    "them with get_dummies (polars: to_dummies)"
+)
 
 Names = tuple[Hashable, ...]
 
@@ -85,12 +89,19 @@ def series_values(series: Any) -> np.ndarray:
     return np.asarray(series.to_numpy())
 
 
+def is_text(series: Any) -> bool:
+    """Whether it holds strings or categories."""
+    import narwhals as nw
+
+    return series.dtype in (nw.String, nw.Categorical, nw.Enum)
+
+
 def is_real(value: object) -> bool:
     """Whether a Python object is a real number, or `None` for a missing one."""
     return value is None or isinstance(value, numbers.Real | decimal.Decimal | np.bool_)
 
 
-def _reads_as_number(value: Any) -> bool:
+def reads_as_number(value: Any) -> bool:
     try:
         float(value)
     except (TypeError, ValueError):
@@ -98,20 +109,20 @@ def _reads_as_number(value: Any) -> bool:
     return True
 
 
-def _refuse_column(column: Any, name: str) -> TypeError:
+def refuse_column(column: Any, name: str) -> TypeError:
     import narwhals as nw
 
     present = column.drop_nulls().to_list()
-    sample = next(filterfalse(_reads_as_number, present), present[0] if present else None)
+    sample = next(filterfalse(reads_as_number, present), present[0] if present else None)
     if column.dtype.is_temporal():
         remedy = "Convert it to a number, such as days since a start date, or leave it out."
     elif column.dtype in (nw.Categorical, nw.Enum):
-        remedy = "Encode it with get_dummies (polars: to_dummies), or leave it out."
+        remedy = f"{CATEGORY_REMEDY}, or leave it out."
     else:
         remedy = (
             'If these are numbers, read them as such (decimal="," for a decimal comma, na_values '
-            "for marks of missing values). If they are categories, encode them with get_dummies. "
-            "If they are labels, leave them out or make them the index."
+            f"for marks of missing values). {CATEGORY_REMEDY}. If they are labels, leave them out "
+            "or make them the index."
         )
     return TypeError(
         f"Column {column.name!r} of {name} holds {column.dtype} values such as {sample!r}, "
@@ -128,10 +139,10 @@ def _check_columns(frame: Any, name: str) -> None:
         # pandas keeps booleans with gaps, and the columns of a transposed frame, as objects.
         series, is_untyped = frame.get_column(column), dtype in (nw.Object, nw.Unknown)
         if not (is_untyped and all(map(is_real, series.drop_nulls().to_list()))):
-            raise _refuse_column(series, name)
+            raise refuse_column(series, name)
 
 
-def _numbers(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+def numbers_in(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     """The frame's values as floats, with NaN for nulls, and any float32 columns it widened."""
     import narwhals as nw
 
@@ -179,21 +190,26 @@ def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Fr
         if wanted is not None and label is not None and len(wanted) == 1:
             positions(wanted, label, name)
         column = frame.alias(name if label is None else str(label[0])).to_frame()
-        return Framed(_numbers(column, name)[0][:, 0], label, index, library)
+        return Framed(numbers_in(column, name)[0][:, 0], label, index, library)
     if by_rows:
-        values, names = _numbers(frame, name)[0], None if index is None else as_names(index)
+        values, names = numbers_in(frame, name)[0], None if index is None else as_names(index)
         if wanted is not None and names is not None and names != wanted:
             values, names = values[positions(wanted, names, name)], wanted
         return Framed(values, names, None if index is None else frame.to_native().columns, library)
     names = as_names(frame.columns)
     if wanted is not None and names != wanted:
         frame, names = frame[:, positions(wanted, names, name)], wanted
-    values, single = _numbers(frame, name)
+    values, single = numbers_in(frame, name)
     return Framed(values, names, index, library, single)
 
 
+def _in_one_type(labels: Any) -> Any:
+    is_typed = isinstance(labels, np.ndarray) and labels.dtype != object
+    return labels if is_typed else [str(label) for label in labels]
+
+
 def make_frame(
-    keys: Mapping[str, Sequence[Any]], columns: Mapping[str, np.ndarray], library: str | None
+    keys: Mapping[str, Any], columns: Mapping[str, np.ndarray], library: str | None
 ) -> Any:
     """A frame labelled by `keys`: its index in pandas, and its first columns elsewhere."""
     import narwhals as nw
@@ -206,7 +222,7 @@ def make_frame(
         import pandas as pd
 
         return pd.DataFrame({**keys, **columns}).set_index(list(keys))
-    text = {key: [str(label) for label in labels] for key, labels in keys.items()}
+    text = {key: _in_one_type(labels) for key, labels in keys.items()}
     return nw.from_dict({**text, **columns}, backend=found).to_native()  # type: ignore[arg-type]
 
 

@@ -9,12 +9,15 @@ from array_api_compat import is_array_api_obj
 from .._backend import HOST, backend_of, merge_in_order, spans, to_numpy
 from .arrays import Argument, is_dask, is_labelled
 from .coordinates import Coordinates, Listed, is_xarray, selected_by
-from .frames import as_frame, index_of, series_values
+from .frames import as_frame, index_of, is_text, series_values
 
 # With this many rows for each possible code, sums for the unused ones are too small to matter.
 ROWS_PER_CODE = 100
 # Labels are sorted this many at a time, which stay in the cache.
 STRETCH = 2**15
+CODE_TYPES = (np.int32, np.int64)
+
+Encoded = tuple[np.ndarray, np.ndarray]
 
 
 class Groups(NamedTuple):
@@ -38,7 +41,7 @@ def _missing(labels: np.ndarray) -> np.ndarray:
     return np.asarray(by_value(labels) if labels.dtype == object else labels != labels)
 
 
-def _encode_by_table(labels: np.ndarray, lowest: int, extent: int) -> tuple[np.ndarray, list[Any]]:
+def _encode_by_table(labels: np.ndarray, lowest: int, extent: int) -> Encoded:
     """Integers within a short range need no sorting."""
     # In 64 bits, a difference that wraps around is still right.
     places = (
@@ -48,11 +51,13 @@ def _encode_by_table(labels: np.ndarray, lowest: int, extent: int) -> tuple[np.n
     )
     present = np.zeros(extent, bool)
     present[places] = True
-    codes = (np.cumsum(present, dtype=np.int32) - 1).take(places)
-    return codes, [lowest + place for place in np.flatnonzero(present).tolist()]
+    distinct = np.flatnonzero(present).astype(labels.dtype) + labels.dtype.type(lowest)
+    if len(distinct) == extent and places is labels and labels.dtype in CODE_TYPES:
+        return labels, distinct
+    return (np.cumsum(present, dtype=np.int32) - 1).take(places), distinct
 
 
-def _encode_by_search(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[Any]]:
+def _encode_by_search(labels: np.ndarray, missing: np.ndarray) -> Encoded:
     """A stretch at a time, since sorting them all at once takes six times the labels' memory."""
     flat, present = labels.reshape(-1), ~missing.reshape(-1)
     stretches = [slice(*span) for span in spans(flat.size, STRETCH)]
@@ -61,17 +66,17 @@ def _encode_by_search(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarr
     for s in stretches:
         own, places = np.unique(flat[s][present[s]], return_inverse=True)
         codes[s][present[s]] = distinct.searchsorted(own)[places]
-    return codes.reshape(labels.shape), distinct.tolist()
+    return codes.reshape(labels.shape), distinct
 
 
-def encode(labels: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, list[Any]]:
+def encode(labels: np.ndarray, missing: np.ndarray) -> Encoded:
     """Codes for host labels, and the label of each code."""
     if labels.dtype == object:
         # Mixed types cannot be sorted.
         codes = np.full(labels.shape, -1, dtype=np.int32)
         seen: dict[Any, int] = {}
         codes[~missing] = [seen.setdefault(label, len(seen)) for label in labels[~missing]]
-        return codes, list(seen)
+        return codes, np.fromiter(seen, dtype=object)
     if labels.dtype.kind in "iu" and labels.size and not missing.any():
         lowest = int(labels.min())
         if (extent := int(labels.max()) - lowest + 1) <= labels.size:
@@ -84,6 +89,8 @@ def _with_nulls(present: np.ndarray, null: np.ndarray) -> tuple[np.ndarray, np.n
 
     Converting a column whole would turn integers beside a null into floats, and round them.
     """
+    if present.size == null.size:
+        return present.reshape(null.shape), _missing(present).reshape(null.shape)
     values, missing = np.zeros(null.shape, present.dtype), null.copy()
     values[~null], missing[~null] = present, _missing(present)
     return values, missing
@@ -103,7 +110,8 @@ def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
         if len(frame.shape) > 1:
             raise ValueError(f"{name} is a frame. Pass one column, with a label for each row.")
         null = frame.is_null().to_numpy()
-        return *_with_nulls(series_values(frame.drop_nulls()), null), index_of(frame)
+        present = frame.drop_nulls() if null.any() else frame
+        return *_with_nulls(series_values(present), null), index_of(frame)
     if isinstance(labels, np.ndarray):
         # NumPy's strings may have a missing value, which equals itself.
         values = labels.astype(object) if hasattr(labels.dtype, "na_object") else labels
@@ -139,7 +147,36 @@ def _device_groups(labels: Any, name: str) -> Groups:
     return Groups(Argument(name, codes, "memory", backend), distinct.shape[0], lost)
 
 
+def text_codes(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any] | None:
+    """For a frame's column of text or categories: codes, their labels, and the index.
+
+    Its own library finds them many times faster than a loop over Python strings. Categories keep
+    their order, and some may be unused.
+    """
+    series = None if is_array_api_obj(labels) else as_frame(labels, name)
+    if series is None or len(series.shape) > 1 or not is_text(series):
+        return None
+    import narwhals as nw
+
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        codes, distinct = native.factorize(sort=series.dtype != nw.String)
+    elif series.implementation.is_polars():
+        distinct = series.drop_nulls().unique().sort().to_list()
+        numbered = series.cast(nw.String).cast(nw.Enum(distinct)).to_native().to_physical()
+        codes = numbered.cast(int).fill_null(-1).to_numpy()
+    else:
+        encoded = native.dictionary_encode().combine_chunks()
+        codes = encoded.indices.cast("int32").fill_null(-1).to_numpy()
+        distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    distinct = np.array(distinct, object) if isinstance(distinct, list) else np.asarray(distinct)
+    return codes, distinct, index_of(series)
+
+
 def read_groups(labels: Any, name: str) -> Groups:
+    if (coded := text_codes(labels, name)) is not None:
+        argument = Argument(name, coded[0], "memory", HOST, row_labels=coded[2])
+        return Groups(argument, len(coded[1]), int(np.count_nonzero(coded[0] < 0)))
     if is_dask(labels):
         from .._sources.dask import encode_lazily
 
@@ -148,7 +185,7 @@ def read_groups(labels: Any, name: str) -> Groups:
     if is_array_api_obj(labels) and backend_of(labels) is not HOST:
         return _device_groups(labels, name)
     values, missing, index = host_labels(labels, name)
-    if values.dtype in (np.int32, np.int64) and values.ndim and values.size and not missing.any():
+    if values.dtype in CODE_TYPES and values.ndim and values.size and not missing.any():
         # Small whole numbers are codes already. Using them saves a copy.
         size = int(values.max()) + 1
         if values.min() >= 0 and size <= values.shape[-1] // ROWS_PER_CODE:

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Backend
+from .._backend import Backend, T
 
 
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
+def check_choice(name: str, value: Any, choices: Sequence[T]) -> T:
+    """The choice that `value` spells, in either case."""
+    spelled = value.lower() if isinstance(value, str) else value
+    if not isinstance(value, str | None) or spelled not in choices:
         raise ValueError(
             f"{name}={value!r} is unknown. Choose from {', '.join(map(repr, choices))}."
         )
+    return choices[choices.index(spelled)]
 
 
 def check_flag(name: str, value: Any) -> bool:

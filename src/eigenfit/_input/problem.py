@@ -1,7 +1,7 @@
 """All the data arguments of a call, checked against each other and joined in one source."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -16,7 +16,8 @@ from .arrays import Argument, as_columns, in_memory, is_dask, read
 from .coordinates import check_indexes
 from .diagnosis import diagnose
 from .frames import Labels, Names
-from .groups import read_groups
+from .groups import Groups
+from .levels import Factor, read_clusters
 from .options import check_choice, check_flag
 from .placement import choose_backend, choose_dtype, make_source, staged
 
@@ -38,8 +39,8 @@ class Problem:
     source: Source
     labels: Labels
     one_response: bool = False
-    clusters: int = 0
-    """At least the number of distinct cluster labels."""
+    clusters: tuple[int, ...] = ()
+    """At least the number of clusters in each column of their codes: see `read_clusters`."""
     by_rows: bool = False
     index: Any = None
     """The pandas index or the coordinates of the samples, if they came with any."""
@@ -108,7 +109,7 @@ def _check_rows(x: Argument, other: Argument, shape: tuple[int, ...]) -> None:
 def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argument:
     name, shape = argument.name, argument.shape
     argument = as_columns(argument, len(shape) == 1, by_rows)
-    if 0 in (*argument.shape[:-2], argument.shape[-1]):
+    if 0 in (*argument.shape[:-2], argument.shape[-1]) and (model is None or model.columns):
         raise ValueError(f"x has shape {shape}, which holds no variables. Pass at least one.")
     if math.isnan(argument.shape[-1]):
         raise ValueError("x has an unknown number of variables. Call x.compute_chunk_sizes().")
@@ -138,20 +139,30 @@ def _responses(argument: Argument, x: Argument) -> tuple[Argument, bool]:
     return argument, len(shape) < axes
 
 
-def _per_row(argument: Argument, x: Argument) -> Argument:
-    """One value for each row; a single vector serves every member of a batch."""
-    shape = argument.shape
+def _per_row(argument: Argument, x: Argument, is_vector: bool = True) -> Argument:
+    """One value for each row, or a row of them. A single vector serves every member of a batch."""
+    shape = argument.shape if is_vector else argument.shape[:-1]
     if len(shape) not in (1, len(x.shape) - 1):
         raise ValueError(
             f"{argument.name} has shape {shape}. Pass one value for each row of x: {x.shape[:-1]}."
         )
-    argument = as_columns(argument, True)
+    argument = as_columns(argument, is_vector)
     if len(shape) == 1 and len(x.shape) > 2:
         argument = in_memory(argument)
         values = argument.backend.xp.broadcast_to(argument.values, (*x.shape[:-2], *argument.shape))
         argument = argument._replace(values=values)
     _check_rows(x, argument, shape)
     return argument
+
+
+def _labels(groups: Groups, x: Argument, missing: str, is_vector: bool = True) -> Argument:
+    codes = _per_row(groups.codes, x, is_vector)
+    if groups.missing and missing == "raise":
+        raise ValueError(
+            f"{codes.name} has {groups.missing} missing labels. Fill them in, or pass "
+            'missing="drop" to leave out those rows.'
+        )
+    return codes
 
 
 def _placement(
@@ -175,6 +186,7 @@ def open_problem(
     *,
     weights: Any = None,
     clusters: Any = None,
+    factors: Sequence[Factor] = (),
     missing: str = "raise",
     variables: str = "columns",
     backend: str | None = None,
@@ -185,11 +197,11 @@ def open_problem(
 ) -> Problem:
     """Check and join the data. A frame's variables are matched to `wanted`, or to the `model`'s.
 
-    A `chunk` is one of many of any length, so its length must not cost a compilation.
+    `factors` are only checked against the rows. A `chunk` is one of many of any length, so its
+    length must not cost a compilation.
     """
-    check_choice("missing", missing, ("raise", "drop"))
-    check_choice("variables", variables, ("columns", "rows"))
-    by_rows = variables == "rows"
+    missing = check_choice("missing", missing, ("raise", "drop"))
+    by_rows = check_choice("variables", variables, ("columns", "rows")) == "rows"
     known = Labels(wanted) if model is None else model.labels
 
     def take(data: Any, name: str, wanted: Names | None, **layout: Any) -> Argument:
@@ -199,21 +211,20 @@ def open_problem(
     first = take(x, "x" if model is None else model.name, known.variables, by_rows=by_rows)
     first = _predictors(first, by_rows, model)
     given, axes = {"x": first}, len(first.shape) - 1
-    one_response, groups = False, None
+    one_response, sizes = False, tuple[int, ...]()
     if y is not None:
         given["y"], one_response = _responses(take(y, "y", known.responses, axes=axes), first)
     if weights is not None:
         given["weights"] = _per_row(take(weights, "weights", None, axes=axes), first)
     if clusters is not None:
-        groups = read_groups(clusters, "clusters")
-        given["clusters"] = _per_row(groups.codes, first)
-        if groups.missing and missing == "raise":
-            raise ValueError(
-                f"clusters has {groups.missing} missing labels. Fill them in, or pass "
-                'missing="drop" to leave out those rows.'
-            )
+        groups, sizes = read_clusters(clusters, axes > 1)
+        given["clusters"] = _labels(groups, first, missing, len(sizes) == 1)
     arguments = list(given.values())
-    check_indexes({name: argument.row_labels for name, argument in given.items()})
+    indexes = {name: argument.row_labels for name, argument in given.items()}
+    check_indexes(indexes)
+    for factor in factors:
+        codes = _labels(factor.groups(), first, missing if model is None else "drop")
+        check_indexes(indexes | {codes.name: codes.row_labels})
     target, dtype = _placement(arguments, backend, model)
 
     # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
@@ -224,5 +235,4 @@ def open_problem(
     with target.scope():
         source = make_source(first, data, target, reading, progress, chunk)
     labels = Labels(first.columns, given["y"].columns if "y" in given else None, first.library)
-    n_clusters = 0 if groups is None else groups.size
-    return Problem(source, labels, one_response, n_clusters, by_rows, first.row_labels)
+    return Problem(source, labels, one_response, sizes, by_rows, first.row_labels)

@@ -14,7 +14,7 @@ import numpy as np
 from .._input import Labels
 from .._result import Result, unwrapped
 from .migrations import from_format_1
-from .schema import FORMAT, SCHEMAS
+from .schema import FORMAT, RESTORERS, SCHEMAS
 
 HEADER = "eigenfit"
 # What reading raises when the bytes, the header or the set of arrays is not what `save` wrote.
@@ -51,6 +51,8 @@ def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> 
             values[name] = archive[path]
     for name, part in entry["parts"].items():
         values[name] = _restore(part, f"{prefix}{name}.", archive, version)
+    for name in entry["static"].keys() & RESTORERS:
+        values[name] = values[name] and RESTORERS[name](values[name])
     if version == 1:
         values = from_format_1(entry["kind"], values)
     schema = SCHEMAS[entry["kind"]]
@@ -66,7 +68,7 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
         )
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "result": _describe(result.to("numpy"), "", arrays)}
-    arrays[HEADER] = np.array(json.dumps(header))
+    arrays[HEADER] = np.array(json.dumps(header, default=lambda value: value.state()))
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {target.parent} to save in. Create it first.")

@@ -74,8 +74,9 @@ def _regression(old: Fields) -> Fields:
         # A small R² has cancelled in the subtraction, but not in the coefficients.
         direct = np.sum((effects / y_rms.reshape(*effects.shape[:-2], 1, -1)) ** 2, axis=-2)
         r2 = np.where(r2 < np.finfo(dtype).eps ** 0.25, direct.reshape(y_rms.shape), r2)
-    added = ("span", "x_size", "rank_threshold", "ridge", "decided", "pivotal")
-    new: Fields = dict.fromkeys((*added, "robust_stderr", "wald", "score_factor"))
+    added = ["span", "x_size", "rank_threshold", "ridge", "decided", "pivotal"]
+    added += ("robust_stderr", "wald", "score_factor", "shared_factor", "lags")
+    new: Fields = dict.fromkeys((*added, "absorbed", "grouping", "design")) | {"cluster_ways": 1}
     new |= {"r2": r2.astype(dtype), "has_constant": np.full(old["ok"].shape, old["has_intercept"])}
     if np.any(old["rank"] < p):
         new |= _span(old)

@@ -5,13 +5,16 @@ here through `Schema.fields`, and a new field with a default need not be listed.
 needs a new `FORMAT` and a migration.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from .._calibration import OutlierLimits, PCRResult
+from .._formula.design import Design
+from .._input.levels import Levels
 from .._moments import Moments
 from .._pca import PCAResult
-from .._regression import OLSResult
+from .._regression import Contrast, OLSResult
+from .._regression.absorbed import Absorbed
 from .._result import Result
 
 FORMAT = 2
@@ -32,7 +35,17 @@ class Schema(NamedTuple):
 
 _HYPERPLANE = "ok coef intercept r2 x_mean x_mean_error y_mean y_mean_error n_samples"
 
+# What brings back each static value that JSON does not hold as it is.
+RESTORERS: Mapping[str, Callable[[Any], Any]] = {
+    "design": Design.from_state,
+    "factors": lambda states: tuple(map(Levels.from_state, states)),
+    "grouping": Levels.from_state,
+    "names": tuple,
+}
+
 SCHEMAS = {
+    "Absorbed": Schema(Absorbed, "ok table links r2 y_rms", "factors n_parameters n_singletons"),
+    "Contrast": Schema(Contrast, "ok estimate stderr fvalue pvalue df_resid", "df_tested names"),
     "Moments": Schema(
         Moments,
         "ok factor mean mean_error weight log_weight n_samples n_dropped depth x_eps",
@@ -42,8 +55,9 @@ SCHEMAS = {
         OLSResult,
         f"{_HYPERPLANE} has_constant rank n_dropped df_resid n_clusters residual_rms y_rms "
         "x_spread whitener identified root_weight log_weight solver_code span x_size "
-        "rank_threshold ridge robust_stderr wald score_factor decided pivotal",
-        "cov_type has_intercept is_weighted",
+        "rank_threshold ridge robust_stderr wald score_factor shared_factor decided pivotal lags "
+        "absorbed",
+        "cov_type has_intercept is_weighted cluster_ways grouping design",
     ),
     "OutlierLimits": Schema(OutlierLimits, "ok t2 q mean scale", "k level"),
     "PCAResult": Schema(

@@ -66,7 +66,7 @@ def _orthonormal(rows: Array) -> tuple[Array, Array]:
 def start(noise: Array, rows: int) -> Lanczos:
     """The state before any step, with `rows` placeholders in the basis. `noise` is orthonormal."""
     backend, batch, order = backend_of(noise), noise.shape[:-2], noise.shape[-1]
-    near = backend if batch else for_small_matrices(backend)
+    near = for_small_matrices(backend, batch)
 
     def zeros(place: Backend, *shape: int) -> Array:
         return place.full((*batch, *shape), 0.0, place.widest_float)

@@ -136,17 +136,23 @@ class Freedom(NamedTuple):
 
     parameters: Any
     residual: Any
+    explanatory: Any
+    """The parameters beyond a constant."""
     model: Any
-    """The parameters beyond a constant, which the F statistic tests."""
+    """Those of them that are not absorbed, which the F statistic tests."""
     test: Any
     """Those of the t and F distributions."""
 
 
 def degrees_of_freedom(
-    n: Any, rank: Any, intercept: bool, constant: Any = 0, clusters: Any = None
+    n: Any, rank: Any, intercept: bool, constant: Any = 0, clusters: Any = None, absorbed: int = 0
 ) -> Freedom:
-    """`constant` is one if the model can fit a constant, and `clusters` is their number."""
-    parameters = rank + int(intercept)
+    """`constant` is one if the model can fit a constant, and `clusters` is their number.
+
+    Any `absorbed` parameters include that constant.
+    """
+    parameters = rank + int(intercept) + absorbed
     residual = (n - parameters + abs(n - parameters)) // 2
     test = residual if clusters is None else clusters - 1
-    return Freedom(parameters, residual, parameters - constant, test)
+    explanatory = parameters - constant
+    return Freedom(parameters, residual, explanatory, rank if absorbed else explanatory, test)

@@ -57,7 +57,8 @@ def block_residuals(block: Block, plane: Hyperplane) -> Array:
 
 def with_constant(rows: Array, model: Model) -> Array:
     """With a last column of ones, or of zeros for a fit without an intercept."""
-    return beside(rows, namespace(rows).full_like(rows[..., :1], float(model.has_intercept)))
+    shape = (*rows.shape[:-1], 1)
+    return beside(rows, backend_of(rows).full(shape, float(model.has_intercept), rows.dtype))
 
 
 def term_rows(model: Model, origin: Array | float = 0.0) -> Array:
@@ -74,10 +75,10 @@ def term_spreads(model: Model) -> Array:
 
 def coordinate_map(model: Model) -> Projection:
     """To a basis with uncorrelated columns of unit mean square; the constant comes last."""
-    how, zeros = Standardisation(*model.plane.x_mean, 1 / model.spread), 0 * model.whitener
+    how, zeros = Standardisation(*model.plane.x_mean, 1 / model.spread), 0 * model.spread
     # The constant is the product's offset, which saves copying the other columns beside it.
-    matrix, offset = beside(model.whitener, zeros[..., :1]), with_constant(zeros[..., :1, :], model)
-    return Projection(how, matrix, offset)
+    offset = with_constant(zeros @ model.whitener, model)
+    return Projection(how, beside(model.whitener, zeros.mT), offset)
 
 
 def block_coordinates(block: Block, model: Model) -> Array:

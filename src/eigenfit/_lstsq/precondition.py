@@ -41,7 +41,7 @@ def precondition(equations: Equations, reread: Rereader, tolerances: Tolerances)
     if equations.gram is None:
         rows, how = reread()
         return _from_wide_rows(rows.gather(weighted_rows, how.x), equations)
-    preconditioner, doubtful = _from_cholesky(equations, tolerances)
+    preconditioner, doubtful = from_cholesky(equations, tolerances)
     if not backend_of(doubtful).possibly_any(doubtful):
         return preconditioner
     rows, how = reread()
@@ -61,7 +61,7 @@ def _by_svd(rows: Source, how: Rereading, equations: Equations, center: bool) ->
 
 
 @compiled
-def _from_cholesky(equations: Equations, tolerances: Tolerances) -> tuple[Preconditioner, Array]:
+def from_cholesky(equations: Equations, tolerances: Tolerances) -> tuple[Preconditioner, Array]:
     """W = R⁻¹ for the Gram matrix Rᵀ R, and whether that is in doubt.
 
     Cholesky can succeed on a singular matrix, and on a GPU it fails without saying so. So the

@@ -17,7 +17,7 @@ from .derivative import linearised_fit
 from .dual import solve_dual
 from .equilibrate import Rereader, equilibrate
 from .fit import Fit, in_user_units
-from .precondition import precondition
+from .precondition import from_cholesky, precondition
 from .refine import first_solution, refine
 
 SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement", "dual")
@@ -81,6 +81,15 @@ def solve_least_squares(
         has_constant = spans_constant(reread, preconditioner if ridge is None else None, tolerances)
 
     return in_user_units(solution, equations, preconditioner, summary, has_constant, dtype)
+
+
+def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType) -> Fit:
+    """The same for a centred summary alone. A problem that would need its rows again is not ok."""
+    tolerances, equations = Tolerances.of(summary, dtype, False), equilibrate(summary, ridge)
+    preconditioner, doubtful = from_cholesky(equations, tolerances)
+    solution = first_solution(equations, preconditioner, tolerances)
+    solution = solution._replace(inaccurate=solution.inaccurate | doubtful)
+    return in_user_units(solution, equations, preconditioner, summary, None, dtype)
 
 
 def is_small(batch: tuple[int, ...], rows: float, columns: int) -> bool:

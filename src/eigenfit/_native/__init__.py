@@ -7,12 +7,15 @@ signature of its primitive, and return `NotImplemented` for what it cannot read 
 import os
 
 from .._backend.kernels import HOST_KERNELS, STANDARD
-from . import launch, projection, residuals, scores, sparse, sums
+from . import labels, launch, projection, residuals, scores, sparse, sums
 
 REPLACEMENTS = (
     sums.shifted_sums,
     sums.gram_matrix,
-    sums.sums_by_label,
+    labels.sums_by_label,
+    labels.level_sums,
+    labels.less_levels,
+    labels.group_sums,
     projection.standardise,
     projection.project,
     projection.row_squares,

@@ -9,7 +9,7 @@ from .._backend import Native
 from .._linalg.precision import widened
 from .._primitives.blocks import Block, Projection, Reading, Standardisation, times
 from .launch import column_panels, padded, padded_zeros
-from .rows import dtype_of, job_for, shifted_rows_of
+from .rows import job_for, shifted_rows_of
 from .sums import WIDE_PANEL
 
 # With more columns than this in the thin matrix, arithmetic outweighs reading and BLAS is as good.
@@ -21,7 +21,7 @@ BAND, GROUP = 32, 4
 
 
 def standardise(block: Any, how: Standardisation) -> Any:
-    dtype, shape = np.dtype(dtype_of(block)), block.x.shape
+    dtype, shape = np.dtype(block.dtype), block.x.shape
     if dtype not in THIN or math.prod(shape) < MIN_STANDARDISED or block.is_transposed:
         return NotImplemented
     if (block.reading and block.weights is not None) or not (job := shifted_rows_of(block, how)):
@@ -33,7 +33,7 @@ def standardise(block: Any, how: Standardisation) -> Any:
 
 
 def project(block: Any, projection: Projection) -> Any:
-    dtype, (p, k) = np.dtype(dtype_of(block)), projection.matrix.shape[-2:]
+    dtype, (p, k) = np.dtype(block.dtype), projection.matrix.shape[-2:]
     if not 0 < k <= THIN.get(dtype, 0) or (block.reading and block.weights is not None):
         return NotImplemented
     folded: Any = widened(projection).folded()

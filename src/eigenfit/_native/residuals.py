@@ -9,7 +9,7 @@ from .._linalg.double_word import DoubleWord, add
 from .._primitives.blocks import Standardisation
 from .._primitives.residuals import Residuals
 from .launch import column_panels
-from .rows import dtype_of, rows_of
+from .rows import rows_of
 
 # The multiply-adds that one value of x costs for each response, in double words.
 EXACT_WORK = 32
@@ -32,7 +32,7 @@ def residual_products(
     if x.unit is not None or y.unit is not None or (depth == 0 and m > MAX_PLAIN_RESPONSES):
         return NotImplemented
     job = rows_of(block, coef.high, with_y=True)
-    if job is None or job.drop_missing or dtype_of(block) != np.float64:
+    if job is None or job.drop_missing or block.dtype != np.float64:
         return NotImplemented
 
     multiplier = 1.0 if x.multiplier is None else x.multiplier

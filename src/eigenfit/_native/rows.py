@@ -54,7 +54,3 @@ def shifted_rows_of(block: Any, how: Standardisation, *others: Native) -> Job | 
 def labels_of(codes: Native) -> Native:
     is_native = codes.dtype in (np.int32, np.int64) and codes.flags.aligned
     return codes if is_native else codes.astype(np.int64)
-
-
-def dtype_of(block: Any) -> Any:
-    return block.x.dtype if block.reading is None else block.reading.dtype

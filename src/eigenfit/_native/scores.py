@@ -6,7 +6,7 @@ import numpy as np
 
 from .._primitives.scores import Scores
 from .launch import added, column_panels, padded_zeros
-from .rows import dtype_of, labels_of, rows_of
+from .rows import labels_of, rows_of
 
 # Beyond this many columns the projection outweighs the sweeps around it, and BLAS does it as well.
 MAX_COLUMNS = 200
@@ -17,7 +17,7 @@ def score_sums(
 ) -> Any:
     (how, matrix, offset), y_shift, y_scale, root_weight = scoring
     p, q = matrix.shape[-2], matrix.shape[-1] - 2
-    if power or block.y.shape[-1] > 1 or p > MAX_COLUMNS or dtype_of(block) != np.float64:
+    if power or block.y.shape[-1] > 1 or p > MAX_COLUMNS or block.dtype != np.float64:
         return NotImplemented
     if (job := rows_of(block, matrix, with_y=True)) is None:
         return NotImplemented

@@ -10,7 +10,7 @@ from .._backend import Native
 from .._primitives.blocks import Standardisation
 from .._primitives.sums import MAX_FREE_GRAM, MAX_SHIFTS, Sums, centred_sums, far_from_shift
 from .launch import Job, added, as_panels, column_panels, cuts
-from .rows import dtype_of, job_for, labels_of, rows_of, shifted_rows_of
+from .rows import rows_of, shifted_rows_of
 
 # A panel of products, and the rows that make it, fit a second-level cache. Its width is a
 # multiple of every variant's patch.
@@ -46,7 +46,7 @@ def _gram(
 
 def _in_type_of(block: Any, job: Job, order: int) -> Job:
     """A Gram matrix is summed in float32 only if that was asked for and saves time."""
-    return job._replace(in_floats=order > MAX_FREE_GRAM and dtype_of(block) == np.float32)
+    return job._replace(in_floats=order > MAX_FREE_GRAM and block.dtype == np.float32)
 
 
 def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sample: bool) -> Sums:
@@ -111,10 +111,3 @@ def gram_matrix(block: Any, how: Standardisation) -> Any:
     p = block.x.shape[-1]
     gram = _gram(_in_type_of(block, job, p), p)[0]
     return gram if how.multiplier is None else gram * how.multiplier * how.multiplier.mT
-
-
-def sums_by_label(values: Native, codes: Native, labels: int) -> Any:
-    if (job := job_for(codes, x=values)) is None:
-        return NotImplemented
-    job, width = job.given(indices=labels_of(codes)), values.shape[-1]
-    return job.total("sums_by_label", column_panels(width, PANEL), 8, (labels, width), pad=True)

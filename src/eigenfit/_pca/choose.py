@@ -47,7 +47,7 @@ def choose_k(
 
     The other parameters are those of `pca`.
     """
-    check_choice("method", method, ("parallel", "broken_stick"))
+    method = check_choice("method", method, ("parallel", "broken_stick"))
     problem = open_problem(x, variables=variables, backend=backend)
     if method == "parallel" or problem.source.batch:
         problem = problem.whole_matrix("choose_k")

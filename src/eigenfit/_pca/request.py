@@ -39,7 +39,7 @@ def requested_axes(
     variance: float | None,
     solver: Solver,
 ) -> Axes:
-    check_choice("solver", solver, get_args(Solver))
+    solver = check_choice("solver", solver, get_args(Solver))
     limit, why = most
 
     def checked(k: int, share: float | None = None) -> Axes:

@@ -124,7 +124,7 @@ class PCAResult(Result):
 
     def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
         """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
-        check_choice("statistic", statistic, ("q", "t2"))
+        statistic = check_choice("statistic", statistic, ("q", "t2"))
         return self._per_sample(x, statistic, False)
 
     def loadings(self) -> Any:

@@ -87,7 +87,7 @@ class Block(NamedTuple):
     """The responses, or a `Standardisation` of each row, which reading applies."""
     weights: Array | None = None
     clusters: Any = None
-    """Codes from zero, and -1 where the label is missing."""
+    """Codes from zero, a column for each way of labelling. All are -1 where a label is missing."""
     missing: Array | None = None
     """Once read: the rows that were dropped for a missing value."""
     reading: Reading | None = None
@@ -112,7 +112,7 @@ class Block(NamedTuple):
             for other in leaves((y, weights)):
                 missing = missing | xp.any(xp.isnan(other), axis=-1, keepdims=True)
             if self.clusters is not None:
-                missing = missing | (self.clusters < 0)
+                missing = missing | (self.clusters[..., :1] < 0)
             kept = widened(~missing)
             weights = kept if weights is None else xp.where(missing, 0.0, weights)
         if weights is not None:
@@ -120,6 +120,11 @@ class Block(NamedTuple):
             x, y = tree_map(lambda array: xp.where(dropped, 0.0, array), (x, y))
             weights = backend.cast(times(weights, reading.weight_unit), dtype)
         return Block(x, y, weights, self.clusters, missing)
+
+    @property
+    def dtype(self) -> DType:
+        """The float type that it has once read."""
+        return self.x.dtype if self.reading is None else self.reading.dtype
 
     @property
     def is_transposed(self) -> bool:

@@ -7,8 +7,9 @@ from .._linalg.entries import largest, total
 from .._linalg.matrices import above, beside
 from .._linalg.products import cross
 from .blocks import Block, Projection, Standardisation, add_all, row_weights, scaled_rows, times
+from .labels import sums_by_label
 from .projection import project, row_squares
-from .sums import gram_matrix, sums_by_label
+from .sums import gram_matrix
 
 
 class Scoring(NamedTuple):
@@ -45,6 +46,18 @@ def cluster_scores(rows: Array, residuals: Array, codes: Array, clusters: int) -
     return xp.moveaxis(xp.reshape(totals, (*totals.shape[:-1], *scores.shape[-2:])), -2, -3)
 
 
+def scored_rows(block: Block, scoring: Scoring) -> tuple[Array, Array, Array, Array]:
+    """For each row: its coordinates, their product with the probe, its share and its residuals.
+
+    The residuals are multiplied by the share.
+    """
+    image = project(block, scoring.images)
+    q = image.shape[-1] - 1 - block.y.shape[-1]
+    share = times(1 / scoring.root_weight, block.weights) / scoring.root_weight
+    residuals = ((block.y - scoring.y_shift) - image[..., q + 1 :]) / scoring.y_scale * share
+    return image[..., :q], image[..., q : q + 1], share, residuals
+
+
 @primitive
 def score_sums(
     block: Block, scoring: Scoring, clusters: int, heavy: float, power: float, least: float
@@ -54,11 +67,7 @@ def score_sums(
     Each residual is divided by this `power` of 1 - h, and left out if 1 - h is under `least`.
     """
     block, backend = block.read(), backend_of(scoring.y_shift)
-    xp, image = backend.xp, project(block, scoring.images)
-    q = image.shape[-1] - 1 - block.y.shape[-1]
-    coordinates, probed, fitted = image[..., :q], image[..., q : q + 1], image[..., q + 1 :]
-    share = times(1 / scoring.root_weight, block.weights) / scoring.root_weight
-    residuals = ((block.y - scoring.y_shift) - fitted) / scoring.y_scale * share
+    xp, (coordinates, probed, share, residuals) = backend.xp, scored_rows(block, scoring)
     leverage = share * row_squares(coordinates)
     checks = cross(above((share * probed).mT, residuals.mT).mT, coordinates).mT
     is_heavy = leverage > heavy

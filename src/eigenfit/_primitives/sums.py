@@ -1,4 +1,4 @@
-"""Sums over a block: of the products of [x, y] about their means, and by label.
+"""Sums over a block: of the products of [x, y] about their means.
 
 Rows are shifted by a point s near their mean first. With d the mean of x - s, the centred sums are
 Σ w (x - s)ᵀ(x - s) - W dᵀd, in which little cancels (Chan, Golub and LeVeque 1983).
@@ -193,47 +193,3 @@ def merge_means(
 def merge_sums(a: Sums, b: Sums) -> Sums:
     mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
     return with_outer_product(add_all(a, b)._replace(mean=mean), between)
-
-
-@primitive
-def sums_by_label(values: Array, codes: Array, labels: int) -> Array:
-    """Sums of the rows that share each code from 0 to `labels` - 1.
-
-    Rows with a negative code must be zero.
-    """
-    # The standard has no scatter, so this sorts the rows and sums each stretch.
-    backend = backend_of(values)
-    xp, (*batch, rows, width) = backend.xp, values.shape
-    members = xp.reshape(codes, (-1, rows)).shape[0]
-    offsets = backend.arange(members)[:, None] * labels
-    codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))
-    codes = xp.reshape(backend.cast(codes, offsets.dtype) + offsets, (-1,))
-    order = xp.argsort(codes)
-    values = xp.take(xp.reshape(widened(values), (-1, width)), order, axis=0)
-    edges = xp.searchsorted(xp.take(codes, order), backend.arange(members * labels + 1))
-    return xp.reshape(_stretch_sums(values, edges[:-1], edges[1:], rows), (*batch, labels, width))
-
-
-def _stretch_sums(values: Array, start: Array, stop: Array, longest: int) -> Array:
-    """The sum of the rows from each `start` to its `stop`, from sums of 1, 2, 4, ... neighbours.
-
-    Differences of running sums would let the rounding of one large stretch into all the later ones.
-    """
-    backend, xp = backend_of(values), namespace(values)
-    sums = backend.full((start.shape[0], values.shape[-1]), 0.0, values.dtype)
-    if longest and backend.is_concrete(start):
-        longest = int(xp.max(stop - start))
-    for _ in range(longest.bit_length()):
-        # A row at either end is taken now if its neighbour lies outside the stretch.
-        for end, row in ((start, start), (stop, stop - 1)):
-            taken = (end % 2 == 1) & (start < stop)
-            sums = sums + xp.where(
-                taken[:, None], xp.take(values, xp.where(taken, row, 0), axis=0), 0.0
-            )
-        paired = values.shape[0] // 2 * 2
-        values, start, stop = (
-            values[0:paired:2, :] + values[1:paired:2, :],
-            (start + 1) // 2,
-            stop // 2,
-        )
-    return sums

@@ -1,6 +1,11 @@
 """Linear regression: the fit, its result, and inference from it."""
 
-from .fit import RankWarning, ols
+from .assemble import RankWarning
+from .compare import compare
+from .contrasts import Contrast
+from .fit import ols
+from .lm import lm
+from .nested import anova
 from .result import OLSResult
 
-__all__ = ["OLSResult", "RankWarning", "ols"]
+__all__ = ["Contrast", "OLSResult", "RankWarning", "anova", "compare", "lm", "ols"]

@@ -36,13 +36,13 @@ class Errors(NamedTuple):
     n: Array
     df: Array
     factor: Array | None
+    shared: Array | None
     pivotal: Array | None
     span: Span | None
 
 
-def _within(block: Block, model: Model, span: Span, length: Array, n: Array) -> Array:
-    xp = namespace(model.spread)
-    rows = standardise(block, Standardisation(*model.plane.x_mean))
+def _within(rows: Array, span: Span, length: Array, n: Array) -> Array:
+    xp = namespace(rows)
     # A column of zeros has no rounding to allow for.
     unseen = xp.any((span.size == 0) & (rows != 0), axis=-1, keepdims=True)
     rows = rows / nonzero(span.size)
@@ -54,7 +54,21 @@ def _within(block: Block, model: Model, span: Span, length: Array, n: Array) -> 
     return ~unseen & (distance <= span.threshold * (SPAN_SLACK + norm(rows, -1) + uncertainty))
 
 
-def _robust_errors(coordinates: Array, factor: Array) -> Array:
+def is_known(rows: Array | None, coordinates: Array, errors: Errors) -> Array:
+    """Whether the fit gives a standard error for its value at each centred row.
+
+    The `rows` are needed only for a deficient design.
+    """
+    xp, length = namespace(coordinates), norm(coordinates, -1)
+    known = xp.ones_like(length > 0)
+    if errors.pivotal is not None:
+        known = norm(coordinates @ errors.pivotal, -1) <= precision_of(length).eps ** 0.5 * length
+    if errors.span is not None and rows is not None:
+        known = known & _within(rows, errors.span, length, errors.n)
+    return known
+
+
+def _image_lengths(coordinates: Array, factor: Array) -> Array:
     xp, (m, order) = namespace(factor), factor.shape[-3:-1]
     groups = spans(m, max(1, MIN_GROUP_VALUES // max(order * coordinates.shape[-2], 1)))
     rows = coordinates[..., None, :, :]
@@ -62,21 +76,26 @@ def _robust_errors(coordinates: Array, factor: Array) -> Array:
     return xp.concat(parts, axis=-1)
 
 
+def standard_errors(coordinates: Array, errors: Errors) -> Array:
+    """Of the fit's value at these rows, in units of the residuals' root mean square."""
+    xp = namespace(coordinates)
+    if errors.factor is None:
+        return norm(coordinates, -1) / xp.sqrt(errors.df)
+    error = _image_lengths(coordinates, errors.factor)
+    if errors.shared is None:
+        return error
+    return xp.sqrt(error**2 - _image_lengths(coordinates, errors.shared) ** 2)
+
+
 def block_half_width(
     block: Block, model: Model, errors: Errors, sigma: Array | None, t: Array
 ) -> Array:
     """Half the width of the interval for the mean, or, given `sigma`, for a new value."""
     xp, coordinates = namespace(model.spread), block_coordinates(block, model)
-    length = norm(coordinates, -1)
-    if errors.factor is None:
-        error = length / xp.sqrt(errors.df) * model.residual_rms
-    else:
-        error = _robust_errors(coordinates, errors.factor) * model.residual_rms
-    if errors.pivotal is not None:
-        resting = norm(coordinates @ errors.pivotal, -1) > precision_of(length).eps ** 0.5 * length
-        error = xp.where(resting, xp.nan, error)
-    if errors.span is not None:
-        error = xp.where(_within(block, model, errors.span, length, errors.n), error, xp.nan)
+    rows = None if errors.span is None else standardise(block, Standardisation(*model.plane.x_mean))
+    error = standard_errors(coordinates, errors) * model.residual_rms
+    if errors.span is not None or errors.pivotal is not None:
+        error = xp.where(is_known(rows, coordinates, errors), error, xp.nan)
     if sigma is not None:
         new = sigma if block.weights is None else sigma / xp.sqrt(block.weights)
         error = xp.where(xp.isnan(error), xp.nan, xp.hypot(error, new))

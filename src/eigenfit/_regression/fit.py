@@ -1,32 +1,27 @@
-"""`ols`, and the steps from a solution to a result."""
+"""`ols`: its options, and the way from them to each solver."""
 
 import math
 import numbers
-import warnings
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import numpy as np
-
-from .._backend import Array, Backend, backend_of, compiled, move, to_numpy
-from .._input import Labels, open_problem
+from .._backend import Array, Backend, backend_of, move
+from .._grouped import fit_groups
+from .._input import Problem, open_problem
 from .._input.diagnosis import DROP_REMEDY
-from .._input.frames import listing
-from .._input.options import check_choice, check_fits, check_flag
-from .._lstsq.fit import Fit, degrees_of_freedom
-from .._lstsq.model import Hyperplane
+from .._input.levels import Factor, crossed, read_factors
+from .._input.options import check_choice, check_count, check_fits, check_flag
+from .._lstsq.fit import degrees_of_freedom
 from .._lstsq.solve import least_squares, needs_gram
 from .._result import unwrapped
-from .._sandwich.solve import COV_TYPES, CovType, Robust, robust_errors
+from .._sandwich.solve import COV_TYPES, LEVERAGE_POWERS, CovType, Robust, Sandwich, robust_errors
 from .._summary.solve import UnusableDataError
-from .model import hyperplane_fields
+from .absorbed import Absorbed
+from .assemble import About, regression_result, warn_if_deficient
+from .model import required
 from .result import OLSResult
 
 # Arrays of size p × min(n, p) that a solve holds at once, at the least.
 SOLVE_COPIES = 5
-
-
-class RankWarning(UserWarning):
-    """Some columns of x are linear combinations of others."""
 
 
 def ols(
@@ -38,6 +33,9 @@ def ols(
     ridge: float = 0.0,
     cov_type: CovType | None = None,
     clusters: Any = None,
+    lags: int | None = None,
+    absorb: Any = None,
+    by: Any = None,
     missing: Literal["raise", "drop"] = "raise",
     backend: str | None = None,
     progress: bool = False,
@@ -56,10 +54,17 @@ def ols(
         Relative precision of each row. A row of zero weight is left out.
     ridge : float
         Adds `ridge * sum(coef**2)` to the weighted sum of squares; it rules out inference.
-    cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster"}, optional
-        The kind of standard errors: classical by default, clustered if `clusters` is given.
-    clusters : labels, (..., n), optional
-        Rows with the same label may have correlated errors.
+    cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"}, optional
+        The kind of standard errors: classical by default, or as `clusters` or `lags` imply.
+    clusters : labels, (..., n), or a frame of several, optional
+        Rows that share a label, in any of its columns, may have correlated errors.
+    lags : int, optional
+        For Newey-West errors, "hac": over how many consecutive rows they may be correlated.
+        By default 4 (n / 100)^(2/9), rounded down.
+    absorb : labels, (n,), or a frame of several, optional
+        Gives each level of each column an effect of its own, in place of the intercept.
+    by : labels, (n,), or a frame of several, optional
+        Fits each group of rows on its own, as a batch.
     missing : {"raise", "drop"}
         What to do with rows that hold NaN or nulls.
     backend : {"numpy", "cupy", "jax", "torch"}, optional
@@ -73,40 +78,135 @@ def ols(
     >>> print(fit.coef, fit.intercept)
     [2.] 1.0
     """
-    if y is None:
-        raise TypeError("y is None. Pass the response, with one value for each row of x.")
-    check_choice("cov_type", cov_type, (None, *COV_TYPES))
-    kind: CovType = cov_type or ("classical" if clusters is None else "cluster")
+    kind = read_errors(cov_type, clusters, lags)
+    effects, groups = read_factors(absorb, "absorb"), read_factors(by, "by")
+    per_row = {"weights": weights, "clusters": clusters, "factors": effects + groups}
+    problem = open_problem(
+        x, required(y), **per_row, missing=missing, backend=backend, progress=progress
+    )
+    intercept = check_flag("intercept", intercept)
+    return warn_if_deficient(regress(problem, intercept, ridge, kind, effects, groups))
+
+
+def read_errors(cov_type: Any, clusters: Any, lags: Any) -> Sandwich:
+    implied = "cluster" if clusters is not None else "classical" if lags is None else "hac"
+    kind: Any = check_choice("cov_type", cov_type, (None, *COV_TYPES)) or implied
     if (kind == "cluster") != (clusters is not None):
         raise ValueError(
             f"cov_type={kind!r} and clusters do not go together. "
             "For clustered standard errors pass clusters alone; otherwise leave it out."
         )
-    per_row = {"weights": weights, "clusters": clusters}
-    problem = open_problem(x, y, **per_row, missing=missing, backend=backend, progress=progress)
-    source, intercept = problem.source, check_flag("intercept", intercept)
-    if needs_gram(source.rows, p := source.columns):
-        m = source.responses
-        source = source.relayed(p * (p + m if kind == "classical" else m * (p + problem.clusters)))
+    if kind != "hac" and lags is not None:
+        raise ValueError(f'lags is for cov_type="hac", not for {kind} errors. Leave it out.')
+    lags = None if lags is None else check_count("lags", lags, 0, math.inf)
+    return Sandwich(kind, lags=lags if kind == "hac" else 0)
+
+
+def regress(
+    problem: Problem,
+    intercept: bool,
+    ridge: Any,
+    kind: Sandwich,
+    effects: list[Factor],
+    groups: list[Factor],
+) -> OLSResult:
+    source, kind = problem.source, kind._replace(clusters=problem.clusters)
+    (p, m), wanted = (
+        (source.columns, source.responses),
+        None if kind.cov_type == "classical" else kind,
+    )
+    if effects or groups:
+        _check_labelled(problem, kind, bool(effects), bool(groups))
+    elif needs_gram(source.rows, p):
+        source = source.relayed(p * (p + m if wanted is None else m * (p + sum(kind.clusters))))
+    if kind.lags:
+        check_count("lags", kind.lags, 0, source.rows - 1, f"x has {source.rows} rows")
+    is_weighted, ways = source.data.weights is not None, (len(kind.clusters) or 1).bit_length()
+    about = About(problem.labels, problem.one_response, intercept, is_weighted, kind.cov_type)
+
     with problem.solving(1 + intercept, DROP_REMEDY):
         penalty = read_ridge(ridge, source.backend, source.batch)
         # One wide ridge fit holds only n × n matrices.
         dual = penalty is not None and not source.batch and source.is_concrete
-        columns = int(min(source.columns, source.rows)) if dual else source.columns
+        columns = int(min(p, source.rows)) if dual else p
         check_regression_fits(source.backend, source.batch, source.rows, columns)
-        if penalty is not None and kind != "classical":
+        if penalty is not None and wanted is not None:
             raise ValueError(
                 "A ridge fit is biased, so it has no standard errors to make robust. "
                 "Leave out ridge, or cov_type and clusters."
             )
+        if effects and penalty is not None:
+            raise ValueError("ridge does not combine with absorb. Leave out one of them.")
+        if effects:
+            return _absorbing(problem, about._replace(intercept=False), wanted, effects, ways)
+        if groups:
+            by = crossed(groups)
+            check_regression_fits(source.backend, (len(by.levels),), p, p)
+            fit, robust = fit_groups(source, by.codes, len(by.levels), intercept, penalty, wanted)
+            return regression_result(
+                fit, about, penalty, robust, grouping=by.levels, cluster_ways=ways
+            )
+
         fit = least_squares(source, intercept=intercept, ridge=penalty)
         if source.backend.known_any(~fit.ok):
             raise UnusableDataError
-        robust = None
-        if kind != "classical":
-            robust = robust_errors(source, fit, intercept, kind, problem.clusters)
-        about = About(problem.labels, problem.one_response, intercept, weights is not None, kind)
-        return regression_result(fit, about, penalty, robust)._on(problem.source.backend)
+        robust = None if wanted is None else _checked(robust_errors(source, fit, intercept, wanted))
+        result = regression_result(fit, about, penalty, robust, cluster_ways=ways)
+        return result._on(problem.source.backend)
+
+
+def _check_labelled(problem: Problem, kind: Sandwich, absorbs: bool, is_grouped: bool) -> None:
+    name, source = "absorb" if absorbs else "by", problem.source
+    if absorbs and is_grouped:
+        raise ValueError(
+            "by does not combine with absorbed effects. Fit each group in a loop, or put the "
+            "factors among the predictors."
+        )
+    if source.batch:
+        raise ValueError(f"{name} takes one matrix, but x has batch axes {source.batch}.")
+    if not source.is_concrete:
+        raise TypeError(f"{name} decides by the values, so it cannot be traced. Call it eagerly.")
+    if absorbs and kind.cov_type in LEVERAGE_POWERS:
+        raise ValueError(
+            f"cov_type={kind.cov_type!r} does not combine with absorbed effects, whose leverages "
+            'are never computed. Use "hc1" or clusters, or put the factors among the predictors.'
+        )
+
+
+def _checked(robust: Robust) -> Robust:
+    clusters = robust.n_clusters
+    if clusters is not None and backend_of(clusters).known_any(clusters < 2):
+        raise ValueError(
+            "clusters has only one label among the rows used. Clustered standard errors need "
+            "at least two clusters, and many more to be reliable."
+        )
+    return robust
+
+
+def _absorbing(
+    problem: Problem, about: About, kind: Sandwich | None, effects: list[Factor], ways: int
+) -> OLSResult:
+    from .._absorb.solve import absorb
+
+    backend, factors = problem.source.backend, tuple(factor.levels for factor in effects)
+    found = absorb(problem.source, [factor.codes for factor in effects], [*map(len, factors)], kind)
+    fit, responses = found.fit, 0 if about.one_response else slice(None)
+    if backend.known_any(~fit.ok):
+        raise UnusableDataError
+    absorbed = Absorbed(
+        table=found.effects,
+        links=None if found.links is None else backend.from_numpy(found.links),
+        r2=unwrapped(found.within_r2[0, responses]),
+        y_rms=unwrapped(found.within_rms[0, responses]),
+        factors=factors,
+        n_parameters=found.parameters,
+        n_singletons=found.singletons,
+        ok=unwrapped(fit.ok),
+        labels=about.labels,
+    )
+    df = degrees_of_freedom(fit.tally[0, 1], fit.rank[0, 0], False, absorbed=found.parameters)
+    fields = {"absorbed": absorbed, "df_resid": df.residual, "cluster_ways": ways}
+    return regression_result(fit, about, None, found.robust and _checked(found.robust), **fields)
 
 
 def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float, p: int) -> None:
@@ -125,85 +225,3 @@ def read_ridge(ridge: Any, backend: Backend, batch: tuple[int, ...]) -> Array | 
     if not 0 <= float(ridge) < math.inf:
         raise ValueError(f"ridge={ridge} is impossible. Pass zero or a finite positive number.")
     return backend.full(shape, float(ridge), dtype) if float(ridge) else None
-
-
-class About(NamedTuple):
-    """What a result says of the call that made it."""
-
-    labels: Labels
-    one_response: bool
-    intercept: bool
-    is_weighted: bool
-    cov_type: CovType
-
-
-def regression_result(
-    fit: Fit, about: About, ridge: Array | None, robust: Robust | None = None, **counts: Any
-) -> OLSResult:
-    """`counts` are fields to use in place of those from the fit's tally."""
-    backend, (p, spanned) = backend_of(fit.ok), fit.whitener.shape[-2:]
-    deficient = backend.possibly_any(fit.rank < p)
-    arrays = _in_user_shapes(fit, robust, about.intercept, about.one_response, deficient)
-    arrays["ridge"] = None
-    if ridge is not None and spanned < p:
-        arrays["ridge"] = backend.cast(ridge, fit.coef.dtype)[..., 0, 0]
-    result = OLSResult(
-        **{name: unwrapped(array) for name, array in arrays.items()} | counts,
-        labels=about.labels,
-        has_intercept=about.intercept,
-        is_weighted=about.is_weighted,
-        cov_type=about.cov_type if ridge is None else None,
-    )
-    if deficient and backend.known_any(result.rank < p):
-        warnings.warn(_deficiency(result), RankWarning, stacklevel=3)
-    return result
-
-
-@compiled
-def _in_user_shapes(
-    fit: Fit, robust: Robust | None, intercept: bool, one_response: bool, deficient: bool
-) -> dict[str, Any]:
-    n_samples, rank = fit.tally[..., 0, 1], fit.rank[..., 0, 0]
-    plane = Hyperplane(fit.coef, fit.x_mean, fit.y_mean)
-    responses = 0 if one_response else slice(None)
-    clusters = None if robust is None else robust.n_clusters
-    return hyperplane_fields(plane, fit.intercept, fit.r2, one_response) | {
-        "has_constant": fit.has_constant[..., 0, 0],
-        "rank": rank,
-        "n_samples": n_samples,
-        "n_dropped": fit.tally[..., 0, 2],
-        "df_resid": degrees_of_freedom(n_samples, rank, intercept).residual,
-        "n_clusters": None if clusters is None else clusters[..., 0, 0],
-        "residual_rms": fit.residual_rms[..., 0, responses],
-        "y_rms": fit.y_rms[..., 0, responses],
-        "x_spread": fit.spread[..., 0, :],
-        "whitener": fit.whitener,
-        "identified": fit.identified[..., 0, :],
-        "root_weight": fit.root_weight[..., 0, 0],
-        "log_weight": fit.log_weight[..., 0, 0],
-        "solver_code": fit.solver,
-        "span": fit.span if deficient else None,
-        "x_size": fit.size[..., 0, :] if deficient else None,
-        "rank_threshold": fit.threshold[..., 0, 0] if deficient else None,
-        "robust_stderr": robust and robust.stderr,
-        "wald": robust and robust.wald,
-        "score_factor": robust and robust.factor,
-        "decided": robust and robust.decided[..., 0],
-        "pivotal": robust and robust.pivotal,
-        "ok": fit.ok,
-    }
-
-
-def _deficiency(result: OLSResult) -> str:
-    unidentified = ~to_numpy(result.identified)[..., :-1]
-    ranks, p = to_numpy(result.rank), unidentified.shape[-1]
-    members = np.argwhere(ranks < p)
-    first = tuple(map(int, members[0]))
-    names = result.labels.variables or range(p)
-    columns = listing([names[j] for j in np.flatnonzero(unidentified[first])])
-    where = f" in batch member {first}, one of {len(members)} like it" if first else ""
-    return (
-        f"x has rank {ranks[first]} but {p} columns{where}. Columns {columns} are constant or "
-        "combinations of others: their coefficients are those of minimum norm, and have no "
-        "standard errors. Drop the redundant columns, or use ridge."
-    )

@@ -16,6 +16,28 @@ from .._lstsq.fit import Freedom
 from .._lstsq.model import Model, term_rows, term_spreads
 
 
+def tail(function: str, *arguments: Any) -> Array:
+    """A function of `scipy.special`, for the backend of the first argument."""
+    import scipy.special
+
+    floats = (np.asarray(to_numpy(argument), dtype=np.float64) for argument in arguments)
+    values, backend = (
+        np.asarray(getattr(scipy.special, function)(*floats)),
+        backend_of(arguments[0]),
+    )
+    return backend.from_numpy(values, backend.widest_float)
+
+
+class Explained(NamedTuple):
+    r2: Array
+    y_rms: Array
+
+    def left(self, residual_rms: Array) -> Array:
+        """1 - R², without the subtraction."""
+        xp = namespace(self.y_rms)
+        return (residual_rms / xp.where(self.y_rms > 0, self.y_rms, xp.nan)) ** 2
+
+
 class Inference(NamedTuple):
     """Columns are for the responses. Terms are the coefficients and last the intercept."""
 
@@ -23,21 +45,15 @@ class Inference(NamedTuple):
     terms: Array
     estimated: Array
     """For each term: whether the model has it and the data identifies it."""
-    r2: Array
-    y_rms: Array
+    whole: Explained
+    tested: Explained
+    """The same, or with absorbed effects, of what they leave."""
     n: Array
     df: Freedom
     """With NaN where there are no residual degrees of freedom."""
     log_weight: Array
     robust_stderr: Array | None
     wald: Array | None
-
-    def _special(self, function: str, *arguments: Any) -> Array:
-        import scipy.special
-
-        floats = (np.asarray(to_numpy(argument), dtype=np.float64) for argument in arguments)
-        values, backend = np.asarray(getattr(scipy.special, function)(*floats)), backend_of(self.n)
-        return backend.from_numpy(values, backend.widest_float)
 
     @property
     def sigma(self) -> Array:
@@ -60,36 +76,32 @@ class Inference(NamedTuple):
 
     @property
     def p(self) -> Array:
-        return 2 * self._special("stdtr", self.df.test, -abs(self.t))
+        return 2 * tail("stdtr", self.df.test, -abs(self.t))
 
     def t_multiplier(self, level: float) -> Array:
         """Half the width of an interval, in standard errors."""
-        tail = (1 - check_share("level", level)) / 2
-        return backend_of(self.n).cast(-self._special("stdtrit", self.df.test, tail), self.n.dtype)
+        beyond = (1 - check_share("level", level)) / 2
+        return backend_of(self.n).cast(-tail("stdtrit", self.df.test, beyond), self.n.dtype)
 
     def bounds(self, level: float) -> tuple[Array, Array]:
         half_width = self.t_multiplier(level) * self.stderr
         return self.terms - half_width, self.terms + half_width
 
     @property
-    def _unexplained(self) -> Array:
-        xp = namespace(self.y_rms)
-        return (self.model.residual_rms / xp.where(self.y_rms > 0, self.y_rms, xp.nan)) ** 2
-
-    @property
     def adjusted_r2(self) -> Array:
-        df: Array = self.df.model / self.df.residual
-        return self.r2 - self._unexplained * df
+        df: Array = self.df.explanatory / self.df.residual
+        return self.whole.r2 - self.whole.left(self.model.residual_rms) * df
 
     @property
     def f(self) -> Array:
-        xp, df = namespace(self.r2), self.df
-        wald = self.r2 / self._unexplained * df.residual if self.wald is None else self.wald
+        xp, df = namespace(self.n), self.df
+        left = self.tested.left(self.model.residual_rms)
+        wald = self.tested.r2 / left * df.residual if self.wald is None else self.wald
         return wald / xp.where(df.model > 0, df.model, xp.nan)
 
     @property
     def f_p(self) -> Array:
-        return self._special("fdtrc", self.df.model, self.df.test, self.f)
+        return tail("fdtrc", self.df.model, self.df.test, self.f)
 
     def deviance(self, price: Array | float) -> Array:
         """Minus twice the normal log likelihood, plus `price` for each parameter."""

@@ -1,11 +1,17 @@
 """What the results of all linear models share: a hyperplane through the means of the data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .._backend import Array, Native
+from .._backend import Array, Native, namespace
+from .._input.levels import Factor
 from .._linalg.double_word import DoubleWord
+from .._linalg.entries import largest, total
+from .._linalg.matrices import beside, take_sorted
+from .._linalg.precision import widened
 from .._lstsq.model import Hyperplane, block_residuals
+from .._primitives.blocks import Block, row_weights
 from .._result import Result, unwrapped
 from .._sources import Source
 
@@ -28,13 +34,39 @@ class LinearResult(Result):
         """Fitted values for the rows of `x`. A frame's columns are matched by name."""
         fit, rows = self._rows(x)
         with rows.backend.scope():
-            return fit._squeezed(rows.project(fit._plane.prediction()))
+            return fit._squeezed(fit._predictions(rows))
 
     def residuals(self, x: Any, y: Any) -> Native:
         """`y - predict(x)`."""
-        fit, rows = self._rows(x, y)
+        fit, rows = self._rows(x, required(y))
         with rows.backend.scope():
-            return fit._squeezed(rows.map(rows.responses, block_residuals, fit._plane))
+            return fit._squeezed(fit._residuals(rows))
+
+    def score(self, x: Any, y: Any, *, weights: Any = None) -> Native:
+        """R² on these rows, about their own mean, for each response. It can be negative."""
+        fit, rows = self._rows(x, required(y), weights)
+        with rows.backend.scope():
+            return fit._squeezed(fit._score(rows)[..., 0, :])
+
+    def _predictions(self, rows: Source) -> Array:
+        return rows.project(self._plane.prediction())
+
+    def _residuals(self, rows: Source) -> Array:
+        return rows.map(rows.responses, block_residuals, self._plane)
+
+    def _score(self, rows: Source, effects: Array | None = None) -> Array:
+        """(..., 1, m), with any `effects` added to the predictions."""
+        xp, m = rows.backend.xp, rows.responses
+        columns = widened(rows.gather(_scored_columns, self._plane))
+        residuals, y, weights = columns[..., :m], columns[..., m:-1], columns[..., -1:]
+        residuals = residuals if effects is None else residuals - effects
+        shares = weights / total(weights)
+        # Measuring y from one of its rows makes a constant exactly zero.
+        y = y - take_sorted(y, xp.argmax(shares, axis=-2, keepdims=True), -2)
+        parts = [xp.where(shares > 0, part, 0.0) for part in (residuals, y - total(shares * y, -2))]
+        unit = largest(abs(parts[1]), -2)
+        left, whole = (total(shares * (part / unit) ** 2, -2) for part in parts)
+        return rows.backend.cast(1 - left / whole, rows.dtype)
 
     @property
     def _one_response(self) -> bool:
@@ -54,14 +86,29 @@ class LinearResult(Result):
         y_mean = DoubleWord(self._response_row(self.y_mean), self._response_row(self.y_mean_error))
         return Hyperplane(self.coef[..., None] if self._one_response else self.coef, x_mean, y_mean)
 
-    def _rows(self, x: Any, y: Any = None, weights: Any = None) -> tuple[Self, Source]:
+    def _rows(
+        self, x: Any, y: Any = None, weights: Any = None, factors: Sequence[Factor] = ()
+    ) -> tuple[Self, Source]:
         """This result on the backend of these new rows, and the rows."""
-        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, weights=weights)
+        per_row = {"weights": weights, "factors": factors}
+        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, "x", **per_row)
         given, m = problem.source.responses, 1 if self._one_response else self.coef.shape[-1]
         if y is not None and given != m:
             raise ValueError(f"y has {given} responses, but the model has {m}. Pass the same ones.")
         problem.check_weights()
         return fit, problem.source
+
+
+def required(y: Any) -> Any:
+    if y is None:
+        raise TypeError("y is None. Pass the response, with one value for each row of x.")
+    return y
+
+
+def _scored_columns(block: Block, plane: Hyperplane) -> Array:
+    columns = (block_residuals(block, plane), block.y, row_weights(block))
+    xp, rows = namespace(columns[0]), columns[0].shape[:-1]
+    return beside(*(xp.broadcast_to(part, (*rows, part.shape[-1])) for part in columns))
 
 
 def hyperplane_fields(

@@ -1,76 +1,36 @@
-"""The result of `ols`."""
+"""The result of `ols` and `lm`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
-from .._backend import Native, move, to_numpy, tree_map
+from .._backend import Array, Native, to_numpy
 from .._input.frames import make_frame
 from .._input.options import check_choice
-from .._linalg.matrices import above
-from .._lstsq.fit import degrees_of_freedom
-from .._lstsq.model import Model, block_leverage
+from .._linalg.entries import total
+from .._lstsq.model import block_leverage
 from .._lstsq.solve import SOLVER_NAMES
 from .._report import Report
-from .._result import scoped, scoped_property, static, unwrapped
+from .._result import scoped, scoped_property, unwrapped
 from .._sources import Source
+from .anova import anova_table
 from .condition import condition_number, wide_ridge_condition
-from .diagnostics import (
-    Errors,
-    Scale,
-    Span,
-    Statistic,
-    block_half_width,
-    deletion_statistic,
-    leverage_from_rows,
-)
-from .inference import Inference
-from .model import LinearResult
-from .tables import regression_report, table_columns
+from .contrasts import Contrast, covariance_matrix, test_contrast
+from .diagnostics import Scale, Statistic, block_half_width, deletion_statistic, leverage_from_rows
+from .fields import LeastSquares
+from .rows import Compute, NewRows, new_rows
+from .tables import regression_report, response_names, table_columns
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OLSResult(LinearResult):
+class OLSResult(LeastSquares):
     """A least-squares fit. It is frozen and holds no training rows.
 
-    Methods that take rows need `weights` too if the fit had them and the answer depends on them.
+    Methods that take rows need `weights` too if the fit had them and the answer depends on them,
+    and likewise the labels `by` or `absorb`. A frame supplies labels from its columns of the same
+    names. For a fit from `lm` it also supplies y, and weights that were named.
     """
-
-    has_constant: Native
-    """Whether there is an intercept, or the columns can make one. If not, R² is about zero."""
-    rank: Native
-    """Of the centred design, not counting the intercept."""
-    n_dropped: Any
-    """The rows that `missing="drop"` left out."""
-    df_resid: Any
-    n_clusters: Native | None
-    cov_type: str | None = static()
-    """The kind of standard errors, or `None` for a ridge fit, which has none."""
-
-    # The rest supports the methods. See `Fit` and `Robust` for what each holds.
-    has_intercept: bool = static()
-    is_weighted: bool = static()
-    residual_rms: Native
-    y_rms: Native
-    x_spread: Native
-    whitener: Native
-    identified: Native
-    root_weight: Native
-    log_weight: Native
-    solver_code: Native
-    span: Native | None
-    x_size: Native | None
-    rank_threshold: Native | None
-    """These three are kept only for a deficient design."""
-    ridge: Native | None
-    """Kept only for a wide fit, whose whitener covers no more than the span of the rows.
-    A large such fit has an empty whitener, which would otherwise be as large as a dense x."""
-    robust_stderr: Native | None
-    wald: Native | None
-    score_factor: Native | None
-    decided: Native | None
-    pivotal: Native | None
 
     # The fit
 
@@ -78,7 +38,7 @@ class OLSResult(LinearResult):
     def condition(self) -> Native:
         """The condition number of the centred, scaled design; infinite if it is deficient."""
         xp, model = self._backend.xp, self._model
-        if not self.whitener.shape[-1]:
+        if 0 in self.whitener.shape[-2:]:
             return unwrapped(xp.full_like(self.root_weight, xp.nan))
         condition = condition_number(self.whitener, self.rank[..., None, None])
         if self.ridge is not None:
@@ -91,6 +51,56 @@ class OLSResult(LinearResult):
     def solver(self) -> str:
         """How the fit was found; in a batch, for its hardest member."""
         return SOLVER_NAMES[to_numpy(self.solver_code).max()]
+
+    @property
+    def formula(self) -> str | None:
+        return None if self.design is None else self.design.formula
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """With `by`: the label of each member of the batch, or a tuple of them."""
+        if self.grouping is None:
+            return None
+        first, *others = self.grouping.columns
+        return np.fromiter(self.grouping.keys(), object) if others else first.copy()
+
+    @property
+    def within_r2(self) -> Native | None:
+        """With absorbed effects: the share that x explains of the variation that they leave."""
+        return None if self.absorbed is None else self.absorbed.r2
+
+    @property
+    def n_singletons(self) -> int:
+        """The rows left out because an absorbed effect would have fitted them exactly."""
+        return 0 if self.absorbed is None else self.absorbed.n_singletons
+
+    def effects(self) -> dict[str, Any]:
+        """For each absorbed factor, a frame of its levels' effects, to be added to `x @ coef`.
+
+        The factor with most levels carries the overall level. Each other averages zero over the
+        rows of each connected set, so effects can be compared only within one.
+        """
+        if self.absorbed is None:
+            raise ValueError(
+                "This fit absorbed no effects. Fit with absorb=, or with y ~ x | group."
+            )
+        coef, x_mean, y_mean = self.to("numpy")._model.widened().plane
+        level = (y_mean.high - x_mean.high @ coef) + (y_mean.low - x_mean.low @ coef)
+        names = ["effect"] if self._one_response else response_names(self)
+        return self.absorbed.frames(np.asarray(level), names)
+
+    @scoped
+    def vif(self) -> Native:
+        """The factor by which collinearity inflates each coefficient's variance: 1 / (1 - R²).
+
+        That R² is of its column on the others: uncentred without an intercept, and within any
+        absorbed effects. The factor is infinite for a coefficient that is not identified.
+        """
+        xp, whitener = self._backend.xp, self._inference.model.whitener
+        factors = xp.where(
+            self.identified[..., :-1], total(whitener * whitener, -1)[..., 0], xp.inf
+        )
+        return xp.where(self.ok[..., None], factors, xp.nan)
 
     # Inference
 
@@ -163,7 +173,55 @@ class OLSResult(LinearResult):
         """As in statsmodels. R reports log(n) more."""
         return self._last(self._inference.deviance(self._backend.xp.log(self._inference.n)))
 
+    @scoped_property
+    def cov(self) -> Native:
+        """The covariance matrix of `coef`: (..., p, p), or (..., m, p, p) for m responses."""
+        matrices = covariance_matrix(self)
+        return matrices[..., 0, :, :] if self._one_response else matrices
+
+    @scoped
+    def test(self, hypothesis: Any, value: Any = None) -> Contrast:
+        """Test linear combinations of the coefficients together, under the fit's kind of errors.
+
+        Parameters
+        ----------
+        hypothesis : str, list of str, or array, (r, p) or (p,)
+            Equations in the names that `table()` shows, such as `"a = b, 2 * c + d = 1"`. A side
+            that is left out is zero, and a formula's term stands for all its columns. A matrix
+            has a column for each coefficient, and may have a first one for the intercept.
+        value : number or array, (r,), optional
+            What a matrix's combinations are tested against. By default, zero.
+        """
+        return test_contrast(self, hypothesis, value)
+
+    def anova(self, type: Literal[1, 2, 3] = 2) -> Any:
+        """A frame of df, sum_sq, fvalue and pvalue for each term of the formula, or else column.
+
+        Type 1 tests a term after those before it, and type 2 after all that do not contain it.
+        Type 3 tests it after all the others, as if every factor's contrasts summed to zero.
+        """
+        return anova_table(self.to("numpy"), type)
+
     # Single rows
+
+    def predict(self, x: Any, *, by: Any = None, absorb: Any = None) -> Native:
+        """Fitted values for the rows of `x`. A frame's columns are matched by name."""
+        rows = new_rows(self, x, by=by, absorb=absorb)
+        return self._per_row(rows, LeastSquares._predictions, 1)
+
+    def residuals(self, x: Any, y: Any = None, *, by: Any = None, absorb: Any = None) -> Native:
+        """`y - predict(x)`."""
+        rows = new_rows(self, x, y, with_y=True, by=by, absorb=absorb)
+        return self._per_row(rows, LeastSquares._residuals, -1)
+
+    def score(
+        self, x: Any, y: Any = None, *, weights: Any = None, by: Any = None, absorb: Any = None
+    ) -> Native:
+        """R² on these rows, about their own mean, for each response and group."""
+        rows = new_rows(self, x, y, with_y=True, weights=weights, by=by, absorb=absorb)
+        scores = rows.summarised(lambda fit, source: fit._score(source, rows.effects))
+        with rows.source.backend.scope():
+            return self._squeezed(scores[..., 0, :])
 
     def predict_interval(
         self,
@@ -172,51 +230,90 @@ class OLSResult(LinearResult):
         *,
         kind: Literal["prediction", "confidence"] = "prediction",
         weights: Any = None,
+        by: Any = None,
     ) -> Native:
         """Limits for a new value at each row, or for the mean, along a new last axis.
 
         They are NaN for a row that the fit knows nothing about: one outside the span of a
         deficient design, or, with robust errors, one that rests on a single row or cluster.
         """
-        check_choice("kind", kind, ("prediction", "confidence"))
-        is_new = kind == "prediction"
-        fit, rows = self._weighted_rows(x, None, weights) if is_new else self._rows(x)
-        with fit._backend.scope():
+        is_new = check_choice("kind", kind, ("prediction", "confidence")) == "prediction"
+        weights = weights if is_new else None
+        rows = self._measured("predict_interval", x, weights=weights, weighted=is_new, by=by)
+
+        def half_widths(fit: LeastSquares, source: Source) -> Array:
             inference, model = fit._inference, fit._model
             sigma, t = inference.sigma if is_new else None, inference.t_multiplier(level)
-            m = model.plane.coef.shape[-1]
-            width = rows.map(m, block_half_width, model, fit._errors, sigma, t)
-            signs = fit._backend.from_numpy(np.array([-1.0, 1.0]), fit.coef.dtype)
-            centre = rows.project(model.plane.prediction())
-            return fit._squeezed(centre)[..., None] + fit._squeezed(width)[..., None] * signs
+            return source.map(
+                model.plane.coef.shape[-1], block_half_width, model, fit._errors, sigma, t
+            )
 
-    def leverage(self, x: Any, *, weights: Any = None) -> Native:
+        width = self._per_row(rows, half_widths)
+        centre, backend = self._per_row(rows, LeastSquares._predictions), rows.source.backend
+        with backend.scope():
+            signs = backend.from_numpy(np.array([-1.0, 1.0]), rows.fit.coef.dtype)
+            return centre[..., None] + width[..., None] * signs
+
+    def leverage(self, x: Any, *, weights: Any = None, by: Any = None) -> Native:
         """The diagonal of the hat matrix, for the rows that were fitted."""
-        fit, rows = self._weighted_rows(x, None, weights)
-        with fit._backend.scope():
+
+        def leverages(fit: LeastSquares, source: Source) -> Array:
             if not fit.whitener.shape[-1]:
-                return leverage_from_rows(rows, fit._model, fit.ridge, fit.n_samples)[..., 0]
-            return rows.map(1, block_leverage, fit._model)[..., 0]
+                return leverage_from_rows(source, fit._model, fit.ridge, fit.n_samples)
+            return source.map(1, block_leverage, fit._model)
+
+        rows = self._measured("leverage", x, weights=weights, weighted=True, by=by)
+        with rows.source.backend.scope():
+            return rows.each(leverages)[..., 0]
 
     def studentized_residuals(
-        self, x: Any, y: Any, *, weights: Any = None, external: bool = True
+        self, x: Any, y: Any = None, *, weights: Any = None, external: bool = True, by: Any = None
     ) -> Native:
         """Residuals over their deviations, estimated without their own row if `external`."""
-        return self._deletion(x, y, weights, "external" if external else "internal")
+        statistic: Statistic = "external" if external else "internal"
+        return self._deletion("studentized_residuals", statistic, x, y, weights=weights, by=by)
 
-    def cooks_distance(self, x: Any, y: Any, *, weights: Any = None) -> Native:
+    def cooks_distance(
+        self, x: Any, y: Any = None, *, weights: Any = None, by: Any = None
+    ) -> Native:
         """How far the fit would move without each of the rows that were fitted."""
-        return self._deletion(x, y, weights, "cook")
+        return self._deletion("cooks_distance", "cook", x, y, weights=weights, by=by)
+
+    def _per_row(self, rows: NewRows, compute: Compute, sign: int = 0) -> Native:
+        """With any absorbed effects added, times `sign`."""
+        with rows.source.backend.scope():
+            values = rows.each(compute)
+            return self._squeezed(values if rows.effects is None else values + sign * rows.effects)
+
+    def _measured(self, method: str, x: Any, y: Any = None, **more: Any) -> NewRows:
+        """Rows for a method that needs their leverage."""
+        if self.absorbed is not None:
+            raise ValueError(
+                f"{method} does not combine with absorbed effects, whose leverages are never "
+                "computed. Put the factors among the predictors, as in y ~ x + C(group)."
+            )
+        return new_rows(self, x, y, **more)
+
+    def _deletion(self, method: str, statistic: Statistic, x: Any, y: Any, **more: Any) -> Native:
+        def values(fit: LeastSquares, source: Source) -> Array:
+            inference = fit._inference
+            scale = Scale(inference.sigma, inference.df)
+            return deletion_statistic(source, fit._model, scale, statistic, inference.n)
+
+        return self._per_row(
+            self._measured(method, x, y, with_y=True, weighted=True, **more), values
+        )
 
     # Tables
 
     def table(self, level: float = 0.95) -> Any:
-        """A frame with a row for each term, in the frame library of the input."""
-        return make_frame(*table_columns(self._single("table()"), level), self.labels.library)
+        """A frame with a row for each term, response and group, in the library of the input."""
+        return make_frame(*table_columns(self.to("numpy"), level), self.labels.library)
 
     def summary(self, level: float = 0.95) -> Report:
         """The table and the fit's statistics, as text that a notebook shows as HTML."""
-        return regression_report(self._single("summary()"), level)
+        fit = self._single("summary()") if self.grouping is None else self.to("numpy")
+        return regression_report(fit, level)
 
     def _repr(self) -> str:
         p, one = self.x_mean.shape[-1], self._one_response
@@ -227,69 +324,3 @@ class OLSResult(LinearResult):
             return f"n_samples={int(self.n_samples)}, rank={int(self.rank)}{r2}"
 
         return self._described(f"predictors={p}" + f", responses={m}" * (m > 1), details)
-
-    # The fields as the kernels want them
-
-    def _slopes(self, terms: Native) -> Native:
-        return self._squeezed(terms[..., :-1, :])
-
-    def _last(self, terms: Native) -> Native:
-        return self._squeezed(terms[..., -1, :])
-
-    @property
-    def _terms(self) -> Native:
-        return above(self._plane.coef, self._response_row(self.intercept))
-
-    @property
-    def _model(self) -> Model:
-        rms, spread = self._response_row(self.residual_rms), self.x_spread[..., None, :]
-        root_weight = self.root_weight[..., None, None]
-        return Model(self._plane, rms, spread, self.whitener, root_weight, self.has_intercept)
-
-    @property
-    def _inference(self) -> Inference:
-        if self.cov_type is None:
-            raise ValueError(
-                "A ridge fit is biased, so the usual standard errors, tests and intervals do not "
-                "apply to it. Fit with ridge=0 for inference."
-            )
-        backend, terms, xp = self._backend, self._terms, self._backend.xp
-
-        def as_float(counts: Any) -> Native:
-            counts = np.asarray(counts) if isinstance(counts, int) else counts
-            return move(counts, backend, terms.dtype)[..., None, None]
-
-        counts = (self.n_samples, self.rank, self.has_constant, self.n_clusters)
-        n, rank, constant, clusters = tree_map(as_float, counts)
-        df = degrees_of_freedom(n, rank, self.has_intercept, constant, clusters)
-        residual, test = (xp.where(d > 0, d, xp.nan) for d in (df.residual, df.test))
-        is_term = backend.arange(terms.shape[-2]) < terms.shape[-2] - (not self.has_intercept)
-        estimated, robust = (self.identified & is_term)[..., None], (self.robust_stderr, self.wald)
-        r2, y_rms = self._response_row(self.r2), self._response_row(self.y_rms)
-        df, log_weight = df._replace(residual=residual, test=test), self.log_weight[..., None, None]
-        return Inference(self._model, terms, estimated, r2, y_rms, n, df, log_weight, *robust)
-
-    @property
-    def _errors(self) -> Errors:
-        if self.robust_stderr is not None and self.score_factor is None:
-            raise ValueError(
-                "The robust covariance matrices of this many responses would have been far larger "
-                "than the data, so they were not kept. Fit fewer responses at once for intervals."
-            )
-        inference, span = self._inference, None
-        if self.span is not None and self.x_size is not None and self.rank_threshold is not None:
-            span = Span(self.span, self.x_size[..., None, :], self.rank_threshold[..., None, None])
-        return Errors(inference.n, inference.df.residual, self.score_factor, self.pivotal, span)
-
-    def _weighted_rows(self, x: Any, y: Any, weights: Any) -> tuple[Self, Source]:
-        if self.is_weighted and weights is None:
-            raise ValueError("This fit has weights, so pass weights= for these rows too.")
-        return self._rows(x, y, weights)
-
-    def _deletion(self, x: Any, y: Any, weights: Any, statistic: Statistic) -> Native:
-        fit, rows = self._weighted_rows(x, y, weights)
-        with fit._backend.scope():
-            inference = fit._inference
-            scale = Scale(inference.sigma, inference.df)
-            values = deletion_statistic(rows, fit._model, scale, statistic, inference.n)
-            return fit._squeezed(values)

@@ -1,5 +1,6 @@
-"""A regression as a table and as a summary. These take a single `OLSResult` of NumPy arrays."""
+"""A regression as a table and as a summary. These take an `OLSResult` of NumPy arrays."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -9,23 +10,43 @@ from .._input.frames import listing
 from .._report import Report
 from .._result import variable_names
 
+# The tables' own headings, which a grouping column of the same name must not displace.
+RESERVED = ("response", "term", "coef", "stderr", "tvalue", "pvalue", "df", "sum_sq", "fvalue")
 
-def table_columns(fit: Any, level: float) -> tuple[dict[str, list[Any]], dict[str, np.ndarray]]:
+
+def response_names(fit: Any) -> Sequence[Any]:
+    return fit.labels.responses or [f"y{i}" for i in range(fit._plane.coef.shape[-1])]
+
+
+def row_keys(fit: Any, terms: Sequence[Any]) -> dict[str, np.ndarray]:
+    """The labels for a row for each member of the batch, response and term, in that order."""
+    batch, members = fit.ok.shape, dict[str, np.ndarray]()
+    if fit.grouping is not None:
+        titles = (f"{t}_" if t in RESERVED else t for t in fit.grouping.titles("group"))
+        members = dict(zip(titles, fit.grouping.columns, strict=True))
+    elif batch:
+        titles = ("member" + str(axis) * (len(batch) > 1) for axis in range(len(batch)))
+        members = dict(zip(titles, np.indices(batch).reshape(len(batch), -1), strict=True))
+    responses = np.array(response_names(fit), object)
+    keys = {title: labels.repeat(len(responses) * len(terms)) for title, labels in members.items()}
+    if not fit._one_response:
+        keys["response"] = np.tile(responses.repeat(len(terms)), fit.ok.size)
+    return keys | {"term": np.tile(np.array(terms, object), fit.ok.size * len(responses))}
+
+
+def table_columns(fit: Any, level: float) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The labels of the rows, and the columns of numbers."""
-    p, m = fit._plane.coef.shape
+    p = fit.x_mean.shape[-1]
     order = [p] * fit.has_intercept + list(range(p))
     names = [*variable_names(fit.labels, p), "intercept"]
-    keys = {"term": [names[j] for j in order] * m}
-    if not fit._one_response:
-        responses = fit.labels.responses or [f"y{i}" for i in range(m)]
-        keys = {"response": [name for name in responses for _ in order], **keys}
+    keys = row_keys(fit, [names[j] for j in order])
     columns = {"coef": fit._terms}
     if fit.cov_type is not None:
         with fit._backend.scope():
             inference = fit._inference
             columns |= {"stderr": inference.stderr, "tvalue": inference.t, "pvalue": inference.p}
             columns["ci_low"], columns["ci_high"] = inference.bounds(level)
-    return keys, {name: values[order].T.ravel() for name, values in columns.items()}
+    return keys, {name: values[..., order, :].mT.ravel() for name, values in columns.items()}
 
 
 def _missing_errors(fit: Any) -> list[str]:
@@ -35,19 +56,47 @@ def _missing_errors(fit: Any) -> list[str]:
     if fit.decided is not None:
         unit, decided = "row" if fit.n_clusters is None else "cluster", fit.decided & fit.identified
         reasons[f"cannot be estimated once a single {unit} is left out"] = decided
+    if fit.cluster_ways > 1 and fit._one_response:
+        explained = np.any([*reasons.values()], axis=0)
+        negative = np.isnan(fit.robust_stderr[:, 0]) & ~explained & (fit.df_resid > 0)
+        reasons["the multiway variance is negative, which few clusters can cause"] = negative
     terms = {why: list(compress(names, flags)) for why, flags in reasons.items()}
     return [f"No standard error for {listing(t)}: {why}" for why, t in terms.items() if t]
+
+
+def errors_name(fit: Any) -> str:
+    """The kind of standard errors of one problem, with its counts."""
+    if fit.n_clusters is not None:
+        ways = f"{fit.cluster_ways} ways, at least " * (fit.cluster_ways > 1)
+        return f"cluster ({ways}{fit.n_clusters} clusters)"
+    return str(fit.cov_type) + ("" if fit.lags is None else f" ({fit.lags} lags)")
+
+
+def _absorbed_notes(fit: Any) -> list[str]:
+    if (absorbed := fit.absorbed) is None:
+        return []
+    within = f"; within R² {absorbed.r2:.4f}" if fit._one_response else ""
+    counts = f"{absorbed.n_parameters} parameters, {absorbed.n_singletons} singletons dropped"
+    return [f"Absorbed {', '.join(absorbed.titles)}: {counts}{within}"]
+
+
+def _group_notes(fit: Any, level: float) -> list[str]:
+    size = f"{fit.ok.size} groups; {fit.n_samples.sum()} rows, {fit.n_dropped.sum()} dropped"
+    errors = f"Standard errors: {fit.cov_type}; {100 * level:g}% limits from t"
+    failed = list(compress(fit.grouping.keys(), ~fit.ok))
+    notes = [size, errors if fit.cov_type else "", failed and f"Too few rows in {listing(failed)}"]
+    return [note for note in notes if note]
 
 
 def _notes(fit: Any, level: float) -> list[str]:
     r2 = f"{'' if fit.has_constant else 'Uncentred '}R²"
     size = f"{fit.n_samples} rows, {fit.n_dropped} dropped; rank {fit.rank} of {len(fit.x_mean)}"
     notes = [f"{size}; condition number {fit.condition:.3g}; solver {fit.solver}"]
+    notes += _absorbed_notes(fit)
     if fit.cov_type is None:
         return [f"{r2} {fit.r2:.4f}", *notes] if fit._one_response else notes
-    clusters = "" if fit.n_clusters is None else f" ({fit.n_clusters} clusters)"
     model_df, df = (f"{value[0, 0]:.0f}" for value in fit._inference.df[-2:])
-    notes.append(f"Standard errors: {fit.cov_type}{clusters}; {100 * level:g}% limits from t({df})")
+    notes.append(f"Standard errors: {errors_name(fit)}; {100 * level:g}% limits from t({df})")
     notes += _missing_errors(fit)
     if not fit._one_response:
         return notes
@@ -62,7 +111,10 @@ def _notes(fit: Any, level: float) -> list[str]:
 def regression_report(fit: Any, level: float) -> Report:
     keys, columns = table_columns(fit, level)
     title = "Ridge regression" if fit.cov_type is None else "Least squares"
-    if fit._one_response and fit.labels.responses:
+    if fit.formula is not None:
+        title += f": {fit.formula}"
+    elif fit._one_response and fit.labels.responses:
         title += f" for {fit.labels.responses[0]}"
     cells: list[Any] = [*(list(map(str, labels)) for labels in keys.values()), *columns.values()]
-    return Report.of(title, _notes(fit, level), [*keys, *columns], cells)
+    notes = _notes(fit, level) if fit.grouping is None else _group_notes(fit, level)
+    return Report.of(title, notes, [*keys, *columns], cells)

@@ -22,6 +22,7 @@ from .._primitives.scores import cluster_scores
 from .._sources import Source
 from .pivotal import Directions, at_home, at_zero, block_values
 from .plain import Covariance, Estimator, row_scores
+from .serial import Stretch, join_stretches, serial_meat, stretch_of
 
 # Exact slices in a product: enough for all the bits of a double word.
 DEPTH = 3
@@ -50,6 +51,11 @@ def exact_covariance(
 ) -> Covariance:
     """`heavy` holds the directions of any rows whose leverage is near one."""
     solution = _solve_equations(rows.in_blocks_of().reduce(_block_equations, add, model), model)
+    if estimator.lags:
+        whole = rows.in_blocks_of().reduce(
+            _block_stretch, join_stretches, model, solution, estimator.lags
+        )
+        return _serial_covariance(serial_meat(whole), model)
     merge = add_all if estimator.clusters else _merge_row_scores
     rows = rows.in_blocks_of(estimator.clusters)
     scores = rows.reduce(_block_scores, merge, model, solution, estimator, heavy)
@@ -103,6 +109,31 @@ def _solve_equations(equations: DoubleWord, model: Model) -> ExactSolution:
     return ExactSolution(tree_map(beside, influence, as_double_word(basis), coef), inverse)
 
 
+def _exact_rows(
+    block: Block, model: Model, solution: ExactSolution
+) -> tuple[Array, Array, Array, Array]:
+    """Each row's influence on the terms, its rough coordinates, its residuals and its weight."""
+    x, y, weights = _rows(block, model)
+    order, end = x.high.shape[-1], x.high.shape[-1] + solution.inverse.shape[-1]
+    products = exact_product(slice_columns(x, DEPTH), solution.columns)
+    residuals = subtract(y, products.columns(slice(end, None))).high
+    residuals = residuals / (nonzero(model.residual_rms) * _units(model)[1])
+    return products.high[..., :order], products.high[..., order:end], residuals, weights
+
+
+def _block_stretch(block: Block, model: Model, solution: ExactSolution, lags: int) -> Stretch:
+    influence, rough, residuals, weights = _exact_rows(block, model, solution)
+    scores = row_scores(beside(influence, rough @ solution.inverse), residuals * weights)
+    return stretch_of(scores, block.weights, lags, True)
+
+
+@compiled
+def _serial_covariance(factor: Array, model: Model) -> Covariance:
+    terms = model.spread.shape[-1] + 1
+    variances = namespace(factor).sum(factor[..., :terms] ** 2, axis=-2).mT
+    return Covariance(variances, square_factor(factor[..., terms:]))
+
+
 def _block_scores(
     block: Block,
     model: Model,
@@ -110,14 +141,8 @@ def _block_scores(
     estimator: Estimator,
     heavy: Directions | None,
 ) -> ExactScores:
-    xp, (x, y, weights) = namespace(model.spread), _rows(block, model)
-    order, end = x.high.shape[-1], x.high.shape[-1] + solution.inverse.shape[-1]
-    products = exact_product(slice_columns(x, DEPTH), solution.columns)
-    influence, rough = products.high[..., :order], products.high[..., order:end]
-    coordinates = rough @ solution.inverse
-    residuals = subtract(y, products.columns(slice(end, None))).high
-    plain = residuals / (nonzero(model.residual_rms) * _units(model)[1])
-    residuals = plain * weights
+    influence, rough, plain, weights = _exact_rows(block, model, solution)
+    xp, coordinates, residuals = namespace(rough), rough @ solution.inverse, plain * weights
     if estimator.clusters:
         labels = (block.clusters, estimator.clusters)
         terms = [cluster_scores(f(influence), f(residuals), *labels) for f in (xp.positive, xp.abs)]

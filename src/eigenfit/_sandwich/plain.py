@@ -7,9 +7,9 @@ units of the residuals' root mean square. The meat is Σ s sᵀ over rows' or cl
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
-from .._linalg.entries import anywhere, at_most, count, largest, nonzero, norm, ratio, root, total
-from .._linalg.factorisations import invert_factor, square_factor
-from .._linalg.matrices import above, beside, diagonal, diagonal_matrix, with_zero_rows
+from .._linalg.entries import anywhere, at_most, count, largest, nonzero, norm, root, total
+from .._linalg.factorisations import square_factor
+from .._linalg.matrices import beside, diagonal, diagonal_matrix
 from .._linalg.precision import Precision, precision_of
 from .._linalg.products import cross
 from .._lstsq.accuracy import SAFETY
@@ -18,12 +18,10 @@ from .._lstsq.model import (
     coordinate_map,
     term_rows,
     unused_axes,
-    with_constant,
 )
-from .._primitives.blocks import (
-    Projection,
-)
-from .._primitives.scores import Scores, Scoring
+from .._primitives.blocks import Block, Projection
+from .._primitives.scores import Scores, Scoring, scored_rows
+from .serial import Stretch, stretch_of
 
 # A row or cluster is heavy above this leverage, where one minus it has lost two digits. The value
 # is irrational so that no balanced design falls on it.
@@ -36,6 +34,8 @@ class Estimator(NamedTuple):
     clusters: int
     """At least the number of clusters, or zero if rows are independent."""
     data: Precision
+    lags: int = 0
+    """Over which the rows' errors may be correlated."""
 
 
 class Covariance(NamedTuple):
@@ -67,6 +67,11 @@ def scoring_of(model: Model) -> Scoring:
     matrix = beside(axes.matrix, axes.matrix @ probe, fitted.matrix)
     images = Projection(axes.how, matrix, beside(axes.offset, axes.offset @ probe, fitted.offset))
     return Scoring(images, plane.y_mean.high, nonzero(model.residual_rms), model.root_weight)
+
+
+def block_stretch(block: Block, scoring: Scoring, lags: int) -> Stretch:
+    coordinates, _, _, residuals = scored_rows(block, scoring)
+    return stretch_of(row_scores(coordinates, residuals), block.weights, lags, False)
 
 
 def meat_of(scores: Scores, estimator: Estimator) -> Array:
@@ -117,28 +122,12 @@ def plain_covariance(
     lengths, images = norm(terms, -1), norm(terms[..., None, :, :] @ meat, -1)[..., 0].mT
     size = 1 + norm(model.plane.coef * model.spread.mT / nonzero(model.residual_rms), -2)
     shift = amplification * (norm(scores.gradient, -2) + sums.eps * size)
-    shift = shift * lengths * xp.sqrt(1 / units + leverage / terms.shape[-1])
+    shift = (
+        shift * lengths * xp.sqrt((1 + estimator.lags) * (1 / units + leverage / terms.shape[-1]))
+    )
     magnitudes = (xp.abs(terms) @ xp.sqrt(diagonal(meat)[..., 0, :]).mT) ** 2
     errors = sums.gram_noise * (root(magnitudes * variances) if estimator.clusters else magnitudes)
     errors = errors + 2 * whitening_error * lengths * images + (2 * root(variances) + shift) * shift
     misses = ~(errors <= 2 * data.coef_error / SAFETY * variances) & ~decided & (lengths > 0)
     misses = misses if unresolved is None else misses | unresolved
     return Covariance(variances, factor), anywhere(misses & (model.residual_rms > 0))
-
-
-def wald_statistic(factor: Array, effects: Array, constant_axis: Array, model: Model) -> Array:
-    """For the hypothesis that the fit is constant, or zero if it cannot be: (..., 1, m).
-
-    It is NaN if the covariance is singular.
-    """
-    xp = namespace(factor)
-    axis = with_constant(constant_axis, model)
-    axis = ratio(axis, norm(axis))
-    untested = axis.mT @ axis + diagonal_matrix(unused_axes(model))
-    tested = backend_of(factor).eye(axis.shape[-1], axis.dtype) - untested
-    size = norm(factor)
-    upper = square_factor(above(factor @ tested[..., None, :, :], size * untested[..., None, :, :]))
-    effects = with_zero_rows(ratio(effects, model.residual_rms), axis.shape[-1])
-    statistic = total((invert_factor(upper).mT @ (tested @ effects).mT[..., None]) ** 2)
-    regular = count(abs(diagonal(upper)) > precision_of(upper).gram_noise * size) == axis.shape[-1]
-    return xp.where(regular, statistic, xp.nan)[..., 0].mT

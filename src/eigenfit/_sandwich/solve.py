@@ -1,14 +1,15 @@
 """Robust and clustered standard errors: (XᵀX)⁻¹ (Σ s sᵀ) (XᵀX)⁻¹ over the scores s = Xᵀe.
 
 A score belongs to a row (White 1980; MacKinnon and White 1985) or to a cluster (Liang and Zeger
-1986). One plain pass usually gives the sum, and exact passes follow where that falls short.
+1986), or to a run of rows (`serial.py`). One plain pass usually gives the sum, and exact passes
+follow where that falls short.
 """
 
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
-from .._backend import Array, DType, backend_of, compiled, namespace, spans, tree_map
-from .._linalg.entries import all_finite, anywhere, count, root
+from .._backend import Array, DType, backend_of, compiled, namespace, spans, to_numpy, tree_map
+from .._linalg.entries import all_finite, anywhere, count, largest, nonzero, root
 from .._linalg.matrices import beside
 from .._linalg.precision import widened
 from .._lstsq.fit import Fit, degrees_of_freedom
@@ -20,8 +21,10 @@ from . import plain
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows
 from .plain import HEAVY, Covariance, Estimator, plain_covariance
+from .serial import join_stretches, lags_for, serial_meat
+from .wald import wald_statistic
 
-CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster"]
+CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"]
 COV_TYPES = get_args(CovType)
 LEVERAGE_POWERS = {"hc2": 0.5, "hc3": 1.0}
 
@@ -41,19 +44,36 @@ class Robust(NamedTuple):
     wald: Array
     factor: Array | None
     """Of each response's covariance in whitened coordinates, over `residual_rms`."""
+    shared: Array | None
+    """With several ways of clustering, the factor of what is taken from that covariance."""
     decided: Array
     """The terms that cannot be estimated once some one row or cluster is left out."""
     pivotal: Array | None
     """The directions of that kind, in whitened coordinates, among columns of zeros."""
     n_clusters: Array | None
+    lags: Array | None
+    leverage: Array
+    """The largest of any row, or summed over any cluster."""
 
 
-def robust_errors(
-    source: Source, fit: Fit, intercept: bool, cov_type: CovType, clusters: int
-) -> Robust:
-    """`clusters` is at least the number of cluster labels."""
-    estimator = Estimator(LEVERAGE_POWERS.get(cov_type, 0.0), clusters, source.precision)
-    options = (intercept, cov_type, estimator)
+class Sandwich(NamedTuple):
+    """Which robust errors are wanted."""
+
+    cov_type: CovType
+    clusters: tuple[int, ...] = ()
+    """At least the number of clusters in each column of the source's codes."""
+    lags: int | None = 0
+    """`None` is the default for the number of rows that were fitted."""
+    absorbed: int = 0
+    """The parameters that the small-sample correction counts beside the fit's own."""
+
+
+def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robust:
+    if len(kind.clusters) > 1:
+        return _multiway(source, fit, intercept, kind)
+    power, clusters = LEVERAGE_POWERS.get(kind.cov_type, 0.0), sum(kind.clusters)
+    lags = _lags(source, fit) if kind.lags is None else kind.lags
+    options = (intercept, kind, Estimator(power, clusters, source.precision, lags))
 
     def solve(data: Any) -> Robust:
         return _solve(replace(source, data=data[0]).widened(), data[1], *options)
@@ -64,9 +84,57 @@ def robust_errors(
     return source.backend.implicit(solve, linearised, (source.data, fit))
 
 
-def _solve(
-    rows: Source, fit: Fit, intercept: bool, cov_type: CovType, estimator: Estimator
-) -> Robust:
+def _lags(source: Source, fit: Fit) -> int:
+    rows = fit.tally[..., 0, 1]
+    lags = lags_for(None, to_numpy(rows if source.backend.is_concrete(rows) else source.rows))
+    if lags.min() < lags.max():
+        raise ValueError(
+            f"The members of this batch keep different numbers of rows, which call for from "
+            f"{lags.min()} to {lags.max()} lags. Pass lags= to choose one number for all."
+        )
+    return int(lags.max())
+
+
+def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robust:
+    """By inclusion and exclusion (Cameron, Gelbach and Miller 2011): V(a) + V(b) - V(both).
+
+    One correction serves all, for the variable with the fewest clusters. A variance that comes
+    out negative is NaN.
+    """
+    xp, parts = source.backend.xp, {}
+    for bits, size in enumerate(kind.clusters, start=1):
+        rows = source.with_data(clusters=source.data.clusters[..., bits - 1 : bits])
+        # Where every row is a cluster of its own, there is no need to keep a sum for each.
+        alone = size == source.rows and bits.bit_count() > 1
+        parts[bits] = robust_errors(rows, fit, intercept, Sandwich("hc0", (size,) * (not alone)))
+    ways = [part for bits, part in parts.items() if bits.bit_count() == 1]
+    added, taken = ([p for b, p in parts.items() if b.bit_count() % 2 == odd] for odd in (1, 0))
+    clusters = xp.min(xp.stack([way.n_clusters for way in ways]), axis=0)
+    correction, testable = _correction(fit, clusters, intercept, kind)
+    correction = source.backend.cast(correction, source.dtype)
+
+    unit = nonzero(xp.max(xp.stack([part.stderr for part in added]), axis=0))
+    plus, minus = (sum((part.stderr / unit) ** 2 for part in side) for side in (added, taken))
+    variance: Any = plus - minus
+    stderr = xp.where(variance >= 0, root(variance) * unit * correction, xp.nan)
+    decided = xp.any(xp.stack([way.decided for way in ways]), axis=0)
+    factor, shared, wald = None, None, xp.full_like(ways[0].wald, xp.nan)
+    if all(part.factor is not None for part in parts.values()):
+        factor, shared = (
+            xp.concat([part.factor for part in side], axis=-2) * correction[..., None]
+            for side in (added, taken)
+        )
+        wide, model = widened((factor, shared)), model_of(fit, intercept)
+        statistic = wald_statistic(*wide, fit.effects, fit.constant_axis, model)
+        statistic = source.backend.cast(statistic, wald.dtype)
+        wald = xp.where(testable & ~xp.any(decided, axis=-2, keepdims=True), statistic, wald)
+    directions = [way.pivotal for way in ways if way.pivotal is not None]
+    leverage = xp.max(xp.stack([way.leverage for way in ways]), axis=0)
+    pivotal = beside(*directions) if directions else None
+    return Robust(stderr, wald, factor, shared, decided, pivotal, clusters, None, leverage)
+
+
+def _solve(rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: Estimator) -> Robust:
     backend, whole = rows.backend, model_of(fit, intercept)
     xp, (groups, keep) = backend.xp, _response_groups(rows, fit.whitener.shape[-1] + 1, estimator)
 
@@ -74,11 +142,6 @@ def _solve(
     start = groups[0]
     first = _plain_scores(rows.some_responses(start), whole.some_responses(start), estimator)
     clusters = count(first.units[..., :1] > 0) if estimator.clusters else None
-    if clusters is not None and backend.known_any(clusters < 2):
-        raise ValueError(
-            "clusters has only one label among the rows used. Clustered standard errors need "
-            "at least two clusters, and many more to be reliable."
-        )
 
     # 2. Where a leverage nears one, find the terms that the one row or cluster decides.
     heavy, pivotal, outlying = None, None, xp.zeros_like(fit.ok)
@@ -93,7 +156,7 @@ def _solve(
         outlying = anywhere(found.active & ~found.is_pivotal)
 
     # 3. For each group of responses, form the covariance, exactly if the plain one is in doubt.
-    correction, testable = _correction(fit, clusters, intercept, cov_type)
+    correction, testable = _correction(fit, clusters, intercept, kind)
     n = widened(fit.tally[..., 1:2])
     unwanted = decided | ~fit.identified.mT
 
@@ -112,9 +175,12 @@ def _solve(
         stderr=xp.where(decided, xp.nan, beside(*stderr)),
         wald=xp.where(testable & ~xp.any(decided, axis=-2, keepdims=True), beside(*wald), xp.nan),
         factor=xp.concat(factors, axis=-3) if keep else None,
+        shared=None,
         decided=decided,
         pivotal=None if pivotal is None else backend.cast(pivotal, rows.dtype),
         n_clusters=clusters,
+        lags=xp.full_like(fit.rank, estimator.lags) if kind.cov_type == "hac" else None,
+        leverage=xp.maximum(largest(first.units[..., 1:]), first.leverage),
     )
 
 
@@ -138,19 +204,24 @@ def _plain_scores(rows: Source, model: Model, estimator: Estimator) -> Scores:
     options = (estimator.clusters, HEAVY, estimator.leverage_power, least)
     # Every block returns a row for each cluster, so it should be at least that long.
     rows = rows.in_blocks_of(estimator.clusters)
-    return rows.reduce(score_sums, merge_scores, plain.scoring_of(model), *options)
+    scoring = plain.scoring_of(model)
+    scores = rows.reduce(score_sums, merge_scores, scoring, *options)
+    if not estimator.lags:
+        return scores
+    whole = rows.reduce(plain.block_stretch, join_stretches, scoring, estimator.lags)
+    return scores._replace(products=serial_meat(whole))
 
 
 @compiled
 def _correction(
-    fit: Fit, clusters: Array | None, intercept: bool, cov_type: str
+    fit: Fit, clusters: Array | None, intercept: bool, kind: Sandwich
 ) -> tuple[Array, Array]:
     """The small-sample factor on a standard error, and whether there is enough for a Wald test."""
     n, rank, constant, groups = widened((fit.tally[..., 1:2], fit.rank, fit.has_constant, clusters))
-    xp, df = namespace(n), degrees_of_freedom(n, rank, intercept, constant, groups)
-    factor = n / df.residual if cov_type == "hc1" else xp.ones_like(n)
-    if groups is not None:
-        factor = groups / df.test * (n - 1) / df.residual
+    xp, df = namespace(n), degrees_of_freedom(n, rank, intercept, constant, groups, kind.absorbed)
+    factor = n / df.residual if kind.cov_type in ("hc1", "hac") else xp.ones_like(n)
+    if kind.cov_type == "cluster":
+        factor = (df.test + 1) / df.test * (n - 1) / df.residual
     testable = df.residual > 0 if groups is None else df.test >= df.model
     return xp.sqrt(xp.where((df.residual > 0) & (df.test > 0), factor, xp.nan)), testable
 
@@ -165,19 +236,19 @@ def _in_user_units(
     dtype: DType,
 ) -> tuple[Array, Array, Array]:
     stderr = root(covariance.variances) * correction * model.residual_rms / term_spreads(model)
-    wald = plain.wald_statistic(covariance.factor, effects, axis, model) / correction**2
+    wald = wald_statistic(covariance.factor, None, effects, axis, model) / correction**2
     answers = (stderr, wald, covariance.factor * correction[..., None])
     return tree_map(lambda array: backend_of(array).cast(array, dtype), answers)
 
 
 def _linearised(
-    robust: Robust, rows: Source, fit: Fit, intercept: bool, cov_type: CovType, estimator: Estimator
+    robust: Robust, rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: Estimator
 ) -> Robust:
     """The plain formulas at slightly different data. Only their derivatives are used."""
     if robust.factor is None:
         raise ValueError("Robust errors of this many responses have no gradient. Fit fewer.")
     xp, model = namespace(fit.coef), model_of(fit, intercept)
-    correction = _correction(fit, robust.n_clusters, intercept, cov_type)[0]
+    correction = _correction(fit, robust.n_clusters, intercept, kind)[0]
     meat = plain.meat_of(_plain_scores(rows, model, estimator), estimator)
     # With P the projector on the rows of F, the change F⁺ᵀ dM (I - P/2) changes FᵀF by dM.
     old = xp.astype(robust.factor, meat.dtype) / correction[..., None]

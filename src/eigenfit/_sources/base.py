@@ -11,8 +11,9 @@ import numpy as np
 from .._backend import HOST, PRIMITIVES, Backend, backend_of, for_small_matrices, to_numpy, transfer
 from .._backend.trees import Call, leaves, tree_map
 from .._backend.types import Array, DType, P, T
+from .._linalg.matrices import beside
 from .._linalg.precision import Precision, precision_for
-from .._primitives.blocks import Block, Projection, Reading, Standardisation
+from .._primitives.blocks import Block, Projection, Reading, Standardisation, row_weights
 from .._primitives.projection import project
 from .._primitives.scans import magnitudes, merge_magnitudes
 from .._primitives.sums import Sums, gram_rows, merge_sums, shifted_sums
@@ -163,6 +164,28 @@ class Source:
     def some_responses(self, which: slice) -> Self:
         return self.with_data(y=self.data.y[..., which])
 
+    def labelled(self, codes: np.ndarray) -> Self:
+        """With these columns of codes in place of any clusters."""
+        return self.with_data(clusters=self.backend.from_numpy(codes))
+
+    def in_memory(self, rows: np.ndarray | None = None) -> "Source":
+        """All the rows, or those at these ascending places, as arrays on the device."""
+        return Source(self._rows_at(rows), self.backend, self.dtype, self.reading, self.x_eps)
+
+    def _rows_at(self, rows: np.ndarray | None) -> Block:
+        return rows_at(self.data, rows, self.backend)
+
+    def host_weights(self, unlabelled: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """The weights of one problem, unless all are one, and which rows are missing.
+
+        Those are the `unlabelled` rows and those that reading drops, and their weight is zero.
+        """
+        if not self.weighted:
+            return None, unlabelled
+        weights, gaps = to_numpy(self.widened().gather(_weights_and_gaps)).T.astype(np.float64)
+        missing = unlabelled | (gaps > 0)
+        return np.where(missing, 0.0, weights), missing
+
     def sized(self) -> Self:
         """With the number of rows known, which may cost a pass."""
         return self
@@ -180,7 +203,7 @@ class Source:
         down in another.
         """
         device = self.backend
-        if self.batch or not self.can_relay or for_small_matrices(device, values) is device:
+        if not self.can_relay or for_small_matrices(device, self.batch, values) is device:
             return self
         dtype, reading = device.numpy_type(self.dtype), transfer(self.reading, HOST)
         reading = reading._replace(dtype=device.numpy_type(reading.dtype))
@@ -323,6 +346,23 @@ class Source:
             return linearised(solution, of(inputs[0]), of(moved[0]), inputs[1], moved[1])
 
         return self.backend.implicit(solve_batch, first_order, (self.data, arrays))
+
+
+def _weights_and_gaps(block: Block) -> Array:
+    weights = row_weights(block)
+    gaps = backend_of(weights).xp.zeros_like(weights) if block.missing is None else block.missing
+    return beside(weights, backend_of(weights).cast(gaps, weights.dtype))
+
+
+def rows_at(data: Block, rows: np.ndarray | None, backend: Backend) -> Block:
+    """`rows` may have several axes, which then lead the result's."""
+    if rows is None:
+        return data
+    xp, places = backend.xp, backend.from_numpy(rows.ravel(), backend.arange(0).dtype)
+    return tree_map(
+        lambda array: xp.reshape(xp.take(array, places, axis=0), (*rows.shape, array.shape[-1])),
+        data,
+    )
 
 
 def reduce_in_memory(

@@ -158,6 +158,14 @@ class DaskSource(Source):
         source = super().transposed(carried)
         return replace(source, data=in_row_blocks(source.data))
 
+    def labelled(self, codes: np.ndarray) -> Self:
+        return replace(self, data=in_row_blocks(self.data._replace(clusters=codes)))
+
+    def _rows_at(self, rows: np.ndarray | None) -> Block:
+        data = self.data if rows is None else tree_map(lambda a: a[rows], self.sized().data)
+        loaded = self._compute(dask.delayed(list(data[:4])))
+        return to_device(Block(*loaded), self.backend, self.dtype)
+
     def _x_transposed(self) -> Any:
         return self._x.swapaxes(-1, -2)
 

@@ -13,7 +13,7 @@ from .._backend.trees import Call, merge_in_order, spans, take_rows, tree_map
 from .._backend.types import Array, DType, T
 from .._primitives.blocks import Block
 from .._primitives.sums import gram_rows
-from .base import Source, gather_in_memory, reduce_in_memory
+from .base import Source, gather_in_memory, reduce_in_memory, rows_at
 
 # 64 MB of float64: long enough to keep every core busy between reads.
 SLAB_VALUES = 2**23
@@ -90,6 +90,17 @@ class StreamedSource(Source):
         if isinstance(self.data.y, DiskArray):
             return self.with_data(y=replace(self.data.y, columns=which))
         return super().some_responses(which)
+
+    def labelled(self, codes: np.ndarray) -> Self:
+        return self.with_data(clusters=codes)
+
+    def _rows_at(self, rows: np.ndarray | None) -> Block:
+        parts = []
+        for start, stop in spans(int(self.rows), self._slab_rows(0)):
+            own = None if rows is None else rows[slice(*rows.searchsorted([start, stop]))] - start
+            if own is None or own.size:
+                parts.append(rows_at(self._read(start, stop), own, self.backend))
+        return tree_map(lambda *pieces: self.backend.stack_rows(pieces), *parts)
 
     def _slab_rows(self, min_rows: int) -> int:
         width = math.prod(self.batch) * self.data.x.shape[-1]

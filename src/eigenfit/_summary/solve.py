@@ -6,10 +6,16 @@ from .._backend import Array
 from .._linalg.entries import anywhere
 from .._linalg.matrices import beside
 from .._linalg.precision import SINGLE, precision_for
+from .._linalg.products import SHORT_RUN
 from .._primitives.blocks import Standardisation
-from .._primitives.sums import Sums
+from .._primitives.labels import group_sums
+from .._primitives.sums import Sums, merge_sums
 from .._sources import Source
 from .units import finished_sums, is_doubtful, is_usable, safe_units
+
+# A group's rows may be measured from one of them. Beyond this many deviations from the mean, that
+# rounds them by more than the sums' own error.
+FAR_ANCHOR = 16
 
 
 class UnusableDataError(Exception):
@@ -64,6 +70,25 @@ def summarise(
     units, weight_unit = (None, None) if units is None else (units[..., :-1], units[..., -1:])
     errors = (precision.gram_noise, rows.rounding, rows.is_coarse)
     return Summary(sums, centred, count, units, weight_unit, None, *errors, ok)
+
+
+def summarise_groups(rows: Source, groups: int) -> Summary:
+    """A centred summary for each label of the source, as a batch, from one pass.
+
+    A group whose sums are in any doubt is not ok, and should be summarised on its own.
+    """
+    rows = rows.widened().in_blocks_of(groups)
+    sums, precision = (
+        rows.reduce(group_sums, merge_sums, groups),
+        precision_for(rows.backend.xp, rows.reading.dtype),
+    )
+    doubtful = is_doubtful(sums, SINGLE if _flushes(rows) else precision, True, True, 2)
+    far = sums.mean.low * sums.mean.low * sums.weight > FAR_ANCHOR**2 * abs(sums.squares)
+    sums, _, count = finished_sums(sums, None, True)
+    # A group's sums may run over all its rows, so their rounding grows with the root of the count.
+    noise = precision.gram_noise * max(1.0, float(rows.backend.xp.max(count)) / SHORT_RUN) ** 0.5
+    errors = (noise, rows.rounding, rows.is_coarse)
+    return Summary(sums, None, count, None, None, None, *errors, ~(doubtful | anywhere(far)))
 
 
 def _flushes(rows: Source) -> bool:

@@ -80,6 +80,10 @@ def points(ax: Axes, x: np.ndarray, y: np.ndarray, groups: Any = None) -> None:
         ax.scatter(x[shown], y[shown], c=np.log(counts), cmap=shades, **style)
 
 
+def level_colour(code: Any) -> Any:
+    return mpl.colormaps["tab10"](code % MARKER_COLOURS)
+
+
 def _grouped_points(
     ax: Axes, x: np.ndarray, y: np.ndarray, shown: np.ndarray, groups: Any, style: dict[str, Any]
 ) -> None:
@@ -96,7 +100,7 @@ def _grouped_points(
         ax.figure.colorbar(marks, ax=ax)
         return
     names = ["(missing)", *map(str, labels)]
-    cycle = mpl.colormaps["tab10"](np.arange(len(labels)) % MARKER_COLOURS)
+    cycle = level_colour(np.arange(len(labels)))
     colours = np.array([mpl.colors.to_rgba("#bbbbbb"), *cycle])
     shapes = np.array([0, *(np.arange(len(labels)) // MARKER_COLOURS % len(MARKERS))])
     for shape in np.unique(shapes):

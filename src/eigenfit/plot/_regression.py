@@ -6,9 +6,27 @@ import numpy as np
 import scipy.special
 
 from .._calibration import PCRResult
+from .._formula.expression import columns_in
+from .._formula.table import Table
+from .._input.levels import Factor, crossed
 from .._regression import OLSResult
 from ._data import host, host_columns, names_of
-from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
+from ._drawing import (
+    ACCENT,
+    GUIDE,
+    MARKER_COLOURS,
+    POINTS,
+    Axes,
+    canvas,
+    level_colour,
+    name_points,
+    points,
+    profile,
+    whole_ticks,
+)
+
+# A curve is drawn through this many points, and more curves than this would fill the plot.
+GRID_POINTS, MAX_CURVES = 200, 100
 
 
 def _response_name(result: OLSResult | PCRResult) -> str:
@@ -20,36 +38,90 @@ def _response_name(result: OLSResult | PCRResult) -> str:
     return str(result.labels.responses[0]) if result.labels.responses else "y"
 
 
-def _predictor(result: OLSResult | PCRResult, x: Any) -> tuple[np.ndarray, str]:
-    name = str(result.labels.variables[0]) if result.labels.variables else "x"
-    return host_columns(x, result.labels.variables)[:, 0], name
+def _variables(result: OLSResult | PCRResult, x: Any) -> dict[str, np.ndarray | Factor]:
+    """What the model reads of x: the data columns behind a formula, or else the predictors."""
+    design = getattr(result, "design", None)
+    if design is None:
+        p = result.x_mean.shape[-1]
+        names = result.labels.variables or (["x"] if p == 1 else range(p))
+        return dict(zip(map(str, names), host_columns(x, result.labels.variables).T, strict=True))
+    table, found = Table(x, "x"), dict[str, np.ndarray | Factor]()
+    for text in (text for factor in design.absorbed for text in factor):
+        found |= {name: table.factor(name) for name in columns_in(text, table)}
+    for variable in design.variables:
+        for name in columns_in(variable.expression, table):
+            if isinstance(column := table.column(name), np.ndarray) and variable.levels is None:
+                found[name] = column
+            elif name not in found:
+                found[name] = table.factor(name)
+    return found
+
+
+def _numeric(variables: dict[str, Any]) -> list[str]:
+    return [name for name, column in variables.items() if isinstance(column, np.ndarray)]
 
 
 def fit(
-    result: OLSResult, x: Any, y: Any, *, level: float | None = 0.95, ax: Axes | None = None
+    result: OLSResult, x: Any, y: Any = None, *, level: float | None = 0.95, ax: Axes | None = None
 ) -> Axes:
-    """The data and the fitted line, with a confidence band unless `level` is `None`."""
-    response, p = _response_name(result), result.x_mean.shape[-1]
-    if p != 1:
-        raise ValueError(f"A line needs one predictor, and this fit has {p}. Use plot.predicted.")
+    """The data and the fitted line, with a confidence band unless `level` is `None`.
+
+    A formula's one numeric variable may have any curve, with one for each level of its factors.
+    """
+    response, variables = _response_name(result), _variables(result, x)
+    if len(numeric := _numeric(variables)) != 1:
+        raise ValueError(
+            f"A line needs one predictor, and this fit has {len(numeric)}. Use plot.predicted."
+        )
+    absorbs = getattr(result, "absorbed", None) is not None
+    if absorbs and result.design is None:
+        raise ValueError("Lines for absorbed levels need a fit from lm. Use plot.predicted.")
     # Also checks that x and y correspond.
-    deviations = host(result.residuals(x, y)).ravel()
-    across, name = _predictor(result, x)
-    ax = canvas(ax, name, response)
-    points(ax, across, host(result.predict(x)).ravel() + deviations)
-    grid = np.linspace(np.nanmin(across), np.nanmax(across), 200)
-    ax.plot(grid, host(result.predict(grid)).ravel(), color=ACCENT, lw=2)
-    if level is not None and result.cov_type is not None:
-        band = host(result.predict_interval(grid, level, kind="confidence")).reshape(-1, 2)
-        ax.fill_between(grid, band[:, 0], band[:, 1], color=ACCENT, alpha=0.2, lw=0)
+    measured = host(result.residuals(x, y)).ravel() + host(result.predict(x)).ravel()
+    name, across = numeric[0], np.asarray(variables.pop(numeric[0]))
+    ax, factors = (
+        canvas(ax, name, response),
+        [f for f in variables.values() if isinstance(f, Factor)],
+    )
+    levels: list[dict[str, Any]] = [{}]
+    codes, shown = np.zeros(len(across), int), np.isfinite(across + measured)
+    if factors:
+        _, codes, cells, _ = crossed(factors)
+        levels = [
+            dict(zip(variables, row, strict=True)) for row in zip(*cells.columns, strict=True)
+        ]
+    if len(levels) > MAX_CURVES:
+        raise ValueError(f"That would be {len(levels):,} lines. Use plot.predicted.")
+    is_coloured = 1 < len(levels) <= MARKER_COLOURS
+    names = [", ".join(map(str, cell.values())) for cell in levels]
+    order = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
+    points(
+        ax,
+        across[order],
+        measured[order],
+        np.array(names, object)[codes[order]] if is_coloured else None,
+    )
+    has_band = result.cov_type is not None and not absorbs and len(levels) <= MARKER_COLOURS
+    for code, cell in enumerate(levels):
+        if not len(own := across[shown & (codes == code)]):
+            continue
+        grid = np.linspace(own.min(), own.max(), GRID_POINTS)
+        rows = grid if getattr(result, "design", None) is None else {name: grid, **cell}
+        colour = level_colour(code) if is_coloured else ACCENT
+        ax.plot(grid, host(result.predict(rows)).ravel(), color=colour, lw=2 if has_band else 1)
+        if has_band and level is not None:
+            band = host(result.predict_interval(rows, level, kind="confidence")).reshape(-1, 2)
+            ax.fill_between(grid, band[:, 0], band[:, 1], color=colour, alpha=0.2, lw=0)
     return ax
 
 
-def residuals(result: OLSResult, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def residuals(result: OLSResult, x: Any, y: Any = None, *, ax: Axes | None = None) -> Axes:
     """Residuals against the predictor, or against the fitted values if there are several."""
     response = _response_name(result)
-    if result.x_mean.shape[-1] == 1:
-        across, name = _predictor(result, x)
+    is_simple = result.x_mean.shape[-1] == 1 or getattr(result, "design", None) is not None
+    variables = _variables(result, x) if is_simple else {}
+    if len(variables) == len(_numeric(variables)) == 1:
+        [(name, across)] = ((name, np.asarray(column)) for name, column in variables.items())
     else:
         across, name = host(result.predict(x)).ravel(), f"fitted {response}"
     ax = canvas(ax, name, f"residual of {response}")
@@ -58,7 +130,9 @@ def residuals(result: OLSResult, x: Any, y: Any, *, ax: Axes | None = None) -> A
     return ax
 
 
-def predicted(result: OLSResult | PCRResult, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def predicted(
+    result: OLSResult | PCRResult, x: Any, y: Any = None, *, ax: Axes | None = None
+) -> Axes:
     """Predicted against measured values, with the line on which they are equal."""
     response = _response_name(result)
     deviations, fitted = host(result.residuals(x, y)).ravel(), host(result.predict(x)).ravel()
@@ -70,10 +144,15 @@ def predicted(result: OLSResult | PCRResult, x: Any, y: Any, *, ax: Axes | None 
     return ax
 
 
-def qq(result: OLSResult, x: Any, y: Any, *, weights: Any = None, ax: Axes | None = None) -> Axes:
+def qq(
+    result: OLSResult, x: Any, y: Any = None, *, weights: Any = None, ax: Axes | None = None
+) -> Axes:
     """Studentised residuals against the quantiles of a normal distribution."""
     _response_name(result)
     values = host(result.studentized_residuals(x, y, weights=weights)).ravel()
+    if weights is None and result.design is not None:
+        weights = result.design.weights
+    weights = Table(x, "x").column(weights) if isinstance(weights, str) else weights
     used = np.isfinite(values) & (True if weights is None else host_columns(weights)[:, 0] > 0)
     values = np.sort(values[used])
     ax = canvas(ax, "normal quantile", "studentised residual")
@@ -83,7 +162,13 @@ def qq(result: OLSResult, x: Any, y: Any, *, weights: Any = None, ax: Axes | Non
 
 
 def influence(
-    result: OLSResult, x: Any, y: Any, *, weights: Any = None, top: int = 3, ax: Axes | None = None
+    result: OLSResult,
+    x: Any,
+    y: Any = None,
+    *,
+    weights: Any = None,
+    top: int = 3,
+    ax: Axes | None = None,
 ) -> Axes:
     """Studentised residuals against leverage; the `top` rows by Cook's distance are numbered."""
     _response_name(result)

@@ -1,0 +1,1 @@
+"""Least squares with the effects of factors absorbed. `solve.py` is the outline."""

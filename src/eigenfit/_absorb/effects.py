@@ -1,0 +1,119 @@
+"""The normal equations of the effects alone, Dᵀ W D a = s, solved on the host.
+
+The factor with most levels has a diagonal block, and is eliminated exactly. Conjugate gradients
+solve the Schur complement S = C - Bᵀ A⁻¹ B of the others, where B and C cross-tabulate the levels.
+A well-connected design needs about a dozen steps. A badly connected one has a sparse S, which is
+formed and handed to `elimination.py` as soon as that looks cheaper than going on.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from .._linalg.precision import DOUBLE, Precision
+from .._primitives.sparse import sparse_products
+from .._sources.buckets import in_order_of
+from .elimination import MAX_ENTRIES, Elimination
+from .gradients import Solver, conjugate_gradients, quotient, step_cost
+from .graph import Graph
+
+# S is singular, so each level's diagonal grows by a rounding for each of its rows, which bounds the
+# error of its entries. It also grows by this share of the sums' own rounding, so that that cannot
+# swell along the null space. Later sweeps undo the bias.
+DAMPING = 1 / 16
+# The time of a multiplication in forming and reducing S, over that of an entry in a step.
+FORMING_COST = 2
+# A design that needs fewer steps than this is well connected, and its S would be dense.
+FEW_STEPS = 50
+# Where S is worth forming, at least this many of the products share each of its entries.
+REPEATS = 2
+
+
+def _cross_table(rows: np.ndarray, size: int, columns: np.ndarray, width: int, weights: Any) -> Any:
+    """The weight in each cell, where row i falls in `columns[i]`, which are several.
+
+    A sparse table keeps an entry for each row, since merging them would cost more than it saves.
+    """
+    n, each = columns.shape
+    if size * width <= n // 2:
+        cells = (rows.astype(np.intp) * width + column for column in columns.T)
+        dense: Any = sum(np.bincount(cell, weights, size * width) for cell in cells)
+        return scipy.sparse.csr_array(dense.reshape(size, width), dtype=float)
+    order = in_order_of(rows, size)
+    values = np.ones(n * each) if weights is None else np.repeat(weights[order], each)
+    starts = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=size))]) * each
+    starts = starts.astype(np.int32 if n * each < 2**31 else np.int64)
+    return scipy.sparse.csr_array((values, columns.take(order, 0).ravel(), starts), (size, width))
+
+
+class EffectEquations:
+    def __init__(self, graph: Graph, precision: Precision) -> None:
+        self.graph, (first, *others) = graph, graph.order
+        self.first = graph.rows_of(first)
+        self.inverse = quotient(1.0, graph.totals[first][:, None])
+        self.rest = np.r_[(*map(graph.rows_of, others), slice(0))]
+        if not others:
+            return
+        size, starts = len(self.rest), np.cumsum([0, *(graph.sizes[f] for f in others)])
+        codes = np.empty((len(graph.codes[0]), len(others)), np.int32)
+        for j, f in enumerate(others):
+            np.add(graph.codes[f], starts[j], out=codes[:, j], casting="unsafe")
+        self.b = _cross_table(graph.codes[first], graph.sizes[first], codes, size, graph.weights)
+        totals = np.concatenate([graph.totals[f] for f in others])
+        counts = np.bincount(codes.ravel(), minlength=size) + len(graph.sizes)
+        damping = counts * DOUBLE.eps + DAMPING * precision.eps
+        self.diagonal = np.where(totals > 0, totals * (1 + damping), 1.0)[:, None]
+        # C's blocks above its diagonal.
+        blocks = [
+            _cross_table(graph.codes[f], graph.sizes[f], later, size - start, graph.weights)
+            for j, f in enumerate(others[:-1])
+            for start in [starts[j + 1]]
+            for later in [codes[:, j + 1 :] - np.int32(start)]
+        ]
+        blocks.append(scipy.sparse.csr_array((graph.sizes[others[-1]], 0)))
+        for j, block in enumerate(blocks):
+            parts = (block.data, block.indices + np.int32(starts[j + 1]), block.indptr)
+            blocks[j] = scipy.sparse.csr_array(parts, (block.shape[0], size))
+        self.upper = scipy.sparse.vstack(blocks, format="csr")
+        self.formed: Solver | None = None
+
+    def solve(self, sums: np.ndarray, negligible: np.ndarray) -> np.ndarray:
+        """Effects for each column of `sums`, leaving a residual of `negligible` norm in D a."""
+        table = np.zeros_like(sums)
+        means = sums[self.first] * self.inverse
+        if len(self.rest):
+            right = sums[self.rest] - sparse_products(means, self.b, None, None, True)[1]
+            table[self.rest] = effects = (self.formed or self._iterate)(right, negligible**2)
+            means -= sparse_products(0 * means, self.b, effects, self.inverse, False)[0]
+        table[self.first] = means
+        self.graph.normalise(table)
+        return table
+
+    def _times(self, vectors: np.ndarray) -> np.ndarray:
+        zeros = np.broadcast_to(0.0, (self.b.shape[0], vectors.shape[1]))
+        through = sparse_products(zeros, self.b, vectors, self.inverse, True)[1]
+        crossed = self.upper @ vectors + self.upper.T @ vectors
+        return np.asarray(self.diagonal * vectors + crossed - through)
+
+    def _iterate(self, right: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        return conjugate_gradients(
+            self._times, lambda r: r / self.diagonal, right, goal, self._form
+        )
+
+    def _form(self, steps: float) -> Solver | None:
+        """A solver that has S itself, if forming it costs less than so many steps."""
+        size, budget = (
+            len(self.rest),
+            steps * step_cost(self.b.nnz + self.upper.nnz, len(self.rest)),
+        )
+        if steps < FEW_STEPS:
+            return None
+        self.b.sum_duplicates()
+        products = np.sum(np.minimum(np.diff(self.b.indptr), size) ** 2.0)
+        if FORMING_COST * products > budget or min(products, size * size) > REPEATS * MAX_ENTRIES:
+            return None
+        own = scipy.sparse.diags_array(self.diagonal[:, 0]) + self.upper + self.upper.T
+        through = self.b.T.tocsr() @ (scipy.sparse.diags_array(self.inverse[:, 0]) @ self.b)
+        self.formed = Elimination((own - through).tocsr()).solve
+        return self.formed

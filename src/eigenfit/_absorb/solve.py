@@ -1,0 +1,238 @@
+"""Regression on x and the indicators D of some factors, which are never built.
+
+By the theorem of Frisch, Waugh and Lovell, the slopes, their residuals and their errors are those
+of a regression among the columns once D's effects are taken out of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import Array, backend_of, to_numpy, tree_map
+from .._linalg.double_word import as_double_word, narrow
+from .._linalg.entries import nonzero, norm, power_of_two, root
+from .._linalg.exact_products import exact_product, slice_columns
+from .._linalg.matrices import above, beside, diagonal_matrix
+from .._linalg.precision import precision_of, widened
+from .._lstsq.accuracy import SAFETY
+from .._lstsq.equilibrate import rank_threshold
+from .._lstsq.fit import Fit
+from .._lstsq.model import model_of
+from .._lstsq.solve import least_squares
+from .._primitives.blocks import Block, Standardisation
+from .._primitives.residuals import standardise_exactly
+from .._sandwich.exact import DEPTH
+from .._sandwich.solve import Robust, Sandwich, robust_errors
+from .._sources import Source
+from .._summary.solve import Summary, summarise
+from .effects import EffectEquations
+from .graph import Graph, is_nested, without_singletons
+from .pivotal import with_decided_terms
+from .within import demean, norms, norms_of, residual_rounding
+
+
+class Absorption(NamedTuple):
+    fit: Fit
+    """With the means, the spread of y and the R² of the data as it was given."""
+    robust: Robust | None
+    within_r2: Array
+    within_rms: Array
+    effects: Array
+    """For the stacked levels and each response, about the means. NaN for a level with no rows."""
+    links: np.ndarray | None
+    parameters: int
+    singletons: int
+
+
+class _WithinFit(NamedTuple):
+    fit: Fit
+    rows: Source
+    """The columns less the effects."""
+    effects: np.ndarray
+    summary: Summary
+    """Of the columns before."""
+    levelled: Source
+    equations: EffectEquations
+    """These two take effects out of other columns."""
+
+
+def absorb(
+    source: Source, codes: Sequence[np.ndarray], sizes: Sequence[int], kind: Sandwich | None
+) -> Absorption:
+    """`codes` has each factor's level for each row, or -1, and `sizes` their numbers of levels."""
+    source = source.in_memory().widened()
+    backend, p = source.backend, source.columns
+
+    # 1. Leave out the rows that are missing, and those that their own effects would fit exactly.
+    weights, missing = source.host_weights(np.any([column < 0 for column in codes], axis=0))
+    usable = ~missing if weights is None else weights != 0
+    kept = without_singletons(codes, sizes, usable)
+    singletons = int(np.count_nonzero(usable) - np.count_nonzero(kept))
+    if singletons:
+        # A bad value is an error even in a row that would be dropped.
+        _weighted(source, weights)
+    if singletons and not kept.any():
+        raise ValueError(
+            "Every row is alone in a level of an absorbed factor, or is once such rows are "
+            "dropped, so the effects fit them all exactly. Absorb fewer or coarser factors."
+        )
+    if singletons:
+        weights = kept * (1.0 if weights is None else weights)
+    source = source.read_with(drop_missing=False)
+
+    # 2. Take the effects out of every column, and regress what is left.
+    within = _fit_within(source, codes, sizes, weights)
+    graph = within.equations.graph
+    parameters = graph.parameters(graph.order)
+
+    # 3. Where the rounding of those columns would show, repeat that in a better basis.
+    fit, residual_rows, residual_fit = within.fit, within.rows, within.fit
+    if backend.known_any(_rounding_shows(fit, source)):
+        fit, residual_rows = _polished(within)
+        residual_fit = fit._replace(coef=0 * fit.coef, coef_error=0 * fit.coef_error)
+
+    # 4. Robust errors, and the terms that rest on one row or cluster once the effects are counted.
+    robust = None
+    if kind is not None:
+        has_freedom = np.count_nonzero(kept) > parameters + int(fit.rank[0, 0])
+        counted = _counted(graph, source, kept) if kind.clusters and has_freedom else parameters
+        robust = robust_errors(residual_rows, residual_fit, False, kind._replace(absorbed=counted))
+
+        def refit(weights: np.ndarray) -> Fit:
+            return _fit_within(source, codes, sizes, weights).fit
+
+        robust = with_decided_terms(robust, within.rows, fit, kind, refit)
+
+    # 5. The effects of the model are those of y, less those of x times the slopes.
+    coef = to_numpy(model_of(fit, False).plane.coef)
+    effects = within.effects[:, p:] - within.effects[:, :p] @ coef
+    effects[np.concatenate(graph.totals) == 0] = np.nan
+    whole = _about_the_means(fit, within.summary, int(np.count_nonzero(missing)))
+    table = backend.from_numpy(effects, source.dtype)
+    return Absorption(
+        whole, robust, fit.r2, fit.y_rms, table, graph.links(), parameters, singletons
+    )
+
+
+def _weighted(source: Source, weights: np.ndarray | None) -> tuple[Source, Summary]:
+    """The source with these weights, and its summary, which checks the values."""
+    backend = source.backend
+    column = None if weights is None else backend.from_numpy(weights[:, None], backend.widest_float)
+    source = source.with_data(weights=column)
+    return source, summarise(source, center=True, gram=False, min_rows=2)
+
+
+def _fit_within(
+    source: Source, codes: Sequence[np.ndarray], sizes: Sequence[int], weights: np.ndarray | None
+) -> _WithinFit:
+    backend, p = source.backend, source.columns
+    source, summary = _weighted(source, weights)
+    sums, units = summary.sums, summary.units
+
+    # The sweeps work in the summary's units, where squares neither overflow nor underflow.
+    stacked = np.empty((int(source.rows), len(codes)), np.int32)
+    for j, column in enumerate(codes):
+        np.add(column, sum(sizes[:j]), out=stacked[:, j], casting="unsafe")
+    levelled = source.labelled(stacked)
+    if units is not None and summary.weight_unit is not None:
+        x, y, scaled = source.data[:3]
+        scaled = tree_map(lambda w: w * summary.weight_unit, scaled)
+        levelled = levelled.with_data(x=x * units[:, :p], y=y * units[:, p:], weights=scaled)
+        weights = None if scaled is None else to_numpy(scaled)[:, 0].astype(np.float64)
+    equations = EffectEquations(Graph.of(codes, sizes, weights), precision_of(sums.weight))
+    before = norms_of(sums)
+
+    # A column that is left with only its rounding lies in the span of D, and counts as zero.
+    eps = np.broadcast_to(to_numpy(source.rounding), (1, p))[0]
+    null = before * np.r_[rank_threshold(eps, p), np.full(source.responses, source.precision.eps)]
+    columns, effects, after = demean(levelled, equations, before, null)
+    if np.any(is_null := after <= null):
+        columns = backend.xp.where(backend.from_numpy(is_null), 0.0, columns)
+    rounding = eps * before[:p] / np.where(is_null, np.inf, after)[:p]
+    effects[equations.first] -= to_numpy(sums.mean.high)
+    effects[equations.first] -= to_numpy(sums.mean.low)
+    if units is not None:
+        columns, effects = columns / units, effects / to_numpy(units)
+
+    rows = source.with_data(x=columns[:, :p], y=columns[:, p:])
+    rows = replace(rows, x_eps=np.maximum(rounding, residual_rounding(columns))[None, :])
+    fit = least_squares(rows, intercept=False, ridge=None)
+    return _WithinFit(fit, rows, effects, summary, levelled, equations)
+
+
+def _rounding_shows(fit: Fit, source: Source) -> Array:
+    """By the usual bound for least squares whose columns each have a small relative error."""
+    model, allowed = model_of(fit, False), source.precision.coef_error / SAFETY
+    noise, growth = precision_of(model.whitener).gram_noise, norm(model.whitener)
+    unit = nonzero(widened(fit.y_rms))
+    size, rms = 1 + norm(model.plane.coef * (model.spread.mT / unit), -2), model.residual_rms / unit
+    coef_error = noise * growth * (size + growth * rms)
+    return (fit.y_rms > 0) & ((coef_error > allowed * size) | (noise * size > allowed * rms))
+
+
+def _block_rotated(block: Block, matrix: Array) -> Array:
+    """[x, y] @ matrix as double words, the high parts beside the low ones."""
+    x, y = standardise_exactly(block, Standardisation(), Standardisation())
+    rows = slice_columns((beside(x.high, y.high), None), DEPTH)
+    return beside(*exact_product(rows, as_double_word(matrix)))
+
+
+def _polished(within: _WithinFit) -> tuple[Fit, Source]:
+    """The fit to full accuracy, and the rows with its residuals for y.
+
+    The whitened columns and the residuals are formed exactly before the effects are taken out.
+    Their regression is well conditioned, and gives the error of the coefficients.
+    """
+    fit, rows, levelled, units = within.fit, within.rows, within.levelled, within.summary.units
+    backend, model, m = rows.backend, model_of(fit, False), rows.responses
+    coef, basis = model.plane.coef, model.whitener / model.spread.mT
+    q, y_unit = basis.shape[-1], 1 / power_of_two(nonzero(widened(fit.y_rms)))
+    responses = beside(backend.full((m, q), 0.0, coef.dtype), diagonal_matrix(y_unit))
+    matrix = above(beside(basis, -coef * y_unit), responses)
+    words = levelled.gather(_block_rotated, matrix if units is None else matrix / units.mT)
+
+    sizes, eps = norms(words, levelled.data.weights), precision_of(words).eps
+    words = demean(levelled.with_data(x=words, y=None), within.equations, sizes, eps**2 * sizes)[0]
+    columns = words[:, : q + m] + words[:, q + m :]
+    rotated = replace(rows.with_data(x=columns[:, :q], y=columns[:, q:]), x_eps=0.0)
+    rest = least_squares(rotated, intercept=False, ridge=None)
+    step = model_of(rest, False).plane.coef
+    high, low = narrow(as_double_word(coef + basis @ step / y_unit), rows.dtype)
+    rms = backend.cast(rest.residual_rms / y_unit, rows.dtype)
+    residuals = (columns[:, q:] - columns[:, :q] @ step) / y_unit
+    return fit._replace(coef=high, coef_error=low, residual_rms=rms), rows.with_data(y=residuals)
+
+
+def _counted(graph: Graph, source: Source, kept: np.ndarray) -> int:
+    """The parameters for the clustered correction, where a nested factor counts as one level."""
+    labels = to_numpy(source.data.clusters)
+    labels = labels if kept.all() else labels[kept]
+    variables = [labels[:, 2**bit - 1] for bit in range(labels.shape[1].bit_length())]
+    crossing = [
+        f
+        for f in graph.order
+        if not any(is_nested(graph.codes[f], graph.sizes[f], coarser) for coarser in variables)
+    ]
+    return graph.parameters(crossing)
+
+
+def _about_the_means(fit: Fit, summary: Summary, dropped: int) -> Fit:
+    backend, sums, p = backend_of(fit.coef), summary.sums, fit.coef.shape[0]
+    xp, dtype, scale = (
+        backend.xp,
+        fit.coef.dtype,
+        1.0 if summary.units is None else 1 / summary.units,
+    )
+    mean = narrow(sums.mean.scaled(scale), dtype)
+    y_rms = (root(sums.squares / sums.weight) * scale)[:, p:]
+    unexplained = (widened(fit.residual_rms) / xp.where(y_rms > 0, y_rms, xp.nan)) ** 2
+    return fit._replace(
+        x_mean=mean.columns(slice(p)),
+        y_mean=mean.columns(slice(p, None)),
+        y_rms=backend.cast(y_rms, dtype),
+        r2=backend.cast(1 - unexplained, dtype),
+        has_constant=xp.ones_like(fit.has_constant),
+        tally=beside(fit.tally[:, :2], xp.full_like(fit.tally[:, 2:], dropped)),
+    )

@@ -1,0 +1,88 @@
+"""Taking the factors' effects out of the columns, by iterative refinement.
+
+Each sweep sums what is left of the columns by level, solves for the effects that explain those
+sums, and subtracts them. So the verdict rests on the rows themselves, not on the solver's word.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import Array, to_numpy
+from .._linalg.precision import precision_for, precision_of
+from .._lstsq.accuracy import SAFETY
+from .._primitives.blocks import add_all
+from .._primitives.labels import less_levels, level_sums
+from .._primitives.sums import Sums
+from .._sources import Source
+from .effects import EffectEquations
+
+# A sweep that moves a column by this share of the contract has left it at its rounding.
+SETTLED = 1 / 256
+# A sweep gains about twelve digits. Where it gains under one, the design has no usable answer.
+MAX_SWEEPS = 12
+
+
+class Within(NamedTuple):
+    columns: Array
+    """[x, y] less the effects, in the widest float, and zero in each dropped row."""
+    effects: np.ndarray
+    """The levels of every factor, by the columns."""
+    sizes: np.ndarray
+    """The weighted norm of each column."""
+
+
+def norms_of(sums: Sums) -> np.ndarray:
+    """The weighted norm of each column, on the host."""
+    mean = sums.mean.high + sums.mean.low
+    return np.asarray(to_numpy(abs(sums.squares + sums.weight * mean * mean) ** 0.5)[0], float)
+
+
+def norms(columns: Array, weights: Array | None) -> np.ndarray:
+    return norms_of(_source(columns, weights).sums(None, False))
+
+
+def _source(columns: Array, weights: Array | None, codes: Array | None = None) -> Source:
+    return Source.of(columns).with_data(weights=weights, clusters=codes)
+
+
+def residual_rounding(columns: Array) -> float:
+    """The relative error of columns that `demean` has returned."""
+    precision = precision_of(columns)
+    return max(SETTLED * precision.coef_error, precision.gram_noise) / SAFETY
+
+
+def demean(rows: Source, equations: EffectEquations, sizes: np.ndarray, null: np.ndarray) -> Within:
+    """For rows labelled by their levels, whose columns have these norms.
+
+    A column is left alone once its norm is under `null`.
+    """
+    backend, levels, (_, _, weights, codes, *_) = (
+        rows.backend,
+        sum(equations.graph.sizes),
+        rows.data,
+    )
+    precision = precision_for(backend.xp, backend.widest_float)
+    effects = np.zeros((levels, len(sizes)))
+    columns: Array | None = None
+    for _ in range(MAX_SWEEPS):
+        sums = to_numpy(rows.in_blocks_of(levels).reduce(level_sums, add_all, levels))
+        step = equations.solve(sums.astype(np.float64), precision.gram_noise * sizes)
+        table = backend.from_numpy(step, backend.widest_float)
+        before, columns = columns, rows.gather(less_levels, table)
+        effects += to_numpy(table)
+        rows, sizes = _source(columns, weights, codes), norms(columns, weights)
+        if before is None:
+            continue
+        before -= columns
+        moved = np.where(sizes <= null, 0.0, norms(before, weights))
+        if np.all(moved <= SAFETY * residual_rounding(columns) * sizes):
+            break
+    assert columns is not None
+    if not np.all(moved <= precision.coef_error / SAFETY * sizes):
+        raise RuntimeError(
+            "The absorbed effects did not converge: some levels are too weakly connected to the "
+            "rest for this float type. Drop the rows of negligible weight that link them, or "
+            "absorb fewer factors."
+        )
+    return Within(columns, effects, sizes)

@@ -1,0 +1,219 @@
+"""A frame's rows as the columns of a design: learning that design, and applying it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from .._backend import HOST, spans
+from .._input.arrays import Argument
+from .._input.diagnosis import DROP_REMEDY
+from .._input.frames import listing
+from .._input.levels import Factor, crossed
+from .._input.options import check_fits
+from .design import Design, Term, Variable
+from .expression import Interpreter, columns_in
+from .functions import Basis
+from .table import Categories, Table
+from .terms import Formula, blocks_of, label_of
+
+# The design is filled this many values at a time, which stay in the cache.
+TILE_VALUES = 2**19
+# A larger design than this is never held whole: each pass makes it again, a slab at a time.
+MAX_HELD_VALUES = 2**26
+# Matrices of the design's width squared that coding and solving hold at once.
+SQUARE_COPIES = 5
+
+Value = np.ndarray | Basis | Categories
+
+
+def _gaps(value: Value) -> np.ndarray:
+    if isinstance(value, Categories):
+        return value.factor.codes < 0
+    return np.isnan(value.values).any(axis=0) if isinstance(value, Basis) else np.isnan(value)
+
+
+def _refuse(label: str, rows: np.ndarray, what: str, remedy: str) -> None:
+    if count := np.count_nonzero(rows):
+        raise ValueError(
+            f"{label} has {count} {what} value{'s' * int(count > 1)}, the first in row "
+            f"{rows.argmax()}. {remedy}"
+        )
+
+
+def _usable(label: str, value: Value, kept: np.ndarray, drop: bool, hint: str = "") -> np.ndarray:
+    """The `kept` rows that have this value."""
+    gaps = _gaps(value) & kept
+    if not drop:
+        _refuse(label, gaps, "missing (NaN)", hint + DROP_REMEDY)
+    return np.asarray(kept & ~gaps)
+
+
+def _variable(text: str, value: Value, kept: np.ndarray) -> Variable:
+    label = label_of(text)
+    if not isinstance(value, Categories):
+        infinite = np.isinf(value.values).any(0) if isinstance(value, Basis) else np.isinf(value)
+        remedy = "Remove or replace them; a logarithm of zero is a common cause."
+        _refuse(label, infinite & kept, "infinite", remedy)
+        return Variable(text, list(value.names) if isinstance(value, Basis) else None)
+    value.check_not_numbers()
+    codes, levels = value.factor.codes, value.factor.levels
+    levels, keys = type(levels)((label,), levels.columns), levels.keys()
+    used = np.flatnonzero(np.bincount(codes if kept.all() else codes[kept])).tolist()
+    if (order := value.order) is not None:
+        if unlisted := [keys[level] for level in used if keys[level] not in order]:
+            raise ValueError(f"{label} does not list {listing(unlisted)}. Add them to levels.")
+        used.sort(key=lambda level: order.index(keys[level]))
+    if len(used) < 2:
+        raise ValueError(
+            f"{label} is {keys[used[0]]!r} in every row that is used, so it explains nothing. "
+            "Leave it out of the formula."
+        )
+    return Variable(text, None, levels, used, value.contrast)
+
+
+def learn(
+    text: str, formula: Formula, table: Table, kept: np.ndarray, drop: bool, weights: str | None
+) -> tuple[Design, list[Value]]:
+    """The design, and the values of its responses and variables.
+
+    Levels, means and knots come from the rows that will be fitted: those `kept` that are complete.
+    """
+    texts = list(dict.fromkeys(text for term in formula.terms for text in term))
+    everything = [*formula.responses, *texts]
+    for name in dict.fromkeys(name for text in everything for name in columns_in(text, table)):
+        kept = _usable(f"Column {name!r}", table.column(name), kept, drop)
+    hint = "Its columns have none there, so a logarithm or root of a negative number may be why. "
+    for _ in range(2):
+        if not kept.any():
+            raise ValueError("data has no complete row of positive weight. Pass some.")
+        interpreter, before = Interpreter(table, {}, kept), kept
+        values = [*map(interpreter.variable, everything)]
+        for expression, value in zip(everything, values, strict=True):
+            if label_of(expression) not in table.read:
+                kept = _usable(expression, value, kept, drop, hint)
+        if kept is before or np.array_equal(kept, before):
+            break
+
+    m = len(formula.responses)
+    values[:m] = map(_response, values[:m])
+    found = [_variable(*pair, kept) for pair in zip(everything, values, strict=True)]
+    terms = [[*map(texts.index, term)] for term in formula.terms]
+    blocks = blocks_of(terms, [v.levels is not None for v in found[m:]], formula.intercept)
+    widths = [len(v.used or v.names or [0]) for v in found[m:]]
+    p = sum(math.prod(widths[i] - r for i, r in parts) for term in blocks for parts in term)
+    remedy = 'Absorb a factor that has many levels, as in "y ~ x | factor".'
+    check_fits(HOST, SQUARE_COPIES * 8.0 * p * p, f"A formula with {p:,} columns", remedy)
+    fields = (formula.intercept, [*map(list, formula.absorbed)], interpreter.state, weights)
+    return Design(text, found[:m], found[m:], [*map(Term, terms, blocks)], *fields), values
+
+
+def _response(value: Value) -> Value:
+    return value.numbers() if isinstance(value, Categories) else value
+
+
+def evaluate(design: Design, table: Table, variables: Sequence[Variable]) -> list[Value]:
+    """For new rows."""
+    interpreter, values = Interpreter(table, design.learnt), list[Value]()
+    for variable in variables:
+        text = variable.expression
+        is_number = variable.levels is None
+        values.append(
+            _response(interpreter.variable(text)) if is_number else interpreter.labels(text)
+        )
+    return values
+
+
+def absorbed_factors(terms: Sequence[Sequence[str]], interpreter: Interpreter) -> list[Factor]:
+    def factor(text: str) -> Factor:
+        found = interpreter.labels(text).factor
+        levels = type(found.levels)((label_of(text),), found.levels.columns)
+        return found._replace(argument=label_of(text), levels=levels)
+
+    return [crossed([*map(factor, term)]) for term in terms]
+
+
+@dataclass
+class _Rows:
+    """A design whose rows are made when they are asked for, as a stored array's are read."""
+
+    products: list[list[tuple[np.ndarray, np.ndarray | None]]]
+    """Each part is columns as rows; or, for categories, the same for each level and the codes."""
+    shape: tuple[int, int]
+    dtype: Any
+    chunks = None
+
+    def __getitem__(self, key: tuple[slice, slice]) -> np.ndarray:
+        first, last, _ = key[0].indices(self.shape[0])
+        out = np.empty((self.shape[1], last - first), self.dtype)
+
+        def fill(span: tuple[int, int]) -> None:
+            rows, start = slice(first + span[0], first + span[1]), 0
+            for parts in self.products:
+                own = (
+                    v[:, rows] if codes is None else v.take(codes[rows], 1) for v, codes in parts
+                )
+                block = reduce(lambda a, b: (b[:, None] * a).reshape(len(a) * len(b), -1), own)
+                out[start : start + len(block), slice(*span)] = block
+                start += len(block)
+
+        tiles = spans(last - first, max(TILE_VALUES // max(self.shape[1], 1), 1))
+        with HOST.scope():
+            list(HOST.each(fill, tiles if last > first else []))
+        return out.T[:, key[1]]
+
+
+def _as_rows(value: Any) -> np.ndarray:
+    return value.values if isinstance(value, Basis) else np.asarray(value[None, :])
+
+
+def _is_single(variables: Sequence[Variable], table: Table) -> list[bool]:
+    """For each number that they read: whether it was float32."""
+    numeric = (variable.expression for variable in variables if variable.levels is None)
+    names = (name for text in numeric for name in columns_in(text, table))
+    return [table.is_single[name] for name in names if name in table.is_single]
+
+
+def float_type(design: Design, table: Table) -> Any:
+    single = _is_single([*design.responses, *design.variables], table)
+    return np.float32 if single and all(single) else np.float64
+
+
+def predictors(design: Design, table: Table, values: Sequence[Value], dtype: Any) -> Argument:
+    codes = {
+        i: variable.levels.find(value.factor)
+        for i, (variable, value) in enumerate(zip(design.variables, values, strict=True))
+        if variable.levels is not None and isinstance(value, Categories)
+    }
+
+    def part_of(part: tuple[int, bool]) -> tuple[np.ndarray, np.ndarray | None]:
+        variable, coding = design.variables[part[0]], design.codings[part][0]
+        if coding is None or variable.levels is None:
+            return _as_rows(values[part[0]]), None
+        # A missing level takes the last column, and is NaN like one that was in no fitted row.
+        by_level = np.full((coding.shape[1], len(variable.levels) + 1), np.nan)
+        by_level[:, variable.used] = coding.T
+        return by_level, codes[part[0]]
+
+    products = [[*map(part_of, parts)] for parts in design.products]
+    rows, single = _Rows(products, (table.rows, len(design.names)), np.dtype(dtype)), None
+    if dtype == np.float64 and any(table.is_single.values()):
+        flags = [
+            any(_is_single([design.variables[i] for i, _ in p], table)) for p in design.products
+        ]
+        single = np.repeat(flags, [math.prod(len(v) for v, _ in parts) for parts in products])
+    labels = (design.names, table.index, table.library, single if design.names else None)
+    if math.prod(rows.shape) > MAX_HELD_VALUES:
+        return Argument("x", rows, "disk", HOST, *labels)
+    return Argument("x", rows[:, :], "memory", HOST, *labels)
+
+
+def responses(design: Design, table: Table, values: Sequence[Value], dtype: Any) -> Argument:
+    names = tuple(name for variable in design.responses for name in variable.column_names())
+    rows = [*map(_as_rows, values)]
+    columns = rows[0][0] if len(names) == 1 else np.concatenate(rows).T
+    labels = (names, table.index, table.library)
+    return Argument("y", columns.astype(dtype, copy=False), "memory", HOST, *labels)

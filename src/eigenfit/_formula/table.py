@@ -1,0 +1,141 @@
+"""The columns of a frame, each as numbers or as categories."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._input.frames import (
+    as_frame,
+    index_of,
+    is_real,
+    is_text,
+    listing,
+    numbers_in,
+    reads_as_number,
+)
+from .._input.levels import Factor, Levels, read_factor
+
+# Of a column's distinct texts, only the most frequent this many are looked at as numbers.
+TEXTS_EXAMINED = 1000
+
+
+class Categories(NamedTuple):
+    factor: Factor
+    contrast: tuple[Any, ...] = ("treatment", (), {})
+    """The name of a coding in `functions.CONTRASTS`, and its arguments."""
+    order: list[Any] | None = None
+    """The levels as the formula lists them."""
+    is_declared: bool = True
+    """Whether the user made them categories, as plain text and dates are not."""
+
+    @classmethod
+    def of_flags(cls, flags: np.ndarray, missing: np.ndarray) -> "Categories":
+        levels = Levels((None,), (np.array([False, True]),))
+        return cls(Factor("data", np.where(missing, -1, flags), levels))
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.factor.levels.columns[0]
+
+    def numbers(self) -> np.ndarray:
+        """True and false as one and zero. Other categories are refused."""
+        if self.values.dtype != bool:
+            self.check_not_numbers()
+            raise TypeError(
+                f"{self._name} holds categories such as {listing(self.factor.levels.keys()[:1])}, "
+                "where the formula needs numbers. Convert it, or use it as a term of its own."
+            )
+        return np.append(self.values, np.nan).take(self.factor.codes)
+
+    @property
+    def _name(self) -> str:
+        return f"Column {self.factor.levels.names[0]!r}"
+
+    def check_not_numbers(self) -> None:
+        """Refuse text or dates that are more likely a measurement than a set of categories."""
+        if self.is_declared:
+            return
+        wrap = "If each value is a category, wrap it in C()."
+        if self.values.dtype != object:
+            raise TypeError(
+                f"{self._name} holds dates or durations. Convert it to a number, such as days "
+                f"since a start date. {wrap}"
+            )
+        counts = np.bincount(self.factor.codes + 1, minlength=len(self.values) + 1)[1:]
+        common = np.argsort(-counts, kind="stable")[:TEXTS_EXAMINED]
+        # Frequent marks for missing values must not hide the many rare numbers beside them.
+        rare = np.arange(0, len(counts), max(1, len(counts) // TEXTS_EXAMINED))
+        numeric = [_looks_numeric(value) for value in self.values[common]]
+        share = np.mean([_looks_numeric(value) for value in self.values[rare]] or [False])
+        if 2 * counts[common] @ numeric > counts[common].sum() or share > 0.5:
+            odd = [value for value in self.values if not reads_as_number(value)]
+            cause = f"mostly numbers, but is text because of {listing(odd)}" if odd else ""
+            raise TypeError(
+                f"{self._name} is {cause or 'numbers stored as text'}. Read it as numbers "
+                f'(decimal="," for a decimal comma, na_values for marks of missing values). {wrap}'
+            )
+
+
+def _looks_numeric(value: Any) -> bool:
+    return reads_as_number(str(value).replace(",", "")) and any(map(str.isdigit, str(value)))
+
+
+class Table:
+    """Remembers each column that is read, and whether it was float32."""
+
+    def __init__(self, data: Any, name: str) -> None:
+        if isinstance(data, Mapping):
+            import pandas as pd
+
+            is_one_row = all(np.ndim(value) == 0 for value in data.values())
+            data = pd.DataFrame([data] if is_one_row else data)
+        self.frame = as_frame(data, name)
+        if self.frame is None or len(self.frame.shape) < 2:
+            raise TypeError(
+                f"{name} is a {type(data).__name__}, and a formula needs named columns. Pass a "
+                "pandas, polars or Arrow frame, or a dict."
+            )
+        self.name, self.rows, self.index = name, len(self.frame), index_of(self.frame)
+        self.library: str = self.frame.implementation.name.lower()
+        self.names = {str(column): column for column in self.frame.columns}
+        self.read: dict[str, np.ndarray | Categories] = {}
+        self.is_single: dict[str, bool] = {}
+
+    def series(self, name: str) -> Any:
+        if name not in self.names:
+            raise ValueError(
+                f"{self.name} has no column {name!r}; it has {listing([*self.names])}. In a "
+                "formula, put backticks around a name with spaces or signs in it."
+            )
+        return self.frame.get_column(self.names[name])
+
+    def factor(self, name: str) -> Factor:
+        """The column's exact values as labels, whatever their type."""
+        if isinstance(known := self.read.get(name), Categories):
+            return known.factor
+        return read_factor(self.series(name).to_native(), self.name, name)
+
+    def column(self, name: str) -> np.ndarray | Categories:
+        if name not in self.read:
+            self.read[name] = self._numbers_or_categories(name)
+        return self.read[name]
+
+    def _numbers_or_categories(self, name: str) -> np.ndarray | Categories:
+        import narwhals as nw
+
+        series = self.series(name)
+        dtype, is_empty = series.dtype, not self.rows or series.null_count() == self.rows
+        if is_empty:
+            return np.full(self.rows, np.nan)
+        is_number = dtype.is_numeric()
+        if not (is_number or is_text(series) or dtype == nw.Boolean or dtype.is_temporal()):
+            present = series.drop_nulls().to_list()
+            is_number = all(map(is_real, present)) and not isinstance(present[0], bool | np.bool_)
+        if is_number:
+            values = numbers_in(series.to_frame(), self.name)[0][:, 0]
+            self.is_single[name] = values.dtype == np.float32
+            return values.astype(np.float64, copy=False)
+        factor = self.factor(name)
+        is_flag = factor.levels.columns[0].dtype == bool
+        return Categories(factor, is_declared=is_flag or dtype in (nw.Categorical, nw.Enum))

@@ -1,0 +1,71 @@
+"""The effects that a fit has absorbed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, combinations, pairwise
+from typing import Any
+
+import numpy as np
+
+from .._backend import Native, to_numpy
+from .._input.frames import make_frame
+from .._input.levels import Factor, Levels
+from .._result import Result, static
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Absorbed(Result):
+    table: Native
+    """The stacked levels by the responses, about the fit at the means; NaN for a dropped level."""
+    links: Native | None
+    """For each level and each other factor: its connected set, unless all is connected."""
+    r2: Native
+    y_rms: Native
+    """These two are of what the effects leave of y."""
+    factors: tuple[Levels, ...] = static()
+    n_parameters: int = static()
+    n_singletons: int = static()
+
+    @property
+    def _spans(self) -> list[tuple[int, int]]:
+        return [*pairwise(accumulate(map(len, self.factors), initial=0))]
+
+    @property
+    def titles(self) -> list[str]:
+        return [":".join(f.titles(f"factor{i}")) for i, f in enumerate(self.factors)]
+
+    def at(self, factors: Sequence[Factor]) -> Native:
+        """The sum of each row's effects, (n, m). It is NaN if they lie in unconnected sets."""
+        if len(factors) != len(self.factors):
+            raise ValueError(
+                f"absorb has {len(factors)} columns, and the fit absorbed {len(self.factors)}. "
+                "Pass the same ones, in the same order."
+            )
+        backend, codes = self._backend, [*map(Levels.find, self.factors, factors)]
+        known = np.all([column >= 0 for column in codes], axis=0)
+        places = [
+            np.maximum(c, 0) + start for c, (start, _) in zip(codes, self._spans, strict=True)
+        ]
+        if self.links is not None:
+            links = to_numpy(self.links)
+            for f, g in combinations(range(len(places)), 2):
+                known &= links[places[f], g] == links[places[g], f]
+        xp, integer = backend.xp, backend.arange(0).dtype
+        effects = sum(xp.take(self.table, backend.from_numpy(p, integer), axis=0) for p in places)
+        return xp.where(backend.from_numpy(known[:, None]), effects, xp.nan)
+
+    def frames(self, level: np.ndarray, names: Sequence[Any]) -> dict[str, Any]:
+        """The factor with most levels takes the overall `level` of each response."""
+        table, frames = to_numpy(self.table), {}
+        largest = max(range(len(self.factors)), key=lambda i: len(self.factors[i]))
+        for i, (factor, span) in enumerate(zip(self.factors, self._spans, strict=True)):
+            effects = table[slice(*span)] + level.astype(table.dtype) * (i == largest)
+            used = ~np.isnan(effects[:, 0])
+            labels = (column[used] for column in factor.columns)
+            keys = dict(zip(factor.titles(f"factor{i}"), labels, strict=True))
+            columns = dict(zip(map(str, names), effects[used].T, strict=True))
+            frames[self.titles[i]] = make_frame(keys, columns, self.labels.library)
+        return frames
+
+    def _repr(self) -> str:
+        return f"Absorbed({', '.join(self.titles)})"

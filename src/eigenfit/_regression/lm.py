@@ -1,0 +1,108 @@
+"""`lm`: a regression from a formula and a frame."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from .._backend import to_numpy
+from .._formula import coding
+from .._formula.expression import Interpreter
+from .._formula.table import Table
+from .._formula.terms import parse
+from .._input import open_problem
+from .._input.arrays import as_columns, in_memory, read
+from .._input.levels import Factor, read_factors
+from .._input.options import check_choice
+from .._sandwich.solve import CovType
+from .assemble import warn_if_deficient
+from .fit import read_errors, regress
+from .result import OLSResult
+
+
+def lm(
+    formula: str,
+    data: Any,
+    *,
+    weights: Any = None,
+    clusters: Any = None,
+    by: Any = None,
+    cov_type: CovType | None = None,
+    lags: int | None = None,
+    missing: Literal["raise", "drop"] = "raise",
+    backend: str | None = None,
+) -> OLSResult:
+    """Fit a formula to the columns of a frame. The result's methods take frames too.
+
+    Parameters
+    ----------
+    formula : str
+        As in R: `"y ~ x * group + poly(z, 2)"`. After a bar come any factors to absorb, as in
+        `"y ~ x | firm + year"`. It is never run as code, and can use only the frame's columns.
+    data : pandas, polars or Arrow frame, or dict of columns
+        Text, categories and booleans are factors.
+    weights : str or array, optional
+    clusters, by : str, list of str, or labels, optional
+        These three may name columns of `data`.
+
+    The other parameters are those of `ols`.
+
+    Examples
+    --------
+    >>> data = {"y": [1, 3, 5, 12, 14], "x": [0, 1, 2, 0, 1], "g": ["a", "a", "a", "b", "b"]}
+    >>> fit = lm("y ~ x + g", data)
+    >>> print(fit.labels.variables, fit.predict({"x": 2, "g": "b"}).round(9))
+    ('x', 'g[T.b]') [16.]
+    """
+    drop = check_choice("missing", missing, ("raise", "drop")) == "drop"
+    kind, table = read_errors(cov_type, clusters, lags), Table(data, "data")
+    reserved = [name for option in (weights, clusters, by) for name in _names(option, table)]
+    terms = parse(formula, [*table.names], reserved)
+    if not (terms.terms or terms.intercept):
+        raise ValueError(
+            f"The formula {formula!r} has nothing to fit. Add a term or the intercept."
+        )
+    weight_name = weights if isinstance(weights, str) else None
+    weights = weights if weight_name is None else table.series(weight_name).to_native()
+    ways, groups = _factors(clusters, "clusters", table), _factors(by, "by", table)
+
+    # Levels, means and knots are learnt from the rows that will be fitted.
+    absorbing = Interpreter(table, {}, np.ones(table.rows, bool))
+    effects = coding.absorbed_factors(terms.absorbed, absorbing)
+    kept = _usable_rows(table, weights, [*ways, *groups, *effects] * drop)
+    design, values = coding.learn(formula, terms, table, kept, drop, weight_name)
+    design.learnt.update(absorbing.state)
+
+    m, dtype = len(design.responses), coding.float_type(design, table)
+    x = coding.predictors(design, table, values[m:], dtype)
+    y = coding.responses(design, table, values[:m], dtype)
+    if not design.names:
+        x = x._replace(values=np.zeros((table.rows, 1), dtype))
+    per_row = {"weights": weights, "clusters": ways or None, "factors": effects + groups}
+    problem = open_problem(x, y, **per_row, missing=missing, backend=backend)
+    result = regress(problem, design.intercept, 0.0, kind, effects, groups)
+    return warn_if_deficient(replace(result, design=design))
+
+
+def _names(option: Any, table: Table) -> list[str]:
+    """The columns that an option names. A list as long as the data is taken for labels."""
+    if isinstance(option, str):
+        return [option]
+    is_text = isinstance(option, list | tuple) and all(isinstance(name, str) for name in option)
+    is_names = is_text and (len(option) != table.rows or set(option) <= table.names.keys())
+    return list(option) if is_names else []
+
+
+def _factors(option: Any, argument: str, table: Table) -> list[Factor]:
+    named = [table.factor(name)._replace(argument=argument) for name in _names(option, table)]
+    return named or read_factors(option, argument)
+
+
+def _usable_rows(table: Table, weights: Any, factors: list[Factor]) -> np.ndarray:
+    """Those with a weight and all their labels. `open_problem` refuses any of the wrong length."""
+    columns = [factor.codes >= 0 for factor in factors]
+    if weights is not None:
+        values = to_numpy(in_memory(as_columns(read(weights, "weights"), True)).values)
+        columns.append(abs(values[..., 0]) > 0)
+    usable = [np.ones(table.rows, bool), *(c for c in columns if c.shape == (table.rows,))]
+    return np.asarray(np.all(usable, axis=0))

@@ -1,0 +1,175 @@
+"""`anova` of nested fits: whether each larger model explains more than the one before."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .._formula.expression import CONSTANTS, parsed
+from .._formula.functions import CODINGS
+from .._input.frames import listing, make_frame
+from .._linalg.precision import precision_of
+from .anova import COLUMNS, added_by, residual_squares
+from .inference import tail
+from .result import OLSResult
+from .tables import response_names
+
+# Two fits of the same rows agree in their means and spreads to this power of the coarser eps.
+AGREEMENT = 0.75
+# A residual sum of squares has about this many roundings.
+ROUNDINGS = 2
+# An F from a difference of sums of squares is given only if their rounding moves it by less.
+F_ERROR = 1e-2
+
+
+def anova(*fits: OLSResult) -> Any:
+    """F tests between nested fits of the same rows, under the errors of the largest.
+
+    The frame has a row for each fit, from the smallest, labelled by its place among the arguments.
+    Its `df_resid` and `resid_sum_sq` are the fit's own, and its `df`, `sum_sq`, `fvalue` and
+    `pvalue` are for what it adds to the row above.
+
+    Examples
+    --------
+    >>> import eigenfit as ef
+    >>> data = {"x": [0, 1, 2, 3, 4], "y": [0.1, 0.9, 4.2, 8.8, 16.1]}
+    >>> table = anova(ef.lm("y ~ x", data), ef.lm("y ~ x + I(x^2)", data))
+    >>> print(table["pvalue"].round(4).tolist())
+    [nan, 0.0034]
+    """
+    if len(fits) < 2 or not all(isinstance(fit, OLSResult) for fit in fits):
+        raise TypeError("anova takes two or more fits from ols or lm. For one, use fit.anova().")
+    given = [fit._single("anova") for fit in fits]
+    order = sorted(range(len(fits)), key=lambda i: -int(given[i].df_resid))
+    models = [given[i] for i in order]
+    largest, m = models[-1], models[-1]._plane.coef.shape[-1]
+    table = np.full((m, len(fits), 6), np.nan)
+    with largest._backend.scope():
+        for i, model in enumerate(models):
+            model._errors  # noqa: B018  A fit without inference refuses here.
+            _check_same_rows(model, largest)
+            table[:, i, 0], table[:, i, 1] = model.df_resid, residual_squares(model)
+        for i, (small, big) in enumerate(pairwise(models), start=1):
+            table[:, i, 2:] = _step(small, big, largest).T
+    keys = {"model": np.tile(order, m)}
+    if not largest._one_response:
+        keys = {"response": np.array(response_names(largest), object).repeat(len(fits)), **keys}
+    names = ("df_resid", "resid_sum_sq", *COLUMNS)
+    return make_frame(
+        keys, dict(zip(names, table.reshape(-1, 6).T, strict=True)), largest.labels.library
+    )
+
+
+def _eps(*fits: Any) -> float:
+    return max(precision_of(fit.coef).eps for fit in fits)
+
+
+def _agree(a: Any, b: Any, scale: Any, eps: float) -> Any:
+    return abs(a - b) <= eps**AGREEMENT * scale + 2 * eps * abs(b)
+
+
+def _is_centred(fit: Any) -> bool:
+    return bool(fit.has_intercept or fit.absorbed is not None)
+
+
+def _check_same_rows(a: Any, b: Any) -> None:
+    eps, same = _eps(a, b), a.n_samples == b.n_samples and np.size(a.y_rms) == np.size(b.y_rms)
+    if same:
+        pairs = [(a.root_weight, b.root_weight, b.root_weight)]
+        pairs.append((a.log_weight, b.log_weight, b.n_samples + abs(b.log_weight)))
+        if a.has_constant == b.has_constant:
+            pairs.append((a.y_rms, b.y_rms, b.y_rms))
+        if _is_centred(a) and _is_centred(b):
+            pairs.append((a.y_mean, b.y_mean, b.y_rms))
+        elif all(_is_centred(fit) or not fit.has_constant for fit in (a, b)):
+            sizes = [np.hypot(fit.y_mean, fit.y_rms) for fit in (a, b)]
+            pairs.append((sizes[0], sizes[1], sizes[1]))
+        same = all(np.all(_agree(*pair, eps)) for pair in pairs)
+    if not same:
+        counts = f" ({a.n_samples} and {b.n_samples})" * bool(a.n_samples != b.n_samples)
+        raise ValueError(
+            f"These fits are of different rows{counts}, responses or weights, so they cannot be "
+            "compared. Drop the rows that either model cannot use, and fit both again."
+        )
+
+
+def _columns_in(small: Any, big: Any) -> list[int] | None:
+    """Where the smaller fit's columns are among the larger's, if all are, as far as can be told."""
+    absorbed = [fit.absorbed and fit.absorbed.factors for fit in (small, big)]
+    if small.has_intercept != big.has_intercept or absorbed[0] != absorbed[1]:
+        return None
+    names, others, eps = small.labels.variables, big.labels.variables, _eps(small, big)
+    if small.absorbed is not None:
+        eps = max(eps, precision_of(small.coef).coef_error)
+    places: list[int] = []
+    for j, (mean, spread) in enumerate(zip(small.x_mean, small.x_spread, strict=True)):
+        alike = _agree(big.x_mean, mean, spread, eps) & _agree(big.x_spread, spread, spread, eps)
+        if names is not None and others is not None:
+            if names[j] not in others:
+                return None
+            if not alike[others.index(names[j])]:
+                raise ValueError(
+                    f"{names[j]!r} has other values in each fit, so they are of different rows. "
+                    "Fit both to the same data."
+                )
+            places.append(others.index(names[j]))
+        elif free := [k for k in np.flatnonzero(alike) if k not in places]:
+            places.append(int(free[0]))
+        else:
+            return None
+    return places
+
+
+def _reads(fit: Any, categorical: bool) -> set[Any]:
+    """The data columns behind a fit's numbers, or behind its factors."""
+    if fit.design is None:
+        factors = [] if fit.absorbed is None else fit.absorbed.titles
+        return set(factors if categorical else fit.labels.variables or ())
+    texts = [v.expression for v in fit.design.variables if (v.levels is not None) == categorical]
+    texts += [text for factor in fit.design.absorbed for text in factor] * categorical
+    return {name for text in texts for name in parsed(text)[1]} - {*CONSTANTS, *CODINGS}
+
+
+def _not_nested(why: str) -> ValueError:
+    return ValueError(
+        f"These fits are not nested: {why}. Compare them by their aic, or test a restriction of "
+        "the larger with its test method."
+    )
+
+
+def _step(small: Any, big: Any, largest: Any) -> np.ndarray:
+    eps, df = _eps(small, big), int(small.df_resid - big.df_resid)
+    before, after, last = map(residual_squares, (small, big, largest))
+    whole = (np.ravel(big.y_rms).astype(float) * float(big.root_weight)) ** 2
+    gain, rounding = before - after, ROUNDINGS * eps * (before + np.sqrt(before * whole))
+    doubt = rounding + precision_of(big.coef).coef_error * before
+    if not df or np.any(gain < -doubt):
+        raise _not_nested(
+            "the one with more parameters fits worse" if df else "they are of one size"
+        )
+
+    # Columns that are simply left out are tested on the largest fit, where nothing cancels.
+    inner, outer = _columns_in(small, largest), _columns_in(big, largest)
+    if inner is not None and outer is not None:
+        unit = np.eye(largest.x_mean.shape[-1])
+        tested, ignored = sorted({*outer} - {*inner}), sorted({*range(len(unit))} - {*outer})
+        found = added_by(largest, unit[tested], unit[ignored])
+        if np.all((found[0] == df) & (abs(found[1] - gain) <= doubt)):
+            return found
+
+    # A factor that the smaller fit lacks may be a finer version of its variables.
+    known = _reads(big, False) | _reads(big, True)
+    absent = (_reads(small, False) | _reads(small, True)) - known
+    if absent and known and not _reads(big, True) - _reads(small, True):
+        raise _not_nested(f"only the smaller uses {listing(sorted(map(str, absent)))}")
+    if largest.cov_type != "classical":
+        raise ValueError(
+            "With robust errors, the smaller fit's columns must be among the larger's. State the "
+            "restriction with the larger's test method, or fit with classical errors."
+        )
+    unit = last / (largest.df_resid or np.nan) * df
+    gain = np.maximum(gain, 0.0)
+    f = np.where(rounding <= F_ERROR * np.maximum(gain, unit), gain / unit, np.nan)
+    return np.array(
+        [np.full(len(f), df), gain, f, tail("fdtrc", np.asarray(df), largest.df_resid, f)]
+    )
