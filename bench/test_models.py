@@ -111,6 +111,7 @@ def pyfixest_solvers(data):
     }
 
 
+@pytest.mark.filterwarnings("ignore:::pyfixest", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("kind", ["easy", "difficult"])
 def test_absorbed(race, kind):
     data = panel(race.size(1_000_000, 10_000), kind == "easy")

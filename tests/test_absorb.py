@@ -279,7 +279,7 @@ def test_trees_grids_and_three_dependent_factors(rng):
 
 def test_failing_to_converge_is_an_error(rng, monkeypatch):
     monkeypatch.setattr("eigenfit._absorb.gradients.STEPS_PER_UNKNOWN", 0)
-    monkeypatch.setattr("eigenfit._absorb.effects.MAX_ENTRIES", 0)
+    monkeypatch.setattr("eigenfit._absorb.effects.MAX_ENTRIES", 1000)
     worker, firm = chain(3000)
     with pytest.raises(RuntimeError, match="did not converge"):
         ef.ols(*rng.standard_normal((2, len(firm))), absorb=[worker, firm])

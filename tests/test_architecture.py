@@ -99,7 +99,7 @@ def test_a_backend_can_replace_every_primitive(rng, monkeypatch):
     monkeypatch.setattr(type(HOST), "replacement", lambda _, name: table[name])
     assert_close(ef.ols(x * 1e200, y).predict(x * 1e200), expected.predict(x), 1e-10)
     ef.ols(np.c_[x, np.arange(400) == 0], x[:, 0], clusters=np.arange(400) % 9)
-    ef.ols(x, y, absorb=np.arange(400) % 9)
+    ef.ols(x, y, absorb=[np.arange(400) % 9, np.arange(400) // 7])
     ef.ols(x[:, :3], y, by=np.arange(400) % 9)
     ef.pca(x, 2, solver="krylov")
     ef.pca_from_covariance(x.T @ x, 2, solver="krylov")

@@ -365,7 +365,9 @@ def test_levels_and_groups(variant, stored, rng, weighted):
         weights = rng.uniform(0.5, 2, (n, 1)) * (rng.random((n, 1)) > 0.2) if weighted else None
         block = Block(x, y, weights, rng.integers(6, size=(n, 2)), reading=Reading(np.float64))
         check(labels.level_sums, block, 7)
-        check(labels.less_levels, block, rng.standard_normal((7, p + 2)))
+        check(
+            labels.less_levels, block._replace(reading=None), rng.standard_normal((7, p + 2)), False
+        )
         if p > 25:
             continue
         y[::5, 1] = np.nan
@@ -377,9 +379,9 @@ def test_levels_and_groups(variant, stored, rng, weighted):
         for a, b in zip(leaves(ours), leaves(theirs), strict=True):
             assert_close(a, b, 0, ROUNDING * n)
     for primitive, last in [
-        (labels.level_sums, 2),
-        (labels.less_levels, np.ones((2, 3))),
-        (labels.group_sums, 2),
+        (labels.level_sums, [2]),
+        (labels.less_levels, [np.ones((2, 3)), False]),
+        (labels.group_sums, [2]),
     ]:
         with pytest.raises(ValueError, match="outside its array"):
-            primitive(Block(np.ones((3, 2)), np.ones((3, 1)), None, np.full((3, 1), 2)), last)
+            primitive(Block(np.ones((3, 2)), np.ones((3, 1)), None, np.full((3, 1), 2)), *last)

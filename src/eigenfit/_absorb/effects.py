@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from .._linalg.precision import DOUBLE, Precision
-from .._primitives.sparse import sparse_products
+from .._primitives.sparse import row_tiles, sparse_gram_times, sparse_products
 from .._sources.buckets import in_order_of
 from .elimination import MAX_ENTRIES, Elimination
 from .gradients import Solver, conjugate_gradients, quotient, step_cost
@@ -26,8 +26,6 @@ DAMPING = 1 / 16
 FORMING_COST = 2
 # A design that needs fewer steps than this is well connected, and its S would be dense.
 FEW_STEPS = 50
-# Where S is worth forming, at least this many of the products share each of its entries.
-REPEATS = 2
 
 
 def _cross_table(rows: np.ndarray, size: int, columns: np.ndarray, width: int, weights: Any) -> Any:
@@ -63,6 +61,7 @@ class EffectEquations:
         totals = np.concatenate([graph.totals[f] for f in others])
         counts = np.bincount(codes.ravel(), minlength=size) + len(graph.sizes)
         damping = counts * DOUBLE.eps + DAMPING * precision.eps
+        self.damping = damping.max()
         self.diagonal = np.where(totals > 0, totals * (1 + damping), 1.0)[:, None]
         # C's blocks above its diagonal.
         blocks = [
@@ -77,26 +76,27 @@ class EffectEquations:
             blocks[j] = scipy.sparse.csr_array(parts, (block.shape[0], size))
         self.upper = scipy.sparse.vstack(blocks, format="csr")
         self.formed: Solver | None = None
+        self.is_dense = False
 
     def solve(self, sums: np.ndarray, negligible: np.ndarray) -> np.ndarray:
         """Effects for each column of `sums`, leaving a residual of `negligible` norm in D a."""
-        table = np.zeros_like(sums)
-        means = sums[self.first] * self.inverse
+        table = np.empty(sums.shape)
+        means = np.multiply(sums[self.first], self.inverse, out=table[self.first])
         if len(self.rest):
             right = sums[self.rest] - sparse_products(means, self.b, None, None, True)[1]
             table[self.rest] = effects = (self.formed or self._iterate)(right, negligible**2)
-            means -= sparse_products(0 * means, self.b, effects, self.inverse, False)[0]
-        table[self.first] = means
+            means[...] = sparse_products(sums[self.first], self.b, -effects, self.inverse, False)[0]
         self.graph.normalise(table)
         return table
 
     def _times(self, vectors: np.ndarray) -> np.ndarray:
-        zeros = np.broadcast_to(0.0, (self.b.shape[0], vectors.shape[1]))
-        through = sparse_products(zeros, self.b, vectors, self.inverse, True)[1]
+        through = sparse_gram_times(vectors, self.b, self.inverse)
         crossed = self.upper @ vectors + self.upper.T @ vectors
         return np.asarray(self.diagonal * vectors + crossed - through)
 
     def _iterate(self, right: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        # Below the damping, steps would only chase the rounding of the longest sums.
+        goal = np.maximum(goal, self.damping**2 * np.sum(right * right / self.diagonal, axis=0))
         return conjugate_gradients(
             self._times, lambda r: r / self.diagonal, right, goal, self._form
         )
@@ -107,13 +107,19 @@ class EffectEquations:
             len(self.rest),
             steps * step_cost(self.b.nnz + self.upper.nnz, len(self.rest)),
         )
-        if steps < FEW_STEPS:
+        if steps < FEW_STEPS or self.is_dense:
             return None
         self.b.sum_duplicates()
         products = np.sum(np.minimum(np.diff(self.b.indptr), size) ** 2.0)
-        if FORMING_COST * products > budget or min(products, size * size) > REPEATS * MAX_ENTRIES:
+        if FORMING_COST * products > budget:
             return None
-        own = scipy.sparse.diags_array(self.diagonal[:, 0]) + self.upper + self.upper.T
-        through = self.b.T.tocsr() @ (scipy.sparse.diags_array(self.inverse[:, 0]) @ self.b)
-        self.formed = Elimination((own - through).tocsr()).solve
+        complement = scipy.sparse.diags_array(self.diagonal[:, 0]) + self.upper + self.upper.T
+        # Only forming S shows how many of the products share an entry, so it is done in parts.
+        for rows, part in row_tiles(self.b, products / MAX_ENTRIES):
+            scaled = scipy.sparse.diags_array(self.inverse[rows, 0]) @ part
+            complement = complement - part.T.tocsr() @ scaled
+            if complement.nnz > MAX_ENTRIES:
+                self.is_dense = True
+                return None
+        self.formed = Elimination(complement.tocsr()).solve
         return self.formed

@@ -57,28 +57,19 @@ def demean(rows: Source, equations: EffectEquations, sizes: np.ndarray, null: np
 
     A column is left alone once its norm is under `null`.
     """
-    backend, levels, (_, _, weights, codes, *_) = (
-        rows.backend,
-        sum(equations.graph.sizes),
-        rows.data,
-    )
+    backend, levels = rows.backend, sum(equations.graph.sizes)
     precision = precision_for(backend.xp, backend.widest_float)
-    effects = np.zeros((levels, len(sizes)))
-    columns: Array | None = None
-    for _ in range(MAX_SWEEPS):
+    effects, (weights, codes) = np.zeros((levels, len(sizes))), rows.data[2:4]
+    for sweep in range(MAX_SWEEPS):
         sums = to_numpy(rows.in_blocks_of(levels).reduce(level_sums, add_all, levels))
-        step = equations.solve(sums.astype(np.float64), precision.gram_noise * sizes)
+        step = equations.solve(np.asarray(sums, float), precision.gram_noise * sizes)
         table = backend.from_numpy(step, backend.widest_float)
-        before, columns = columns, rows.gather(less_levels, table)
+        columns, squares = less_levels(rows.data, table, sweep > 0)
         effects += to_numpy(table)
         rows, sizes = _source(columns, weights, codes), norms(columns, weights)
-        if before is None:
-            continue
-        before -= columns
-        moved = np.where(sizes <= null, 0.0, norms(before, weights))
+        moved = np.where(sizes <= null, 0.0, np.sqrt(to_numpy(squares)[0]))
         if np.all(moved <= SAFETY * residual_rounding(columns) * sizes):
             break
-    assert columns is not None
     if not np.all(moved <= precision.coef_error / SAFETY * sizes):
         raise RuntimeError(
             "The absorbed effects did not converge: some levels are too weakly connected to the "

@@ -24,6 +24,7 @@ REPLACEMENTS = (
     residuals.residual_products,
     scores.score_sums,
     sparse.sparse_products,
+    sparse.sparse_gram_times,
 )
 
 

@@ -45,13 +45,18 @@ def level_sums(block: Any, levels: int) -> Any:
     return sums[:, :width] + sums[:, half : half + width]
 
 
-def less_levels(block: Any, table: Native) -> Any:
-    job, width = _labelled(block)
-    if job is None or job.drop_missing or table.dtype != np.float64:
+def less_levels(whole: Any, table: Native, may_overwrite: bool) -> Any:
+    job, width = _labelled(whole)
+    if job is None or table.dtype != np.float64:
         return NotImplemented
-    job, out = job.given(operand=padded(table)), np.empty((block.x.shape[0], width))
-    work = SCATTER_WORK * block.clusters.shape[-1]
-    return job.fill("less_levels", column_panels(width, PANEL), work, out)
+    x = whole.x
+    in_place = may_overwrite and whole.y is None and x.flags.carray and x.dtype == np.float64
+    rest = x if in_place else np.empty((len(x), width))
+    job, work = (
+        job.given(operand=padded(table), scores=rest),
+        SCATTER_WORK * whole.clusters.shape[-1],
+    )
+    return rest, job.total("less_levels", column_panels(width, PANEL), work, (1, width), pad=True)
 
 
 def _as_sums(part: Native, p: int, q: int) -> Sums:

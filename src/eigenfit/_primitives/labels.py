@@ -1,11 +1,12 @@
 """Sums over the rows that share a label, and taking a value for each label from the rows."""
 
-from .._backend import Array, backend_of, leaves, namespace, primitive
+from .._backend import Array, Call, DType, backend_of, leaves, namespace, primitive
 from .._linalg.double_word import two_sum
 from .._linalg.entries import nonzero
 from .._linalg.matrices import beside, diagonal
 from .._linalg.precision import widened
-from .blocks import Block, row_weights, times
+from .._linalg.products import column_squares
+from .blocks import Block, Reading, add_all, root_weighted, row_weights, times
 from .sums import Sums, centred_sums
 
 
@@ -69,16 +70,31 @@ def level_sums(block: Block, levels: int) -> Array:
     return sum(others, first)
 
 
-@primitive
-def less_levels(block: Block, table: Array) -> Array:
-    """[x, y] - D `table`, rounded only once however much cancels. A dropped row is zero."""
-    block = block.read()
+def _less_levels(block: Block, table: Array, dtype: DType) -> Array:
+    block = block._replace(reading=Reading(dtype)).read()
     values = beside(*leaves(block[:2]))
     errors = namespace(values).zeros_like(values)
     for j in range(block.clusters.shape[-1]):
         values, error = two_sum(values, -_rows_for(table, block.clusters[:, j]))
         errors = errors + error
     return namespace(values).where(row_weights(block) == 0, 0.0, values + errors)
+
+
+def _change(rows: tuple[Block, Array]) -> Array:
+    block = rows[0]._replace(reading=Reading(rows[1].dtype)).read()
+    return column_squares(root_weighted(beside(*leaves(block[:2])) - rows[1], block.weights))
+
+
+@primitive
+def less_levels(whole: Block, table: Array, may_overwrite: bool) -> tuple[Array, Array]:
+    """[x, y] - D `table`, rounded once however much cancels, and the weighted squares of D `table`.
+
+    It takes all the rows at once, with no reading but to cast them. A dropped row becomes zero.
+    """
+    backend = backend_of(table)
+    rest = backend.map_blocks(Call(_less_levels, (table, table.dtype)), whole)
+    both = (whole, rest)
+    return rest, backend.reduce_blocks(Call(_change, ()), add_all, both, backend.block_rows(both))
 
 
 @primitive

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from .._backend import HOST, Native, merge_in_order, primitive, spans
@@ -42,3 +43,10 @@ def sparse_products(
     tiles = row_tiles(matrix, matrix.nnz / TILE_VALUES)
     parts, images = zip(*HOST.each(products, tiles), strict=True)
     return HOST.stack_rows(parts), merge_in_order(add_all, images)
+
+
+@primitive
+def sparse_gram_times(right: Native, matrix: Any, weights: Native) -> Native:
+    """Xᵀ W X `right`, for when the scores between them are not wanted."""
+    zeros = np.broadcast_to(0.0, (matrix.shape[0], right.shape[1]))
+    return sparse_products(zeros, matrix, right, weights, True)[1]

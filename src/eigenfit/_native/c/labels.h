@@ -88,22 +88,26 @@ FUNCTION void level_sums(const Task *task)
     }
 }
 
-/* out: [x, y] less the operand's row for the label in each column of `indices`. */
+/* scores: [x, y] less the operand's row for the label in each column of `indices`. It may be x.
+   out: the weighted squares of what was taken. */
 FUNCTION void less_levels(const Task *task)
 {
-    const Matrix out = task->job->out, indices = task->job->indices, table = task->job->operand;
+    const Matrix rests = task->job->scores, indices = task->job->indices, table = task->job->operand;
     Tile tile = shaped(tile_rows(task, task->left.length), task->left.length);
-    if (!ALLOCATE(task, &tile))
+    Tile sums = shaped(1, task->left.length);
+    if (!ALLOCATE(task, &tile, &sums))
         return;
-    double weights[TILE_ROWS];
+    clear(sums);
+    double weights[TILE_ROWS], *squares = sums.values;
     FOR_EACH_TILE(rows, task, tile.rows) {
         Tile z = read_tile(task, tile, rows, task->left);
         read_weights(task, z, rows, weights);
         for (Index i = 0; i < z.rows; i++)
             for (Index j = 0; j < z.columns; j += LANES) {
                 Index column = task->left.start + j;
-                DoubleWord rest = {load(row_of(z, i) + j), splat(0)};
-                for (Index f = 0; f < indices.columns; f++) {
+                Vector given = weights[i] == 0 ? splat(0) : load(row_of(z, i) + j);
+                DoubleWord rest = {given, splat(0)};
+                for (Index f = 0; f < indices.columns && weights[i] != 0; f++) {
                     Index label = larger(label_at(&indices, 0, rows.start + i, f), 0);
                     Index later = label_at(&indices, 0, rows.start + i + LABELS_AHEAD, f);
                     if (label >= table.rows) {
@@ -114,9 +118,11 @@ FUNCTION void less_levels(const Task *task)
                     Vector effect = load(entry(&table, 0, label, column));
                     rest = plus(rest, (DoubleWord){-effect, splat(0)});
                 }
-                store_some(entry(&out, 0, rows.start + i, column), FLOAT64, z.columns - j,
-                           weights[i] == 0 ? splat(0) : rest.high + rest.low);
+                Vector left = rest.high + rest.low, taken = given - left;
+                store_some(entry(&rests, 0, rows.start + i, column), FLOAT64, z.columns - j, left);
+                store(squares + j, multiply_add(taken * weights[i], taken, load(squares + j)));
             }
+        flush(task, sums, 0, task->left.start);
     }
 }
 

@@ -16,9 +16,10 @@ INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index 
 {
     enum { MOST = 2 * PAD / LANES };
     const Matrix operand = task->job->operand, out = task->job->out;
-    double *scores = entry(&task->job->scores, 0, i, first);
+    double *scores = task->job->scores.data ? entry(&task->job->scores, 0, i, first) : NULL;
     Vector sums[MOST], others[MOST] = {0};
-    UNROLLED for (int v = 0; v < width / LANES; v++) sums[v] = load(scores + v * LANES);
+    UNROLLED for (int v = 0; v < width / LANES; v++)
+        sums[v] = scores ? load(scores + v * LANES) : splat(0);
     if (operand.data) {
         /* Two sets of sums in turn, so that each addition need not wait for the last. */
         for (Index k = 0; k < row.length; k++) {
@@ -32,7 +33,8 @@ INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index 
         double weight = term(task, &task->job->weights, i, 1);
         UNROLLED for (int v = 0; v < width / LANES; v++) {
             sums[v] = (sums[v] + others[v]) * weight;
-            store(scores + v * LANES, sums[v]);
+            if (scores)
+                store(scores + v * LANES, sums[v]);
         }
     }
     for (Index k = 0; out.rows && k < row.length; k++) {
@@ -45,7 +47,8 @@ INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index 
 
 /* With an operand V, the scores S become W (S + X V). If `out` has rows, it gains Xᵀ S. All three
    are padded to PAD columns. X is `starts` (int64), `indices` (int32) and the values y, each one
-   row; x gives only the number of rows, and the panel the number of columns. */
+   row; x gives only the number of rows, and the panel the number of columns. Without S, it starts
+   from zero and is not kept. */
 FUNCTION void sparse_products(const Task *task)
 {
     const Job *job = task->job;
@@ -65,10 +68,10 @@ FUNCTION void sparse_products(const Task *task)
                 refuse_index(task);
                 return;
             }
-            Index first = 0;
-            for (; first + 2 * PAD <= job->scores.columns; first += 2 * PAD)
+            Index first = 0, width = larger(job->scores.columns, job->operand.columns);
+            for (; first + 2 * PAD <= width; first += 2 * PAD)
                 sparse_row_products(task, i, row, first, 2 * PAD);
-            if (first < job->scores.columns)
+            if (first < width)
                 sparse_row_products(task, i, row, first, PAD);
         }
 }
