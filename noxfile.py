@@ -47,6 +47,14 @@ def oldest(session):
 
 
 @nox.session
+def scanpy(session):
+    """The tests of `eigenfit.scanpy`, apart from the others because AnnData pins pandas."""
+    session.install("-e", ".[dask]", "pytest", "pytest-benchmark", "scanpy")
+    session.run("pytest", "-q", "tests/scanpy")
+    session.run("pytest", "-q", "bench/test_cells.py", "--quick", "--benchmark-disable")
+
+
+@nox.session
 def bench(session):
     """Race the peers on the CPU. Arguments name the steps: see bench/steps.py."""
     packages = ["dask-ml", "polars-ds", "pyfixest"]

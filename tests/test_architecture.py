@@ -28,7 +28,7 @@ LAYERS = [
     {"_eigen"},
     {"_lstsq"},
     {"_sandwich", "_impute"},
-    {"_absorb", "_grouped"},
+    {"_absorb", "_batches"},
     {"_input"},
     {"_formula"},
     {"_result", "_report"},
@@ -36,7 +36,7 @@ LAYERS = [
     {"_moments", "_calibration"},
     {"_io"},
     {"__init__"},
-    {"plot", "sklearn", "datasets"},
+    {"plot", "scanpy", "sklearn", "datasets"},
     {"_bench"},
     {"__main__"},
 ]

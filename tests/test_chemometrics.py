@@ -58,7 +58,7 @@ def test_cross_validation_matches_a_grid_search(xp, meats, meat_curve):
 
 
 def test_group_folds_and_scaling_inside_them(gasoline, monkeypatch):
-    monkeypatch.setattr("eigenfit._calibration.folds.FOLD_BATCH_VALUES", 50_000)
+    monkeypatch.setattr("eigenfit._calibration.summaries.BATCH_VALUES", 50_000)
     groups = np.array(list("abcdefg"))[np.arange(60) % 7]
     splitter = need("sklearn.model_selection").LeaveOneGroupOut()
     fit = ef.pcr(*gasoline, "cv", folds=groups, max_k=6, scale=True)

@@ -1,5 +1,7 @@
 """Contrasts, analysis of variance and tables of models."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -229,3 +231,41 @@ def test_compare(birds):
     assert table.to_markdown().count(r"&lt;b&gt;\$a\_1\$ \| 5% &amp; \\x\*") == 2
     latex = r"\textless{}b\textgreater{}\$a\_1\$ \textbar{} 5\% \& \textbackslash{}x{*}"
     assert table.to_latex().count(latex) == 2
+
+
+@pytest.mark.parametrize(
+    "terms", [("x:a", "x:b"), ("a:b", "a:C(k)"), ("a", "b", "0"), ("x:C(a, Sum)", "x:a:b")]
+)
+def test_terms_that_share_a_margin(data, terms):
+    def left(*some):
+        fit = smf.ols(f"y ~ {' + '.join((*some, *terms[2:]))}", data).fit()
+        return np.array([fit.df_resid, fit.ssr])
+
+    for first, second in (terms[:2], terms[1::-1]):
+        with warnings.catch_warnings(action="ignore"):
+            table = ef.lm(f"y ~ {' + '.join((first, second, *terms[2:]))}", data).anova()
+            gain = left(terms[0]) - left(*terms[:2])
+        assert_close(table.loc[terms[1], ["df", "sum_sq"]], gain, 1e-9)
+
+
+def test_spellings_of_the_same_term(birds):
+    expected = ef.lm("vo2 ~ hr * group", birds)
+    for kind in (2, 3):
+        table = ef.lm("vo2 ~ hr + group + hr:C(group)", birds).anova(kind)
+        assert_close(table.to_numpy(), expected.anova(kind).to_numpy(), 1e-9)
+    assert expected.test("group:hr").fvalue == expected.test("hr:group").fvalue
+    assert expected.test({"hr": 2}).estimate == 2 * expected.coef[0]
+    small, big = (
+        ef.lm(f, birds, cov_type="hc1") for f in ("vo2 ~ group * hr", "vo2 ~ hr * group + I(hr^2)")
+    )
+    assert_close(ef.anova(small, big)["pvalue"].iloc[1], big.pvalue[3], 1e-9)
+    assert ef.compare([small, big]).count(":") == 2
+
+
+@pytest.mark.parametrize(
+    ("small", "big"), [("z", "x + b"), ("a", "x + z + w + b"), ("log(w)", "w + x")]
+)
+def test_fits_that_are_plainly_not_nested(data, small, big):
+    data["y"] += 9 * data.x
+    with pytest.raises(ValueError, match="only the smaller has"):
+        ef.anova(ef.lm(f"y ~ {small}", data), ef.lm(f"y ~ {big}", data))

@@ -186,7 +186,7 @@ def test_awkward_names(data):
 )  # fmt: skip
 def test_a_formula_is_not_a_program(data, term):
     with pytest.raises(
-        (ValueError, TypeError), match="not allowed|no column|argument|not a number"
+        (ValueError, TypeError), match="not allowed|cannot be read|no column|argument|not a number"
     ):
         ef.lm(f"y ~ {term}", data)
 
@@ -209,6 +209,7 @@ def test_a_file_is_checked_again(data, tmp_path, field):
     [
         ("y ~ x^2", "I.x.2."), ("y ~ z + log(x)**2", "poly"), ("y ~ x | a^b", "a:b"),
         ("x + z", "must have the form"), ("y ~ x | a | b", "must have the form"),
+        ("y - z ~ x", "arithmetic on its left"),
         ("y ~ x +", "cannot be read"), ("y ~ log(x", "cannot be read"), ("y ~ 0", "nothing to fit"),
         ("y ~ X", "no column 'X'; it has 'x'"), ("y ~ 2:x", "by a number"),
         ("y ~ poly(k, 3)", "from 1 to 2"), ("y ~ I(x > 0)", "True in every row"),
@@ -270,3 +271,29 @@ def test_plots_take_frames(data):
     for plot in (ef.plot.residuals, ef.plot.predicted, ef.plot.qq, ef.plot.influence):
         assert len(plot(fit, data).collections[0].get_offsets()) == 120
     plt.close("all")
+
+
+@pytest.mark.parametrize("term", ["center(s)", "scale(s)", "poly(s, 1)", "I(s - 1990)"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_transform_keeps_its_columns_rounding(data, term, dtype):
+    data["j"] = data.index % 7
+    for model, source in [
+        ("x + z + {}", data.x + data.z),
+        ("x + {} | k + j", data.k / 12 + data.j / 7),
+    ]:
+        with pytest.warns(ef.RankWarning):
+            ef.lm(f"y ~ {model.format(term)}", data.assign(s=(source + 1990).astype(dtype)))
+    assert ef.lm("y ~ floor(k) + ceil(j) + I(j % 2) + exp(x)", data).rank == 4
+
+
+def test_numbered_columns_keywords_and_large_integers(data):
+    numbered = data[["y", "x", "z", "w"]].set_axis(["y", 0, 1, 2], axis=1)
+    assert_close(ef.lm("y ~ 0 + .", numbered).coef, ef.lm("y ~ 0 + x + z + w", data).coef)
+    odd = data.rename(columns={"x": "lambda", "z": "\N{MICRO SIGN}"})
+    fit = ef.lm("y ~ log(lambda) + log(\N{MICRO SIGN})", odd)
+    assert_close(fit.coef, ef.lm("y ~ log(x) + log(z)", data).coef)
+    arrow = need("pyarrow").table({"y": [1.0, 2, 3, 5], "k": [2**60, 2**60 + 1] * 2})
+    assert_close(ef.lm("y ~ C(k)", arrow).coef, [1.5])
+    named = data.rename(columns={"a": "effect", "x": "intercept"})
+    assert len(ef.lm("y ~ z | effect", named).effects()["effect"]["effect"]) == 3
+    assert ef.lm("y ~ intercept", named).table().index.is_unique

@@ -153,6 +153,7 @@ def test_missing_and_unseen_labels(rng):
     assert np.isnan(fit.predict(x[:2], by=[None, "3"])).tolist() == [True, False]
     assert np.isnan(fit.predict(x[:1], by=[None])).all()
     assert "Too few rows in '1', '6'" in fit.summary()
+    assert "9 dropped" in fit.summary()
     with pytest.raises(ValueError, match="level '2', which the fit has not seen"):
         fit.predict(x[:1], by=["2"])
     with pytest.raises(ValueError, match="Each group needs at least 4 rows"):
@@ -165,3 +166,11 @@ def test_missing_and_unseen_labels(rng):
 def test_a_plain_batch_has_a_table(rng):
     fit = ef.ols(rng.standard_normal((2, 3, 9, 2)), rng.standard_normal((2, 3, 9)))
     assert fit.table().loc[1, 2, "x1"]["stderr"] == fit.stderr[1, 2, 1]
+
+
+def test_a_short_group_that_lacks_most_levels(rng):
+    data = pd.DataFrame({"y": rng.standard_normal(66), "g": np.arange(66) < 6})
+    data["level"] = np.where(data.g, data.index % 2, data.index % 12).astype(str)
+    with pytest.warns(ef.RankWarning, match="group True"):
+        fit = ef.lm("y ~ C(level)", data, by="g")
+    assert_close(fit.predict(data), data.groupby(["g", "level"]).y.transform("mean"), 1e-10)

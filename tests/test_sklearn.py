@@ -18,6 +18,9 @@ def ours():
         ("LinearRegression", {}),
         ("PCA", {}),
         ("PCA", {"n_components": 2, "whiten": True}),
+        ("PLSRegression", {}),
+        ("Ridge", {}),
+        ("RidgeCV", {}),
         ("PCR", {}),
         ("PCR", {"n_components": 1}),
     ],
@@ -132,3 +135,58 @@ def test_pca_follows_its_attributes(ours, rng, name, whiten):
 def test_noise_variance_is_not_lost_in_the_total(ours):
     x = need("sklearn.datasets").load_breast_cancer().data.astype(np.float32)
     assert_close(ours.PCA(20).fit(x).noise_variance_, 2.369e-5, 1e-3)
+
+
+@pytest.mark.parametrize("responses", [(), (1,), (3,)])
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("Ridge", {"alpha": 30}),
+        ("Ridge", {"alpha": "each", "fit_intercept": False}),
+        ("RidgeCV", {}),
+        ("RidgeCV", {"alpha_per_target": True, "fit_intercept": False}),
+        ("RidgeCV", {"store_cv_results": True}),
+        ("RidgeCV", {"scoring": "r2", "store_cv_results": True, "alpha_per_target": True}),
+        ("RidgeCV", {"cv": 4}),
+    ],
+    ids=str,
+)
+def test_ridge_is_a_drop_in(ours, rng, responses, name, parameters):
+    x, weights = rng.standard_normal((60, 8)) + 1, rng.uniform(0.5, 2, 60)
+    y = rng.standard_normal((60, *responses)) + x @ rng.standard_normal((8, *responses)) ** 3 / 4
+    if responses == () and parameters.get("scoring"):
+        # scikit-learn fails on this pair of options with a vector y.
+        parameters = parameters | {"alpha_per_target": False}
+    if parameters.get("alpha") == "each":
+        parameters = parameters | {"alpha": np.array([5.0, 1, 5])[: np.prod(responses, dtype=int)]}
+    parameters = parameters | ({"alphas": np.geomspace(0.1, 300, 9)} if name == "RidgeCV" else {})
+    fit, peer = (
+        getattr(module, name)(**parameters).fit(x, y, sample_weight=weights)
+        for module in (ours, need("sklearn.linear_model"))
+    )
+    for attribute in {"coef_", "intercept_", "alpha_", "cv_results_"} & vars(peer).keys():
+        assert_close(getattr(fit, attribute), getattr(peer, attribute), 1e-8)
+    if name == "RidgeCV":
+        assert_close(fit.best_score_, np.squeeze(peer.best_score_), 1e-8)
+    assert_close(fit.predict(x), peer.predict(x), 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:Maximum number of iterations")
+@pytest.mark.parametrize("responses", [(), (1,), (3,)])
+@pytest.mark.parametrize("scale", [True, False])
+def test_pls_is_a_drop_in(ours, rng, responses, scale):
+    x = factors(rng, 50, 9) + 3
+    y = x @ rng.standard_normal((9, *responses)) + rng.standard_normal((50, *responses))
+    fit, peer = (
+        module.PLSRegression(3, scale=scale, tol=1e-28, max_iter=5000).fit(x, y)
+        for module in (ours, need("sklearn.cross_decomposition"))
+    )
+    for name in (name for name in vars(peer) if name[0] in "xyci" and name[-1] == "_"):
+        assert_close(getattr(fit, name), getattr(peer, name), 0, 1e-8)
+    assert_close(fit.predict(x), peer.predict(x), 1e-9)
+    scores = peer.transform(x, y)
+    theirs = (*scores, *peer.inverse_transform(*scores))
+    for a, b in zip((*fit.transform(x, y), *fit.inverse_transform(*scores)), theirs, strict=True):
+        assert_close(a, b, 0, 1e-8)
+    fit.intercept_ += 100
+    assert_close(fit.predict(x), peer.predict(x) + 100, 1e-9)

@@ -5,11 +5,29 @@ from types import ModuleType
 
 from . import _fused, _native  # noqa: F401
 from ._backend import BackendInfo, backends
-from ._calibration import OutlierLimits, PCRResult, outlier_limits, pcr
+from ._calibration import (
+    OutlierLimits,
+    PCRResult,
+    PLSResult,
+    RidgeResult,
+    outlier_limits,
+    pcr,
+    pls,
+    ridge_cv,
+)
 from ._io import load, save
 from ._moments import Moments, moments
 from ._pca import PCAResult, choose_k, covariance, impute, pca, pca_from_covariance
-from ._regression import Contrast, OLSResult, RankWarning, anova, compare, lm, ols
+from ._regression import (
+    Contrast,
+    OLSResult,
+    PerResponseResult,
+    RankWarning,
+    anova,
+    compare,
+    lm,
+    ols,
+)
 
 __version__ = "0.1.0"
 
@@ -21,7 +39,10 @@ __all__ = [
     "OutlierLimits",
     "PCAResult",
     "PCRResult",
+    "PLSResult",
+    "PerResponseResult",
     "RankWarning",
+    "RidgeResult",
     "anova",
     "backends",
     "choose_k",
@@ -36,12 +57,14 @@ __all__ = [
     "pca",
     "pca_from_covariance",
     "pcr",
+    "pls",
+    "ridge_cv",
     "save",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
     """Import the modules that need optional libraries when they are first used."""
-    if name in ("datasets", "plot", "sklearn"):
+    if name in ("datasets", "plot", "scanpy", "sklearn"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -135,7 +135,7 @@ def _fit_within(
     stacked = np.empty((int(source.rows), len(codes)), np.int32)
     for j, column in enumerate(codes):
         np.add(column, sum(sizes[:j]), out=stacked[:, j], casting="unsafe")
-    levelled = source.labelled(stacked)
+    levelled = source.with_columns(clusters=stacked)
     if units is not None and summary.weight_unit is not None:
         x, y, scaled = source.data[:3]
         scaled = tree_map(lambda w: w * summary.weight_unit, scaled)

@@ -1,27 +1,20 @@
-"""Cross-validation: the PCA of all rows but each fold's, as batches of weighted problems."""
+"""The `folds` argument, in each of its forms, as labels for the rows."""
 
-import math
 import numbers
 import sys
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, compiled, namespace, spans, to_numpy, tree_map
+from .._backend import Array, compiled, namespace, to_numpy
 from .._input import Problem
-from .._input.arrays import in_memory
 from .._input.coordinates import check_indexes
-from .._input.groups import read_groups
-from .._input.options import check_count
+from .._input.levels import read_factor
+from .._input.options import check_choice, check_count
 from .._linalg.entries import largest, ratio
-from .._primitives.blocks import Block
 from .._sources import Source
 
-# Folds are solved together while their copies of the data hold no more values than this.
-FOLD_BATCH_VALUES = 2**22
 DEFAULT_FOLDS = 10
 # Pairs of (runs for each fold, most rows in a run); the one that allows the longest runs is used.
 # Long runs keep replicates together, and many runs spread sorted rows over the folds.
@@ -30,6 +23,35 @@ RUN_LENGTHS = ((1, 3), (2, 6), (5, sys.maxsize))
 REPLICATE_DISTANCE = 0.1
 # ...unless so many are alike that there would be fewer runs than this.
 FEWEST_RUNS = 4
+# Up to this many values, or if it is wide, data is read into memory once and for all.
+SMALL_DATA = 2**22
+
+
+class Splits(NamedTuple):
+    """Rounds of cross-validation. In each, every fold is held out in turn."""
+
+    labels: np.ndarray
+    """(n, rounds). After a round's folds come two labels more: for the rows that are always in its
+    training sets, and for those that never are."""
+    folds: tuple[int, ...]
+
+    @classmethod
+    def of(cls, codes: np.ndarray) -> "Splits":
+        return cls(codes[:, None], (int(codes.max()) + 1,))
+
+    @property
+    def fewest_training_rows(self) -> int:
+        sizes = [np.bincount(column, minlength=f + 1) for column, f in self.rounds()]
+        return min(
+            int(n[: f + 1].sum() - n[:f].max()) for n, f in zip(sizes, self.folds, strict=True)
+        )
+
+    def rounds(self) -> Iterator[tuple[np.ndarray, int]]:
+        return zip(self.labels.T, self.folds, strict=True)
+
+
+def is_small(source: Source) -> bool:
+    return source.rows * source.columns <= SMALL_DATA or source.rows <= source.columns
 
 
 @compiled
@@ -46,14 +68,15 @@ def _dealt_runs(source: Source) -> np.ndarray:
 
     Dealing spreads sorted rows over all the folds. A run goes on while the next row looks like a
     replicate, with the same y or nearly the same x, so that replicates are held out together.
+    Large data has runs so long that few replicates are parted, and is not read for this.
     """
-    rows, xp = int(source.rows), source.backend.xp
+    rows, y = int(source.rows), source.host_responses()
     length = max(1, *(min(rows // (DEFAULT_FOLDS * turns), most) for turns, most in RUN_LENGTHS))
-    with source.backend.scope():
-        x, y = source.backend.cast(source.data.x, source.dtype), source.data.y
+    is_boundary = np.any(y != np.roll(y, -1, axis=0), axis=-1)
+    if is_small(source):
+        x = source.backend.cast(source.data.x, source.dtype)
         steps, typical = (to_numpy(_distances(x, lag)) for lag in (1, rows // 2))
-        new_y = to_numpy(xp.any(y != xp.roll(y, -1, axis=0), axis=-1))
-    is_boundary = new_y & (steps > REPLICATE_DISTANCE * np.median(typical))
+        is_boundary &= steps > REPLICATE_DISTANCE * np.median(typical)
     ends = [-1]
     while (first := ends[-1] + length) < rows - 1:
         ahead = is_boundary[first : ends[-1] + rows // FEWEST_RUNS + 1]
@@ -61,41 +84,66 @@ def _dealt_runs(source: Source) -> np.ndarray:
     return np.searchsorted(ends[1:], np.arange(rows)) % DEFAULT_FOLDS
 
 
-def fold_codes(folds: Any, problem: Problem) -> np.ndarray:
-    """The fold of each row: by default, from a count of consecutive runs, or from labels."""
-    rows = int(problem.source.rows)
+def _from_pairs(pairs: Iterable[Any], rows: int) -> Splits:
+    """Splits that are each other's complements share a round, and so share their summaries."""
+    rounds: list[np.ndarray] = []
+    folds: list[int] = []
+    free, unused = -2, -1
+    for pair in pairs:
+        train, test = (np.arange(rows)[np.asarray(part)] for part in pair)
+        times = np.bincount(np.concatenate([train, test]), minlength=rows)
+        if times.max(initial=0) > 1 or not (len(train) and len(test)):
+            raise ValueError(
+                "Each split of folds needs training rows and test rows, with no row twice."
+            )
+        fits = rounds and np.array_equal(rounds[-1] == unused, times == 0)
+        if not (fits and np.all(rounds[-1][test] == free)):
+            rounds.append(np.where(times > 0, free, unused).astype(np.int32))
+            folds.append(0)
+        rounds[-1][test] = folds[-1]
+        folds[-1] += 1
+    if not rounds:
+        raise ValueError("folds gave no splits. If it is a generator, make a new one.")
+    labels = np.stack(rounds, axis=1)
+    return Splits(np.where(labels < 0, labels - free + np.array(folds), labels), tuple(folds))
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and np.ndim(item[0]) == 1
+
+
+def is_leave_one_out(folds: Any) -> bool:
+    return isinstance(folds, str) and check_choice("folds", folds, ("loo",)) == "loo"
+
+
+def read_splits(folds: Any, problem: Problem) -> Splits:
+    """By default, from "loo", a count of consecutive runs, a splitter, its splits, or labels."""
+    source, rows = problem.source, int(problem.source.rows)
     if folds is None:
-        return _dealt_runs(problem.source)
+        return Splits.of(_dealt_runs(source))
+    if is_leave_one_out(folds):
+        return Splits.of(np.arange(rows))
     if isinstance(folds, numbers.Number):
         count = check_count("folds", folds, 2, rows, f"x has {rows} rows")
-        return np.repeat(np.arange(count), rows // count + (np.arange(count) < rows % count))
-    return group_codes(folds, "folds", problem)
+        return Splits.of(
+            np.repeat(np.arange(count), rows // count + (np.arange(count) < rows % count))
+        )
+    if hasattr(folds, "get_n_splits"):
+        y = source.host_responses()
+        folds = folds.split(np.empty((rows, 1)), y[:, 0] if problem.one_response else y)
+    folds = list(folds) if isinstance(folds, Iterator) else folds
+    if isinstance(folds, list | tuple) and (not folds or _is_pair(folds[0])):
+        return _from_pairs(folds, rows)
+    return Splits.of(group_codes(folds, "folds", problem))
 
 
 def group_codes(labels: Any, name: str, problem: Problem) -> np.ndarray:
     """A code from zero for each row, from labels of at least two groups."""
-    rows, groups = int(problem.source.rows), read_groups(labels, name)
-    check_indexes({"x": problem.index, name: groups.codes.row_labels})
-    codes = to_numpy(in_memory(groups.codes).values)
-    if codes.shape != (rows,) or groups.missing or groups.size < 2:
+    rows, (_, codes, levels, index) = int(problem.source.rows), read_factor(labels, name)
+    check_indexes({"x": problem.index, name: index})
+    if (missing := np.count_nonzero(codes < 0)) or len(codes) != rows or len(levels) < 2:
         raise ValueError(
             f"{name} must be {rows} labels of at least two groups, with none missing. It has "
-            f"shape {codes.shape}, {groups.size} groups and {groups.missing} missing labels."
+            f"shape {codes.shape}, {len(levels)} groups and {missing} missing labels."
         )
     return codes
-
-
-def _repeated(copies: int, array: Array) -> Array:
-    return namespace(array).broadcast_to(array, (copies, *array.shape))
-
-
-def training_sets(problem: Problem, codes: np.ndarray) -> Iterator[tuple[Problem, np.ndarray]]:
-    """Batches of problems that each leave out a fold, and masks (folds, n, 1) of those rows."""
-    source = problem.source
-    backend = source.backend
-    step = max(1, FOLD_BATCH_VALUES // math.prod(source.data.x.shape))
-    for start, stop in spans(int(codes.max()) + 1, step):
-        held_out = codes[:, None] == np.arange(start, stop)[:, None, None]
-        x, y = tree_map(partial(_repeated, stop - start), source.data[:2])
-        data = Block(x, y, backend.from_numpy(1.0 - held_out, backend.widest_float))
-        yield replace(problem, source=replace(source, data=data), by_rows=False), held_out

@@ -1,23 +1,31 @@
 """`outlier_limits`: how large T² and Q may be for an ordinary new sample."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from .._backend import Native, to_numpy
+from .._backend import Array, Native, namespace, spans, to_numpy, tree_map
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.options import check_count, check_share
 from .._pca import PCAResult
 from .._pca.fit import pca_of_problem
+from .._primitives.blocks import Block
 from .._result import Result, static, unwrapped
-from .folds import group_codes, training_sets
+from .folds import group_codes
+from .summaries import BATCH_VALUES
 
 # Up to this many samples or groups each is held out alone; beyond, a twentieth is hardly missed.
 LEAVE_ONE_OUT_ROWS, FOLDS = 64, 20
 # With this many held-out values beyond it, their own quantile is steady enough to be the limit.
 ENOUGH_IN_TAIL = 5
+
+# From a batch of training sets to their models, and those models' loadings as columns.
+Refit: TypeAlias = Callable[[Problem], tuple[Any, Array]]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -60,29 +68,63 @@ def outlier_limits(
 
     The other parameters are those of `pca`.
     """
+    problem = open_problem(x, variables=variables, backend=backend).whole_matrix("outlier_limits")
+    with problem.solving(3, FILL_REMEDY):
+        k = _checked(k, problem, groups)
+    model = pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY)
+    return limits_of_pca(problem, replace(model, variables="columns"), scale, level, groups)
+
+
+def _groups_and_folds(problem: Problem, groups: Any) -> tuple[np.ndarray, np.ndarray]:
+    n = int(problem.source.rows)
+    codes = np.arange(n) if groups is None else group_codes(groups, "groups", problem)
+    return codes, codes if codes.max() < LEAVE_ONE_OUT_ROWS else codes % FOLDS
+
+
+def most_held_out_components(problem: Problem, groups: Any) -> int:
+    folds = _groups_and_folds(problem, groups)[1]
+    return min(len(folds) - int(np.bincount(folds).max()) - 1, problem.source.columns)
+
+
+def _checked(k: int, problem: Problem, groups: Any) -> int:
+    n, p = problem.source.rows, problem.source.columns
+    why = f"x has {n} samples of {p} variables, and some samples are held out"
+    return check_count("k", k, 1, most_held_out_components(problem, groups), why)
+
+
+def limits_of_pca(
+    problem: Problem, model: PCAResult, scale: bool, level: float, groups: Any
+) -> OutlierLimits:
+    def refit(training: Problem) -> tuple[PCAResult, Array]:
+        models = pca_of_problem(training, model.components.shape[0], scale=scale)
+        return models, models.components.mT
+
+    problem = replace(problem, source=problem.source.with_data(y=None))
+    return limits_of(problem, model, model.mean, refit, level, groups)
+
+
+def limits_of(
+    problem: Problem, model: Any, mean: Native, refit: Refit, level: float, groups: Any
+) -> OutlierLimits:
+    """For a model with `transform`, `q`, `rank` and `scale`."""
     import scipy.special
 
-    level = check_share("level", level)
-    problem = open_problem(x, variables=variables, backend=backend).whole_matrix("outlier_limits")
-    source = problem.source
-    n, p = int(source.rows), source.columns
-    with problem.solving(3, FILL_REMEDY):
-        codes = np.arange(n) if groups is None else group_codes(groups, "groups", problem)
-        folds = codes if codes.max() < LEAVE_ONE_OUT_ROWS else codes % FOLDS
-        why = f"x has {n} samples of {p} variables, and some samples are held out"
-        k = check_count("k", k, 1, min(n - int(np.bincount(folds).max()) - 1, p), why)
-    model = pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY)
-    model = replace(model, variables="columns")
+    level, source, n = check_share("level", level), problem.source, int(problem.source.rows)
+    scores = to_numpy(model.transform(source.data.x, whiten=True))
+    k, (codes, folds) = (
+        _checked(scores.shape[1], problem, groups),
+        _groups_and_folds(problem, groups),
+    )
     # Null components add nothing to T², so only the real ones count.
     rank = max(1, int(model.rank))
-    count = _independent(to_numpy(model.transform(source.data.x, whiten=True))[:, :rank], codes)
+    count = _independent(scores[:, :rank], codes)
     df = max(count - rank, 1)
     t2 = rank * (count + 1) / df * (n - 1) / n * scipy.special.fdtri(rank, df, level)
-    held_out = _held_out_q(problem, model, scale, folds)
+    held_out = _held_out_q(problem, model.scale, refit, folds)
     q = _upper_limit(held_out, _independent(np.cbrt(held_out)[:, None], codes), level)
     with source.backend.scope():
         t2, q = (unwrapped(source.backend.full((), float(v), source.dtype)) for v in (t2, q))
-    fitted = {"mean": model.mean, "scale": model.scale, "ok": model.ok}
+    fitted = {"mean": mean, "scale": model.scale, "ok": model.ok}
     return OutlierLimits(t2=t2, q=q, k=k, level=level, labels=problem.labels, **fitted)
 
 
@@ -98,17 +140,27 @@ def _independent(values: np.ndarray, codes: np.ndarray) -> float:
     return max(2.0, float(n / (1 + (sizes @ sizes / n - 1) * correlation)))
 
 
-def _held_out_q(problem: Problem, whole: PCAResult, scale: bool, folds: np.ndarray) -> np.ndarray:
-    backend, q = problem.source.backend, np.empty(len(folds))
-    xp = backend.xp
+def _repeated(copies: int, array: Array) -> Array:
+    return namespace(array).broadcast_to(array, (copies, *array.shape))
+
+
+def _held_out_q(problem: Problem, scale: Array, refit: Refit, folds: np.ndarray) -> np.ndarray:
+    """From batches of problems that each give one fold no weight."""
+    source, backend, q = problem.source, problem.source.backend, np.empty(len(folds))
+    xp, step = backend.xp, max(1, BATCH_VALUES // math.prod(source.data.x.shape))
     with backend.scope():
-        for training, held_out in training_sets(problem, folds):
-            models = pca_of_problem(training, whole.components.shape[0], scale=scale)
+        for start, stop in spans(int(folds.max()) + 1, step):
+            held_out = folds == np.arange(start, stop)[:, None]
+            x, y = tree_map(partial(_repeated, stop - start), source.data[:2])
+            data = Block(x, y, backend.from_numpy(1.0 - held_out[..., None], backend.widest_float))
+            models, loadings = refit(
+                replace(problem, source=replace(source, data=data), by_rows=False)
+            )
             # A variable that is constant without this fold has no scale there, so it borrows one.
-            constant = xp.all(models.components == 0, axis=-2) & (models.scale == 1)
-            models = replace(models, scale=xp.where(constant, whole.scale, models.scale))
-            fold, row = np.nonzero(held_out[..., 0])
-            q[row] = to_numpy(models.q(training.source.data.x))[fold, row]
+            constant = xp.all(loadings == 0, axis=-1) & (models.scale == 1)
+            models = replace(models, scale=xp.where(constant, scale, models.scale))
+            fold, row = np.nonzero(held_out)
+            q[row] = to_numpy(models.q(x))[fold, row]
     return q
 
 

@@ -16,7 +16,7 @@ ROUNDINGS_IN_STEP, INDEPENDENT_ROUNDINGS = 0.5, 2
 LOADING_ROUNDINGS = 64
 
 
-def _with_fixed_signs(components: Array, tie: float) -> Array:
+def with_fixed_signs(components: Array, tie: float) -> Array:
     """Make the first of each row's largest loadings positive."""
     backend, xp = backend_of(components), namespace(components)
     # Large temporaries would cost more than the arithmetic, so there are only masks.
@@ -113,7 +113,7 @@ def as_axes(
     final = finisher(ok, dtype)
 
     return Axes(
-        components=final(_with_fixed_signs(vectors, tie)),
+        components=final(with_fixed_signs(vectors, tie)),
         variances=final(values / nonzero(totals.trace) * totals.total_variance),
         total_variance=final(totals.total_variance),
         mean=None if totals.mean is None else DoubleWord(*map(final, narrow(totals.mean, dtype))),

@@ -69,7 +69,13 @@ class Costs(NamedTuple):
     def of_rows(cls, rows: Source) -> Self:
         order = int(min(rows.rows, rows.columns))
         forming = rows.rows * rows.columns * order / 2
-        return cls(rows.backend, rows.batch, order, forming, 2 * rows.stored_values)
+        return cls(
+            rows.backend,
+            rows.batch,
+            order,
+            forming,
+            2 * rows.stored_values * (1 + rows.reading_cost),
+        )
 
     @classmethod
     def of_matrix(cls, matrix: Array) -> Self:

@@ -10,13 +10,14 @@ import numpy as np
 
 from .._backend import HOST, spans
 from .._input.arrays import Argument
-from .._input.diagnosis import DROP_REMEDY
+from .._input.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from .._input.frames import listing
 from .._input.levels import Factor, crossed
 from .._input.options import check_fits
 from .design import Design, Term, Variable
 from .expression import Interpreter, columns_in
 from .functions import Basis
+from .rounding import rounding_of, sample_of
 from .table import Categories, Table
 from .terms import Formula, blocks_of, label_of
 
@@ -44,21 +45,22 @@ def _refuse(label: str, rows: np.ndarray, what: str, remedy: str) -> None:
         )
 
 
-def _usable(label: str, value: Value, kept: np.ndarray, drop: bool, hint: str = "") -> np.ndarray:
+def _usable(label: str, value: Value, kept: np.ndarray, drop: bool, remedy: str) -> np.ndarray:
     """The `kept` rows that have this value."""
     gaps = _gaps(value) & kept
     if not drop:
-        _refuse(label, gaps, "missing (NaN)", hint + DROP_REMEDY)
+        _refuse(label, gaps, "missing (NaN)", remedy)
     return np.asarray(kept & ~gaps)
 
 
-def _variable(text: str, value: Value, kept: np.ndarray) -> Variable:
+def _variable(text: str, value: Value, kept: np.ndarray, sample: np.ndarray) -> Variable:
     label = label_of(text)
     if not isinstance(value, Categories):
         infinite = np.isinf(value.values).any(0) if isinstance(value, Basis) else np.isinf(value)
         remedy = "Remove or replace them; a logarithm of zero is a common cause."
         _refuse(label, infinite & kept, "infinite", remedy)
-        return Variable(text, list(value.names) if isinstance(value, Basis) else None)
+        names = list(value.names) if isinstance(value, Basis) else None
+        return Variable(text, names, distinct=len(np.unique(_as_rows(value)[0, sample])))
     value.check_not_numbers()
     codes, levels = value.factor.codes, value.factor.levels
     levels, keys = type(levels)((label,), levels.columns), levels.keys()
@@ -72,20 +74,25 @@ def _variable(text: str, value: Value, kept: np.ndarray) -> Variable:
             f"{label} is {keys[used[0]]!r} in every row that is used, so it explains nothing. "
             "Leave it out of the formula."
         )
-    return Variable(text, None, levels, used, value.contrast)
+    return Variable(text, None, levels, used, value.contrast, len(used))
 
 
 def learn(
-    text: str, formula: Formula, table: Table, kept: np.ndarray, drop: bool, weights: str | None
-) -> tuple[Design, list[Value]]:
-    """The design, and the values of its responses and variables.
+    text: str, formula: Formula, table: Table, kept: np.ndarray, missing: str, weights: str | None
+) -> tuple[Design, list[Value], np.ndarray]:
+    """The design, the values of its responses and variables, and a sample of the rows to fit.
 
     Levels, means and knots come from the rows that will be fitted: those `kept` that are complete.
     """
     texts = list(dict.fromkeys(text for term in formula.terms for text in term))
     everything = [*formula.responses, *texts]
-    for name in dict.fromkeys(name for text in everything for name in columns_in(text, table)):
-        kept = _usable(f"Column {name!r}", table.column(name), kept, drop)
+    m, drop = len(formula.responses), missing != "raise"
+    # With per_response, a gap in one of several responses leaves its row to the others.
+    shared = texts if missing == "per_response" and m > 1 else everything
+    for name in dict.fromkeys(name for text in shared for name in columns_in(text, table)):
+        of_y = m > 1 and all(name not in columns_in(text, table) for text in texts)
+        remedy = RESPONSES_REMEDY if of_y else DROP_REMEDY
+        kept = _usable(f"Column {name!r}", table.column(name), kept, drop, remedy)
     hint = "Its columns have none there, so a logarithm or root of a negative number may be why. "
     for _ in range(2):
         if not kept.any():
@@ -93,14 +100,14 @@ def learn(
         interpreter, before = Interpreter(table, {}, kept), kept
         values = [*map(interpreter.variable, everything)]
         for expression, value in zip(everything, values, strict=True):
-            if label_of(expression) not in table.read:
-                kept = _usable(expression, value, kept, drop, hint)
+            if label_of(expression) not in table.read and expression in shared:
+                kept = _usable(expression, value, kept, drop, hint + DROP_REMEDY)
         if kept is before or np.array_equal(kept, before):
             break
 
-    m = len(formula.responses)
     values[:m] = map(_response, values[:m])
-    found = [_variable(*pair, kept) for pair in zip(everything, values, strict=True)]
+    sample = sample_of(kept)
+    found = [_variable(*pair, kept, sample) for pair in zip(everything, values, strict=True)]
     terms = [[*map(texts.index, term)] for term in formula.terms]
     blocks = blocks_of(terms, [v.levels is not None for v in found[m:]], formula.intercept)
     widths = [len(v.used or v.names or [0]) for v in found[m:]]
@@ -108,7 +115,7 @@ def learn(
     remedy = 'Absorb a factor that has many levels, as in "y ~ x | factor".'
     check_fits(HOST, SQUARE_COPIES * 8.0 * p * p, f"A formula with {p:,} columns", remedy)
     fields = (formula.intercept, [*map(list, formula.absorbed)], interpreter.state, weights)
-    return Design(text, found[:m], found[m:], [*map(Term, terms, blocks)], *fields), values
+    return Design(text, found[:m], found[m:], [*map(Term, terms, blocks)], *fields), values, sample
 
 
 def _response(value: Value) -> Value:
@@ -170,16 +177,23 @@ def _as_rows(value: Any) -> np.ndarray:
     return value.values if isinstance(value, Basis) else np.asarray(value[None, :])
 
 
-def _is_single(variables: Sequence[Variable], table: Table) -> list[bool]:
-    """For each number that they read: whether it was float32."""
-    numeric = (variable.expression for variable in variables if variable.levels is None)
-    names = (name for text in numeric for name in columns_in(text, table))
-    return [table.is_single[name] for name in names if name in table.is_single]
-
-
 def float_type(design: Design, table: Table) -> Any:
-    single = _is_single([*design.responses, *design.variables], table)
+    """float32 if every number that the formula reads is."""
+    numeric = (v.expression for v in (*design.responses, *design.variables) if v.levels is None)
+    names = (name for text in numeric for name in columns_in(text, table))
+    single = [table.is_single[name] for name in names if name in table.is_single]
     return np.float32 if single and all(single) else np.float64
+
+
+def column_rounding(design: Design, table: Table, sample: np.ndarray) -> np.ndarray | None:
+    """For `Argument.eps`. A product is as coarse as its coarsest part."""
+    own = [rounding_of(variable, design, table, sample) for variable in design.variables]
+    widths = [math.prod(len(design.codings[part][1]) for part in p) for p in design.products]
+    return (
+        np.repeat([max(own[i] for i, _ in p) for p in design.products], widths)
+        if any(own)
+        else None
+    )
 
 
 def predictors(design: Design, table: Table, values: Sequence[Value], dtype: Any) -> Argument:
@@ -199,13 +213,8 @@ def predictors(design: Design, table: Table, values: Sequence[Value], dtype: Any
         return by_level, codes[part[0]]
 
     products = [[*map(part_of, parts)] for parts in design.products]
-    rows, single = _Rows(products, (table.rows, len(design.names)), np.dtype(dtype)), None
-    if dtype == np.float64 and any(table.is_single.values()):
-        flags = [
-            any(_is_single([design.variables[i] for i, _ in p], table)) for p in design.products
-        ]
-        single = np.repeat(flags, [math.prod(len(v) for v, _ in parts) for parts in products])
-    labels = (design.names, table.index, table.library, single if design.names else None)
+    rows = _Rows(products, (table.rows, len(design.names)), np.dtype(dtype))
+    labels = (design.names, table.index, table.library)
     if math.prod(rows.shape) > MAX_HELD_VALUES:
         return Argument("x", rows, "disk", HOST, *labels)
     return Argument("x", rows[:, :], "memory", HOST, *labels)

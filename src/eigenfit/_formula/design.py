@@ -1,17 +1,18 @@
 """What a formula learnt from the fitted rows: enough to code new rows in the same way."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import product
+from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .._input.levels import Levels
 from . import functions
-from .expression import parsed
+from .expression import bare_factor, parsed
 from .terms import label_of, parse
 
 # The variables of a product, each with whether it has contrasts and not every indicator.
@@ -27,6 +28,8 @@ class Variable(NamedTuple):
     used: list[int] | None = None
     """Those that were in a row that was fitted, in the order of their columns."""
     contrast: Any = None
+    distinct: int = 0
+    """At least this many of its values differ."""
 
     def coding(self, reduced: bool) -> tuple[np.ndarray, list[str]]:
         """The columns for each level that is used, and their names."""
@@ -42,7 +45,8 @@ class Variable(NamedTuple):
             contrast = getattr(ContrastsRegistry, kind)(*args, **options)
             matrix = contrast.get_coding_matrix(keys)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"In the formula's term {label}: {error}") from None
+            reason = re.sub(r"\w+\.__init__\(\)", "the coding", str(error))
+            raise ValueError(f"In the formula's term {label}: {reason}") from None
         template = contrast.get_factor_format(keys, reduced_rank=True)
         return matrix.to_numpy(float), [template.format(name=label, field=f) for f in matrix]
 
@@ -116,51 +120,67 @@ class Design:
             for part, v in parts.items()
         }
 
-    def _names(self, parts: Product) -> Iterator[str]:
+    def _parts(self, parts: Product) -> Iterator[tuple[str, ...]]:
         """As in R, the first variable's columns change fastest."""
         choices = product(*(self.codings[part][1] for part in reversed(parts)))
-        return (":".join(reversed(names)) for names in choices)
+        return (names[::-1] for names in choices)
+
+    @cached_property
+    def name_parts(self) -> list[tuple[str, ...]]:
+        """For each column: the names of those that it multiplies, whose order means nothing."""
+        return [names for parts in self.products for names in self._parts(parts)]
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(name for parts in self.products for name in self._names(parts))
+        return tuple(map(":".join, self.name_parts))
 
-    def term_columns(self) -> dict[str, list[int]]:
-        """The places of each term's columns, by its label."""
-        columns, start = {}, 0
-        for term in self.terms:
-            label = ":".join(label_of(self.variables[i].expression) for i in term.variables)
-            width = sum(1 for parts in term.products for _ in self._names(parts))
-            columns[label], start = [*range(start, start + width)], start + width
-        return columns
+    def term_parts(self) -> list[tuple[str, ...]]:
+        return [
+            tuple(label_of(self.variables[i].expression) for i in t.variables) for t in self.terms
+        ]
 
-    def to_sum_coding(self) -> tuple[np.ndarray, list[list[int]]]:
+    def term_columns(self) -> list[list[int]]:
+        """The places of each term's columns."""
+        widths = (sum(1 for p in term.products for _ in self._parts(p)) for term in self.terms)
+        return [[*range(*span)] for span in pairwise(accumulate(widths, initial=0))]
+
+    def _identity(self, variable: int) -> str:
+        """A factor is the same one however it is coded."""
+        expression, _, levels, *_ = self.variables[variable]
+        return expression if levels is None else bare_factor(expression)
+
+    def term_variables(self) -> list[set[str]]:
+        return [{*map(self._identity, term.variables)} for term in self.terms]
+
+    def to_sum_coding(self) -> tuple[np.ndarray, list[set[int]]]:
         """The matrix from the coefficients to those under contrasts that sum to zero.
 
-        Also which of its rows belong to each term. A variable's columns are written in a basis
-        of a constant and such contrasts, and a product's in the Kronecker product of the bases.
+        Also the rows of it that each term would span on its own. A variable's columns are written
+        in a basis of a constant and such contrasts, and a product's in the Kronecker product of
+        the bases. So a margin that two terms share belongs to both, whichever was coded with it.
         """
-        rows: dict[frozenset[tuple[int, int]], int] = {}
-        owned: list[list[int]] = []
+        rows: dict[frozenset[Any], int] = {frozenset(): -1} if self.intercept else {}
         matrix, start = np.zeros((len(self.names) + 1, len(self.names))), 0
-        if self.intercept:
-            rows[frozenset()] = 0
-        for term in self.terms:
-            before = len(rows)
-            for parts in term.products:
-                bases = [self._in_sum_basis(part) for part in reversed(parts)]
-                block = reduce(np.kron, (coordinates for _, coordinates in bases))
-                keys = (frozenset().union(*picks) for picks in product(*(k for k, _ in bases)))
-                places = [rows.setdefault(key, len(rows)) for key in keys]
-                matrix[places, start : start + block.shape[1]] = block
-                start += block.shape[1]
-            owned.append([row - self.intercept for row in range(before, len(rows))])
-        return matrix[int(self.intercept) : len(rows)], owned
+
+        def places(bases: list[Any]) -> list[int]:
+            keys = (frozenset().union(*picks) for picks in product(*(k for k, _ in bases)))
+            return [rows.setdefault(key, len(rows) - self.intercept) for key in keys]
+
+        for parts in self.products:
+            bases = [self._in_sum_basis(part) for part in reversed(parts)]
+            block = reduce(np.kron, (coordinates for _, coordinates in bases))
+            np.add.at(matrix[:, start : start + block.shape[1]], places(bases), block)
+            start += block.shape[1]
+        coded = {variable: (variable, reduced) for variable, reduced in self.codings}
+        whole = ([self._in_sum_basis(coded[i]) for i in term.variables] for term in self.terms)
+        spans = [{*places(bases)} - {-1} for bases in whole]
+        return matrix[: len(rows) - self.intercept], spans
 
     def _in_sum_basis(self, part: tuple[int, bool]) -> tuple[list[set[Any]], np.ndarray]:
-        coding, names = self.codings[part]
+        (coding, names), name = self.codings[part], self._identity(part[0])
         if coding is None:
-            return [{(part[0], j)} for j in range(len(names))], np.eye(len(names))
+            return [{(name, j)} for j in range(len(names))], np.eye(len(names))
+        coding = coding[np.argsort(self.variables[part[0]].used or [])]
         mean = coding.mean(axis=0, keepdims=True)
-        keys = [set(), *({(part[0], j)} for j in range(len(coding) - 1))]
+        keys = [set(), *({(name, j)} for j in range(len(coding) - 1))]
         return keys, np.concatenate([mean, (coding - mean)[:-1]])

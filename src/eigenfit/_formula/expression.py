@@ -104,6 +104,19 @@ def parsed(text: str) -> tuple[ast.expr, tuple[str, ...]]:
     return tree, tuple(dict.fromkeys(_names_in(tree, text)))
 
 
+def bare_factor(text: str) -> str:
+    """The expression for a factor, without any `C` around it."""
+    node = parsed(text)[0]
+    is_wrapped = isinstance(node, ast.Call) and _function(node) in ("C", "factor") and node.args
+    return ast.unparse(node.args[0] if isinstance(node, ast.Call) and is_wrapped else node)
+
+
+def is_linear(text: str) -> bool:
+    """Whether the expression calls nothing that could bend it."""
+    calls = (_function(node) for node in ast.walk(parsed(text)[0]) if isinstance(node, ast.Call))
+    return set(calls) <= {"I", "Q", "center", "scale", "standardize", *functions.STATISTICS}
+
+
 def columns_in(text: str, table: Table) -> list[str]:
     """Those that the expression reads."""
     others = CONSTANTS | functions.CODINGS

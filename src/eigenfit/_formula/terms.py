@@ -4,12 +4,15 @@ import keyword
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
+from unicodedata import is_normalized
 
 from .expression import QUOTED, parsed
 
 Term = tuple[str, ...]
 # Stands for a name in backticks, which formulaic would garble within a call.
 PLACEHOLDER = "quoted_name_{}_"
+# The words of Python that a formula uses. Any other is the name of a column.
+RESERVED = ("in", "True", "False", "None", "and", "or", "not", "if", "else", "for")
 # formulaic expands a power by listing every product, which beyond this would not finish.
 MAX_POWER = 6
 
@@ -30,7 +33,8 @@ def _formulaic() -> Any:
 
 
 def _is_plain(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name)
+    # Python would turn a name such as the micro sign into its look-alike.
+    return name.isidentifier() and not keyword.iskeyword(name) and is_normalized("NFKC", name)
 
 
 def as_expression(name: str) -> str:
@@ -49,8 +53,14 @@ def _nodes(node: Any) -> Iterator[Any]:
             yield from _nodes(argument)
 
 
-def _check_powers(tree: Any, text: str) -> None:
+def _check_operators(tree: Any, text: str) -> None:
     for node in _nodes(tree):
+        is_two_sided = node.operator.symbol == "~" and len(node.args) == 2
+        if is_two_sided and any(part.operator.symbol != "+" for part in _nodes(node.args[0])):
+            raise ValueError(
+                f"The formula {text!r} has arithmetic on its left. Wrap it in I(), as in "
+                '"I(after - before) ~ x".'
+            )
         if node.operator.symbol != "**":
             continue
         base, power = node.args
@@ -72,10 +82,13 @@ def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()
     formulaic, quoted = _formulaic(), dict[str, str]()
 
     def rewritten(match: re.Match[str]) -> str:
-        if match[0][0] != "`":
-            # R's power would be Python's exclusive or, which binds less tightly than a sum.
-            return "**" if match[0] == "^" else match[0]
-        name = match[0][1:-1]
+        word = match[0]
+        if word[0] == "`" or (word.isidentifier() and word not in RESERVED):
+            return safe(word.strip("`"))
+        # R's power would be Python's exclusive or, which binds less tightly than a sum.
+        return "**" if word == "^" else word
+
+    def safe(name: str) -> str:
         return name if _is_plain(name) else quoted.setdefault(name, PLACEHOLDER.format(len(quoted)))
 
     def expression(factor: Any) -> str:
@@ -91,9 +104,13 @@ def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()
         return [tuple(map(expression, term.factors)) for term in part if str(term) != "1"]
 
     def read(available: Sequence[str]) -> Formula:
-        context = {"__formulaic_variables_available__": [quoted.get(c, c) for c in available]}
+        # A name with dots may also stand bare in the formula, and must then be the same there.
+        names = [
+            c if "." in c and c[0].isalpha() and c not in quoted else safe(c) for c in available
+        ]
+        context = {"__formulaic_variables_available__": names}
         try:
-            _check_powers(formulaic.parser.DefaultFormulaParser().get_ast(source), text)
+            _check_operators(formulaic.parser.DefaultFormulaParser().get_ast(source), text)
             whole = formulaic.Formula(source, _context=context)
         except (formulaic.errors.FormulaicError, SyntaxError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
@@ -110,7 +127,7 @@ def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()
         intercept = bool(factors) or any(str(term) == "1" for term in right)
         return Formula([response for (response,) in responses], terms_of(right), intercept, factors)
 
-    source = re.sub(rf"{QUOTED}|\^", rewritten, text)
+    source = re.sub(rf"{QUOTED}|\^|(?<![.\w])\w+(?![.\w])", rewritten, text)
     formula = read(())
     others = [*formula.responses, *(factor for term in formula.absorbed for factor in term)]
     taken = {*reserved, *(name for other in others for name in parsed(other)[1])}

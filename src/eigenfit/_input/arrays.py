@@ -11,6 +11,7 @@ from array_api_compat import is_array_api_obj as is_array
 
 from .._backend import HOST, Array, Backend, backend_of
 from .._sources import DiskArray
+from .annotated import in_dense_slabs, is_anndata, is_backed_sparse, with_columns
 from .coordinates import Coordinates, Listed, check_indexes, is_xarray, read_xarray, selected_by
 from .frames import Names, as_frame, as_names, index_of, is_real, positions, read_frame
 
@@ -25,8 +26,8 @@ class Argument(NamedTuple):
     columns: Names | None = None
     row_labels: Any = None
     library: str | None = None
-    single: np.ndarray | None = None
-    """For a frame of mixed types: which columns were float32 before they were widened."""
+    eps: np.ndarray | None = None
+    """The relative rounding of each column, if any has more than its type shows."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,7 +80,7 @@ def _from_dask(data: Any, name: str) -> Argument:
         dtype = data.dtype if data.dtype.kind not in "biu" else np.float64
         data = data.astype(dtype).map_blocks(_unmasked, meta=np.empty((0,) * data.ndim, dtype))
     if is_sparse(data._meta):
-        raise TypeError(f"{name} has sparse chunks. Pass one SciPy sparse array, or dense chunks.")
+        data = in_dense_slabs(data)
     backend = backend_of(data._meta)
     # A device that is more than a number cannot be sent to a worker, which then uses its default.
     backend = backend if isinstance(backend.device, int | None) else replace(backend, device=None)
@@ -180,9 +181,27 @@ def _stacked_series(
     return _joined(parts, parts[0].row_labels)._replace(columns=names)
 
 
+def _from_anndata(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
+    """Its X, with the names of its variables and its observations."""
+    if by_rows or data.X is None:
+        raise ValueError(
+            f"{name} is an AnnData, which is read through its X, with a row for each observation. "
+            "Pass the matrix itself for a layer or another layout."
+        )
+    names, columns = as_names(data.var_names), None
+    if wanted is not None and names != wanted:
+        names, columns = wanted, np.array(positions(wanted, names, name))
+    inner = _recognise(with_columns(data.X, columns), name, None, False, 1)
+    return inner._replace(columns=names, row_labels=data.obs_names, library="pandas")
+
+
 def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: int) -> Argument:
     if isinstance(data, Argument):
         return data
+    if is_anndata(data):
+        return _from_anndata(data, name, wanted, by_rows)
+    if is_backed_sparse(data):
+        return _recognise(with_columns(data, None), name, None, by_rows, axes)
     if is_xarray(data):
         axis = None if data.ndim <= axes else -2 if by_rows else -1
         values, names, coordinates = read_xarray(data, name, wanted, axis)
@@ -245,6 +264,8 @@ def read(
 
 def sample_labels(data: Any, by_rows: bool) -> Any:
     """The index or coordinates of the samples in a matrix, whatever its other columns hold."""
+    if is_anndata(data):
+        return data.obs_names
     if is_xarray(data):
         return Coordinates.of(data, data.dims[-2 if by_rows else -1] if data.ndim > 1 else None)
     frame = None if is_array(data) else as_frame(data, "x")

@@ -8,6 +8,7 @@ from .._sources import Source
 from .frames import Labels
 
 DROP_REMEDY = 'Pass missing="drop" to leave out those rows, or fill them in.'
+RESPONSES_REMEDY = 'Pass missing="per_response" to fit each response on its own observed rows.'
 GAPS_REMEDY = (
     'Fill the gaps with eigenfit.impute, or pass missing="drop" to leave out those samples.'
 )
@@ -18,18 +19,20 @@ def _in_member(member: list[int]) -> str:
     return f" of batch member {tuple(map(int, member))}" if member else ""
 
 
-def _bad_value(source: Source, labels: Labels, on_nan: str, by_rows: bool) -> ValueError | None:
+def _bad_value(
+    source: Source, titles: tuple[Labels, str], on_nan: tuple[str, str], by_rows: bool
+) -> ValueError | None:
     faults = source.widened().reduce(find_faults, merge_faults)
     counts, first_rows = to_numpy(faults.counts)[..., 0, :], to_numpy(faults.first_rows)[..., 0, :]
-    p, m = source.columns, source.responses
+    (labels, y_name), p, m = titles, source.columns, source.responses
     row, column = ("column", "row") if by_rows else ("row", "column")
     parts = (
         ("weights", slice(p + m, None), None),
         ("x", slice(0, p), labels.variables),
-        ("y", slice(p, p + m), labels.responses),
+        (y_name, slice(p, p + m), labels.responses),
     )
     kinds = (
-        ("missing (NaN)", on_nan),
+        ("missing (NaN)", None),
         ("infinite", "Remove or replace them; a logarithm of zero is a common cause."),
         ("negative", "A weight is a relative precision: pass zero or more."),
     )
@@ -48,15 +51,20 @@ def _bad_value(source: Source, labels: Labels, on_nan: str, by_rows: bool) -> Va
                 f"{name}{_in_member(member)} has {found[place]} {what} "
                 f"value{'s' * int(found[place] > 1)}{where}, the first in {row} "
                 f"{first_rows[kind][..., columns][place]}"
-                f"{f', and {others} more elsewhere' if others else ''}. {remedy}"
+                f"{f', and {others} more elsewhere' if others else ''}. "
+                + (remedy or on_nan[name == y_name])
             )
     return None
 
 
 def diagnose(
-    source: Source, labels: Labels, min_rows: int, on_nan: str, by_rows: bool
+    source: Source,
+    titles: tuple[Labels, str],
+    min_rows: int,
+    on_nan: tuple[str, str],
+    by_rows: bool,
 ) -> ValueError:
-    if (error := _bad_value(source, labels, on_nan, by_rows)) is not None:
+    if (error := _bad_value(source, titles, on_nan, by_rows)) is not None:
         return error
     usable = to_numpy(source.widened().sums(None, False).tally)[..., 0, 1]
     if usable.min() < min_rows:

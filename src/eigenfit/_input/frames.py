@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._linalg.precision import SINGLE
+
 FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")
 # Long lists of names are cut to this many in a message.
 NAMES_SHOWN = 8
@@ -36,8 +38,8 @@ class Framed(NamedTuple):
     index: Any
     """The pandas index, if there is one."""
     library: str
-    single: np.ndarray | None = None
-    """If only some columns are float32, which."""
+    eps: np.ndarray | None = None
+    """If only some columns are float32: their rounding, and zeros."""
 
 
 def listing(names: Sequence[Any]) -> str:
@@ -143,7 +145,7 @@ def _check_columns(frame: Any, name: str) -> None:
 
 
 def numbers_in(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """The frame's values as floats, with NaN for nulls, and any float32 columns it widened."""
+    """The frame's values as floats, with NaN for nulls, and the rounding of any that it widened."""
     import narwhals as nw
 
     is_pandas, native, typical = frame.implementation.is_pandas(), frame.to_native(), frame
@@ -158,10 +160,14 @@ def numbers_in(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
         return [dtype in (nw.Float16, nw.Float32) for dtype in columns.schema.values()]
 
     single = all(kinds := narrow(typical))
-    widened = np.array(narrow(frame)) if any(kinds) and not single else None
+    widened = np.array(narrow(frame)) * SINGLE.eps if any(kinds) and not single else None
     target = np.float32 if single else np.float64
     if is_pandas:
         return np.asarray(native.to_numpy(dtype=target, na_value=np.nan)), widened
+    if frame.implementation.is_pyarrow():
+        # Arrow refuses by default to round a large integer.
+        columns = [column.cast(np.dtype(target).name, safe=False) for column in native.columns]
+        frame = nw.from_native(native.from_arrays(columns, native.column_names))
     floats = frame.select(nw.all().cast(nw.Float32 if single else nw.Float64))
     return np.asarray(floats.to_numpy(), dtype=target), widened
 
@@ -199,8 +205,8 @@ def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Fr
     names = as_names(frame.columns)
     if wanted is not None and names != wanted:
         frame, names = frame[:, positions(wanted, names, name)], wanted
-    values, single = numbers_in(frame, name)
-    return Framed(values, names, index, library, single)
+    values, eps = numbers_in(frame, name)
+    return Framed(values, names, index, library, eps)
 
 
 def _in_one_type(labels: Any) -> Any:
@@ -214,6 +220,7 @@ def make_frame(
     """A frame labelled by `keys`: its index in pandas, and its first columns elsewhere."""
     import narwhals as nw
 
+    keys = {key + "_" * (key in columns): labels for key, labels in keys.items()}
     choices = (library, *FRAME_LIBRARIES)
     found = next((c for c in choices if c in FRAME_LIBRARIES and importlib.util.find_spec(c)), None)
     if found is None:

@@ -56,9 +56,8 @@ def choose_dtype(arguments: Sequence[Argument], backend: Backend) -> DType:
 
 def given_eps(x: Argument) -> float | np.ndarray:
     """The rounding that float32 left in x, or in each of its columns. Widening does not undo it."""
-    if x.single is not None:
-        return np.where(x.single[None, :], SINGLE.eps, 0.0)
-    return SINGLE.eps if x.float_bits == 32 else 0.0
+    own = SINGLE.eps if x.float_bits == 32 else 0.0
+    return own if x.eps is None else np.maximum(x.eps[None, :], own)
 
 
 def make_source(

@@ -44,11 +44,15 @@ class Problem:
     by_rows: bool = False
     index: Any = None
     """The pandas index or the coordinates of the samples, if they came with any."""
+    y_name: str = "y"
 
     @contextmanager
-    def solving(self, min_rows: int, on_nan: str, order: int | None = None) -> Iterator[None]:
+    def solving(
+        self, min_rows: int, on_nan: str, order: int | None = None, on_nan_y: str | None = None
+    ) -> Iterator[None]:
         """The backend's scope, in which a solve stopped by bad values raises a clear error.
 
+        `on_nan` is the remedy for gaps, and `on_nan_y` for those in y if it differs.
         `order` is that of its matrices, if not the shorter side of x.
         """
         with self.source.backend.scope(), self.source.sharing_cores(order):
@@ -60,11 +64,13 @@ class Problem:
                 )
             try:
                 yield
-            except UnusableDataError:
-                raise diagnose(self.source, self.labels, min_rows, on_nan, self.by_rows) from None
+            except UnusableDataError as error:
+                source = error.args[0] if error.args else self.source
+                remedies, names = (on_nan, on_nan_y or on_nan), (self.labels, self.y_name)
+                raise diagnose(source, names, min_rows, remedies, self.by_rows) from None
 
-    def whole_matrix(self, function: str) -> Self:
-        """One problem, dense and in memory, for a function that reads it many times."""
+    def one_matrix(self, function: str) -> Self:
+        """One problem whose values can be read."""
         source = self.source
         if source.batch:
             raise ValueError(f"{function} takes one matrix, but x has batch axes {source.batch}.")
@@ -72,7 +78,11 @@ class Problem:
             raise TypeError(
                 f"{function} decides by the values, so it cannot be traced. Call it eagerly."
             )
-        if type(source) is not Source:
+        return self
+
+    def whole_matrix(self, function: str) -> Self:
+        """The same, dense and in memory, for a function that reads it many times."""
+        if type(self.one_matrix(function).source) is not Source:
             raise TypeError(
                 f"{function} needs x as a dense array in memory, not sparse, lazy or on disk. "
                 "Load it, or a random sample of its rows."
@@ -131,8 +141,8 @@ def _responses(argument: Argument, x: Argument) -> tuple[Argument, bool]:
     shape, axes = argument.shape, len(x.shape)
     if len(shape) not in (axes - 1, axes) or shape[axes - 1 :] == (0,):
         raise ValueError(
-            f"y has shape {shape}, but x has {x.shape}. Pass y with shape {x.shape[:-1]}, or with "
-            "a last axis more for several responses."
+            f"{argument.name} has shape {shape}, but x has {x.shape}. Pass {argument.name} with "
+            f"shape {x.shape[:-1]}, or with a last axis more for several."
         )
     argument = as_columns(argument, len(shape) < axes)
     _check_rows(x, argument, shape)
@@ -170,6 +180,7 @@ def _placement(
 ) -> tuple[Backend, DType]:
     if model is None:
         backend = choose_backend(arguments, name)
+        # Covariates do not set the float type.
         return backend, choose_dtype([a for a in arguments if a.name in ("x", "y")], backend)
     # A model on the host follows its input to a device; otherwise the input comes to the model.
     backend = choose_backend(arguments, None)
@@ -194,6 +205,7 @@ def open_problem(
     model: Fitted | None = None,
     wanted: Names | None = None,
     chunk: bool = False,
+    y_name: str = "y",
 ) -> Problem:
     """Check and join the data. A frame's variables are matched to `wanted`, or to the `model`'s.
 
@@ -213,14 +225,14 @@ def open_problem(
     given, axes = {"x": first}, len(first.shape) - 1
     one_response, sizes = False, tuple[int, ...]()
     if y is not None:
-        given["y"], one_response = _responses(take(y, "y", known.responses, axes=axes), first)
+        given["y"], one_response = _responses(take(y, y_name, known.responses, axes=axes), first)
     if weights is not None:
         given["weights"] = _per_row(take(weights, "weights", None, axes=axes), first)
     if clusters is not None:
         groups, sizes = read_clusters(clusters, axes > 1)
         given["clusters"] = _labels(groups, first, missing, len(sizes) == 1)
     arguments = list(given.values())
-    indexes = {name: argument.row_labels for name, argument in given.items()}
+    indexes = {argument.name: argument.row_labels for argument in arguments}
     check_indexes(indexes)
     for factor in factors:
         codes = _labels(factor.groups(), first, missing if model is None else "drop")
@@ -229,10 +241,10 @@ def open_problem(
 
     # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
     lazy = {"memory": None, "dask": "dask"}.get(first.kind, "disk")
-    given |= {a.name: in_memory(a) for a in arguments[1:] if a.kind != lazy}
+    given |= {key: in_memory(a) for key, a in given.items() if key != "x" and a.kind != lazy}
     data = Block(**{name: argument.values for name, argument in given.items()})
     reading, progress = Reading(dtype, missing == "drop"), check_flag("progress", progress)
     with target.scope():
         source = make_source(first, data, target, reading, progress, chunk)
     labels = Labels(first.columns, given["y"].columns if "y" in given else None, first.library)
-    return Problem(source, labels, one_response, sizes, by_rows, first.row_labels)
+    return Problem(source, labels, one_response, sizes, by_rows, first.row_labels, y_name)

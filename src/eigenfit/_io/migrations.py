@@ -75,8 +75,11 @@ def _regression(old: Fields) -> Fields:
         direct = np.sum((effects / y_rms.reshape(*effects.shape[:-2], 1, -1)) ** 2, axis=-2)
         r2 = np.where(r2 < np.finfo(dtype).eps ** 0.25, direct.reshape(y_rms.shape), r2)
     added = ["span", "x_size", "rank_threshold", "ridge", "decided", "pivotal"]
-    added += ("robust_stderr", "wald", "score_factor", "shared_factor", "lags")
-    new: Fields = dict.fromkeys((*added, "absorbed", "grouping", "design")) | {"cluster_ways": 1}
+    added += ("robust_stderr", "wald", "score_factor", "shared_factor", "lags", "prior")
+    new: Fields = dict.fromkeys((*added, "absorbed", "grouping", "design")) | {
+        "cluster_ways": 1,
+        "n_unlabelled": 0,
+    }
     new |= {"r2": r2.astype(dtype), "has_constant": np.full(old["ok"].shape, old["has_intercept"])}
     if np.any(old["rank"] < p):
         new |= _span(old)
@@ -95,6 +98,15 @@ def from_format_1(kind: str, old: Fields) -> Fields:
     if kind == "Moments":
         eps = np.finfo(np.float32).eps if old["float_bits"] == 32 else 0.0
         return old | {"x_eps": np.full(old["n_variables"], eps, np.float64)}
+    if kind == "PCAResult":
+        return old | {"adjustment": None}
+    if kind == "PCRResult":
+        is_chosen, is_one = old["cv_mse"] is not None, old["coef"].ndim == old["x_mean"].ndim
+        new = dict.fromkeys(("rmse", "cv_criterion", "limits"))
+        new["cv_rmse"] = np.sqrt(old["cv_mse"]) if is_chosen and is_one else None
+        return (
+            old | new | {"is_chosen": is_chosen, "is_scaled": bool(np.any(old["pca"].scale != 1))}
+        )
     if kind == "OutlierLimits":
         return old | {"mean": None, "scale": None}
     return old

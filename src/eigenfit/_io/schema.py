@@ -8,12 +8,13 @@ needs a new `FORMAT` and a migration.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .._calibration import OutlierLimits, PCRResult
+from .._calibration import OutlierLimits, PCRResult, PLSResult, RidgeResult
 from .._formula.design import Design
 from .._input.levels import Levels
 from .._moments import Moments
 from .._pca import PCAResult
-from .._regression import Contrast, OLSResult
+from .._pca.covariates import Adjustment
+from .._regression import Contrast, OLSResult, PerResponseResult
 from .._regression.absorbed import Absorbed
 from .._result import Result
 
@@ -34,6 +35,7 @@ class Schema(NamedTuple):
 
 
 _HYPERPLANE = "ok coef intercept r2 x_mean x_mean_error y_mean y_mean_error n_samples"
+_CALIBRATION = f"{_HYPERPLANE} rmse cv_mse cv_stderr cv_rmse cv_criterion limits"
 
 # What brings back each static value that JSON does not hold as it is.
 RESTORERS: Mapping[str, Callable[[Any], Any]] = {
@@ -45,6 +47,7 @@ RESTORERS: Mapping[str, Callable[[Any], Any]] = {
 
 SCHEMAS = {
     "Absorbed": Schema(Absorbed, "ok table links r2 y_rms", "factors n_parameters n_singletons"),
+    "Adjustment": Schema(Adjustment, "ok coef mean mean_error", ""),
     "Contrast": Schema(Contrast, "ok estimate stderr fvalue pvalue df_resid", "df_tested names"),
     "Moments": Schema(
         Moments,
@@ -56,15 +59,23 @@ SCHEMAS = {
         f"{_HYPERPLANE} has_constant rank n_dropped df_resid n_clusters residual_rms y_rms "
         "x_spread whitener identified root_weight log_weight solver_code span x_size "
         "rank_threshold ridge robust_stderr wald score_factor shared_factor decided pivotal lags "
-        "absorbed",
-        "cov_type has_intercept is_weighted cluster_ways grouping design",
+        "absorbed prior",
+        "cov_type has_intercept is_weighted cluster_ways grouping n_unlabelled design",
     ),
     "OutlierLimits": Schema(OutlierLimits, "ok t2 q mean scale", "k level"),
     "PCAResult": Schema(
         PCAResult,
         "ok components explained_variance total_variance mean mean_error scale rank n_samples "
-        "n_dropped solver_code",
+        "n_dropped solver_code adjustment",
         "variables",
     ),
-    "PCRResult": Schema(PCRResult, f"{_HYPERPLANE} pca cv_mse cv_stderr", "k"),
+    "PCRResult": Schema(PCRResult, f"{_CALIBRATION} pca", "k is_scaled is_chosen"),
+    "PerResponseResult": Schema(PerResponseResult, "ok fits", ""),
+    "PLSResult": Schema(
+        PLSResult,
+        f"{_CALIBRATION} scale all_weights all_rotations all_loadings all_y_loadings "
+        "all_deviations all_importances all_r2 all_rmse",
+        "k is_scaled is_chosen",
+    ),
+    "RidgeResult": Schema(RidgeResult, f"{_CALIBRATION} ridge penalties effective_df pca", ""),
 }

@@ -91,3 +91,9 @@ def finisher(ok: Array, dtype: DType) -> Callable[[Array], Array]:
     if not backend.possibly_any(~ok):
         return lambda array: backend.cast(array, dtype)
     return lambda array: backend.xp.where(ok[..., None, None], backend.cast(array, dtype), math.nan)
+
+
+def safe_norm(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    """`norm`, for entries whose squares may be out of range."""
+    size = nonzero(largest(abs(array), axis))
+    return size * norm(array / size, axis)

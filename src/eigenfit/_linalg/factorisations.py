@@ -1,7 +1,7 @@
 """Factorisations of small matrices, and projections off orthonormal axes."""
 
 from .._backend import Array, backend_of, namespace
-from .matrices import with_zero_rows
+from .matrices import take_sorted, with_zero_rows
 
 
 def descending_eigh(matrix: Array) -> tuple[Array, Array]:
@@ -23,6 +23,17 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
     finite = xp.where(xp.isfinite(matrix), matrix, 0.0)
     left, values, right = backend_of(matrix).svd(finite)
     return left, values[..., None], right
+
+
+def graded_svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The same, keeping the digits of small singular values that come from small columns.
+
+    With the large columns first, the reductions within an SVD keep the small ones apart from them.
+    """
+    xp = namespace(matrix)
+    order = xp.argsort(-xp.max(abs(matrix), axis=-2, keepdims=True), axis=-1)
+    left, values, right = svd(take_sorted(matrix, order, -1))
+    return left, values, take_sorted(right, xp.argsort(order, axis=-1), -1)
 
 
 def invert_factor(upper: Array) -> Array:

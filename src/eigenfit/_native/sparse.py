@@ -9,7 +9,7 @@ from .launch import PAD, Job, added, column_panels, padded
 
 # What a stored value costs for each column of a product, in multiply-adds of a dense one.
 SCATTER_WORK = 4
-# The parts' images may take this many times their usual room, or long ones would keep to one thread.
+# The parts' images may take this many times their usual room, or they would keep to one thread.
 ROOM = 4
 
 

@@ -1,6 +1,7 @@
 """`pca`, `covariance` and `pca_from_covariance`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from .._input.diagnosis import FILL_REMEDY, GAPS_REMEDY
 from .._input.options import check_count, check_fits, check_flag
 from .._input.square import explain_matrix, open_matrix
 from .._summary.solve import UnusableDataError
+from .covariates import regress_out
 from .request import VARIANCE_NEEDS_VALUES, leading, most_components, requested_axes
 from .result import PCAResult, pca_result
 
@@ -31,6 +33,7 @@ def pca(
     variance: float | None = None,
     center: bool = True,
     scale: bool = False,
+    covariates: Any = None,
     variables: Literal["columns", "rows"] = "columns",
     weights: Any = None,
     missing: Literal["raise", "drop"] = "raise",
@@ -50,6 +53,9 @@ def pca(
         Instead of `k`, keep the fewest components that explain this share of the variance.
     center, scale : bool
         Whether to subtract each variable's mean, and divide by its standard deviation.
+    covariates : array or frame, (n, c) or (n,), optional
+        Each variable is replaced by its residuals on these, before any scaling. Sparse x stays
+        sparse. The model's methods then need the covariates of their rows too.
     variables : {"columns", "rows"}
         With "rows", data is (p, n) both here and in the result's methods.
     weights : array, (..., n), optional
@@ -69,10 +75,26 @@ def pca(
     >>> print(model.explained_variance_ratio)
     [0.8 0.2]
     """
-    problem = open_problem(
-        x, weights=weights, missing=missing, variables=variables, backend=backend, progress=progress
-    )
-    return pca_of_problem(problem, k, variance, center=center, scale=scale, solver=solver)
+    options: dict[str, Any] = {
+        "missing": missing,
+        "variables": variables,
+        "backend": backend,
+        "progress": progress,
+    }
+    problem = open_problem(x, covariates, weights=weights, y_name="covariates", **options)
+    fit = partial(pca_of_problem, k=k, variance=variance, center=center, scale=scale, solver=solver)
+    if covariates is not None and not center:
+        raise ValueError("Regressing out covariates also centres. Leave out center=False.")
+    return fit(problem) if covariates is None else _adjusted(problem, fit)
+
+
+def _adjusted(problem: Problem, fit: Callable[[Problem], PCAResult]) -> PCAResult:
+    """`fit` of the residuals, for a problem whose y holds the covariates."""
+    with problem.one_matrix("pca with covariates").solving(2, GAPS_REMEDY):
+        residuals, adjustment, (mean, error) = regress_out(problem.source, problem.labels)
+        mean, error = mean[0, :], error[0, :]
+    model = fit(replace(problem, source=residuals, labels=replace(problem.labels, responses=None)))
+    return replace(model, mean=mean, mean_error=error, adjustment=adjustment)
 
 
 def pca_of_problem(

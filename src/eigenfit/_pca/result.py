@@ -14,10 +14,14 @@ from .._input.frames import make_frame
 from .._input.options import check_choice, check_count
 from .._linalg.entries import ratio, root, total
 from .._linalg.factorisations import remainder_of
+from .._linalg.precision import widened
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, standardise
 from .._report import Report
 from .._result import Result, scoped_property, static, unwrapped, variable_names
+from .._sources import Source
+from .._sources.residual import Removed, less
+from .covariates import Adjustment
 
 Statistic = Literal["t2", "q"]
 
@@ -35,6 +39,12 @@ def _contributions(
 
 def _statistic(block: Block, how: Standardisation, axes: Array, whitened: Array | None) -> Array:
     return total(_contributions(block, how, axes, whitened), -1)
+
+
+def _as_type(values: Native, source: Source) -> Native:
+    return (
+        values.astype(source.dtype) if source.is_lazy else source.backend.cast(values, source.dtype)
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -56,6 +66,8 @@ class PCAResult(Result):
     n_samples: Native | None
     n_dropped: Native | None
     solver_code: Native
+    adjustment: Adjustment | None = None
+    """With covariates: its `coef` has the variables' slopes on them."""
     variables: Literal["columns", "rows"] = static()
 
     @scoped_property
@@ -89,13 +101,31 @@ class PCAResult(Result):
     def _as_given(self, rows: Native) -> Native:
         return rows if self.variables == "columns" else swapped(rows)
 
-    def transform(self, x: Any, *, whiten: bool = False) -> Native:
+    def _covariates(self, covariates: Any, rows: Problem) -> tuple[Array, Array] | None:
+        """Centred, with their slopes, in the widest float."""
+        if self.adjustment is not None:
+            return self.adjustment.centred(covariates, rows), widened(self.adjustment.coef)
+        if covariates is not None:
+            raise ValueError(
+                "This model was fitted without covariates, so leave them out here too."
+            )
+        return None
+
+    def transform(self, x: Any, *, whiten: bool = False, covariates: Any = None) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         model, problem = self._rows(x)
         with model._backend.scope():
-            return problem.source.project(model._projection(whiten))
+            source, projection = problem.source, model._projection(whiten)
+            if (fitted := model._covariates(covariates, problem)) is None:
+                return source.project(projection)
+            projection = widened(projection)
+            scores = source.sized().widened().project(projection)
+            scores = scores - fitted[0] @ (fitted[1] @ projection.folded().matrix)
+            return _as_type(scores, source)
 
-    def inverse_transform(self, scores: Any, *, whiten: bool = False) -> Native:
+    def inverse_transform(
+        self, scores: Any, *, whiten: bool = False, covariates: Any = None
+    ) -> Native:
         """The points that have these scores, in the original variables."""
         k = self.components.shape[-2]
         model, problem = self._open(self.components, k, scores, name="scores")
@@ -103,29 +133,39 @@ class PCAResult(Result):
             axes = model.components * model.scale[..., None, :]
             axes = axes * root(model.explained_variance[..., None]) if whiten else axes
             back = Projection(Standardisation(), axes, model._standardisation.shift)
-            return model._as_given(problem.source.project(back))
+            points = problem.source.project(back)
+            if (fitted := model._covariates(covariates, problem)) is not None:
+                points = points + model._backend.cast(fitted[0] @ fitted[1], axes.dtype)
+            return model._as_given(points)
 
-    def _per_sample(self, x: Any, statistic: Statistic, summed: bool) -> Native:
+    def _per_sample(self, x: Any, covariates: Any, statistic: Statistic, summed: bool) -> Native:
         model, problem = self._rows(x)
         with model._backend.scope():
             whitened = model._projection(True).matrix if statistic == "t2" else None
             rows, space = problem.source, (model._standardisation, model.components, whitened)
+            if (fitted := model._covariates(covariates, problem)) is not None:
+                how = widened(space[0])
+                assert how.shift is not None and how.low is not None
+                rows = less(rows.sized(), Removed(how.shift, how.low, *fitted, 1 + 0 * how.shift))
+                space = (how._replace(shift=None, low=None), *widened(space[1:]))
             if summed:
-                return rows.map(1, _statistic, *space)[..., 0]
-            return model._as_given(rows.map(rows.columns, _contributions, *space))
+                return _as_type(rows.map(1, _statistic, *space)[..., 0], rows)
+            return model._as_given(_as_type(rows.map(rows.columns, _contributions, *space), rows))
 
-    def t2(self, x: Any) -> Native:
+    def t2(self, x: Any, *, covariates: Any = None) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
-        return self._per_sample(x, "t2", True)
+        return self._per_sample(x, covariates, "t2", True)
 
-    def q(self, x: Any) -> Native:
+    def q(self, x: Any, *, covariates: Any = None) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
-        return self._per_sample(x, "q", True)
+        return self._per_sample(x, covariates, "q", True)
 
-    def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
+    def contributions(
+        self, x: Any, statistic: Statistic = "q", *, covariates: Any = None
+    ) -> Native:
         """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
         statistic = check_choice("statistic", statistic, ("q", "t2"))
-        return self._per_sample(x, statistic, False)
+        return self._per_sample(x, covariates, statistic, False)
 
     def loadings(self) -> Any:
         """A frame with a row for each variable and a column for each component."""

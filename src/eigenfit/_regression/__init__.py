@@ -6,6 +6,16 @@ from .contrasts import Contrast
 from .fit import ols
 from .lm import lm
 from .nested import anova
+from .per_response import PerResponseResult
 from .result import OLSResult
 
-__all__ = ["Contrast", "OLSResult", "RankWarning", "anova", "compare", "lm", "ols"]
+__all__ = [
+    "Contrast",
+    "OLSResult",
+    "PerResponseResult",
+    "RankWarning",
+    "anova",
+    "compare",
+    "lm",
+    "ols",
+]

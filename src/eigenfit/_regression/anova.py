@@ -69,21 +69,22 @@ def residual_squares(fit: Any) -> np.ndarray:
 
 
 def _terms(fit: Any, kind: int) -> tuple[Sequence[Any], np.ndarray, list[Any], list[Any]]:
-    """The labels, the coefficients as rows, and for each term its rows and those it ignores."""
+    """The labels, the coefficients as rows, and for each term the rows it tests and ignores."""
     p, design = fit.x_mean.shape[-1], fit.design
     labels, matrix = variable_names(fit.labels, p), np.eye(p)
-    own, factors = [[j] for j in range(p)], [{j} for j in range(p)]
+    spans = factors = [{j} for j in range(p)]
     if design is not None:
-        labels, own = [*design.term_columns()], [*design.term_columns().values()]
-        factors = [set(term.variables) for term in design.terms]
-        matrix, own = design.to_sum_coding() if kind == 3 else (matrix, own)
-
-    def is_ignored(term: int, other: int) -> bool:
-        return other > term if kind == 1 else kind == 2 and factors[term] < factors[other]
-
-    terms = range(len(own))
-    ignored = [[row for j in terms if is_ignored(i, j) for row in own[j]] for i in terms]
-    return labels, matrix, own, ignored
+        labels, factors = [*map(":".join, design.term_parts())], design.term_variables()
+        matrix, spans = design.to_sum_coding()
+    tested, ignored = [], []
+    for i, own in enumerate(spans):
+        before = (
+            range(i) if kind == 1 else (j for j, f in enumerate(factors) if not factors[i] <= f)
+        )
+        kept = set().union(*(spans[j] for j in before))
+        tested.append(sorted(own - kept))
+        ignored.append([] if kind == 3 else sorted({*range(len(matrix))} - kept - own))
+    return labels, matrix, tested, ignored
 
 
 def anova_table(fit: Any, kind: Any) -> Any:

@@ -1,7 +1,7 @@
 """From a solution to a result, in the user's shapes."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -63,13 +63,14 @@ def _without_placeholder(fit: Fit, robust: Robust | None) -> tuple[Fit, Robust |
     return fit._replace(**rows, **columns), robust
 
 
-def warn_if_deficient(result: OLSResult) -> OLSResult:
+def warn_if_deficient(given: Any) -> OLSResult:
     """For a public function to return through, so that the warning points at its caller."""
+    result: OLSResult = getattr(given, "fits", given)
     if result.span is not None:
         with result._backend.scope():
             if result._backend.known_any((result.rank < result.x_mean.shape[-1]) & result.ok):
                 warnings.warn(_deficiency(result), RankWarning, stacklevel=3)
-    return result
+    return cast(OLSResult, given)
 
 
 @compiled
@@ -119,7 +120,8 @@ def _deficiency(result: OLSResult) -> str:
     columns = listing([names[j] for j in np.flatnonzero(unidentified[first])])
     where = f"batch member {first}"
     if result.grouping is not None:
-        where = f"group {result.grouping.keys()[first[0]]!r}"
+        noun = "response" if result.grouping.names == ("response",) else "group"
+        where = f"{noun} {result.grouping.keys()[first[0]]!r}"
     where = f" in {where}, one of {len(members)} like it" if first else ""
     others, remedy = "others", "Drop the redundant columns, or use ridge."
     if result.absorbed is not None:

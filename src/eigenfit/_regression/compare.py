@@ -8,7 +8,7 @@ import numpy as np
 from .._input.options import check_count
 from .._report import Report
 from .result import OLSResult
-from .tables import errors_name, response_names, table_columns
+from .tables import column_keys, errors_name, response_names, table_columns
 
 # More digits than a float holds would be noise.
 MAX_DIGITS = 17
@@ -45,8 +45,8 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
     cells = [_terms(fit, number) for fit in models]
     rows: list[list[str]] = []
     for term in dict.fromkeys(term for column in cells for term in column):
-        coef, stderr = zip(*(column.get(term, ("", "")) for column in cells), strict=True)
-        rows += [[term, *coef], ["", *stderr]]
+        names, coef, stderr = zip(*(column.get(term, ("",) * 3) for column in cells), strict=True)
+        rows += [[next(filter(None, names), ""), *coef], ["", *stderr]]
     statistics = [_statistics(fit, number) for fit in models]
     footer = ([name, *(own[name] for own in statistics)] for name in statistics[0])
     rows += [row for row in footer if any(row[1:])]
@@ -54,13 +54,14 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
     return Report.of("Models", notes, header, [*zip(*rows, strict=True)], whole=True)
 
 
-def _terms(fit: Any, number: Any) -> dict[str, tuple[str, str]]:
+def _terms(fit: Any, number: Any) -> dict[Any, tuple[str, str, str]]:
+    """Each term's name, coefficient and error, by what identifies it across fits."""
     keys, columns = table_columns(fit, 0.95)
-    errors = [f"({number(error)})" for error in columns.get("stderr", ())] or [""] * len(
-        keys["term"]
-    )
-    cells = zip(map(number, columns["coef"]), errors, strict=True)
-    return dict(zip(map(str, keys["term"]), cells, strict=True))
+    names = [*map(str, keys["term"])]
+    own = column_keys(fit) or [frozenset([name]) for name in names[fit.has_intercept :]]
+    errors = [f"({number(error)})" for error in columns.get("stderr", ())] or [""] * len(names)
+    cells = zip(names, map(number, columns["coef"]), errors, strict=True)
+    return dict(zip([None] * fit.has_intercept + own, cells, strict=True))
 
 
 def _statistics(fit: Any, number: Any) -> dict[str, str]:

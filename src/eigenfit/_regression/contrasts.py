@@ -10,12 +10,13 @@ from .._linalg.entries import count, largest, nonzero, norm, ratio, total
 from .._linalg.matrices import beside, diagonal
 from .._linalg.precision import precision_of, widened
 from .._report import MAX_ROWS, Report
-from .._result import Result, static
+from .._result import Result, static, unwrapped
 from .._sandwich.wald import decorrelated
 from .diagnostics import is_known, standard_errors
 from .fields import LeastSquares
 from .hypothesis import independent_rows, read_hypothesis
 from .inference import tail
+from .moderation import adjusted
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -41,13 +42,21 @@ class Contrast(Result):
         """Of the F distribution."""
         return self.df_tested, self.df_resid
 
+    @property
+    def adjusted_pvalue(self) -> Native:
+        """The false discovery rate of calling each response, among all of them."""
+        has_responses = self.pvalue.ndim > self.ok.ndim
+        return adjusted(self.pvalue, -1) if has_responses else self.pvalue
+
     def summary(self) -> Report:
         test = self._single("summary()")
         responses = test.labels.responses or [f"y{i}" for i in range(np.size(test.fvalue))]
         prefixes = [f"{name}: " for name in responses] if np.ndim(test.fvalue) else [""]
-        joint = zip(prefixes, np.ravel(test.fvalue), np.ravel(test.pvalue), strict=True)
-        df = f"F({test.df_tested}, {test.df_resid})"
-        notes = [f"{prefix}{df} = {f:.6g}, p = {p:.3g}" for prefix, f, p in joint]
+        numbers = map(np.ravel, np.broadcast_arrays(test.df_resid, test.fvalue, test.pvalue))
+        notes = [
+            f"{prefix}F({test.df_tested}, {df:.10g}) = {f:.6g}, p = {p:.3g}"
+            for prefix, df, f, p in zip(prefixes, *numbers, strict=True)
+        ]
         names = [prefix + name for prefix in prefixes for name in test.names]
         columns = [names, test.estimate.T.ravel(), test.stderr.T.ravel()]
         return Report.of(
@@ -105,7 +114,7 @@ def f_statistic(fit: LeastSquares, coordinates: Array, estimates: Array, tested:
     """For the last `tested` of some independent combinations, allowing for the others."""
     xp, df = namespace(estimates), widened(fit._inference.df[1:])
     residual, test, order = df[0], df[-1], coordinates.shape[-2]
-    is_robust, rms = fit.score_factor is not None, widened(fit._model.residual_rms)
+    is_robust, rms = fit.score_factor is not None, widened(fit._inference.model.residual_rms)
     scores = standard_scores(fit, coordinates, estimates / nonzero(rms), is_robust)
     f = total(scores[..., order - tested :, :] ** 2, -2) / tested * (1 if is_robust else residual)
     f = xp.where(rms == 0, f * xp.inf, f)
@@ -144,6 +153,7 @@ def test_contrast(fit: LeastSquares, given: Any, value: Any) -> Contrast:
     else:
         f = xp.where(count(~known) > 0, xp.nan, f_statistic(fit, *some, tested))
     df = fit.df_resid if fit.n_clusters is None else fit.n_clusters - 1
+    df = df if fit.prior is None else unwrapped(inference.df.test[..., 0, 0])
     return Contrast(
         estimate=fit._squeezed(backend.cast(xp.where(estimable, estimates, xp.nan), dtype)),
         stderr=fit._squeezed(backend.cast(stderr, dtype)),

@@ -1,7 +1,7 @@
 """What a least-squares result holds, and the same as the kernels want it."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -59,8 +59,13 @@ class LeastSquares(LinearResult):
     pivotal: Native | None
     shared_factor: Native | None = None
     cluster_ways: int = static(1)
+    prior: Native | None = None
+    """If moderated, (..., 3): the prior's degrees of freedom, its deviation, and the degrees of
+    freedom that it was estimated from."""
     absorbed: Absorbed | None = None
     grouping: Levels | None = static(None)
+    n_unlabelled: int = static(0)
+    """With `by`: the rows that were dropped for lack of a group."""
     design: Design | None = static(None)
 
     def _slopes(self, terms: Native) -> Native:
@@ -104,7 +109,14 @@ class LeastSquares(LinearResult):
             for part in (self, self.absorbed or self)
         )
         df, log_weight = df._replace(residual=residual, test=test), self.log_weight[..., None, None]
-        return Inference(self._model, terms, estimated, whole, tested, n, df, log_weight, *robust)
+        inference = Inference(
+            self._model, terms, estimated, whole, tested, n, df, log_weight, *robust
+        )
+        return inference if self.prior is None else inference.moderated(self.prior[..., None, :])
+
+    @property
+    def _unmoderated(self) -> Self:
+        return self if self.prior is None else replace(self, prior=None)
 
     @property
     def _errors(self) -> Errors:

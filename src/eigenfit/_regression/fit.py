@@ -2,12 +2,13 @@
 
 import math
 import numbers
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from .._backend import Array, Backend, backend_of, move
-from .._grouped import fit_groups
+from .._batches.groups import fit_groups
+from .._batches.patterns import fit_responses
 from .._input import Problem, open_problem
-from .._input.diagnosis import DROP_REMEDY
+from .._input.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from .._input.levels import Factor, crossed, read_factors
 from .._input.options import check_choice, check_count, check_fits, check_flag
 from .._lstsq.fit import degrees_of_freedom
@@ -18,10 +19,14 @@ from .._summary.solve import UnusableDataError
 from .absorbed import Absorbed
 from .assemble import About, regression_result, warn_if_deficient
 from .model import required
+from .per_response import PerResponseResult
 from .result import OLSResult
 
 # Arrays of size p × min(n, p) that a solve holds at once, at the least.
 SOLVE_COPIES = 5
+
+Missing = Literal["raise", "drop", "per_response"]
+MISSING: tuple[Missing, ...] = get_args(Missing)
 
 
 def ols(
@@ -36,7 +41,7 @@ def ols(
     lags: int | None = None,
     absorb: Any = None,
     by: Any = None,
-    missing: Literal["raise", "drop"] = "raise",
+    missing: Missing = "raise",
     backend: str | None = None,
     progress: bool = False,
 ) -> OLSResult:
@@ -65,8 +70,9 @@ def ols(
         Gives each level of each column an effect of its own, in place of the intercept.
     by : labels, (n,), or a frame of several, optional
         Fits each group of rows on its own, as a batch.
-    missing : {"raise", "drop"}
-        What to do with rows that hold NaN or nulls.
+    missing : {"raise", "drop", "per_response"}
+        What to do with rows that hold NaN or nulls. The last fits each response on its own
+        complete rows, and gives a `PerResponseResult` if y has a column for each.
     backend : {"numpy", "cupy", "jax", "torch"}, optional
         Where to work. By default, where the data is.
     progress : bool
@@ -78,14 +84,19 @@ def ols(
     >>> print(fit.coef, fit.intercept)
     [2.] 1.0
     """
-    kind = read_errors(cov_type, clusters, lags)
+    kind, missing = read_errors(cov_type, clusters, lags), check_choice("missing", missing, MISSING)
     effects, groups = read_factors(absorb, "absorb"), read_factors(by, "by")
     per_row = {"weights": weights, "clusters": clusters, "factors": effects + groups}
     problem = open_problem(
-        x, required(y), **per_row, missing=missing, backend=backend, progress=progress
+        x, required(y), **per_row, missing=for_rows(missing), backend=backend, progress=progress
     )
     intercept = check_flag("intercept", intercept)
-    return warn_if_deficient(regress(problem, intercept, ridge, kind, effects, groups))
+    return warn_if_deficient(regress(problem, intercept, ridge, kind, effects, groups, missing))
+
+
+def for_rows(missing: Missing) -> str:
+    """What it asks of a row that no response can use."""
+    return "raise" if missing == "raise" else "drop"
 
 
 def read_errors(cov_type: Any, clusters: Any, lags: Any) -> Sandwich:
@@ -109,13 +120,18 @@ def regress(
     kind: Sandwich,
     effects: list[Factor],
     groups: list[Factor],
-) -> OLSResult:
+    missing: Missing,
+) -> OLSResult | PerResponseResult:
     source, kind = problem.source, kind._replace(clusters=problem.clusters)
-    (p, m), wanted = (
-        (source.columns, source.responses),
-        None if kind.cov_type == "classical" else kind,
-    )
-    if effects or groups:
+    p, m = source.columns, source.responses
+    wanted = None if kind.cov_type == "classical" else kind
+    if is_apart := missing == "per_response" and not problem.one_response:
+        if effects or groups:
+            raise ValueError(
+                'missing="per_response" does not combine with absorb or by. Use "drop".'
+            )
+        source = problem.one_matrix('missing="per_response"').source.read_with(drop_missing=False)
+    elif effects or groups:
         _check_labelled(problem, kind, bool(effects), bool(groups))
     elif needs_gram(source.rows, p):
         source = source.relayed(p * (p + m if wanted is None else m * (p + sum(kind.clusters))))
@@ -124,7 +140,8 @@ def regress(
     is_weighted, ways = source.data.weights is not None, (len(kind.clusters) or 1).bit_length()
     about = About(problem.labels, problem.one_response, intercept, is_weighted, kind.cov_type)
 
-    with problem.solving(1 + intercept, DROP_REMEDY):
+    on_y = RESPONSES_REMEDY if m > 1 and not (effects or groups or source.batch) else None
+    with problem.solving(1 + intercept, DROP_REMEDY, on_nan_y=on_y):
         penalty = read_ridge(ridge, source.backend, source.batch)
         # One wide ridge fit holds only n × n matrices.
         dual = penalty is not None and not source.batch and source.is_concrete
@@ -139,13 +156,16 @@ def regress(
             raise ValueError("ridge does not combine with absorb. Leave out one of them.")
         if effects:
             return _absorbing(problem, about._replace(intercept=False), wanted, effects, ways)
+        if is_apart:
+            check_regression_fits(source.backend, (m,), source.rows, p)
+            fit, robust = fit_responses(source, intercept, penalty, wanted)
+            return PerResponseResult.of(fit, about, penalty, robust, ways)
         if groups:
             by = crossed(groups)
             check_regression_fits(source.backend, (len(by.levels),), p, p)
             fit, robust = fit_groups(source, by.codes, len(by.levels), intercept, penalty, wanted)
-            return regression_result(
-                fit, about, penalty, robust, grouping=by.levels, cluster_ways=ways
-            )
+            fields = {"grouping": by.levels, "n_unlabelled": by.groups().missing}
+            return regression_result(fit, about, penalty, robust, cluster_ways=ways, **fields)
 
         fit = least_squares(source, intercept=intercept, ridge=penalty)
         if source.backend.known_any(~fit.ok):
@@ -156,16 +176,12 @@ def regress(
 
 
 def _check_labelled(problem: Problem, kind: Sandwich, absorbs: bool, is_grouped: bool) -> None:
-    name, source = "absorb" if absorbs else "by", problem.source
     if absorbs and is_grouped:
         raise ValueError(
             "by does not combine with absorbed effects. Fit each group in a loop, or put the "
             "factors among the predictors."
         )
-    if source.batch:
-        raise ValueError(f"{name} takes one matrix, but x has batch axes {source.batch}.")
-    if not source.is_concrete:
-        raise TypeError(f"{name} decides by the values, so it cannot be traced. Call it eagerly.")
+    problem.one_matrix("absorb" if absorbs else "by")
     if absorbs and kind.cov_type in LEVERAGE_POWERS:
         raise ValueError(
             f"cov_type={kind.cov_type!r} does not combine with absorbed effects, whose leverages "

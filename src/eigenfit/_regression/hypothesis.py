@@ -2,7 +2,8 @@
 
 import ast
 import re
-from itertools import pairwise
+from collections.abc import Mapping
+from itertools import islice, pairwise, permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from .._input.frames import as_frame, index_of, listing
 from .._result import variable_names
 from .fields import LeastSquares
 
+# An interaction of up to four variables can be named in any order.
+MAX_ORDERS = 24
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
 
@@ -50,7 +53,13 @@ def _linear(node: ast.expr, width: int) -> np.ndarray:
 def _from_text(fit: LeastSquares, text: str) -> Hypothesis:
     p = fit.x_mean.shape[-1]
     labels = [*map(str, variable_names(fit.labels, p)), "intercept"]
-    known = {} if fit.design is None else fit.design.term_columns()
+    known: dict[str, list[int]] = {}
+    if (design := fit.design) is not None:
+        named = [*design.term_parts(), *design.name_parts]
+        for parts, columns in zip(
+            named, [*design.term_columns(), *([j] for j in range(p))], strict=True
+        ):
+            known |= {":".join(order): columns for order in islice(permutations(parts), MAX_ORDERS)}
     known |= {name: [p] for name in ("intercept", "Intercept") if fit.has_intercept}
     known |= {name: [j] for j, name in enumerate(labels[:-1])}
     # Names may hold any sign, so they are found whole, the longest first, with any spacing.
@@ -102,8 +111,11 @@ def _from_text(fit: LeastSquares, text: str) -> Hypothesis:
 
 def _from_matrix(fit: LeastSquares, given: Any, value: Any) -> Hypothesis:
     p = fit.x_mean.shape[-1]
-    if (frame := as_frame(given, "hypothesis")) is not None:
-        given = _by_name(fit, frame)
+    if isinstance(given, Mapping):
+        given = _by_name(fit, list(given), np.array([*given.values()]).T)
+    elif (frame := as_frame(given, "hypothesis")) is not None:
+        labels = frame.columns if len(frame.shape) > 1 else index_of(frame)
+        given = _by_name(fit, labels, frame.to_numpy())
     matrix = np.atleast_2d(np.asarray(to_numpy(given), np.float64))
     if matrix.ndim > 2 or not len(matrix) or matrix.shape[1] not in (p, p + fit.has_intercept):
         first = f", or {p + 1} with the intercept first" * fit.has_intercept
@@ -116,13 +128,12 @@ def _from_matrix(fit: LeastSquares, given: Any, value: Any) -> Hypothesis:
     return Hypothesis(matrix, values * np.ones(len(matrix)), names)
 
 
-def _by_name(fit: LeastSquares, frame: Any) -> np.ndarray:
-    """A frame's columns, or a series's index, name the coefficients. The others are zero."""
+def _by_name(fit: LeastSquares, labels: Any, values: np.ndarray) -> np.ndarray:
+    """From a dict, a frame or a series. The coefficients that it does not name get zero."""
     names = ("intercept",) * fit.has_intercept + (
         *variable_names(fit.labels, fit.x_mean.shape[-1]),
     )
-    labels = frame.columns if len(frame.shape) > 1 else index_of(frame)
-    values = np.atleast_2d(frame.to_numpy())
+    values = np.atleast_2d(values)
     if labels is None or list(labels) == list(range(values.shape[1])):
         return np.asarray(values)
     if unknown := [label for label in labels if label not in names]:

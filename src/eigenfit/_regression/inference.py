@@ -55,6 +55,22 @@ class Inference(NamedTuple):
     robust_stderr: Array | None
     wald: Array | None
 
+    def moderated(self, prior: Array) -> "Inference":
+        """With each variance averaged with the prior's, on their joint degrees of freedom."""
+        xp, model, (prior_df, prior_sigma, pooled) = (
+            namespace(prior),
+            self.model,
+            (prior[..., i : i + 1] for i in range(3)),
+        )
+        own = xp.where(xp.isnan(self.df.residual), 0.0, self.df.residual)
+        sigma = xp.where(own > 0, self.sigma, 0.0)
+        share = own / (own + prior_df)
+        sigma = xp.hypot(xp.sqrt(share) * sigma, xp.sqrt(1 - share) * prior_sigma)
+        # The prior is no surer than all the residuals that it came from.
+        df = xp.minimum(own + prior_df, pooled)
+        model = model._replace(residual_rms=sigma * xp.sqrt(df) / model.root_weight)
+        return self._replace(model=model, df=self.df._replace(residual=df, test=df))
+
     @property
     def sigma(self) -> Array:
         return self.model.residual_rms * (self.model.root_weight / root(self.df.residual))

@@ -1,7 +1,7 @@
 """`lm`: a regression from a formula and a frame."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from .._input.levels import Factor, read_factors
 from .._input.options import check_choice
 from .._sandwich.solve import CovType
 from .assemble import warn_if_deficient
-from .fit import read_errors, regress
+from .fit import MISSING, Missing, for_rows, read_errors, regress
+from .per_response import PerResponseResult
 from .result import OLSResult
 
 
@@ -29,7 +30,7 @@ def lm(
     by: Any = None,
     cov_type: CovType | None = None,
     lags: int | None = None,
-    missing: Literal["raise", "drop"] = "raise",
+    missing: Missing = "raise",
     backend: str | None = None,
 ) -> OLSResult:
     """Fit a formula to the columns of a frame. The result's methods take frames too.
@@ -54,7 +55,7 @@ def lm(
     >>> print(fit.labels.variables, fit.predict({"x": 2, "g": "b"}).round(9))
     ('x', 'g[T.b]') [16.]
     """
-    drop = check_choice("missing", missing, ("raise", "drop")) == "drop"
+    missing = check_choice("missing", missing, MISSING)
     kind, table = read_errors(cov_type, clusters, lags), Table(data, "data")
     reserved = [name for option in (weights, clusters, by) for name in _names(option, table)]
     terms = parse(formula, [*table.names], reserved)
@@ -69,18 +70,21 @@ def lm(
     # Levels, means and knots are learnt from the rows that will be fitted.
     absorbing = Interpreter(table, {}, np.ones(table.rows, bool))
     effects = coding.absorbed_factors(terms.absorbed, absorbing)
-    kept = _usable_rows(table, weights, [*ways, *groups, *effects] * drop)
-    design, values = coding.learn(formula, terms, table, kept, drop, weight_name)
+    kept = _usable_rows(table, weights, [*ways, *groups, *effects] * (missing != "raise"))
+    design, values, sample = coding.learn(formula, terms, table, kept, missing, weight_name)
     design.learnt.update(absorbing.state)
 
     m, dtype = len(design.responses), coding.float_type(design, table)
     x = coding.predictors(design, table, values[m:], dtype)
+    x = x._replace(eps=coding.column_rounding(design, table, sample))
     y = coding.responses(design, table, values[:m], dtype)
     if not design.names:
         x = x._replace(values=np.zeros((table.rows, 1), dtype))
     per_row = {"weights": weights, "clusters": ways or None, "factors": effects + groups}
-    problem = open_problem(x, y, **per_row, missing=missing, backend=backend)
-    result = regress(problem, design.intercept, 0.0, kind, effects, groups)
+    problem = open_problem(x, y, **per_row, missing=for_rows(missing), backend=backend)
+    result = regress(problem, design.intercept, 0.0, kind, effects, groups, missing)
+    if isinstance(result, PerResponseResult):
+        return warn_if_deficient(replace(result, fits=replace(result.fits, design=design)))
     return warn_if_deficient(replace(result, design=design))
 
 

@@ -1,18 +1,20 @@
 """`anova` of nested fits: whether each larger model explains more than the one before."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from .._formula.expression import CONSTANTS, parsed
+from .._formula.expression import CONSTANTS, is_linear, parsed
 from .._formula.functions import CODINGS
+from .._formula.terms import as_expression
 from .._input.frames import listing, make_frame
 from .._linalg.precision import precision_of
 from .anova import COLUMNS, added_by, residual_squares
 from .inference import tail
 from .result import OLSResult
-from .tables import response_names
+from .tables import column_keys, response_names
 
 # Two fits of the same rows agree in their means and spreads to this power of the coarser eps.
 AGREEMENT = 0.75
@@ -40,6 +42,10 @@ def anova(*fits: OLSResult) -> Any:
     if len(fits) < 2 or not all(isinstance(fit, OLSResult) for fit in fits):
         raise TypeError("anova takes two or more fits from ols or lm. For one, use fit.anova().")
     given = [fit._single("anova") for fit in fits]
+    if any(fit.prior is not None for fit in given):
+        raise ValueError(
+            "anova takes fits that are not moderated. Use the larger one's test method."
+        )
     order = sorted(range(len(fits)), key=lambda i: -int(given[i].df_resid))
     models = [given[i] for i in order]
     largest, m = models[-1], models[-1]._plane.coef.shape[-1]
@@ -95,10 +101,10 @@ def _check_same_rows(a: Any, b: Any) -> None:
 
 def _columns_in(small: Any, big: Any) -> list[int] | None:
     """Where the smaller fit's columns are among the larger's, if all are, as far as can be told."""
-    absorbed = [fit.absorbed and fit.absorbed.factors for fit in (small, big)]
+    absorbed = [fit.absorbed and {*fit.absorbed.factors} for fit in (small, big)]
     if small.has_intercept != big.has_intercept or absorbed[0] != absorbed[1]:
         return None
-    names, others, eps = small.labels.variables, big.labels.variables, _eps(small, big)
+    names, others, eps = column_keys(small), column_keys(big), _eps(small, big)
     if small.absorbed is not None:
         eps = max(eps, precision_of(small.coef).coef_error)
     places: list[int] = []
@@ -109,8 +115,8 @@ def _columns_in(small: Any, big: Any) -> list[int] | None:
                 return None
             if not alike[others.index(names[j])]:
                 raise ValueError(
-                    f"{names[j]!r} has other values in each fit, so they are of different rows. "
-                    "Fit both to the same data."
+                    f"{small.labels.variables[j]!r} has other values in each fit, so they are of "
+                    "different rows. Fit both to the same data."
                 )
             places.append(others.index(names[j]))
         elif free := [k for k in np.flatnonzero(alike) if k not in places]:
@@ -120,14 +126,40 @@ def _columns_in(small: Any, big: Any) -> list[int] | None:
     return places
 
 
-def _reads(fit: Any, categorical: bool) -> set[Any]:
-    """The data columns behind a fit's numbers, or behind its factors."""
+def _inputs(fit: Any) -> list[tuple[str, bool, float]]:
+    """Each variable's expression, whether it is a factor, and how many values it has at least."""
     if fit.design is None:
-        factors = [] if fit.absorbed is None else fit.absorbed.titles
-        return set(factors if categorical else fit.labels.variables or ())
-    texts = [v.expression for v in fit.design.variables if (v.levels is not None) == categorical]
-    texts += [text for factor in fit.design.absorbed for text in factor] * categorical
-    return {name for text in texts for name in parsed(text)[1]} - {*CONSTANTS, *CODINGS}
+        found = [(as_expression(str(name)), False, math.inf) for name in fit.labels.variables or ()]
+        texts = [[as_expression(title)] for title in fit.absorbed.titles] if fit.absorbed else []
+    else:
+        variables, texts = fit.design.variables, fit.design.absorbed
+        found = [(v.expression, v.levels is not None, v.distinct) for v in variables]
+    absorbed = zip(texts, fit.absorbed.factors if fit.absorbed else (), strict=True)
+    return found + [(text, True, len(levels)) for parts, levels in absorbed for text in parts]
+
+
+def _columns(text: str) -> set[str]:
+    return {*parsed(text)[1]} - {*CONSTANTS, *CODINGS}
+
+
+def _outside(small: Any, big: Any) -> list[str]:
+    """The smaller fit's variables that nothing in the larger could span."""
+    own, others = _inputs(small), _inputs(big)
+    if big.labels.variables is None:
+        return []
+    # Factors that the smaller fit lacks may be a finer version of its variables.
+    texts = {text for text, _, _ in own}
+    cells = math.prod(size for text, is_factor, size in others if is_factor and text not in texts)
+
+    def is_outside(text: str, distinct: float) -> bool:
+        related = [(t, is_factor) for t, is_factor, _ in others if _columns(t) & _columns(text)]
+        if cells >= (distinct if distinct < math.inf else 2) or text in dict(related):
+            return False
+        if not _columns(text) <= set().union(*(_columns(t) for t, _ in related)):
+            return True
+        return not is_linear(text) and all(is_linear(t) and not f for t, f in related)
+
+    return [text for text, _, distinct in own if is_outside(text, distinct)]
 
 
 def _not_nested(why: str) -> ValueError:
@@ -157,11 +189,8 @@ def _step(small: Any, big: Any, largest: Any) -> np.ndarray:
         if np.all((found[0] == df) & (abs(found[1] - gain) <= doubt)):
             return found
 
-    # A factor that the smaller fit lacks may be a finer version of its variables.
-    known = _reads(big, False) | _reads(big, True)
-    absent = (_reads(small, False) | _reads(small, True)) - known
-    if absent and known and not _reads(big, True) - _reads(small, True):
-        raise _not_nested(f"only the smaller uses {listing(sorted(map(str, absent)))}")
+    if outside := _outside(small, big):
+        raise _not_nested(f"only the smaller has {listing(outside)}")
     if largest.cov_type != "classical":
         raise ValueError(
             "With robust errors, the smaller fit's columns must be among the larger's. State the "

@@ -1,7 +1,7 @@
 """The result of `ols` and `lm`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from .condition import condition_number, wide_ridge_condition
 from .contrasts import Contrast, covariance_matrix, test_contrast
 from .diagnostics import Scale, Statistic, block_half_width, deletion_statistic, leverage_from_rows
 from .fields import LeastSquares
+from .moderation import adjusted, moderated
 from .rows import Compute, NewRows, new_rows
-from .tables import regression_report, response_names, table_columns
+from .tables import one_term, regression_report, response_names, table_columns
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -136,6 +137,11 @@ class OLSResult(LeastSquares):
     def intercept_pvalue(self) -> Native:
         return self._last(self._inference.p)
 
+    @scoped_property
+    def adjusted_pvalue(self) -> Native:
+        """The false discovery rate at each p-value, among that term's tests of all responses."""
+        return self._slopes(adjusted(self._inference.p, -1))
+
     @scoped
     def conf_int(self, level: float = 0.95) -> Native:
         """Confidence limits for `coef`, lower and upper along a new last axis."""
@@ -148,7 +154,7 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def adjusted_r2(self) -> Native:
-        return self._last(self._inference.adjusted_r2)
+        return self._last(self._unmoderated._inference.adjusted_r2)
 
     @scoped_property
     def fvalue(self) -> Native:
@@ -160,18 +166,24 @@ class OLSResult(LeastSquares):
         return self._last(self._inference.f_p)
 
     @scoped_property
+    def adjusted_f_pvalue(self) -> Native:
+        return self._last(adjusted(self._inference.f_p, -1))
+
+    @scoped_property
     def log_likelihood(self) -> Native:
-        return self._last(-0.5 * self._inference.deviance(0.0))
+        return self._last(-0.5 * self._unmoderated._inference.deviance(0.0))
 
     @scoped_property
     def aic(self) -> Native:
         """As in statsmodels. R also counts sigma as a parameter, and so reports 2 more."""
-        return self._last(self._inference.deviance(2.0))
+        return self._last(self._unmoderated._inference.deviance(2.0))
 
     @scoped_property
     def bic(self) -> Native:
         """As in statsmodels. R reports log(n) more."""
-        return self._last(self._inference.deviance(self._backend.xp.log(self._inference.n)))
+        return self._last(
+            self._unmoderated._inference.deviance(self._backend.xp.log(self._inference.n))
+        )
 
     @scoped_property
     def cov(self) -> Native:
@@ -201,6 +213,23 @@ class OLSResult(LeastSquares):
         Type 3 tests it after all the others, as if every factor's contrasts summed to zero.
         """
         return anova_table(self.to("numpy"), type)
+
+    @scoped
+    def moderated(self) -> Self:
+        """The fit with each response's variance drawn towards the others' (Smyth 2004).
+
+        Its `sigma`, errors, t and F tests, intervals and contrasts all use the moderated variance.
+        """
+        return moderated(self, False)
+
+    @scoped_property
+    def prior_df(self) -> Native:
+        """If moderated: how many rows' worth of residuals the common variance counts for."""
+        return None if self.prior is None else unwrapped(self.prior[..., 0])
+
+    @scoped_property
+    def prior_variance(self) -> Native:
+        return None if self.prior is None else self.prior[..., 1] ** 2
 
     # Single rows
 
@@ -242,7 +271,8 @@ class OLSResult(LeastSquares):
         rows = self._measured("predict_interval", x, weights=weights, weighted=is_new, by=by)
 
         def half_widths(fit: LeastSquares, source: Source) -> Array:
-            inference, model = fit._inference, fit._model
+            inference = fit._inference
+            model = inference.model
             sigma, t = inference.sigma if is_new else None, inference.t_multiplier(level)
             return source.map(
                 model.plane.coef.shape[-1], block_half_width, model, fit._errors, sigma, t
@@ -296,7 +326,7 @@ class OLSResult(LeastSquares):
 
     def _deletion(self, method: str, statistic: Statistic, x: Any, y: Any, **more: Any) -> Native:
         def values(fit: LeastSquares, source: Source) -> Array:
-            inference = fit._inference
+            inference = fit._unmoderated._inference
             scale = Scale(inference.sigma, inference.df)
             return deletion_statistic(source, fit._model, scale, statistic, inference.n)
 
@@ -306,9 +336,17 @@ class OLSResult(LeastSquares):
 
     # Tables
 
-    def table(self, level: float = 0.95) -> Any:
-        """A frame with a row for each term, response and group, in the library of the input."""
-        return make_frame(*table_columns(self.to("numpy"), level), self.labels.library)
+    def table(self, level: float = 0.95, *, term: Any = None) -> Any:
+        """A frame with a row for each term, response and group, in the library of the input.
+
+        With a `term`, it lists that one alone, most significant first, with `adjusted_pvalue`.
+        """
+        if isinstance(level, str):
+            raise TypeError(f"level is a number. For one term, pass term={level!r}.")
+        columns = table_columns(self.to("numpy"), level)
+        return make_frame(
+            *(columns if term is None else one_term(*columns, term)), self.labels.library
+        )
 
     def summary(self, level: float = 0.95) -> Report:
         """The table and the fit's statistics, as text that a notebook shows as HTML."""

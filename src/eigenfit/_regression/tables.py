@@ -9,20 +9,26 @@ import numpy as np
 from .._input.frames import listing
 from .._report import Report
 from .._result import variable_names
-
-# The tables' own headings, which a grouping column of the same name must not displace.
-RESERVED = ("response", "term", "coef", "stderr", "tvalue", "pvalue", "df", "sum_sq", "fvalue")
+from .moderation import adjusted
 
 
 def response_names(fit: Any) -> Sequence[Any]:
     return fit.labels.responses or [f"y{i}" for i in range(fit._plane.coef.shape[-1])]
 
 
+def column_keys(fit: Any) -> list[Any] | None:
+    """What makes columns of two fits the same, if they have names: `a:b` is also `b:a`."""
+    if fit.design is not None:
+        return [*map(frozenset, fit.design.name_parts)]
+    return fit.labels.variables and [frozenset([name]) for name in fit.labels.variables]
+
+
 def row_keys(fit: Any, terms: Sequence[Any]) -> dict[str, np.ndarray]:
     """The labels for a row for each member of the batch, response and term, in that order."""
     batch, members = fit.ok.shape, dict[str, np.ndarray]()
     if fit.grouping is not None:
-        titles = (f"{t}_" if t in RESERVED else t for t in fit.grouping.titles("group"))
+        taken = ["term", *["response"] * (not fit._one_response)]
+        titles = (title + "_" * (title in taken) for title in fit.grouping.titles("group"))
         members = dict(zip(titles, fit.grouping.columns, strict=True))
     elif batch:
         titles = ("member" + str(axis) * (len(batch) > 1) for axis in range(len(batch)))
@@ -38,7 +44,8 @@ def table_columns(fit: Any, level: float) -> tuple[dict[str, np.ndarray], dict[s
     """The labels of the rows, and the columns of numbers."""
     p = fit.x_mean.shape[-1]
     order = [p] * fit.has_intercept + list(range(p))
-    names = [*variable_names(fit.labels, p), "intercept"]
+    names = [*variable_names(fit.labels, p)]
+    names.append("(intercept)" if "intercept" in names else "intercept")
     keys = row_keys(fit, [names[j] for j in order])
     columns = {"coef": fit._terms}
     if fit.cov_type is not None:
@@ -47,6 +54,31 @@ def table_columns(fit: Any, level: float) -> tuple[dict[str, np.ndarray], dict[s
             columns |= {"stderr": inference.stderr, "tvalue": inference.t, "pvalue": inference.p}
             columns["ci_low"], columns["ci_high"] = inference.bounds(level)
     return keys, {name: values[..., order, :].mT.ravel() for name, values in columns.items()}
+
+
+def one_term(
+    keys: dict[str, np.ndarray], columns: dict[str, np.ndarray], term: Any
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """A table's rows for one term, by significance."""
+    if not len(rows := np.flatnonzero(keys["term"] == term)):
+        known = listing([*dict.fromkeys(keys["term"])])
+        raise ValueError(f"term={term!r} is unknown. The fit has {known}.")
+    keys = {key: labels[rows] for key, labels in keys.items() if key != "term" or len(keys) == 1}
+    columns = {name: values[rows] for name, values in columns.items()}
+    if "pvalue" not in columns:
+        return keys, columns
+    pvalues: Any = columns["pvalue"]
+    columns["adjusted_pvalue"] = np.asarray(adjusted(pvalues, -1))
+    # The least p-values may all round to zero.
+    order = np.lexsort((-abs(columns["tvalue"]), pvalues))
+    return {k: v[order] for k, v in keys.items()}, {k: v[order] for k, v in columns.items()}
+
+
+def _prior_notes(fit: Any) -> list[str]:
+    if fit.prior is None or (fit.ok.ndim and not fit._one_response):
+        return []
+    df, sigma, _ = fit.prior.reshape(-1, 3)[0]
+    return [f"Moderated towards a variance of {sigma * sigma:.6g}, on {df:.4g} degrees of freedom"]
 
 
 def _missing_errors(fit: Any) -> list[str]:
@@ -81,7 +113,12 @@ def _absorbed_notes(fit: Any) -> list[str]:
 
 
 def _group_notes(fit: Any, level: float) -> list[str]:
-    size = f"{fit.ok.size} groups; {fit.n_samples.sum()} rows, {fit.n_dropped.sum()} dropped"
+    dropped = fit.n_dropped.sum() + fit.n_unlabelled
+    size = f"{fit.ok.size} groups; {fit.n_samples.sum()} rows, {dropped} dropped"
+    if fit.grouping.names == ("response",):
+        size = (
+            f"{fit.ok.size} responses, each on {fit.n_samples.min()} to {fit.n_samples.max()} rows"
+        )
     errors = f"Standard errors: {fit.cov_type}; {100 * level:g}% limits from t"
     failed = list(compress(fit.grouping.keys(), ~fit.ok))
     notes = [size, errors if fit.cov_type else "", failed and f"Too few rows in {listing(failed)}"]
@@ -95,7 +132,9 @@ def _notes(fit: Any, level: float) -> list[str]:
     notes += _absorbed_notes(fit)
     if fit.cov_type is None:
         return [f"{r2} {fit.r2:.4f}", *notes] if fit._one_response else notes
-    model_df, df = (f"{value[0, 0]:.0f}" for value in fit._inference.df[-2:])
+    model_df, df = (
+        f"{value[0, 0]:.{0 if fit.prior is None else 1}f}" for value in fit._inference.df[-2:]
+    )
     notes.append(f"Standard errors: {errors_name(fit)}; {100 * level:g}% limits from t({df})")
     notes += _missing_errors(fit)
     if not fit._one_response:
@@ -117,4 +156,4 @@ def regression_report(fit: Any, level: float) -> Report:
         title += f" for {fit.labels.responses[0]}"
     cells: list[Any] = [*(list(map(str, labels)) for labels in keys.values()), *columns.values()]
     notes = _notes(fit, level) if fit.grouping is None else _group_notes(fit, level)
-    return Report.of(title, notes, [*keys, *columns], cells)
+    return Report.of(title, notes + _prior_notes(fit), [*keys, *columns], cells)

@@ -4,11 +4,21 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Concatenate, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from .._backend import HOST, PRIMITIVES, Backend, backend_of, for_small_matrices, to_numpy, transfer
+from .._backend import (
+    HOST,
+    PRIMITIVES,
+    Backend,
+    backend_of,
+    for_small_matrices,
+    move,
+    to_numpy,
+    transfer,
+)
 from .._backend.trees import Call, leaves, tree_map
 from .._backend.types import Array, DType, P, T
 from .._linalg.matrices import beside
@@ -72,6 +82,8 @@ class Source:
     is_lazy: ClassVar[bool] = False
     """Whether `map` only describes its work."""
     can_relay: ClassVar[bool] = True
+    reading_cost: ClassVar[float] = 0
+    """Of fetching a value, in multiples of its part in a product with a few vectors."""
 
     @classmethod
     def of(cls, x: Array, y: Array | None = None) -> Self:
@@ -164,16 +176,27 @@ class Source:
     def some_responses(self, which: slice) -> Self:
         return self.with_data(y=self.data.y[..., which])
 
-    def labelled(self, codes: np.ndarray) -> Self:
-        """With these columns of codes in place of any clusters."""
-        return self.with_data(clusters=self.backend.from_numpy(codes))
+    def with_columns(self, **columns: Any) -> Self:
+        """As `with_data`, for arrays in memory that are not yet where this source keeps its own."""
+        return self.with_data(**{name: move(a, self.backend) for name, a in columns.items()})
 
     def in_memory(self, rows: np.ndarray | None = None) -> "Source":
         """All the rows, or those at these ascending places, as arrays on the device."""
-        return Source(self._rows_at(rows), self.backend, self.dtype, self.reading, self.x_eps)
+        return self._like(self._rows_at(rows))
+
+    @property
+    def _like(self) -> "Callable[[Block], Source]":
+        """Makes a source of other rows in memory. It holds no data, so it can go to a worker."""
+        fields = {"dtype": self.dtype, "reading": self.reading, "x_eps": self.x_eps}
+        return partial(Source, backend=self.backend, **fields)
 
     def _rows_at(self, rows: np.ndarray | None) -> Block:
         return rows_at(self.data, rows, self.backend)
+
+    def host_responses(self) -> np.ndarray:
+        """All of y, as it was given."""
+        y = self.data.y[..., :, :]
+        return to_numpy(y.compute() if hasattr(y, "compute") else y)
 
     def host_weights(self, unlabelled: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
         """The weights of one problem, unless all are one, and which rows are missing.
@@ -244,6 +267,10 @@ class Source:
             return rows._reduce(rows._call(kernel, args, kwargs), merge, rows.min_rows)
 
         return self._on_device(run, *args)
+
+    def reduce_slabs(self, task: "Callable[[Source], T]", merge: Callable[[T, T], T]) -> T:
+        """One pass, in which `task` has each slab in memory to read as often as it likes."""
+        return task(self)
 
     def gather(self, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """The rows that `kernel(block, *args)` gives for each block, as one array in memory."""

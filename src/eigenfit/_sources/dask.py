@@ -103,13 +103,22 @@ def merge_summaries(action: Callable[..., T], *parts: T | None) -> T | None:
 
 def _merge(backend: Backend, merge: Callable[[T, T], T], parts: list[T]) -> T:
     with backend.scope():
-        return merge_in_order(lambda a, b: backend.run(merge, a, b), parts)
+        return merge_in_order(merge, parts)
+
+
+def _compiled_merge(backend: Backend, merge: Callable[[T, T], T], a: T, b: T) -> T:
+    merged: T = backend.run(merge, a, b)
+    return merged
+
+
+def _on_slab(task: Callable[[Source], T], as_source: Callable[[Block], Source], block: Block) -> T:
+    return task(as_source(block))
 
 
 @dataclass(frozen=True, eq=False)
 class DaskSource(Source):
     progress: bool = False
-    is_lazy, can_relay = True, False
+    is_lazy, can_relay, reading_cost = True, False, 4
 
     def _over_chunks(self, action: Callable[[Block], Any], if_empty: Any, **output: Any) -> Any:
         arrays = leaves(self.data)
@@ -134,6 +143,14 @@ class DaskSource(Source):
 
     def _reduce(self, call: Call[T], merge: Callable[[T, T], T], min_rows: int) -> T:
         parts = self._per_chunk(partial(reduce_in_memory, self.backend, call, merge, min_rows))
+        return self._merged(parts, partial(_compiled_merge, self.backend, merge))
+
+    def reduce_slabs(self, task: Callable[[Source], T], merge: Callable[[T, T], T]) -> T:
+        parts = self._per_chunk(partial(_on_slab, task, self._like))
+        merged: T = self._merged(parts, merge)
+        return merged
+
+    def _merged(self, parts: list[Any], merge: Callable[[T, T], T]) -> T:
         merge_task = partial(dask.delayed(merge_summaries), partial(_merge, self.backend, merge))
         while len(parts) > 1:
             parts = [merge_task(*parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
@@ -158,8 +175,8 @@ class DaskSource(Source):
         source = super().transposed(carried)
         return replace(source, data=in_row_blocks(source.data))
 
-    def labelled(self, codes: np.ndarray) -> Self:
-        return replace(self, data=in_row_blocks(self.data._replace(clusters=codes)))
+    def with_columns(self, **columns: Any) -> Self:
+        return replace(self, data=in_row_blocks(self.data._replace(**columns)))
 
     def _rows_at(self, rows: np.ndarray | None) -> Block:
         data = self.data if rows is None else tree_map(lambda a: a[rows], self.sized().data)

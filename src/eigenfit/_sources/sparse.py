@@ -27,7 +27,7 @@ def _on_host(arrays: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class SparseSource(StreamedSource):
-    can_relay = False
+    can_relay, reading_cost = False, 0
 
     @property
     def slab_values(self) -> int:

@@ -19,6 +19,8 @@ from .base import Source, gather_in_memory, reduce_in_memory, rows_at
 SLAB_VALUES = 2**23
 # A slab grows this far to cover a whole stored chunk, which it would otherwise decode repeatedly.
 MAX_SLAB_GROWTH = 2
+# A slab that is summarised on its own has at least this many rows for each column.
+SLAB_ROWS = 4
 # Padded slabs have this many rows times a power of the growth. Padding costs at most that factor
 # in arithmetic on one slab, which is far less than compiling for another length.
 MIN_PADDED_ROWS, PADDING_GROWTH = 256, 4
@@ -81,6 +83,7 @@ def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
 @dataclass(frozen=True, eq=False)
 class StreamedSource(Source):
     progress: bool = False
+    reading_cost = 4
 
     @property
     def slab_values(self) -> int:
@@ -91,8 +94,12 @@ class StreamedSource(Source):
             return self.with_data(y=replace(self.data.y, columns=which))
         return super().some_responses(which)
 
-    def labelled(self, codes: np.ndarray) -> Self:
-        return self.with_data(clusters=codes)
+    def with_columns(self, **columns: Any) -> Self:
+        return self.with_data(**columns)
+
+    def reduce_slabs(self, task: Callable[[Source], T], merge: Callable[[T, T], T]) -> T:
+        parts = self._over_slabs(lambda block: task(self._like(block)), SLAB_ROWS * self.columns)
+        return merge_in_order(merge, parts)
 
     def _rows_at(self, rows: np.ndarray | None) -> Block:
         parts = []

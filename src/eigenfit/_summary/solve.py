@@ -19,7 +19,10 @@ FAR_ANCHOR = 16
 
 
 class UnusableDataError(Exception):
-    """Stops a solve whose values are known to be bad. The public function says why."""
+    """Stops a solve whose values are known to be bad. The public function says why.
+
+    Its argument, if any, is the source to examine in place of the caller's own.
+    """
 
 
 class Summary(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, two_sum
-from .._linalg.entries import all_finite, largest, nonzero, norm
+from .._linalg.entries import all_finite, largest, nonzero, safe_norm
 from .._linalg.matrices import above, beside, with_zero_rows
 from .._linalg.precision import precision_of
 from .._linalg.products import column_squares, cross
@@ -60,7 +60,7 @@ def _equilibrated(sums: Sums) -> tuple[Array, Array | None]:
     return multiplier, None if sums.xx is None else sums.xx * (multiplier / weight) * multiplier.mT
 
 
-def _compress(rows: Array, p: int) -> Array:
+def compress(rows: Array, p: int) -> Array:
     """R of the first p columns, Qᵀ times the others, and in a last row their residuals' norms."""
     backend = backend_of(rows)
     xp, (length, width) = backend.xp, rows.shape[-2:]
@@ -69,17 +69,16 @@ def _compress(rows: Array, p: int) -> Array:
     (q, r), y = backend.qr(rows[..., :p]), rows[..., p:]
     effects = q.mT @ y
     residuals = y - q @ effects
-    size = nonzero(largest(abs(residuals), -2))
-    last = beside(xp.zeros_like(r[..., :1, :]), size * norm(residuals / size, -2))
+    last = beside(xp.zeros_like(r[..., :1, :]), safe_norm(residuals, -2))
     return above(beside(r, effects), last)
 
 
 def _block_factor(block: Block, how: Standardisation, p: int) -> Array:
-    return _compress(with_zero_rows(weighted_rows(block, how), p + 1), p)
+    return compress(with_zero_rows(weighted_rows(block, how), p + 1), p)
 
 
 def _merge_factors(a: Array, b: Array) -> Array:
-    return _compress(above(a, b), a.shape[-2] - 1)
+    return compress(above(a, b), a.shape[-2] - 1)
 
 
 @compiled
@@ -87,7 +86,7 @@ def _as_triangle(
     factor: Array, summary: Summary, multiplier: Array, per_weight: bool, p: int
 ) -> Triangle:
     xp, sums = namespace(factor), summary.sums
-    factor = _compress(xp.where(sums.squares > 0, factor, 0.0), p)
+    factor = compress(xp.where(sums.squares > 0, factor, 0.0), p)
     factor = factor * xp.sqrt(sums.weight) if per_weight else factor
     if summary.units is None or summary.weight_unit is None:
         return Triangle(factor / multiplier, sums.mean, sums.weight)
@@ -98,7 +97,7 @@ def _as_triangle(
 @compiled
 def merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
     mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
-    factor = _compress(above(a.factor, b.factor, between), p)
+    factor = compress(above(a.factor, b.factor, between), p)
     return Triangle(factor, two_sum(*mean), a.weight + b.weight)
 
 
@@ -107,7 +106,7 @@ def summary_of(
     triangle: Triangle,
     count: Array,
     log_weight: Array,
-    rounding: Array,
+    rounding: Array | float,
     coarse: bool,
     p: int,
     center: bool,

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._calibration import OutlierLimits
+from .._calibration import OutlierLimits, PLSResult
+from .._calibration.result import Calibration
 from .._input.options import check_count
 from .._pca import PCAResult
 from ._data import check_labels, host, host_columns, names_of
@@ -64,12 +65,13 @@ def scores(
     *,
     components: tuple[int, int] = (0, 1),
     groups: Any = None,
+    covariates: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Samples on two components, coloured by `groups`: labels, or a number such as time."""
     ax = canvas(ax, *(_title(model, component) for component in components))
     check_labels(x, model.variables, groups)
-    values = host(model.transform(x))
+    values = host(model.transform(x, covariates=covariates))
     ax.axhline(0, color=GUIDE, lw=0.5, zorder=0)
     ax.axvline(0, color=GUIDE, lw=0.5, zorder=0)
     points(ax, values[:, components[0]], values[:, components[1]], groups)
@@ -97,11 +99,12 @@ def biplot(
     *,
     components: tuple[int, int] = (0, 1),
     groups: Any = None,
+    covariates: Any = None,
     top: int = 8,
     ax: Axes | None = None,
 ) -> Axes:
     """Scores, with arrows for the `top` variables in their plane, all stretched by one factor."""
-    ax = scores(model, x, components=components, groups=groups, ax=ax)
+    ax = scores(model, x, components=components, groups=groups, covariates=covariates, ax=ax)
     arrows = host(model.components)[list(components)].T
     lengths = np.hypot(*arrows.T)
     longest = np.argsort(-lengths, kind="stable")[:top]
@@ -130,7 +133,7 @@ def _check_limits(model: PCAResult, limits: OutlierLimits) -> None:
 
 
 def outliers(
-    model: PCAResult,
+    model: PCAResult | Calibration,
     x: Any,
     limits: OutlierLimits | None = None,
     *,
@@ -138,11 +141,20 @@ def outliers(
     top: int = 5,
     ax: Axes | None = None,
 ) -> Axes:
-    """Q against T², with the limits; the `top` samples furthest beyond them are numbered."""
-    k = len(model._single("A plot").components)
-    if limits is not None:
-        _check_limits(model.to("numpy"), limits.to("numpy"))
-    check_labels(x, model.variables, groups)
+    """Q against T², with the limits; the `top` samples furthest beyond them are numbered.
+
+    A calibration brings its own limits.
+    """
+    space: Any = model._single("A plot")
+    if isinstance(model, Calibration):
+        space = space if isinstance(model, PLSResult) else space._space
+        if limits is not None and isinstance(model, PLSResult) and limits is not model.limits:
+            raise ValueError("A PLS calibration needs its own limits. Add them with with_limits.")
+        limits = limits or model.limits
+    k = space.k if isinstance(space, PLSResult) else len(space.components)
+    if limits is not None and isinstance(space, PCAResult):
+        _check_limits(space, limits.to("numpy"))
+    check_labels(x, getattr(space, "variables", "columns"), groups)
     t2, q = host(model.t2(x)), host(model.q(x))
     ax = canvas(ax, f"Hotelling's T² (within {k} components)", "Q (distance from the model)")
     points(ax, t2, q, groups)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from .._calibration import PCRResult
+from .._calibration.result import Calibration
 from .._formula.expression import columns_in
 from .._formula.table import Table
 from .._input.levels import Factor, crossed
@@ -29,7 +29,7 @@ from ._drawing import (
 GRID_POINTS, MAX_CURVES = 200, 100
 
 
-def _response_name(result: OLSResult | PCRResult) -> str:
+def _response_name(result: OLSResult | Calibration) -> str:
     if result.ok.ndim or not (result._one_response or result.coef.shape[-1] == 1):
         raise ValueError(
             f"This plot shows one response of one problem, but coef has shape "
@@ -38,7 +38,7 @@ def _response_name(result: OLSResult | PCRResult) -> str:
     return str(result.labels.responses[0]) if result.labels.responses else "y"
 
 
-def _variables(result: OLSResult | PCRResult, x: Any) -> dict[str, np.ndarray | Factor]:
+def _variables(result: OLSResult | Calibration, x: Any) -> dict[str, np.ndarray | Factor]:
     """What the model reads of x: the data columns behind a formula, or else the predictors."""
     design = getattr(result, "design", None)
     if design is None:
@@ -131,7 +131,7 @@ def residuals(result: OLSResult, x: Any, y: Any = None, *, ax: Axes | None = Non
 
 
 def predicted(
-    result: OLSResult | PCRResult, x: Any, y: Any = None, *, ax: Axes | None = None
+    result: OLSResult | Calibration, x: Any, y: Any = None, *, ax: Axes | None = None
 ) -> Axes:
     """Predicted against measured values, with the line on which they are equal."""
     response = _response_name(result)
@@ -186,7 +186,7 @@ def influence(
 
 
 def coefficients(
-    result: OLSResult | PCRResult, *, positions: Any = None, ax: Axes | None = None
+    result: OLSResult | Calibration, *, positions: Any = None, ax: Axes | None = None
 ) -> Axes:
     """Each variable's coefficient; as a line over `positions`, such as wavelengths, if given."""
     label, values = f"coefficient for {_response_name(result)}", host(result.coef).ravel()
@@ -195,20 +195,35 @@ def coefficients(
     )
 
 
-def cv_curve(result: PCRResult, *, ax: Axes | None = None) -> Axes:
-    """Cross-validated error against the number of components, with the choice marked."""
-    if result.cv_mse is None:
+def cv_curve(result: Calibration, *, ax: Axes | None = None) -> Axes:
+    """Cross-validated error against the number of components or the penalty, with the choice."""
+    if (criterion := getattr(result, "_criterion", None)) is None:
         raise ValueError('This fit has no cross-validation curve. Fit with pcr(x, y, k="cv").')
-    mse, stderr = host(result.cv_mse), host(result.cv_stderr)
-    ax = canvas(ax, "components", "cross-validated mean squared error")
-    ax.errorbar(np.arange(1, len(mse) + 1), mse, stderr, color=POINTS, marker="o", ms=4, capsize=2)
-    best = np.argmin(mse)
-    ax.axhline(mse[best] + stderr[best], color=GUIDE, lw=0.8, ls="--", label="best + 1 s.e.")
-    ax.axvline(result.k, color=ACCENT, lw=1.2, label=f"k = {result.k}")
-    if best == len(mse) - 1:
+    (mse, stderr), (name, values, chosen) = criterion, result._candidates()
+    what = "mean squared error" if result.cv_criterion is None else "error, over each variance"
+    ax, best, order = (
+        canvas(ax, name, f"cross-validated {what}"),
+        np.argmin(mse),
+        np.argsort(values),
+    )
+    is_ridge = name == "penalty"
+    if is_ridge:
+        ax.plot(values[order], mse[order], color=POINTS)
+        band = (mse - stderr)[order], (mse + stderr)[order]
+        ax.fill_between(values[order], *band, color=POINTS, alpha=0.2, lw=0, label="± 1 s.e.")
+        ax.set_xscale("log")
+    else:
+        ax.errorbar(values, mse, stderr, color=POINTS, marker="o", ms=4, capsize=2)
+        ax.axhline(mse[best] + stderr[best], color=GUIDE, lw=0.8, ls="--", label="best + 1 s.e.")
+        whole_ticks(ax)
+    first, *others = np.unique(values[np.minimum(chosen, len(values) - 1)])
+    label = "chosen" if others else f"penalty = {first:.3g}" if is_ridge else f"k = {first}"
+    ax.axvline(first, color=ACCENT, lw=1.2, label=label)
+    for value in others:
+        ax.axvline(value, color=ACCENT, lw=1.2)
+    if best == order[-1] or (is_ridge and best == order[0]):
         ax.set_title("the best is the last tried", loc="right", fontsize="small")
     if mse[best] > 0 and mse.max() > 10 * mse[best]:
         ax.set_yscale("log")
     ax.legend(frameon=False)
-    whole_ticks(ax)
     return ax

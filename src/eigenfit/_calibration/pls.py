@@ -1,0 +1,240 @@
+"""`pls`: partial least squares regression."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Self
+
+from .._backend import Array, Native, backend_of, namespace, to_numpy
+from .._input import Problem, open_problem
+from .._input.diagnosis import FILL_REMEDY
+from .._input.frames import make_frame
+from .._input.options import check_count, check_fits, check_flag
+from .._linalg.entries import count, largest, nonzero, ratio, total
+from .._linalg.precision import widened
+from .._pca.request import most_components
+from .._primitives.blocks import Block, Projection, Standardisation
+from .._primitives.projection import project, standardise
+from .._regression.model import required
+from .._result import scoped, scoped_property, unwrapped, variable_names
+from .._summary.triangle import triangle_of
+from .components import ComponentCalibration, choose_components, is_validated
+from .nipals import Scaling, pls_weights
+from .outliers import limits_of
+from .paths import Path, finished, fitted_fields, nested_path, plane_fields, response_units
+from .summaries import Training
+from .validate import WIDE_COPIES, final_path, one_problem
+
+
+def _q_parts(block: Block, how: Standardisation, rotations: Array, loadings: Array) -> Array:
+    rows = standardise(block, how)
+    # With as many real components as variables, what is left is only rounding.
+    real = count(total(abs(loadings), -2) > 0)
+    return (
+        namespace(rows).where(
+            real < rows.shape[-1], rows - rows @ rotations @ loadings.mT, 0 * rows
+        )
+        ** 2
+    )
+
+
+def _q(block: Block, how: Standardisation, rotations: Array, loadings: Array) -> Array:
+    return total(_q_parts(block, how, rotations, loadings), -1)
+
+
+def _t2(block: Block, whitened: Projection) -> Array:
+    return total(project(block, whitened) ** 2, -1)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PLSResult(ComponentCalibration):
+    """A partial least squares regression. Weights and loadings are for the scaled variables."""
+
+    scale: Native
+    """The divisor of each variable: one without scaling, and for a constant variable."""
+    # The rest has a last axis for every component that was found, of which k are in use.
+    all_weights: Native
+    all_rotations: Native
+    all_loadings: Native
+    all_y_loadings: Native
+    all_deviations: Native
+    """Of the scores."""
+    all_importances: Native
+    """The part of the scaled responses' variance that each explains, in any common unit."""
+    all_r2: Native
+    all_rmse: Native
+
+    _title = "Partial least squares"
+
+    @scoped_property
+    def x_weights(self) -> Native:
+        """(..., p, k), orthonormal. The first of each column's largest entries is positive."""
+        return self.all_weights[..., : self.k]
+
+    @scoped_property
+    def x_rotations(self) -> Native:
+        """(..., p, k): from centred and scaled rows to their scores."""
+        return self.all_rotations[..., : self.k]
+
+    @scoped_property
+    def x_loadings(self) -> Native:
+        """(..., p, k): the slope of each variable on each score."""
+        return self.all_loadings[..., : self.k]
+
+    @scoped_property
+    def y_loadings(self) -> Native:
+        """(..., m, k): the same for the responses, in their own units."""
+        return self.all_y_loadings[..., : self.k]
+
+    @scoped_property
+    def rank(self) -> Native:
+        """How many of the k components are not null, as those are once the fit is least squares."""
+        return unwrapped(count(self.all_deviations[..., : self.k] > 0)[..., 0, 0])
+
+    @scoped_property
+    def vip(self) -> Native:
+        """Each variable's importance in the projection. Their squares average one."""
+        shares = self.all_importances[..., : self.k]
+        squares = total(self.x_weights**2 * shares, -1) / total(shares)
+        return self._backend.xp.sqrt(squares * self.x_mean.shape[-1])[..., 0]
+
+    def loadings(self) -> Any:
+        """A frame with a row for each variable, a column for each component, and one for VIP."""
+        fit = self._single("loadings()")
+        keys = {"variable": list(variable_names(self.labels, len(fit.x_mean)))}
+        columns = {f"LV{i + 1}": column for i, column in enumerate(fit.x_loadings.T)}
+        return make_frame(keys, columns | {"VIP": fit.vip}, self.labels.library)
+
+    @scoped
+    def with_k(self, k: int) -> Self:
+        """The model with another number of components, up to all that were found."""
+        found, one = self.all_weights.shape[-1], self._one_response
+        k = check_count("k", k, 1, found, f"this fit found {found} components")
+        rotations, loadings, scale = widened((self.all_rotations, self.all_y_loadings, self.scale))
+        coef = rotations[..., :k] / scale[..., None] @ loadings[..., :k].mT
+        means, r2 = widened(self._plane[1:]), self.all_r2[..., k - 1 : k].mT
+        fields = plane_fields(coef, *means, r2, self.coef.dtype, one)
+        fields["rmse"] = self.all_rmse[..., 0 if one else slice(None), k - 1]
+        fields = {name: unwrapped(array) for name, array in fields.items()}
+        return replace(self, **fields, k=k, is_chosen=False, limits=None)
+
+    @property
+    def _how(self) -> Standardisation:
+        return Standardisation(*self._plane.x_mean, 1 / self.scale[..., None, :])
+
+    def _scores(self, whiten: bool) -> Projection:
+        rotations, deviations = self.x_rotations, self.all_deviations[..., : self.k]
+        return Projection(self._how, ratio(rotations, deviations) if whiten else rotations)
+
+    def transform(self, x: Any, *, whiten: bool = False) -> Native:
+        """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return rows.project(fit._scores(whiten))
+
+    def t2(self, x: Any) -> Native:
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return rows.map(1, _t2, fit._scores(True))[..., 0]
+
+    def q(self, x: Any) -> Native:
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return rows.map(1, _q, fit._how, fit.x_rotations, fit.x_loadings)[..., 0]
+
+    def contributions(self, x: Any) -> Native:
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return rows.map(rows.columns, _q_parts, fit._how, fit.x_rotations, fit.x_loadings)
+
+    def with_limits(self, x: Any, y: Any, *, level: float = 0.95, groups: Any = None) -> Self:
+        """This calibration with limits from its training rows: see `outlier_limits`."""
+        fit, problem = self._training_rows(x, required(y))
+
+        def refit(training: Problem) -> tuple[PLSResult, Array]:
+            models = _of_fixed_k(training, self.k, self.is_scaled)
+            return models, models.x_loadings
+
+        return replace(fit, limits=limits_of(problem, fit, fit.x_mean, refit, level, groups))
+
+
+def pls(
+    x: Any,
+    y: Any,
+    k: int | Literal["cv"],
+    *,
+    scale: bool = False,
+    folds: Any = None,
+    max_k: int | None = None,
+    backend: str | None = None,
+) -> PLSResult:
+    """Regress `y` on the `k` directions of `x` that covary most with it.
+
+    Several responses share their components, as in NIPALS. `scale` then divides them too by their
+    standard deviations. The parameters are those of `pcr`.
+
+    Examples
+    --------
+    >>> fit = pls([[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7], k=2)
+    >>> print(fit.coef.round(9), fit.with_k(1).coef.round(2))
+    [2. 1.] [2.07 0.74]
+    """
+    problem, scale = open_problem(x, required(y), backend=backend), check_flag("scale", scale)
+    if not is_validated(k, folds):
+        return _of_fixed_k(problem, k, scale)
+    problem = one_problem(problem, "Cross-validation")
+    with problem.solving(3, FILL_REMEDY):
+        k, most, (_, whole, is_exact), fields = choose_components(
+            problem, k, scale, folds, max_k, _path
+        )
+        method = partial(_path, k=most, scale=scale)
+        whole = whole if is_exact else final_path(problem.source, whole, False, method, k - 1)[1]
+        return replace(_result(problem, whole, k, most, scale), **fields)
+
+
+def _path(training: Training, k: int, scale: bool) -> Path:
+    scaling = Scaling.of(training, scale)
+    return _nested(training, scaling, pls_weights(training, scaling, k))[0]
+
+
+def _nested(training: Training, scaling: Scaling, weights: Array) -> tuple[Path, Array, Array]:
+    unit = nonzero(largest(abs(training.x / scaling.x)))
+    path, scores, lengths = nested_path(weights / scaling.x.mT / unit, training)
+    return path, scores, lengths * unit
+
+
+def _of_fixed_k(problem: Problem, k: Any, scale: bool) -> PLSResult:
+    source, p = problem.source, problem.source.columns
+    if not source.is_concrete:
+        raise TypeError("pls decides by the values, so it cannot be traced. Call it eagerly.")
+    size = 8.0 * WIDE_COPIES * math.prod(source.batch) * p * min(p, source.rows)
+    check_fits(source.backend, size, f"PLS on {p:,} columns", "Select fewer, or use pcr.")
+    with problem.solving(2, FILL_REMEDY):
+        triangle, summary = triangle_of(source)
+        k = check_count("k", k, 1, *most_components(int(to_numpy(summary.n).min()), p, True))
+        return _result(problem, Training.of(triangle, summary.n, source, True), k, k, scale)
+
+
+def _result(problem: Problem, training: Training, k: int, found: int, scale: bool) -> PLSResult:
+    backend, scaling, n = backend_of(training.x), Scaling.of(training, scale), training.n
+    xp, weights, unit = backend.xp, pls_weights(training, scaling, found), response_units(training)
+    path, scores, lengths = _nested(training, scaling, weights)
+    explained = path.effects / scaling.y
+    x = xp.where(scaling.varies, training.x / scaling.x, 0.0)
+    shares = (path.effects / xp.where(total(abs(training.y), -2) > 0, unit, xp.nan)) ** 2
+    arrays = {
+        "scale": scaling.x[..., 0, :],
+        "all_weights": weights,
+        "all_rotations": path.directions * scaling.x.mT * lengths,
+        "all_loadings": ratio(x.mT @ scores, lengths),
+        "all_y_loadings": ratio(path.effects.mT, lengths),
+        "all_deviations": lengths * xp.sqrt(n / (n - 1)),
+        "all_importances": total(ratio(explained, largest(abs(explained))) ** 2, -1).mT,
+        "all_r2": xp.cumulative_sum(shares, axis=-2).mT,
+        "all_rmse": (xp.sqrt(path.mean_squares(training.x, training.y, unit)) * unit).mT,
+    }
+    fields = {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
+    fields |= fitted_fields(path, path.filters[..., k - 1 : k], training, problem.one_response)
+    return PLSResult(
+        **finished(fields, training), k=k, is_scaled=scale, is_chosen=False, labels=problem.labels
+    )

@@ -1,0 +1,110 @@
+"""What the calibrations share: their errors, their summary, and their outlier limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from .._backend import Native
+from .._input import Problem
+from .._regression.model import LinearResult
+from .._regression.tables import response_names
+from .._report import Report
+from .outliers import OutlierLimits
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Calibration(LinearResult):
+    """A linear model with `coef` and `intercept` in the original variables.
+
+    The curves have a row for each candidate, and are `None` without cross-validation.
+    """
+
+    rmse: Native | None
+    """Of each response in the training rows."""
+    cv_mse: Native | None = None
+    """The folds' average mean squared error, averaged over the responses too."""
+    cv_stderr: Native | None = None
+    """The standard error of that average."""
+    cv_rmse: Native | None = None
+    """The root of the same for each response."""
+    cv_criterion: Native | None = None
+    """With several responses: the mean and the standard error that decided, where each response's
+    squared error is divided by its variance."""
+    limits: OutlierLimits | None = None
+    """From `with_limits`."""
+
+    _title: ClassVar[str]
+
+    @property
+    def _space(self) -> Any:
+        """What has `t2`, `q` and `contributions`."""
+        raise NotImplementedError
+
+    def _candidates(self) -> tuple[str, np.ndarray, Any]:
+        """What varies along the curves, its values, and the place taken for each response."""
+        raise NotImplementedError
+
+    def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
+        raise NotImplementedError
+
+    def _training_rows(self, x: Any, y: Any) -> tuple[Self, Problem]:
+        """This result beside the rows, which must be those that it was fitted to."""
+        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y)
+        self._single("with_limits()")
+        source = problem.one_matrix("with_limits").source.sized()
+        with source.backend.scope():
+            source = source.in_memory()
+        if source.rows != int(fit.n_samples):
+            raise ValueError(
+                f"x has {source.rows} rows, and this was fitted to {int(fit.n_samples)}. "
+                "Pass its training rows."
+            )
+        return fit, replace(problem, source=source)
+
+    def t2(self, x: Any) -> Native:
+        """Hotelling's T² of each sample: its squared distance within the model, in variances."""
+        return self._space.t2(x)
+
+    def q(self, x: Any) -> Native:
+        """Each sample's squared distance from the model, after any scaling."""
+        return self._space.q(x)
+
+    def contributions(self, x: Any) -> Native:
+        """Each variable's part in each sample's `q`."""
+        return self._space.contributions(x)
+
+    def outliers(self, x: Any) -> Native:
+        """Whether each sample is beyond either limit, or has a gap."""
+        if self.limits is None:
+            raise ValueError("This calibration has no limits. Add them with fit.with_limits(x, y).")
+        t2, q, limits = self.t2(x), self.q(x), self.limits
+        with self._backend.scope():
+            return ~((t2 <= float(limits.t2)) & (q <= float(limits.q)))
+
+    @property
+    def _criterion(self) -> tuple[np.ndarray, np.ndarray] | None:
+        fit = self.to("numpy")
+        if fit.cv_mse is None:
+            return None
+        mean, stderr = (fit.cv_mse, fit.cv_stderr) if fit.cv_criterion is None else fit.cv_criterion
+        return np.asarray(mean), np.asarray(stderr)
+
+    def summary(self) -> Report:
+        """Each response's R² and its training and cross-validated errors, and what was chosen."""
+        fit, criterion = self._single("summary()"), self._criterion
+        names: Sequence[Any] = fit.labels.responses or (
+            ["y"] if fit._one_response else response_names(fit)
+        )
+        columns: dict[str, Any] = {"response": [*map(str, names)], "R²": np.ravel(fit.r2)}
+        if fit.rmse is not None:
+            columns["training RMSE"] = np.ravel(fit.rmse)
+        if fit.cv_rmse is not None and np.max(place := fit._candidates()[2]) < len(fit.cv_rmse):
+            curves = fit.cv_rmse.reshape(len(fit.cv_rmse), -1)
+            columns["cross-validated RMSE"] = curves[place, np.arange(len(names))]
+        notes = [f"{fit.n_samples} samples of {len(fit.x_mean)} variables"]
+        notes += fit._choice_notes(criterion and criterion[0])
+        if (limits := fit.limits) is not None:
+            notes.append(f"{100 * limits.level:g}% limits: T² {limits.t2:.6g}, Q {limits.q:.6g}")
+        return Report.of(self._title, notes, [*columns], [*columns.values()])

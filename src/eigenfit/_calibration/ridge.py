@@ -1,0 +1,249 @@
+"""`ridge_cv`: ridge regression, with its penalty cross-validated."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from .._backend import Array, Native, backend_of, compiled, to_numpy
+from .._input import open_problem
+from .._input.diagnosis import FILL_REMEDY, out_of_range
+from .._input.options import check_flag
+from .._linalg.entries import safe_norm
+from .._linalg.factorisations import graded_svd
+from .._lstsq.equilibrate import rank_threshold
+from .._pca import PCAResult
+from .._pca.fit import pca_of_problem
+from .._regression.model import required
+from .._sources import Source
+from .._summary.triangle import SHORT_ROWS_PER_COLUMN
+from .folds import is_leave_one_out, read_splits
+from .leave_one_out import held_out_residuals, leave_one_out
+from .outliers import limits_of_pca, most_held_out_components
+from .paths import Path, finished, fitted_fields, response_units
+from .result import Calibration
+from .summaries import FoldSummaries, TooCoarseError, Training
+from .validate import Method, cross_validate, final_path, is_too_coarse, one_problem
+
+# The default penalties run from this far below the least eigenvalue to as far above the greatest,
+# which takes the fit from least squares to a constant, each to within a thousandth.
+MARGIN = 1e3
+# The error changes little within a factor of two, so there are this many for each factor of ten.
+PER_DECADE, MAX_PENALTIES = 4, 100
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RidgeResult(Calibration):
+    """A ridge regression. With `per_response`, `cv_mse` has a column for each response."""
+
+    ridge: Native
+    """The penalty with the least cross-validated error, or one for each response."""
+    penalties: Native
+    effective_df: Native
+    """The trace of the hat matrix, without the intercept."""
+    pca: PCAResult | None = None
+    """From `with_limits`."""
+
+    _title = "Ridge regression"
+
+    @property
+    def _space(self) -> PCAResult:
+        if self.pca is None:
+            raise ValueError(
+                "A ridge calibration has T² and Q once it has limits: use with_limits."
+            )
+        return self.pca
+
+    def with_limits(
+        self, x: Any, y: Any = None, *, level: float = 0.95, groups: Any = None
+    ) -> Self:
+        """This calibration with limits from its training rows: see `outlier_limits`.
+
+        They are for as many principal components as the fit has effective degrees of freedom.
+        """
+        fit, problem = self._training_rows(x, y)
+        problem = replace(problem, source=problem.source.with_data(y=None))
+        k = round(float(to_numpy(self.effective_df).max()))
+        model = pca_of_problem(problem, max(1, min(k, most_held_out_components(problem, groups))))
+        return replace(fit, pca=model, limits=limits_of_pca(problem, model, False, level, groups))
+
+    def _candidates(self) -> tuple[str, np.ndarray, Any]:
+        penalties, ridge = to_numpy(self.penalties), to_numpy(self.ridge)
+        return "penalty", penalties, np.argmax(penalties == ridge[..., None], axis=-1)
+
+    def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
+        low, high, df = np.min(self.ridge), np.max(self.ridge), np.max(self.effective_df)
+        notes = [f"Penalty {low:.4g}, with {df:.3g} effective degrees of freedom"]
+        if low < high:
+            notes = [f"Penalties from {low:.4g} to {high:.4g}"]
+        for end, word in ((self.penalties.min(), "smallest"), (self.penalties.max(), "largest")):
+            notes += [f"The best is the {word} tried"] * (
+                end in (low, high) and len(self.penalties) > 1
+            )
+        return notes
+
+    def _repr(self) -> str:
+        def details() -> str:
+            return "per_response" if self.ridge.ndim else f"ridge={float(self.ridge):.4g}"
+
+        return self._described(f"predictors={self.x_mean.shape[-1]}", details)
+
+
+def ridge_cv(
+    x: Any,
+    y: Any,
+    penalties: Any = None,
+    *,
+    folds: Any = "loo",
+    per_response: bool = False,
+    intercept: bool = True,
+    weights: Any = None,
+    backend: str | None = None,
+) -> RidgeResult:
+    """Ridge regression with the penalty that has the least cross-validated error.
+
+    Parameters
+    ----------
+    penalties : array of positive numbers, optional
+        Each is a `ridge` as in `ols`. By default they span the spectrum of `x`, from nearly least
+        squares to nearly a constant, four to each factor of ten.
+    folds : "loo", int, labels or a scikit-learn splitter
+        As in `pcr`. Leaving one row out at a time is exact, and needs no refitting.
+    per_response : bool
+        Whether each response gets its own penalty.
+    weights : array, (n,), optional
+        They weight both the fit and its held-out errors.
+
+    The other parameters are those of `ols`.
+
+    Examples
+    --------
+    >>> fit = ridge_cv([0, 1, 2, 3, 4], [0.1, 0.8, 2.2, 2.9, 4.1], [0.01, 10])
+    >>> print(fit.ridge, fit.cv_mse.round(3))
+    0.01 [0.037 1.332]
+    """
+    per_response, center = (
+        check_flag("per_response", per_response),
+        check_flag("intercept", intercept),
+    )
+    problem = one_problem(
+        open_problem(x, required(y), weights=weights, backend=backend), "ridge_cv"
+    )
+    source, grid = problem.source, Grid(_read_penalties(penalties))
+    with problem.solving(2 + center, FILL_REMEDY):
+        if is_leave_one_out(folds):
+            whole, is_exact = grid.fine_enough(source, center)
+            curve = leave_one_out(source, grid.path(whole), whole, grid.row(whole), center)
+        else:
+            splits = read_splits(folds, problem)
+            curve, whole, is_exact = cross_validate(source, splits, grid.method_for, center=center)
+        is_each = per_response and not problem.one_response
+        chosen = curve.by_response.argmin(axis=0) if is_each else curve.mean[:, 0].argmin()
+        path, whole = final_path(source, whole, is_exact, grid.path, chosen, center)
+
+        target, xp = source.backend, source.backend.xp
+        filters = xp.take(
+            path.filters, target.from_numpy(np.ravel(chosen), target.arange(0).dtype), axis=1
+        )
+        df = target.cast(xp.sum(filters * path.lengths, axis=0), source.dtype)
+        fields = fitted_fields(path, filters, whole, problem.one_response)
+        fields |= curve.fields(source, problem.one_response)
+        if is_each:
+            fields["cv_mse"] = fields["cv_rmse"] ** 2
+        assert grid.values is not None
+        if (
+            not source.precision.tiny
+            <= grid.values.min()
+            <= grid.values.max()
+            <= source.precision.huge
+        ):
+            raise out_of_range(xp.finfo(source.dtype).bits)
+        for name, values in (("penalties", grid.values), ("ridge", grid.values[chosen])):
+            fields[name] = target.from_numpy(np.asarray(values), source.dtype)
+        fields["effective_df"] = df if is_each else df[0]
+        return RidgeResult(**finished(fields, whole), labels=problem.labels)
+
+
+def leave_one_out_residuals(
+    x: Any, y: Any, penalties: Any, intercept: bool, weights: Any
+) -> np.ndarray:
+    """(n, penalties, m), on the host."""
+    problem = one_problem(open_problem(x, y, weights=weights), "RidgeCV")
+    source, grid = problem.source, Grid(_read_penalties(penalties))
+    with problem.solving(2 + intercept, FILL_REMEDY):
+        whole = grid.fine_enough(source, intercept)[0]
+        parts = held_out_residuals(source, grid.path(whole), whole, grid.row(whole), intercept)
+        return np.concatenate([*map(to_numpy, parts)], axis=1)
+
+
+def _read_penalties(penalties: Any) -> np.ndarray | None:
+    if penalties is None:
+        return None
+    values = np.atleast_1d(np.array(to_numpy(penalties), np.float64))
+    if values.ndim > 1 or not (values.size and np.all((values > 0) & np.isfinite(values))):
+        raise ValueError(
+            "penalties must be a list of finite numbers above zero. For zero, use ols."
+        )
+    return values
+
+
+@compiled
+def _spectrum(training: Training) -> Path:
+    """A path that still lacks its filters."""
+    left, values, right = graded_svd(training.x)
+    return Path(right.mT, values, values, left.mT @ training.y)
+
+
+class Grid:
+    """The penalties, and the paths along them. It keeps the latest decomposition."""
+
+    def __init__(self, given: np.ndarray | None) -> None:
+        self.given = self.values = given
+        self._latest: tuple[Training, Path] | None = None
+
+    def _decomposed(self, training: Training) -> Path:
+        if self._latest is None or self._latest[0] is not training:
+            self._latest = training, _spectrum(training)
+        return self._latest[1]
+
+    def method_for(self, whole: Training) -> Method:
+        """Sets any default penalties from all the rows."""
+        if self.given is None:
+            spectrum, xp = self._decomposed(whole), backend_of(whole.x).xp
+            sizes = xp.hypot(safe_norm(whole.x, -2), whole.mean.high[:, : whole.x.shape[-1]])
+            rounding = rank_threshold(whole.rounding, sizes.shape[-1]) * sizes
+            floor = to_numpy(safe_norm(spectrum.directions * rounding.mT, -2))[0]
+            values = to_numpy(spectrum.lengths).astype(float)[:, 0]
+            real = values[values > floor] if np.any(values > floor) else np.ones(1)
+            logs = 2 * np.log10([real.min(), real.max()]) + np.log10(float(whole.weight[0, 0]))
+            low, high = logs + np.log10([1 / MARGIN, MARGIN])
+            count = min(round(PER_DECADE * (high - low)) + 1, MAX_PENALTIES)
+            with np.errstate(all="ignore"):
+                self.values = np.logspace(low, high, count)
+        return self.path
+
+    def row(self, training: Training) -> Array:
+        assert self.values is not None
+        return backend_of(training.x).from_numpy(self.values[None, :], training.x.dtype)
+
+    def path(self, training: Training) -> Path:
+        path = self._decomposed(training)
+        penalties = self.row(training) / training.weight
+        return path._replace(filters=path.lengths / (path.lengths**2 + penalties))
+
+    def fine_enough(self, source: Source, center: bool) -> tuple[Training, bool]:
+        """A summary of all the rows for leaving one out, and whether it is exact.
+
+        Sums of products are tried first only if reading the rows again is cheap.
+        """
+        if type(source) is Source and source.rows > SHORT_ROWS_PER_COLUMN * source.columns:
+            with suppress(TooCoarseError):
+                whole = FoldSummaries.without_folds(source, False, center).whole
+                path, unit = self.method_for(whole)(whole), response_units(whole)
+                growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
+                if not is_too_coarse(growth, source.precision.variance_error):
+                    return whole, False
+        whole = FoldSummaries.without_folds(source, True, center).whole
+        self.method_for(whole)
+        return whole, True

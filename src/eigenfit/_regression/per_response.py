@@ -1,0 +1,162 @@
+"""The result of `missing="per_response"`: a batch of fits, shown as one fit of many responses."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from .._backend import Array, Native, backend_of, move
+from .._input import open_problem
+from .._input.arrays import sample_labels
+from .._input.coordinates import check_indexes
+from .._input.levels import Levels
+from .._lstsq.fit import Fit
+from .._report import Report
+from .._result import Result, scoped, scoped_property, unwrapped
+from .._sandwich.solve import Robust
+from .assemble import About, regression_result
+from .contrasts import Contrast
+from .moderation import adjusted, moderated
+from .result import OLSResult
+from .rows import new_rows
+
+
+def _each(name: str) -> Native:
+    """A property of the fits, with the responses' axis last."""
+
+    def get(result: "PerResponseResult") -> Native:
+        return result._by_response(getattr(result.fits, name))
+
+    get.__doc__ = f"`OLSResult.{name}`, with a last axis for the responses."
+    return scoped_property(get)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PerResponseResult(Result):
+    """Least squares for each response on its own observed rows.
+
+    Its attributes have the shapes of an `OLSResult` of m responses, but each response has its own
+    counts, rank and `ok`. That is false, and the numbers NaN, for one with too few rows.
+    """
+
+    fits: OLSResult
+    """A batch with a member for each response."""
+
+    coef, intercept, r2, adjusted_r2 = map(_each, ("coef", "intercept", "r2", "adjusted_r2"))
+    n_samples, n_dropped, df_resid, rank = map(
+        _each, ("n_samples", "n_dropped", "df_resid", "rank")
+    )
+    sigma, stderr, tvalue, pvalue = map(_each, ("sigma", "stderr", "tvalue", "pvalue"))
+    intercept_stderr, intercept_tvalue = map(_each, ("intercept_stderr", "intercept_tvalue"))
+    intercept_pvalue, fvalue, f_pvalue = map(_each, ("intercept_pvalue", "fvalue", "f_pvalue"))
+    log_likelihood, aic, bic, condition = map(_each, ("log_likelihood", "aic", "bic", "condition"))
+    n_clusters, lags = map(_each, ("n_clusters", "lags"))
+
+    @classmethod
+    def of(
+        cls, fit: Fit, about: About, ridge: Array | None, robust: Robust | None, ways: int
+    ) -> Self:
+        names = about.labels.responses or [f"y{i}" for i in range(fit.ok.shape[0])]
+        grouping = Levels(("response",), (np.array(names, object),))
+        own = about._replace(labels=replace(about.labels, responses=None), one_response=True)
+        ridge = None if ridge is None else ridge + 0 * fit.root_weight
+        fits = regression_result(fit, own, ridge, robust, grouping=grouping, cluster_ways=ways)
+        return cls(fits=fits, ok=fits.ok, labels=about.labels)
+
+    def _by_response(self, array: Native, axis: int = -1) -> Native:
+        return None if array is None else backend_of(array).xp.moveaxis(array, 0, axis)
+
+    @property
+    def _batch(self) -> OLSResult:
+        """The fits, for methods in which every member takes the same rows."""
+        return replace(self.fits, grouping=None)
+
+    @property
+    def cov_type(self) -> str | None:
+        return self.fits.cov_type
+
+    @property
+    def cov(self) -> Native:
+        """(m, p, p)."""
+        return self.fits.cov
+
+    @scoped_property
+    def adjusted_pvalue(self) -> Native:
+        """The false discovery rate at each p-value, among that term's tests of all responses."""
+        return adjusted(self.pvalue, -1)
+
+    @scoped_property
+    def adjusted_f_pvalue(self) -> Native:
+        return adjusted(self.f_pvalue, -1)
+
+    @scoped
+    def conf_int(self, level: float = 0.95) -> Native:
+        """Confidence limits for `coef`, lower and upper along a new last axis."""
+        return self._by_response(self.fits.conf_int(level), -2)
+
+    def intercept_conf_int(self, level: float = 0.95) -> Native:
+        return self.fits.intercept_conf_int(level)
+
+    @scoped
+    def vif(self) -> Native:
+        return self._by_response(self.fits.vif())
+
+    @scoped
+    def test(self, hypothesis: Any, value: Any = None) -> Contrast:
+        """As `OLSResult.test`, with each response's own covariance and degrees of freedom."""
+        test = self.fits.test(hypothesis, value)
+        arrays = {name: self._by_response(getattr(test, name)) for name in ("estimate", "stderr")}
+        return replace(
+            test, **arrays, ok=unwrapped(self._backend.xp.any(self.ok)), labels=self.labels
+        )
+
+    def anova(self, type: Any = 2) -> Any:
+        return self.fits.anova(type)
+
+    @scoped
+    def moderated(self) -> Self:
+        """As `OLSResult.moderated`. A response with no residuals of its own takes the prior's."""
+        return replace(self, fits=moderated(self.fits, True))
+
+    @scoped_property
+    def prior_df(self) -> Native:
+        return None if self.fits.prior is None else self.fits.prior_df[0]
+
+    @scoped_property
+    def prior_variance(self) -> Native:
+        return None if self.fits.prior is None else self.fits.prior_variance[0]
+
+    @scoped
+    def predict(self, x: Any) -> Native:
+        """Fitted values, (n, m), also where y had a gap."""
+        rows = new_rows(self._batch, x)
+        with rows.source.backend.scope():
+            return rows.source.in_memory().project(rows.fit._plane.prediction())[..., 0].mT
+
+    @scoped
+    def residuals(self, x: Any, y: Any) -> Native:
+        """`y - predict(x)`."""
+        predicted, wanted = self.predict(x), self.labels.responses
+        check_indexes({"x": sample_labels(x, False), "y": sample_labels(y, False)})
+        given = open_problem(y, wanted=wanted).source.in_memory().data.x
+        if given.shape != predicted.shape:
+            raise ValueError(f"y has shape {tuple(given.shape)}. Pass {tuple(predicted.shape)}.")
+        return move(given, backend_of(predicted), predicted.dtype) - predicted
+
+    def predict_interval(self, x: Any, level: float = 0.95, **options: Any) -> Native:
+        """As `OLSResult.predict_interval`: (n, m, 2)."""
+        return self._by_response(self._batch.predict_interval(x, level, **options), -2)
+
+    def table(self, level: float = 0.95, *, term: Any = None) -> Any:
+        """As `OLSResult.table`."""
+        return self.fits.table(level, term=term)
+
+    def summary(self, level: float = 0.95) -> Report:
+        return self.fits.summary(level)
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()
+
+    def _repr(self) -> str:
+        m, p = self.fits.x_mean.shape
+        return f"PerResponseResult(predictors={p}, responses={m}, backend={self._backend.name!r})"

@@ -1,0 +1,155 @@
+"""`pca` for AnnData, in place of `scanpy.pp.pca`. It needs neither scanpy nor a dense matrix."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ._backend import to_numpy
+from ._input import open_problem
+from ._input.annotated import is_anndata, with_columns
+from ._input.arrays import is_dask
+from ._input.frames import listing
+from ._pca import PCAResult
+from ._pca import pca as fit_pca
+
+__all__ = ["pca"]
+
+DEFAULT_COMPONENTS = 50
+# `mask_var=None` asks for every gene, so its default is something else.
+_HIGHLY_VARIABLE_IF_KNOWN: Any = object()
+
+
+def pca(
+    data: Any,
+    n_comps: int | None = None,
+    *,
+    layer: str | None = None,
+    zero_center: bool = True,
+    mask_var: Any = _HIGHLY_VARIABLE_IF_KNOWN,
+    use_highly_variable: bool | None = None,
+    covariates: Any = None,
+    scale: bool = False,
+    dtype: Any = "float32",
+    key_added: str | None = None,
+    copy: bool = False,
+    return_info: bool = False,
+    backend: str | None = None,
+    svd_solver: str | None = None,
+    chunked: bool = False,
+    chunk_size: int | None = None,
+    random_state: Any = 0,
+) -> Any:
+    """Fill `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`, as `scanpy.pp.pca` does.
+
+    Parameters
+    ----------
+    data : AnnData, or a matrix of cells by genes
+        For a matrix the scores are returned, and with `return_info` also the components, their
+        shares of the variance and their variances. Backed and Dask matrices stream.
+    n_comps : int, optional
+        By default 50, or one less than the shorter side of the matrix.
+    layer, key_added, dtype, copy, zero_center
+        As in scanpy.
+    mask_var : str or array of booleans, optional
+        The genes to use. By default those marked `highly_variable`, if any column says so.
+    covariates : str or list of str, optional
+        Columns of `obs` to regress out, in place of `pp.regress_out`. Categories give each of
+        their levels its own mean. For a matrix, pass their values.
+    scale : bool
+        Whether to give each gene unit variance afterwards, in place of `pp.scale`.
+    svd_solver, chunked, chunk_size, random_state
+        These change nothing, since the answer is exact.
+    """
+    adata = data if is_anndata(data) else None
+    if adata is not None and copy:
+        adata = adata.to_memory(copy=True) if adata.isbacked else adata.copy()
+    given_mask, mask = _genes(adata, mask_var, use_highly_variable)
+    x = data if adata is None else adata.X if layer is None else adata.layers[layer]
+    if x is None or (mask is not None and mask.shape != x.shape[1:]):
+        raise ValueError("data needs a matrix, and mask_var one flag for each of its genes.")
+    x = with_columns(x, None if mask is None else np.flatnonzero(mask))
+    if n_comps is None:
+        most = getattr(
+            getattr(sys.modules.get("scanpy"), "settings", None), "N_PCS", DEFAULT_COMPONENTS
+        )
+        n_comps = min(most, min(x.shape) - 1)
+
+    z = covariates if adata is None else _covariates(adata.obs, covariates)
+    model = fit_pca(x, n_comps, center=zero_center, scale=scale, covariates=z, backend=backend)
+    model = model.to("numpy")
+    scores = model.transform(x, covariates=z)
+    scores = scores if is_dask(scores) else to_numpy(scores)
+    variances, shares = model.explained_variance, model.explained_variance_ratio
+    if not zero_center:
+        variances, shares = _about_the_mean(model, x, scores)
+    scores = scores.astype(dtype)
+    if adata is None:
+        return (scores, model.components, shares, variances) if return_info else scores
+
+    loadings = model.components.T
+    if mask is not None:
+        loadings = np.zeros((len(mask), n_comps))
+        loadings[mask] = model.components.T
+    is_default = isinstance(given_mask, str) and given_mask == "highly_variable"
+    params = {"zero_center": zero_center, "use_highly_variable": is_default, "mask_var": given_mask}
+    more = {"layer": layer, "covariates": _names(covariates), "scale": scale}
+    params |= {name: value for name, value in more.items() if value}
+    in_obsm, in_varm, in_uns = ("X_pca", "PCs", "pca") if key_added is None else [key_added] * 3
+    adata.obsm[in_obsm], adata.varm[in_varm] = scores, loadings
+    adata.uns[in_uns] = {"params": params, "variance": variances, "variance_ratio": shares}
+    return adata if copy else None
+
+
+def _genes(
+    adata: Any, mask: Any, use_highly_variable: bool | None
+) -> tuple[Any, np.ndarray | None]:
+    """The mask as scanpy records it, and as flags."""
+    columns = () if adata is None else adata.var.columns
+    if mask is _HIGHLY_VARIABLE_IF_KNOWN:
+        wanted = (
+            "highly_variable" in columns if use_highly_variable is None else use_highly_variable
+        )
+        mask = "highly_variable" if wanted else None
+    elif use_highly_variable is not None:
+        raise ValueError("mask_var and use_highly_variable both choose the genes. Pass only one.")
+    if isinstance(mask, str) and mask not in columns:
+        raise ValueError(f"var has no column {mask!r}; it has {listing(list(columns))}.")
+    flags = None if mask is None else np.asarray(adata.var[mask] if isinstance(mask, str) else mask)
+    if flags is not None and flags.dtype != bool:
+        raise TypeError(f"mask_var holds {flags.dtype}. Pass true or false for each gene.")
+    return mask, flags
+
+
+def _names(covariates: Any) -> list[str]:
+    """The columns that `covariates` names, if it is not values."""
+    names = [covariates] if isinstance(covariates, str) else covariates
+    is_text = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return list(names) if is_text else []
+
+
+def _covariates(obs: Any, covariates: Any) -> Any:
+    import pandas as pd
+
+    if not (names := _names(covariates)):
+        return covariates if np.size(covariates) else None
+    if unknown := [name for name in names if name not in obs.columns]:
+        raise ValueError(
+            f"obs has no column {listing(unknown)}; it has {listing(list(obs.columns))}."
+        )
+    # An indicator would hide a missing category.
+    if gaps := [name for name in names if obs[name].isna().any()]:
+        raise ValueError(
+            f"obs has missing values in {listing(gaps)}. Fill them in, or drop those cells."
+        )
+    return pd.get_dummies(obs[names])
+
+
+def _about_the_mean(model: PCAResult, x: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Without centring, scanpy still reports the variances of the scores, dividing by n."""
+    source = open_problem(x).source
+    with source.backend.scope():
+        sums = source.widened().sums(None, False)
+        total = np.sum(to_numpy(sums.squares / sums.weight) / model.scale**2)
+    variances = np.asarray(scores.var(axis=0, dtype=np.float64))
+    return variances.astype(model.scale.dtype), (variances / total).astype(model.scale.dtype)

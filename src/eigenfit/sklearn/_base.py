@@ -1,0 +1,95 @@
+"""What the estimators share: scikit-learn's checks, and following edited attributes."""
+
+from typing import Any, Self
+
+import array_api_compat
+import numpy as np
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .._backend import HOST, backend_of, to_numpy
+from .._input import open_problem
+from .._input.arrays import Argument
+from .._linalg.precision import SINGLE
+from .._primitives.blocks import Projection, Standardisation
+
+FLOATS = (np.float64, np.float32)
+
+
+def on_device(array: Any) -> bool:
+    return bool(array_api_compat.is_array_api_obj(array)) and backend_of(array) is not HOST
+
+
+def affine(rows: Any, mean: Any, matrix: np.ndarray, offset: Any) -> Any:
+    """`(rows - mean) @ matrix + offset` from attributes that the user has set, where `rows` are."""
+    source = open_problem(rows).source
+    if source.columns != len(matrix):
+        raise ValueError(
+            f"X has {source.columns} features, but the estimator's attributes have {len(matrix)}."
+        )
+    parts = (np.zeros((1, len(matrix))) + mean, matrix, np.zeros((1, matrix.shape[1])) + offset)
+    with source.backend.scope():
+        shift, *linear = (source.backend.from_numpy(a, source.dtype) for a in parts)
+        return source.project(Projection(Standardisation(shift), *linear))
+
+
+def as_precise_as(given: Any, rows: Any) -> Any:
+    """The checked `rows`, marked with the columns that were float32 before scikit-learn's check."""
+    single = np.array([str(dtype).lower() == "float32" for dtype in getattr(given, "dtypes", ())])
+    is_mixed = single.any() and isinstance(rows, np.ndarray) and rows.dtype == np.float64
+    return Argument("x", rows, "memory", HOST, eps=single * SINGLE.eps) if is_mixed else rows
+
+
+class Estimator(BaseEstimator):
+    def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool, **checks: Any) -> Any:
+        """scikit-learn's checks and bookkeeping; eigenfit's own cover arrays on a device."""
+        checks |= {"accept_sparse": ("csr", "csc"), "dtype": FLOATS}
+        return validate_data(self, X, y, reset=reset, skip_check_array=on_device(X), **checks)
+
+    def _new_rows(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return self._checked(X, reset=False)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
+    def _training_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
+        # eigenfit finds NaN in its one pass; a scan beforehand would add half as much again.
+        checks = {"multi_output": True, "y_numeric": True, "ensure_all_finite": False}
+        rows, y = self._checked(X, y, reset=True, **checks)
+        if isinstance(y, np.ndarray) and not on_device(X):
+            # scikit-learn works in the float type of X.
+            y = y.astype(rows.dtype, copy=False)
+        return as_precise_as(X, rows), y
+
+    def _keep(self, result: Any) -> Self:
+        self.result_ = result
+        self.coef_, self.intercept_ = self._attributes()
+        return self
+
+    def _attributes(self) -> tuple[np.ndarray, Any]:
+        return to_numpy(self.result_.coef).T.copy(), to_numpy(self.result_.intercept).copy()[()]
+
+    def predict(self, X: Any) -> Any:
+        rows, own = self._new_rows(X), (self.coef_, self.intercept_)
+        if hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())):
+            # The result also knows the data's mean, which keeps digits under large offsets.
+            return self.result_.predict(rows)
+        return self._edited_prediction(rows)
+
+    def _edited_prediction(self, rows: Any) -> Any:
+        coef = np.asarray(self.coef_)
+        values = affine(rows, 0.0, np.atleast_2d(coef).T, self.intercept_)
+        return values[..., 0] if coef.ndim == 1 else values
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        from sklearn.metrics import r2_score
+
+        y, predicted, weights = (
+            to_numpy(a) if on_device(a) else a for a in (y, self.predict(X), sample_weight)
+        )
+        return float(r2_score(y, predicted, sample_weight=weights))

@@ -1,0 +1,155 @@
+"""`PCR` and `PLSRegression`."""
+
+import numbers
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_array, check_is_fitted
+
+from .. import pcr, pls
+from .._backend import to_numpy
+from .._linalg.entries import ratio
+from ._base import FLOATS, Regressor, affine, on_device
+
+
+class PCR(Regressor):
+    """Principal component regression, fitted by `eigenfit.pcr`.
+
+    `n_components` is a count, or "cv" to choose it with `folds` and `max_components`.
+    """
+
+    def __init__(
+        self,
+        n_components: int | str = "cv",
+        *,
+        scale: bool = False,
+        folds: Any = None,
+        max_components: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.scale = scale
+        self.folds = folds
+        self.max_components = max_components
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Rows with the same label in `groups` are held out together."""
+        X, y = self._training_rows(X, y)
+        k: Any = self.n_components
+        folds = min(self.folds, X.shape[0]) if isinstance(self.folds, int) else self.folds
+        folds = (folds if groups is None else groups) if isinstance(k, str) else None
+        result = pcr(X, y, k, scale=self.scale, folds=folds, max_k=self.max_components)
+        self.n_components_ = result.k
+        return self._keep(result)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        # The few components with most variance need not be those that predict.
+        tags.regressor_tags.poor_score = self.n_components != "cv"
+        return tags
+
+
+class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor):
+    """`sklearn.cross_decomposition.PLSRegression`, fitted by `eigenfit.pls`.
+
+    No iteration is involved, so `max_iter` and `tol` change nothing; nor does `copy`.
+    """
+
+    x_loadings_: np.ndarray
+    x_rotations_: np.ndarray
+    y_loadings_: np.ndarray
+    y_rotations_: np.ndarray
+    _y_mean: np.ndarray
+    _y_std: np.ndarray
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        scale: bool = True,
+        max_iter: int = 500,
+        tol: float = 1e-6,
+        copy: bool = True,
+    ) -> None:
+        self.n_components = n_components
+        self.scale = scale
+        self.max_iter = max_iter
+        self.tol = tol
+        self.copy = copy
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = self._training_rows(X, y)
+        (n, p), k = X.shape, self.n_components
+        if not (isinstance(k, numbers.Integral) and 1 <= int(k) <= min(n, p)):
+            raise ValueError(
+                f"n_components={k!r} is impossible with n_samples={n} and n_features={p}. "
+                f"It must be a whole number from 1 to {min(n, p)}."
+            )
+        # scikit-learn allows n components of n samples. The last is null.
+        self.result_ = pls(X, y, max(1, min(k, n - 1)), scale=self.scale)
+        self.coef_, self.intercept_ = self._attributes()
+        fit, y = self.result_.to("numpy"), to_numpy(y).reshape(n, -1)
+        spread = y.std(axis=0, ddof=1) * self.scale
+        self._y_mean, self._y_std = np.ravel(fit.y_mean), np.where(spread > 0, spread, 1)
+        own = (
+            fit.x_weights,
+            fit.x_loadings,
+            fit.x_rotations,
+            fit.y_loadings / self._y_std[:, None],
+        )
+        *own_x, self.y_loadings_ = (np.pad(a, ((0, 0), (0, k - fit.k))) for a in own)
+        self.x_weights_, self.x_loadings_, self.x_rotations_ = own_x
+        self.x_scores_ = np.pad(to_numpy(self.result_.transform(X)), ((0, 0), (0, k - fit.k)))
+        self.y_weights_ = q = self.y_loadings_
+        self.y_rotations_ = q @ np.linalg.pinv(q.T @ q)
+        # Each score of y is of what the earlier components have left.
+        left = (y - self._y_mean) / self._y_std @ q - self.x_scores_ @ np.triu(q.T @ q, 1)
+        self.y_scores_ = ratio(left, np.sum(q * q, axis=0))
+        self.n_iter_ = [1] * k
+        return self
+
+    def _attributes(self) -> tuple[np.ndarray, Any]:
+        """As in scikit-learn, the intercept is the mean of y, for X about its own."""
+        fit = self.result_.to("numpy")
+        return np.atleast_2d(fit.coef.T).copy(), np.ravel(fit.y_mean).copy()
+
+    def _edited_prediction(self, rows: Any) -> Any:
+        values = affine(
+            rows, to_numpy(self.result_.x_mean), np.asarray(self.coef_).T, self.intercept_
+        )
+        return values[..., 0] if self.result_._one_response else values
+
+    @property
+    def _n_features_out(self) -> int:
+        return int(self.x_rotations_.shape[1])
+
+    def transform(self, X: Any, y: Any = None, copy: bool = True) -> Any:
+        """The scores of X, and with `y` also those of y."""
+        rows, fit = self._new_rows(X), self.result_.to("numpy")
+        if np.array_equal(self.x_rotations_, fit.x_rotations):
+            scores = self.result_.transform(rows)
+        else:
+            scores = affine(rows, fit.x_mean, self.x_rotations_ / fit.scale[:, None], 0.0)
+        if y is None:
+            return scores
+        y = to_numpy(y) if on_device(y) else check_array(y, ensure_2d=False, dtype=FLOATS)
+        return scores, (y.reshape(len(y), -1) - self._y_mean) / self._y_std @ self.y_rotations_
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        return self.fit(X, y).transform(X, y)
+
+    def inverse_transform(self, X: Any, y: Any = None) -> Any:
+        check_is_fitted(self)
+        fit = self.result_.to("numpy")
+        points = affine(X, 0.0, self.x_loadings_.T * fit.scale, fit.x_mean)
+        if y is None:
+            return points
+        return points, affine(y, 0.0, self.y_loadings_.T * self._y_std, self._y_mean)
+
+    def predict(self, X: Any, copy: bool = True) -> Any:
+        return super().predict(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True
+        return tags
