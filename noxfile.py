@@ -48,16 +48,19 @@ def oldest(session):
 
 @nox.session
 def scanpy(session):
-    """The tests of `eigenfit.scanpy`, apart from the others because AnnData pins pandas."""
+    """Test `eigenfit.scanpy`, apart because AnnData pins pandas; or run the steps named."""
     session.install("-e", ".[dask]", "pytest", "pytest-benchmark", "scanpy")
-    session.run("pytest", "-q", "tests/scanpy")
-    session.run("pytest", "-q", "bench/test_cells.py", "--quick", "--benchmark-disable")
+    if session.posargs:
+        session.run("python", "-m", "bench.steps", *session.posargs)
+    else:
+        session.run("pytest", "-q", "tests/scanpy")
+        session.run("pytest", "-q", "bench/test_cells.py", "--quick", "--benchmark-disable")
 
 
 @nox.session
 def bench(session):
     """Race the peers on the CPU. Arguments name the steps: see bench/steps.py."""
-    packages = ["dask-ml", "polars-ds", "pyfixest"]
+    packages = ["dask-ml", "ikpls", "polars-ds", "pyfixest"]
     packages += ["scikit-learn-intelex"] * (platform.machine() in ("x86_64", "AMD64"))
     session.install("-e", ".[test,torch]", *packages)
     session.run("python", "-m", "bench.steps", *session.posargs or ["cpu"])

@@ -13,7 +13,7 @@ from .race import Referee
 from .report import describe
 
 PEERS = ("dask", "scikit-learn", "scikit-learn-intelex", "statsmodels", "dask-ml", "cuml")
-PEERS += ("formulaic", "polars-ds", "pyfixest")
+PEERS += ("formulaic", "polars-ds", "pyfixest", "ikpls", "scanpy")
 
 used_backends = set()
 

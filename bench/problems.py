@@ -1,7 +1,11 @@
 """The data and the reference answers of `python -m eigenfit bench`, and what else these need."""
 
 import importlib.util
+import os
 import tracemalloc
+from pathlib import Path
+
+import pytest
 
 from eigenfit._bench.problems import (  # noqa: F401
     SPELLMAN_GENES,
@@ -19,6 +23,15 @@ from eigenfit._bench.problems import (  # noqa: F401
 
 def installed(module):
     return importlib.util.find_spec(module) is not None
+
+
+def read(name, **options):
+    import pandas as pd
+
+    path = Path(os.environ.get("EIGENFIT_DATA", "")) / name
+    if not path.is_file():
+        pytest.skip(f"{name} is not in EIGENFIT_DATA")
+    return pd.read_csv(path, **options)
 
 
 def peak_allocation(function):

@@ -12,7 +12,7 @@ import sys
 # Where these are set they hold OpenBLAS to old kernels, which would distort the timings.
 PINS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 SCALING, TALL, TOP_K = (f"bench/test_{name}.py" for name in ("scaling", "tall", "top_k"))
-OWN_STEPS = ("analyses", "models", "shapes")
+OWN_STEPS = ("analyses", "calibration", "models", "shapes")
 # Compiling its kernels is most of a test's time on a GPU, and several workers share that out.
 TESTS = ("--gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
 
@@ -28,10 +28,11 @@ def steps():
         # Compiling for each shape would take JAX far longer.
         if backend != "jax":
             yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not core")
-    apart = (f"--ignore=bench/test_{name}.py" for name in ("scaling", *OWN_STEPS))
+    apart = (f"--ignore=bench/test_{name}.py" for name in ("scaling", "cells", *OWN_STEPS))
     yield "cpu-races", ("bench", *apart, "--backend", "numpy,jax,torch")
     for name in OWN_STEPS:
         yield f"cpu-{name}", (f"bench/test_{name}.py",)
+    yield "scanpy-cells", ("bench/test_cells.py",)
     yield "cpu-scaling-numpy", (SCALING,)
     # On a CPU their decompositions are LAPACK's too, so they skip those and the largest matrices.
     brief = "not 17524 and (not every_component or (4381 and low))"

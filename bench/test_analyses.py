@@ -1,26 +1,14 @@
 """Whole analyses of real data."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import eigenfit as ef
 
 from . import peers
-from .problems import each_error, spellman
+from .problems import each_error, read, spellman
 
 pytestmark = pytest.mark.lanes(backends=["numpy"], dtypes=["float64"])
-
-
-def read(name, **options):
-    import pandas as pd
-
-    path = Path(os.environ.get("EIGENFIT_DATA", "")) / name
-    if not path.is_file():
-        pytest.skip(f"{name} is not in EIGENFIT_DATA")
-    return pd.read_csv(path, **options)
 
 
 def test_many_responses(race):

@@ -203,7 +203,7 @@ def test_summaries_show_the_numbers_and_escape_names(rng):
     assert repr(fit.summary()) == text
     for part in ("b & c", f"{fit.coef[1]:.6g}", f"R² {fit.r2:.4f}", "20 clusters", "t(19)"):
         assert part in text
-    for result in (fit, ef.pca(x), ef.pcr(x, y, 2), ef.ols(x, x, ridge=1.0)):
+    for result in (fit, ef.pca(x), ef.pcr(x, x, 2), ef.ols(x, x, ridge=1.0)):
         html = result._repr_html_()
         assert "&lt;script&gt;" in html
         assert "<script>" not in html

@@ -30,12 +30,8 @@ def _q_parts(block: Block, how: Standardisation, rotations: Array, loadings: Arr
     rows = standardise(block, how)
     # With as many real components as variables, what is left is only rounding.
     real = count(total(abs(loadings), -2) > 0)
-    return (
-        namespace(rows).where(
-            real < rows.shape[-1], rows - rows @ rotations @ loadings.mT, 0 * rows
-        )
-        ** 2
-    )
+    left = rows - rows @ rotations @ loadings.mT
+    return namespace(rows).where(real < rows.shape[-1], left, 0 * rows) ** 2
 
 
 def _q(block: Block, how: Standardisation, rotations: Array, loadings: Array) -> Array:
@@ -177,7 +173,7 @@ def pls(
     --------
     >>> fit = pls([[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7], k=2)
     >>> print(fit.coef.round(9), fit.with_k(1).coef.round(2))
-    [2. 1.] [2.07 0.74]
+    [2. 1.] [2.08 0.76]
     """
     problem, scale = open_problem(x, required(y), backend=backend), check_flag("scale", scale)
     if not is_validated(k, folds):

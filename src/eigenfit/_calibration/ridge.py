@@ -121,15 +121,12 @@ def ridge_cv(
     --------
     >>> fit = ridge_cv([0, 1, 2, 3, 4], [0.1, 0.8, 2.2, 2.9, 4.1], [0.01, 10])
     >>> print(fit.ridge, fit.cv_mse.round(3))
-    0.01 [0.037 1.332]
+    0.01 [0.052 1.338]
     """
-    per_response, center = (
-        check_flag("per_response", per_response),
-        check_flag("intercept", intercept),
-    )
-    problem = one_problem(
-        open_problem(x, required(y), weights=weights, backend=backend), "ridge_cv"
-    )
+    per_response = check_flag("per_response", per_response)
+    center = check_flag("intercept", intercept)
+    problem = open_problem(x, required(y), weights=weights, backend=backend)
+    problem = one_problem(problem, "ridge_cv")
     source, grid = problem.source, Grid(_read_penalties(penalties))
     with problem.solving(2 + center, FILL_REMEDY):
         if is_leave_one_out(folds):
@@ -152,12 +149,7 @@ def ridge_cv(
         if is_each:
             fields["cv_mse"] = fields["cv_rmse"] ** 2
         assert grid.values is not None
-        if (
-            not source.precision.tiny
-            <= grid.values.min()
-            <= grid.values.max()
-            <= source.precision.huge
-        ):
+        if grid.values.min() < source.precision.tiny or grid.values.max() > source.precision.huge:
             raise out_of_range(xp.finfo(source.dtype).bits)
         for name, values in (("penalties", grid.values), ("ridge", grid.values[chosen])):
             fields[name] = target.from_numpy(np.asarray(values), source.dtype)

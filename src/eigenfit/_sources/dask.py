@@ -143,12 +143,12 @@ class DaskSource(Source):
 
     def _reduce(self, call: Call[T], merge: Callable[[T, T], T], min_rows: int) -> T:
         parts = self._per_chunk(partial(reduce_in_memory, self.backend, call, merge, min_rows))
-        return self._merged(parts, partial(_compiled_merge, self.backend, merge))
+        merged: T = self._merged(parts, partial(_compiled_merge, self.backend, merge))
+        return merged
 
     def reduce_slabs(self, task: Callable[[Source], T], merge: Callable[[T, T], T]) -> T:
         parts = self._per_chunk(partial(_on_slab, task, self._like))
-        merged: T = self._merged(parts, merge)
-        return merged
+        return self._merged(parts, merge)
 
     def _merged(self, parts: list[Any], merge: Callable[[T, T], T]) -> T:
         merge_task = partial(dask.delayed(merge_summaries), partial(_merge, self.backend, merge))
