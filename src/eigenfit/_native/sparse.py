@@ -24,7 +24,7 @@ def sparse_gram_times(right: Native, matrix: Any, weights: Native) -> Any:
 
 def _products(scores: Native, matrix: Any, right: Native, weights: Native, back: bool) -> Any:
     (rows, columns), k = matrix.shape, (right if scores is None else scores).shape[1]
-    if matrix.indices.dtype != np.int32 or matrix.dtype != np.float64 or not k:
+    if matrix.indices.dtype != np.int32 or matrix.dtype not in (np.float32, np.float64) or not k:
         return NotImplemented
     scores = None if scores is None else padded(scores)
     arrays = {

@@ -37,23 +37,27 @@ def _transposed_times(tiles: list[Tile], matrix: np.ndarray, power: int = 1) -> 
 
     def product(tile: Tile) -> Any:
         rows, part = tile
-        return (part if power == 1 else _with_values(part, part.data**power)).T @ matrix[rows]
+        return _with_values(part, np.asarray(part.data, np.float64) ** power).T @ matrix[rows]
 
     return merge_in_order(add_all, HOST.each(product, tiles))
 
 
 class SparseMatrix:
     def __init__(self, matrix: Any, weights: Native) -> None:
-        self.matrix = _with_values(matrix, np.asarray(matrix.data, dtype=np.float64))
+        # float32 values are widened as they are read, since a copy would double the memory.
+        dtype = np.float32 if matrix.dtype == np.float32 else np.float64
+        self.matrix = _with_values(matrix, np.asarray(matrix.data, dtype))
         if max(matrix.nnz, *matrix.shape) <= np.iinfo(np.int32).max:
             # SciPy keeps 64-bit indices if it was given them, and every product would read them.
             self.matrix.indices = np.asarray(matrix.indices, np.int32)
             self.matrix.indptr = np.asarray(matrix.indptr, np.int32)
         self.weights: Native = np.ones((matrix.shape[0], 1)) if weights is None else weights
         tiles = row_tiles(self.matrix, matrix.nnz / TILE_VALUES)
-        stored = _transposed_times(tiles, self.weights, power=0)[:, 0]
+        self.lengths = stored = _transposed_times(tiles, np.ones(matrix.shape[0]), power=0)
+        if weights is not None:
+            stored = _transposed_times(tiles, weights[:, 0], power=0)
         self.crowded = stored > self.weights.sum() / 2
-        self.dense = self.matrix[:, np.flatnonzero(self.crowded)].toarray()
+        self.dense = self.matrix[:, np.flatnonzero(self.crowded)].astype(np.float64).toarray()
 
     def magnitudes(self) -> Native:
         largest = np.zeros(self.matrix.shape[1])
@@ -72,8 +76,7 @@ class SparseMatrix:
     def sums(self, y: np.ndarray | None, gram: bool) -> Sums:
         crowded, weights, width = self.crowded, self.weights, self.dense.shape[1]
         # Tiles this short keep each column's sum within one run, as the dense kernels do.
-        lengths = np.bincount(self.matrix.indices, minlength=len(crowded))
-        tiles = row_tiles(self.matrix, lengths[~crowded].max(initial=0) / SHORT_RUN)
+        tiles = row_tiles(self.matrix, self.lengths[~crowded].max(initial=0) / SHORT_RUN)
 
         # The crowded columns and y are an ordinary dense block; the last column keeps it non-empty.
         dense: Native = np.concatenate([self.dense, *([] if y is None else [y]), weights], axis=1)

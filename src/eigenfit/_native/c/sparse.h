@@ -7,12 +7,18 @@
 /* One row of X. */
 typedef struct {
     const int32_t *columns;
-    const double *values;
+    const void *values;
     Index length;
 } SparseRow;
 
+INLINE Vector stored_value(SparseRow row, Index k, Type type)
+{
+    return splat(type == FLOAT32 ? ((const float *)row.values)[k] : ((const double *)row.values)[k]);
+}
+
 /* For `width` columns of the scores from `first` on. A constant keeps them in registers. */
-INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index first, int width)
+INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index first, int width,
+                                Type type)
 {
     enum { MOST = 2 * PAD / LANES };
     const Matrix operand = task->job->operand, out = task->job->out;
@@ -24,8 +30,9 @@ INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index 
         /* Two sets of sums in turn, so that each addition need not wait for the last. */
         for (Index k = 0; k < row.length; k++) {
             const double *right = entry(&operand, 0, row.columns[k], first);
+            Vector value = stored_value(row, k, type);
             UNROLLED for (int v = 0; v < width / LANES; v++) {
-                Vector sum = multiply_add(splat(row.values[k]), load(right + v * LANES), sums[v]);
+                Vector sum = multiply_add(value, load(right + v * LANES), sums[v]);
                 sums[v] = others[v];
                 others[v] = sum;
             }
@@ -39,7 +46,7 @@ INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index 
     }
     for (Index k = 0; out.rows && k < row.length; k++) {
         double *image = entry(&out, task->slot, row.columns[k], first);
-        Vector value = splat(row.values[k]);
+        Vector value = stored_value(row, k, type);
         UNROLLED for (int v = 0; v < width / LANES; v++)
             store(image + v * LANES, multiply_add(value, sums[v], load(image + v * LANES)));
     }
@@ -49,7 +56,7 @@ INLINE void sparse_row_products(const Task *task, Index i, SparseRow row, Index 
    are padded to PAD columns. X is `starts` (int64), `indices` (int32) and the values y, each one
    row; x gives only the number of rows, and the panel the number of columns. Without S, it starts
    from zero and is not kept. */
-FUNCTION void sparse_products(const Task *task)
+INLINE void sparse_products_as(const Task *task, Type type)
 {
     const Job *job = task->job;
     const int64_t *starts = entry(&job->starts, 0, 0, 0);
@@ -60,7 +67,7 @@ FUNCTION void sparse_products(const Task *task)
                 return;
             }
             SparseRow row = {(int32_t *)job->indices.data + starts[i],
-                             (double *)job->y.data + starts[i], starts[i + 1] - starts[i]};
+                             entry(&job->y, 0, 0, starts[i]), starts[i + 1] - starts[i]};
             uint32_t last = 0;
             for (Index k = 0; k < row.length; k++)
                 last = (uint32_t)row.columns[k] > last ? (uint32_t)row.columns[k] : last;
@@ -70,8 +77,16 @@ FUNCTION void sparse_products(const Task *task)
             }
             Index first = 0, width = larger(job->scores.columns, job->operand.columns);
             for (; first + 2 * PAD <= width; first += 2 * PAD)
-                sparse_row_products(task, i, row, first, 2 * PAD);
+                sparse_row_products(task, i, row, first, 2 * PAD, type);
             if (first < width)
-                sparse_row_products(task, i, row, first, PAD);
+                sparse_row_products(task, i, row, first, PAD, type);
         }
+}
+
+FUNCTION void sparse_products(const Task *task)
+{
+    if (task->job->y.type == FLOAT32)
+        sparse_products_as(task, FLOAT32);
+    else
+        sparse_products_as(task, FLOAT64);
 }
