@@ -32,6 +32,7 @@ LAYERS = [
     {"_input"},
     {"_formula"},
     {"_result", "_report"},
+    {"_affine"},
     {"_regression", "_pca"},
     {"_moments", "_calibration"},
     {"_io"},

@@ -124,11 +124,8 @@ def test_ridge_against_refitting(xp, rng, shape, intercept):
     x, weights = rng.standard_normal(shape) * np.geomspace(1e-3, 1e3, p) + 1, rng.uniform(0.2, 2, n)
     if n == 41:
         x[:, 2] = np.arange(n) == 5
-    y, penalties, weights[3] = (
-        rng.standard_normal((n, 2)) + x[:, :1],
-        [1e-7 if n == 41 else 1e-13, 1e-3, 50],
-        0,
-    )
+    y, weights[3] = rng.standard_normal((n, 2)) + x[:, :1], 0
+    penalties = [1e-7 if n == 41 else 1e-13, 1e-3, 50]
     used, options = np.flatnonzero(weights), {"intercept": intercept}
 
     def by_hand(splits):
@@ -136,7 +133,7 @@ def test_ridge_against_refitting(xp, rng, shape, intercept):
             return lambda t: ef.ols(x[t], y[t], weights=weights[t], ridge=ridge, **options)
 
         errors = [refitted(fit(ridge), x, y, splits, weights) for ridge in penalties]
-        return np.average(errors, axis=1, weights=[weights[test].mean() for _, test in splits])
+        return np.average(errors, axis=1, weights=[weights[test].sum() for _, test in splits])
 
     for folds, labels in [("loo", used), (np.arange(n) % 4, used % 4)]:
         splits = [(used[train], used[test]) for train, test in labelled(labels)]
@@ -291,3 +288,20 @@ def test_refusals(rng):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_rmse_pools_the_rows_of_unequal_folds(rng):
+    x, y = rng.standard_normal((40, 5)), rng.standard_normal(40)
+    labels, residuals = np.repeat([0, 1, 2], [25, 1, 14]), np.empty(40)
+    for held in labels == np.arange(3)[:, None]:
+        residuals[held] = ef.pls(x[~held], y[~held], 2).residuals(x[held], y[held])
+    fit = ef.pls(x, y, 2, folds=labels)
+    assert_close(fit.cv_rmse[1], np.sqrt(np.mean(residuals**2)), 1e-10)
+    assert_close(fit.cv_mse[1], np.mean(np.bincount(labels, residuals**2) / [25, 1, 14]), 1e-10)
+
+
+@pytest.mark.parametrize("method", [ef.pcr, ef.pls])
+def test_contributions_add_up_to_t2(rng, method):
+    x = rng.standard_normal((40, 5)) * np.arange(1, 6)
+    fit = method(x, rng.standard_normal(40), 3, scale=True)
+    assert_close(fit.contributions(x, "t2").sum(axis=1), fit.t2(x), 1e-10)

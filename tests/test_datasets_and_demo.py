@@ -1,6 +1,7 @@
 import functools
 import hashlib
 import http.server
+import sys
 import threading
 
 import numpy as np
@@ -91,3 +92,13 @@ def test_demo_without_data(tmp_path, capsys, monkeypatch):
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == PICTURES
     with pytest.raises(SystemExit, match="Choose from"):
         main(["--backend", "abacus"])
+
+
+def test_demo_without_matplotlib(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("EIGENFIT_DATA", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    main(["--out", str(tmp_path / "new")])
+    printed = capsys.readouterr().out
+    assert "slope 3.291094" in printed
+    assert "pip install matplotlib" in printed
+    assert not (tmp_path / "new").exists()

@@ -127,3 +127,35 @@ def test_a_labelled_covariance_matrix(rng):
     assert_close(model.transform(x[NAMES[::-1]]), ef.pca(x, 2).transform(x), 0, 1e-11)
     with pytest.raises(ValueError, match="index differs"):
         ef.pca_from_covariance(x.cov(), mean=x.mean()[::-1])
+
+
+def test_one_sample_as_a_row_or_a_dict(rng):
+    pd = need("pandas")
+    data = pd.DataFrame(rng.standard_normal((20, 3)), columns=["a", "b", "y"]).assign(note="text")
+    numbers = data[["b", "a"]]
+    methods = [ef.ols(data[names], data.y).predict for names in (["a", "b"], ["a"])]
+    methods += [ef.lm("y ~ a * b", data).predict, ef.pca(numbers).transform]
+    for method in methods:
+        for row in (data.iloc[3], data.iloc[3].to_dict()):
+            assert_close(method(row), method(data)[3:4])
+        assert_close(method({"b": data.b, "a": list(data.a)}), method(data))
+        assert_close(method({"b": 2, "a": data.a}), method(data.assign(b=2)))
+    model = ef.pca(numbers.T, variables="rows")
+    assert_close(model.transform(numbers.T[3][::-1]), model.transform(numbers.T)[3:4])
+    assert ef.ols(dict(numbers), data.y).table().equals(ef.ols(numbers, data.y).table())
+    with pytest.raises(ValueError, match="of one length"):
+        methods[0]({"a": [1, 2], "b": [1]})
+    with pytest.raises(ValueError, match="lacks 'b'"):
+        methods[0]({"a": 1})
+
+
+def test_xarray_in_memory_is_a_whole_matrix(rng):
+    x = rng.standard_normal((20, 4))
+    labelled = need("xarray").DataArray(x, dims=("sample", "band"), coords={"band": [*"abcd"]})
+    assert_close(ef.outlier_limits(labelled, 2).q, ef.outlier_limits(x, 2).q)
+    assert ef.choose_k(labelled) == ef.choose_k(x)
+    assert_close(ef.pca(labelled.to_dataset("band")).components, ef.pca(x).components)
+    x[0, 0] = np.nan
+    filled = ef.impute(labelled, 1)
+    assert filled.dims == labelled.dims
+    assert_close(filled.to_numpy(), ef.impute(x, 1))

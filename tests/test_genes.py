@@ -244,3 +244,32 @@ def test_covariates_by_name_and_refusals(rng):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.not_on("jax")
+@pytest.mark.parametrize("weighted", [False, True])
+def test_diagnostics_of_each_response(xp, rng, weighted):
+    x, y = rng.standard_normal((15, 2)), rng.standard_normal((15, 3))
+    y[[0, 3, 4], [0, 2, 2]] = np.nan
+    w = rng.uniform(0.5, 2, 15) if weighted else None
+    fit = ef.ols(xp(x), xp(y), weights=xp(w), missing="per_response")
+    for j, rows in enumerate(~np.isnan(y.T)):
+        given, weights = (x[rows], y[rows, j]), {"weights": w[rows]} if weighted else {}
+        own = ef.ols(*given, **weights)
+        assert_close(host(fit.score(x, y, weights=w))[j], own.r2, 1e-10)
+        for name in ("leverage", "cooks_distance", "studentized_residuals"):
+            found = host(getattr(fit, name)(x, y, weights=w))[:, j]
+            expected = getattr(own, name)(*given[: 1 + (name != "leverage")], **weights)
+            assert_close(found[rows], expected, 1e-9)
+            assert np.isnan(found[~rows]).all()
+
+
+def test_a_formula_supplies_the_responses(rng):
+    data = pd.DataFrame(rng.standard_normal((12, 3)), columns=["a", "b", "x"])
+    data.loc[2, "b"] = np.nan
+    fit = ef.lm("a + b ~ x", data, missing="per_response")
+    own = ef.lm("b ~ x", data, missing="drop")
+    assert_close(fit.residuals(data)[:, 1], own.residuals(data), 1e-10)
+    assert_close(
+        np.delete(fit.cooks_distance(data)[:, 1], 2), own.cooks_distance(data.dropna()), 1e-9
+    )

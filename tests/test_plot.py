@@ -1,4 +1,6 @@
+import inspect
 import io
+import re
 
 import numpy as np
 import pytest
@@ -46,7 +48,9 @@ def test_scree_and_principal_axes(xp, plot, ax):
     plot.principal_axes(model, xp(data), ax=ax)
     across, up = np.diff(ax.lines[0].get_xydata(), axis=0)[0]
     assert_close(up / across, 4.630748, 1e-6)
-    assert ax.get_aspect() == 1
+    assert ax.get_aspect() == "auto"
+    ax.clear()
+    assert plot.principal_axes(ef.pca(data * [4, 1]), data * [4, 1], ax=ax).get_aspect() == 1
     ax.clear()
     plot.scree(model, ax=ax)
     assert_close(
@@ -121,3 +125,62 @@ def test_refusals(plot, ax, rng):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def texts(ax):
+    return [text.get_text() for text in ax.texts]
+
+
+def test_rows_are_named_by_the_index(plot, ax, rng):
+    pd = need("pandas")
+    x = pd.DataFrame(rng.standard_normal((40, 3)), index=np.arange(40)[::-1] + 100)
+    y, limits, model = (
+        x.sum(axis=1) + rng.standard_normal(40),
+        ef.outlier_limits(x, 2),
+        ef.pca(x, 2),
+    )
+    x.loc[103] = 30
+    plot.influence(ef.ols(x, y), x, y, top=1, ax=ax)
+    assert texts(ax) == ["row 103"]
+    ax.clear()
+    plot.outliers(model, x.rename(index=lambda i: f"{AWKWARD}{i}"), limits, top=1, ax=ax)
+    assert texts(ax) == [f"{AWKWARD}103"]
+
+
+def test_coefficients_have_intervals(plot, ax, rng):
+    x, y = regression(rng)
+    fit = ef.ols(x, np.c_[-y, y], cov_type="hc3")
+    plot.coefficients(fit, level=0.9, response=1, ax=ax)
+    assert_close(np.array(ax.collections[0].get_segments())[..., 0], fit.conf_int(0.9)[:, 1])
+    assert ax.get_legend().get_texts()[0].get_text() == "90% confidence interval"
+
+
+def test_a_curve_and_its_band(plot, ax, rng):
+    t = rng.uniform(-2, 2, 50)
+    x, y = np.c_[t, t**2], t**2 + rng.standard_normal(50)
+    plot.fit(ef.ols(x, y), x, y, along=t, ax=ax)
+    assert_close(ax.lines[0].get_ydata(), np.polyval(np.polyfit(t, y, 2), np.sort(t)), 1e-9)
+    assert ax.get_legend().get_texts()[0].get_text() == "95% confidence band"
+
+
+def test_a_steep_scree_is_logarithmic(plot, ax, rng):
+    plot.scree(ef.pca(rng.standard_normal((50, 5)) * [100, 10, 1, 1, 0]), ax=ax)
+    assert ax.get_yscale() == "log"
+    assert len(ax.lines[0].get_ydata()) == 4
+
+
+@pytest.mark.parametrize("name", ef.plot.__all__)
+def test_each_plot_draws_or_refuses_each_result(plot, ax, rng, name):
+    x, y = rng.standard_normal((2, 30, 2))
+    results = [ef.pca(x), ef.ols(x, y), ef.ols(x, y, missing="per_response"), ef.ridge_cv(x, y)]
+    results += [ef.pcr(x, y, 2, folds=3), ef.pls(x, y, 2, folds=3)]
+    given = {"x": x, "y": y, "response": 1, "along": x[:, 0]}
+    wanted = inspect.signature(draw := getattr(plot, name)).parameters
+    drawn = 0
+    for result in results:
+        try:
+            draw(result, **{key: given[key] for key in given.keys() & wanted}, ax=ax)
+            drawn += 1
+        except (TypeError, ValueError) as error:
+            assert re.search(r"Use |Pass |Fit with|use with_|not a PCA", str(error)), error
+    assert drawn

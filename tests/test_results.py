@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -234,3 +235,23 @@ def test_a_renamed_or_new_field_leaves_the_format_alone(rng, tmp_path, monkeypat
     )
     loaded = ef.load(tmp_path / "limits.npz")
     assert (loaded.q_limit, loaded.new) == (limits.q, 7)
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+def test_a_summary_explains_its_gaps(rng):
+    x, y = rng.standard_normal((12, 3)), rng.standard_normal(12)
+    halves = np.arange(12) // 6
+    for result, reason in [
+        (ef.ols(x[:4], y[:4]), "as many parameters as rows"),
+        (ef.ols(x, np.ones(12)), "y is constant"),
+        (ef.ols(x, np.ones(12), ridge=1), "y is constant"),
+        (ef.ols(x, y, clusters=halves), "No F.*clusters are too few"),
+        (ef.lm("y ~ 1", {"y": y}), "no term to test"),
+        (ef.ols(x * halves[:, None], y, by=halves), "combination of others: in 0"),
+        (ef.ols(x, y, by=np.arange(12) // 4), "as many parameters as rows"),
+        (ef.ols(np.c_[x, x], y).test([1, 0, 0, 0, 0, 0]), "cannot estimate"),
+        (ef.pls(x, np.c_[y, 0 * y], 1), "constant has no R²"),
+        (ef.pca(np.r_[x, x[:2] * np.nan], missing="drop"), "12 samples .2 more dropped"),
+    ]:
+        assert re.search(reason, result.summary()), result.summary()
+    assert not re.search("No |nan", ef.ols(x, y).summary())

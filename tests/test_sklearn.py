@@ -88,17 +88,48 @@ def test_arrays_stay_on_their_device(ours, xp, rng):
     assert_close(fit.score(xp(x), xp(y)), ours.LinearRegression().fit(x, y).score(x, y))
 
 
-def test_unsupported_parameters_are_errors(ours, rng):
-    x, y = regression(rng)
-    for estimator in (
-        ours.LinearRegression(positive=True),
-        ours.PCA("mle"),
-        ours.PCA(svd_solver="lobpcg"),
-    ):
-        with pytest.raises(ValueError, match="not supported|unknown"):
-            estimator.fit(x, y)
-    with pytest.raises(TypeError, match="iterated_power"):
-        ours.PCA(iterated_power=3)
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("shape", [(60, 8), (6, 20)])
+@pytest.mark.parametrize("responses", [(), (3,)])
+def test_positive_coefficients(ours, rng, intercept, shape, responses):
+    x, y = rng.standard_normal(shape) + 1, rng.standard_normal((shape[0], *responses))
+    weights, units = rng.uniform(0.5, 2, len(x)), np.geomspace(1e-12, 1e12, shape[1])
+    options, theirs = {"positive": True, "fit_intercept": intercept}, need("sklearn.linear_model")
+    fit = ours.LinearRegression(**options).fit(x * units, y, weights)
+    assert fit.coef_.min() == 0
+    peer = theirs.LinearRegression(**options).fit(x, y, weights)
+    assert_close(fit.predict(x * units), peer.predict(x), 0, 1e-10)
+    fit, peer = (m.Ridge(3, tol=1e-12, **options).fit(x, y, weights) for m in (ours, theirs))
+    assert_close(fit.coef_, peer.coef_, 0, 1e-4)
+    assert_close(fit.intercept_, peer.intercept_, 0, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge"])
+def test_a_single_row(ours, name):
+    x, y = np.array([[1.0, 2], [5, 3]]), np.array([7.0, 9])
+    for given in ((x[:1], y[:1]), (x, y, [2, 0])):
+        assert getattr(ours, name)().fit(*given).predict(x).tolist() == [7, 7]
+    model = ours.PCA().fit(x[:1])
+    assert model.inverse_transform(model.transform(x[:1])).tolist() == [[1, 2]]
+    assert np.isnan(model.explained_variance_).all()
+
+
+def test_no_components(ours, rng):
+    x = factors(rng, 30, 4)
+    model, peer = (m.PCA(0).fit(x) for m in (ours, need("sklearn.decomposition")))
+    assert_close(model.score_samples(x), peer.score_samples(x))
+    assert_close(model.inverse_transform(model.transform(x)), np.tile(x.mean(axis=0), (30, 1)))
+
+
+@pytest.mark.parametrize("shape", [(12, 12), (30, 5), (40, 25), (400, 12), (20, 2), (20, 1)])
+def test_the_most_evident_number_of_components(ours, rng, shape):
+    for rank in range(8):
+        x = rng.standard_normal(shape)
+        x += rng.standard_normal((shape[0], rank)) @ rng.standard_normal((rank, shape[1]))
+        expected = need("sklearn.decomposition").PCA("mle").fit(x).n_components_
+        assert [ours.PCA("mle").fit(x * unit).n_components_ for unit in (1, 1e-30)] == [
+            expected
+        ] * 2
 
 
 def test_estimators_follow_their_attributes(ours, rng):

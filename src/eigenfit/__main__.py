@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,27 @@ from ._backend import LIBRARIES, backend_named
 
 
 class Gallery:
-    """Writes each picture to a folder."""
+    """Writes each picture to a folder, if Matplotlib is installed."""
 
     def __init__(self, folder: Path) -> None:
+        self._folder, self.can_draw = folder, find_spec("matplotlib") is not None
+
+    def draw(self, name: str, *args: Any, **text: str) -> None:
+        if not self.can_draw:
+            return
         from matplotlib.figure import Figure
 
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._figure = folder, Figure
+        from . import plot
 
-    def draw(self, plot: Any, *args: Any, **text: str) -> None:
-        figure = self._figure(figsize=(6, 4.2), layout="constrained")
-        plot(*args, ax=figure.subplots()).set(**text)
-        path = self._folder / f"{plot.__name__}.png"
+        figure = Figure(figsize=(6, 4.2), layout="constrained")
+        getattr(plot, name)(*args, ax=figure.subplots()).set(**text)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / f"{name}.png"
         figure.savefig(path, dpi=150)
         print(f"  wrote {path}")
 
 
-def regression(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
+def regression(backend: str, download: bool, gallery: Gallery) -> None:
     try:
         x, y = datasets.load_penguins(download=download)[:2]
         title, x_name, y_name = "Macaroni penguins", "heart rate", "VO2"
@@ -41,11 +46,11 @@ def regression(backend: str, download: bool, gallery: Gallery, plot: Any) -> Non
     print(f"{title}: {y_name} on {x_name}, {len(x)} measurements")
     print(f"  slope {float(fit.coef[0]):.15g}, intercept {float(fit.intercept):.14g}")
     print(f"  R² {float(fit.r2):.15g}")
-    gallery.draw(plot.fit, fit, x, y, title=title, xlabel=x_name, ylabel=y_name)
-    gallery.draw(plot.residuals, fit, x, y, title=title, xlabel=x_name, ylabel=f"residual {y_name}")
+    gallery.draw("fit", fit, x, y, title=title, xlabel=x_name, ylabel=y_name)
+    gallery.draw("residuals", fit, x, y, title=title, xlabel=x_name, ylabel=f"residual {y_name}")
 
 
-def expression(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
+def expression(backend: str, download: bool, gallery: Gallery) -> None:
     try:
         table, title = datasets.load_spellman(download=download), "Spellman yeast genes"
     except FileNotFoundError:
@@ -57,10 +62,10 @@ def expression(backend: str, download: bool, gallery: Gallery, plot: Any) -> Non
     for result, origin in ((model, "the data"), (given, f"its {p} × {p} covariance matrix")):
         share = np.sum(result.to("numpy").explained_variance_ratio[:10])
         print(f"  ten components explain {share:.15f} of the variance, from {origin}")
-    gallery.draw(plot.scree, model, title=title)
+    gallery.draw("scree", model, title=title)
 
 
-def crickets(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
+def crickets(backend: str, download: bool, gallery: Gallery) -> None:
     data = np.column_stack(datasets.load_crickets())
     model = pca(data, backend=backend).to("numpy")
     (across, up), (first, second) = model.components[0], model.explained_variance
@@ -68,7 +73,7 @@ def crickets(backend: str, download: bool, gallery: Gallery, plot: Any) -> None:
     print(f"  variances {first:.8f} and {second:.8f}")
     print(f"  first axis ({across:.8f}, {up:.8f}), slope {up / across:.6f}")
     names = {"xlabel": "chirps per second", "ylabel": "temperature (°F)"}
-    gallery.draw(plot.principal_axes, model, data, title="Crickets", **names)
+    gallery.draw("principal_axes", model, data, title="Crickets", **names)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -87,14 +92,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     options = parser.parse_args(arguments)
     try:
-        from . import plot
-
         backend = backend_named(options.backend)
         backend.enable_float64()
         print(f"eigenfit on {backend.name}, with the {backend.kernels} kernels")
         gallery = Gallery(options.out)
         for analysis in (regression, expression, crickets):
-            analysis(options.backend, options.download, gallery, plot)
+            analysis(options.backend, options.download, gallery)
+        if not gallery.can_draw:
+            print("For the pictures too: pip install matplotlib")
     except (ImportError, OSError, ValueError) as error:
         hint = "\nIf the download failed, run without --download." if options.download else ""
         sys.exit(f"eigenfit: {error}{hint}")

@@ -9,11 +9,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ._backend import DType, Native, to_numpy
+from ._backend import DType, Native, eager, merge_in_order, refuse_tracked, to_numpy
 from ._eigen.covariance import solve_covariance
 from ._eigen.plan import Costs, Solver
 from ._eigen.solve import solve_axes
-from ._input import open_problem
+from ._input import Problem, open_problem
+from ._input.chunks import chunks_of, is_stream
 from ._input.diagnosis import DROP_REMEDY, out_of_range
 from ._input.frames import listing
 from ._input.options import check_fits, check_flag
@@ -33,6 +34,7 @@ from ._summary.solve import Summary, UnusableDataError, rows_behind
 from ._summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
 
 
+@eager
 def moments(
     x: Any,
     y: Any = None,
@@ -40,8 +42,40 @@ def moments(
     weights: Any = None,
     missing: Literal["raise", "drop"] = "raise",
     backend: str | None = None,
+    progress: bool = False,
 ) -> "Moments":
-    """Summarise rows, so that they can be thrown away. The parameters are those of `ols`.
+    """Summarise rows, so that they can be thrown away.
+
+    Parameters
+    ----------
+    x : array, frame, or an iterable of chunks
+        A generator or a `DataLoader` may yield each chunk as x, (x, y) or (x, y, weights).
+    y : array or frame, (..., n) or (..., n, m), optional
+        Responses, for `ols`.
+    weights : array, (..., n), optional
+        Relative precision of each row. A row of zero weight is left out.
+    missing : {"raise", "drop"}
+        What to do with rows that hold NaN or nulls.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+    progress : bool
+        Show a bar for the chunks, or for a pass over one large x.
+
+    Returns
+    -------
+    Moments
+        Add them with `+` or `sum`, and then ask for `ols`, `pca` or `covariance`.
+
+    Notes
+    -----
+    A summary is a mean and a triangular factor of the centred rows. Two merge by a QR
+    decomposition, so any chunking and any order is as accurate as a QR solve of all the rows.
+    Robust errors need the rows, so its fits have classical ones.
+
+    References
+    ----------
+    Chan, Golub and LeVeque (1979). Updating formulae and a pairwise algorithm for computing sample
+    variances. Stanford report STAN-CS-79-773.
 
     Examples
     --------
@@ -49,8 +83,17 @@ def moments(
     >>> print(summary.ols().coef.round(12))
     [2.]
     """
-    problem = open_problem(x, y, weights=weights, missing=missing, backend=backend, chunk=True)
-    source = problem.source
+    options: dict[str, Any] = {"missing": missing, "backend": backend, "chunk": True}
+    if not is_stream(x):
+        return _summary(open_problem(x, y, weights=weights, progress=progress, **options))
+    if y is not None or weights is not None:
+        raise ValueError("x is a stream of chunks, so let it yield (x, y) or (x, y, weights).")
+    problems = (open_problem(a, b, weights=w, **options) for a, b, w in chunks_of(x, progress))
+    return merge_in_order(Moments.__add__, map(_summary, problems))
+
+
+def _summary(problem: Problem) -> "Moments":
+    source = problem.without_gradient("moments").source
     if not source.is_concrete:
         raise TypeError(
             "moments keeps its counts on the host, so it cannot be traced. Use ols or pca."
@@ -73,7 +116,7 @@ def moments(
             labels=problem.labels,
             n_variables=p,
             one_response=problem.one_response,
-            is_weighted=weights is not None,
+            is_weighted=source.data.weights is not None,
             float_bits=int(source.backend.xp.finfo(source.dtype).bits),
         )
 
@@ -91,28 +134,33 @@ def _fields_of(triangle: Triangle) -> dict[str, Any]:
 class Moments(Result):
     """An immutable summary of rows. Add summaries with `+` or `sum`, in any order."""
 
+    # R of the centred, weighted columns of x and y. Floats here are the backend's widest.
     factor: Native
-    """R of the centred, weighted columns of x and y. Floats here are the backend's widest."""
     mean: Native
     mean_error: Native
     weight: Native
     log_weight: Native
     n_samples: Any = on_host()
+    """The rows of positive weight so far."""
     n_dropped: Any = on_host()
+    # The longest chain of factorisations behind `factor`, which sets its rounding error.
     depth: Any = on_host()
-    """The longest chain of factorisations behind `factor`, which sets its rounding error."""
+    # For each column of x: the rounding left by rows that came as float32, in root mean square.
     x_eps: Any = on_host()
-    """For each column of x: the rounding left by rows that came as float32, in root mean square."""
     n_variables: int = static()
     one_response: bool = static()
     is_weighted: bool = static()
+    # Of the data, and so of the results.
     float_bits: int = static()
-    """Of the data, and so of the results."""
 
     @property
     def _triangle(self) -> Triangle:
         mean = DoubleWord(self.mean[..., None, :], self.mean_error[..., None, :])
         return widened(Triangle(self.factor, mean, self.weight[..., None, None]))
+
+    def _cast(self, bits: int) -> Self:
+        """Only what is computed from it changes type; its own floats stay the widest."""
+        return replace(self, float_bits=bits)
 
     @property
     def _n_responses(self) -> int:
@@ -206,6 +254,7 @@ class Moments(Result):
         batch, (rows, columns) = tuple(self.ok.shape), self.factor.shape[-2:]
         check_regression_fits(backend, batch, rows, p)
         with self._solving():
+            refuse_tracked(ridge, "ridge", "a fit from moments")
             penalty, small = read_ridge(ridge, backend, batch), is_small(batch, rows, columns)
             summary = self._summary(1 + intercept, intercept, True, needs_gram(rows, p))
             fit = solve_least_squares(summary, None, penalty, self._dtype, small)

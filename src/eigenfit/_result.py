@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any, Concatenate, Self, TypeVar
 
 import numpy as np
@@ -10,9 +11,13 @@ from array_api_compat import is_array_api_obj
 
 from ._backend import (
     HOST,
+    LIBRARIES,
     Backend,
     backend_named,
     backend_of,
+    backend_of_device,
+    eager,
+    is_tracked,
     move,
     register_result,
     to_numpy,
@@ -20,10 +25,14 @@ from ._backend import (
 )
 from ._backend.types import Array, Native, P, T
 from ._input import Labels, Problem, open_problem
+from ._input.options import float_bits
 from ._input.placement import require_float64
 from ._input.problem import Fitted
+from ._linalg.double_word import DoubleWord, narrow
 
 R = TypeVar("R", bound="Result")
+KINDS: dict[str, type] = {}
+"""Every class of result, by name."""
 
 
 def static(default: Any = MISSING) -> Any:
@@ -77,8 +86,22 @@ def _moved(array: Any, target: Backend) -> Any:
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
     ok: Native
-    """False for a problem whose input was bad under `jit` or `vmap`; its numbers are NaN."""
+    """False for a problem with no answer, whose numbers are NaN.
+
+    That is a group or response with too few rows, or bad input under `jit` or `vmap`.
+    """
     labels: Labels = static()
+
+    def __init_subclass__(cls) -> None:
+        """Its public methods decide by values too, so they also stay out of compiled graphs."""
+        KINDS[cls.__name__] = cls
+        for name, member in list(vars(cls).items()):
+            if name.startswith("_") or hasattr(member, "compiles"):
+                continue
+            if isinstance(member, FunctionType):
+                setattr(cls, name, eager(member))
+            elif isinstance(member, property) and member.fget is not None:
+                setattr(cls, name, property(eager(member.fget)))
 
     def __post_init__(self) -> None:
         register_result(type(self))
@@ -91,9 +114,78 @@ class Result:
     def _backend(self) -> Backend:
         return backend_of(self.ok)
 
-    def to(self, backend: str) -> Self:
-        """The same result with its arrays in another library."""
-        return self._on(backend_named(backend))
+    @property
+    def _is_affine(self) -> bool:
+        """Whether its maps need nothing but the rows."""
+        return True
+
+    @eager
+    def to(self, *where: Any, backend: Any = None, device: Any = None, dtype: Any = None) -> Self:
+        """The same result in another library, on another device, or in another float type.
+
+        Parameters
+        ----------
+        *where
+            Any of the three below, as in `to("torch", "cuda")` or `to(torch.float32)`.
+        backend : {"numpy", "cupy", "jax", "torch"}, optional
+            Leaving PyTorch leaves any gradient behind.
+        device : optional
+            A library's device object, or the name of one such as `"cuda:1"`.
+        dtype : optional
+            float32 or float64, by name or as any library's type. Widening adds no digits.
+        """
+        for item in where:
+            if isinstance(item, str) and item.lower() in LIBRARIES:
+                backend = item
+            elif float_bits(item) is not None:
+                dtype = item
+            else:
+                device = item
+        target = self._backend if backend is None else backend_named(backend)
+        target = target if device is None else backend_of_device(device, target)
+        if (bits := float_bits(dtype)) not in (32, 64) and dtype is not None:
+            raise ValueError(f"A result cannot be {dtype}. Choose float32 or float64.")
+        # Narrowing comes first, since the target may have no float64.
+        result = (self._cast(32) if bits == 32 else self)._on(target)
+        if device is not None and target.name != "numpy":
+            result = result._mapped(target.put, lambda inner: inner.to(device=device))
+        return result._cast(64) if bits == 64 else result
+
+    def _mapped(self, of_array: Callable[[Any], Any], of_result: Callable[[Any], Any]) -> Self:
+        """With a function applied to each array in its library, and one to each inner result."""
+        changes, xp = {}, self._backend.xp
+        for name, value in (
+            (f.name, getattr(self, f.name)) for f in fields(self) if not f.metadata
+        ):
+            if isinstance(value, Result):
+                changes[name] = of_result(value)
+            elif is_array_api_obj(value) and backend_of(value).xp is xp:
+                changes[name] = unwrapped(of_array(value))
+        return replace(self, **changes)
+
+    def _cast(self, bits: int) -> Self:
+        backend, xp = self._backend, self._backend.xp
+        if bits == 64:
+            require_float64(backend, "The result asked for")
+        dtype = xp.float32 if bits == 32 else xp.float64
+
+        def cast(array: Any) -> Any:
+            if not xp.isdtype(array.dtype, "real floating"):
+                return array
+            values = backend.cast(array, dtype)
+            vanishes = xp.all(values == 0) & xp.any(array != 0)
+            if backend.known_any((xp.isinf(values) & xp.isfinite(array)) | vanishes):
+                raise ValueError("This result is too large or small for float32. Keep float64.")
+            return values
+
+        with backend.scope():
+            # A mean keeps its digits as two floats, which scores need under a large offset.
+            errors: dict[str, Any] = {
+                name: narrow(DoubleWord(getattr(self, name.removesuffix("_error")), low), dtype).low
+                for name, low in vars(self).items()
+                if name.endswith("mean_error") and low is not None
+            }
+            return replace(self, **errors)._mapped(cast, lambda inner: inner._cast(bits))
 
     def _on(self, target: Backend) -> Self:
         if self._backend.xp is target.xp:
@@ -117,7 +209,8 @@ class Result:
         """New rows as a source, and this result beside them. `sample` is one of its floats."""
         backend = self._backend
         bits, labels = backend.xp.finfo(sample.dtype).bits, self.labels if name == "x" else Labels()
-        fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits)
+        tracked = sample if is_tracked(sample) else None
+        fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits, tracked)
         problem = open_problem(x, y, model=fitted, **more)
         return self._on(problem.source.backend), problem
 

@@ -55,7 +55,13 @@ class Expression(NamedTuple):
 
 
 def load_crickets() -> Crickets:
-    """G. W. Pierce's 15 measurements of the striped ground cricket."""
+    """G. W. Pierce's 15 measurements of the striped ground cricket.
+
+    Returns
+    -------
+    Crickets
+        `chirps` per second, and `temperature` in °F.
+    """
     # fmt: off
     return Crickets(
         np.array([20.0, 16.0, 19.8, 18.4, 17.1, 15.5, 14.7, 17.1, 15.4, 16.2, 15.0, 17.2, 16.0,
@@ -93,7 +99,16 @@ def _read(name: str, download: bool) -> tuple[list[str], np.ndarray]:
 def load_penguins(*, download: bool = False) -> Penguins:
     """307 treadmill measurements of 24 macaroni penguins, by J. A. Green (Birmingham, 2001).
 
-    The file is read from the folder in `EIGENFIT_DATA`, or with `download` fetched and cached.
+    Parameters
+    ----------
+    download : bool
+        Whether to fetch and cache the file if it is not in the folder that `EIGENFIT_DATA` names.
+        It comes from GitHub (`amsaparov/portfolio`), and its SHA-256 is checked.
+
+    Returns
+    -------
+    Penguins
+        `heart_rate`, `vo2`, `bird` and `group`, from `Macaroni_Penguins_Green.csv`.
     """
     group, bird, heart_rate, vo2 = _read("Macaroni_Penguins_Green.csv", download)[1].T
     return Penguins(heart_rate.astype(float), vo2.astype(float), bird, group)
@@ -102,14 +117,39 @@ def load_penguins(*, download: bool = False) -> Penguins:
 def load_spellman(*, download: bool = False) -> Expression:
     """4381 yeast genes at 23 times: Spellman et al. (1998), processed by Reshef et al. (2011).
 
-    The file is read from the folder in `EIGENFIT_DATA`, or with `download` fetched and cached.
+    Parameters
+    ----------
+    download : bool
+        Whether to fetch and cache the file if it is not in the folder that `EIGENFIT_DATA` names.
+        It comes from GitHub (`amsaparov/portfolio`), and its SHA-256 is checked.
+
+    Returns
+    -------
+    Expression
+        `expression`, with a row for each `time` and a column for each of the `genes`, from
+        `Spellman.csv`.
     """
     header, cells = _read("Spellman.csv", download)
     return Expression(cells[:, 1:].astype(float), cells[:, 0].astype(float), tuple(header[1:]))
 
 
 def simulate_spellman(n_samples: int = 23, n_genes: int = 4381, *, seed: int = 0) -> Expression:
-    """A made-up table of any size with a spectrum like Spellman's: periodic factors and noise."""
+    """A made-up table of any size with a spectrum like Spellman's: periodic factors and noise.
+
+    Parameters
+    ----------
+    n_samples : int
+        How many times.
+    n_genes : int
+        How many genes.
+    seed : int
+        Of the random numbers.
+
+    Returns
+    -------
+    Expression
+        As from `load_spellman`.
+    """
     if n_samples < 1 or n_genes < 1:
         raise ValueError(f"A table of {n_samples} × {n_genes} is empty. Ask for at least 1 × 1.")
     generator = np.random.default_rng(seed)

@@ -10,6 +10,7 @@ from ._input import open_problem
 from ._input.annotated import is_anndata, with_columns
 from ._input.arrays import is_dask
 from ._input.frames import listing
+from ._input.options import check_flag
 from ._pca import PCAResult
 from ._pca import pca as fit_pca
 
@@ -49,8 +50,22 @@ def pca(
         shares of the variance and their variances. Backed and Dask matrices stream.
     n_comps : int, optional
         By default 50, or one less than the shorter side of the matrix.
-    layer, key_added, dtype, copy, zero_center
-        As in scanpy.
+    layer : str, optional
+        The layer to use in place of `X`.
+    zero_center : bool
+        Whether to subtract each gene's mean.
+    dtype : float type
+        Of the scores.
+    key_added : str, optional
+        The name of all three slots, in place of the usual ones.
+    copy : bool
+        Whether to return a filled copy, and leave `data` alone.
+    return_info : bool
+        For a matrix, whether to return more than the scores.
+    use_highly_variable : bool, optional
+        scanpy's older way to ask for the default mask, or for none.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work.
     mask_var : str or array of booleans, optional
         The genes to use. By default those marked `highly_variable`, if any column says so.
     covariates : str or list of str, optional
@@ -60,7 +75,13 @@ def pca(
         Whether to give each gene unit variance afterwards, in place of `pp.scale`.
     svd_solver, chunked, chunk_size, random_state
         These change nothing, since the answer is exact.
+
+    Returns
+    -------
+    AnnData, array, tuple or None
+        See `copy` and `data`.
     """
+    zero_center = check_flag("zero_center", zero_center)
     adata = data if is_anndata(data) else None
     if adata is not None and copy:
         adata = adata.to_memory(copy=True) if adata.isbacked else adata.copy()

@@ -12,6 +12,8 @@ import numpy as np
 
 from ._numpy import NumpyBackend
 from .base import Backend
+from .devices import is_bfloat16
+from .graphs import eager
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
 
@@ -30,14 +32,19 @@ __all__ = [
     "T",
     "backend_named",
     "backend_of",
+    "backend_of_device",
     "backends",
     "compiled",
+    "eager",
     "for_small_matrices",
+    "is_bfloat16",
+    "is_tracked",
     "leaves",
     "merge_in_order",
     "move",
     "namespace",
     "primitive",
+    "refuse_tracked",
     "register_result",
     "share_devices",
     "spans",
@@ -110,13 +117,31 @@ def backend_named(name: str) -> Backend:
         raise ValueError(f"backend={name!r} is installed but unusable: {error}.") from error
 
 
+def backend_of_device(device: Any, otherwise: Backend) -> Backend:
+    """A device object's own library on it; for a name or number, the `otherwise` library."""
+    kind: type = type(device)
+    backend = otherwise if _backend_class(kind) is Backend else _backend_class(kind).default()
+    try:
+        return backend.on_device(device)
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{device!r} is not a backend, a float type or a device of {backend.name} ({error}). "
+            f"Choose from {', '.join(LIBRARIES)}, float32, float64 or {backend.devices()}; a "
+            'library and a device go together, as in to("torch", "cuda").'
+        ) from None
+
+
 class BackendInfo(NamedTuple):
     """Whether a backend can run here, on which devices and kernels, and if not, why."""
 
     usable: bool
+    """Whether it imports and finds a device."""
     version: str | None
+    """Of the library, if it is installed."""
     devices: tuple[str, ...]
+    """Their names."""
     problem: str | None
+    """Why it is not usable, and what to install."""
     kernels: str | None
     """The compiled kernels that run on its default device, or "standard" for none."""
 
@@ -124,6 +149,13 @@ class BackendInfo(NamedTuple):
 def backends() -> dict[str, BackendInfo]:
     """Report on every backend, importing those that are installed.
 
+    Returns
+    -------
+    dict
+        A `BackendInfo` for each name.
+
+    Examples
+    --------
     >>> backends()["numpy"].usable
     True
     """
@@ -149,6 +181,19 @@ def to_numpy(array: Any) -> np.ndarray:
     """An array of any library, or a plain number, on the host."""
     is_array = array_api_compat.is_array_api_obj(array)
     return backend_of(array).to_numpy(array) if is_array else np.asarray(array)
+
+
+def is_tracked(array: Any) -> bool:
+    """Whether `array` is one whose gradient is being recorded."""
+    return getattr(array, "requires_grad", False) is True and backend_of(array).tracks(array)
+
+
+def refuse_tracked(array: Any, name: str, what: str) -> None:
+    if is_tracked(array):
+        raise ValueError(
+            f"{name} requires grad, and eigenfit has no gradient for {what}. Detach it, or work "
+            "under torch.no_grad()."
+        )
 
 
 def move(array: Array, target: Backend, dtype: DType = None) -> Array:

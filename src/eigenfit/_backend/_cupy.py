@@ -13,6 +13,7 @@ import numpy as np
 
 from . import _cuda
 from .base import Backend
+from .devices import without_bfloat16
 from .kernels import FUSED_PRIMITIVES
 from .trees import spans
 from .types import DType, Native
@@ -122,7 +123,17 @@ class CupyBackend(Backend):
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         with cupy.cuda.Device(self.device):
-            return cupy.asarray(array, dtype=dtype)
+            return cupy.asarray(without_bfloat16(array), dtype=dtype)
+
+    def on_device(self, device: Any) -> Self:
+        if isinstance(device, str):
+            device = int(device.removeprefix("cuda").removeprefix(":") or 0)
+        with cupy.cuda.Device(int(device)):
+            return self.of(cupy.zeros(1))
+
+    def put(self, array: Native) -> Native:
+        with cupy.cuda.Device(self.device):
+            return cupy.asarray(array)
 
     def to_numpy(self, array: Native) -> np.ndarray:
         return np.asarray(cupy.asnumpy(array))

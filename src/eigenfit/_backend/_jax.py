@@ -127,12 +127,19 @@ class JaxBackend(Backend):
     def is_out_of_memory(self, error: Exception) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error) or super().is_out_of_memory(error)
 
-    def check_input(self, array: Native, name: str) -> None:
+    def accepted(self, array: Native, name: str) -> Native:
         if any(axis is not None for axis in jax.typeof(array).sharding.spec):
             raise ValueError(
                 f"{name} is sharded over explicit mesh axes. Use automatic ones: build the mesh "
                 "with jax.sharding.Mesh, or give jax.make_mesh axis_types=(AxisType.Auto,)."
             )
+        return array
+
+    def on_device(self, device: Any) -> Self:
+        if isinstance(device, str):
+            platform, _, number = device.partition(":")
+            device = jax.devices(platform)[int(number or 0)]
+        return super().on_device(device)
 
     # New arrays stay uncommitted, so they follow the data to its device or devices.
     _new_on = None

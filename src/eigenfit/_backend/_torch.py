@@ -10,11 +10,13 @@ import array_api_compat.torch
 import numpy as np
 import torch
 
+from . import _torch_autograd as autograd
 from .base import Backend
+from .devices import without_bfloat16
 from .kernels import HOST_KERNELS, STANDARD
 from .threads import using_cores
 from .trees import leaves, tree_map
-from .types import DType, Native
+from .types import DType, Native, T
 
 
 class SharedSetting:
@@ -64,6 +66,10 @@ _full_precision = SharedSetting(_ask_for_full_precision)
 NUMPY_FLOATS = {torch.float64: np.float64, torch.float32: np.float32}
 
 
+def _is_tracked(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+
+
 def _as_numpy(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.numpy(force=True)
@@ -72,10 +78,11 @@ def _as_numpy(leaf: Any) -> Any:
 
 def _through_numpy(primitive: Callable[..., Any], *args: Any) -> Any:
     """Run a host kernel on the tensors' own memory, with PyTorch's number of threads."""
-    floats = (
-        a.dtype for a in leaves(args) if isinstance(a, torch.Tensor) and a.is_floating_point()
-    )
-    if not all(dtype in NUMPY_FLOATS for dtype in floats):
+    floats = [a for a in leaves(args) if isinstance(a, torch.Tensor) and a.is_floating_point()]
+    if any(a.dtype not in NUMPY_FLOATS or _is_tracked(a) for a in floats):
+        return NotImplemented
+    # Under `torch.vmap` a tensor has no memory of its own.
+    if any(torch.func.debug_unwrap(a) is not a for a in floats):
         return NotImplemented
     with using_cores(torch.get_num_threads()), np.errstate(all="ignore"):
         result = primitive(*tree_map(_as_numpy, args))
@@ -129,16 +136,47 @@ class TorchBackend(Backend):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, torch.OutOfMemoryError | MemoryError)
 
-    def check_input(self, array: Native, name: str) -> None:
-        if array.requires_grad:
-            raise ValueError(
-                f"{name} requires grad, and eigenfit does not differentiate PyTorch tensors. "
-                f"Pass {name}.detach(), or use JAX for gradients."
-            )
+    def accepted(self, array: Native, name: str) -> Native:
         if array.layout != torch.strided:
             raise TypeError(
                 f"{name} is a sparse tensor. Pass a SciPy sparse array, or {name}.to_dense()."
             )
+        if torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
+            raise ValueError(
+                f"{name} has a tangent, and eigenfit has no forward-mode derivatives in PyTorch. "
+                "Use backward, or JAX."
+            )
+        return array.detach() if array.requires_grad and not self.tracks(array) else array
+
+    def constant(self, array: Native) -> Native:
+        return array.detach()
+
+    def tracks(self, array: Native) -> bool:
+        return _is_tracked(array)
+
+    def refusing_gradient(self, value: Native, origins: Any, what: str) -> Native:
+        tracked = [*filter(_is_tracked, leaves(origins))]
+        return autograd.Refusal.apply(what, value, *tracked) if tracked else value
+
+    def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
+        if not any(map(_is_tracked, leaves(data))):
+            return solve(data)
+
+        def placed(leaf: Any) -> Any:
+            is_relayed = isinstance(leaf, np.ndarray | np.generic)
+            return self.from_numpy(np.asarray(leaf)) if is_relayed else leaf
+
+        def moved(*args: Any) -> T:
+            with self.scope():
+                return linearised(*args)
+
+        return autograd.implicit(lambda data: tree_map(placed, solve(data)), moved, data)
+
+    def block_rows(self, data: Any, min_rows: int = 0) -> int:
+        # The gradient of each slice would be as large as the whole.
+        arrays = leaves(data)
+        whole = arrays[0].shape[-2] if any(map(_is_tracked, arrays)) else 0
+        return max(whole, super().block_rows(data, min_rows))
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         if array.dtype == np.longdouble:
@@ -146,10 +184,11 @@ class TorchBackend(Backend):
         # Tensors cannot be read-only, byte-swapped or run backwards.
         if not (array.flags.writeable and array.flags.forc and array.dtype.isnative):
             array = np.array(array, dtype=array.dtype.newbyteorder("="))
-        return torch.asarray(array, dtype=dtype, device=self.device)
+        return torch.asarray(without_bfloat16(array), dtype=dtype, device=self.device)
 
     def to_numpy(self, array: Native) -> np.ndarray:
-        return np.asarray(array.cpu().numpy())
+        array = array.float() if array.dtype == torch.bfloat16 else array
+        return np.asarray(array.numpy(force=True))
 
     def compact(self, array: Native) -> Native:
         return array.contiguous()

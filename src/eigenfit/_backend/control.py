@@ -39,6 +39,17 @@ class ControlFlow(Devices):
         """`array`, with no derivative."""
         return array
 
+    def tracks(self, array: Array) -> bool:
+        """Whether a gradient is being recorded for `array`, and a trip to the host would lose it.
+
+        A library that traces hides the values instead: see `is_concrete`.
+        """
+        return False
+
+    def refusing_gradient(self, value: Array, origins: Any, what: str) -> Array:
+        """`value`, which came from `origins` by way of the host and so has no derivative."""
+        return value
+
     def is_concrete(self, array: Array) -> bool:
         """Whether the values can be read now, as they cannot under tracing."""
         return True

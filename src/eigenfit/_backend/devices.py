@@ -21,6 +21,15 @@ def _has_float64(xp: Namespace, device: Any) -> bool:
     return "float64" in xp.__array_namespace_info__().dtypes(device=device)
 
 
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """NumPy has it only as a type that JAX and others add."""
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def without_bfloat16(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if is_bfloat16(array.dtype) else array
+
+
 @dataclass(frozen=True)
 class Devices:
     xp: Namespace
@@ -83,11 +92,20 @@ class Devices:
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 
-    def check_input(self, array: Array, name: str) -> None:
-        """Refuse an array that this library can hold but eigenfit cannot use."""
+    def accepted(self, array: Array, name: str) -> Array:
+        """The user's array, unless this library can hold it but eigenfit cannot use it."""
+        return array
+
+    def on_device(self, device: Any) -> Self:
+        """The same library on another of its devices."""
+        return self.of(self.xp.zeros(1, device=device))
+
+    def put(self, array: Array) -> Native:
+        """An array of this library, on this backend's device."""
+        return array_api_compat.to_device(array, self.device)
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
-        return self.xp.asarray(array, dtype=dtype, device=self.device)
+        return self.xp.asarray(without_bfloat16(array), dtype=dtype, device=self.device)
 
     def to_numpy(self, array: Native) -> np.ndarray:
         return np.from_dlpack(array)

@@ -1,6 +1,5 @@
 """What `pcr` and `pls` share: a number of components, given or cross-validated."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from .._backend import Native
 from .._input import Problem
+from .._input.caller import warn
 from .._input.options import check_choice, check_count
 from .._result import static
 from .folds import read_splits
@@ -25,6 +25,7 @@ class ComponentCalibration(Calibration):
     """Row i of each curve is for i + 1 components."""
 
     k: int = static()
+    """The number of components in use."""
     is_scaled: bool = static()
     is_chosen: bool = static()
     """Whether cross-validation set k."""
@@ -80,7 +81,7 @@ def choose_components(
     validated = cross_validate(source, splits, lambda _: path, scale=scale)
     if is_capped and validated.curve.mean[:, 0].argmin() == most - 1:
         advice = f"More may do better: raise max_k, up to {limit}."
-        warnings.warn(f"The best of {most} components is the last. {advice}", stacklevel=3)
+        warn(f"The best of {most} components is the last. {advice}")
     k = 1 + validated.curve.within_one_error() if is_chosen else least
     fields = validated.curve.fields(source, problem.one_response) | {"is_chosen": is_chosen}
     return Choice(k, most, validated, fields)

@@ -130,7 +130,13 @@ def read_splits(folds: Any, problem: Problem) -> Splits:
         )
     if hasattr(folds, "get_n_splits"):
         y = source.host_responses()
-        folds = folds.split(np.empty((rows, 1)), y[:, 0] if problem.one_response else y)
+        try:
+            folds = list(folds.split(np.empty((rows, 1)), y[:, 0] if problem.one_response else y))
+        except ValueError as error:
+            raise ValueError(
+                f"folds could not split the rows: {error} For a splitter that needs groups, pass "
+                "folds=splitter.split(x, y, groups), or the groups themselves."
+            ) from None
     folds = list(folds) if isinstance(folds, Iterator) else folds
     if isinstance(folds, list | tuple) and (not folds or _is_pair(folds[0])):
         return _from_pairs(folds, rows)

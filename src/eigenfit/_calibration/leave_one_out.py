@@ -64,7 +64,7 @@ def _block_errors(
     scores, leverages = _scores_and_leverages(block, path, whole, center)
     shares = (row_weights(block) / whole.weight)[..., None]
     residuals = _light_residuals(block, path, whole, leverages, scores)
-    parts = [Errors.of((part / unit) ** 2, shares, unit) for part in residuals]
+    parts = [Errors.of((part / unit) ** 2, shares, shares, unit) for part in residuals]
     return _joined(parts), count(largest(leverages, -1) > HEAVY)
 
 
@@ -160,4 +160,6 @@ def leave_one_out(
             return Curve.of(errors, unit)
     shares = (source.gather(row_weights) / whole.weight)[..., None]
     parts = held_out_residuals(source, path, whole, penalties, center)
-    return Curve.of(_joined([Errors.of((part / unit) ** 2, shares, unit) for part in parts]), unit)
+    return Curve.of(
+        _joined([Errors.of((part / unit) ** 2, shares, shares, unit) for part in parts]), unit
+    )

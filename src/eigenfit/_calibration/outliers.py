@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from .._backend import Array, Native, namespace, spans, to_numpy, tree_map
+from .._backend import Array, Native, eager, namespace, spans, to_numpy, tree_map
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.options import check_count, check_share
@@ -33,18 +33,23 @@ class OutlierLimits(Result):
     """An ordinary new sample exceeds each limit with probability about `1 - level`."""
 
     t2: Native
+    """The limit on Hotelling's T²."""
     q: Native
+    """The limit on the squared distance from the model."""
     mean: Native | None
+    # Those of the model that the limits are for; `None` in limits saved without them.
     scale: Native | None
-    """Those of the model that the limits are for; `None` in limits saved without them."""
     k: int = static()
+    """The number of components that they are for."""
     level: float = static()
+    """The share of ordinary samples within each."""
 
     def _repr(self) -> str:
         shape = f"k={self.k}, level={self.level}"
         return self._described(shape, lambda: f"t2={float(self.t2):.6g}, q={float(self.q):.6g}")
 
 
+@eager
 def outlier_limits(
     x: Any,
     k: int,
@@ -57,16 +62,45 @@ def outlier_limits(
 ) -> OutlierLimits:
     """Limits on `t2` and `q` for new samples, under the model `pca(x, k, scale=scale)`.
 
-    The T² limit is from the F distribution. The Q limit is from the residuals of samples held out
-    of the fit, since the training residuals are too small, above all for wide data.
-
     Parameters
     ----------
+    x : array or frame, (n, p)
+        The training samples: one dense matrix in memory.
+    k : int
+        How many components.
+    level : float
+        The share of ordinary new samples that each limit should pass.
+    scale : bool
+        Whether to divide each variable by its standard deviation first.
     groups : labels, (n,), optional
         Samples with the same label, such as replicates, are held out together, and the limits are
         for a sample from a new group. Without it, replicates make the limits far too tight.
+    variables : {"columns", "rows"}
+        With "rows", x is (p, n).
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
 
-    The other parameters are those of `pca`.
+    Returns
+    -------
+    OutlierLimits
+        With `t2` and `q`.
+
+    Notes
+    -----
+    The T² limit is from the F distribution. The Q limit is from the residuals of samples held out
+    of the fit, since the training residuals are too small, above all for wide data. If too few lie
+    beyond the level, it is from a normal fit to their cube roots.
+
+    References
+    ----------
+    Wilson and Hilferty (1931). The distribution of chi-square. Proceedings of the National Academy
+    of Sciences 17, 684–688.
+
+    Examples
+    --------
+    >>> limits = outlier_limits(np.random.default_rng(0).standard_normal((200, 5)), 2)
+    >>> print(limits.t2.round(1))
+    6.1
     """
     problem = open_problem(x, variables=variables, backend=backend).whole_matrix("outlier_limits")
     with problem.solving(3, FILL_REMEDY):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from .._backend import Native, backend_of, compiled
+from .._backend import Native, backend_of, compiled, eager
 from .._eigen.plan import Costs
 from .._eigen.solve import solve_axes
 from .._input import Labels, Problem, open_problem
@@ -36,6 +36,7 @@ class PCRResult(ComponentCalibration):
     """A principal component regression."""
 
     pca: PCAResult
+    """The components that y is regressed on."""
 
     _title = "Principal component regression"
 
@@ -50,6 +51,7 @@ class PCRResult(ComponentCalibration):
 
     @property
     def solver(self) -> str:
+        """How the components were found."""
         return self.pca.solver
 
     def with_limits(
@@ -60,6 +62,7 @@ class PCRResult(ComponentCalibration):
         return replace(fit, limits=limits_of_pca(problem, fit.pca, self.is_scaled, level, groups))
 
 
+@eager
 def pcr(
     x: Any,
     y: Any,
@@ -74,6 +77,10 @@ def pcr(
 
     Parameters
     ----------
+    x : array or frame, (n, p)
+        A row for each sample.
+    y : array or frame, (n,) or (n, m)
+        One response, or m of them.
     k : int or "cv"
         With "cv", cross-validate every number of components up to `max_k`, and take the smallest
         whose error is within one standard error of the best.
@@ -85,10 +92,27 @@ def pcr(
         runs of rows are dealt to ten folds in turn. With a whole k, they only report its error.
     max_k : int, optional
         By default 200, or as many as the smallest training set allows.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
 
-    The other parameters are those of `ols`.
+    Returns
+    -------
+    PCRResult
+        With `coef` in the original variables, and the `pca` behind it.
+
+    Notes
+    -----
+    Each fold is summarised once, and a training set's summary is the merge of the others'. Without
+    cross-validation, x may be anything that `ols` takes.
+
+    Examples
+    --------
+    >>> fit = pcr([[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7], k=2)
+    >>> print(fit.coef.round(9))
+    [2. 1.]
     """
     problem, scale = open_problem(x, required(y), backend=backend), check_flag("scale", scale)
+    problem.without_gradient("pcr")
     if not is_validated(k, folds):
         model, fields = _regress_on_scores(problem, k, scale)
     else:

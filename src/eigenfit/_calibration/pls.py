@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from .._backend import Array, Native, backend_of, namespace, to_numpy
+from .._affine import affine, projected
+from .._backend import Array, Native, backend_of, eager, namespace, to_numpy
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.frames import make_frame
-from .._input.options import check_count, check_fits, check_flag
+from .._input.options import check_choice, check_count, check_fits, check_flag
 from .._linalg.entries import count, largest, nonzero, ratio, total
 from .._linalg.precision import widened
 from .._pca.request import most_components
+from .._pca.result import Statistic
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, standardise
-from .._regression.model import required
+from .._regression.model import GRAPH_FIELDS, required
 from .._result import scoped, scoped_property, unwrapped, variable_names
 from .._summary.triangle import triangle_of
 from .components import ComponentCalibration, choose_components, is_validated
@@ -38,8 +40,17 @@ def _q(block: Block, how: Standardisation, rotations: Array, loadings: Array) ->
     return total(_q_parts(block, how, rotations, loadings), -1)
 
 
+def _t2_parts(block: Block, whitened: Projection) -> Array:
+    rows = standardise(block, whitened.how)
+    return rows * (rows @ whitened.matrix @ whitened.matrix.mT)
+
+
 def _t2(block: Block, whitened: Projection) -> Array:
     return total(project(block, whitened) ** 2, -1)
+
+
+def _scores_in_graph(fit: "PLSResult", x: Native, whiten: bool) -> Native:
+    return projected(x, fit._scores(whiten))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,10 +64,10 @@ class PLSResult(ComponentCalibration):
     all_rotations: Native
     all_loadings: Native
     all_y_loadings: Native
+    # Of the scores.
     all_deviations: Native
-    """Of the scores."""
+    # The part of the scaled responses' variance that each explains, in any common unit.
     all_importances: Native
-    """The part of the scaled responses' variance that each explains, in any common unit."""
     all_r2: Native
     all_rmse: Native
 
@@ -103,7 +114,7 @@ class PLSResult(ComponentCalibration):
 
     @scoped
     def with_k(self, k: int) -> Self:
-        """The model with another number of components, up to all that were found."""
+        """The model with another number of components, up to all that were found, and no limits."""
         found, one = self.all_weights.shape[-1], self._one_response
         k = check_count("k", k, 1, found, f"this fit found {found} components")
         rotations, loadings, scale = widened((self.all_rotations, self.all_y_loadings, self.scale))
@@ -122,6 +133,7 @@ class PLSResult(ComponentCalibration):
         rotations, deviations = self.x_rotations, self.all_deviations[..., : self.k]
         return Projection(self._how, ratio(rotations, deviations) if whiten else rotations)
 
+    @affine(_scores_in_graph, *GRAPH_FIELDS, "scale", "all_rotations", "all_deviations", "k")
     def transform(self, x: Any, *, whiten: bool = False) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         fit, rows = self._rows(x)
@@ -138,9 +150,12 @@ class PLSResult(ComponentCalibration):
         with rows.backend.scope():
             return rows.map(1, _q, fit._how, fit.x_rotations, fit.x_loadings)[..., 0]
 
-    def contributions(self, x: Any) -> Native:
+    def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
+        """Each variable's part in each sample's "q" or "t2". A part of T² can be negative."""
         fit, rows = self._rows(x)
         with rows.backend.scope():
+            if check_choice("statistic", statistic, ("q", "t2")) == "t2":
+                return rows.map(rows.columns, _t2_parts, fit._scores(True))
             return rows.map(rows.columns, _q_parts, fit._how, fit.x_rotations, fit.x_loadings)
 
     def with_limits(self, x: Any, y: Any, *, level: float = 0.95, groups: Any = None) -> Self:
@@ -154,6 +169,7 @@ class PLSResult(ComponentCalibration):
         return replace(fit, limits=limits_of(problem, fit, fit.x_mean, refit, level, groups))
 
 
+@eager
 def pls(
     x: Any,
     y: Any,
@@ -166,8 +182,42 @@ def pls(
 ) -> PLSResult:
     """Regress `y` on the `k` directions of `x` that covary most with it.
 
-    Several responses share their components, as in NIPALS. `scale` then divides them too by their
-    standard deviations. The parameters are those of `pcr`.
+    Parameters
+    ----------
+    x : array or frame, (n, p)
+        A row for each sample.
+    y : array or frame, (n,) or (n, m)
+        One response, or m of them.
+    k : int or "cv"
+        With "cv", cross-validate every number of components up to `max_k`, and take the smallest
+        whose error is within one standard error of the best.
+    scale : bool
+        Whether to divide each variable and each response by its standard deviation, within each
+        fold.
+    folds : int, labels, "loo" or a scikit-learn splitter, optional
+        A number of consecutive runs of rows; a label for each row, where rows with the same label
+        are held out together; one row at a time; or a splitter or its splits. By default short
+        runs of rows are dealt to ten folds in turn. With a whole k, they only report its error.
+    max_k : int, optional
+        By default 200, or as many as the smallest training set allows.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+
+    Returns
+    -------
+    PLSResult
+        With `coef` in the original variables. Its `with_k` gives any smaller model.
+
+    Notes
+    -----
+    Several responses share their components, as in NIPALS. It runs on a triangular factor of the
+    rows, and keeps both the weights and the scores orthogonal, so that at full k it is least
+    squares.
+
+    References
+    ----------
+    Wegelin (2000). A survey of partial least squares (PLS) methods, with emphasis on the two-block
+    case. University of Washington, technical report 371.
 
     Examples
     --------
@@ -176,6 +226,7 @@ def pls(
     [2. 1.] [2.08 0.76]
     """
     problem, scale = open_problem(x, required(y), backend=backend), check_flag("scale", scale)
+    problem.without_gradient("pls")
     if not is_validated(k, folds):
         return _of_fixed_k(problem, k, scale)
     problem = one_problem(problem, "Cross-validation")

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backend import Native
 from .._input import Problem
+from .._pca.result import Statistic
 from .._regression.model import LinearResult
 from .._regression.tables import response_names
 from .._report import Report
@@ -28,7 +29,7 @@ class Calibration(LinearResult):
     cv_stderr: Native | None = None
     """The standard error of that average."""
     cv_rmse: Native | None = None
-    """The root of the same for each response."""
+    """For each response, the root mean square error of all the held-out rows together."""
     cv_criterion: Native | None = None
     """With several responses: the mean and the standard error that decided, where each response's
     squared error is divided by its variance."""
@@ -71,9 +72,9 @@ class Calibration(LinearResult):
         """Each sample's squared distance from the model, after any scaling."""
         return self._space.q(x)
 
-    def contributions(self, x: Any) -> Native:
-        """Each variable's part in each sample's `q`."""
-        return self._space.contributions(x)
+    def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
+        """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
+        return self._space.contributions(x, statistic)
 
     def outliers(self, x: Any) -> Native:
         """Whether each sample is beyond either limit, or has a gap."""
@@ -104,6 +105,7 @@ class Calibration(LinearResult):
             curves = fit.cv_rmse.reshape(len(fit.cv_rmse), -1)
             columns["cross-validated RMSE"] = curves[place, np.arange(len(names))]
         notes = [f"{fit.n_samples} samples of {len(fit.x_mean)} variables"]
+        notes += ["A response that is constant has no R²"] * bool(np.isnan(fit.r2).any())
         notes += fit._choice_notes(criterion and criterion[0])
         if (limits := fit.limits) is not None:
             notes.append(f"{100 * limits.level:g}% limits: T² {limits.t2:.6g}, Q {limits.q:.6g}")

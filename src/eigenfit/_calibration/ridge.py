@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._backend import Array, Native, backend_of, compiled, to_numpy
+from .._backend import Array, Native, backend_of, compiled, eager, refuse_tracked, to_numpy
 from .._input import open_problem
 from .._input.diagnosis import FILL_REMEDY, out_of_range
 from .._input.options import check_flag
@@ -40,6 +40,7 @@ class RidgeResult(Calibration):
     ridge: Native
     """The penalty with the least cross-validated error, or one for each response."""
     penalties: Native
+    """Those that were tried."""
     effective_df: Native
     """The trace of the hat matrix, without the intercept."""
     pca: PCAResult | None = None
@@ -90,6 +91,7 @@ class RidgeResult(Calibration):
         return self._described(f"predictors={self.x_mean.shape[-1]}", details)
 
 
+@eager
 def ridge_cv(
     x: Any,
     y: Any,
@@ -105,6 +107,10 @@ def ridge_cv(
 
     Parameters
     ----------
+    x : array or frame, (n, p)
+        A row for each sample.
+    y : array or frame, (n,) or (n, m)
+        One response, or m of them.
     penalties : array of positive numbers, optional
         Each is a `ridge` as in `ols`. By default they span the spectrum of `x`, from nearly least
         squares to nearly a constant, four to each factor of ten.
@@ -112,10 +118,26 @@ def ridge_cv(
         As in `pcr`. Leaving one row out at a time is exact, and needs no refitting.
     per_response : bool
         Whether each response gets its own penalty.
+    intercept : bool
+        Whether to fit a constant term.
     weights : array, (n,), optional
         They weight both the fit and its held-out errors.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
 
-    The other parameters are those of `ols`.
+    Returns
+    -------
+    RidgeResult
+        The fit at the best penalty, which is its `ridge`, and the error at each.
+
+    Notes
+    -----
+    One singular value decomposition gives the fit at every penalty. A residual over one minus its
+    leverage is the error of the fit that leaves out its row.
+
+    References
+    ----------
+    Rifkin and Lippert (2007). Notes on regularized least squares. MIT-CSAIL-TR-2007-025.
 
     Examples
     --------
@@ -172,6 +194,7 @@ def leave_one_out_residuals(
 def _read_penalties(penalties: Any) -> np.ndarray | None:
     if penalties is None:
         return None
+    refuse_tracked(penalties, "penalties", "ridge_cv")
     values = np.atleast_1d(np.array(to_numpy(penalties), np.float64))
     if values.ndim > 1 or not (values.size and np.all((values > 0) & np.isfinite(values))):
         raise ValueError(

@@ -36,6 +36,8 @@ class Errors(NamedTuple):
     """Weighted sums over the folds, with a row for each candidate. Each response is in its unit."""
 
     by_response: Array
+    """Weighted by rows, where the others count the folds equally."""
+    rows: Array
     averages: Array
     squares: Array
     """Two columns: for the responses' average in those units, and in one unit for all."""
@@ -43,12 +45,12 @@ class Errors(NamedTuple):
     folds: Array
 
     @classmethod
-    def of(cls, errors: Array, weights: Array, unit: Array) -> "Errors":
-        """From mean squares, (folds, candidates, m), and the folds' weights, (folds, 1, 1)."""
+    def of(cls, errors: Array, weights: Array, rows: Array, unit: Array) -> "Errors":
+        """From mean squares, (folds, candidates, m), and the folds' two weights, (folds, 1, 1)."""
         xp, relative = namespace(errors), (unit / largest(unit)) ** 2
         errors = xp.where(weights > 0, errors, 0.0)
         averages = errors @ beside(xp.ones_like(unit).mT, relative.mT) / unit.shape[-1]
-        weighted = (part * weights for part in (errors, averages, averages**2))
+        weighted = (errors * rows, rows, averages * weights, averages**2 * weights)
         parts = (*weighted, weights, xp.astype(weights > 0, weights.dtype))
         return cls(*(xp.sum(part, axis=0) for part in parts))
 
@@ -65,10 +67,10 @@ class Curve(NamedTuple):
 
     @classmethod
     def of(cls, errors: Errors, unit: Array) -> "Curve":
-        by_response, sums, squares, weight, count = (to_numpy(a).astype(float) for a in errors)
+        pooled, rows, sums, squares, weight, count = (to_numpy(a).astype(float) for a in errors)
         variance = np.maximum(squares / weight - (sums / weight) ** 2, 0)
         stderr = np.sqrt(variance / max(count.item() - 1, 1))
-        return cls(by_response / weight, sums / weight, stderr, to_numpy(unit).astype(float)[0])
+        return cls(pooled / rows, sums / weight, stderr, to_numpy(unit).astype(float)[0])
 
     def within_one_error(self) -> int:
         """The first candidate that is within one standard error of the best."""
@@ -121,10 +123,10 @@ def in_row_space(source: Source, center: bool) -> Source:
 
 @compiled
 def _fold_errors(
-    path: Path, training: Training, folds: Triangle, weights: Array, unit: Array
+    path: Path, training: Training, folds: Triangle, weights: tuple[Array, Array], unit: Array
 ) -> tuple[Errors, Array]:
     errors = path.mean_squares(*training.centred(folds), unit)
-    return Errors.of(errors, weights, unit), largest(path.growth(training, unit, errors))
+    return Errors.of(errors, *weights, unit), largest(path.growth(training, unit, errors))
 
 
 def is_too_coarse(growth: Array, allowed: float) -> bool:
@@ -135,9 +137,8 @@ def _curve(summaries: FoldSummaries, whole: Training, method: Method) -> Curve:
     backend, unit, sums = summaries.source.backend, response_units(whole), []
     for training, folds, counts in summaries.batches():
         # Folds count equally, but for the mean weight of their rows.
-        weights = (
-            folds.weight / whole.weight / backend.from_numpy(counts[:, None, None], unit.dtype)
-        )
+        rows = folds.weight / whole.weight
+        weights = rows / backend.from_numpy(counts[:, None, None], unit.dtype), rows
         errors, growth = _fold_errors(method(training), training, folds, weights, unit)
         if not summaries.exact and is_too_coarse(growth, summaries.source.precision.variance_error):
             raise TooCoarseError

@@ -85,6 +85,9 @@ class Table:
     """Remembers each column that is read, and whether it was float32."""
 
     def __init__(self, data: Any, name: str) -> None:
+        if hasattr(data, "to_xarray") and data.ndim == 1:
+            # A row of a pandas frame.
+            data = data.to_dict()
         if isinstance(data, Mapping):
             import pandas as pd
 

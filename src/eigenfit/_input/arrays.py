@@ -1,7 +1,7 @@
 """One argument, whatever holds it, as an array of real numbers that nothing has copied."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, cast
 
@@ -9,7 +9,8 @@ import array_api_compat
 import numpy as np
 from array_api_compat import is_array_api_obj as is_array
 
-from .._backend import HOST, Array, Backend, backend_of
+from .._backend import HOST, Array, Backend, backend_of, is_bfloat16
+from .._linalg.precision import SINGLE
 from .._sources import DiskArray
 from .annotated import in_dense_slabs, is_anndata, is_backed_sparse, with_columns
 from .coordinates import Coordinates, Listed, check_indexes, is_xarray, read_xarray, selected_by
@@ -38,7 +39,8 @@ class Argument(NamedTuple):
         """32 or 64, or `None` for integers and booleans."""
         xp, dtype = self.backend.xp, self.values.dtype
         if self.backend is HOST:
-            return None if dtype.kind != "f" else 32 if dtype.itemsize <= 4 else 64
+            is_float = dtype.kind == "f" or is_bfloat16(dtype)
+            return None if not is_float else 32 if dtype.itemsize <= 4 else 64
         return max(xp.finfo(dtype).bits, 32) if xp.isdtype(dtype, "real floating") else None
 
 
@@ -117,10 +119,9 @@ def _stacked(pieces: Sequence[Any], name: str) -> Argument:
             f"The arrays in {name} differ in shape. If they are chunks of one data set, "
             "concatenate them, or add up the eigenfit.moments of each."
         )
-    for piece in pieces:
-        backend.check_input(piece, name)
+    pieces = [backend.accepted(piece, name) for piece in pieces]
     with backend.scope():
-        return Argument(name, backend.xp.stack(list(pieces)), "memory", backend)
+        return Argument(name, backend.xp.stack(pieces), "memory", backend)
 
 
 def _stacked_frames(frames: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
@@ -181,6 +182,39 @@ def _stacked_series(
     return _joined(parts, parts[0].row_labels)._replace(columns=names)
 
 
+def _is_one_sample(data: Any, wanted: Names | None) -> bool:
+    """Whether `data` is a pandas series indexed by these variables, as a row of a frame is."""
+    if not (wanted and is_labelled(data)) or is_xarray(data):
+        return False
+    is_column = len(wanted) == 1 and (data.name == wanted[0] or not isinstance(wanted[0], str))
+    return not is_column and set(wanted) <= set(as_names(data.index))
+
+
+def _from_mapping(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
+    """Variables by name. A single number serves every sample."""
+    names, columns = as_names(data.keys()), list(data.values())
+    if wanted is not None:
+        names, columns = wanted, [columns[i] for i in positions(wanted, names, name)]
+    parts = [
+        read([column] if is_real(column) else column, f"{name}[{key!r}]")
+        for key, column in zip(names, columns, strict=True)
+    ]
+    lengths = {part.shape for part, c in zip(parts, columns, strict=True) if not is_real(c)}
+    if not parts or len(lengths) > 1 or any(len(p.shape) > 1 or p.kind != "memory" for p in parts):
+        raise ValueError(f"{name} is a dict. Give each variable a vector in memory, of one length.")
+    check_indexes({part.name: part.row_labels for part in parts})
+    if any(part.backend is not HOST for part in parts):
+        stacked = _stacked([part.values for part in parts], name)
+    else:
+        arrays = np.broadcast_arrays(*(part.values for part in parts))
+        single = np.array([part.float_bits == 32 for part in parts])
+        eps = single * SINGLE.eps if single.any() and not single.all() else None
+        stacked = Argument(name, np.stack(arrays), "memory", HOST, eps=eps)
+    index = next((part.row_labels for part in parts if part.row_labels is not None), None)
+    values = stacked.values if by_rows else stacked.values.mT
+    return stacked._replace(values=values, columns=names, row_labels=index)
+
+
 def _from_anndata(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
     """Its X, with the names of its variables and its observations."""
     if by_rows or data.X is None:
@@ -200,6 +234,10 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         return data
     if is_anndata(data):
         return _from_anndata(data, name, wanted, by_rows)
+    if isinstance(data, Mapping) and not is_sparse(data):
+        return _from_mapping(data, name, wanted, by_rows)
+    if _is_one_sample(data, wanted):
+        data = data.to_frame() if by_rows else data.to_frame().T
     if is_backed_sparse(data):
         return _recognise(with_columns(data, None), name, None, by_rows, axes)
     if is_xarray(data):
@@ -223,8 +261,7 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         return Argument(name, data, "sparse", HOST)
     if is_array(data):
         backend = backend_of(data)
-        backend.check_input(data, name)
-        return Argument(name, data, "memory", backend)
+        return Argument(name, backend.accepted(data, name), "memory", backend)
     if (frame := as_frame(data, name)) is not None:
         framed = read_frame(frame, name, wanted, by_rows)
         return Argument(name, framed.values, "memory", HOST, *framed[1:])
@@ -243,7 +280,7 @@ def read(
     argument = _recognise(data, name, wanted, by_rows, axes)
     dtype = argument.values.dtype
     if isinstance(dtype, np.dtype) and argument.backend is HOST:
-        is_complex, is_number = dtype.kind == "c", dtype.kind in "biuf"
+        is_complex, is_number = dtype.kind == "c", dtype.kind in "biuf" or is_bfloat16(dtype)
     else:
         is_complex = argument.backend.xp.isdtype(dtype, "complex floating")
         is_number = not is_complex

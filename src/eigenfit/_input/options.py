@@ -1,6 +1,7 @@
 """Checks of the arguments that are not data."""
 
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,3 +53,9 @@ def check_fits(backend: Backend, size: float, what: str, alternative: str) -> No
             f"{what} needs about {size / 1e9:,.0f} GB, and this device has "
             f"{backend.memory() / 1e9:,.0f} GB. {alternative}"
         )
+
+
+def float_bits(dtype: Any) -> int | None:
+    """The size of any library's float type, or of its name; `None` for anything else."""
+    found = re.search(r"float(\d+)", str(np.float64 if dtype is float else dtype))
+    return None if found is None else int(found[1])

@@ -1,12 +1,22 @@
 """Where the work happens, in which float type, and through which kind of source."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Backend, DType, backend_named, leaves
+from .._backend import (
+    HOST,
+    Backend,
+    DType,
+    backend_named,
+    backend_of,
+    is_tracked,
+    leaves,
+    refuse_tracked,
+)
 from .._linalg.precision import SINGLE
 from .._primitives.blocks import Block, Reading
 from .._sources import Source, StreamedSource
@@ -35,6 +45,15 @@ def choose_backend(arguments: Sequence[Argument], name: str | None) -> Backend:
                 "Move them to the same device."
             )
     return placed[0].backend if placed else HOST
+
+
+def check_gradients(tracked: Iterable[tuple[str, Any]], kind: str, target: Backend) -> None:
+    """A gradient can flow only through dense arrays in its own library's memory."""
+    for name, array in tracked:
+        if kind != "memory":
+            refuse_tracked(array, name, "data that is sparse, lazy or on disk")
+        if backend_of(array).xp is not target.xp:
+            refuse_tracked(array, name, f"work that is done in {target.name}")
 
 
 def require_float64(backend: Backend, name: str) -> None:
@@ -78,6 +97,7 @@ def make_source(
     uploads = backend.accelerator and not x.backend.accelerator
     too_large = uploads and math.prod(x.shape) > backend.block_values
     streams = (too_large or progress) and all(map(backend.is_concrete, leaves(data)))
+    streams = streams and not any(map(is_tracked, leaves(data)))
     if x.kind != "memory" or streams:
         return StreamedSource(data, *fields, progress=progress)
     return Source(to_device(data, backend, reading.dtype), *fields)

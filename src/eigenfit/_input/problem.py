@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._backend import Backend, DType, backend_of
+from .._backend import Backend, DType, backend_of, is_tracked, refuse_tracked
 from .._primitives.blocks import Block, Reading
 from .._sources import DiskArray, Source
 from .._summary.solve import UnusableDataError
@@ -19,7 +19,7 @@ from .frames import Labels, Names
 from .groups import Groups
 from .levels import Factor, read_clusters
 from .options import check_choice, check_flag
-from .placement import choose_backend, choose_dtype, make_source, staged
+from .placement import check_gradients, choose_backend, choose_dtype, make_source, staged
 
 
 class Fitted(NamedTuple):
@@ -32,6 +32,8 @@ class Fitted(NamedTuple):
     batch: tuple[int, ...]
     backend: Backend
     float_bits: int
+    tracked: Any = None
+    """One of its arrays, if that has a gradient."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Problem:
                 remedies, names = (on_nan, on_nan_y or on_nan), (self.labels, self.y_name)
                 raise diagnose(source, names, min_rows, remedies, self.by_rows) from None
 
+    def without_gradient(self, function: str) -> Self:
+        for name, array in zip(("x", self.y_name, "weights"), self.source.data, strict=False):
+            refuse_tracked(array, name, function)
+        return self
+
     def one_matrix(self, function: str) -> Self:
         """One problem whose values can be read."""
         source = self.source
@@ -78,7 +85,7 @@ class Problem:
             raise TypeError(
                 f"{function} decides by the values, so it cannot be traced. Call it eagerly."
             )
-        return self
+        return self.without_gradient(function)
 
     def whole_matrix(self, function: str) -> Self:
         """The same, dense and in memory, for a function that reads it many times."""
@@ -123,11 +130,15 @@ def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argu
         raise ValueError(f"x has shape {shape}, which holds no variables. Pass at least one.")
     if math.isnan(argument.shape[-1]):
         raise ValueError("x has an unknown number of variables. Call x.compute_chunk_sizes().")
-    if model is not None and argument.shape[-1] != model.columns:
-        hint = " For one sample, add an axis." if len(shape) == 1 else ""
+    if model is not None and len(shape) == 1 and model.columns != 1:
         raise ValueError(
-            f"{name} has shape {shape}, but the model needs {model.columns} values for each "
-            f"sample.{hint}"
+            f"{name} is a vector, which stands for {shape[0]} samples of one variable, and the "
+            f"model has {model.columns}. For one sample, add an axis: "
+            f"{name}[{':, None' if by_rows else 'None'}], or frame.iloc[[0]]."
+        )
+    if model is not None and argument.shape[-1] != model.columns:
+        raise ValueError(
+            f"{name} has shape {shape}, but the model needs {model.columns} values for each sample."
         )
     if model is not None and model.batch and argument.shape[:-2] not in ((), model.batch):
         raise ValueError(
@@ -238,6 +249,9 @@ def open_problem(
         codes = _labels(factor.groups(), first, missing if model is None else "drop")
         check_indexes(indexes | {codes.name: codes.row_labels})
     target, dtype = _placement(arguments, backend, model)
+    tracked = [(a.name, a.values) for a in arguments if is_tracked(a.values)]
+    tracked += [] if model is None or model.tracked is None else [("The model", model.tracked)]
+    check_gradients(tracked, first.kind, target)
 
     # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
     lazy = {"memory": None, "dask": "dask"}.get(first.kind, "disk")

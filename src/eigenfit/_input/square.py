@@ -7,7 +7,7 @@ from .._eigen.given import asymmetric_entries
 from .arrays import as_columns, in_memory, read
 from .coordinates import row_index
 from .frames import Labels, as_names
-from .placement import choose_backend, choose_dtype
+from .placement import check_gradients, choose_backend, choose_dtype
 
 
 def open_matrix(
@@ -36,6 +36,7 @@ def open_matrix(
             raise ValueError("mean's index differs from c's columns. Pass mean[c.columns].")
         arguments.append(in_memory(as_columns(centre, True)))
     target = choose_backend(arguments, backend)
+    check_gradients([(a.name, a.values) for a in arguments], "memory", target)
     dtype = choose_dtype(arguments[:1], target)
     with target.scope():
         values, *given = (move(argument.values, target, dtype) for argument in arguments)

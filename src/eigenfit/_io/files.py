@@ -61,7 +61,30 @@ def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> 
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write any result or `Moments` to exactly `path`. A failure leaves an earlier file whole."""
+    """Write a result to a file. A failure leaves an earlier file whole.
+
+    Parameters
+    ----------
+    path : str or path
+        Used exactly as given, with no suffix added.
+    result : any result, or Moments
+        From any backend.
+
+    Notes
+    -----
+    The file is an `.npz` with no pickle: named arrays, and a JSON string `eigenfit` that holds
+    `format` (now 2), the kind of result and its labels. Every later release opens it, whereas a
+    pickle is for the release that made it.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import eigenfit as ef
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ef.save(f"{folder}/fit.npz", ef.ols([0, 1, 2], [1, 3, 5]))
+    ...     print(ef.load(f"{folder}/fit.npz").predict([10]))
+    [21.]
+    """
     if all(type(result) is not schema.kind for schema in SCHEMAS.values()):
         raise TypeError(
             f"save(path, result) takes one of {', '.join(SCHEMAS)}, not {type(result).__name__}."
@@ -84,7 +107,29 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
 
 
 def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
-    """Read what `save` wrote, onto `backend`. Nothing in the file is ever executed."""
+    """Read what `save` wrote. Nothing in the file is ever executed.
+
+    Parameters
+    ----------
+    path : str or path
+        A file from this release or an earlier one.
+    backend : {"numpy", "cupy", "jax", "torch"}
+        The library for its arrays.
+
+    Returns
+    -------
+    result
+        Of the kind that was saved. A truncated, foreign or newer file is a `ValueError`.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import eigenfit as ef
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ef.save(f"{folder}/fit.npz", ef.ols([0, 1, 2], [1, 3, 5]))
+    ...     print(ef.load(f"{folder}/fit.npz").predict([10]))
+    [21.]
+    """
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:

@@ -104,7 +104,7 @@ def solve_dual(
     )
 
     # Derivatives and inference need a whitener whatever its size.
-    needed = not penalised or (backend.compiles and type(rows) is Source)
+    needed = not penalised or rows.is_differentiated or (backend.compiles and type(rows) is Source)
     whitens = needed or rows.rows * p <= SMALL_WHITENER
     if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge, whitens)):
         return None

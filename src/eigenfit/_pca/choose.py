@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._backend import to_numpy
+from .._backend import eager, to_numpy
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.options import check_choice, check_count
@@ -20,6 +20,7 @@ LOUD = 3
 MOSTLY = 0.5
 
 
+@eager
 def choose_k(
     x: Any,
     method: Literal["parallel", "broken_stick"] = "parallel",
@@ -34,18 +35,48 @@ def choose_k(
 
     Parameters
     ----------
+    x : array or frame, (n, p)
+        One dense matrix in memory.
     method : {"parallel", "broken_stick"}
-        "parallel" keeps components while their variance beats that of the same component in
-        every one of `permutations` copies of `x` with each variable shuffled. Noise then gives a
-        component once in `permutations + 1` times. A loud variable ties with its shuffled self and
-        would end the count, so unscaled data that has one is also tested scaled, and the count
-        covers the factors found that way. That at most doubles the false alarms.
-        "broken_stick" keeps components while their share beats the expected share of a stick
-        broken at random into `min(n - 1, p)` pieces.
+        Parallel analysis, or the broken stick rule.
+    scale : bool
+        Whether to divide each variable by its standard deviation first.
+    variables : {"columns", "rows"}
+        With "rows", x is (p, n).
+    permutations : int
+        How many shuffled copies. Noise gives a component once in `permutations + 1` times.
     seed : int
         Of the shuffles, which are the same on every backend.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
 
-    The other parameters are those of `pca`.
+    Returns
+    -------
+    int
+        It is zero if no component stands out.
+
+    Notes
+    -----
+    Parallel analysis keeps components while their variance beats that of the same component in
+    every copy of x with each variable shuffled. A variable with far more spread than the rest ties
+    with its shuffled self and would end the count, so such data is also tested scaled, and the
+    count covers the factors found that way. That at most doubles the false alarms.
+
+    The broken stick keeps components while their share beats the expected share of a stick broken
+    at random into `min(n - 1, p)` pieces. Either can miss a weak component beside much stronger
+    ones.
+
+    References
+    ----------
+    Horn (1965). A rationale and test for the number of factors in factor analysis. Psychometrika
+    30, 179–185.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> signal = rng.standard_normal((100, 2)) @ rng.standard_normal((2, 12))
+    >>> choose_k(signal + 0.3 * rng.standard_normal((100, 12)))
+    2
     """
     method = check_choice("method", method, ("parallel", "broken_stick"))
     problem = open_problem(x, variables=variables, backend=backend)

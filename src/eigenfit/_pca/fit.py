@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from .._backend import Backend, Native, to_numpy
+from .._backend import Backend, Native, eager, to_numpy
 from .._eigen.covariance import covariance_matrix
 from .._eigen.given import axes_of_matrix
 from .._eigen.plan import Costs, Solver
@@ -26,6 +26,7 @@ ASSUME_TALL_COLUMNS = 2000
 COVARIANCE_COPIES = 2
 
 
+@eager
 def pca(
     x: Any,
     k: int | None = None,
@@ -51,8 +52,10 @@ def pca(
         How many components. By default all: `min(n - 1, p)`, or `min(n, p)` uncentred.
     variance : float, optional
         Instead of `k`, keep the fewest components that explain this share of the variance.
-    center, scale : bool
-        Whether to subtract each variable's mean, and divide by its standard deviation.
+    center : bool
+        Whether to subtract each variable's mean.
+    scale : bool
+        Whether to divide each variable by its standard deviation.
     covariates : array or frame, (n, c) or (n,), optional
         Each variable is replaced by its residuals on these, before any scaling. Sparse x stays
         sparse. The model's methods then need the covariates of their rows too.
@@ -68,6 +71,22 @@ def pca(
         Where to work. By default, where the data is.
     progress : bool
         Show a bar for each pass over the data.
+
+    Returns
+    -------
+    PCAResult
+        The components and their variances. Its `transform` gives the scores.
+
+    Notes
+    -----
+    The smaller of XᵀX and XXᵀ is decomposed, or for a few components of a large matrix block
+    Lanczos finds only those. Variances far below the first are found again from the data, so that
+    they keep their digits.
+
+    References
+    ----------
+    Tipping and Bishop (1999). Probabilistic principal component analysis. Journal of the Royal
+    Statistical Society B 61, 611–622.
 
     Examples
     --------
@@ -125,13 +144,39 @@ def pca_of_problem(
         return pca_result(axes, problem.labels, problem.by_rows)._on(problem.source.backend)
 
 
+@eager
 def covariance(
     x: Any, *, weights: Any = None, backend: str | None = None, progress: bool = False
 ) -> Native:
-    """The (..., p, p) covariance matrix of the columns of `x`, dividing by n - 1.
+    """The covariance matrix of the columns of `x`.
+
+    Parameters
+    ----------
+    x : array or frame, (..., n, p)
+        A row for each sample.
+    weights : array, (..., n), optional
+        Relative precision of each row. A row of zero weight is left out.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+    progress : bool
+        Show a bar for each pass over the data.
+
+    Returns
+    -------
+    array, (..., p, p)
+        It divides by n - 1.
+
+    Notes
+    -----
+    Blocks of rows are centred on their own means and merged, so a large offset costs no digits.
 
     With `weights`, it is the weighted mean square times n / (n - 1), where n counts the rows of
-    positive weight.
+    positive weight. `numpy.cov(aweights=)` divides by another factor.
+
+    References
+    ----------
+    Chan, Golub and LeVeque (1979). Updating formulae and a pairwise algorithm for computing sample
+    variances. Stanford report STAN-CS-79-773.
 
     Examples
     --------
@@ -151,6 +196,7 @@ def check_covariance_fits(backend: Backend, batch: tuple[int, ...], p: int) -> N
     check_fits(backend, size, f"The {p:,} × {p:,} covariance matrix", remedy)
 
 
+@eager
 def pca_from_covariance(
     c: Any,
     k: int | None = None,
@@ -160,10 +206,44 @@ def pca_from_covariance(
     solver: Solver = "auto",
     backend: str | None = None,
 ) -> PCAResult:
-    """Find the principal components of a (..., p, p) covariance or correlation matrix.
+    """Find the principal components of a covariance or correlation matrix.
 
-    The model can `transform` data only if `mean`, of shape (..., p), is given. The other
-    parameters are those of `pca`.
+    Parameters
+    ----------
+    c : array or frame, (..., p, p)
+        Symmetric, and with no negative eigenvalue beyond rounding.
+    k : int, optional
+        How many components. By default all p.
+    variance : float, optional
+        Instead of `k`, keep the fewest components that explain this share of the variance.
+    mean : array, (..., p), optional
+        The mean of each variable. The model can `transform` data only if it is given.
+    solver : {"auto", "eigh", "krylov"}
+        A full decomposition or block Lanczos; by default the cheaper. Both are as accurate.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+
+    Returns
+    -------
+    PCAResult
+        As from `pca`, without a count of samples.
+
+    Notes
+    -----
+    A matrix of low rank, as from few samples, is factored by randomly pivoted Cholesky, and
+    `solver` is then "low-rank". Any other is decomposed in full or by block Lanczos. Lanczos sees
+    only part of the spectrum, so a small negative eigenvalue can go unnoticed; it does not affect
+    the leading components.
+
+    References
+    ----------
+    Chen, Epperly, Tropp and Webber (2022). Randomly pivoted Cholesky: practical approximation of a
+    kernel matrix with few entry evaluations. arXiv:2207.06503.
+
+    Examples
+    --------
+    >>> print(pca_from_covariance([[2, 1], [1, 2]]).explained_variance)
+    [3. 1.]
     """
     matrix, mean, labels, target = open_matrix(c, mean, backend)
     order = matrix.shape[-1]

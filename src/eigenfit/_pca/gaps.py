@@ -6,7 +6,7 @@ from typing import Any, Literal
 import array_api_compat
 import numpy as np
 
-from .._backend import to_numpy
+from .._backend import eager, to_numpy
 from .._impute.solve import fill_gaps
 from .._input import Problem, open_problem
 from .._input.coordinates import is_xarray, row_index
@@ -19,6 +19,7 @@ from .._summary.solve import UnusableDataError
 MATRIX_COPIES = 6
 
 
+@eager
 def impute(
     x: Any,
     k: int,
@@ -31,19 +32,47 @@ def impute(
 ) -> Any:
     """`x` with its gaps (NaN, nulls or masked entries) filled from a rank-`k` fit to the rest.
 
-    The fit is a Bayesian PCA, so rows and columns with few values are pulled towards the mean, and
-    components that the data does not support drop out. Observed cells are untouched, and a frame
-    or an xarray comes back with the same labels.
-
     Parameters
     ----------
+    x : array or frame, (n, p)
+        One dense matrix in memory.
+    k : int
+        The most components to use. Too many do little harm.
+    scale : bool
+        Whether to divide each variable by its standard deviation first.
+    variables : {"columns", "rows"}
+        With "rows", x is (p, n).
     tolerance : float
         Stop when an iteration moves the filled cells by less than this, in root mean square,
         relative to the standard deviations of their variables.
     max_iterations : int
         Not converging within this many is an error.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
 
-    The other parameters are those of `pca`.
+    Returns
+    -------
+    array or frame
+        Observed cells are untouched, and a frame or an xarray has the same labels.
+
+    Notes
+    -----
+    The fit is a variational Bayesian PCA of the observed cells. Rows and columns with few values
+    are pulled towards the mean, and components that the data cannot support drop out. Each
+    variable's filled values are then shrunk towards its mean as far as leaving out its observed
+    cells calls for. A step costs about n·p·k² operations.
+
+    References
+    ----------
+    Ilin and Raiko (2010). Practical approaches to principal component analysis in the presence of
+    missing values. Journal of Machine Learning Research 11, 1957–2000.
+
+    Examples
+    --------
+    >>> x = np.outer(np.arange(8.0), [1, 2, 3])
+    >>> x[5, 1] = np.nan
+    >>> print(impute(x, 1)[5].round(1))
+    [ 5. 10. 15.]
     """
     tolerance, scale = check_share("tolerance", tolerance), check_flag("scale", scale)
     max_iterations = check_count("max_iterations", max_iterations, 1, np.inf)

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from .._affine import affine, projected
 from .._backend import Array, Native, backend_of, compiled, to_numpy
 from .._eigen.axes import Axes
 from .._eigen.plan import EIGEN_SOLVER_NAMES
@@ -47,24 +48,42 @@ def _as_type(values: Native, source: Source) -> Native:
     )
 
 
+GRAPH_FIELDS = ("components", "explained_variance", "mean", "mean_error", "scale", "variables")
+
+
+def _scores_in_graph(model: "PCAResult", x: Native, whiten: bool) -> Native:
+    return projected(model._as_given(x) if x.ndim > 1 else x, model._projection(whiten))
+
+
+def _points_in_graph(model: "PCAResult", scores: Native, whiten: bool) -> Native:
+    return model._as_given(projected(scores, model._reconstruction(whiten)))
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PCAResult(Result):
     """Principal components. The result is frozen and holds no training rows."""
 
     components: Native
-    """(..., k, p). The first `rank` rows are orthonormal, and any others are zero."""
+    """(..., k, p). The first `rank` rows are orthonormal, and any others are zero.
+
+    The first of a row's largest loadings is positive.
+    """
     explained_variance: Native
+    """(..., k): of the scores on each component, dividing by n - 1."""
     total_variance: Native
+    """Of all the variables, after any scaling."""
     mean: Native | None
     """Zero without centring, and `None` for a covariance matrix given without one."""
+    # What rounding took from `mean`; it keeps scores right under large offsets.
     mean_error: Native | None
-    """What rounding took from `mean`; it keeps scores right under large offsets."""
     scale: Native
     """The divisor of each variable: one without scaling, and for a constant variable."""
     rank: Native
     """How many of the k components are not null."""
     n_samples: Native | None
+    """The rows of positive weight, or `None` for a covariance matrix."""
     n_dropped: Native | None
+    """The rows that `missing="drop"` left out."""
     solver_code: Native
     adjustment: Adjustment | None = None
     """With covariates: its `coef` has the variables' slopes on them."""
@@ -95,6 +114,16 @@ class PCAResult(Result):
         axes, deviations = self.components.mT, root(self.explained_variance[..., None, :])
         return Projection(self._standardisation, ratio(axes, deviations) if whiten else axes)
 
+    def _reconstruction(self, whiten: bool) -> Projection:
+        """From scores to the points that have them."""
+        axes = self.components * self.scale[..., None, :]
+        axes = axes * root(self.explained_variance[..., None]) if whiten else axes
+        return Projection(Standardisation(), axes, self._standardisation.shift)
+
+    @property
+    def _is_affine(self) -> bool:
+        return self.adjustment is None
+
     def _rows(self, x: Any) -> tuple[Self, Problem]:
         return self._open(self.components, self.components.shape[-1], x, variables=self.variables)
 
@@ -111,6 +140,7 @@ class PCAResult(Result):
             )
         return None
 
+    @affine(_scores_in_graph, *GRAPH_FIELDS)
     def transform(self, x: Any, *, whiten: bool = False, covariates: Any = None) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         model, problem = self._rows(x)
@@ -123,6 +153,7 @@ class PCAResult(Result):
             scores = scores - fitted[0] @ (fitted[1] @ projection.folded().matrix)
             return _as_type(scores, source)
 
+    @affine(_points_in_graph, *GRAPH_FIELDS)
     def inverse_transform(
         self, scores: Any, *, whiten: bool = False, covariates: Any = None
     ) -> Native:
@@ -130,12 +161,9 @@ class PCAResult(Result):
         k = self.components.shape[-2]
         model, problem = self._open(self.components, k, scores, name="scores")
         with model._backend.scope():
-            axes = model.components * model.scale[..., None, :]
-            axes = axes * root(model.explained_variance[..., None]) if whiten else axes
-            back = Projection(Standardisation(), axes, model._standardisation.shift)
-            points = problem.source.project(back)
+            points = problem.source.project(model._reconstruction(whiten))
             if (fitted := model._covariates(covariates, problem)) is not None:
-                points = points + model._backend.cast(fitted[0] @ fitted[1], axes.dtype)
+                points = points + model._backend.cast(fitted[0] @ fitted[1], model.scale.dtype)
             return model._as_given(points)
 
     def _per_sample(self, x: Any, covariates: Any, statistic: Statistic, summed: bool) -> Native:
@@ -190,7 +218,8 @@ class PCAResult(Result):
         shares, (k, p) = model.explained_variance_ratio, model.components.shape
         names = variable_names(self.labels, p)
         tops = [str(names[abs(row).argmax()]) if row.any() else "" for row in model.components]
-        samples = "" if model.n_samples is None else f"{model.n_samples} samples, "
+        dropped = f" ({model.n_dropped} more dropped for missing values)" * bool(model.n_dropped)
+        samples = "" if model.n_samples is None else f"{model.n_samples} samples{dropped}, "
         size = f"{samples}{p} variables; total variance {model.total_variance:.6g}"
         header = ["component", "variance", "share", "cumulative", "largest loading"]
         titles = [f"PC{i + 1}" for i in range(k)]
@@ -201,7 +230,7 @@ class PCAResult(Result):
         k, p = self.components.shape[-2:]
 
         def details() -> str:
-            explained = float(self._backend.xp.sum(self.explained_variance_ratio))
+            explained = to_numpy(self.explained_variance_ratio).sum()
             return f"rank={int(self.rank)}, explained={explained:.4g}"
 
         return self._described(f"k={k}, variables={p}", details)

@@ -1,12 +1,12 @@
 """From a solution to a result, in the user's shapes."""
 
-import warnings
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from .._backend import Array, backend_of, compiled, namespace, to_numpy, tree_map
 from .._input import Labels
+from .._input.caller import warn
 from .._input.frames import listing
 from .._lstsq.fit import Fit, degrees_of_freedom
 from .._lstsq.model import Hyperplane
@@ -64,12 +64,11 @@ def _without_placeholder(fit: Fit, robust: Robust | None) -> tuple[Fit, Robust |
 
 
 def warn_if_deficient(given: Any) -> OLSResult:
-    """For a public function to return through, so that the warning points at its caller."""
     result: OLSResult = getattr(given, "fits", given)
     if result.span is not None:
         with result._backend.scope():
             if result._backend.known_any((result.rank < result.x_mean.shape[-1]) & result.ok):
-                warnings.warn(_deficiency(result), RankWarning, stacklevel=3)
+                warn(_deficiency(result), RankWarning)
     return cast(OLSResult, given)
 
 
@@ -124,6 +123,8 @@ def _deficiency(result: OLSResult) -> str:
         where = f"{noun} {result.grouping.keys()[first[0]]!r}"
     where = f" in {where}, one of {len(members)} like it" if first else ""
     others, remedy = "others", "Drop the redundant columns, or use ridge."
+    if result.grouping is not None and first:
+        remedy = "It may lack the rows that would tell them apart. Do not read these as estimates."
     if result.absorbed is not None:
         others, remedy = "others and the absorbed effects", "Drop the redundant columns."
     return (

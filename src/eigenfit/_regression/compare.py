@@ -17,14 +17,25 @@ MAX_DIGITS = 17
 def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int = 4) -> Report:
     """A table with a column for each fit: its coefficients, their standard errors, n and R².
 
-    It is text that a notebook shows as HTML, and has `to_html`, `to_markdown` and `to_latex`.
-
     Parameters
     ----------
     fits : dict or list of results from `ols` or `lm`
         The keys head the columns. Terms are matched by name.
     digits : int
         Significant digits.
+
+    Returns
+    -------
+    text
+        A notebook shows it as HTML, and it has `to_html`, `to_markdown` and `to_latex`.
+
+    Examples
+    --------
+    >>> import eigenfit as ef
+    >>> data = {"x": [0, 1, 2, 3], "y": [0.1, 0.9, 4.2, 8.8]}
+    >>> table = compare({"line": ef.lm("y ~ x", data), "curve": ef.lm("y ~ x + I(x^2)", data)})
+    >>> print(table.to_markdown().splitlines()[0])
+    |  | line | curve |
     """
     digits = check_count("digits", digits, 1, MAX_DIGITS)
     if isinstance(fits, Sequence):
@@ -33,7 +44,7 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
         isinstance(fits, Mapping) and fits and all(isinstance(f, OLSResult) for f in fits.values())
     ):
         raise TypeError(
-            'compare takes fits from ols or lm, as in compare({"a": fit_a, "b": fit_b}).'
+            'compare takes fits of one response from ols or lm, as in compare({"a": a, "b": b}).'
         )
     models = [fit._single("compare") for fit in fits.values()]
     if any(fit._plane.coef.shape[-1] > 1 for fit in models):

@@ -1,7 +1,7 @@
 """Linear combinations of a fit's coefficients: their covariance, and Wald tests of them."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -29,9 +29,11 @@ class Contrast(Result):
     estimate: Native
     """(..., r): each combination, less the value that it is tested against."""
     stderr: Native
+    """Of each `estimate`."""
     fvalue: Native
+    """Of the joint test."""
     pvalue: Native
-    """These two are of the joint test."""
+    """Of the joint test."""
     df_resid: Native
     df_tested: int = static()
     """The combinations that are independent."""
@@ -48,7 +50,13 @@ class Contrast(Result):
         has_responses = self.pvalue.ndim > self.ok.ndim
         return adjusted(self.pvalue, -1) if has_responses else self.pvalue
 
+    def _cast(self, bits: int) -> Self:
+        """P-values stay in the widest float."""
+        others = Result._cast(replace(self, pvalue=None), bits)
+        return replace(others, pvalue=self.pvalue)
+
     def summary(self) -> Report:
+        """The estimates and the test, as text that a notebook shows as HTML."""
         test = self._single("summary()")
         responses = test.labels.responses or [f"y{i}" for i in range(np.size(test.fvalue))]
         prefixes = [f"{name}: " for name in responses] if np.ndim(test.fvalue) else [""]
@@ -59,9 +67,10 @@ class Contrast(Result):
         ]
         names = [prefix + name for prefix in prefixes for name in test.names]
         columns = [names, test.estimate.T.ravel(), test.stderr.T.ravel()]
-        return Report.of(
-            "Wald test", notes[:MAX_ROWS], ["hypothesis", "estimate", "stderr"], columns
-        )
+        notes = notes[:MAX_ROWS]
+        if np.isnan(test.fvalue).any():
+            notes.append("NaN: the data cannot estimate a combination, or its standard error")
+        return Report.of("Wald test", notes, ["hypothesis", "estimate", "stderr"], columns)
 
     def _repr(self) -> str:
         is_plain = not self.ok.ndim and self._backend.is_concrete(self.ok)

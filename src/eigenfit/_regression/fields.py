@@ -8,10 +8,13 @@ import numpy as np
 from .._backend import Native, move, tree_map
 from .._formula.design import Design
 from .._input.levels import Levels
+from .._linalg.entries import at_least
 from .._linalg.matrices import above
+from .._linalg.precision import SINGLE
+from .._lstsq.equilibrate import rank_threshold
 from .._lstsq.fit import degrees_of_freedom
 from .._lstsq.model import Model
-from .._result import static
+from .._result import static, unwrapped
 from .absorbed import Absorbed
 from .diagnostics import Errors, Span
 from .inference import Explained, Inference
@@ -27,6 +30,7 @@ class LeastSquares(LinearResult):
     n_dropped: Any
     """The rows that `missing="drop"` left out."""
     df_resid: Any
+    """The rows less the parameters."""
     n_clusters: Native | None
     """With several cluster variables, the number in the one that has fewest."""
     lags: Native | None = None
@@ -47,11 +51,11 @@ class LeastSquares(LinearResult):
     solver_code: Native
     span: Native | None
     x_size: Native | None
+    # These three are kept only for a deficient design.
     rank_threshold: Native | None
-    """These three are kept only for a deficient design."""
+    # Kept only for a wide fit, whose whitener covers no more than the span of the rows. A large
+    # such fit has an empty whitener, which would otherwise be as large as a dense x.
     ridge: Native | None
-    """Kept only for a wide fit, whose whitener covers no more than the span of the rows.
-    A large such fit has an empty whitener, which would otherwise be as large as a dense x."""
     robust_stderr: Native | None
     wald: Native | None
     score_factor: Native | None
@@ -59,14 +63,26 @@ class LeastSquares(LinearResult):
     pivotal: Native | None
     shared_factor: Native | None = None
     cluster_ways: int = static(1)
+    # If moderated, (..., 3): the prior's degrees of freedom, its deviation, and the degrees of
+    # freedom that it was estimated from.
     prior: Native | None = None
-    """If moderated, (..., 3): the prior's degrees of freedom, its deviation, and the degrees of
-    freedom that it was estimated from."""
     absorbed: Absorbed | None = None
     grouping: Levels | None = static(None)
     n_unlabelled: int = static(0)
     """With `by`: the rows that were dropped for lack of a group."""
     design: Design | None = static(None)
+
+    @property
+    def _is_affine(self) -> bool:
+        return self.design is None and self.grouping is None and self.absorbed is None
+
+    def _cast(self, bits: int) -> Self:
+        fit = super()._cast(bits)
+        if fit.rank_threshold is None or bits > 32:
+            return fit
+        # New rows must be allowed the rounding of the narrower span.
+        least = rank_threshold(SINGLE.eps, fit.x_mean.shape[-1])
+        return replace(fit, rank_threshold=unwrapped(at_least(fit.rank_threshold, float(least))))
 
     def _slopes(self, terms: Native) -> Native:
         return self._squeezed(terms[..., :-1, :])

@@ -4,17 +4,19 @@ import math
 import numbers
 from typing import Any, Literal, get_args
 
-from .._backend import Array, Backend, backend_of, move
+from .._backend import Array, Backend, backend_of, eager, is_tracked, move, refuse_tracked, to_numpy
 from .._batches.groups import fit_groups
 from .._batches.patterns import fit_responses
 from .._input import Problem, open_problem
 from .._input.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from .._input.levels import Factor, crossed, read_factors
 from .._input.options import check_choice, check_count, check_fits, check_flag
+from .._input.placement import check_gradients
 from .._lstsq.fit import degrees_of_freedom
 from .._lstsq.solve import least_squares, needs_gram
 from .._result import unwrapped
 from .._sandwich.solve import COV_TYPES, LEVERAGE_POWERS, CovType, Robust, Sandwich, robust_errors
+from .._sources import Source
 from .._summary.solve import UnusableDataError
 from .absorbed import Absorbed
 from .assemble import About, regression_result, warn_if_deficient
@@ -29,6 +31,7 @@ Missing = Literal["raise", "drop", "per_response"]
 MISSING: tuple[Missing, ...] = get_args(Missing)
 
 
+@eager
 def ols(
     x: Any,
     y: Any,
@@ -58,7 +61,9 @@ def ols(
     weights : array, (..., n), optional
         Relative precision of each row. A row of zero weight is left out.
     ridge : float
-        Adds `ridge * sum(coef**2)` to the weighted sum of squares; it rules out inference.
+        Adds `ridge * sum(coef**2)` to the weighted sum of squares, as scikit-learn's `alpha` does.
+        The fit then has no `sigma`, errors or tests, and its `rank` and `condition` are those of
+        the penalised problem.
     cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"}, optional
         The kind of standard errors: classical by default, or as `clusters` or `lags` imply.
     clusters : labels, (..., n), or a frame of several, optional
@@ -77,6 +82,30 @@ def ols(
         Where to work. By default, where the data is.
     progress : bool
         Show a bar for each pass over the data.
+
+    Returns
+    -------
+    OLSResult
+        The coefficients, with their errors, tests and diagnostics. If the columns of x are
+        dependent, they are the smallest that fit, and a `RankWarning` names the columns.
+
+    Notes
+    -----
+    One pass sums the products of the centred columns, and a Cholesky factor solves the normal
+    equations. If the estimated error is too large, further passes refine the answer on its
+    residuals.
+
+    A ridge fit with more columns than rows and over 2²⁰ values keeps nothing as large as x, except
+    on JAX or with a gradient. Its `condition` is NaN, and `leverage` needs all the fitted rows.
+
+    A robust fit keeps a (p + 1)² factor for each response, unless those would hold over half a
+    million values and over 2.5 times the input's. It then has errors and p-values, but `cov`,
+    `test`, `anova` and `predict_interval` ask for fewer responses.
+
+    References
+    ----------
+    Björck (1987). Stability analysis of the method of seminormal equations for linear least squares
+    problems. Linear Algebra and its Applications 88/89, 31–48.
 
     Examples
     --------
@@ -133,8 +162,10 @@ def regress(
         source = problem.one_matrix('missing="per_response"').source.read_with(drop_missing=False)
     elif effects or groups:
         _check_labelled(problem, kind, bool(effects), bool(groups))
-    elif needs_gram(source.rows, p):
+    elif needs_gram(source.rows, p) and not is_tracked(ridge):
         source = source.relayed(p * (p + m if wanted is None else m * (p + sum(kind.clusters))))
+    if is_apart or effects or groups or type(source) is not Source:
+        refuse_tracked(ridge, "ridge", "groups, effects, gaps, or data that is read in parts")
     if kind.lags:
         check_count("lags", kind.lags, 0, source.rows - 1, f"x has {source.rows} rows")
     is_weighted, ways = source.data.weights is not None, (len(kind.clusters) or 1).bit_length()
@@ -236,8 +267,10 @@ def read_ridge(ridge: Any, backend: Backend, batch: tuple[int, ...]) -> Array | 
     if not isinstance(ridge, numbers.Real):
         if getattr(ridge, "shape", None) != ():
             raise TypeError(f"ridge must be a single number, not {ridge!r}.")
-        if not backend.is_concrete(ridge):
-            return backend.xp.broadcast_to(move(ridge, backend, dtype), shape)
-    if not 0 <= float(ridge) < math.inf:
-        raise ValueError(f"ridge={ridge} is impossible. Pass zero or a finite positive number.")
-    return backend.full(shape, float(ridge), dtype) if float(ridge) else None
+        check_gradients([("ridge", ridge)], "memory", backend)
+    if isinstance(ridge, numbers.Real) or backend.is_concrete(ridge):
+        if not 0 <= (value := float(to_numpy(ridge))) < math.inf:
+            raise ValueError(f"ridge={value} is impossible. Pass zero or a finite positive number.")
+        if not is_tracked(ridge):
+            return backend.full(shape, value, dtype) if value else None
+    return backend.xp.broadcast_to(move(ridge, backend, dtype), shape)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import to_numpy
+from .._backend import refuse_tracked, to_numpy
 from .._input.frames import as_frame, index_of, listing
 from .._result import variable_names
 from .fields import LeastSquares
@@ -116,6 +116,8 @@ def _from_matrix(fit: LeastSquares, given: Any, value: Any) -> Hypothesis:
     elif (frame := as_frame(given, "hypothesis")) is not None:
         labels = frame.columns if len(frame.shape) > 1 else index_of(frame)
         given = _by_name(fit, labels, frame.to_numpy())
+    for name, array in (("hypothesis", given), ("value", value)):
+        refuse_tracked(array, name, "a hypothesis")
     matrix = np.atleast_2d(np.asarray(to_numpy(given), np.float64))
     if matrix.ndim > 2 or not len(matrix) or matrix.shape[1] not in (p, p + fit.has_intercept):
         first = f", or {p + 1} with the intercept first" * fit.has_intercept

@@ -21,11 +21,9 @@ def tail(function: str, *arguments: Any) -> Array:
     import scipy.special
 
     floats = (np.asarray(to_numpy(argument), dtype=np.float64) for argument in arguments)
-    values, backend = (
-        np.asarray(getattr(scipy.special, function)(*floats)),
-        backend_of(arguments[0]),
-    )
-    return backend.from_numpy(values, backend.widest_float)
+    backend, values = backend_of(arguments[0]), getattr(scipy.special, function)(*floats)
+    values = backend.from_numpy(np.asarray(values), backend.widest_float)
+    return backend.refusing_gradient(values, arguments, "p-values")
 
 
 class Explained(NamedTuple):
@@ -57,11 +55,8 @@ class Inference(NamedTuple):
 
     def moderated(self, prior: Array) -> "Inference":
         """With each variance averaged with the prior's, on their joint degrees of freedom."""
-        xp, model, (prior_df, prior_sigma, pooled) = (
-            namespace(prior),
-            self.model,
-            (prior[..., i : i + 1] for i in range(3)),
-        )
+        xp, model = namespace(prior), self.model
+        prior_df, prior_sigma, pooled = (prior[..., i : i + 1] for i in range(3))
         own = xp.where(xp.isnan(self.df.residual), 0.0, self.df.residual)
         sigma = xp.where(own > 0, self.sigma, 0.0)
         share = own / (own + prior_df)

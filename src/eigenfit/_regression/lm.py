@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import to_numpy
+from .._backend import eager, refuse_tracked, to_numpy
 from .._formula import coding
 from .._formula.expression import Interpreter
 from .._formula.table import Table
@@ -21,6 +21,7 @@ from .per_response import PerResponseResult
 from .result import OLSResult
 
 
+@eager
 def lm(
     formula: str,
     data: Any,
@@ -43,10 +44,36 @@ def lm(
     data : pandas, polars or Arrow frame, or dict of columns
         Text, categories and booleans are factors.
     weights : str or array, optional
-    clusters, by : str, list of str, or labels, optional
-        These three may name columns of `data`.
+        Relative precision of each row, or the name of the column that holds it.
+    clusters : str, list of str, or labels, optional
+        Rows that share a label may have correlated errors. Text names columns of `data`.
+    by : str, list of str, or labels, optional
+        Fits each group of rows on its own. Text names columns of `data`.
+    cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"}, optional
+        The kind of standard errors: classical by default, or as `clusters` or `lags` imply.
+    lags : int, optional
+        For Newey-West errors, "hac": over how many consecutive rows they may be correlated.
+        By default 4 (n / 100)^(2/9), rounded down.
+    missing : {"raise", "drop", "per_response"}
+        What to do with rows that hold NaN or nulls. The last fits each response on its own
+        complete rows, and gives a `PerResponseResult` if y has a column for each.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
 
-    The other parameters are those of `ols`.
+    Returns
+    -------
+    OLSResult
+        As from `ols`, with the formula's names. It codes new rows as it did the fitted ones.
+
+    Notes
+    -----
+    formulaic parses the formula, which is checked against a fixed list of functions. The columns
+    that it makes go to the solver of `ols`.
+
+    References
+    ----------
+    Wilkinson and Rogers (1973). Symbolic description of factorial models for analysis of variance.
+    Applied Statistics 22, 392–399.
 
     Examples
     --------
@@ -106,6 +133,7 @@ def _usable_rows(table: Table, weights: Any, factors: list[Factor]) -> np.ndarra
     """Those with a weight and all their labels. `open_problem` refuses any of the wrong length."""
     columns = [factor.codes >= 0 for factor in factors]
     if weights is not None:
+        refuse_tracked(weights, "weights", "lm")
         values = to_numpy(in_memory(as_columns(read(weights, "weights"), True)).values)
         columns.append(abs(values[..., 0]) > 0)
     usable = [np.ones(table.rows, bool), *(c for c in columns if c.shape == (table.rows,))]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from .._affine import affine, projected
 from .._backend import Array, Native, namespace
 from .._input.levels import Factor
 from .._linalg.double_word import DoubleWord
@@ -15,12 +16,19 @@ from .._primitives.blocks import Block, row_weights
 from .._result import Result, unwrapped
 from .._sources import Source
 
+GRAPH_FIELDS = ("ok", "coef", "x_mean", "x_mean_error", "y_mean", "y_mean_error")
+
+
+def predictions_in_graph(fit: "LinearResult", x: Native, _: bool) -> Native:
+    return fit._squeezed(projected(x, fit._plane.prediction()))
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LinearResult(Result):
     coef: Native
     """(..., p), or (..., p, m) for several responses."""
     intercept: Native
+    """(...), or (..., m) for several responses."""
     r2: Native
     """The share of y's variation explained in the training rows, and NaN if it has none."""
     n_samples: Any
@@ -30,6 +38,7 @@ class LinearResult(Result):
     y_mean: Native
     y_mean_error: Native
 
+    @affine(predictions_in_graph, *GRAPH_FIELDS)
     def predict(self, x: Any) -> Native:
         """Fitted values for the rows of `x`. A frame's columns are matched by name."""
         fit, rows = self._rows(x)

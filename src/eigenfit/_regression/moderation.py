@@ -75,7 +75,10 @@ def moderated(fit: F, across_batch: bool) -> F:
         if (used := noisy & (df > 0)).any() or members == 1:
             priors[i] = *_prior(sigma[used].astype(float), df[used].astype(float)), df[used].sum()
     priors = np.broadcast_to(priors, (math.prod(batch), 3)).reshape(*batch, 3)
-    return replace(fit, prior=backend.from_numpy(priors, fit.coef.dtype))
+    prior = backend.from_numpy(priors, fit.coef.dtype)
+    return replace(
+        fit, prior=backend.refusing_gradient(prior, fit.residual_rms, "moderated variances")
+    )
 
 
 def adjusted(pvalues: Array, axis: int) -> Array:
@@ -86,4 +89,6 @@ def adjusted(pvalues: Array, axis: int) -> Array:
     scaled = np.take_along_axis(p, order, -1) * tests / np.arange(1, p.shape[-1] + 1)
     rates = np.empty_like(p)
     np.put_along_axis(rates, order, np.fmin.accumulate(scaled[..., ::-1], axis=-1)[..., ::-1], -1)
-    return backend_of(pvalues).from_numpy(np.moveaxis(rates, -1, axis), pvalues.dtype)
+    backend = backend_of(pvalues)
+    found = backend.from_numpy(np.moveaxis(rates, -1, axis), pvalues.dtype)
+    return backend.refusing_gradient(found, pvalues, "p-values")

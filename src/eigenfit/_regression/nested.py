@@ -27,9 +27,22 @@ F_ERROR = 1e-2
 def anova(*fits: OLSResult) -> Any:
     """F tests between nested fits of the same rows, under the errors of the largest.
 
-    The frame has a row for each fit, from the smallest, labelled by its place among the arguments.
-    Its `df_resid` and `resid_sum_sq` are the fit's own, and its `df`, `sum_sq`, `fvalue` and
-    `pvalue` are for what it adds to the row above.
+    Parameters
+    ----------
+    *fits : OLSResult
+        Two or more, each containing the smaller ones, in any order.
+
+    Returns
+    -------
+    frame
+        A row for each fit, from the smallest, labelled by its place among the arguments. `df_resid`
+        and `resid_sum_sq` are the fit's own, and `df`, `sum_sq`, `fvalue` and `pvalue` are for what
+        it adds to the row above.
+
+    Notes
+    -----
+    F is the fall in the residual sum of squares for each added parameter, over the residual
+    variance of the largest fit. With robust errors it is a Wald test of the added columns.
 
     Examples
     --------
@@ -40,7 +53,10 @@ def anova(*fits: OLSResult) -> Any:
     [nan, 0.0034]
     """
     if len(fits) < 2 or not all(isinstance(fit, OLSResult) for fit in fits):
-        raise TypeError("anova takes two or more fits from ols or lm. For one, use fit.anova().")
+        raise TypeError(
+            "anova takes two or more fits from ols or lm, made without "
+            'missing="per_response". For one, use fit.anova().'
+        )
     given = [fit._single("anova") for fit in fits]
     if any(fit.prior is not None for fit in given):
         raise ValueError(

@@ -6,11 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from .._backend import Array, Native, backend_of, move
-from .._input import open_problem
+from .._input import Labels, open_problem
 from .._input.arrays import sample_labels
 from .._input.coordinates import check_indexes
 from .._input.levels import Levels
 from .._lstsq.fit import Fit
+from .._primitives.blocks import row_weights
 from .._report import Report
 from .._result import Result, scoped, scoped_property, unwrapped
 from .._sandwich.solve import Robust
@@ -18,7 +19,7 @@ from .assemble import About, regression_result
 from .contrasts import Contrast
 from .moderation import adjusted, moderated
 from .result import OLSResult
-from .rows import new_rows
+from .rows import new_rows, responses_in
 
 
 def _each(name: str) -> Native:
@@ -50,7 +51,7 @@ class PerResponseResult(Result):
     intercept_stderr, intercept_tvalue = map(_each, ("intercept_stderr", "intercept_tvalue"))
     intercept_pvalue, fvalue, f_pvalue = map(_each, ("intercept_pvalue", "fvalue", "f_pvalue"))
     log_likelihood, aic, bic, condition = map(_each, ("log_likelihood", "aic", "bic", "condition"))
-    n_clusters, lags = map(_each, ("n_clusters", "lags"))
+    n_clusters, lags, has_constant = map(_each, ("n_clusters", "lags", "has_constant"))
 
     @classmethod
     def of(
@@ -73,7 +74,18 @@ class PerResponseResult(Result):
 
     @property
     def cov_type(self) -> str | None:
+        """As `OLSResult.cov_type`."""
         return self.fits.cov_type
+
+    @property
+    def formula(self) -> str | None:
+        """As `OLSResult.formula`."""
+        return self.fits.formula
+
+    @property
+    def solver(self) -> str:
+        """As `OLSResult.solver`."""
+        return self.fits.solver
 
     @property
     def cov(self) -> Native:
@@ -87,6 +99,7 @@ class PerResponseResult(Result):
 
     @scoped_property
     def adjusted_f_pvalue(self) -> Native:
+        """As `OLSResult.adjusted_f_pvalue`."""
         return adjusted(self.f_pvalue, -1)
 
     @scoped
@@ -95,10 +108,12 @@ class PerResponseResult(Result):
         return self._by_response(self.fits.conf_int(level), -2)
 
     def intercept_conf_int(self, level: float = 0.95) -> Native:
+        """As `OLSResult.intercept_conf_int`."""
         return self.fits.intercept_conf_int(level)
 
     @scoped
     def vif(self) -> Native:
+        """As `OLSResult.vif`."""
         return self._by_response(self.fits.vif())
 
     @scoped
@@ -111,6 +126,7 @@ class PerResponseResult(Result):
         )
 
     def anova(self, type: Any = 2) -> Any:
+        """As `OLSResult.anova`."""
         return self.fits.anova(type)
 
     @scoped
@@ -120,10 +136,12 @@ class PerResponseResult(Result):
 
     @scoped_property
     def prior_df(self) -> Native:
+        """As `OLSResult.prior_df`."""
         return None if self.fits.prior is None else self.fits.prior_df[0]
 
     @scoped_property
     def prior_variance(self) -> Native:
+        """As `OLSResult.prior_variance`."""
         return None if self.fits.prior is None else self.fits.prior_variance[0]
 
     @scoped
@@ -133,15 +151,55 @@ class PerResponseResult(Result):
         with rows.source.backend.scope():
             return rows.source.in_memory().project(rows.fit._plane.prediction())[..., 0].mT
 
-    @scoped
-    def residuals(self, x: Any, y: Any) -> Native:
-        """`y - predict(x)`."""
-        predicted, wanted = self.predict(x), self.labels.responses
+    def _responses(self, x: Any, y: Any, predicted: Native) -> Native:
+        y = responses_in(self.fits, x, y)
         check_indexes({"x": sample_labels(x, False), "y": sample_labels(y, False)})
-        given = open_problem(y, wanted=wanted).source.in_memory().data.x
+        given = open_problem(y, wanted=self.labels.responses).source.in_memory().data.x
         if given.shape != predicted.shape:
             raise ValueError(f"y has shape {tuple(given.shape)}. Pass {tuple(predicted.shape)}.")
-        return move(given, backend_of(predicted), predicted.dtype) - predicted
+        return move(given, backend_of(predicted), predicted.dtype)
+
+    @scoped
+    def residuals(self, x: Any, y: Any = None) -> Native:
+        """`y - predict(x)`."""
+        predicted = self.predict(x)
+        return self._responses(x, y, predicted) - predicted
+
+    @scoped
+    def _on_observed(self, method: Any, x: Any, y: Any, weights: Any, /, **options: Any) -> Native:
+        """A method of the fits, for a batch in which each response's gaps have no weight."""
+        weighted = method is not OLSResult.score
+        rows, predicted = (
+            new_rows(self._batch, x, weights=weights, weighted=weighted),
+            self.predict(x),
+        )
+        xp, data = rows.source.backend.xp, rows.source.in_memory().data
+        y = self._responses(x, y, predicted).mT
+        weights = row_weights(data._replace(x=predicted)).mT
+        observed = ~xp.isnan(y) & ~xp.isnan(weights) & ~xp.any(xp.isnan(data.x), axis=-1)
+        plain = replace(rows.fit, design=None, labels=Labels())
+        x = xp.broadcast_to(data.x, (y.shape[0], *data.x.shape))
+        given = (x,) if method is OLSResult.leverage else (x, y)
+        values = method(plain, *given, weights=xp.where(observed, weights, 0.0), **options)
+        return xp.where(observed, values, xp.nan).mT if weighted else values
+
+    def score(self, x: Any, y: Any = None, *, weights: Any = None) -> Native:
+        """R² for each response, on those of these rows in which it was observed."""
+        return self._on_observed(OLSResult.score, x, y, weights)
+
+    def leverage(self, x: Any, y: Any = None, *, weights: Any = None) -> Native:
+        """(n, m), and NaN at a gap. It needs y, to know where those are."""
+        return self._on_observed(OLSResult.leverage, x, y, weights)
+
+    def studentized_residuals(
+        self, x: Any, y: Any = None, *, weights: Any = None, external: bool = True
+    ) -> Native:
+        """As `OLSResult.studentized_residuals`, and NaN at a gap."""
+        return self._on_observed(OLSResult.studentized_residuals, x, y, weights, external=external)
+
+    def cooks_distance(self, x: Any, y: Any = None, *, weights: Any = None) -> Native:
+        """As `OLSResult.cooks_distance`, and NaN at a gap."""
+        return self._on_observed(OLSResult.cooks_distance, x, y, weights)
 
     def predict_interval(self, x: Any, level: float = 0.95, **options: Any) -> Native:
         """As `OLSResult.predict_interval`: (n, m, 2)."""
@@ -152,6 +210,7 @@ class PerResponseResult(Result):
         return self.fits.table(level, term=term)
 
     def summary(self, level: float = 0.95) -> Report:
+        """As `OLSResult.summary`."""
         return self.fits.summary(level)
 
     def _repr_html_(self) -> str:

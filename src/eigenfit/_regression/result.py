@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from .._affine import affine
 from .._backend import Array, Native, to_numpy
 from .._input.frames import make_frame
 from .._input.options import check_choice
@@ -19,6 +20,7 @@ from .condition import condition_number, wide_ridge_condition
 from .contrasts import Contrast, covariance_matrix, test_contrast
 from .diagnostics import Scale, Statistic, block_half_width, deletion_statistic, leverage_from_rows
 from .fields import LeastSquares
+from .model import GRAPH_FIELDS, predictions_in_graph
 from .moderation import adjusted, moderated
 from .rows import Compute, NewRows, new_rows
 from .tables import one_term, regression_report, response_names, table_columns
@@ -55,6 +57,7 @@ class OLSResult(LeastSquares):
 
     @property
     def formula(self) -> str | None:
+        """From `lm`: its text."""
         return None if self.design is None else self.design.formula
 
     @property
@@ -122,10 +125,12 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def tvalue(self) -> Native:
+        """`coef` over `stderr`."""
         return self._slopes(self._inference.t)
 
     @scoped_property
     def intercept_tvalue(self) -> Native:
+        """`intercept` over its standard error."""
         return self._last(self._inference.t)
 
     @scoped_property
@@ -135,6 +140,7 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def intercept_pvalue(self) -> Native:
+        """As `pvalue`, for the intercept."""
         return self._last(self._inference.p)
 
     @scoped_property
@@ -154,23 +160,30 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def adjusted_r2(self) -> Native:
+        """R², less what that many predictors would explain by chance."""
         return self._last(self._unmoderated._inference.adjusted_r2)
 
     @scoped_property
     def fvalue(self) -> Native:
-        """F against a constant model, or else against zero; a Wald test with robust errors."""
+        """F against a constant model, or else against zero.
+
+        With robust errors it is a Wald test, and NaN if clusters are too few or one decides a term.
+        """
         return self._last(self._inference.f)
 
     @scoped_property
     def f_pvalue(self) -> Native:
+        """Of `fvalue`."""
         return self._last(self._inference.f_p)
 
     @scoped_property
     def adjusted_f_pvalue(self) -> Native:
+        """The false discovery rate at each `f_pvalue`, among all the responses."""
         return self._last(adjusted(self._inference.f_p, -1))
 
     @scoped_property
     def log_likelihood(self) -> Native:
+        """Under normal errors, as in statsmodels."""
         return self._last(-0.5 * self._unmoderated._inference.deviance(0.0))
 
     @scoped_property
@@ -229,10 +242,12 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def prior_variance(self) -> Native:
+        """If moderated: the variance that the responses are drawn towards."""
         return None if self.prior is None else self.prior[..., 1] ** 2
 
     # Single rows
 
+    @affine(predictions_in_graph, *GRAPH_FIELDS)
     def predict(self, x: Any, *, by: Any = None, absorb: Any = None) -> Native:
         """Fitted values for the rows of `x`. A frame's columns are matched by name."""
         rows = new_rows(self, x, by=by, absorb=absorb)
@@ -246,7 +261,10 @@ class OLSResult(LeastSquares):
     def score(
         self, x: Any, y: Any = None, *, weights: Any = None, by: Any = None, absorb: Any = None
     ) -> Native:
-        """R² on these rows, about their own mean, for each response and group."""
+        """R² on these rows, about their own mean, for each response and group.
+
+        It is NaN if any row has no prediction or no y.
+        """
         rows = new_rows(self, x, y, with_y=True, weights=weights, by=by, absorb=absorb)
         scores = rows.summarised(lambda fit, source: fit._score(source, rows.effects))
         with rows.source.backend.scope():
@@ -306,7 +324,12 @@ class OLSResult(LeastSquares):
     def cooks_distance(
         self, x: Any, y: Any = None, *, weights: Any = None, by: Any = None
     ) -> Native:
-        """How far the fit would move without each of the rows that were fitted."""
+        """How far the fit would move without each of the rows that were fitted.
+
+        Where a row holds nearly all of a leverage or of the residual sum of squares, this and
+        `studentized_residuals` refit without it. That needs all the fitted rows and their values;
+        for a subset, a Dask array or under `jit`, such a row gets NaN.
+        """
         return self._deletion("cooks_distance", "cook", x, y, weights=weights, by=by)
 
     def _per_row(self, rows: NewRows, compute: Compute, sign: int = 0) -> Native:
@@ -358,7 +381,7 @@ class OLSResult(LeastSquares):
         m = 1 if one else self.coef.shape[-1]
 
         def details() -> str:
-            r2 = f", r2={float(self.r2):.4g}" if one else ""
+            r2 = f", r2={float(to_numpy(self.r2)):.4g}" if one else ""
             return f"n_samples={int(self.n_samples)}, rank={int(self.rank)}{r2}"
 
         return self._described(f"predictors={p}" + f", responses={m}" * (m > 1), details)

@@ -9,7 +9,6 @@ import numpy as np
 
 from .._backend import Array, namespace
 from .._formula import coding
-from .._formula.design import Design
 from .._formula.expression import Interpreter
 from .._formula.table import Table
 from .._input.frames import as_frame, listing
@@ -47,11 +46,8 @@ class NewRows(NamedTuple):
 
     def _by(self, compute: Compute, per_row: bool) -> Array:
         assert self.groups is not None and self.fit.grouping is not None
-        source, backend, groups = (
-            self.source.in_memory(),
-            self.source.backend,
-            len(self.fit.grouping),
-        )
+        source, groups = self.source.in_memory(), len(self.fit.grouping)
+        backend = source.backend
         xp, integer, parts, done = backend.xp, backend.arange(0).dtype, [], 0
         places = np.zeros(len(self.groups) if per_row else groups, np.intp)
         # A row with no label goes through the first group's fit, to be replaced by NaN.
@@ -103,11 +99,17 @@ def _labels(known: Sequence[Levels], given: Any, x: Any, argument: str) -> list[
     return [[next(rest) for _ in levels.names] for levels in known]
 
 
-def _coded(design: Design, table: Table, y: Any, with_y: bool, dtype: Any) -> tuple[Any, Any]:
-    x = coding.predictors(design, table, coding.evaluate(design, table, design.variables), dtype)
-    if with_y and y is None:
-        y = coding.responses(design, table, coding.evaluate(design, table, design.responses), dtype)
-    return x, y
+def _host_float(fit: LeastSquares) -> Any:
+    return np.float32 if fit.coef.dtype == fit._backend.xp.float32 else float
+
+
+def responses_in(fit: LeastSquares, x: Any, y: Any) -> Any:
+    """`y`, or else what the fit's formula makes of the frame `x`."""
+    if y is not None or (design := fit.design) is None:
+        return required(y)
+    table = Table(x, "x")
+    values = coding.evaluate(design, table, design.responses)
+    return coding.responses(design, table, values, _host_float(fit))
 
 
 def new_rows(
@@ -125,16 +127,16 @@ def new_rows(
     for name, labels, known in (("by", by, fit.grouping), ("absorb", absorb, fit.absorbed)):
         if labels is not None and known is None:
             raise ValueError(f"This fit was made without {name}=, so leave it out here too.")
-    frame, factors = x, list[Factor]()
+    frame, factors, y = x, list[Factor](), responses_in(fit, x, y) if with_y else None
     if (design := fit.design) is not None:
-        table, single = Table(x, "x"), fit.coef.dtype == fit._backend.xp.float32
-        frame, (x, y) = table.frame, _coded(design, table, y, with_y, (float, np.float32)[single])
+        table = Table(x, "x")
+        frame, values = table.frame, coding.evaluate(design, table, design.variables)
+        x = coding.predictors(design, table, values, _host_float(fit))
         weights = design.weights if weighted and weights is None else weights
         if isinstance(weights, str):
             weights = table.series(weights).to_native() if weights in table.names else None
         if absorb is None:
             factors = coding.absorbed_factors(design.absorbed, Interpreter(table, design.learnt))
-    y = required(y) if with_y else None
     if weighted and fit.is_weighted and weights is None:
         raise ValueError("This fit has weights, so pass weights= for these rows too.")
     if fit.grouping is not None:

@@ -96,6 +96,30 @@ def _missing_errors(fit: Any) -> list[str]:
     return [f"No standard error for {listing(t)}: {why}" for why, t in terms.items() if t]
 
 
+def _other_gaps(fit: Any) -> list[str]:
+    """Why any other number in the summary is NaN."""
+    with fit._backend.scope():
+        constant, exact = (np.any(rms == 0) for rms in (fit.y_rms, fit.residual_rms))
+        reasons: dict[str, Any] = {"y is constant, so it has no R² or F": constant}
+        if fit.cov_type is None:
+            reasons["A large, wide ridge fit keeps no condition number"] = not fit.whitener.size
+            return [reason for reason, holds in reasons.items() if holds]
+        spent = np.any(fit.ok & (fit.df_resid == 0)) and fit.prior is None
+        one_cluster = fit.n_clusters is not None and np.any(fit.n_clusters == 1)
+        no_terms, no_f = np.any(fit._inference.df.model == 0), np.isnan(fit.fvalue).any()
+        reasons |= {
+            "No errors or tests: there are as many parameters as rows": spent,
+            "No errors or tests: there is only one cluster": one_cluster,
+            "The fit is exact, so a coefficient of zero has no t": exact and not spent,
+            "No F: there is no term to test": no_terms,
+        }
+        explained = fit.ok.ndim or any(reasons.values())
+        reasons["No F: a term has no robust error, or clusters are too few"] = (
+            no_f and not explained
+        )
+    return [reason for reason, holds in reasons.items() if holds]
+
+
 def errors_name(fit: Any) -> str:
     """The kind of standard errors of one problem, with its counts."""
     if fit.n_clusters is not None:
@@ -122,6 +146,13 @@ def _group_notes(fit: Any, level: float) -> list[str]:
     errors = f"Standard errors: {fit.cov_type}; {100 * level:g}% limits from t"
     failed = list(compress(fit.grouping.keys(), ~fit.ok))
     notes = [size, errors if fit.cov_type else "", failed and f"Too few rows in {listing(failed)}"]
+    used = slice(None if fit.has_intercept else -1)
+    unknown = {"is constant or a combination of others": ~fit.identified}
+    if fit.decided is not None:
+        unknown["rests on a single row or cluster"] = fit.decided & fit.identified
+    for why, flags in unknown.items():
+        if members := list(compress(fit.grouping.keys(), flags[:, used].any(axis=1) & fit.ok)):
+            notes.append(f"No standard error where a term {why}: in {listing(members)}")
     return [note for note in notes if note]
 
 
@@ -156,4 +187,4 @@ def regression_report(fit: Any, level: float) -> Report:
         title += f" for {fit.labels.responses[0]}"
     cells: list[Any] = [*(list(map(str, labels)) for labels in keys.values()), *columns.values()]
     notes = _notes(fit, level) if fit.grouping is None else _group_notes(fit, level)
-    return Report.of(title, notes + _prior_notes(fit), [*keys, *columns], cells)
+    return Report.of(title, notes + _other_gaps(fit) + _prior_notes(fit), [*keys, *columns], cells)

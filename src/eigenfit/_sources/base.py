@@ -15,6 +15,7 @@ from .._backend import (
     Backend,
     backend_of,
     for_small_matrices,
+    is_tracked,
     move,
     to_numpy,
     transfer,
@@ -78,6 +79,8 @@ class Source:
     """The fewest rows in a block."""
     remote: Backend | None = None
     """The device that makes the passes, if the solver's own `backend` is the host instead."""
+    is_differentiated: bool = False
+    """Whether the solution will be linearised, though these arrays no longer show it."""
 
     is_lazy: ClassVar[bool] = False
     """Whether `map` only describes its work."""
@@ -228,6 +231,8 @@ class Source:
         device = self.backend
         if not self.can_relay or for_small_matrices(device, self.batch, values) is device:
             return self
+        if any(map(is_tracked, leaves(self.data))):
+            return self
         dtype, reading = device.numpy_type(self.dtype), transfer(self.reading, HOST)
         reading = reading._replace(dtype=device.numpy_type(reading.dtype))
         return replace(self, backend=HOST, remote=device, dtype=dtype, reading=reading)
@@ -363,8 +368,11 @@ class Source:
         if type(self) is not Source or self.remote is not None:
             return solve(self, *arrays)
 
+        tracked = any(map(is_tracked, leaves((self.data, arrays))))
+
         def of(data: Block) -> Source:
-            return self if data is self.data else replace(self, data=data)
+            own = data is self.data
+            return self if own else replace(self, data=data, is_differentiated=tracked)
 
         def solve_batch(inputs: Any) -> T:
             return self.backend.map_batch(lambda part: solve(of(part[0]), *part[1]), inputs)

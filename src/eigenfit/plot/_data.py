@@ -7,7 +7,7 @@ import numpy as np
 from .._backend import to_numpy
 from .._input import open_problem
 from .._input.arrays import sample_labels
-from .._input.coordinates import check_indexes
+from .._input.coordinates import check_indexes, row_index
 from .._input.frames import Names
 from .._input.groups import host_labels
 from .._primitives.blocks import Standardisation
@@ -35,3 +35,10 @@ def check_labels(x: Any, by: str, groups: Any) -> None:
 
 def names_of(result: Result, count: int) -> list[str]:
     return [str(name) for name in variable_names(result.labels, count)]
+
+
+def row_names(x: Any, by: str, rows: np.ndarray) -> list[str]:
+    """What the user calls the samples at these positions: their labels, if they have any."""
+    index = row_index(sample_labels(x, by == "rows"))
+    labels = rows if index is None else index[rows]
+    return [label if isinstance(label, str) else f"row {label}" for label in labels.tolist()]

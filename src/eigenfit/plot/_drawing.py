@@ -1,6 +1,7 @@
 """Marks and text shared by the plots."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from ._data import host_columns
 try:
     import matplotlib as mpl
     from matplotlib.axes import Axes
+    from matplotlib.legend import Legend
     from matplotlib.lines import Line2D
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator
 except ImportError as error:
     raise ImportError("Plots need Matplotlib: pip install matplotlib.") from error
 
-__all__ = ["Axes"]
+__all__ = ["Axes", "LogLocator"]
 
 POINTS, ACCENT, GUIDE = "#33668f", "#c8502a", "#666666"
 # Beyond this many points, only one is drawn in each cell of a grid this fine.
@@ -147,16 +149,38 @@ def name_points(
         )
 
 
+def key(ax: Axes, mark: Any) -> None:
+    """Name a mark by its label, leaving any legend of groups in place."""
+    style: dict[str, Any] = {"loc": "best", "frameon": False, "fontsize": "small"}
+    if ax.get_legend() is None:
+        ax.legend(handles=[mark], **style)
+    else:
+        ax.add_artist(Legend(ax, [mark], [mark.get_label()], **style))
+
+
 def profile(
-    ax: Axes | None, values: np.ndarray, names: list[str], label: str, positions: Any, top: int
+    ax: Axes | None,
+    values: np.ndarray,
+    names: list[str],
+    label: str,
+    positions: Any,
+    top: int,
+    limits: tuple[np.ndarray, str] | None = None,
 ) -> Axes:
-    """A value for each variable: named bars for a few, or else points or a line."""
+    """A value for each variable: named bars for a few, or else points or a line.
+
+    `limits` has a lower and an upper one for each, and what to call them.
+    """
     if positions is None and len(values) <= MAX_BARS:
         ax = canvas(ax, label, "")
-        ax.barh(np.arange(len(values)), values, color=POINTS)
+        rows = np.arange(len(values))
+        ax.barh(rows, values, color=POINTS, alpha=1 if limits is None else 0.45)
+        if limits is not None:
+            key(ax, ax.hlines(rows, *limits[0].T, color="black", lw=1.4, label=limits[1]))
         ax.set_yticks(np.arange(len(values)), names, **PLAIN)
         ax.axvline(0, color=GUIDE, lw=0.8)
-        ax.yaxis.set_inverted(True)
+        # From the top down, with room above for the legend.
+        ax.set_ylim(len(values) - 0.4, -0.6 - (limits is not None) * (0.2 + len(values) / 10))
         return ax
     at = np.arange(len(values)) if positions is None else host_columns(positions)[:, 0]
     if at.shape != values.shape:
@@ -169,6 +193,10 @@ def profile(
         points(ax, at, values)
     else:
         ax.plot(at, values, color=POINTS, lw=1.2)
+    if limits is not None:
+        style: dict[str, Any] = {"color": POINTS, "alpha": 0.25, "label": limits[1]}
+        draw = ax.vlines if positions is None else partial(ax.fill_between, lw=0)
+        key(ax, draw(at, *limits[0].T, **style))
     peaks = np.argsort(-np.abs(values), kind="stable")[:top]
     name_points(ax, at[peaks], values[peaks], [names[j] for j in peaks])
     return ax

@@ -4,42 +4,81 @@ from typing import Any
 
 import numpy as np
 
-from .._calibration import OutlierLimits, PLSResult
+from .._calibration import OutlierLimits, PCRResult, PLSResult
 from .._calibration.result import Calibration
 from .._input.options import check_count
 from .._pca import PCAResult
-from ._data import check_labels, host, host_columns, names_of
+from ._data import check_labels, host, host_columns, names_of, row_names
 from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
+from ._help import described
 
 # Beyond this many components, bars and markers run together.
 MAX_SCREE_BARS = 60
+# If the first variance is this many times the third, bars would show only a spike.
+STEEP = 25
+# Equal scales on both axes leave most of a plot empty if the ranges differ by more than this.
+MAX_RANGE_RATIO = 2.5
 
 
-def _title(model: PCAResult, component: int) -> str:
-    shares = model._single("A plot").explained_variance_ratio
-    why = f"components count from 0, and there are {len(shares)}"
-    component = check_count("component", component, 0, len(shares) - 1, why)
-    return f"PC{component + 1} ({shares[component]:.1%})"
+def _components_of(model: Any) -> PCAResult | PLSResult:
+    if isinstance(model, PCRResult):
+        return model.pca
+    if not isinstance(model, PCAResult | PLSResult):
+        raise TypeError(
+            f"This plot shows components, and a {type(model).__name__} has none. Pass the result "
+            "of pca, pcr or pls."
+        )
+    return model
 
 
-def scree(model: PCAResult, *, ax: Axes | None = None) -> Axes:
+def _loadings(model: PCAResult | PLSResult) -> np.ndarray:
+    """A row for each component."""
+    own = model._single("A plot")
+    return host(own.x_loadings.T if isinstance(model, PLSResult) else own.components)
+
+
+def _title(model: PCAResult | PLSResult, component: int) -> str:
+    k = len(_loadings(model))
+    why = f"components count from 0, and there are {k}"
+    component = check_count("component", component, 0, k - 1, why)
+    if isinstance(model, PLSResult):
+        return f"LV{component + 1}"
+    return f"PC{component + 1} ({host(model.explained_variance_ratio)[component]:.1%})"
+
+
+@described
+def scree(model: PCAResult | PCRResult, *, log: bool | None = None, ax: Axes | None = None) -> Axes:
     """The fraction of the variance that each component explains, and the running total."""
-    shares = model._single("A plot").explained_variance_ratio
+    if isinstance(space := _components_of(model), PLSResult):
+        raise TypeError("PLS does not order its components by variance. Use plot.cv_curve.")
+    shares = space._single("A plot").explained_variance_ratio
     numbers, few = np.arange(1, len(shares) + 1), len(shares) <= MAX_SCREE_BARS
-    ax = canvas(ax, "principal component", "fraction of variance")
-    if few:
+    ax, real = canvas(ax, "principal component", "fraction of variance"), shares[shares > 0]
+    if log is None:
+        log = len(real) > 2 and real[0] > STEEP * real[2]
+    if log:
+        ax.plot(numbers[: len(real)], real, color=POINTS, marker="o" * few, ms=4, label="each")
+        ax.set_yscale("log")
+    elif few:
         ax.bar(numbers, shares, color=POINTS, label="each")
     else:
         ax.stairs(shares, np.arange(len(shares) + 1) + 0.5, fill=True, color=POINTS, label="each")
     ax.plot(numbers, shares.cumsum(), color=ACCENT, marker="o" * few, ms=4, label="cumulative")
-    ax.set_ylim(0, 1.03)
+    if not log:
+        ax.set_ylim(0, 1.03)
     ax.legend(frameon=False, loc="best" if few else "center right")
     whole_ticks(ax)
     return ax
 
 
+@described
 def principal_axes(model: PCAResult, x: Any, *, k: int = 1, ax: Axes | None = None) -> Axes:
-    """Two variables at equal aspect, with `k` axes drawn two deviations either side of the mean."""
+    """Two variables, with `k` axes drawn two deviations either side of the mean.
+
+    The scales are equal, so that right angles look right, unless the ranges differ greatly.
+    """
+    if not isinstance(model, PCAResult):
+        raise TypeError("This plot shows the axes of a PCA. Pass the result of pca.")
     model = model._single("A plot")
     if model.components.shape[1] != 2:
         raise ValueError(
@@ -54,13 +93,15 @@ def principal_axes(model: PCAResult, x: Any, *, k: int = 1, ax: Axes | None = No
         reach = 2 * np.sqrt(model.explained_variance[i]) * model.components[i] * model.scale
         ends = np.stack([centre - reach, centre + reach], axis=1)
         ax.plot(*ends, color=(ACCENT, GUIDE)[i], lw=2, label=_title(model, i))
-    ax.set_aspect("equal", adjustable="datalim")
+    if max(ax.dataLim.size) <= MAX_RANGE_RATIO * min(ax.dataLim.size):
+        ax.set_aspect("equal", adjustable="datalim")
     ax.legend(frameon=False, loc="upper left")
     return ax
 
 
+@described
 def scores(
-    model: PCAResult,
+    model: PCAResult | PCRResult | PLSResult,
     x: Any,
     *,
     components: tuple[int, int] = (0, 1),
@@ -69,17 +110,20 @@ def scores(
     ax: Axes | None = None,
 ) -> Axes:
     """Samples on two components, coloured by `groups`: labels, or a number such as time."""
-    ax = canvas(ax, *(_title(model, component) for component in components))
-    check_labels(x, model.variables, groups)
-    values = host(model.transform(x, covariates=covariates))
+    space = _components_of(model)
+    ax = canvas(ax, *(_title(space, component) for component in components))
+    check_labels(x, getattr(space, "variables", "columns"), groups)
+    options: dict[str, Any] = {} if covariates is None else {"covariates": covariates}
+    values = host(space.transform(x, **options))
     ax.axhline(0, color=GUIDE, lw=0.5, zorder=0)
     ax.axvline(0, color=GUIDE, lw=0.5, zorder=0)
     points(ax, values[:, components[0]], values[:, components[1]], groups)
     return ax
 
 
+@described
 def loadings(
-    model: PCAResult,
+    model: PCAResult | PCRResult | PLSResult,
     component: int = 0,
     *,
     positions: Any = None,
@@ -87,14 +131,16 @@ def loadings(
     ax: Axes | None = None,
 ) -> Axes:
     """One component's loadings, with the `top` largest named, or as a line over `positions`."""
-    label, values = f"loading on {_title(model, component)}", host(model.components)[component]
+    space = _components_of(model)
+    label, values = f"loading on {_title(space, component)}", _loadings(space)[component]
     return profile(
         ax, values, names_of(model, len(values)), label, positions, top * (positions is None)
     )
 
 
+@described
 def biplot(
-    model: PCAResult,
+    model: PCAResult | PCRResult | PLSResult,
     x: Any,
     *,
     components: tuple[int, int] = (0, 1),
@@ -105,7 +151,7 @@ def biplot(
 ) -> Axes:
     """Scores, with arrows for the `top` variables in their plane, all stretched by one factor."""
     ax = scores(model, x, components=components, groups=groups, covariates=covariates, ax=ax)
-    arrows = host(model.components)[list(components)].T
+    arrows = _loadings(_components_of(model))[list(components)].T
     lengths = np.hypot(*arrows.T)
     longest = np.argsort(-lengths, kind="stable")[:top]
     reach = 0.9 * min(np.abs(ax.get_xlim()).max(), np.abs(ax.get_ylim()).max())
@@ -132,6 +178,7 @@ def _check_limits(model: PCAResult, limits: OutlierLimits) -> None:
         raise ValueError("The limits are for a centred model. Fit it with center=True.")
 
 
+@described
 def outliers(
     model: PCAResult | Calibration,
     x: Any,
@@ -141,11 +188,13 @@ def outliers(
     top: int = 5,
     ax: Axes | None = None,
 ) -> Axes:
-    """Q against T², with the limits; the `top` samples furthest beyond them are numbered.
+    """Q against T², with the limits; the `top` samples furthest beyond them are named.
 
     A calibration brings its own limits.
     """
-    space: Any = model._single("A plot")
+    space: Any = (model if isinstance(model, Calibration) else _components_of(model))._single(
+        "A plot"
+    )
     if isinstance(model, Calibration):
         space = space if isinstance(model, PLSResult) else space._space
         if limits is not None and isinstance(model, PLSResult) and limits is not model.limits:
@@ -154,7 +203,7 @@ def outliers(
     k = space.k if isinstance(space, PLSResult) else len(space.components)
     if limits is not None and isinstance(space, PCAResult):
         _check_limits(space, limits.to("numpy"))
-    check_labels(x, getattr(space, "variables", "columns"), groups)
+    check_labels(x, by := getattr(space, "variables", "columns"), groups)
     t2, q = host(model.t2(x)), host(model.q(x))
     ax = canvas(ax, f"Hotelling's T² (within {k} components)", "Q (distance from the model)")
     points(ax, t2, q, groups)
@@ -167,5 +216,5 @@ def outliers(
         ax.set_title(f"dashed: {100 * limits.level:g}% limits", loc="right", fontsize="small")
         excess = np.maximum(t2 / t2_limit, q / (q_limit or np.inf))
         worst = np.argsort(-excess)[: min(top, int(np.sum(excess > 1)))]
-        name_points(ax, t2[worst], q[worst], [f"row {row}" for row in worst])
+        name_points(ax, t2[worst], q[worst], row_names(x, by, worst))
     return ax

@@ -1,9 +1,10 @@
 """What the estimators share: scikit-learn's checks, and following edited attributes."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import array_api_compat
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -20,6 +21,11 @@ def on_device(array: Any) -> bool:
     return bool(array_api_compat.is_array_api_obj(array)) and backend_of(array) is not HOST
 
 
+def like(array: np.ndarray, other: Any) -> Any:
+    """`array` in the library and on the device of `other`."""
+    return backend_of(other).from_numpy(array) if on_device(other) else array
+
+
 def affine(rows: Any, mean: Any, matrix: np.ndarray, offset: Any) -> Any:
     """`(rows - mean) @ matrix + offset` from attributes that the user has set, where `rows` are."""
     source = open_problem(rows).source
@@ -27,6 +33,8 @@ def affine(rows: Any, mean: Any, matrix: np.ndarray, offset: Any) -> Any:
         raise ValueError(
             f"X has {source.columns} features, but the estimator's attributes have {len(matrix)}."
         )
+    if not matrix.shape[1]:
+        return like(np.empty((int(source.rows), 0), matrix.dtype), rows)
     parts = (np.zeros((1, len(matrix))) + mean, matrix, np.zeros((1, matrix.shape[1])) + offset)
     with source.backend.scope():
         shift, *linear = (source.backend.from_numpy(a, source.dtype) for a in parts)
@@ -41,10 +49,31 @@ def as_precise_as(given: Any, rows: Any) -> Any:
 
 
 class Estimator(BaseEstimator):
+    _parameter_constraints: ClassVar[dict[str, Any]] = {}
+
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool, **checks: Any) -> Any:
         """scikit-learn's checks and bookkeeping; eigenfit's own cover arrays on a device."""
         checks |= {"accept_sparse": ("csr", "csc"), "dtype": FLOATS}
         return validate_data(self, X, y, reset=reset, skip_check_array=on_device(X), **checks)
+
+    def _start_fit(self) -> None:
+        """Check the parameters, and forget a result that the new fit may not replace."""
+        self._validate_params()
+        self.__dict__.pop("result_", None)
+
+    def _placed_beside(self, X: Any) -> Self:
+        """With Array API dispatch on, fitted arrays go to the library and device of X."""
+        if get_config()["array_api_dispatch"] and on_device(X):
+            for name, value in list(vars(self).items()):
+                if name.endswith("_") and getattr(value, "dtype", None) in FLOATS:
+                    setattr(self, name, like(np.asarray(value), X))
+        return self
+
+    def _result_for(self, X: Any) -> Any:
+        """With dispatch on, answers are in the library of X, wherever the fit was made."""
+        if not get_config()["array_api_dispatch"]:
+            return self.result_
+        return self.result_._on(backend_of(X) if on_device(X) else HOST)
 
     def _new_rows(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -58,6 +87,7 @@ class Estimator(BaseEstimator):
 
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     def _training_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
+        self._start_fit()
         # eigenfit finds NaN in its one pass; a scan beforehand would add half as much again.
         checks = {"multi_output": True, "y_numeric": True, "ensure_all_finite": False}
         rows, y = self._checked(X, y, reset=True, **checks)
@@ -75,15 +105,15 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         return to_numpy(self.result_.coef).T.copy(), to_numpy(self.result_.intercept).copy()[()]
 
     def predict(self, X: Any) -> Any:
-        rows, own = self._new_rows(X), (self.coef_, self.intercept_)
+        rows, own = self._new_rows(X), map(to_numpy, (self.coef_, self.intercept_))
         if hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())):
             # The result also knows the data's mean, which keeps digits under large offsets.
-            return self.result_.predict(rows)
+            return self._result_for(X).predict(rows)
         return self._edited_prediction(rows)
 
     def _edited_prediction(self, rows: Any) -> Any:
-        coef = np.asarray(self.coef_)
-        values = affine(rows, 0.0, np.atleast_2d(coef).T, self.intercept_)
+        coef = to_numpy(self.coef_)
+        values = affine(rows, 0.0, np.atleast_2d(coef).T, to_numpy(self.intercept_))
         return values[..., 0] if coef.ndim == 1 else values
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -3,164 +3,212 @@
 import math
 import numbers
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import (
-    ClassNamePrefixFeaturesOutMixin,
-    TransformerMixin,
-)
+import sklearn.decomposition._pca
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from .. import PCAResult, pca
+from .. import PCAResult, moments, pca
 from .._backend import backend_of, to_numpy
-from .._input.options import check_choice
 from .._linalg.entries import ratio
 from .._linalg.precision import precision_of
-from ._base import FLOATS, Estimator, affine, as_precise_as, on_device
+from .._pca.evidence import most_evident
+from ._base import FLOATS, Estimator, affine, as_precise_as, like, on_device
+
+SOLVERS: dict[str, Any] = {"full": "eigh", "covariance_eigh": "eigh"}
+# A share of the variance this many roundings from the one asked for counts as equal to it.
+BOUNDARY_ROUNDINGS = 16
 
 
-def _padded(model: PCAResult) -> PCAResult:
-    """The model with one more component, which is null."""
+def _with_count(model: PCAResult, count: int) -> PCAResult:
+    """The first `count` components. scikit-learn allows n of n samples, and the last is null."""
     backend = backend_of(model.components)
     with backend.scope():
         components, variances = (
-            backend.xp.concat([array, backend.xp.zeros_like(array[:1, ...])], axis=0)
+            backend.xp.concat([array, backend.xp.zeros_like(array[:1, ...])], axis=0)[:count, ...]
             for array in (model.components, model.explained_variance)
         )
-    return replace(model, components=components, explained_variance=variances)
+        rank = backend.xp.clip(model.rank, max=count)
+    return replace(model, components=components, explained_variance=variances, rank=rank)
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     """`sklearn.decomposition.PCA`, fitted by `eigenfit.pca`.
 
-    Every `svd_solver` is accurate and deterministic, so `random_state` changes nothing; nor does
-    `copy`, since X is never written to.
+    Every `svd_solver` is exact, so the parameters that tune an approximate one change nothing. Nor
+    does `copy`, since X is never written to.
     """
 
-    _SOLVERS: ClassVar[dict[str, Any]] = {
-        "auto": "auto",
-        "full": "eigh",
-        "covariance_eigh": "eigh",
-        "arpack": "krylov",
-        "randomized": "auto",
-    }
+    _parameter_constraints = sklearn.decomposition._pca.PCA._parameter_constraints
+
+    components_: Any
+    explained_variance_: Any
+    mean_: Any
 
     def __init__(
         self,
-        n_components: float | None = None,
+        n_components: float | str | None = None,
         *,
         copy: bool = True,
         whiten: bool = False,
         svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
         random_state: Any = None,
     ) -> None:
         self.n_components = n_components
         self.copy = copy
         self.whiten = whiten
         self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
         self.random_state = random_state
 
-    def _request(self, n: int, p: int) -> tuple[dict[str, Any], int | None]:
-        """The arguments for `pca`, and the number of components to report if that is known."""
-        wanted: Any = min(n, p) if self.n_components is None else self.n_components
-        if isinstance(wanted, numbers.Integral) and 1 <= int(wanted) <= min(n, p):
-            # scikit-learn allows n components of n samples. The last is null.
-            return {"k": max(1, min(int(wanted), n - 1))}, int(wanted)
-        if isinstance(wanted, numbers.Real) and 0 < float(wanted) < 1:
-            return {"variance": wanted}, None
-        raise ValueError(
-            f"n_components={wanted!r} is not supported. Pass None, a count from 1 to "
-            f"min(n_samples, n_features)={min(n, p)}, or a share of the variance between 0 and 1."
-        )
+    def _solve(self, X: Any) -> tuple[PCAResult, int]:
+        """A model, and the number of components to report."""
+        (n, p), solver = X.shape, SOLVERS.get(self.svd_solver, "auto")
+        # ARPACK cannot find the last component, so scikit-learn leaves it out by default.
+        every = min(n, p) - (self.svd_solver == "arpack")
+        wanted: Any = every if self.n_components is None else self.n_components
+        if wanted == "mle":
+            variances = to_numpy((model := pca(X)).explained_variance)
+            return model, most_evident(np.pad(variances, (0, p - len(variances))), n)
+        if not isinstance(wanted, numbers.Integral):
+            model = pca(X, variance=wanted, solver=solver)
+            shares = to_numpy(model.explained_variance_ratio)
+            # scikit-learn's components must exceed the share, where eigenfit's need only reach it.
+            if shares.sum() > wanted * (1 + BOUNDARY_ROUNDINGS * precision_of(model.scale).eps):
+                return model, len(shares)
+            wanted = min(len(shares) + 1, n, p)
+        return pca(X, max(1, min(int(wanted), n - 1)), solver=solver), int(wanted)
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        solver = check_choice("svd_solver", self.svd_solver, tuple(self._SOLVERS))
-        X = as_precise_as(X, self._checked(X, reset=True, ensure_all_finite=False))
-        n, p = X.shape
-        request, reported = self._request(n, p)
-        model = pca(X, **request, solver=self._SOLVERS[solver])
-        self.result_ = model = _padded(model) if reported == n else model
-        host = model.to("numpy")
+        self._start_fit()
+        rows = as_precise_as(X, self._checked(X, reset=True, ensure_all_finite=False))
+        (n, p), wanted = rows.shape, self.n_components
+        if wanted == "mle" and n < p:
+            raise ValueError("n_components='mle' is only supported if n_samples >= n_features.")
+        if isinstance(wanted, numbers.Integral) and int(wanted) > min(n, p):
+            raise ValueError(
+                f"n_components={wanted} must be between 0 and min(n_samples, n_features)="
+                f"{min(n, p)} with svd_solver={self.svd_solver!r}."
+            )
+        if n == 1:
+            self._keep_single(rows)
+        else:
+            self._keep(*self._solve(rows), rows)
+        self.n_samples_, self.n_components_ = n, len(self.components_)
+        return self._placed_beside(X)
+
+    def _keep_single(self, row: Any) -> None:
+        """One sample has a mean, but no variances."""
+        summary = moments(row).to("numpy")
+        self.mean_, count = summary.mean.astype(summary._dtype), int(self.n_components != 0)
+        self.components_ = np.zeros_like(self.mean_, shape=(count, len(self.mean_)))
+        for name in ("explained_variance_", "explained_variance_ratio_", "singular_values_"):
+            setattr(self, name, np.full_like(self.mean_[:count], np.nan))
+        self.noise_variance_ = 0.0 if count else np.nan
+
+    def _keep(self, model: PCAResult, count: int, rows: Any) -> None:
+        self.result_ = model if count == model.components.shape[0] else _with_count(model, count)
+        (n, p), host = rows.shape, self.result_.to("numpy")
         self.components_, self.mean_, self.explained_variance_ = map(np.copy, self._attributes())
         self.explained_variance_ratio_ = host.explained_variance_ratio
         self.singular_values_ = np.sqrt(host.explained_variance * (n - 1))
-        self.n_samples_, self.n_components_ = n, len(host.components)
-        discarded = min(n, p) - self.n_components_
+        discarded = min(n, p) - count
         left = max(host.total_variance - host.explained_variance.sum(), 0.0)
         if discarded and left < precision_of(host.components).trusted_share * host.total_variance:
             # So little is left that the subtraction has cancelled, so sum the residuals instead.
-            left = 0.0 if host.rank < len(host.components) else to_numpy(model.q(X)).sum() / (n - 1)
+            left = 0.0 if host.rank < count else to_numpy(self.result_.q(rows)).sum() / (n - 1)
         self.noise_variance_ = left / discarded if discarded else 0.0
-        return self
 
     def _attributes(self) -> list[np.ndarray]:
         model = self.result_
         return [to_numpy(a) for a in (model.components, model.mean, model.explained_variance)]
 
     @property
-    def _is_edited(self) -> bool:
-        own = (self.components_, self.mean_, getattr(self, "explained_variance_", np.nan))
-        return not (hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())))
+    def _own(self) -> list[np.ndarray]:
+        """The same as the estimator has them now."""
+        variances = getattr(self, "explained_variance_", np.nan)
+        return [to_numpy(array) for array in (self.components_, self.mean_, variances)]
+
+    @property
+    def _follows_result(self) -> bool:
+        has_axes = hasattr(self, "result_") and self.n_components_ > 0
+        return has_axes and all(map(np.array_equal, self._own, self._attributes()))
 
     @property
     def _n_features_out(self) -> int:
-        return self.n_components_
+        return int(self.components_.shape[0])
 
     def transform(self, X: Any) -> Any:
         rows = self._new_rows(X)
-        if not self._is_edited:
-            return self.result_.transform(rows, whiten=self.whiten)
-        axes: Any = np.asarray(self.components_).T
-        if self.whiten:
-            axes = ratio(axes, np.sqrt(self.explained_variance_))
-        return affine(rows, self.mean_, axes, 0.0)
+        if self._follows_result:
+            return self._result_for(X).transform(rows, whiten=self.whiten)
+        components, mean, variances = self._own
+        axes: Any = components.T
+        axes = ratio(axes, np.sqrt(variances)) if self.whiten else axes
+        return affine(rows, mean, axes, 0.0)
 
     def inverse_transform(self, X: Any) -> Any:
         check_is_fitted(self)
-        scores = X if on_device(X) else check_array(X, dtype=FLOATS)
-        if not self._is_edited:
-            return self.result_.inverse_transform(scores, whiten=self.whiten)
-        sizes = np.sqrt(self.explained_variance_)[:, None] if self.whiten else 1.0
-        return affine(scores, 0.0, np.asarray(self.components_) * sizes, self.mean_)
+        scores = X if on_device(X) else check_array(X, dtype=FLOATS, ensure_min_features=0)
+        if self._follows_result:
+            return self._result_for(X).inverse_transform(scores, whiten=self.whiten)
+        components, mean, variances = self._own
+        if not len(components):
+            return like(np.tile(mean, (scores.shape[0], 1)), scores)
+        sizes = np.sqrt(variances)[:, None] if self.whiten else 1.0
+        return affine(scores, 0.0, components * sizes, mean)
 
-    def get_covariance(self) -> np.ndarray:
-        """The covariance matrix of the probabilistic PCA model."""
+    def _covariance(self) -> np.ndarray:
         check_is_fitted(self)
-        signal = np.maximum(self.explained_variance_ - self.noise_variance_, 0)
-        noise = self.noise_variance_ * np.eye(self.n_features_in_, dtype=signal.dtype)
-        return np.asarray((self.components_.T * signal) @ self.components_ + noise)
+        (components, _, variances), noise = self._own, float(self.noise_variance_)
+        signal = (components.T * np.maximum(variances - noise, 0)) @ components
+        return np.asarray(signal + noise * np.eye(len(signal), dtype=signal.dtype))
 
-    def get_precision(self) -> np.ndarray:
-        return np.asarray(np.linalg.inv(self.get_covariance()))
+    def get_covariance(self) -> Any:
+        """The covariance matrix of the probabilistic PCA model."""
+        return like(self._covariance(), self.components_)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def get_precision(self) -> Any:
+        return like(np.linalg.inv(self._covariance()), self.components_)
+
+    def score_samples(self, X: Any) -> Any:
         """The log likelihood of each sample under the probabilistic PCA model."""
-        rows, model = self._new_rows(X), self.result_
-        if self._is_edited:
-            precision = self.get_precision()
-            centred = to_numpy(affine(rows, self.mean_, np.eye(len(precision)), 0.0))
-            distance = np.sum(centred @ precision * centred, axis=1)
-            constant = len(precision) * math.log(2 * math.pi) - np.linalg.slogdet(precision)[1]
-            return np.asarray(-0.5 * (distance + constant))
+        rows = self._new_rows(X)
+        deviance = self._deviance(rows) if self._follows_result else self._edited_deviance(rows)
+        constant = self.components_.shape[1] * math.log(2 * math.pi)
+        return like(-0.5 * (deviance + constant), self.components_)
+
+    def _edited_deviance(self, rows: Any) -> Any:
+        precision = np.linalg.inv(self._covariance())
+        centred = to_numpy(affine(rows, self._own[1], np.eye(len(precision)), 0.0))
+        return np.sum(centred @ precision * centred, axis=1) - np.linalg.slogdet(precision)[1]
+
+    def _deviance(self, rows: Any) -> Any:
+        model, noise = self.result_, float(self.noise_variance_)
         rank = int(model.rank)
-        deviance: np.ndarray = (
-            to_numpy(model.t2(rows)) + np.log(self.explained_variance_[:rank]).sum()
-        )
-        if unexplained := self.n_features_in_ - rank:
-            if self.noise_variance_ == 0:
-                # The model has no spread outside its components, so no density.
-                return np.full_like(deviance, -np.inf)
-            deviance += to_numpy(model.q(rows)) / self.noise_variance_
-            deviance += unexplained * np.log(self.noise_variance_)
-        deviance += self.n_features_in_ * math.log(2 * math.pi)
-        return np.asarray(-0.5 * deviance)
+        deviance = to_numpy(model.t2(rows)) + np.log(self._own[2][:rank]).sum()
+        if not (unexplained := self.n_features_in_ - rank):
+            return deviance
+        if noise == 0:
+            # The model has no spread outside its components, so no density.
+            return np.full_like(deviance, np.inf)
+        return deviance + to_numpy(model.q(rows)) / noise + unexplained * math.log(noise)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log likelihood of the samples."""
-        return float(self.score_samples(X).mean())
+        return float(to_numpy(self.score_samples(X)).mean())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.array_api_support = True
         return tags

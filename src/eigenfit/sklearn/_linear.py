@@ -6,11 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.linear_model import _base, _ridge
 
-from .. import ols, ridge_cv
+from .. import moments, ols, ridge_cv
 from .._backend import to_numpy
 from .._calibration.ridge import leave_one_out_residuals
-from ._base import Regressor
+from ._base import Regressor, like
+
+# Each variable enters and leaves the active set a few times at most; SciPy allows only three.
+NNLS_STEPS = 30
 
 
 def _weights(sample_weight: Any, X: Any) -> Any:
@@ -18,46 +22,95 @@ def _weights(sample_weight: Any, X: Any) -> Any:
     return np.full(X.shape[0], sample_weight) if is_number else sample_weight
 
 
-class LinearRegression(Regressor):
+def _non_negative(summary: Any, intercept: bool, alphas: np.ndarray) -> np.ndarray:
+    """(m, p). The triangular factor has the rows' sums of squares, and is far smaller."""
+    from scipy.optimize import nnls
+
+    p, factor = summary.n_variables, summary.factor
+    if not intercept:
+        factor = np.vstack([factor, np.sqrt(summary.weight) * summary.mean])
+    coef = []
+    for y, alpha in zip(factor[:, p:].T, np.broadcast_to(alphas, factor.shape[1] - p), strict=True):
+        x = np.vstack([factor[:, :p], np.sqrt(alpha) * np.eye(p * bool(alpha), p)])
+        # The solver's tolerance is absolute, so every column gets unit size.
+        sizes, unit = (np.where(a > 0, a, 1.0) for a in (abs(x).max(axis=0), abs(y).max()))
+        found = nnls(x / sizes, np.pad(y / unit, (0, len(x) - len(y))), maxiter=NNLS_STEPS * p)[0]
+        coef.append(found * unit / sizes)
+    return np.array(coef)
+
+
+class _Linear(Regressor):
+    fit_intercept: bool
+
+    def _is_special(self, X: Any, weights: Any) -> bool:
+        """Whether `ols` cannot make the fit: it is constrained, or has only a mean to go on."""
+        rows = X.shape[0] if weights is None else np.count_nonzero(to_numpy(weights))
+        return bool(getattr(self, "positive", False) or (rows == 1 and self.fit_intercept))
+
+    def _fit_summary(self, X: Any, y: Any, weights: Any, alphas: Any, is_vector: bool) -> None:
+        summary = moments(X, y, weights=weights).to("numpy")
+        if not summary.n_samples:
+            raise ValueError("Every sample_weight is zero. Give some rows a positive weight.")
+        p, coef = summary.n_variables, _non_negative(summary, self.fit_intercept, alphas)
+        intercept = (summary.mean[p:] - coef @ summary.mean[:p]) * self.fit_intercept
+        coef, intercept = (a.astype(summary._dtype) for a in (coef, intercept))
+        self.coef_ = coef[0] if is_vector else coef
+        self.intercept_ = intercept[0] if y.ndim == 1 else intercept
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.array_api_support = True
+        return tags
+
+
+class LinearRegression(_Linear):
     """`sklearn.linear_model.LinearRegression`, fitted by `eigenfit.ols`.
 
-    `copy_X` and `n_jobs` change nothing: X is never written to, and BLAS's limit sets the threads.
+    `copy_X`, `n_jobs` and `tol` change nothing: X is never written to, BLAS's limit sets the
+    threads, and the fit is exact. With `positive=True` or a single row there is no `result_`.
     """
+
+    _parameter_constraints = _base.LinearRegression._parameter_constraints
 
     def __init__(
         self,
         *,
         fit_intercept: bool = True,
         copy_X: bool = True,
+        tol: float = 1e-6,
         n_jobs: int | None = None,
         positive: bool = False,
     ) -> None:
         self.fit_intercept = fit_intercept
         self.copy_X = copy_X
+        self.tol = tol
         self.n_jobs = n_jobs
         self.positive = positive
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        if self.positive:
-            raise ValueError("positive=True is not supported. Use scikit-learn's own estimator.")
         X, y = self._training_rows(X, y)
-        result = ols(X, y, intercept=self.fit_intercept, weights=_weights(sample_weight, X))
-        self.rank_ = int(result.rank)
-        return self._keep(result)
+        weights = _weights(sample_weight, X)
+        if self._is_special(X, weights):
+            self._fit_summary(X, y, weights, 0.0, y.ndim == 1)
+            self.rank_ = None if self.positive else 0
+        else:
+            self._keep(ols(X, y, intercept=self.fit_intercept, weights=weights))
+            self.rank_ = int(self.result_.rank)
+        return self._placed_beside(X)
 
     @property
-    def singular_(self) -> np.ndarray:
+    def singular_(self) -> Any:
         """The singular values of the centred, weighted X."""
+        if self.rank_ == 0 and not hasattr(self, "result_"):
+            return like(np.zeros(1), self.coef_)
         fit = self.result_.to("numpy")
         inverses = np.linalg.svd(fit.whitener / fit.x_spread[:, None], compute_uv=False)
         values = np.zeros_like(inverses)
         values[: self.rank_] = fit.root_weight / inverses[: self.rank_][::-1]
-        return values
+        return like(values, self.coef_)
 
 
-class _Penalised(Regressor):
-    fit_intercept: bool
-
+class _Penalised(_Linear):
     def _attributes(self) -> tuple[np.ndarray, Any]:
         """scikit-learn's ridge gives a single column of y a vector's coefficients."""
         coef, intercept = super()._attributes()
@@ -65,7 +118,7 @@ class _Penalised(Regressor):
 
     def predict(self, X: Any) -> Any:
         values = super().predict(X)
-        return values[:, 0] if values.ndim > np.ndim(self.coef_) else values
+        return values[:, 0] if values.ndim > to_numpy(self.coef_).ndim else values
 
     def _fit_penalties(self, X: Any, y: Any, weights: Any, alpha: Any) -> Self:
         """With one penalty, or one for each response."""
@@ -74,13 +127,13 @@ class _Penalised(Regressor):
             raise ValueError(
                 f"There are {len(alphas)} penalties for {m} targets. Pass one, or {m}."
             )
+        if self._is_special(X, weights):
+            self._fit_summary(X, y, weights, alphas, m == 1)
+            return self
         fit = partial(ols, X, intercept=self.fit_intercept, weights=weights)
         if len(distinct := np.unique(alphas)) == 1:
             return self._keep(fit(y, ridge=float(distinct[0])))
-        self.__dict__.pop("result_", None)
-        fits = [
-            fit(y[:, np.flatnonzero(alphas == a)], ridge=float(a)).to("numpy") for a in distinct
-        ]
+        fits = [fit(to_numpy(y)[:, alphas == a], ridge=float(a)).to("numpy") for a in distinct]
         places = np.argsort(np.argsort(alphas, kind="stable"))
         self.coef_ = np.concatenate([part.coef.T for part in fits])[places]
         self.intercept_ = np.concatenate([part.intercept for part in fits])[places]
@@ -92,6 +145,8 @@ class Ridge(_Penalised):
 
     The fit is exact, so `solver`, `tol`, `max_iter` and `random_state` change nothing.
     """
+
+    _parameter_constraints = _ridge.Ridge._parameter_constraints
 
     def __init__(
         self,
@@ -115,11 +170,9 @@ class Ridge(_Penalised):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        if self.positive:
-            raise ValueError("positive=True is not supported. Use scikit-learn's own estimator.")
         X, y = self._training_rows(X, y)
-        self.n_iter_ = 1
-        return self._fit_penalties(X, y, _weights(sample_weight, X), self.alpha)
+        self.n_iter_, self.solver_ = 1, "cholesky" if self.solver == "auto" else self.solver
+        return self._fit_penalties(X, y, _weights(sample_weight, X), self.alpha)._placed_beside(X)
 
 
 class _Identity(RegressorMixin, BaseEstimator):
@@ -134,6 +187,8 @@ class RidgeCV(_Penalised):
 
     As there, `cv` runs a grid search that scores by R², and targets count in their own units.
     """
+
+    _parameter_constraints = _ridge.RidgeCV._parameter_constraints
 
     def __init__(
         self,
@@ -162,7 +217,7 @@ class RidgeCV(_Penalised):
         else:
             scores = self._leave_one_out(rows, y, weights, alphas)
             self.alpha_, self.best_score_ = alphas[scores.argmax(axis=0)], scores.max(axis=0)
-        return self._fit_penalties(rows, y, weights, self.alpha_)
+        return self._fit_penalties(rows, y, weights, self.alpha_)._placed_beside(X)
 
     def _search(self, X: Any, y: Any, weights: Any, alphas: np.ndarray) -> None:
         from sklearn.model_selection import GridSearchCV

@@ -1,0 +1,97 @@
+"""Implicit derivatives for PyTorch's autograd, and a refusal where there is no derivative."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic
+
+import torch
+
+from .trees import leaves, tree_map
+from .types import Native, T
+
+
+def _tensors(tree: Any) -> list[Native]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _refilled(tree: T, tensors: Iterable[Native]) -> T:
+    rest = iter(tensors)
+    return tree_map(lambda leaf: next(rest) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def _outline(tree: T) -> T:
+    """The tree without its values. Only autograd may hold those, so that it can free them."""
+    return _refilled(tree, [torch.empty(0)] * len(leaves(tree)))
+
+
+class _Rule(Generic[T]):
+    """A solver and its linearisation, for the flat lists of tensors that autograd handles."""
+
+    def __init__(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> None:
+        self._solve, self._linearised, self._data = solve, linearised, _outline(data)
+
+    def solve(self, inputs: Iterable[Native]) -> tuple[Native, ...]:
+        solution = self._solve(_refilled(self._data, inputs))
+        self.solution = _outline(solution)
+        # Each output needs memory of its own: it may be an input, or a view of another.
+        return tuple(tensor.clone() for tensor in _tensors(solution))
+
+    def moved(self, outputs: Any, inputs: Any, moved: Any) -> list[Native]:
+        data = _refilled(self._data, inputs), _refilled(self._data, moved)
+        return _tensors(self._linearised(_refilled(self.solution, outputs), *data))
+
+
+class _Implicit(torch.autograd.Function):
+    @staticmethod
+    def forward(rule: _Rule[Any], *inputs: Native) -> tuple[Native, ...]:
+        return rule.solve(tensor.detach() for tensor in inputs)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        context.rule = inputs[0]
+        context.save_for_backward(*inputs[1:], *output)
+        context.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Native) -> tuple[Native, ...]:
+        saved, count = context.saved_tensors, len(context.needs_input_grad) - 1
+        inputs, outputs, again = saved[:count], saved[count:], torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Only these aliases are varied. The inputs and the solution keep their own history,
+            # which is what makes a derivative of this derivative right too.
+            moved = [tensor.view_as(tensor) for tensor in inputs]
+            images = context.rule.moved(outputs, inputs, moved)
+        pairs = zip(images, outputs, gradients, strict=True)
+        used = [(a, g) for a, own, g in pairs if g is not None and a is not own and a.requires_grad]
+        if not used:
+            return (None,) * (1 + count)
+        varied = [tensor for tensor in moved if tensor.requires_grad]
+        ends, seeds = zip(*used, strict=True)
+        found = iter(
+            torch.autograd.grad(ends, varied, seeds, create_graph=again, allow_unused=True)
+        )
+        return None, *(next(found) if tensor.requires_grad else None for tensor in moved)
+
+
+def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
+    rule = _Rule(solve, linearised, data)
+    outputs = _Implicit.apply(rule, *_tensors(data))
+    return _refilled(rule.solution, outputs)
+
+
+class Refusal(torch.autograd.Function):
+    """Gives a value to read, and raises if a gradient is sent back through it."""
+
+    @staticmethod
+    def forward(what: str, value: Native, *origins: Native) -> Native:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        context.what = inputs[0]
+
+    @staticmethod
+    def backward(context: Any, *_: Native) -> None:
+        raise RuntimeError(
+            f"eigenfit has no gradient for {context.what}. Detach the value, or base the loss on "
+            "coefficients, standard errors or t values."
+        )

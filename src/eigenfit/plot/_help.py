@@ -1,0 +1,40 @@
+"""The plots share most of their parameters, so each is described once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Plot = TypeVar("Plot", bound=Callable[..., Any])
+
+PARAMETERS = {
+    "result": ("result of a regression", "From `ols`, `lm`, `pcr`, `pls` or `ridge_cv`."),
+    "model": ("result with components", "From `pca`, or where it makes sense a calibration."),
+    "x": ("array or frame", "The rows to draw. For a fit from `lm`, the frame."),
+    "y": ("array or frame, optional", "Their responses. A fit from `lm` finds them in x."),
+    "weights": ("array, optional", "Of those rows, if the fit had weights."),
+    "response": ("str or int, optional", "Which to draw, if the fit has several."),
+    "level": ("float or None", "The confidence level, or `None` to draw no limits."),
+    "along": (
+        "str or array, optional",
+        "For predictors that are all made from one variable, such as t and t²: that variable.",
+    ),
+    "positions": ("array, optional", "A place for each variable, such as its wavelength."),
+    "top": ("int", "How many to name."),
+    "k": ("int", "How many axes to draw."),
+    "log": ("bool, optional", "A logarithmic scale. By default, if the first dwarfs the rest."),
+    "component": ("int", "Which to draw, counting from 0."),
+    "components": ("pair of int", "Which to draw across and up, counting from 0."),
+    "groups": ("labels or numbers, optional", "A colour for each sample."),
+    "covariates": ("array or frame, optional", "Of those rows, if the model regressed some out."),
+    "limits": ("OutlierLimits, optional", "From `outlier_limits`, for the same model."),
+    "ax": ("matplotlib Axes, optional", "Where to draw. By default, in a new figure."),
+}
+
+
+def described(plot: Plot) -> Plot:
+    """Add the parameters to a plot's docstring."""
+    lines = [inspect.getdoc(plot) or "", "", "Parameters", "----------"]
+    for name in inspect.signature(plot).parameters:
+        lines.append("{} : {}\n    {}".format(name, *PARAMETERS[name]))
+    plot.__doc__ = "\n".join([*lines, "", "Returns", "-------", "Axes", "    Those drawn on."])
+    return plot

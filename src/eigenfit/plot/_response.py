@@ -1,0 +1,85 @@
+"""What a plot needs to know of a regression: its response, and the variables behind it."""
+
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from .._calibration.result import Calibration
+from .._formula.expression import columns_in
+from .._formula.table import Table
+from .._input.frames import listing
+from .._input.levels import Factor
+from .._input.options import check_count
+from .._regression import OLSResult, PerResponseResult
+from ._data import host, host_columns
+
+Linear: TypeAlias = OLSResult | Calibration | PerResponseResult
+
+
+class Response(NamedTuple):
+    """The one that a plot shows."""
+
+    name: str
+    place: int
+
+    @classmethod
+    def of(cls, result: Linear, wanted: Any) -> Self:
+        if not isinstance(result, Linear):
+            raise TypeError(f"This plot shows a regression, not a {type(result).__name__}.")
+        if result.ok.ndim and not isinstance(result, PerResponseResult):
+            raise ValueError(
+                f"This plot shows one problem, but coef has shape {tuple(result.coef.shape)}. "
+                "Fit the one to plot on its own."
+            )
+        count = 1 if result.coef.ndim == 1 else result.coef.shape[-1]
+        names = [
+            *(result.labels.responses or (f"y{i}" if count > 1 else "y" for i in range(count)))
+        ]
+        if wanted in names:
+            return cls(str(wanted), names.index(wanted))
+        if isinstance(wanted, str) or (wanted is None and count > 1):
+            raise ValueError(
+                f"This plot shows one response. Pass response= as one of {listing(names)}, or as "
+                "a position."
+            )
+        place = check_count("response", wanted or 0, 0, count - 1, f"the fit has {count}")
+        return cls(str(names[place]), place)
+
+    def values(self, array: Any) -> np.ndarray:
+        """From an array with a row for each sample or variable, and a column for each response."""
+        values = host(array)
+        return values if values.ndim == 1 else values[:, self.place]
+
+    def limits(self, array: Any) -> np.ndarray:
+        values = host(array)
+        return values if values.ndim == 2 else values[:, self.place]
+
+
+def design_of(result: Linear) -> Any:
+    return getattr(getattr(result, "fits", result), "design", None)
+
+
+def has_errors(result: Linear) -> bool:
+    return getattr(result, "cov_type", None) is not None
+
+
+def variables_of(result: Linear, x: Any) -> dict[str, np.ndarray | Factor]:
+    """What the model reads of x: the data columns behind a formula, or else the predictors."""
+    if (design := design_of(result)) is None:
+        p = result.coef.shape[0]
+        names = result.labels.variables or (["x"] if p == 1 else range(p))
+        return dict(zip(map(str, names), host_columns(x, result.labels.variables).T, strict=True))
+    table, found = Table(x, "x"), dict[str, np.ndarray | Factor]()
+    for text in (text for factor in design.absorbed for text in factor):
+        found |= {name: table.factor(name) for name in columns_in(text, table)}
+    for variable in design.variables:
+        for name in columns_in(variable.expression, table):
+            if isinstance(column := table.column(name), np.ndarray) and variable.levels is None:
+                found[name] = column
+            elif name not in found:
+                found[name] = table.factor(name)
+    return found
+
+
+def numeric_names(variables: dict[str, Any]) -> list[str]:
+    return [name for name, column in variables.items() if isinstance(column, np.ndarray)]
