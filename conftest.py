@@ -15,6 +15,7 @@ share_devices()
 def pytest_addoption(parser):
     group = parser.getgroup("eigenfit")
     group.addoption("--backend", help="comma-separated backends to test or time")
+    group.addoption("--rest", action="store_true", help="the tests that plain pytest leaves out")
     group.addoption("--dtype", default="float64,float32", help="float types to time")
     group.addoption("--quick", action="store_true", help="benchmarks: small, for correctness only")
     group.addoption("--gpu", action="store_true", help="run on CUDA, and fail if there is none")

@@ -79,3 +79,10 @@ def report(session):
     """Redraw the tables and plots of docs/performance.md from bench/results."""
     session.install("-e", ".[plot]")
     session.run("python", "-m", "bench.report", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the manual in build/site. Any warning fails it."""
+    session.install("-e", ".[docs]")
+    session.run("mkdocs", "build", "--site-dir", "build/site")

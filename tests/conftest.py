@@ -28,7 +28,14 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Drop tests with no backend to run on, and with --gpu those that would not use one."""
+    """Drop tests with no backend to run on, and with --gpu those that would not use one.
+
+    Unless backends are named, libraries other than NumPy run the core, and --rest the others.
+    """
+
+    def is_usual(item):
+        name = getattr(item, "callspec", None) and item.callspec.params.get("xp")
+        return name in (None, "numpy") or bool(item.get_closest_marker("core"))
 
     def runs(item):
         if item.path.parent != Path(__file__).parent:
@@ -41,6 +48,8 @@ def pytest_collection_modifyitems(config, items):
         return isinstance(name, str) and (not too_slow or item.get_closest_marker("core"))
 
     items[:] = filter(runs, items)
+    if not (config.getoption("backend") or config.getoption("gpu")):
+        items[:] = [item for item in items if is_usual(item) != config.getoption("rest")]
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """The examples in the docs and docstrings run, and print what the docs say they print."""
 
-import dataclasses
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 from pathlib import Path
@@ -23,7 +23,9 @@ def test_page(page, request, tmp_path, monkeypatch, capsys):
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    if page.name.startswith("tutorial"):
+    if "import torch" in text:
+        need("torch")
+    elif page.name.startswith("tutorial"):
         request.getfixturevalue("data_folder")
     monkeypatch.chdir(tmp_path)
     namespace = {}
@@ -36,18 +38,34 @@ def test_page(page, request, tmp_path, monkeypatch, capsys):
 
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(ef.__path__, "eigenfit.")]
-    optional = ("_cuda", "_cupy", "_jax", "_torch")
+    optional = ("_cuda", "_cupy", "_jax", "_torch", "_autograd", "_compile")
     modules = [importlib.import_module(name) for name in names if not name.endswith(optional)]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted for result in results) > 5
     assert not any(result.failed for result in results)
 
 
-def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    names = [*ef.__all__, *ef.plot.__all__, *ef.sklearn.__all__]
-    names += [name for name in ef.datasets.__all__ if name.islower()]
-    for kind in (ef.OLSResult, ef.PCAResult, ef.PCRResult, ef.Moments):
-        methods = set(dir(kind)) - {field.name for field in dataclasses.fields(kind)}
-        names += [name for name in methods if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []
+FUNCTIONS = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (ef, ef.plot, ef.datasets, ef.scanpy)
+    for name in module.__all__
+    if name.islower()
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_help_describes_each_parameter(name):
+    text = inspect.getdoc(FUNCTIONS[name])
+    listed = re.split(r"\n\n\w+\n---", text.partition("Parameters\n----------\n")[2])[0]
+    heads = [line.partition(" : ")[0] for line in listed.splitlines() if line[:1] != " "]
+    described = {word.lstrip("*") for head in heads for word in head.split(", ")}
+    assert described == set(inspect.signature(FUNCTIONS[name]).parameters)
+    assert "\nReturns\n" in text or name == "eigenfit.save"
+    assert "\nExamples\n" in text or name.count(".") > 1
+
+
+def test_every_public_method_says_what_it_does():
+    kinds = [getattr(ef, name) for name in ef.__all__ if name.endswith(("Result", "Moments"))]
+    members = {f"{k.__name__}.{n}": getattr(k, n) for k in kinds for n in dir(k) if n[0] != "_"}
+    code = {name: m for name, m in members.items() if callable(m) or isinstance(m, property)}
+    assert [name for name, member in code.items() if not inspect.getdoc(member)] == []

@@ -24,7 +24,7 @@ from .model import LinearResult
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LeastSquares(LinearResult):
     has_constant: Native
-    """Whether there is an intercept, or the columns can make one. If not, R² is about zero."""
+    """Whether there is an intercept, or the columns can make one. If not, R² is uncentred."""
     rank: Native
     """Of the centred design, not counting the intercept."""
     n_dropped: Any

@@ -26,9 +26,9 @@ def predictions_in_graph(fit: "LinearResult", x: Native, _: bool) -> Native:
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LinearResult(Result):
     coef: Native
-    """(..., p), or (..., p, m) for several responses."""
+    """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
     intercept: Native
-    """(...), or (..., m) for several responses."""
+    """The fitted value where every predictor is zero: (...), or (..., m)."""
     r2: Native
     """The share of y's variation explained in the training rows, and NaN if it has none."""
     n_samples: Any

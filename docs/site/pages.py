@@ -1,0 +1,44 @@
+"""A MkDocs hook: one reference page for each public function and class."""
+
+from importlib import import_module
+
+from mkdocs.structure.files import File
+
+import eigenfit
+
+
+def _names(module, keep=lambda name: True):
+    return [f"{module}.{name}" for name in import_module(module).__all__ if keep(name)]
+
+
+SECTIONS = {
+    "Functions": _names("eigenfit", str.islower),
+    "Results": _names("eigenfit", lambda name: not name.islower()),
+    "Plots": _names("eigenfit.plot"),
+    "scikit-learn": _names("eigenfit.sklearn"),
+    "scanpy": _names("eigenfit.scanpy"),
+    "Data sets": _names("eigenfit.datasets", str.islower),
+}
+
+
+def _page(path):
+    # `moments` and `Moments` would be one file where names ignore case.
+    kind = "" if path.rpartition(".")[2].islower() else "-class"
+    return f"reference/{path.removeprefix(eigenfit.__name__ + '.')}{kind}.md"
+
+
+def on_config(config):
+    sections = [
+        {title: [{path.rpartition(".")[2]: _page(path)} for path in paths]}
+        for title, paths in SECTIONS.items()
+    ]
+    config.nav.insert(-1, {"Reference": sections})
+
+
+def on_files(files, config):
+    for paths in SECTIONS.values():
+        for path in paths:
+            # A class's many short members read better with their signatures as headings.
+            boxed = path.rpartition(".")[2].islower()
+            content = f"::: {path}\n    options: {{separate_signature: {boxed}}}"
+            files.append(File.generated(config, _page(path), content=content))
