@@ -35,7 +35,8 @@ def pytest_collection_modifyitems(config, items):
 
     def is_usual(item):
         name = getattr(item, "callspec", None) and item.callspec.params.get("xp")
-        return name in (None, "numpy") or bool(item.get_closest_marker("core"))
+        is_wanted = name in (None, "numpy") or bool(item.get_closest_marker("core"))
+        return is_wanted and not item.get_closest_marker("slow")
 
     def runs(item):
         if item.path.parent != Path(__file__).parent:

@@ -15,6 +15,8 @@ from .libraries import assert_close, need, need_cupy
 
 SMALL = ["--quick", "--dtype", "float64", "--max-order", "420"]
 
+pytestmark = pytest.mark.slow
+
 
 def bench(folder, *arguments):
     """As if matplotlib were not installed, which also saves drawing."""

@@ -41,6 +41,7 @@ def test_docstrings():
     optional = ("_cuda", "_cupy", "_jax", "_torch", "_autograd", "_compile")
     modules = [importlib.import_module(name) for name in names if not name.endswith(optional)]
     results = [doctest.testmod(module) for module in modules]
+    need("matplotlib.pyplot").close("all")
     assert sum(result.attempted for result in results) > 5
     assert not any(result.failed for result in results)
 
@@ -61,7 +62,7 @@ def test_help_describes_each_parameter(name):
     described = {word.lstrip("*") for head in heads for word in head.split(", ")}
     assert described == set(inspect.signature(FUNCTIONS[name]).parameters)
     assert "\nReturns\n" in text or name == "eigenfit.save"
-    assert "\nExamples\n" in text or name.count(".") > 1
+    assert "\nExamples\n" in text or name.startswith(("eigenfit.datasets", "eigenfit.scanpy"))
 
 
 def test_every_public_method_says_what_it_does():

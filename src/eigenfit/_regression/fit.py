@@ -190,7 +190,7 @@ def regress(
         if is_apart:
             check_regression_fits(source.backend, (m,), source.rows, p)
             fit, robust = fit_responses(source, intercept, penalty, wanted)
-            return PerResponseResult.of(fit, about, penalty, robust, ways)
+            return PerResponseResult._of(fit, about, penalty, robust, ways)
         if groups:
             by = crossed(groups)
             check_regression_fits(source.backend, (len(by.levels),), p, p)

@@ -54,7 +54,7 @@ class PerResponseResult(Result):
     n_clusters, lags, has_constant = map(_each, ("n_clusters", "lags", "has_constant"))
 
     @classmethod
-    def of(
+    def _of(
         cls, fit: Fit, about: About, ridge: Array | None, robust: Robust | None, ways: int
     ) -> Self:
         names = about.labels.responses or [f"y{i}" for i in range(fit.ok.shape[0])]

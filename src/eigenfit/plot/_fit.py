@@ -16,7 +16,7 @@ from ._drawing import (
     level_colour,
     points,
 )
-from ._help import described
+from ._help import CRICKETS, described
 from ._response import Linear, Response, design_of, has_errors, numeric_names, variables_of
 
 # A curve is drawn through this many points, and more curves than this would fill the plot.
@@ -47,7 +47,7 @@ def _along(along: Any, x: Any, variables: dict[str, Any], count: int) -> tuple[s
     return str(getattr(along, "name", None) or "x"), values[:, 0]
 
 
-@described
+@described(CRICKETS, "ef.ols(x, y), x, y")
 def fit(
     result: Linear,
     x: Any,

@@ -31,10 +31,23 @@ PARAMETERS = {
 }
 
 
-def described(plot: Plot) -> Plot:
-    """Add the parameters to a plot's docstring."""
-    lines = [inspect.getdoc(plot) or "", "", "Parameters", "----------"]
-    for name in inspect.signature(plot).parameters:
-        lines.append("{} : {}\n    {}".format(name, *PARAMETERS[name]))
-    plot.__doc__ = "\n".join([*lines, "", "Returns", "-------", "Axes", "    Those drawn on."])
-    return plot
+CRICKETS = "x, y = ef.datasets.load_crickets()"
+GENES = "x, y, _ = ef.datasets.simulate_spellman(n_genes=20)"
+
+
+def described(data: str, arguments: str) -> Callable[[Plot], Plot]:
+    """Add the parameters to a plot's docstring, and an example that draws the `data`."""
+
+    def decorate(plot: Plot) -> Plot:
+        names = inspect.signature(plot).parameters
+        code = ("import eigenfit as ef", data, f"ax = ef.plot.{plot.__name__}({arguments})")
+        sections = {
+            "Parameters": ["{} : {}\n    {}".format(name, *PARAMETERS[name]) for name in names],
+            "Returns": ["Axes", "    Those drawn on."],
+            "Examples": [f">>> {line}" for line in code],
+        }
+        parts = ("\n".join([title, "-" * len(title), *body]) for title, body in sections.items())
+        plot.__doc__ = "\n\n".join([inspect.getdoc(plot) or "", *parts])
+        return plot
+
+    return decorate

@@ -10,7 +10,7 @@ from .._input.options import check_count
 from .._pca import PCAResult
 from ._data import check_labels, host, host_columns, names_of, row_names
 from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
-from ._help import described
+from ._help import GENES, described
 
 # Beyond this many components, bars and markers run together.
 MAX_SCREE_BARS = 60
@@ -46,7 +46,7 @@ def _title(model: PCAResult | PLSResult, component: int) -> str:
     return f"PC{component + 1} ({host(model.explained_variance_ratio)[component]:.1%})"
 
 
-@described
+@described(GENES, "ef.pca(x)")
 def scree(model: PCAResult | PCRResult, *, log: bool | None = None, ax: Axes | None = None) -> Axes:
     """The fraction of the variance that each component explains, and the running total."""
     if isinstance(space := _components_of(model), PLSResult):
@@ -71,7 +71,7 @@ def scree(model: PCAResult | PCRResult, *, log: bool | None = None, ax: Axes | N
     return ax
 
 
-@described
+@described(GENES, "ef.pca(x[:, :2]), x[:, :2]")
 def principal_axes(model: PCAResult, x: Any, *, k: int = 1, ax: Axes | None = None) -> Axes:
     """Two variables, with `k` axes drawn two deviations either side of the mean.
 
@@ -99,7 +99,7 @@ def principal_axes(model: PCAResult, x: Any, *, k: int = 1, ax: Axes | None = No
     return ax
 
 
-@described
+@described(GENES, "ef.pca(x), x, groups=y")
 def scores(
     model: PCAResult | PCRResult | PLSResult,
     x: Any,
@@ -121,7 +121,7 @@ def scores(
     return ax
 
 
-@described
+@described(GENES, "ef.pca(x)")
 def loadings(
     model: PCAResult | PCRResult | PLSResult,
     component: int = 0,
@@ -138,7 +138,7 @@ def loadings(
     )
 
 
-@described
+@described(GENES, "ef.pca(x), x")
 def biplot(
     model: PCAResult | PCRResult | PLSResult,
     x: Any,
@@ -178,7 +178,7 @@ def _check_limits(model: PCAResult, limits: OutlierLimits) -> None:
         raise ValueError("The limits are for a centred model. Fit it with center=True.")
 
 
-@described
+@described(GENES, "ef.pca(x, 3), x, ef.outlier_limits(x, 3)")
 def outliers(
     model: PCAResult | Calibration,
     x: Any,

@@ -21,11 +21,11 @@ from ._drawing import (
     profile,
     whole_ticks,
 )
-from ._help import described
+from ._help import CRICKETS, GENES, described
 from ._response import Linear, Response, design_of, has_errors, numeric_names, variables_of
 
 
-@described
+@described(CRICKETS, "ef.ols(x, y), x, y")
 def residuals(
     result: Linear, x: Any, y: Any = None, *, response: Any = None, ax: Axes | None = None
 ) -> Axes:
@@ -43,7 +43,7 @@ def residuals(
     return ax
 
 
-@described
+@described(GENES, "ef.pls(x, y, 2), x, y")
 def predicted(
     result: Linear, x: Any, y: Any = None, *, response: Any = None, ax: Axes | None = None
 ) -> Axes:
@@ -58,7 +58,7 @@ def predicted(
     return ax
 
 
-@described
+@described(CRICKETS, "ef.ols(x, y), x, y")
 def qq(
     result: Linear,
     x: Any,
@@ -92,7 +92,7 @@ def qq(
     return ax
 
 
-@described
+@described(CRICKETS, "ef.ols(x, y), x, y")
 def influence(
     result: OLSResult | PerResponseResult,
     x: Any,
@@ -121,7 +121,7 @@ def influence(
     return ax
 
 
-@described
+@described(GENES, "ef.ols(x[:, :5], y)")
 def coefficients(
     result: Linear,
     *,
@@ -142,7 +142,7 @@ def coefficients(
     return profile(ax, values, names, label, positions, top, limits)
 
 
-@described
+@described(GENES, "ef.ridge_cv(x, y)")
 def cv_curve(result: Calibration, *, ax: Axes | None = None) -> Axes:
     """Cross-validated error against the number of components or the penalty, with the choice."""
     if (criterion := getattr(result, "_criterion", None)) is None:
