@@ -305,3 +305,13 @@ def test_contributions_add_up_to_t2(rng, method):
     x = rng.standard_normal((40, 5)) * np.arange(1, 6)
     fit = method(x, rng.standard_normal(40), 3, scale=True)
     assert_close(fit.contributions(x, "t2").sum(axis=1), fit.t2(x), 1e-10)
+
+
+@pytest.mark.parametrize("shape", [(60, 4), (12, 30)])
+def test_penalties_taken_a_few_at_a_time(rng, shape, monkeypatch):
+    x, y = rng.standard_normal(shape), rng.standard_normal((shape[0], 2))
+    whole = ef.ridge_cv(x, y)
+    monkeypatch.setattr("eigenfit._calibration.paths.BATCH_VALUES", 200)
+    parts = ef.ridge_cv(x, y)
+    for name in ("cv_rmse", "cv_mse", "cv_stderr"):
+        assert_close(getattr(parts, name), getattr(whole, name), 1e-10)

@@ -103,10 +103,8 @@ class EffectEquations:
 
     def _form(self, steps: float) -> Solver | None:
         """A solver that has S itself, if forming it costs less than so many steps."""
-        size, budget = (
-            len(self.rest),
-            steps * step_cost(self.b.nnz + self.upper.nnz, len(self.rest)),
-        )
+        size = len(self.rest)
+        budget = steps * step_cost(self.b.nnz + self.upper.nnz, size)
         if steps < FEW_STEPS or self.is_dense:
             return None
         self.b.sum_duplicates()

@@ -220,11 +220,8 @@ def _counted(graph: Graph, source: Source, kept: np.ndarray) -> int:
 
 def _about_the_means(fit: Fit, summary: Summary, dropped: int) -> Fit:
     backend, sums, p = backend_of(fit.coef), summary.sums, fit.coef.shape[0]
-    xp, dtype, scale = (
-        backend.xp,
-        fit.coef.dtype,
-        1.0 if summary.units is None else 1 / summary.units,
-    )
+    xp, dtype = backend.xp, fit.coef.dtype
+    scale = 1.0 if summary.units is None else 1 / summary.units
     mean = narrow(sums.mean.scaled(scale), dtype)
     y_rms = (root(sums.squares / sums.weight) * scale)[:, p:]
     unexplained = (widened(fit.residual_rms) / xp.where(y_rms > 0, y_rms, xp.nan)) ** 2

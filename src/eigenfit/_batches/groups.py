@@ -95,6 +95,5 @@ def _with_own_clusters(rows: Source, kind: Sandwich) -> tuple[Source, Sandwich]:
     ordered = np.take_along_axis(labels, order, axis=1)
     own = np.empty_like(labels)
     np.put_along_axis(own, order, np.cumsum(np.diff(ordered, 1, 1, ordered[:, :1]) > 0, axis=1), 1)
-    return rows.with_columns(clusters=own), kind._replace(
-        clusters=tuple(map(int, own.max(axis=(0, 1)) + 1))
-    )
+    counts = tuple(map(int, own.max(axis=(0, 1)) + 1))
+    return rows.with_columns(clusters=own), kind._replace(clusters=counts)

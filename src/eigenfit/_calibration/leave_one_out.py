@@ -33,9 +33,8 @@ def _scores_and_leverages(
     how = Standardisation(*whole.mean.columns(slice(whole.x.shape[-1])))
     scores = project(block, Projection(how, path.directions))
     inverses = ratio(path.filters, path.lengths)
-    return scores, row_weights(block) / whole.weight * (
-        (scores * scores) @ inverses + float(center)
-    )
+    shares = row_weights(block) / whole.weight
+    return scores, shares * ((scores * scores) @ inverses + float(center))
 
 
 def _centred_y(block: Block, whole: Training) -> Array:
@@ -160,6 +159,5 @@ def leave_one_out(
             return Curve.of(errors, unit)
     shares = (source.gather(row_weights) / whole.weight)[..., None]
     parts = held_out_residuals(source, path, whole, penalties, center)
-    return Curve.of(
-        _joined([Errors.of((part / unit) ** 2, shares, shares, unit) for part in parts]), unit
-    )
+    errors = _joined([Errors.of((part / unit) ** 2, shares, shares, unit) for part in parts])
+    return Curve.of(errors, unit)

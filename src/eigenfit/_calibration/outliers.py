@@ -145,10 +145,8 @@ def limits_of(
 
     level, source, n = check_share("level", level), problem.source, int(problem.source.rows)
     scores = to_numpy(model.transform(source.data.x, whiten=True))
-    k, (codes, folds) = (
-        _checked(scores.shape[1], problem, groups),
-        _groups_and_folds(problem, groups),
-    )
+    k = _checked(scores.shape[1], problem, groups)
+    codes, folds = _groups_and_folds(problem, groups)
     # Null components add nothing to T², so only the real ones count.
     rank = max(1, int(model.rank))
     count = _independent(scores[:, :rank], codes)

@@ -85,14 +85,8 @@ def fitted_fields(
     shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
     r2 = total(shares * shrinkage * (2 - shrinkage), -2)
     rmse = safe_norm(training.y - training.x @ coef, -2)
-    fields = plane_fields(
-        coef,
-        training.mean.columns(slice(p)),
-        training.mean.columns(slice(p, None)),
-        r2,
-        dtype,
-        one_response,
-    )
+    x_mean, y_mean = training.mean.columns(slice(p)), training.mean.columns(slice(p, None))
+    fields = plane_fields(coef, x_mean, y_mean, r2, dtype, one_response)
     return fields | {"rmse": backend.cast(rmse, dtype)[..., 0, 0 if one_response else slice(None)]}
 
 

@@ -36,11 +36,11 @@ class Errors(NamedTuple):
     """Weighted sums over the folds, with a row for each candidate. Each response is in its unit."""
 
     by_response: Array
-    """Weighted by rows, where the others count the folds equally."""
-    rows: Array
+    """Weighted by rows, where the next two count the folds equally."""
     averages: Array
     squares: Array
     """Two columns: for the responses' average in those units, and in one unit for all."""
+    rows: Array
     weight: Array
     folds: Array
 
@@ -50,8 +50,8 @@ class Errors(NamedTuple):
         xp, relative = namespace(errors), (unit / largest(unit)) ** 2
         errors = xp.where(weights > 0, errors, 0.0)
         averages = errors @ beside(xp.ones_like(unit).mT, relative.mT) / unit.shape[-1]
-        weighted = (errors * rows, rows, averages * weights, averages**2 * weights)
-        parts = (*weighted, weights, xp.astype(weights > 0, weights.dtype))
+        weighted = (errors * rows, averages * weights, averages**2 * weights)
+        parts = (*weighted, rows, weights, xp.astype(weights > 0, weights.dtype))
         return cls(*(xp.sum(part, axis=0) for part in parts))
 
 
@@ -67,7 +67,7 @@ class Curve(NamedTuple):
 
     @classmethod
     def of(cls, errors: Errors, unit: Array) -> "Curve":
-        pooled, rows, sums, squares, weight, count = (to_numpy(a).astype(float) for a in errors)
+        pooled, sums, squares, rows, weight, count = (to_numpy(a).astype(float) for a in errors)
         variance = np.maximum(squares / weight - (sums / weight) ** 2, 0)
         stderr = np.sqrt(variance / max(count.item() - 1, 1))
         return cls(pooled / rows, sums / weight, stderr, to_numpy(unit).astype(float)[0])

@@ -76,10 +76,8 @@ def _regression(old: Fields) -> Fields:
         r2 = np.where(r2 < np.finfo(dtype).eps ** 0.25, direct.reshape(y_rms.shape), r2)
     added = ["span", "x_size", "rank_threshold", "ridge", "decided", "pivotal"]
     added += ("robust_stderr", "wald", "score_factor", "shared_factor", "lags", "prior")
-    new: Fields = dict.fromkeys((*added, "absorbed", "grouping", "design")) | {
-        "cluster_ways": 1,
-        "n_unlabelled": 0,
-    }
+    new: Fields = dict.fromkeys((*added, "absorbed", "grouping", "design"))
+    new |= {"cluster_ways": 1, "n_unlabelled": 0}
     new |= {"r2": r2.astype(dtype), "has_constant": np.full(old["ok"].shape, old["has_intercept"])}
     if np.any(old["rank"] < p):
         new |= _span(old)

@@ -100,10 +100,8 @@ def anova_table(fit: Any, kind: Any) -> Any:
             member = fit._members(lambda array, at=place: unwrapped(array[at])) if place else fit
             for i, (tested, others) in enumerate(zip(own, ignored, strict=True)):
                 table[place][:, i] = added_by(member, matrix[tested], matrix[others]).T
-            table[place][:, -1, 0], table[place][:, -1, 1] = (
-                member.df_resid,
-                residual_squares(member),
-            )
+            table[place][:, -1, 0] = member.df_resid
+            table[place][:, -1, 1] = residual_squares(member)
     columns = dict(zip(COLUMNS, table.reshape(-1, 4).T, strict=True))
     columns["df"] = columns["df"].astype(int)
     return make_frame(row_keys(fit, [*labels, "Residual"]), columns, fit.labels.library)
