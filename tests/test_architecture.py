@@ -31,6 +31,7 @@ LAYERS = [
     {"_absorb", "_batches"},
     {"_input"},
     {"_formula"},
+    {"_help"},
     {"_result", "_report"},
     {"_affine"},
     {"_regression", "_pca"},

@@ -100,5 +100,9 @@ def test_a_generator_of_chunks(rng):
         ef.moments(chunks)
     with pytest.raises(ValueError, match="let it yield"):
         ef.moments(iter([x]), y)
+    with pytest.raises(ValueError, match="one row or one variable"):
+        ef.moments(iter(x))
+    with pytest.raises(ValueError, match="as an index does"):
+        ef.moments(iter([(x, y, np.arange(100))]))
     with pytest.raises(ValueError, match="Chunk 2 is a dict"):
         ef.moments(iter([x, {"x": x}]))

@@ -70,3 +70,17 @@ def test_every_public_method_says_what_it_does():
     members = {f"{k.__name__}.{n}": getattr(k, n) for k in kinds for n in dir(k) if n[0] != "_"}
     code = {name: m for name, m in members.items() if callable(m) or isinstance(m, property)}
     assert [name for name, member in code.items() if not inspect.getdoc(member)] == []
+    for method in filter(callable, code.values()):
+        for name in inspect.signature(method).parameters.keys() - {"self"}:
+            assert re.search(rf"^\*?{name}\b", inspect.getdoc(method), re.MULTILINE), (method, name)
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_the_first_example_on_another_backend(backend, capsys):
+    need(backend)
+    code = EXAMPLE.search(PAGES[0].read_text(encoding="utf-8"))[1]
+    code, count = re.subn(r"(ef\.(ols|pca)\(.*)\)", rf'\1, backend="{backend}")', code)
+    with jax_precision(True):
+        exec(code, {})
+    assert count == 2
+    assert "3.291" in capsys.readouterr().out

@@ -159,3 +159,32 @@ def test_xarray_in_memory_is_a_whole_matrix(rng):
     filled = ef.impute(labelled, 1)
     assert filled.dims == labelled.dims
     assert_close(filled.to_numpy(), ef.impute(x, 1))
+
+
+def test_dicts_and_rows_keep_their_labels(rng):
+    pd, xr = need("pandas"), need("xarray")
+    data = pd.DataFrame(rng.standard_normal((12, 3)), rng.permutation(12), ["a", "b", "y"])
+    data["g"] = ["u", "v"] * 6
+    for x in (data.a.sort_index(), data.a.sort_index().to_xarray()):
+        with pytest.raises(ValueError, match="indexes"):
+            ef.lm("y ~ a", {"a": x, "y": data.y})
+    fit, grouped = ef.lm("y ~ a", data), ef.ols(data[["a"]], data.y, by=data.g)
+    for same in (data.to_dict(), data.to_xarray()):
+        assert_close(ef.lm("y ~ a", same).coef, fit.coef)
+    assert_close(fit.predict(data.a), fit.predict(data))
+    assert_close(
+        grouped.residuals(data.iloc[1], data.y.iloc[1]), grouped.residuals(data, data.y)[1:2]
+    )
+
+    model = ef.pca(numbers := data[["a", "b"]])
+    scores = pd.DataFrame(model.transform(numbers), columns=["PC1", "PC2"])
+    assert_close(model.inverse_transform(scores[["PC2", "PC1"]]), numbers, 1e-10)
+    assert_close(model.transform(xr.DataArray(numbers)[4, ::-1]), scores[4:5], 1e-10)
+    nullable = data.convert_dtypes()
+    nullable.iloc[2, 0] = pd.NA
+    assert np.isnan(
+        [model.transform(nullable.iloc[2])[0, 0], fit.predict(nullable.iloc[2])[0]]
+    ).all()
+    for call in (lambda: ef.lm("y ~ a", nullable), lambda: ef.pca(nullable[["a", "b"]])):
+        with pytest.raises(ValueError, match=rf"in row {data.index[2]} \(position 2\)"):
+            call()

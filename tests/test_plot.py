@@ -140,8 +140,9 @@ def test_rows_are_named_by_the_index(plot, ax, rng):
         ef.pca(x, 2),
     )
     x.loc[103] = 30
-    plot.influence(ef.ols(x, y), x, y, top=1, ax=ax)
-    assert texts(ax) == ["row 103"]
+    for rows in (x, dict(x), x.to_numpy()):
+        plot.influence(ef.ols(x, y), rows, y, top=1, ax=ax)
+    assert texts(ax) == ["row 103"] * 3
     ax.clear()
     plot.outliers(model, x.rename(index=lambda i: f"{AWKWARD}{i}"), limits, top=1, ax=ax)
     assert texts(ax) == [f"{AWKWARD}103"]
@@ -184,3 +185,19 @@ def test_each_plot_draws_or_refuses_each_result(plot, ax, rng, name):
         except (TypeError, ValueError) as error:
             assert re.search(r"Use |Pass |Fit with|use with_|not a PCA", str(error)), error
     assert drawn
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+def test_groups_positions_and_lost_coefficients(plot, ax, rng):
+    pd = need("pandas")
+    data = pd.DataFrame(rng.standard_normal((30, 3)), columns=[*"aby"]).assign(g=[*"uvw"] * 10)
+    for fit in (ef.lm("y ~ a * g", data), ef.lm("y ~ a", data, by="g")):
+        plot.fit(fit, data, along="a", ax=ax)
+        assert len(ax.lines) == 3
+        plot.residuals(fit, data, ax=ax).clear()
+    fit = ef.lm("y ~ a + b", data)
+    plot.coefficients(fit, positions=pd.Series({"b": 20, "a": 10}), ax=ax)
+    assert_close(ax.lines[1].get_xydata(), np.c_[[10, 20], fit.coef])
+    ax.clear()
+    plot.coefficients(ef.lm("y ~ a + b + I(2 * b)", data), ax=ax)
+    assert np.isnan([bar.get_width() for bar in ax.patches]).tolist() == [False, True, True]

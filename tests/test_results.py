@@ -243,12 +243,13 @@ def test_a_summary_explains_its_gaps(rng):
     halves = np.arange(12) // 6
     for result, reason in [
         (ef.ols(x[:4], y[:4]), "as many parameters as rows"),
-        (ef.ols(x, np.ones(12)), "y is constant"),
-        (ef.ols(x, np.ones(12), ridge=1), "y is constant"),
+        (ef.ols(x, np.ones(12)), "response is constant"),
+        (ef.ols(x, np.ones(12), ridge=1), "response is constant"),
         (ef.ols(x, y, clusters=halves), "No F.*clusters are too few"),
         (ef.lm("y ~ 1", {"y": y}), "no term to test"),
         (ef.ols(x * halves[:, None], y, by=halves), "combination of others: in 0"),
-        (ef.ols(x, y, by=np.arange(12) // 4), "as many parameters as rows"),
+        (ef.ols(x, y, by=np.arange(12) // 4), "as many parameters as rows, in 0, 1, 2"),
+        (ef.ols(x, np.c_[y, 0 * y]), "no R² or F, for 'y1'"),
         (ef.ols(np.c_[x, x], y).test([1, 0, 0, 0, 0, 0]), "cannot estimate"),
         (ef.pls(x, np.c_[y, 0 * y], 1), "constant has no R²"),
         (ef.pca(np.r_[x, x[:2] * np.nan], missing="drop"), "12 samples .2 more dropped"),

@@ -221,3 +221,28 @@ def test_pls_is_a_drop_in(ours, rng, responses, scale):
         assert_close(a, b, 0, 1e-8)
     fit.intercept_ += 100
     assert_close(fit.predict(x), peer.predict(x) + 100, 1e-9)
+
+
+def test_the_scores_of_y_in_float32(ours):
+    x, y = need("sklearn.datasets").load_diabetes(return_X_y=True)
+    peer = need("sklearn.cross_decomposition").PLSRegression(3).fit(x, y)
+    assert_close(
+        abs(ours.PLSRegression(3).fit(x.astype("f"), y).y_rotations_), abs(peer.y_rotations_), 1e-4
+    )
+
+
+def test_within_scikit_learns_own_machinery(ours, rng):
+    (x, y), theirs = regression(rng), need("sklearn.linear_model")
+    folds, groups = need("sklearn.model_selection").GroupKFold(3), np.arange(200) % 7
+
+    def fitted(module):
+        with need("sklearn").config_context(enable_metadata_routing=True):
+            chosen = module.RidgeCV([1, 1e3], cv=folds).fit(x, y, groups=groups)
+        robust = theirs.RANSACRegressor(module.LinearRegression(), random_state=0).fit(x, y)
+        return np.r_[chosen.best_score_, robust.predict(x)]
+
+    assert_close(fitted(ours), fitted(theirs), 1e-8)
+    x[3, 1] = np.nan
+    for estimator in (ours.PCA(), ours.Ridge()):
+        with pytest.raises(ValueError, match="contains NaN.*imputer"):
+            estimator.fit(x, y)

@@ -76,7 +76,8 @@ def test_robust_errors(torch, tensors, options, far):
     stretch = torch.tensor([[far, 1.0]] + 19 * [[1.0, 1.0]], dtype=torch.float64)
 
     def errors(x, y, weights):
-        return ef.ols(x * stretch, y, weights=weights, **options).stderr
+        fit = ef.ols(x * stretch, y, weights=weights, **options)
+        return fit.stderr, fit.fvalue, fit.test([[1, 1], [1, 0]]).fvalue
 
     assert torch.autograd.gradcheck(errors, tensors((20, 2), 20, 20), fast_mode=True)
 
@@ -131,6 +132,83 @@ def test_second_derivatives(torch, tensors):
     assert torch.autograd.gradgradcheck(both, tensors((7, 3), 7), fast_mode=True)
 
 
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+@pytest.mark.parametrize("ridge", [0, 0.5])
+@pytest.mark.parametrize("shape", [(5, 9), (5, 70)])
+def test_second_derivatives_of_wide_fits(torch, tensors, shape, ridge):
+    def coef(x, y):
+        return ef.ols(x, y, ridge=ridge).coef
+
+    assert torch.autograd.gradgradcheck(coef, tensors(shape, shape[0]), fast_mode=True)
+
+
+def gradient_error(torch, found, expected, values):
+    """Of a loss in the type of `values`, against another way to it in float64."""
+    given = torch.tensor(values, requires_grad=True)
+    wide = given.detach().double().requires_grad_()
+    found(given).backward()
+    expected(wide).backward()
+    return float((given.grad - wide.grad).norm() / wide.grad.norm())
+
+
+@pytest.mark.parametrize(("k", "allowed"), [(10, 1e-4), (20, 5e-3)])
+def test_whitening_spectra_in_float32(torch, meats, k, allowed):
+    """The limits are about those of PyTorch's own SVD in float32."""
+
+    def by_svd(x):
+        left = torch.linalg.svd(x - x.mean(0), full_matrices=False)[0]
+        return ((left[:, :k] * (len(x) - 1) ** 0.5) ** 4).mean()
+
+    def ours(x):
+        return (ef.pca(x, k).transform(x, whiten=True) ** 4).mean()
+
+    assert gradient_error(torch, ours, by_svd, meats[0].astype(np.float32)) < allowed
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 1e-5), (np.float64, 1e-9)])
+@pytest.mark.parametrize("ridge", [1e3, 1e-3, 1e-6, 1e-14])
+def test_a_wide_fit_under_any_penalty(torch, rng, dtype, allowed, ridge):
+    y = torch.tensor(rng.standard_normal(32).astype(dtype))
+
+    def dual(x):
+        x = x - x.mean(0)
+        return (
+            x.T @ torch.linalg.solve(x @ x.T + 1 + ridge * torch.eye(32, dtype=x.dtype), y.double())
+        ).sum()
+
+    def ours(x):
+        return ef.ols(x, y, ridge=ridge).coef.sum()
+
+    assert gradient_error(torch, ours, dual, rng.standard_normal((32, 128)).astype(dtype)) < allowed
+
+
+def test_backward_ignores_later_edits_and_autocast(torch, rng):
+    x = torch.tensor(rng.standard_normal((30, 3), np.float32), requires_grad=True)
+    y, weights = (
+        rng.standard_normal(30, np.float32),
+        torch.ones(30).index_fill(0, torch.tensor(0), 0),
+    )
+    loss = ef.ols(x, y, weights=weights.requires_grad_()).coef.sum()
+    before, of_weights = torch.autograd.grad(loss, (x, weights), retain_graph=True)
+    y[:] = 1
+    with torch.autocast(x.device.type):
+        assert torch.equal(torch.autograd.grad(loss, x)[0], before)
+    assert of_weights[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_exporting(torch, rng):
+    x = torch.tensor(rng.standard_normal((30, 3)))
+    model = ef.pca(x, 2)
+
+    class Layer(torch.nn.Module):
+        def forward(self, rows):
+            return model.transform(rows, whiten=True)
+
+    for layer in (torch.jit.trace(Layer(), x), torch.export.export(Layer(), (x,)).module()):
+        assert_close(layer(2 * x), Layer()(2 * x).cpu(), 1e-10)
+
+
 @pytest.mark.parametrize("progress", [False, True])
 def test_long_float32_data_with_gaps(torch, rng, progress):
     x = torch.tensor(rng.standard_normal((70_000, 10)), dtype=torch.float32, requires_grad=True)
@@ -171,6 +249,8 @@ WITHOUT_GRADIENT = {
     "by": lambda x, y: ef.ols(x, y, by=GROUPS),
     "ridge by": lambda x, y: ef.ols(x.detach(), y.detach(), by=GROUPS, ridge=y[0]),
     "per_response": lambda x, y: ef.ols(y, x, missing="per_response"),
+    "lm": lambda x, y: ef.lm("y ~ x", {"x": x[:, 0].cpu(), "y": y.cpu()}),
+    "estimator": lambda x, y: ef.sklearn.Ridge().fit(x, y),
     "hypothesis": lambda x, y: ef.ols(x, y).test(x[0]),
     "another backend": lambda x, y: ef.ols(x, y, backend="numpy"),
     "a matrix elsewhere": lambda x, y: ef.pca_from_covariance(x.T @ x, backend="numpy"),

@@ -5,6 +5,7 @@ import inspect
 import griffe
 
 import eigenfit
+from eigenfit._result import KINDS
 
 
 def _show_true_defaults(func):
@@ -19,9 +20,7 @@ def _show_true_defaults(func):
 class AsRun(griffe.Extension):
     def on_function(self, *, func, **_):
         """Take the docstring that `help` shows, which may be inherited or completed on import."""
-        owner = (
-            eigenfit.plot if ".plot." in func.path else getattr(eigenfit, func.parent.name, None)
-        )
+        owner = eigenfit.plot if ".plot." in func.path else KINDS.get(func.parent.name)
         member = getattr(owner, func.name, None)
         if inspect.isfunction(member) and (text := inspect.getdoc(member)):
             func.docstring = griffe.Docstring(text, parent=func, parser="numpy")

@@ -38,7 +38,11 @@ def on_config(config):
 def on_files(files, config):
     for paths in SECTIONS.values():
         for path in paths:
+            module, _, name = path.rpartition(".")
+            # Some functions share a name with their file, so each is asked for where it is defined.
+            home = getattr(import_module(module), name).__module__
             # A class's many short members read better with their signatures as headings.
-            boxed = path.rpartition(".")[2].islower()
-            content = f"::: {path}\n    options: {{separate_signature: {boxed}}}"
+            options = {"separate_signature": name.islower()}
+            options["merge_init_into_class"] = module.endswith("sklearn")
+            content = f"::: {home}.{name}\n    options: {options}"
             files.append(File.generated(config, _page(path), content=content))

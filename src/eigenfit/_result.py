@@ -24,6 +24,7 @@ from ._backend import (
     transfer,
 )
 from ._backend.types import Array, Native, P, T
+from ._help import OF_METHODS, complete
 from ._input import Labels, Problem, open_problem
 from ._input.options import float_bits
 from ._input.placement import require_float64
@@ -91,15 +92,15 @@ class Result:
     That is a group or response with too few rows, or bad input under `jit` or `vmap`.
     """
     labels: Labels = static()
+    """Its `variables` and `responses` are the names that came with the data, or `None`."""
 
     def __init_subclass__(cls) -> None:
-        """Its public methods decide by values too, so they also stay out of compiled graphs."""
+        """Its public methods get their parameters described, and stay out of compiled graphs."""
         KINDS[cls.__name__] = cls
-        for name, member in list(vars(cls).items()):
-            if name.startswith("_") or hasattr(member, "compiles"):
-                continue
+        for name, member in [item for item in vars(cls).items() if not item[0].startswith("_")]:
             if isinstance(member, FunctionType):
-                setattr(cls, name, eager(member))
+                complete(member, OF_METHODS)
+                setattr(cls, name, member if hasattr(member, "compiles") else eager(member))
             elif isinstance(member, property) and member.fget is not None:
                 setattr(cls, name, property(eager(member.fget)))
 
@@ -204,11 +205,18 @@ class Result:
         return replace(self, **{name: pick(a) for name, a in arrays if hasattr(a, "shape")})
 
     def _open(
-        self, sample: Array, columns: int, x: Any, y: Any = None, name: str = "x", **more: Any
+        self,
+        sample: Array,
+        columns: int,
+        x: Any,
+        y: Any = None,
+        name: str = "x",
+        labels: Labels | None = None,
+        **more: Any,
     ) -> tuple[Self, Problem]:
         """New rows as a source, and this result beside them. `sample` is one of its floats."""
         backend = self._backend
-        bits, labels = backend.xp.finfo(sample.dtype).bits, self.labels if name == "x" else Labels()
+        bits, labels = backend.xp.finfo(sample.dtype).bits, labels or self.labels
         tracked = sample if is_tracked(sample) else None
         fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits, tracked)
         problem = open_problem(x, y, model=fitted, **more)
@@ -217,9 +225,10 @@ class Result:
     def _single(self, what: str) -> Any:
         """This result with NumPy arrays, for output that describes one problem."""
         if self.ok.ndim:
+            table = ", use table()" * hasattr(self, "table")
             raise ValueError(
                 f"{what} describes one problem, and this is a batch of shape "
-                f"{tuple(self.ok.shape)}. Read the arrays, or fit the member alone."
+                f"{tuple(self.ok.shape)}. Read the arrays{table} or fit the member alone."
             )
         return self.to("numpy")
 

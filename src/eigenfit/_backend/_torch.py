@@ -81,8 +81,8 @@ def _through_numpy(primitive: Callable[..., Any], *args: Any) -> Any:
     floats = [a for a in leaves(args) if isinstance(a, torch.Tensor) and a.is_floating_point()]
     if any(a.dtype not in NUMPY_FLOATS or _is_tracked(a) for a in floats):
         return NotImplemented
-    # Under `torch.vmap` a tensor has no memory of its own.
-    if any(torch.func.debug_unwrap(a) is not a for a in floats):
+    # A tracer would not see the kernel, and under `torch.vmap` a tensor has no memory of its own.
+    if torch.jit.is_tracing() or any(torch.func.debug_unwrap(a) is not a for a in floats):
         return NotImplemented
     with using_cores(torch.get_num_threads()), np.errstate(all="ignore"):
         result = primitive(*tree_map(_as_numpy, args))
@@ -166,11 +166,10 @@ class TorchBackend(Backend):
             is_relayed = isinstance(leaf, np.ndarray | np.generic)
             return self.from_numpy(np.asarray(leaf)) if is_relayed else leaf
 
-        def moved(*args: Any) -> T:
-            with self.scope():
-                return linearised(*args)
+        def on_device(data: Any) -> T:
+            return tree_map(placed, solve(data))
 
-        return autograd.implicit(lambda data: tree_map(placed, solve(data)), moved, data)
+        return autograd.implicit(on_device, linearised, data, self.scope)
 
     def block_rows(self, data: Any, min_rows: int = 0) -> int:
         # The gradient of each slice would be as large as the whole.
@@ -217,7 +216,9 @@ class TorchBackend(Backend):
         return self._factored(torch.linalg.qr, matrix)
 
     def qr_factor(self, matrix: Native) -> Native:
-        return self._factored(torch.linalg.qr, matrix, mode="r")[1]
+        # The derivative needs Q.
+        mode = "reduced" if _is_tracked(matrix) else "r"
+        return self._factored(torch.linalg.qr, matrix, mode=mode)[1]
 
     def svd(self, matrix: Native) -> Any:
         return self._factored(torch.linalg.svd, matrix, full_matrices=False)

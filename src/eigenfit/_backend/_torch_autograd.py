@@ -26,7 +26,10 @@ def _outline(tree: T) -> T:
 class _Rule(Generic[T]):
     """A solver and its linearisation, for the flat lists of tensors that autograd handles."""
 
-    def __init__(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> None:
+    def __init__(
+        self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any, scope: Any
+    ) -> None:
+        self.scope = scope
         self._solve, self._linearised, self._data = solve, linearised, _outline(data)
 
     def solve(self, inputs: Iterable[Native]) -> tuple[Native, ...]:
@@ -53,6 +56,11 @@ class _Implicit(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Native) -> tuple[Native, ...]:
+        with context.rule.scope():
+            return _Implicit._backward(context, gradients)
+
+    @staticmethod
+    def _backward(context: Any, gradients: tuple[Native, ...]) -> tuple[Native, ...]:
         saved, count = context.saved_tensors, len(context.needs_input_grad) - 1
         inputs, outputs, again = saved[:count], saved[count:], torch.is_grad_enabled()
         with torch.enable_grad():
@@ -72,8 +80,9 @@ class _Implicit(torch.autograd.Function):
         return None, *(next(found) if tensor.requires_grad else None for tensor in moved)
 
 
-def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
-    rule = _Rule(solve, linearised, data)
+def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any, scope: Any) -> T:
+    """`scope()` is entered for the backward pass, which runs long after the caller's has ended."""
+    rule = _Rule(solve, linearised, data, scope)
     outputs = _Implicit.apply(rule, *_tensors(data))
     return _refilled(rule.solution, outputs)
 

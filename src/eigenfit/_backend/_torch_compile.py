@@ -30,7 +30,7 @@ def in_graph(key: str, x: Native, args: tuple[Any, ...]) -> Native:
 
 
 def is_compiling(x: Any) -> bool:
-    return torch.compiler.is_dynamo_compiling() and isinstance(x, torch.Tensor)
+    return torch.compiler.is_compiling() and isinstance(x, torch.Tensor)
 
 
 # The wrappers all share this code. Compiled as a frame of its own, it would be a second break, and

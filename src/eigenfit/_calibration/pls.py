@@ -141,11 +141,13 @@ class PLSResult(ComponentCalibration):
             return rows.project(fit._scores(whiten))
 
     def t2(self, x: Any) -> Native:
+        """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         fit, rows = self._rows(x)
         with rows.backend.scope():
             return rows.map(1, _t2, fit._scores(True))[..., 0]
 
     def q(self, x: Any) -> Native:
+        """Each sample's squared distance from the model, after any scaling."""
         fit, rows = self._rows(x)
         with rows.backend.scope():
             return rows.map(1, _q, fit._how, fit.x_rotations, fit.x_loadings)[..., 0]

@@ -1,34 +1,39 @@
 """Implicit derivatives of eigenpairs: dλᵢ = vᵢᵀ dC vᵢ and dvᵢ = Σⱼ vⱼ (vⱼᵀ dC vᵢ) / (λᵢ - λⱼ)."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from .._backend import Array, backend_of
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import nonzero, ratio, root, total
+from .._linalg.factorisations import remainder_of
 from .._linalg.matrices import diagonal
-from .._linalg.precision import precision_of
+from .._linalg.precision import precision_of, widened
 from .._sources import Source
-from .._summary.linearised import all_rows
+from .._summary.linearised import all_rows, in_types_of
 from .axes import Axes
 
 
-def _perturbed(axes: Axes, every: Axes, images: Array, trace: Array) -> Axes:
-    """First-order perturbation theory, given the components times the moved covariance.
+def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
+    """First-order perturbation theory, in the widest float. `times` is by the moved covariance.
 
     Axes with tied variances have no preferred directions among them, and are left unmixed.
     """
-    backend = backend_of(images)
-    xp, own = backend.xp, axes.variances
-    residuals = images - own * axes.components
-    along = residuals @ every.components.mT
+    backend, basis = backend_of(trace), every.components
+    xp, own = backend.xp, widened(axes.variances)
     gaps = own - every.variances.mT
-    tied = precision_of(own).residual * own
     itself = backend.arange(own.shape[-2])[:, None] == backend.arange(gaps.shape[-1])
-    mixing = ratio(along, xp.where(itself | (xp.abs(gaps) <= tied) | (own == 0), 0.0, gaps))
-    outside = ratio(residuals - along @ every.components, own)
+    tied = itself | (xp.abs(gaps) <= precision_of(axes.variances).residual * own)
+    # A narrow float's rounding towards a large axis would swamp the derivative of a small one.
+    components = xp.where(tied, widened(axes.components) @ basis.mT, 0.0) @ basis
+    own = total(xp.where(itself, every.variances.mT, 0.0), -1) * backend.cast(own > 0, own.dtype)
+    images = times(components)
+    residuals = images - own * components
+    gaps = xp.where(tied | (own == 0), 0.0, own - every.variances.mT)
+    mixing, outside = ratio(residuals @ basis.mT, gaps), ratio(remainder_of(residuals, basis), own)
     return axes._replace(
-        components=axes.components + mixing @ every.components + outside,
-        variances=total(images * axes.components, -1),
+        components=components + mixing @ basis + outside,
+        variances=total(images * components, -1),
         total_variance=trace,
     )
 
@@ -42,15 +47,16 @@ def linearised_axes(
     center: bool,
     scale: bool,
 ) -> Axes:
-    rows = all_rows(moved_source, center)
+    own, rows = axes, all_rows(moved_source, center)
     shares, x = rows.shares * rows.unbias, rows.x
     if scale:
         deviations = nonzero(root(shares.mT @ x**2))
         x, axes = x / deviations, axes._replace(scale=deviations)
-    images = (shares * (x @ axes.components.mT)).mT @ x
     assert axes.mean is not None
     axes = axes._replace(mean=DoubleWord(rows.x_mean, axes.mean.low))
-    return _perturbed(axes, all_axes(source), images, total(shares * x**2))
+    every = all_axes(replace(source.widened(), dtype=x.dtype))
+    moved = _perturbed(axes, every, lambda v: (shares * (x @ v.mT)).mT @ x, total(shares * x**2))
+    return in_types_of(own, moved)
 
 
 def linearised_given_axes(
@@ -60,13 +66,15 @@ def linearised_given_axes(
     *,
     all_axes: Callable[[Array], Axes],
 ) -> Axes:
-    matrix, mean = moved
+    own, (matrix, mean) = axes, widened(moved)
     if axes.mean is not None and mean is not None:
         axes = axes._replace(mean=DoubleWord(mean, axes.mean.low))
-    images = axes.components @ (matrix + matrix.mT) / 2
-    return _perturbed(axes, all_axes(inputs[0]), images, total(diagonal(matrix)))
+    every = all_axes(inputs[0])
+    every = every._replace(components=widened(every.components), variances=widened(every.variances))
+    found = _perturbed(axes, every, lambda v: v @ (matrix + matrix.mT) / 2, total(diagonal(matrix)))
+    return in_types_of(own, found)
 
 
 def linearised_covariance(matrix: Array, source: Source, moved_source: Source, *_: object) -> Array:
     rows = all_rows(moved_source, True)
-    return rows.x.mT @ (rows.x * (rows.shares * rows.unbias))
+    return in_types_of(matrix, rows.x.mT @ (rows.x * (rows.shares * rows.unbias)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._backend import HOST, spans
 from .._input.arrays import Argument
+from .._input.coordinates import row_named
 from .._input.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from .._input.frames import listing
 from .._input.levels import Factor, crossed
@@ -37,28 +38,32 @@ def _gaps(value: Value) -> np.ndarray:
     return np.isnan(value.values).any(axis=0) if isinstance(value, Basis) else np.isnan(value)
 
 
-def _refuse(label: str, rows: np.ndarray, what: str, remedy: str) -> None:
+def _refuse(table: Table, label: str, rows: np.ndarray, what: str, remedy: str) -> None:
     if count := np.count_nonzero(rows):
         raise ValueError(
-            f"{label} has {count} {what} value{'s' * int(count > 1)}, the first in row "
-            f"{rows.argmax()}. {remedy}"
+            f"{label} has {count} {what} value{'s' * int(count > 1)}, the first in "
+            f"{row_named(table.index, int(rows.argmax()))}. {remedy}"
         )
 
 
-def _usable(label: str, value: Value, kept: np.ndarray, drop: bool, remedy: str) -> np.ndarray:
+def _usable(
+    table: Table, label: str, value: Value, kept: np.ndarray, drop: bool, remedy: str
+) -> np.ndarray:
     """The `kept` rows that have this value."""
     gaps = _gaps(value) & kept
     if not drop:
-        _refuse(label, gaps, "missing (NaN)", remedy)
+        _refuse(table, label, gaps, "missing (NaN)", remedy)
     return np.asarray(kept & ~gaps)
 
 
-def _variable(text: str, value: Value, kept: np.ndarray, sample: np.ndarray) -> Variable:
+def _variable(
+    table: Table, text: str, value: Value, kept: np.ndarray, sample: np.ndarray
+) -> Variable:
     label = label_of(text)
     if not isinstance(value, Categories):
         infinite = np.isinf(value.values).any(0) if isinstance(value, Basis) else np.isinf(value)
         remedy = "Remove or replace them; a logarithm of zero is a common cause."
-        _refuse(label, infinite & kept, "infinite", remedy)
+        _refuse(table, label, infinite & kept, "infinite", remedy)
         names = list(value.names) if isinstance(value, Basis) else None
         return Variable(text, names, distinct=len(np.unique(_as_rows(value)[0, sample])))
     value.check_not_numbers()
@@ -92,7 +97,7 @@ def learn(
     for name in dict.fromkeys(name for text in shared for name in columns_in(text, table)):
         of_y = m > 1 and all(name not in columns_in(text, table) for text in texts)
         remedy = RESPONSES_REMEDY if of_y else DROP_REMEDY
-        kept = _usable(f"Column {name!r}", table.column(name), kept, drop, remedy)
+        kept = _usable(table, f"Column {name!r}", table.column(name), kept, drop, remedy)
     hint = "Its columns have none there, so a logarithm or root of a negative number may be why. "
     for _ in range(2):
         if not kept.any():
@@ -101,13 +106,13 @@ def learn(
         values = [*map(interpreter.variable, everything)]
         for expression, value in zip(everything, values, strict=True):
             if label_of(expression) not in table.read and expression in shared:
-                kept = _usable(expression, value, kept, drop, hint + DROP_REMEDY)
+                kept = _usable(table, expression, value, kept, drop, hint + DROP_REMEDY)
         if kept is before or np.array_equal(kept, before):
             break
 
     values[:m] = map(_response, values[:m])
     sample = sample_of(kept)
-    found = [_variable(*pair, kept, sample) for pair in zip(everything, values, strict=True)]
+    found = [_variable(table, *pair, kept, sample) for pair in zip(everything, values, strict=True)]
     terms = [[*map(texts.index, term)] for term in formula.terms]
     blocks = blocks_of(terms, [v.levels is not None for v in found[m:]], formula.intercept)
     widths = [len(v.used or v.names or [0]) for v in found[m:]]

@@ -108,6 +108,11 @@ class Design:
         return isinstance(other, Design) and json.dumps(self.state()) == json.dumps(other.state())
 
     @property
+    def inputs(self) -> set[str]:
+        """The names in its predictors that may be columns."""
+        return {name for variable in self.variables for name in parsed(variable.expression)[1]}
+
+    @property
     def products(self) -> list[Product]:
         return [product for term in self.terms for product in term.products]
 

@@ -1,10 +1,13 @@
 """The columns of a frame, each as numbers or as categories."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._backend import refuse_tracked
+from .._input.arrays import as_dict, is_labelled
+from .._input.coordinates import check_indexes, is_xarray
 from .._input.frames import (
     as_frame,
     index_of,
@@ -81,18 +84,36 @@ def _looks_numeric(value: Any) -> bool:
     return reads_as_number(str(value).replace(",", "")) and any(map(str.isdigit, str(value)))
 
 
+def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
+    try:
+        import pandas as pd
+    except ImportError as error:
+        raise ImportError("Formulas need formulaic and pandas: pip install formulaic.") from error
+
+    def column(values: Any) -> Any:
+        refuse_tracked(values, name, "formulas")
+        if is_xarray(values):
+            return values.to_series() if values.ndim else values.item()
+        return pd.Series(values) if isinstance(values, Mapping) else values
+
+    columns = {key: np.nan if values is None else column(values) for key, values in data.items()}
+    # pandas would sort the rows to align them, and leave weights and clusters behind.
+    series = {key: values for key, values in columns.items() if isinstance(values, pd.Series)}
+    check_indexes({f"{name}[{key!r}]": values.index for key, values in series.items()})
+    is_one_row = all(np.ndim(values) == 0 for values in columns.values())
+    return pd.DataFrame([columns] if is_one_row else columns)
+
+
 class Table:
     """Remembers each column that is read, and whether it was float32."""
 
-    def __init__(self, data: Any, name: str) -> None:
-        if hasattr(data, "to_xarray") and data.ndim == 1:
-            # A row of a pandas frame.
-            data = data.to_dict()
+    def __init__(self, data: Any, name: str, needs: Collection[Any] = ()) -> None:
+        """A pandas series is a column if it has a name among `needs`, and otherwise a row."""
+        if is_labelled(data) and data.ndim == 1:
+            data = data.to_series() if is_xarray(data) else data
+            data = data.to_frame() if data.name in needs else as_dict(data)
         if isinstance(data, Mapping):
-            import pandas as pd
-
-            is_one_row = all(np.ndim(value) == 0 for value in data.values())
-            data = pd.DataFrame([data] if is_one_row else data)
+            data = _as_pandas(data, name)
         self.frame = as_frame(data, name)
         if self.frame is None or len(self.frame.shape) < 2:
             raise TypeError(

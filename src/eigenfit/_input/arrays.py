@@ -183,11 +183,19 @@ def _stacked_series(
 
 
 def _is_one_sample(data: Any, wanted: Names | None) -> bool:
-    """Whether `data` is a pandas series indexed by these variables, as a row of a frame is."""
-    if not (wanted and is_labelled(data)) or is_xarray(data):
+    """Whether `data` is a vector that is indexed by these variables, as a row of a frame is."""
+    if not (wanted and is_labelled(data) and data.ndim == 1):
         return False
+    index = data.indexes.get(data.dims[0], ()) if is_xarray(data) else data.index
     is_column = len(wanted) == 1 and (data.name == wanted[0] or not isinstance(wanted[0], str))
-    return not is_column and set(wanted) <= set(as_names(data.index))
+    return not is_column and set(wanted) <= set(as_names(index))
+
+
+def as_dict(row: Any) -> dict[Any, Any]:
+    """A row of a pandas frame, with `None` for any kind of missing value."""
+    if not row.index.is_unique:
+        raise ValueError("This row has repeated names, so they cannot be matched. Pass an array.")
+    return dict(row.astype(object).where(row.notna(), None).items())
 
 
 def _from_mapping(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
@@ -234,10 +242,10 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         return data
     if is_anndata(data):
         return _from_anndata(data, name, wanted, by_rows)
+    if _is_one_sample(data, wanted):
+        data = as_dict(data.to_series() if is_xarray(data) else data)
     if isinstance(data, Mapping) and not is_sparse(data):
         return _from_mapping(data, name, wanted, by_rows)
-    if _is_one_sample(data, wanted):
-        data = data.to_frame() if by_rows else data.to_frame().T
     if is_backed_sparse(data):
         return _recognise(with_columns(data, None), name, None, by_rows, axes)
     if is_xarray(data):
@@ -303,6 +311,9 @@ def sample_labels(data: Any, by_rows: bool) -> Any:
     """The index or coordinates of the samples in a matrix, whatever its other columns hold."""
     if is_anndata(data):
         return data.obs_names
+    if isinstance(data, Mapping) and not is_sparse(data):
+        indexes = (sample_labels(column, False) for column in data.values() if is_labelled(column))
+        return next(indexes, None)
     if is_xarray(data):
         return Coordinates.of(data, data.dims[-2 if by_rows else -1] if data.ndim > 1 else None)
     frame = None if is_array(data) else as_frame(data, "x")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .options import check_flag
+from .options import check_flag, float_bits
 
 PARTS = ("x", "y", "weights")
 
@@ -30,6 +30,16 @@ def chunks_of(stream: Iterable[Any], progress: bool) -> Iterator[tuple[Any, ...]
             raise ValueError(
                 f"Chunk {count} is a {type(chunk).__name__} of {len(chunk)} items. Let the stream "
                 "yield x, (x, y) or (x, y, weights)."
+            )
+        if len(parts) == 1 and len(getattr(parts[0], "shape", ())) == 1:
+            raise ValueError(
+                f"Chunk {count} is a vector, which could be one row or one variable. Yield a "
+                "matrix: chunk[None] for a row, or chunk[:, None] for a variable."
+            )
+        if len(parts) == len(PARTS) and not float_bits(getattr(parts[-1], "dtype", float)):
+            raise ValueError(
+                f"The third part of chunk {count} holds whole numbers, as an index does. Leave it "
+                "out, or if it holds weights convert it to floats."
             )
         yield parts + (None,) * (len(PARTS) - len(parts))
     if not count:

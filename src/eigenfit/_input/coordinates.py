@@ -137,3 +137,10 @@ def read_xarray(
     if wanted is not None and names is not None and names != wanted:
         array, names = array.isel({dim: positions(wanted, names, name)}), wanted
     return array.data, names, Coordinates.of(array, dim)
+
+
+def row_named(labels: Any, position: int, noun: str = "row") -> str:
+    """For a message. A position alone would point a user with an index at the wrong row."""
+    index = row_index(labels)
+    label = position if index is None else index[position : position + 1].tolist()[0]
+    return f"{noun} {position}" if label == position else f"{noun} {label!r} (position {position})"

@@ -1,10 +1,13 @@
 """Why a solve stopped: one more pass finds the value at fault and says where it is."""
 
+from typing import Any
+
 import numpy as np
 
 from .._backend import to_numpy
 from .._primitives.scans import find_faults, merge_faults
 from .._sources import Source
+from .coordinates import row_named
 from .frames import Labels
 
 DROP_REMEDY = 'Pass missing="drop" to leave out those rows, or fill them in.'
@@ -20,7 +23,7 @@ def _in_member(member: list[int]) -> str:
 
 
 def _bad_value(
-    source: Source, titles: tuple[Labels, str], on_nan: tuple[str, str], by_rows: bool
+    source: Source, titles: tuple[Labels, str], on_nan: tuple[str, str], by_rows: bool, rows: Any
 ) -> ValueError | None:
     faults = source.widened().reduce(find_faults, merge_faults)
     counts, first_rows = to_numpy(faults.counts)[..., 0, :], to_numpy(faults.first_rows)[..., 0, :]
@@ -49,8 +52,8 @@ def _bad_value(
             others = found.sum() - found[place]
             return ValueError(
                 f"{name}{_in_member(member)} has {found[place]} {what} "
-                f"value{'s' * int(found[place] > 1)}{where}, the first in {row} "
-                f"{first_rows[kind][..., columns][place]}"
+                f"value{'s' * int(found[place] > 1)}{where}, the first in "
+                f"{row_named(rows, int(first_rows[kind][..., columns][place]), row)}"
                 f"{f', and {others} more elsewhere' if others else ''}. "
                 + (remedy or on_nan[name == y_name])
             )
@@ -63,8 +66,9 @@ def diagnose(
     min_rows: int,
     on_nan: tuple[str, str],
     by_rows: bool,
+    rows: Any,
 ) -> ValueError:
-    if (error := _bad_value(source, titles, on_nan, by_rows)) is not None:
+    if (error := _bad_value(source, titles, on_nan, by_rows, rows)) is not None:
         return error
     usable = to_numpy(source.widened().sums(None, False).tally)[..., 0, 1]
     if usable.min() < min_rows:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._backend import Backend, DType, backend_of, is_tracked, refuse_tracked
+from .._backend import HOST, Backend, DType, backend_of, is_tracked, refuse_tracked
 from .._primitives.blocks import Block, Reading
 from .._sources import DiskArray, Source
 from .._summary.solve import UnusableDataError
 from .arrays import Argument, as_columns, in_memory, is_dask, read
 from .coordinates import check_indexes
 from .diagnosis import diagnose
-from .frames import Labels, Names
+from .frames import Labels, Names, is_real
 from .groups import Groups
 from .levels import Factor, read_clusters
 from .options import check_choice, check_flag
@@ -69,7 +69,9 @@ class Problem:
             except UnusableDataError as error:
                 source = error.args[0] if error.args else self.source
                 remedies, names = (on_nan, on_nan_y or on_nan), (self.labels, self.y_name)
-                raise diagnose(source, names, min_rows, remedies, self.by_rows) from None
+                raise diagnose(
+                    source, names, min_rows, remedies, self.by_rows, self.index
+                ) from None
 
     def without_gradient(self, function: str) -> Self:
         for name, array in zip(("x", self.y_name, "weights"), self.source.data, strict=False):
@@ -132,9 +134,9 @@ def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argu
         raise ValueError("x has an unknown number of variables. Call x.compute_chunk_sizes().")
     if model is not None and len(shape) == 1 and model.columns != 1:
         raise ValueError(
-            f"{name} is a vector, which stands for {shape[0]} samples of one variable, and the "
-            f"model has {model.columns}. For one sample, add an axis: "
-            f"{name}[{':, None' if by_rows else 'None'}], or frame.iloc[[0]]."
+            f"{name} is a vector, which is read as a single variable, but the model needs a matrix "
+            f"with {model.columns} {'rows' if by_rows else 'columns'}. For one sample, add an "
+            f"axis: {'x[:, None]' if by_rows else 'x[None]'} for an array, or frame.iloc[[0]]."
         )
     if model is not None and argument.shape[-1] != model.columns:
         raise ValueError(
@@ -236,6 +238,7 @@ def open_problem(
     given, axes = {"x": first}, len(first.shape) - 1
     one_response, sizes = False, tuple[int, ...]()
     if y is not None:
+        y = [y] if model is not None and is_real(y) else y
         given["y"], one_response = _responses(take(y, y_name, known.responses, axes=axes), first)
     if weights is not None:
         given["weights"] = _per_row(take(weights, "weights", None, axes=axes), first)
@@ -256,6 +259,10 @@ def open_problem(
     # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
     lazy = {"memory": None, "dask": "dask"}.get(first.kind, "disk")
     given |= {key: in_memory(a) for key, a in given.items() if key != "x" and a.kind != lazy}
+    if tracked:
+        # The backward pass reads them again, and cannot tell if the user has written to them since.
+        on_host = {key: a for key, a in given.items() if a.backend is HOST}
+        given |= {key: a._replace(values=a.values.copy()) for key, a in on_host.items()}
     data = Block(**{name: argument.values for name, argument in given.items()})
     reading, progress = Reading(dtype, missing == "drop"), check_flag("progress", progress)
     with target.scope():

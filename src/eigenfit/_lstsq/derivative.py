@@ -3,9 +3,14 @@
 from .._backend import Array
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import nonzero, ratio, root
+from .._linalg.precision import precision_of, widened
 from .._sources import Source
-from .._summary.linearised import Rows, all_rows
+from .._summary.linearised import Rows, all_rows, in_types_of
 from .fit import Fit
+
+USED = ("coef", "whitener", "spread")
+# A projection leaves the rounding of the whitener, and doing it again leaves only its square.
+REPEATS = 2
 
 
 def linearised_fit(
@@ -17,41 +22,56 @@ def linearised_fit(
     *,
     intercept: bool,
 ) -> Fit:
-    xp, cast = source.backend.xp, source.backend.cast
+    backend, own = source.backend, fit
+    xp, fit = backend.xp, fit._replace(**{name: widened(getattr(fit, name)) for name in USED})
     old, new = all_rows(source, intercept), all_rows(moved_source, intercept)
-    given = [0.0 if r is None else cast(r, fit.coef.dtype) for r in (*ridges, *moved_ridges)]
+    given = [0.0 if r is None else r for r in (*ridges, *moved_ridges)]
     old_ridge, ridge = given[0] / old.weight, given[1] / new.weight
-    whitener = fit.whitener / fit.spread.mT
+    old_whitener = fit.whitener / fit.spread.mT
 
     def inverse(columns: Array) -> Array:
-        return whitener @ (whitener.mT @ columns)
+        return old_whitener @ (old_whitener.mT @ columns)
 
     def gram(rows: Rows, penalty: Array | float, columns: Array) -> Array:
         return rows.x.mT @ (rows.shares * (rows.x @ columns)) + penalty * columns
 
     coef = fit.coef + inverse(new.x.mT @ (new.shares * new.y) - gram(new, ridge, fit.coef))
-    # A minimum-norm solution is a combination of the rows, and moves with them.
-    mix = old.shares * (old.x @ inverse(fit.coef))
-    if ridges[0] is not None:
-        weighted = old.shares * (old.y - old.x @ fit.coef)
-        mix = xp.where(old_ridge > 0, weighted / nonzero(old_ridge), mix)
-    combined = new.x.mT @ mix
+    whitener = 1.5 * old_whitener - 0.5 * inverse(gram(new, ridge, old_whitener))
+
+    # A minimum-norm solution and its whitener are combinations of the rows, and move with them.
     deficient = (fit.rank < source.columns) | (source.columns > source.rows)
-    coef = coef + xp.where(deficient, combined - inverse(gram(old, old_ridge, combined)), 0.0)
+
+    def outside(mix: Array) -> Array:
+        combined = new.x.mT @ (old.shares * mix)
+        for _ in range(REPEATS):
+            combined = combined - inverse(gram(old, old_ridge, combined))
+        return xp.where(deficient, combined, 0.0)
+
+    if backend.possibly_any(deficient):
+        mix = inside = old.x @ inverse(fit.coef)
+        if ridges[0] is not None:
+            mix = ratio(old.y - old.x @ fit.coef, old_ridge)
+            # Under a small penalty those residuals are mostly rounding, which this takes out.
+            for _ in range(REPEATS):
+                mix = inside + mix - old.x @ inverse(old.x.mT @ (old.shares * mix))
+        scores = old.x @ old_whitener
+        floor = precision_of(scores).gram_noise * backend.eye(scores.shape[-1], scores.dtype)
+        products = scores.mT @ (old.shares * scores) + floor
+        mixing = scores @ xp.linalg.solve(products, old_whitener.mT @ old_whitener)
+        coef, whitener = coef + outside(mix), whitener + outside(mixing)
 
     spread = nonzero(root(new.shares.mT @ new.x**2 + ridge))
-    whitener = 1.5 * whitener - 0.5 * inverse(gram(new, ridge, whitener))
     squares = new.shares.mT @ (new.y - new.x @ coef) ** 2
     variance = new.shares.mT @ (new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)) ** 2
     axis = xp.where(fit.has_constant, (new.shares.mT @ new.x) @ whitener, 0.0)
-    return fit._replace(
+    moved = own._replace(
         coef=coef,
         intercept=new.y_mean - new.x_mean @ coef,
         residual_rms=root(squares),
         y_rms=root(variance),
         r2=1 - ratio(squares, variance),
-        effects=cast(whitener.mT @ (new.x.mT @ (new.shares * new.y)), fit.effects.dtype),
-        constant_axis=cast(axis, fit.constant_axis.dtype),
+        effects=whitener.mT @ (new.x.mT @ (new.shares * new.y)),
+        constant_axis=axis,
         x_mean=DoubleWord(new.x_mean, fit.x_mean.low),
         y_mean=DoubleWord(new.y_mean, fit.y_mean.low),
         spread=spread,
@@ -59,3 +79,4 @@ def linearised_fit(
         root_weight=xp.sqrt(new.weight),
         log_weight=new.log_weight,
     )
+    return in_types_of(own, moved)

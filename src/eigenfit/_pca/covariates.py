@@ -38,7 +38,7 @@ class Adjustment(Result):
     mean: Native
     mean_error: Native
 
-    def centred(self, covariates: Any, rows: Problem) -> Array:
+    def _centred(self, covariates: Any, rows: Problem) -> Array:
         """New covariates less their fitted means, checked and placed beside their rows."""
         if covariates is None:
             raise ValueError(

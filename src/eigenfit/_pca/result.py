@@ -11,7 +11,7 @@ from .._eigen.axes import Axes
 from .._eigen.plan import EIGEN_SOLVER_NAMES
 from .._input import Labels, Problem
 from .._input.arrays import swapped
-from .._input.frames import make_frame
+from .._input.frames import as_names, make_frame
 from .._input.options import check_choice, check_count
 from .._linalg.entries import ratio, root, total
 from .._linalg.factorisations import remainder_of
@@ -133,7 +133,7 @@ class PCAResult(Result):
     def _covariates(self, covariates: Any, rows: Problem) -> tuple[Array, Array] | None:
         """Centred, with their slopes, in the widest float."""
         if self.adjustment is not None:
-            return self.adjustment.centred(covariates, rows), widened(self.adjustment.coef)
+            return self.adjustment._centred(covariates, rows), widened(self.adjustment.coef)
         if covariates is not None:
             raise ValueError(
                 "This model was fitted without covariates, so leave them out here too."
@@ -159,7 +159,11 @@ class PCAResult(Result):
     ) -> Native:
         """The points that have these scores, in the original variables."""
         k = self.components.shape[-2]
-        model, problem = self._open(self.components, k, scores, name="scores")
+        # Columns that are named as in `loadings()` are matched by those names.
+        names = tuple(f"PC{i + 1}" for i in range(k))
+        given = getattr(scores, "columns", scores.index if hasattr(scores, "iloc") else ())
+        labels = Labels(names if set(names) <= set(as_names(given)) else None)
+        model, problem = self._open(self.components, k, scores, name="scores", labels=labels)
         with model._backend.scope():
             points = problem.source.project(model._reconstruction(whiten))
             if (fitted := model._covariates(covariates, problem)) is not None:

@@ -34,7 +34,7 @@ class Absorbed(Result):
     def titles(self) -> list[str]:
         return [":".join(f.titles(f"factor{i}")) for i, f in enumerate(self.factors)]
 
-    def at(self, factors: Sequence[Factor]) -> Native:
+    def _at(self, factors: Sequence[Factor]) -> Native:
         """The sum of each row's effects, (n, m). It is NaN if they lie in unconnected sets."""
         if len(factors) != len(self.factors):
             raise ValueError(
@@ -54,7 +54,7 @@ class Absorbed(Result):
         effects = sum(xp.take(self.table, backend.from_numpy(p, integer), axis=0) for p in places)
         return xp.where(backend.from_numpy(known[:, None]), effects, xp.nan)
 
-    def frames(self, level: np.ndarray, names: Sequence[Any]) -> dict[str, Any]:
+    def _frames(self, level: np.ndarray, names: Sequence[Any]) -> dict[str, Any]:
         """The factor with most levels takes the overall `level` of each response."""
         table, frames = to_numpy(self.table), {}
         largest = max(range(len(self.factors)), key=lambda i: len(self.factors[i]))

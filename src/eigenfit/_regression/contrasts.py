@@ -126,7 +126,7 @@ def f_statistic(fit: LeastSquares, coordinates: Array, estimates: Array, tested:
     is_robust, rms = fit.score_factor is not None, widened(fit._inference.model.residual_rms)
     scores = standard_scores(fit, coordinates, estimates / nonzero(rms), is_robust)
     f = total(scores[..., order - tested :, :] ** 2, -2) / tested * (1 if is_robust else residual)
-    f = xp.where(rms == 0, f * xp.inf, f)
+    f = f * xp.where(rms == 0, xp.inf, xp.ones_like(rms))
     # The scores of G clusters span G - 1 directions at most.
     return xp.where(test >= (0 if fit.n_clusters is None else order), f, xp.nan)
 

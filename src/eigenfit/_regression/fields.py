@@ -34,7 +34,7 @@ class LeastSquares(LinearResult):
     n_clusters: Native | None
     """With several cluster variables, the number in the one that has fewest."""
     lags: Native | None = None
-    """Of Newey-West errors."""
+    """With `cov_type="hac"`: how many rows apart errors were allowed to be correlated."""
     cov_type: str | None = static()
     """The kind of standard errors, or `None` for a ridge fit, which has none."""
 

@@ -66,6 +66,7 @@ def ols(
         the penalised problem.
     cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"}, optional
         The kind of standard errors: classical by default, or as `clusters` or `lags` imply.
+        "hc0" to "hc3" allow for uneven scatter; "hc3" is the safest with few rows.
     clusters : labels, (..., n), or a frame of several, optional
         Rows that share a label, in any of its columns, may have correlated errors.
     lags : int, optional
@@ -98,9 +99,9 @@ def ols(
     A ridge fit with more columns than rows and over 2²⁰ values keeps nothing as large as x, except
     on JAX or with a gradient. Its `condition` is NaN, and `leverage` needs all the fitted rows.
 
-    A robust fit keeps a (p + 1)² factor for each response, unless those would hold over half a
-    million values and over 2.5 times the input's. It then has errors and p-values, but `cov`,
-    `test`, `anova` and `predict_interval` ask for fewer responses.
+    With robust errors, each response has its own covariance matrix. Those are not kept if they
+    would hold over half a million values and over 2.5 times the input's. The fit then has errors
+    and p-values, but `cov`, `test`, `anova` and `predict_interval` ask for fewer responses.
 
     References
     ----------

@@ -51,6 +51,7 @@ def lm(
         Fits each group of rows on its own. Text names columns of `data`.
     cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"}, optional
         The kind of standard errors: classical by default, or as `clusters` or `lags` imply.
+        "hc0" to "hc3" allow for uneven scatter; "hc3" is the safest with few rows.
     lags : int, optional
         For Newey-West errors, "hac": over how many consecutive rows they may be correlated.
         By default 4 (n / 100)^(2/9), rounded down.

@@ -36,8 +36,10 @@ def _each(name: str) -> Native:
 class PerResponseResult(Result):
     """Least squares for each response on its own observed rows.
 
-    Its attributes have the shapes of an `OLSResult` of m responses, but each response has its own
-    counts, rank and `ok`. That is false, and the numbers NaN, for one with too few rows.
+    It also has the numbers of an `OLSResult` of m responses, in the same shapes: `coef`,
+    `intercept`, `stderr`, `tvalue`, `pvalue`, `r2`, `sigma`, `fvalue` and so on. Each response has
+    its own `n_samples`, `df_resid`, `rank` and `ok`. That is false, and the numbers NaN, for one
+    with too few rows.
     """
 
     fits: OLSResult
@@ -89,7 +91,7 @@ class PerResponseResult(Result):
 
     @property
     def cov(self) -> Native:
-        """(m, p, p)."""
+        """The covariance matrix of each response's coefficients, (m, p, p)."""
         return self.fits.cov
 
     @scoped_property
@@ -201,9 +203,12 @@ class PerResponseResult(Result):
         """As `OLSResult.cooks_distance`, and NaN at a gap."""
         return self._on_observed(OLSResult.cooks_distance, x, y, weights)
 
-    def predict_interval(self, x: Any, level: float = 0.95, **options: Any) -> Native:
+    def predict_interval(
+        self, x: Any, level: float = 0.95, *, kind: Any = "prediction", weights: Any = None
+    ) -> Native:
         """As `OLSResult.predict_interval`: (n, m, 2)."""
-        return self._by_response(self._batch.predict_interval(x, level, **options), -2)
+        limits = self._batch.predict_interval(x, level, kind=kind, weights=weights)
+        return self._by_response(limits, -2)
 
     def table(self, level: float = 0.95, *, term: Any = None) -> Any:
         """As `OLSResult.table`."""

@@ -91,7 +91,7 @@ class OLSResult(LeastSquares):
         coef, x_mean, y_mean = self.to("numpy")._model.widened().plane
         level = (y_mean.high - x_mean.high @ coef) + (y_mean.low - x_mean.low @ coef)
         names = ["effect"] if self._one_response else response_names(self)
-        return self.absorbed.frames(np.asarray(level), names)
+        return self.absorbed._frames(np.asarray(level), names)
 
     @scoped
     def vif(self) -> Native:
@@ -281,8 +281,9 @@ class OLSResult(LeastSquares):
     ) -> Native:
         """Limits for a new value at each row, or for the mean, along a new last axis.
 
-        They are NaN for a row that the fit knows nothing about: one outside the span of a
-        deficient design, or, with robust errors, one that rests on a single row or cluster.
+        They are NaN for a row that the fit knows nothing about: one that breaks a pattern that
+        tied the fitted columns together, or, with robust errors, one that rests on a single row or
+        cluster.
         """
         is_new = check_choice("kind", kind, ("prediction", "confidence")) == "prediction"
         weights = weights if is_new else None

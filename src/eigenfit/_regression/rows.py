@@ -1,6 +1,6 @@
 """New rows for a fit: coded by its formula, and matched to its groups or absorbed effects."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from .._backend import Array, namespace
 from .._formula import coding
 from .._formula.expression import Interpreter
 from .._formula.table import Table
+from .._input.arrays import is_labelled
 from .._input.frames import as_frame, listing
 from .._input.levels import Factor, Levels, crossed, label_columns, read_factor
 from .._sources import Source
@@ -77,7 +78,8 @@ def _labels(known: Sequence[Levels], given: Any, x: Any, argument: str) -> list[
     """The columns for each of the `known` factors: those `given`, or else x's of the same names."""
     names = [name for levels in known for name in levels.names]
     if given is None:
-        frame = None if None in names else as_frame(x, "x")
+        is_loose = isinstance(x, Mapping) or (is_labelled(x) and x.ndim == 1)
+        frame = None if None in names else Table(x, "x").frame if is_loose else as_frame(x, "x")
         if frame is None or not set(names) <= set(getattr(frame, "columns", ())):
             hint = "" if None in names else f", or a frame that also has {listing(names)}"
             raise ValueError(f"This fit needs each row's labels. Pass {argument}={hint}.")
@@ -129,7 +131,7 @@ def new_rows(
             raise ValueError(f"This fit was made without {name}=, so leave it out here too.")
     frame, factors, y = x, list[Factor](), responses_in(fit, x, y) if with_y else None
     if (design := fit.design) is not None:
-        table = Table(x, "x")
+        table = Table(x, "x", design.inputs)
         frame, values = table.frame, coding.evaluate(design, table, design.variables)
         x = coding.predictors(design, table, values, _host_float(fit))
         weights = design.weights if weighted and weights is None else weights
@@ -149,5 +151,5 @@ def new_rows(
         raise ValueError(f"x has batch axes {source.batch}. With labels, pass one matrix.")
     with source.backend.scope():
         groups = None if fit.grouping is None else fit.grouping.find(factors[0])
-        effects = None if fit.absorbed is None else fit.absorbed.at(factors)
+        effects = None if fit.absorbed is None else fit.absorbed._at(factors)
     return NewRows(fit, source, groups, effects)

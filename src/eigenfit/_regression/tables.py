@@ -97,27 +97,32 @@ def _missing_errors(fit: Any) -> list[str]:
 
 
 def _other_gaps(fit: Any) -> list[str]:
-    """Why any other number in the summary is NaN."""
-    with fit._backend.scope():
-        constant, exact = (np.any(rms == 0) for rms in (fit.y_rms, fit.residual_rms))
-        reasons: dict[str, Any] = {"y is constant, so it has no R² or F": constant}
-        if fit.cov_type is None:
-            reasons["A large, wide ridge fit keeps no condition number"] = not fit.whitener.size
-            return [reason for reason, holds in reasons.items() if holds]
-        spent = np.any(fit.ok & (fit.df_resid == 0)) and fit.prior is None
-        one_cluster = fit.n_clusters is not None and np.any(fit.n_clusters == 1)
-        no_terms, no_f = np.any(fit._inference.df.model == 0), np.isnan(fit.fvalue).any()
-        reasons |= {
-            "No errors or tests: there are as many parameters as rows": spent,
-            "No errors or tests: there is only one cluster": one_cluster,
-            "The fit is exact, so a coefficient of zero has no t": exact and not spent,
-            "No F: there is no term to test": no_terms,
-        }
-        explained = fit.ok.ndim or any(reasons.values())
-        reasons["No F: a term has no robust error, or clusters are too few"] = (
-            no_f and not explained
-        )
-    return [reason for reason, holds in reasons.items() if holds]
+    """Why any other number in the summary is NaN, and for which responses or groups."""
+
+    def note(reason: str, flags: Any, of_responses: bool = False) -> list[str]:
+        flags, where = np.asarray(flags), ""
+        if fit.ok.ndim:
+            members = flags.reshape(fit.ok.size, -1).any(axis=1) & fit.ok
+            flags, where = members, f", in {listing([*compress(fit.grouping.keys(), members)])}"
+        elif of_responses and not fit._one_response:
+            where = f", for {listing([*compress(response_names(fit), flags)])}"
+        return [reason + where] * bool(flags.any())
+
+    notes = note("The response is constant, and so has no R² or F", fit.y_rms == 0, True)
+    if fit.cov_type is None:
+        is_large = not (fit.ok.ndim or fit.whitener.size)
+        return notes + ["A large, wide ridge fit keeps no condition number"] * is_large
+    spent = (fit.df_resid == 0) & (fit.prior is None)
+    notes += note("No errors or tests where there are as many parameters as rows", spent)
+    if fit.n_clusters is not None:
+        notes += note("No errors or tests where there is only one cluster", fit.n_clusters == 1)
+    exact = ((fit.residual_rms == 0).T & ~spent).T & (fit.prior is None)
+    notes += note("The fit is exact, so a coefficient of zero has no t", exact, True)
+    if notes or fit.ok.ndim or not fit._one_response or not np.isnan(fit.fvalue):
+        return notes
+    if fit._inference.df.model == 0:
+        return ["No F: there is no term to test"]
+    return ["No F: a term has no robust error, or clusters are too few"]
 
 
 def errors_name(fit: Any) -> str:

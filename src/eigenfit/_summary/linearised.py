@@ -7,7 +7,7 @@ moved, so it need be right only to first order and its values are never used.
 
 from typing import Any, NamedTuple
 
-from .._backend import Array
+from .._backend import Array, T, backend_of, tree_map
 from .._linalg.entries import nonzero, total
 from .._primitives.blocks import row_weights
 from .._sources import Source
@@ -27,10 +27,17 @@ class Rows(NamedTuple):
     """n / (n - 1)."""
 
 
+def in_types_of(solution: T, moved: T) -> T:
+    """`moved`, with each array in the type that it has in `solution`."""
+    return tree_map(lambda old, new: backend_of(old).cast(new, old.dtype), solution, moved)
+
+
 def all_rows(source: Source, center: bool) -> Rows:
-    block = source.data._replace(reading=source.reading).read()
+    """In the widest float, since a derivative's error grows with the condition number."""
+    block = source.data._replace(reading=source.widened().reading).read()
     xp = source.backend.xp
-    weights = row_weights(block)
+    # A row of zero weight is not read, so nothing is known of what a little weight would do.
+    weights = xp.where(row_weights(block) == 0, 0.0, row_weights(block))
     shares, count = weights / total(weights), total(xp.astype(weights > 0, weights.dtype))
 
     def centred(values: Array) -> tuple[Array, Array]:

@@ -37,8 +37,10 @@ def names_of(result: Result, count: int) -> list[str]:
     return [str(name) for name in variable_names(result.labels, count)]
 
 
-def row_names(x: Any, by: str, rows: np.ndarray) -> list[str]:
+def row_names(x: Any, by: str, rows: np.ndarray, y: Any = None) -> list[str]:
     """What the user calls the samples at these positions: their labels, if they have any."""
     index = row_index(sample_labels(x, by == "rows"))
+    if index is None and y is not None:
+        index = row_index(sample_labels(y, False))
     labels = rows if index is None else index[rows]
     return [label if isinstance(label, str) else f"row {label}" for label in labels.tolist()]

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .._input.arrays import sample_labels
+from .._input.coordinates import row_index
 from .._input.groups import encode, host_labels
 from ._data import host_columns
 
@@ -14,6 +16,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.legend import Legend
     from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
     from matplotlib.ticker import LogLocator, MaxNLocator
 except ImportError as error:
     raise ImportError("Plots need Matplotlib: pip install matplotlib.") from error
@@ -89,7 +92,10 @@ def level_colour(code: Any) -> Any:
 def _grouped_points(
     ax: Axes, x: np.ndarray, y: np.ndarray, shown: np.ndarray, groups: Any, style: dict[str, Any]
 ) -> None:
+    title = str(getattr(groups, "name", None) or "")
     values, missing, _ = host_labels(groups, "groups")
+    if values.dtype == object and all(type(value) in (int, float) for value in values.flat):
+        values = np.array(values.tolist())
     if values.shape != x.shape:
         raise ValueError(
             f"groups has shape {values.shape}. Pass one label for each of {len(x)} samples."
@@ -99,7 +105,7 @@ def _grouped_points(
     # Consecutive whole numbers are the names of clusters; other numbers measure something.
     if is_number and (len(labels) > MAX_LEGEND or np.any(np.diff(labels) != 1)):
         marks = ax.scatter(x[shown], y[shown], c=values[shown], cmap="viridis", **style)
-        ax.figure.colorbar(marks, ax=ax)
+        ax.figure.colorbar(marks, ax=ax).set_label(title, **PLAIN)
         return
     names = ["(missing)", *map(str, labels)]
     cycle = level_colour(np.arange(len(labels)))
@@ -114,6 +120,8 @@ def _grouped_points(
         columns = 1 + (len(keys) - 1) // 15
         outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns}
         legend = ax.legend(keys, ["-"] * len(keys), frameon=False, fontsize="small", **outside)
+        legend.set_title(title)
+        legend.get_title().set(fontsize="small", **PLAIN)
         for text, i in zip(legend.get_texts(), present, strict=True):
             text.set(text=names[i], **PLAIN)
 
@@ -155,7 +163,15 @@ def key(ax: Axes, mark: Any) -> None:
     if ax.get_legend() is None:
         ax.legend(handles=[mark], **style)
     else:
-        ax.add_artist(Legend(ax, [mark], [mark.get_label()], **style))
+        neutral = Patch(color=GUIDE, alpha=0.25, lw=0)
+        ax.add_artist(Legend(ax, [neutral], [mark.get_label()], **style))
+
+
+def _places(positions: Any, names: list[str]) -> np.ndarray:
+    """A series that is indexed by the variables is put in their order."""
+    at, index = host_columns(positions)[:, 0], row_index(sample_labels(positions, False))
+    order = {} if index is None else {str(label): i for i, label in enumerate(index)}
+    return at[[order[name] for name in names]] if order.keys() == set(names) else at
 
 
 def profile(
@@ -182,7 +198,7 @@ def profile(
         # From the top down, with room above for the legend.
         ax.set_ylim(len(values) - 0.4, -0.6 - (limits is not None) * (0.2 + len(values) / 10))
         return ax
-    at = np.arange(len(values)) if positions is None else host_columns(positions)[:, 0]
+    at = np.arange(len(values)) if positions is None else _places(positions, names)
     if at.shape != values.shape:
         raise ValueError(
             f"positions has {len(at)} values. Pass one for each of {len(values)} variables."
@@ -197,6 +213,6 @@ def profile(
         style: dict[str, Any] = {"color": POINTS, "alpha": 0.25, "label": limits[1]}
         draw = ax.vlines if positions is None else partial(ax.fill_between, lw=0)
         key(ax, draw(at, *limits[0].T, **style))
-    peaks = np.argsort(-np.abs(values), kind="stable")[:top]
+    peaks = np.argsort(-np.abs(values), kind="stable")[: min(top, np.isfinite(values).sum())]
     name_points(ax, at[peaks], values[peaks], [names[j] for j in peaks])
     return ax

@@ -67,7 +67,9 @@ def fit(
     measured = own.values(result.residuals(x, y)) + own.values(result.predict(x))
     absorbs = getattr(result, "absorbed", None) is not None
     level = level if has_errors(result) and not absorbs else None
-    if along is not None:
+    if along is not None and not (isinstance(along, str) and [along] == numeric_names(variables)):
+        if len(numeric_names(variables)) < len(variables):
+            raise ValueError("One curve cannot pass through several groups. Use plot.predicted.")
         name, across = _along(along, x, variables, len(measured))
         points(ax := canvas(ax, name, own.name), across, measured)
         if band := _draw_fit(ax, result, own, x, across, ACCENT, level):
@@ -78,8 +80,10 @@ def fit(
             f"A line needs one predictor, and this fit has {len(numeric)}. If they are all made "
             "from one variable, pass it as along=; otherwise use plot.predicted."
         )
-    if absorbs and design_of(result) is None:
-        raise ValueError("Lines for absorbed levels need a fit from lm. Use plot.predicted.")
+    if (absorbs or getattr(result, "grouping", None)) and design_of(result) is None:
+        raise ValueError(
+            "Lines for groups or absorbed levels need a fit from lm. Use plot.predicted."
+        )
     name, across = numeric[0], np.asarray(variables.pop(numeric[0]))
     codes, levels = _cells(variables, len(across))
     is_coloured = 1 < len(levels) <= MARKER_COLOURS

@@ -1,15 +1,16 @@
 """The plots share most of their parameters, so each is described once."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from .._help import complete
 
 Plot = TypeVar("Plot", bound=Callable[..., Any])
 
 PARAMETERS = {
-    "result": ("result of a regression", "From `ols`, `lm`, `pcr`, `pls` or `ridge_cv`."),
-    "model": ("result with components", "From `pca`, or where it makes sense a calibration."),
-    "x": ("array or frame", "The rows to draw. For a fit from `lm`, the frame."),
+    "result": ("result of a regression", "From `ols` or `lm`, or where it applies a calibration."),
+    "model": ("result with components", "From `pca`, or where it applies a calibration."),
+    "x": ("array or frame", "The rows to draw, as the result's own methods take them."),
     "y": ("array or frame, optional", "Their responses. A fit from `lm` finds them in x."),
     "weights": ("array, optional", "Of those rows, if the fit had weights."),
     "response": ("str or int, optional", "Which to draw, if the fit has several."),
@@ -39,15 +40,9 @@ def described(data: str, arguments: str) -> Callable[[Plot], Plot]:
     """Add the parameters to a plot's docstring, and an example that draws the `data`."""
 
     def decorate(plot: Plot) -> Plot:
-        names = inspect.signature(plot).parameters
         code = ("import eigenfit as ef", data, f"ax = ef.plot.{plot.__name__}({arguments})")
-        sections = {
-            "Parameters": ["{} : {}\n    {}".format(name, *PARAMETERS[name]) for name in names],
-            "Returns": ["Axes", "    Those drawn on."],
-            "Examples": [f">>> {line}" for line in code],
-        }
-        parts = ("\n".join([title, "-" * len(title), *body]) for title, body in sections.items())
-        plot.__doc__ = "\n\n".join([inspect.getdoc(plot) or "", *parts])
+        more = {"Returns": ["Axes", "    Those drawn on."], "Examples": [f">>> {c}" for c in code]}
+        complete(plot, PARAMETERS, more)
         return plot
 
     return decorate

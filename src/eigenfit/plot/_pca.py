@@ -26,7 +26,7 @@ def _components_of(model: Any) -> PCAResult | PLSResult:
     if not isinstance(model, PCAResult | PLSResult):
         raise TypeError(
             f"This plot shows components, and a {type(model).__name__} has none. Pass the result "
-            "of pca, pcr or pls."
+            "of pca or pcr, or for scores and loadings that of pls."
         )
     return model
 
@@ -185,6 +185,7 @@ def outliers(
     limits: OutlierLimits | None = None,
     *,
     groups: Any = None,
+    covariates: Any = None,
     top: int = 5,
     ax: Axes | None = None,
 ) -> Axes:
@@ -204,7 +205,8 @@ def outliers(
     if limits is not None and isinstance(space, PCAResult):
         _check_limits(space, limits.to("numpy"))
     check_labels(x, by := getattr(space, "variables", "columns"), groups)
-    t2, q = host(model.t2(x)), host(model.q(x))
+    options: dict[str, Any] = {} if covariates is None else {"covariates": covariates}
+    t2, q = host(model.t2(x, **options)), host(model.q(x, **options))
     ax = canvas(ax, f"Hotelling's T² (within {k} components)", "Q (distance from the model)")
     points(ax, t2, q, groups)
     ax.update_datalim([(0, 0)])

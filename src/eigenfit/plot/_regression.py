@@ -8,7 +8,7 @@ import scipy.special
 from .._calibration.result import Calibration
 from .._formula.table import Table
 from .._regression import OLSResult, PerResponseResult
-from ._data import host_columns, names_of, row_names
+from ._data import host, host_columns, names_of, row_names
 from ._drawing import (
     ACCENT,
     GUIDE,
@@ -22,7 +22,16 @@ from ._drawing import (
     whole_ticks,
 )
 from ._help import CRICKETS, GENES, described
-from ._response import Linear, Response, design_of, has_errors, numeric_names, variables_of
+from ._response import (
+    Linear,
+    Response,
+    design_of,
+    fits_of,
+    has_errors,
+    numeric_names,
+    predictors_of,
+    variables_of,
+)
 
 
 @described(CRICKETS, "ef.ols(x, y), x, y")
@@ -31,7 +40,7 @@ def residuals(
 ) -> Axes:
     """Residuals against the predictor, or against the fitted values if there are several."""
     own = Response.of(result, response)
-    is_simple = result.coef.shape[0] == 1 or design_of(result) is not None
+    is_simple = predictors_of(result) == 1 or design_of(result) is not None
     variables = variables_of(result, x) if is_simple else {}
     if len(variables) == len(numeric_names(variables)) == 1:
         [(name, across)] = ((name, np.asarray(column)) for name, column in variables.items())
@@ -117,7 +126,7 @@ def influence(
     worst = np.argsort(-distance)[:top]
     worst = worst[np.isfinite(values[worst])]
     ax.scatter(leverage[worst], values[worst], s=70, facecolors="none", edgecolors=ACCENT)
-    name_points(ax, leverage[worst], values[worst], row_names(x, "columns", worst), ACCENT)
+    name_points(ax, leverage[worst], values[worst], row_names(x, "columns", worst, y), ACCENT)
     return ax
 
 
@@ -135,10 +144,20 @@ def coefficients(
     With `positions`, such as wavelengths, they are drawn as a line.
     """
     own, limits = Response.of(result, response), None
+    if getattr(result, "grouping", None) is not None:
+        raise ValueError("Each group has its own coefficients. Use fit.table().")
     label, values = f"coefficient for {own.name}", own.values(result.coef)
+    names, top = names_of(result, len(values)), 5 * (positions is None)
+    if has_errors(result) and not isinstance(result, Calibration):
+        # A coefficient of minimum norm has no interval, and would look the surest of all.
+        each = isinstance(result, PerResponseResult)
+        known = host(fits_of(result).identified)[..., :-1] > 0
+        known = known[own.place] if each else known
+        values = np.where(known, values, np.nan)
+        notes = np.where(known | (positions is not None), "", " (no estimate)")
+        names = [name + note for name, note in zip(names, notes, strict=True)]
     if level is not None and has_errors(result) and not isinstance(result, Calibration):
         limits = own.limits(result.conf_int(level)), f"{100 * level:g}% confidence interval"
-    names, top = names_of(result, len(values)), 5 * (positions is None)
     return profile(ax, values, names, label, positions, top, limits)
 
 

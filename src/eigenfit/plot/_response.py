@@ -26,12 +26,13 @@ class Response(NamedTuple):
     def of(cls, result: Linear, wanted: Any) -> Self:
         if not isinstance(result, Linear):
             raise TypeError(f"This plot shows a regression, not a {type(result).__name__}.")
-        if result.ok.ndim and not isinstance(result, PerResponseResult):
+        is_apart, is_grouped = isinstance(result, PerResponseResult), _grouping(result) is not None
+        if result.ok.ndim and not (is_apart or is_grouped):
             raise ValueError(
                 f"This plot shows one problem, but coef has shape {tuple(result.coef.shape)}. "
                 "Fit the one to plot on its own."
             )
-        count = 1 if result.coef.ndim == 1 else result.coef.shape[-1]
+        count = 1 if result.coef.ndim == 1 + is_grouped else result.coef.shape[-1]
         names = [
             *(result.labels.responses or (f"y{i}" if count > 1 else "y" for i in range(count)))
         ]
@@ -55,8 +56,20 @@ class Response(NamedTuple):
         return values if values.ndim == 2 else values[:, self.place]
 
 
+def fits_of(result: Linear) -> Any:
+    return result.fits if isinstance(result, PerResponseResult) else result
+
+
+def _grouping(result: Linear) -> Any:
+    return getattr(result, "grouping", None)
+
+
+def predictors_of(result: Linear) -> int:
+    return int(fits_of(result).x_mean.shape[-1])
+
+
 def design_of(result: Linear) -> Any:
-    return getattr(getattr(result, "fits", result), "design", None)
+    return getattr(fits_of(result), "design", None)
 
 
 def has_errors(result: Linear) -> bool:
@@ -66,10 +79,12 @@ def has_errors(result: Linear) -> bool:
 def variables_of(result: Linear, x: Any) -> dict[str, np.ndarray | Factor]:
     """What the model reads of x: the data columns behind a formula, or else the predictors."""
     if (design := design_of(result)) is None:
-        p = result.coef.shape[0]
+        p = predictors_of(result)
         names = result.labels.variables or (["x"] if p == 1 else range(p))
         return dict(zip(map(str, names), host_columns(x, result.labels.variables).T, strict=True))
-    table, found = Table(x, "x"), dict[str, np.ndarray | Factor]()
+    table, found = Table(x, "x", design.inputs), dict[str, np.ndarray | Factor]()
+    if (grouping := _grouping(result)) is not None:
+        found |= {name: table.factor(name) for name in grouping.names if name in table.names}
     for text in (text for factor in design.absorbed for text in factor):
         found |= {name: table.factor(name) for name in columns_in(text, table)}
     for variable in design.variables:

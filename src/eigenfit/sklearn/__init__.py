@@ -5,7 +5,7 @@ result. Array input from another library is fitted on its device.
 """
 
 try:
-    import sklearn  # noqa: F401
+    from sklearn import decomposition, linear_model
 except ImportError as error:
     raise ImportError("eigenfit.sklearn needs scikit-learn: pip install scikit-learn.") from error
 
@@ -18,3 +18,8 @@ __all__ = ["PCA", "PCR", "LinearRegression", "PLSRegression", "Ridge", "RidgeCV"
 # Pickles name a class by its module, and this one is its lasting home.
 for _estimator in (PCA, PCR, LinearRegression, PLSRegression, Ridge, RidgeCV):
     _estimator.__module__ = __name__
+
+# Some of scikit-learn's own code asks for a kind of estimator: RANSAC does for its defaults.
+linear_model.LinearRegression.register(LinearRegression)
+linear_model.Ridge.register(Ridge)
+decomposition.PCA.register(PCA)

@@ -1,6 +1,8 @@
 """What the estimators share: scikit-learn's checks, and following edited attributes."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import array_api_compat
 import numpy as np
@@ -8,12 +10,13 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._backend import HOST, backend_of, to_numpy
+from .._backend import HOST, backend_of, refuse_tracked, to_numpy
 from .._input import open_problem
 from .._input.arrays import Argument
 from .._linalg.precision import SINGLE
 from .._primitives.blocks import Projection, Standardisation
 
+Fit = TypeVar("Fit", bound=Callable[..., Any])
 FLOATS = (np.float64, np.float32)
 
 
@@ -48,11 +51,34 @@ def as_precise_as(given: Any, rows: Any) -> Any:
     return Argument("x", rows, "memory", HOST, eps=single * SINGLE.eps) if is_mixed else rows
 
 
+def checks_gaps(fit: Fit) -> Fit:
+    """eigenfit finds NaN in its one pass, but its remedies are options that estimators lack."""
+
+    @wraps(fit)
+    def run(self: Any, X: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return fit(self, X, y, *args, **kwargs)
+        except ValueError as error:
+            fault, has_gaps, _ = str(error).partition(" missing (NaN) ")
+            if not has_gaps:
+                raise
+            raise ValueError(
+                f"Input contains NaN: {fault} in one column. Drop those rows, or put an imputer "
+                "before this estimator."
+            ) from None
+
+    return cast(Fit, run)
+
+
 class Estimator(BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {}
 
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool, **checks: Any) -> Any:
         """scikit-learn's checks and bookkeeping; eigenfit's own cover arrays on a device."""
+        for name, array in (("X", X), ("y", y)) if reset else ():
+            refuse_tracked(array, name, "an estimator's attributes (use its functions)")
+        if on_device(X) and X.ndim != 2:
+            raise ValueError(f"Expected a 2D array, and X has {X.ndim} axes. Reshape your data.")
         checks |= {"accept_sparse": ("csr", "csc"), "dtype": FLOATS}
         return validate_data(self, X, y, reset=reset, skip_check_array=on_device(X), **checks)
 
@@ -65,7 +91,8 @@ class Estimator(BaseEstimator):
         """With Array API dispatch on, fitted arrays go to the library and device of X."""
         if get_config()["array_api_dispatch"] and on_device(X):
             for name, value in list(vars(self).items()):
-                if name.endswith("_") and getattr(value, "dtype", None) in FLOATS:
+                is_fitted = name.endswith("_") and name not in ("alpha_", "best_score_")
+                if is_fitted and getattr(value, "dtype", None) in FLOATS:
                     setattr(self, name, like(np.asarray(value), X))
         return self
 
@@ -88,7 +115,7 @@ class Estimator(BaseEstimator):
 class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     def _training_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
         self._start_fit()
-        # eigenfit finds NaN in its one pass; a scan beforehand would add half as much again.
+        # A scan for NaN beforehand would add half as much again to the time.
         checks = {"multi_output": True, "y_numeric": True, "ensure_all_finite": False}
         rows, y = self._checked(X, y, reset=True, **checks)
         if isinstance(y, np.ndarray) and not on_device(X):
@@ -102,9 +129,11 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         return self
 
     def _attributes(self) -> tuple[np.ndarray, Any]:
-        return to_numpy(self.result_.coef).T.copy(), to_numpy(self.result_.intercept).copy()[()]
+        coef, intercept = (to_numpy(a).copy() for a in (self.result_.coef, self.result_.intercept))
+        return coef.T, intercept[()] if getattr(self, "fit_intercept", True) else 0.0
 
     def predict(self, X: Any) -> Any:
+        """Fitted values for the rows of X."""
         rows, own = self._new_rows(X), map(to_numpy, (self.coef_, self.intercept_))
         if hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())):
             # The result also knows the data's mean, which keeps digits under large offsets.
@@ -117,6 +146,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         return values[..., 0] if coef.ndim == 1 else values
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on these rows, averaged over the targets."""
         from sklearn.metrics import r2_score
 
         y, predicted, weights = (

@@ -78,6 +78,7 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         self.copy = copy
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Find the components, and fit y on them."""
         X, y = self._training_rows(X, y)
         (n, p), k = X.shape, self.n_components
         if not (isinstance(k, numbers.Integral) and 1 <= int(k) <= min(n, p)):
@@ -101,7 +102,7 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         self.x_weights_, self.x_loadings_, self.x_rotations_ = own_x
         self.x_scores_ = np.pad(to_numpy(self.result_.transform(X)), ((0, 0), (0, k - fit.k)))
         self.y_weights_ = q = self.y_loadings_
-        self.y_rotations_ = q @ np.linalg.pinv(q.T @ q)
+        self.y_rotations_ = np.linalg.pinv(q, rtol=None).T
         # Each score of y is of what the earlier components have left.
         left = (y - self._y_mean) / self._y_std @ q - self.x_scores_ @ np.triu(q.T @ q, 1)
         self.y_scores_ = ratio(left, np.sum(q * q, axis=0))
@@ -139,6 +140,7 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         return self.fit(X, y).transform(X, y)
 
     def inverse_transform(self, X: Any, y: Any = None) -> Any:
+        """The points that have these scores."""
         check_is_fitted(self)
         fit = self.result_.to("numpy")
         points = affine(X, 0.0, self.x_loadings_.T * fit.scale, fit.x_mean)
@@ -147,6 +149,7 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         return points, affine(y, 0.0, self.y_loadings_.T * self._y_std, self._y_mean)
 
     def predict(self, X: Any, copy: bool = True) -> Any:
+        """Fitted values for the rows of X."""
         return super().predict(X)
 
     def __sklearn_tags__(self) -> Any:

@@ -11,11 +11,12 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from .. import PCAResult, moments, pca
-from .._backend import backend_of, to_numpy
+from .._backend import backend_of, refuse_tracked, to_numpy
+from .._input.arrays import is_sparse
 from .._linalg.entries import ratio
 from .._linalg.precision import precision_of
 from .._pca.evidence import most_evident
-from ._base import FLOATS, Estimator, affine, as_precise_as, like, on_device
+from ._base import FLOATS, Estimator, affine, as_precise_as, checks_gaps, like, on_device
 
 SOLVERS: dict[str, Any] = {"full": "eigh", "covariance_eigh": "eigh"}
 # A share of the variance this many roundings from the one asked for counts as equal to it.
@@ -74,7 +75,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """A model, and the number of components to report."""
         (n, p), solver = X.shape, SOLVERS.get(self.svd_solver, "auto")
         # ARPACK cannot find the last component, so scikit-learn leaves it out by default.
-        every = min(n, p) - (self.svd_solver == "arpack")
+        every = min(n, p) - (self.svd_solver in ("arpack", *["auto"] * is_sparse(X)))
         wanted: Any = every if self.n_components is None else self.n_components
         if wanted == "mle":
             variances = to_numpy((model := pca(X)).explained_variance)
@@ -88,7 +89,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             wanted = min(len(shares) + 1, n, p)
         return pca(X, max(1, min(int(wanted), n - 1)), solver=solver), int(wanted)
 
+    @checks_gaps
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the components of X. y is ignored."""
         self._start_fit()
         rows = as_precise_as(X, self._checked(X, reset=True, ensure_all_finite=False))
         (n, p), wanted = rows.shape, self.n_components
@@ -148,6 +151,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return int(self.components_.shape[0])
 
     def transform(self, X: Any) -> Any:
+        """The scores of X."""
         rows = self._new_rows(X)
         if self._follows_result:
             return self._result_for(X).transform(rows, whiten=self.whiten)
@@ -157,6 +161,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return affine(rows, mean, axes, 0.0)
 
     def inverse_transform(self, X: Any) -> Any:
+        """The points that have these scores."""
         check_is_fitted(self)
         scores = X if on_device(X) else check_array(X, dtype=FLOATS, ensure_min_features=0)
         if self._follows_result:
@@ -178,10 +183,12 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return like(self._covariance(), self.components_)
 
     def get_precision(self) -> Any:
+        """The inverse of `get_covariance()`."""
         return like(np.linalg.inv(self._covariance()), self.components_)
 
     def score_samples(self, X: Any) -> Any:
         """The log likelihood of each sample under the probabilistic PCA model."""
+        refuse_tracked(X, "X", "score_samples")
         rows = self._new_rows(X)
         deviance = self._deviance(rows) if self._follows_result else self._edited_deviance(rows)
         constant = self.components_.shape[1] * math.log(2 * math.pi)

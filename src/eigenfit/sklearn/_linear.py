@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.linear_model import _base, _ridge
 
 from .. import moments, ols, ridge_cv
 from .._backend import to_numpy
 from .._calibration.ridge import leave_one_out_residuals
-from ._base import Regressor, like
+from ._base import Regressor, checks_gaps, like
 
 # Each variable enters and leaves the active set a few times at most; SciPy allows only three.
 NNLS_STEPS = 30
@@ -87,7 +88,9 @@ class LinearRegression(_Linear):
         self.n_jobs = n_jobs
         self.positive = positive
 
+    @checks_gaps
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit y on X, with an optional weight for each row."""
         X, y = self._training_rows(X, y)
         weights = _weights(sample_weight, X)
         if self._is_special(X, weights):
@@ -107,7 +110,7 @@ class LinearRegression(_Linear):
         inverses = np.linalg.svd(fit.whitener / fit.x_spread[:, None], compute_uv=False)
         values = np.zeros_like(inverses)
         values[: self.rank_] = fit.root_weight / inverses[: self.rank_][::-1]
-        return like(values, self.coef_)
+        return like(values[: int(fit.n_samples)], self.coef_)
 
 
 class _Penalised(_Linear):
@@ -117,6 +120,7 @@ class _Penalised(_Linear):
         return coef[0] if coef.shape[:-1] == (1,) else coef, intercept
 
     def predict(self, X: Any) -> Any:
+        """Fitted values for the rows of X."""
         values = super().predict(X)
         return values[:, 0] if values.ndim > to_numpy(self.coef_).ndim else values
 
@@ -169,7 +173,9 @@ class Ridge(_Penalised):
         self.positive = positive
         self.random_state = random_state
 
+    @checks_gaps
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit y on X, with an optional weight for each row."""
         X, y = self._training_rows(X, y)
         self.n_iter_, self.solver_ = 1, "cholesky" if self.solver == "auto" else self.solver
         return self._fit_penalties(X, y, _weights(sample_weight, X), self.alpha)._placed_beside(X)
@@ -209,24 +215,31 @@ class RidgeCV(_Penalised):
         self.store_cv_results = store_cv_results
         self.alpha_per_target = alpha_per_target
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    @checks_gaps
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Choose `alpha_`, and fit y on X with it. `params`, such as groups, go to the splitter."""
+        if params and self.cv is None:
+            raise TypeError(f"{', '.join(params)} is for a splitter. Pass cv=, or leave it out.")
         rows, y = self._training_rows(X, y)
         weights, alphas = _weights(sample_weight, rows), np.ravel(to_numpy(self.alphas))
         if self.cv is not None:
-            self._search(X, y, weights, alphas)
+            self._search(X, y, weights, alphas, params)
         else:
             scores = self._leave_one_out(rows, y, weights, alphas)
             self.alpha_, self.best_score_ = alphas[scores.argmax(axis=0)], scores.max(axis=0)
         return self._fit_penalties(rows, y, weights, self.alpha_)._placed_beside(X)
 
-    def _search(self, X: Any, y: Any, weights: Any, alphas: np.ndarray) -> None:
+    def _search(self, X: Any, y: Any, weights: Any, alphas: np.ndarray, params: Any) -> None:
         from sklearn.model_selection import GridSearchCV
 
         if self.store_cv_results or self.alpha_per_target:
             raise ValueError("store_cv_results and alpha_per_target need cv=None. Leave one out.")
         options = {"cv": self.cv, "scoring": self.scoring, "refit": False}
-        search = GridSearchCV(Ridge(fit_intercept=self.fit_intercept), {"alpha": alphas}, **options)
-        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+        ridge = Ridge(fit_intercept=self.fit_intercept)
+        if get_config()["enable_metadata_routing"]:
+            ridge.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        search = GridSearchCV(ridge, {"alpha": alphas}, **options)
+        search.fit(X, y, **params, **({} if weights is None else {"sample_weight": weights}))
         self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
 
     def _leave_one_out(self, X: Any, y: Any, weights: Any, alphas: np.ndarray) -> np.ndarray:
