@@ -1,6 +1,7 @@
 """What `pcr` and `pls` share: a number of components, given or cross-validated."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from .._input import Problem
 from .._input.caller import warn
 from .._input.options import check_choice, check_count
 from .._result import static
+from .._sources.base import SMALL_ORDER
 from .folds import read_splits
 from .paths import Path
 from .result import Calibration
@@ -78,7 +80,9 @@ def choose_components(
     def path(training: Training) -> Path:
         return method(training, most, scale)
 
-    validated = cross_validate(source, splits, lambda _: path, scale=scale)
+    # The folds' small factorisations are slower on BLAS's threads than side by side without them.
+    with source.backend.sharing_cores() if p <= SMALL_ORDER else nullcontext():
+        validated = cross_validate(source, splits, lambda _: path, scale=scale)
     if is_capped and validated.curve.mean[:, 0].argmin() == most - 1:
         advice = f"More may do better: raise max_k, up to {limit}."
         warn(f"The best of {most} components is the last. {advice}")

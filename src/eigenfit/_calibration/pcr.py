@@ -121,11 +121,15 @@ def pcr(
             k, _, (_, whole, is_exact), fields = choose_components(
                 problem, k, scale, folds, max_k, _path
             )
-            path, whole = final_path(
-                problem.source, whole, is_exact, partial(_path, k=k, scale=scale), k - 1
-            )
+            models = []
+
+            def kept_path(training: Training) -> Path:
+                models.append(_components(training, int(k), scale, problem.labels))
+                return _along(models[-1], training)
+
+            path, whole = final_path(problem.source, whole, is_exact, kept_path, k - 1)
             fields |= fitted_fields(path, path.filters[:, -1:], whole, problem.one_response)
-            model = _components(whole, k, scale, problem.labels)
+            model = models[-1]
     fields = {name: unwrapped(array) for name, array in fields.items()}
     fields = {"is_chosen": False, "ok": model.ok, "n_samples": model.n_samples} | fields
     return PCRResult(**fields, pca=model, k=int(k), is_scaled=scale, labels=problem.labels)
@@ -147,8 +151,11 @@ def _components(training: Training, k: int, scale: bool, labels: Labels) -> PCAR
 
 
 def _path(training: Training, k: int, scale: bool) -> Path:
-    scores = widened(_components(training, k, scale, Labels())._projection(True))
-    return nested_path(scores.folded().matrix, training)[0]
+    return _along(_components(training, k, scale, Labels()), training)
+
+
+def _along(model: PCAResult, training: Training) -> Path:
+    return nested_path(widened(model._projection(True)).folded().matrix, training)[0]
 
 
 def _regress_on_scores(problem: Problem, k: Any, scale: bool) -> tuple[PCAResult, dict[str, Any]]:
