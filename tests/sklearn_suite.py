@@ -8,14 +8,17 @@ import sys
 
 import pytest
 
-MODULES = ("sklearn.decomposition.tests.test_pca", "sklearn.linear_model.tests.test_base")
+MODULES = (
+    "sklearn.decomposition.tests.test_pca",
+    "sklearn.linear_model.tests.test_base",
+    "tests.sklearn_dispatch",
+)
 ACCEPTED = "scikit-learn refuses this, and eigenfit can do it"
 EXPECTED_FAILURES = {
     "test_sparse_pca_solver_error": ACCEPTED,
     "test_n_components_mle_error": ACCEPTED,
     "test_raises_value_error_if_positive_and_sparse": ACCEPTED,
     "test_array_api_error_and_warnings_on_unsupported_params": ACCEPTED,
-    "test_array_api_move_estimator_to": ACCEPTED,
     "test_pca_validation": "it expects the limits and the name of a solver that eigenfit lacks",
     "test_pca_svd_solver_auto": "it reads a private attribute",
     "test_inplace_data_preprocessing": "eigenfit never writes to X",

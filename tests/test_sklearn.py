@@ -25,7 +25,9 @@ def ours():
         ("PCR", {"n_components": 1}),
     ],
 )
-def test_check_estimator(ours, name, parameters):
+def test_check_estimator(ours, monkeypatch, name, parameters):
+    # scikit-learn 1.6 turns this library back to the standard of 2023, and we follow that of 2024.
+    monkeypatch.setattr(need("array_api_strict"), "set_array_api_strict_flags", lambda **_: None)
     checks = need("sklearn.utils.estimator_checks")
     results = checks.check_estimator(getattr(ours, name)(**parameters), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 40
@@ -86,6 +88,18 @@ def test_arrays_stay_on_their_device(ours, xp, rng):
     fit = ours.LinearRegression().fit(xp(x), xp(y))
     assert xp.holds(fit.predict(xp(x)), ours.PCA().fit_transform(xp(x[:3])))
     assert_close(fit.score(xp(x), xp(y)), ours.LinearRegression().fit(x, y).score(x, y))
+
+
+@pytest.mark.backends("torch", "jax")
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge", "RidgeCV"])
+def test_targets_and_weights_follow_x(ours, xp, rng, name):
+    x, y = regression(rng)
+    counts, weights = np.round(y).astype(int), rng.random(len(y))
+    peer = getattr(need("sklearn.linear_model"), name)().fit(x, counts, weights)
+    for place in (list, np.asarray, xp):
+        fit = getattr(ours, name)().fit(xp(x, np.float32), place(counts), place(weights))
+        assert fit.coef_.dtype == np.float32
+        assert_close(fit.coef_, peer.coef_, 1e-5)
 
 
 @pytest.mark.parametrize("intercept", [True, False])

@@ -8,9 +8,10 @@ import array_api_compat
 import numpy as np
 from sklearn import get_config
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._backend import HOST, backend_of, refuse_tracked, to_numpy
+from .._backend import HOST, Backend, backend_of, refuse_tracked, to_numpy
 from .._input import open_problem
 from .._input.arrays import Argument
 from .._linalg.precision import SINGLE
@@ -22,6 +23,22 @@ FLOATS = (np.float64, np.float32)
 
 def on_device(array: Any) -> bool:
     return bool(array_api_compat.is_array_api_obj(array)) and backend_of(array) is not HOST
+
+
+def home(array: Any) -> Backend:
+    return backend_of(array) if on_device(array) else HOST
+
+
+def following(array: Any, X: Any) -> Any:
+    """Targets or weights where X is, and in its float type, as scikit-learn has them."""
+    if array is None or not on_device(X):
+        return array
+    backend = backend_of(X)
+    dtype = X.dtype if X.dtype in (backend.xp.float32, backend.xp.float64) else None
+    with backend.scope():
+        if home(array) != backend:
+            return backend.from_numpy(to_numpy(array), dtype)
+        return array if dtype is None else backend.cast(array, dtype)
 
 
 def like(array: np.ndarray, other: Any) -> Any:
@@ -97,10 +114,19 @@ class Estimator(BaseEstimator):
         return self
 
     def _result_for(self, X: Any) -> Any:
-        """With dispatch on, answers are in the library of X, wherever the fit was made."""
+        """With dispatch on, the result follows attributes that have been moved to meet X."""
         if not get_config()["array_api_dispatch"]:
             return self.result_
-        return self.result_._on(backend_of(X) if on_device(X) else HOST)
+        return self.result_._on(home(X))
+
+    def _refuse_elsewhere(self, X: Any, attribute: Any, method: str) -> None:
+        """With dispatch on, scikit-learn's estimators never copy X from one device to another."""
+        is_dispatched = get_config()["array_api_dispatch"] and get_tags(self).array_api_support
+        if is_dispatched and home(X) != home(attribute):
+            raise ValueError(
+                f"Inputs passed to {type(self).__name__}.{method}() must use the same namespace "
+                "and device as those passed to fit(). Convert X, or turn array_api_dispatch off."
+            )
 
     def _new_rows(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -121,7 +147,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         if isinstance(y, np.ndarray) and not on_device(X):
             # scikit-learn works in the float type of X.
             y = y.astype(rows.dtype, copy=False)
-        return as_precise_as(X, rows), y
+        return as_precise_as(X, rows), following(y, X)
 
     def _keep(self, result: Any) -> Self:
         self.result_ = result
@@ -135,6 +161,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
     def predict(self, X: Any) -> Any:
         """Fitted values for the rows of X."""
         rows, own = self._new_rows(X), map(to_numpy, (self.coef_, self.intercept_))
+        self._refuse_elsewhere(X, self.coef_, "predict")
         if hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())):
             # The result also knows the data's mean, which keeps digits under large offsets.
             return self._result_for(X).predict(rows)

@@ -153,6 +153,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def transform(self, X: Any) -> Any:
         """The scores of X."""
         rows = self._new_rows(X)
+        self._refuse_elsewhere(X, self.components_, "transform")
         if self._follows_result:
             return self._result_for(X).transform(rows, whiten=self.whiten)
         components, mean, variances = self._own

@@ -10,9 +10,9 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.linear_model import _base, _ridge
 
 from .. import moments, ols, ridge_cv
-from .._backend import to_numpy
+from .._backend import refuse_tracked, to_numpy
 from .._calibration.ridge import leave_one_out_residuals
-from ._base import Regressor, checks_gaps, like
+from ._base import Regressor, checks_gaps, following, like
 
 # Each variable enters and leaves the active set a few times at most; SciPy allows only three.
 NNLS_STEPS = 30
@@ -20,7 +20,8 @@ NNLS_STEPS = 30
 
 def _weights(sample_weight: Any, X: Any) -> Any:
     is_number = isinstance(sample_weight, numbers.Real)
-    return np.full(X.shape[0], sample_weight) if is_number else sample_weight
+    refuse_tracked(sample_weight, "sample_weight", "an estimator's attributes (use its functions)")
+    return following(np.full(X.shape[0], sample_weight) if is_number else sample_weight, X)
 
 
 def _non_negative(summary: Any, intercept: bool, alphas: np.ndarray) -> np.ndarray:
