@@ -172,6 +172,14 @@ def test_gradient_with_tied_discarded_eigenvalues(xp, jax):
     assert_close(gradient[0], [0, 1 / 3, 1 / 3], 0, 1e-12)
 
 
+def test_gradient_of_whitening_tied_components(xp, jax, rng):
+    x, new = np.kron([[1.0], [-1]], np.diag([3, 2, 2, 1])), rng.standard_normal((2, 4))
+    assert_gradient(jax, xp, lambda x: ef.pca(x, 3).t2(new).sum(), x, rng=rng)
+    # What carries that gradient must not tell a traced result from an eager one.
+    traced, eager = jax.jit(ef.pca)(xp(x)), ef.pca(xp(x))
+    assert jax.tree.structure(traced) == jax.tree.structure(eager)
+
+
 def test_gradient_beside_null_components(xp, jax, rng):
     def loss(x):
         doubled = x @ np.c_[np.eye(11), np.eye(11)[:, 0]]

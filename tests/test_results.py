@@ -222,7 +222,8 @@ def test_a_batch_has_a_repr_but_no_summary(rng):
 def test_the_schema_lists_every_field():
     for schema in SCHEMAS.values():
         saved = {"labels", *map(schema.field, f"{schema.arrays} {schema.static}".split())}
-        assert saved == {field.name for field in dataclasses.fields(schema.kind)}
+        lasting = (f for f in dataclasses.fields(schema.kind) if "transient" not in f.metadata)
+        assert saved == {field.name for field in lasting}
 
 
 def test_a_renamed_or_new_field_leaves_the_format_alone(rng, tmp_path, monkeypatch):

@@ -125,6 +125,49 @@ def test_tied_discarded_eigenvalues(torch):
     assert torch.autograd.gradcheck(lambda x: ef.pca(x, 1).components, [x])
 
 
+@pytest.mark.parametrize("route", ["rows", "scaled", "batch", "variance", "matrix"])
+def test_whitening_tied_components(torch, tensors, route):
+    def model(x):
+        if route == "matrix":
+            return ef.pca_from_covariance(ef.covariance(x), 3, mean=x.mean(0))
+        if route == "variance":
+            return ef.pca(x, variance=0.9)
+        if route == "batch":
+            return ef.pca(torch.stack([x, 2 * x]), 3)
+        return ef.pca(x, scale=True) if route == "scaled" else ef.pca(x, 3)
+
+    def invariants(x, new):
+        fit = model(x)
+        scores, plain = fit.transform(new, whiten=True), fit.transform(new)
+        # ZCA whitening, and its inverse, do not depend on the choice among tied components.
+        there, back = fit.inverse_transform(scores), fit.inverse_transform(plain, whiten=True)
+        return (
+            scores @ scores.mT,
+            there,
+            back,
+            fit.t2(new),
+            fit.contributions(new, "t2"),
+            fit.q(new),
+        )
+
+    x = torch.diag(torch.tensor([3.0, 2, 2, 1], dtype=torch.float64))
+    x = torch.cat([x, -x]).requires_grad_()
+    assert torch.autograd.gradcheck(invariants, [x, *tensors((2, 4))], fast_mode=True)
+
+
+@pytest.mark.parametrize("gap", [1e-3, 1.01e-5, 1e-5, 0.99e-5, 1e-6, 0])
+def test_whitening_nearly_tied_components_in_float32(torch, rng, gap):
+    basis = np.linalg.qr(np.c_[np.ones(50), rng.standard_normal((50, 4))])[0][:, 1:]
+    rows = basis * np.sqrt([3, 2, 2 * (1 - gap), 1]) @ np.linalg.qr(rng.standard_normal((4, 4)))[0]
+    x, new = (torch.tensor(a, dtype=torch.float32) for a in (rows, rng.standard_normal((5, 4))))
+    wide = x.double().requires_grad_()
+    ef.pca(x.requires_grad_()).t2(new).sum().backward()
+    centred = new - wide.mean(0)
+    (centred @ torch.linalg.inv(torch.cov(wide.T)) * centred).sum().backward()
+    # Just short of a tie, a rounding of float32 is divided by a gap of a hundred such.
+    assert (x.grad - wide.grad).norm() < 1e-2 * wide.grad.norm()
+
+
 def test_second_derivatives(torch, tensors):
     def both(x, y):
         return ef.ols(x, y).coef, ef.pca(x, 1).components, ef.covariance(x)

@@ -46,6 +46,11 @@ def on_host() -> Any:
     return field(metadata={"host": True})
 
 
+def transient() -> Any:
+    """Declare an array that only gradients need. It is not saved, nor a leaf of a pytree."""
+    return field(default=None, metadata={"transient": True})
+
+
 def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P], T]:
     """Run a method on the result's device, at full precision."""
 
@@ -116,6 +121,11 @@ class Result:
         return backend_of(self.ok)
 
     @property
+    def _movable(self) -> dict[str, Any]:
+        names = (f.name for f in fields(self) if not f.metadata or "transient" in f.metadata)
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def _is_affine(self) -> bool:
         """Whether its maps need nothing but the rows."""
         return True
@@ -155,9 +165,7 @@ class Result:
     def _mapped(self, of_array: Callable[[Any], Any], of_result: Callable[[Any], Any]) -> Self:
         """With a function applied to each array in its library, and one to each inner result."""
         changes, xp = {}, self._backend.xp
-        for name, value in (
-            (f.name, getattr(self, f.name)) for f in fields(self) if not f.metadata
-        ):
+        for name, value in self._movable.items():
             if isinstance(value, Result):
                 changes[name] = of_result(value)
             elif is_array_api_obj(value) and backend_of(value).xp is xp:
@@ -191,8 +199,7 @@ class Result:
     def _on(self, target: Backend) -> Self:
         if self._backend.xp is target.xp:
             return self
-        names = [f.name for f in fields(self) if not f.metadata]
-        values, origin = tuple(getattr(self, name) for name in names), self._backend
+        (names, values), origin = zip(*self._movable.items(), strict=True), self._backend
         if HOST in (origin, target) and (origin.relays or target.relays):
             values = tuple(map(unwrapped, transfer(values, target)))
         with target.scope():
@@ -201,7 +208,7 @@ class Result:
 
     def _members(self, pick: Callable[[Native], Native]) -> Self:
         """The result for part of the batch, which `pick` takes from each array."""
-        arrays = ((f.name, getattr(self, f.name)) for f in fields(self) if not f.metadata)
+        arrays = self._movable.items()
         return replace(self, **{name: pick(a) for name, a in arrays if hasattr(a, "shape")})
 
     def _open(

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import fields
 from functools import cache, partial
 from typing import Any, Self
 
@@ -241,7 +242,12 @@ class JaxBackend(Backend):
     def register_result(cls, kind: type) -> None:
         with _registering:
             if kind not in _registered:
-                jax.tree_util.register_dataclass(kind)
+                static, dropped = (
+                    [field.name for field in fields(kind) if mark in field.metadata]
+                    for mark in ("static", "transient")
+                )
+                arrays = [f.name for f in fields(kind) if f.name not in static + dropped]
+                jax.tree_util.register_dataclass(kind, arrays, static, dropped)
                 _registered.add(kind)
 
     def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:

@@ -53,6 +53,8 @@ class Axes(NamedTuple):
     tally: Array | None
     solver: Array
     ok: Array
+    coupling: Array | None = None
+    """(..., k, k), and zero. It is only there for its derivative: see `derivative.py`."""
 
 
 class Totals(NamedTuple):

@@ -1,9 +1,13 @@
-"""Implicit derivatives of eigenpairs: dλᵢ = vᵢᵀ dC vᵢ and dvᵢ = Σⱼ vⱼ (vⱼᵀ dC vᵢ) / (λᵢ - λⱼ)."""
+"""Implicit derivatives of eigenpairs: dλᵢ = vᵢᵀ dC vᵢ and dvᵢ = Σⱼ vⱼ (vⱼᵀ dC vᵢ) / (λᵢ - λⱼ).
+
+Axes with tied variances have no preferred directions among them, and are left unmixed. Their scores
+then become correlated, by vⱼᵀ dC vᵢ / λ. That is their coupling, which whitening has to undo.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from .._backend import Array, backend_of
+from .._backend import Array, T, backend_of, namespace
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import nonzero, ratio, root, total
 from .._linalg.factorisations import remainder_of
@@ -14,23 +18,33 @@ from .._summary.linearised import all_rows, in_types_of
 from .axes import Axes
 
 
-def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
-    """First-order perturbation theory, in the widest float. `times` is by the moved covariance.
+def with_coupling(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
+    def coupled(data: T) -> Axes:
+        axes = solve(data)
+        zeros = namespace(axes.variances).zeros_like(axes.variances)
+        return axes._replace(coupling=zeros * zeros.mT)
 
-    Axes with tied variances have no preferred directions among them, and are left unmixed.
-    """
+    return coupled if is_differentiable else solve
+
+
+def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
+    """First-order perturbation theory, in the widest float. `times` is by the moved covariance."""
     backend, basis = backend_of(trace), every.components
-    xp, own = backend.xp, widened(axes.variances)
-    gaps = own - every.variances.mT
-    itself = backend.arange(own.shape[-2])[:, None] == backend.arange(gaps.shape[-1])
-    tied = itself | (xp.abs(gaps) <= precision_of(axes.variances).residual * own)
+    xp, k, others = backend.xp, axes.variances.shape[-2], every.variances.mT
+    itself = backend.arange(k)[:, None] == backend.arange(others.shape[-1])
+    own = total(xp.where(itself, others, 0.0), -1) * backend.cast(axes.variances > 0, others.dtype)
+    # Both axes of a pair must reach the same verdict, or one would turn without the other.
+    near = precision_of(axes.variances).residual * xp.maximum(own, others)
+    tied = itself | (xp.abs(own - others) <= near)
     # A narrow float's rounding towards a large axis would swamp the derivative of a small one.
     components = xp.where(tied, widened(axes.components) @ basis.mT, 0.0) @ basis
-    own = total(xp.where(itself, every.variances.mT, 0.0), -1) * backend.cast(own > 0, own.dtype)
     images = times(components)
     residuals = images - own * components
-    gaps = xp.where(tied | (own == 0), 0.0, own - every.variances.mT)
+    gaps = xp.where(tied | (own == 0), 0.0, own - others)
     mixing, outside = ratio(residuals @ basis.mT, gaps), ratio(remainder_of(residuals, basis), own)
+    if axes.coupling is not None:
+        pairs = (tied & ~itself)[..., :k]
+        axes = axes._replace(coupling=ratio(xp.where(pairs, residuals @ components.mT, 0.0), own))
     return axes._replace(
         components=components + mixing @ basis + outside,
         variances=total(images * components, -1),

@@ -19,7 +19,7 @@ from .._linalg.precision import widened
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, standardise
 from .._report import Report
-from .._result import Result, scoped_property, static, unwrapped, variable_names
+from .._result import Result, scoped_property, static, transient, unwrapped, variable_names
 from .._sources import Source
 from .._sources.residual import Removed, less
 from .covariates import Adjustment
@@ -48,7 +48,15 @@ def _as_type(values: Native, source: Source) -> Native:
     )
 
 
-GRAPH_FIELDS = ("components", "explained_variance", "mean", "mean_error", "scale", "variables")
+GRAPH_FIELDS = [
+    "components",
+    "explained_variance",
+    "coupling",
+    "mean",
+    "mean_error",
+    "scale",
+    "variables",
+]
 
 
 def _scores_in_graph(model: "PCAResult", x: Native, whiten: bool) -> Native:
@@ -87,6 +95,8 @@ class PCAResult(Result):
     solver_code: Native
     adjustment: Adjustment | None = None
     """With covariates: its `coef` has the variables' slopes on them."""
+    # Zeros whose derivative is the correlation between the scores of tied components.
+    coupling: Native | None = transient()
     variables: Literal["columns", "rows"] = static()
 
     @scoped_property
@@ -109,14 +119,21 @@ class PCAResult(Result):
         rows = (self.mean, self.mean_error, 1 / self.scale)
         return Standardisation(*(row[..., None, :] for row in rows))
 
+    def _coupled(self, power: float) -> Array:
+        """The components, times this power of their scores' correlation matrix to first order."""
+        axes: Array = self.components
+        coupling: Array | None = self.coupling
+        return axes if coupling is None else axes + power * (coupling @ axes)
+
     def _projection(self, whiten: bool) -> Projection:
         """From samples to their scores."""
-        axes, deviations = self.components.mT, root(self.explained_variance[..., None, :])
+        axes = (self._coupled(-0.5) if whiten else self.components).mT
+        deviations = root(self.explained_variance[..., None, :])
         return Projection(self._standardisation, ratio(axes, deviations) if whiten else axes)
 
     def _reconstruction(self, whiten: bool) -> Projection:
         """From scores to the points that have them."""
-        axes = self.components * self.scale[..., None, :]
+        axes = (self._coupled(0.5) if whiten else self.components) * self.scale[..., None, :]
         axes = axes * root(self.explained_variance[..., None]) if whiten else axes
         return Projection(Standardisation(), axes, self._standardisation.shift)
 
@@ -255,6 +272,7 @@ def _in_user_shapes(axes: Axes) -> dict[str, Any]:
         "n_dropped": None if tally is None else tally[..., 0, 2],
         "solver_code": axes.solver,
         "ok": axes.ok,
+        "coupling": axes.coupling,
     }
 
 

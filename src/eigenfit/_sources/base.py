@@ -149,6 +149,11 @@ class Source:
         return all(self.device.is_concrete(array) for array in leaves(self.data))
 
     @property
+    def is_differentiable(self) -> bool:
+        """Whether a gradient may be asked of what is computed from it now."""
+        return not self.is_concrete or any(map(is_tracked, leaves(self.data)))
+
+    @property
     def weighted(self) -> bool:
         return self.data.weights is not None or self.reading.drop_missing
 
