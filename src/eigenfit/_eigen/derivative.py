@@ -17,6 +17,9 @@ from .._sources import Source
 from .._summary.linearised import all_rows, in_types_of
 from .axes import Axes
 
+# Variances within a factor of two are too alike for one's rounding to swamp the other.
+NEAR = 0.5
+
 
 def with_coupling(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
     def coupled(data: T) -> Axes:
@@ -27,26 +30,37 @@ def with_coupling(solve: Callable[[T], Axes], is_differentiable: bool) -> Callab
     return coupled if is_differentiable else solve
 
 
+def _gaps(own: Array, others: Array, tie: float) -> Array:
+    """From a column of variances to a row of them; zero within a relative distance of `tie`."""
+    xp, gaps = namespace(own), own - others
+    return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
+
+
 def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
     """First-order perturbation theory, in the widest float. `times` is by the moved covariance."""
-    backend, basis = backend_of(trace), every.components
-    xp, k, others = backend.xp, axes.variances.shape[-2], every.variances.mT
-    itself = backend.arange(k)[:, None] == backend.arange(others.shape[-1])
-    own = total(xp.where(itself, others, 0.0), -1) * backend.cast(axes.variances > 0, others.dtype)
-    # Both axes of a pair must reach the same verdict, or one would turn without the other.
-    near = precision_of(axes.variances).residual * xp.maximum(own, others)
-    tied = itself | (xp.abs(own - others) <= near)
+    backend, basis, others = backend_of(trace), every.components, every.variances.mT
+    xp, own, tie = backend.xp, widened(axes.variances), precision_of(axes.variances).residual
+    k, places = own.shape[-2], backend.arange(others.shape[-1])
+    itself = (places[:k, None] == places) & (own > 0)
+    exact = total(xp.where(itself, others, 0.0), -1)
+
     # A narrow float's rounding towards a large axis would swamp the derivative of a small one.
-    components = xp.where(tied, widened(axes.components) @ basis.mT, 0.0) @ basis
+    is_near = _gaps(exact, others, NEAR) == 0
+    components = xp.where(is_near, widened(axes.components) @ basis.mT, 0.0) @ basis
     images = times(components)
     residuals = images - own * components
-    gaps = xp.where(tied | (own == 0), 0.0, own - others)
-    mixing, outside = ratio(residuals @ basis.mT, gaps), ratio(remainder_of(residuals, basis), own)
+
+    # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
+    # differ by a rounding over the gap, and that difference would be divided by the gap again.
+    products, gaps = residuals @ components.mT, _gaps(own, own.mT, tie)
+    is_kept = xp.any(itself, axis=-2, keepdims=True)
+    mixing = ratio(residuals @ basis.mT, xp.where(is_kept, 0.0, _gaps(exact, others, tie)))
+    outside = ratio(remainder_of(residuals, basis), exact)
     if axes.coupling is not None:
-        pairs = (tied & ~itself)[..., :k]
-        axes = axes._replace(coupling=ratio(xp.where(pairs, residuals @ components.mT, 0.0), own))
+        is_tied = (gaps == 0) & ~itself[..., :k]
+        axes = axes._replace(coupling=ratio(xp.where(is_tied, products, 0.0), own))
     return axes._replace(
-        components=components + mixing @ basis + outside,
+        components=components + ratio(products, gaps) @ components + mixing @ basis + outside,
         variances=total(images * components, -1),
         total_variance=trace,
     )
