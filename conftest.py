@@ -1,5 +1,6 @@
 """Options shared by the tests and the benchmarks."""
 
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -42,6 +43,8 @@ def _share_the_machine():
     """Parallel runs check answers and time nothing: one thread each, and quick compilation."""
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     threadpoolctl.threadpool_limits(1)
+    # Tracing makes millions of objects, and looking among them for cycles is slow.
+    gc.set_threshold(100_000)
     flags = "--xla_backend_optimization_level=0"
     # XLA aborts on a flag it does not know, and this one may not outlive its release.
     if importlib.util.find_spec("jaxlib") and importlib.metadata.version("jaxlib").startswith(

@@ -85,6 +85,7 @@ def counted(gpu, analysis, arrays):
     [*product(TALL, [None, (100_000, 20), (20_000, 120)]), *product(OTHERS, [None])],
     ids=str,
 )
+@pytest.mark.slow
 def test_launches_waits_and_traffic(gpu, data_folder, work, shape):
     problem, *limits = (TALL | OTHERS)[work]
     analysis, arrays = problem(shape) if shape else problem()

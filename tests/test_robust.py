@@ -216,6 +216,7 @@ def test_diagnostics_of_wild_rows(xp, rng):
     ],
     ids=["hc3", "clusters", "too many to keep"],
 )
+@pytest.mark.slow
 def test_many_responses_take_little_memory(rng, p, options):
     x, y = rng.standard_normal((2000, p)), rng.standard_normal((2000, 2000))
     tracemalloc.start()

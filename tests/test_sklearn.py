@@ -90,7 +90,7 @@ def test_arrays_stay_on_their_device(ours, xp, rng):
     assert_close(fit.score(xp(x), xp(y)), ours.LinearRegression().fit(x, y).score(x, y))
 
 
-@pytest.mark.backends("torch", "jax")
+@pytest.mark.backends("torch", "cupy")
 @pytest.mark.parametrize("name", ["LinearRegression", "Ridge", "RidgeCV"])
 def test_targets_and_weights_follow_x(ours, xp, rng, name):
     x, y = regression(rng)

@@ -209,6 +209,7 @@ def test_choose_k(table, rng):
     assert ef.choose_k(rng.permuted(x, axis=0)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [False, True])
 def test_impute(table, dtype, scale, rng):
     x = varying(table[0])[:600, :500]
