@@ -96,7 +96,7 @@ def test_targets_and_weights_follow_x(ours, xp, rng, name):
     x, y = regression(rng)
     counts, weights = np.round(y).astype(int), rng.random(len(y))
     peer = getattr(need("sklearn.linear_model"), name)().fit(x, counts, weights)
-    for place in (list, np.asarray, xp):
+    for place in (list, np.asarray, lambda a: a.astype(object), xp):
         fit = getattr(ours, name)().fit(xp(x, np.float32), place(counts), place(weights))
         assert fit.coef_.dtype == np.float32
         assert_close(fit.coef_, peer.coef_, 1e-5)

@@ -122,7 +122,18 @@ def test_covariance_and_its_components(torch, tensors, shape):
 def test_tied_discarded_eigenvalues(torch):
     x = torch.diag(torch.tensor([2.0, 1, 1, 1], dtype=torch.float64))
     x = torch.cat([x, -x]).requires_grad_()
-    assert torch.autograd.gradcheck(lambda x: ef.pca(x, 1).components, [x])
+    for first in (ef.pca, lambda x, k: ef.pca_from_covariance(ef.covariance(x), k)):
+        for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+            assert check(lambda x, first=first: first(x, 1).components, [x])
+
+
+def test_jacobians_by_jacrev(torch, tensors):
+    def both(x, y):
+        return torch.cat([ef.ols(x, y).coef, ef.pca(x, 2).t2(x)])
+
+    x, y = tensors((7, 3), 7)
+    expected = torch.autograd.functional.jacobian(both, (x, y))[0]
+    assert torch.allclose(torch.func.jacrev(both)(x, y), expected)
 
 
 @pytest.mark.parametrize("route", ["rows", "scaled", "batch", "variance", "matrix"])

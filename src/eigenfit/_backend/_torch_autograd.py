@@ -1,7 +1,7 @@
 """Implicit derivatives for PyTorch's autograd, and a refusal where there is no derivative."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic
+from typing import Any, Generic, NoReturn
 
 import torch
 
@@ -58,6 +58,11 @@ class _Implicit(torch.autograd.Function):
     def backward(context: Any, *gradients: Native) -> tuple[Native, ...]:
         with context.rule.scope():
             return _Implicit._backward(context, gradients)
+
+    @staticmethod
+    def vmap(*_: Any) -> NoReturn:
+        """PyTorch skips this if no input is mapped, as in `jacrev`, but it must exist."""
+        raise RuntimeError("eigenfit's fits cannot run under vmap. Pass the batch itself.")
 
     @staticmethod
     def _backward(context: Any, gradients: tuple[Native, ...]) -> tuple[Native, ...]:

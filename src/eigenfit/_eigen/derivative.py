@@ -54,7 +54,11 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     # differ by a rounding over the gap, and that difference would be divided by the gap again.
     products, gaps = residuals @ components.mT, _gaps(own, own.mT, tie)
     is_kept = xp.any(itself, axis=-2, keepdims=True)
-    mixing = ratio(residuals @ basis.mT, xp.where(is_kept, 0.0, _gaps(exact, others, tie)))
+    beyond = xp.where(is_kept, 0.0, _gaps(exact, others, tie))
+    mixing = ratio(residuals @ basis.mT, beyond)
+    if every.coupling is not None:
+        # Nothing in value, but a second derivative needs it where discarded variances are tied.
+        mixing = mixing + ratio((mixing * others) @ widened(every.coupling), beyond)
     outside = ratio(remainder_of(residuals, basis), exact)
     if axes.coupling is not None:
         is_tied = (gaps == 0) & ~itself[..., :k]

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn import get_config
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import get_tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from .._backend import HOST, Backend, backend_of, refuse_tracked, to_numpy
 from .._input import open_problem
@@ -35,6 +35,8 @@ def following(array: Any, X: Any) -> Any:
         return array
     backend = backend_of(X)
     dtype = X.dtype if X.dtype in (backend.xp.float32, backend.xp.float64) else None
+    if not on_device(array):
+        array = check_array(array, ensure_2d=False, ensure_all_finite=False)
     with backend.scope():
         if home(array) != backend:
             return backend.from_numpy(to_numpy(array), dtype)
@@ -108,8 +110,8 @@ class Estimator(BaseEstimator):
         """With Array API dispatch on, fitted arrays go to the library and device of X."""
         if get_config()["array_api_dispatch"] and on_device(X):
             for name, value in list(vars(self).items()):
-                is_fitted = name.endswith("_") and name not in ("alpha_", "best_score_")
-                if is_fitted and getattr(value, "dtype", None) in FLOATS:
+                stays = name in ("alpha_", "best_score_") and not np.ndim(value)
+                if name.endswith("_") and not stays and getattr(value, "dtype", None) in FLOATS:
                     setattr(self, name, like(np.asarray(value), X))
         return self
 
