@@ -33,6 +33,22 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray)
 
 
+def _register_pytree(kind: type) -> None:
+    """As `register_dataclass` would, which in JAX 0.7 cannot leave out the transient fields."""
+    lasting = [field for field in fields(kind) if "transient" not in field.metadata]
+    static = [field.name for field in lasting if "static" in field.metadata]
+    arrays = [field.name for field in lasting if field.name not in static]
+
+    def flatten(result: Any) -> tuple[Any, Any]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(result, name)) for name in arrays]
+        return children, tuple(getattr(result, name) for name in static)
+
+    def unflatten(constants: Any, children: Any) -> Any:
+        return kind(**dict(zip(static + arrays, (*constants, *children), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
+
+
 def _is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves(tree))
 
@@ -242,12 +258,7 @@ class JaxBackend(Backend):
     def register_result(cls, kind: type) -> None:
         with _registering:
             if kind not in _registered:
-                static, dropped = (
-                    [field.name for field in fields(kind) if mark in field.metadata]
-                    for mark in ("static", "transient")
-                )
-                arrays = [f.name for f in fields(kind) if f.name not in static + dropped]
-                jax.tree_util.register_dataclass(kind, arrays, static, dropped)
+                _register_pytree(kind)
                 _registered.add(kind)
 
     def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
