@@ -127,13 +127,22 @@ def test_tied_discarded_eigenvalues(torch):
             assert check(lambda x, first=first: first(x, 1).components, [x])
 
 
-def test_jacobians_by_jacrev(torch, tensors):
-    def both(x, y):
-        return torch.cat([ef.ols(x, y).coef, ef.pca(x, 2).t2(x)])
+@pytest.mark.parametrize("is_tracked_outside", [False, True])
+def test_functional_transforms(torch, tensors, is_tracked_outside):
+    x, y = (tensor.detach() for tensor in tensors((7, 3), 7))
 
-    x, y = tensors((7, 3), 7)
-    expected = torch.autograd.functional.jacobian(both, (x, y))[0]
-    assert torch.allclose(torch.func.jacrev(both)(x, y), expected)
+    def fitted(z):
+        moving = ef.ols(z, y).conf_int()[0], ef.pca(z, 2).t2(x), ef.ols(x, y, ridge=z[0, 0]).coef
+        return torch.cat([*moving, ef.pca(x, 2).q(z), ef.ols(x, y).predict_interval(z)[0]])
+
+    def loss(z):
+        return (fitted(z) ** 2).sum()
+
+    z, func, plain = x.clone().requires_grad_(is_tracked_outside), torch.func, torch.autograd
+    jacobian, (values, pull_back) = plain.functional.jacobian(fitted, z), func.vjp(fitted, z)
+    assert torch.allclose(func.jacrev(fitted)(z), jacobian)
+    assert torch.allclose(pull_back(torch.ones_like(values))[0], jacobian.sum(0))
+    assert torch.allclose(func.jacrev(func.grad(loss))(z), plain.functional.hessian(loss, z))
 
 
 @pytest.mark.parametrize("route", ["rows", "scaled", "batch", "variance", "matrix"])

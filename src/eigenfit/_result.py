@@ -46,9 +46,12 @@ def on_host() -> Any:
     return field(metadata={"host": True})
 
 
-def transient() -> Any:
-    """Declare an array that only gradients need. It is not saved, nor a leaf of a pytree."""
-    return field(default=None, metadata={"transient": True})
+def transient(blank: Callable[[Any], Any]) -> Any:
+    """Declare an array that only gradients need, and that is not saved.
+
+    Pytrees must match, so one without it holds `blank(result)` instead.
+    """
+    return field(default=None, metadata={"transient": blank})
 
 
 def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P], T]:

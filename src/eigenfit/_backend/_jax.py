@@ -34,13 +34,17 @@ def _is_array(leaf: object) -> bool:
 
 
 def _register_pytree(kind: type) -> None:
-    """As `register_dataclass` would, which in JAX 0.7 cannot leave out the transient fields."""
-    lasting = [field for field in fields(kind) if "transient" not in field.metadata]
-    static = [field.name for field in lasting if "static" in field.metadata]
-    arrays = [field.name for field in lasting if field.name not in static]
+    """As `register_dataclass` would, but with the same leaves whether or not a fit was traced."""
+    static = [field.name for field in fields(kind) if "static" in field.metadata]
+    arrays = [field.name for field in fields(kind) if field.name not in static]
+    blanks = {field.name: field.metadata.get("transient") for field in fields(kind)}
+
+    def child(result: Any, name: str) -> Any:
+        value, blank = getattr(result, name), blanks[name]
+        return blank(result) if value is None and blank else value
 
     def flatten(result: Any) -> tuple[Any, Any]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(result, name)) for name in arrays]
+        children = [(jax.tree_util.GetAttrKey(name), child(result, name)) for name in arrays]
         return children, tuple(getattr(result, name) for name in static)
 
     def unflatten(constants: Any, children: Any) -> Any:
@@ -253,6 +257,12 @@ class JaxBackend(Backend):
         solved.defjvp(rule)
         result: T = solved(data)
         return result
+
+    def reseeded(self, array: Native, reseed: Callable[[Native], Native]) -> Native:
+        # Solving the identity has a transpose of our choice and, unlike custom_vjp, forward mode.
+        return jax.lax.custom_linear_solve(
+            lambda x: x, array, lambda _, x: x, lambda _, x: reseed(x)
+        )
 
     @classmethod
     def register_result(cls, kind: type) -> None:

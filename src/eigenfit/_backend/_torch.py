@@ -70,6 +70,12 @@ def _is_tracked(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
 
 
+def _is_transformed(tensor: Native) -> bool:
+    """Inside `torch.func`, even a view of an ordinary tensor has no memory of its own."""
+    view = tensor.detach()
+    return torch.func.debug_unwrap(view) is not view
+
+
 def _as_numpy(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.numpy(force=True)
@@ -81,8 +87,8 @@ def _through_numpy(primitive: Callable[..., Any], *args: Any) -> Any:
     floats = [a for a in leaves(args) if isinstance(a, torch.Tensor) and a.is_floating_point()]
     if any(a.dtype not in NUMPY_FLOATS or _is_tracked(a) for a in floats):
         return NotImplemented
-    # A tracer would not see the kernel, and under `torch.vmap` a tensor has no memory of its own.
-    if torch.jit.is_tracing() or any(torch.func.debug_unwrap(a) is not a for a in floats):
+    # A tracer would not see the kernel.
+    if torch.jit.is_tracing() or any(map(_is_transformed, floats)):
         return NotImplemented
     with using_cores(torch.get_num_threads()), np.errstate(all="ignore"):
         result = primitive(*tree_map(_as_numpy, args))
@@ -171,6 +177,21 @@ class TorchBackend(Backend):
 
         return autograd.implicit(on_device, linearised, data, self.scope)
 
+    def reseeded(self, array: Native, reseed: Callable[[Native], Native]) -> Native:
+        if array.requires_grad:
+            array = array.view_as(array)
+            array.register_hook(reseed)
+        return array
+
+    def refuse_if(self, condition: Native, message: str) -> None:
+        try:
+            holds = self.known_any(condition)
+        except RuntimeError:
+            # A vectorised Jacobian hides the values, and gets NaN instead.
+            return
+        if holds:
+            raise RuntimeError(message)
+
     def block_rows(self, data: Any, min_rows: int = 0) -> int:
         # The gradient of each slice would be as large as the whole.
         arrays = leaves(data)
@@ -187,7 +208,9 @@ class TorchBackend(Backend):
 
     def to_numpy(self, array: Native) -> np.ndarray:
         array = array.float() if array.dtype == torch.bfloat16 else array
-        return np.asarray(array.numpy(force=True))
+        return np.asarray(
+            autograd.Values.apply(array) if _is_transformed(array) else array.numpy(force=True)
+        )
 
     def compact(self, array: Native) -> Native:
         return array.contiguous()

@@ -23,6 +23,14 @@ def _outline(tree: T) -> T:
     return _refilled(tree, [torch.empty(0)] * len(leaves(tree)))
 
 
+def _alias(tensor: Native, is_varied: bool) -> Native:
+    alias = tensor.view_as(tensor)
+    if is_varied and not alias.requires_grad:
+        # torch.func.vjp has stopped tracking it by now, and forbids requires_grad_ under jacrev.
+        return alias + alias.new_zeros((), requires_grad=True)
+    return alias
+
+
 class _Rule(Generic[T]):
     """A solver and its linearisation, for the flat lists of tensors that autograd handles."""
 
@@ -65,13 +73,20 @@ class _Implicit(torch.autograd.Function):
         raise RuntimeError("eigenfit's fits cannot run under vmap. Pass the batch itself.")
 
     @staticmethod
+    def jvp(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            "eigenfit has no forward-mode derivatives in PyTorch. Use backward or jacrev, and "
+            "jacrev(grad(loss)) for a Hessian."
+        )
+
+    @staticmethod
     def _backward(context: Any, gradients: tuple[Native, ...]) -> tuple[Native, ...]:
         saved, count = context.saved_tensors, len(context.needs_input_grad) - 1
         inputs, outputs, again = saved[:count], saved[count:], torch.is_grad_enabled()
         with torch.enable_grad():
             # Only these aliases are varied. The inputs and the solution keep their own history,
             # which is what makes a derivative of this derivative right too.
-            moved = [tensor.view_as(tensor) for tensor in inputs]
+            moved = [*map(_alias, inputs, context.needs_input_grad[1:])]
             images = context.rule.moved(outputs, inputs, moved)
         pairs = zip(images, outputs, gradients, strict=True)
         used = [(a, g) for a, own, g in pairs if g is not None and a is not own and a.requires_grad]
@@ -90,6 +105,20 @@ def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any,
     rule = _Rule(solve, linearised, data, scope)
     outputs = _Implicit.apply(rule, *_tensors(data))
     return _refilled(rule.solution, outputs)
+
+
+class Values(torch.autograd.Function):
+    """A tensor in NumPy. `torch.func` steps aside for a `forward`, and so lets it be read."""
+
+    @staticmethod
+    def forward(tensor: Native) -> Any:
+        return tensor.numpy(force=True)
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        """There is nothing to differentiate."""
+
+    vmap = staticmethod(_Implicit.vmap)
 
 
 class Refusal(torch.autograd.Function):

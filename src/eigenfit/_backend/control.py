@@ -90,6 +90,15 @@ class ControlFlow(Devices):
         """`solve(data)`, with the derivative of `linearised(solution, data, moved_data)`."""
         return solve(data)
 
+    def reseeded(self, array: Array, reseed: Callable[[Array], Array]) -> Array:
+        """`array`. A backward pass replaces its gradient by `reseed(gradient)`."""
+        return array
+
+    def refuse_if(self, condition: Array, message: str) -> None:
+        """In a backward pass, raise if `condition` is known to hold somewhere."""
+        if self.known_any(condition):
+            raise RuntimeError(message)
+
     @classmethod
     def register_result(cls, kind: type) -> None:
         """Teach the library's transformations to look inside a result class."""

@@ -54,7 +54,7 @@ class Axes(NamedTuple):
     solver: Array
     ok: Array
     coupling: Array | None = None
-    """(..., k, k), and zero. It is only there for its derivative: see `derivative.py`."""
+    """(..., k, k), and zero. It is only there for its derivative: see `ties.py`."""
 
 
 class Totals(NamedTuple):

@@ -1,33 +1,24 @@
 """Implicit derivatives of eigenpairs: dλᵢ = vᵢᵀ dC vᵢ and dvᵢ = Σⱼ vⱼ (vⱼᵀ dC vᵢ) / (λᵢ - λⱼ).
 
-Axes with tied variances have no preferred directions among them, and are left unmixed. Their scores
-then become correlated, by vⱼᵀ dC vᵢ / λ. That is their coupling, which whitening has to undo.
+Where a kept variance is tied with another, see `ties.py`.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from .._backend import Array, T, backend_of, namespace
+from .._backend import Array, backend_of, namespace
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import nonzero, ratio, root, total
 from .._linalg.factorisations import remainder_of
-from .._linalg.matrices import diagonal
+from .._linalg.matrices import above, beside, diagonal
 from .._linalg.precision import precision_of, widened
 from .._sources import Source
 from .._summary.linearised import all_rows, in_types_of
 from .axes import Axes
+from .ties import Ties, at_ties
 
 # Variances within a factor of two are too alike for one's rounding to swamp the other.
 NEAR = 0.5
-
-
-def with_coupling(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
-    def coupled(data: T) -> Axes:
-        axes = solve(data)
-        zeros = namespace(axes.variances).zeros_like(axes.variances)
-        return axes._replace(coupling=zeros * zeros.mT)
-
-    return coupled if is_differentiable else solve
 
 
 def _gaps(own: Array, others: Array, tie: float) -> Array:
@@ -60,14 +51,15 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
         # Nothing in value, but a second derivative needs it where discarded variances are tied.
         mixing = mixing + ratio((mixing * others) @ widened(every.coupling), beyond)
     outside = ratio(remainder_of(residuals, basis), exact)
-    if axes.coupling is not None:
-        is_tied = (gaps == 0) & ~itself[..., :k]
-        axes = axes._replace(coupling=ratio(xp.where(is_tied, products, 0.0), own))
-    return axes._replace(
+    moved = axes._replace(
         components=components + ratio(products, gaps) @ components + mixing @ basis + outside,
         variances=total(images * components, -1),
         total_variance=trace,
     )
+    is_tied = (beside(gaps, beyond[..., k:]) == 0) & (own > 0) & ~itself
+    distances = beside(own - own.mT, exact - others[..., k:])
+    ties = Ties(above(components, basis[..., k:, :]), own, distances, is_tied)
+    return at_ties(moved, ties, residuals, tie)
 
 
 def linearised_axes(

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from .._backend import Array, DType, backend_of, compiled, for_small_matrices, is_tracked, transfer
+from .._backend import Array, DType, backend_of, compiled, for_small_matrices, transfer
 from .._linalg.double_word import as_double_word
 from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
 from .._linalg.matrices import diagonal
@@ -13,13 +13,14 @@ from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, symmetric_times
 from .._summary.solve import UnusableDataError
 from .axes import Axes, Totals, as_axes, with_null_components
-from .derivative import linearised_given_axes, with_coupling
+from .derivative import linearised_given_axes
 from .eigenpairs import Eigenpairs, fixed_noise, reaching, top_eigenpairs
 from .low_rank import low_rank_pairs
 from .operators import GivenMatrix
 from .plan import Costs, TooLargeError
 from .schur import complement_pairs, first_progress, resolved_pairs
 from .solve import Question
+from .ties import with_coupling
 
 # An entry of a covariance matrix is a long sum, so it carries a few roundings.
 ENTRY_ROUNDINGS = 4
@@ -38,10 +39,8 @@ def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axe
         return axes_of_matrix(matrix, None, Question(costs.order, costs.plan(costs.order, "eigh")))
 
     linearised = partial(linearised_given_axes, all_axes=all_axes)
-    backend = backend_of(matrix)
-    is_differentiable = is_tracked(matrix) or not backend.is_concrete(matrix)
-    solve = with_coupling(partial(_solve, question), is_differentiable)
-    return backend.implicit(solve, linearised, (matrix, mean))
+    solve = with_coupling(partial(_solve, question), matrix)
+    return backend_of(matrix).implicit(solve, linearised, (matrix, mean))
 
 
 def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:

@@ -15,12 +15,13 @@ from .._sources import Source
 from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
 from .axes import Axes, as_axes, lose_orthogonality
 from .deflation import any_untrusted, deflated_pairs, fine_gram, first_deflation, vouched_for
-from .derivative import linearised_axes, with_coupling
+from .derivative import linearised_axes
 from .eigenpairs import places, reaching, top_eigenpairs
 from .graded import Graded, graded_pairs, is_graded, limits_of, with_recorded_rounding
 from .operators import DataGram
 from .plan import Costs, Plan
 from .standardise import low_matters, rounding_of, standardisation_of
+from .ties import with_coupling
 
 # The components are few if there are this many times more variables.
 FEW_COMPONENTS = 4
@@ -56,7 +57,7 @@ def principal_axes(source: Source, question: Question, *, center: bool, scale: b
         return principal_axes(rows, every, center=center, scale=scale)
 
     linearised = partial(linearised_axes, all_axes=all_axes, center=center, scale=scale)
-    return source.differentiably(with_coupling(from_rows, source.is_differentiable), linearised)
+    return source.differentiably(with_coupling(from_rows, source.data), linearised)
 
 
 def solve_axes(

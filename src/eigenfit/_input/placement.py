@@ -97,7 +97,7 @@ def make_source(
     uploads = backend.accelerator and not x.backend.accelerator
     too_large = uploads and math.prod(x.shape) > backend.block_values
     streams = (too_large or progress) and all(map(backend.is_concrete, leaves(data)))
-    streams = streams and not any(map(is_tracked, leaves(data)))
+    streams = streams and not is_tracked(data)
     if x.kind != "memory" or streams:
         return StreamedSource(data, *fields, progress=progress)
     return Source(to_device(data, backend, reading.dtype), *fields)

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from .._affine import affine, projected
 from .._backend import Array, Native, backend_of, compiled, to_numpy
 from .._eigen.axes import Axes
 from .._eigen.plan import EIGEN_SOLVER_NAMES
+from .._eigen.ties import coupled
 from .._input import Labels, Problem
 from .._input.arrays import swapped
 from .._input.frames import as_names, make_frame
@@ -39,13 +41,22 @@ def _contributions(
 
 
 def _statistic(block: Block, how: Standardisation, axes: Array, whitened: Array | None) -> Array:
-    return total(_contributions(block, how, axes, whitened), -1)
+    if whitened is not None:
+        return total(project(block, Projection(how, whitened)) ** 2, -1)
+    return total(_contributions(block, how, axes, None), -1)
 
 
 def _as_type(values: Native, source: Source) -> Native:
     return (
         values.astype(source.dtype) if source.is_lazy else source.backend.cast(values, source.dtype)
     )
+
+
+def _no_coupling(model: "PCAResult") -> Array | None:
+    if not is_array_api_obj(variances := model.explained_variance):
+        return None
+    shape = (*variances.shape, *variances.shape[-1:])
+    return backend_of(variances).full(shape, 0.0, variances.dtype)
 
 
 GRAPH_FIELDS = [
@@ -96,7 +107,7 @@ class PCAResult(Result):
     adjustment: Adjustment | None = None
     """With covariates: its `coef` has the variables' slopes on them."""
     # Zeros whose derivative is the correlation between the scores of tied components.
-    coupling: Native | None = transient()
+    coupling: Native | None = transient(_no_coupling)
     variables: Literal["columns", "rows"] = static()
 
     @scoped_property
@@ -119,21 +130,16 @@ class PCAResult(Result):
         rows = (self.mean, self.mean_error, 1 / self.scale)
         return Standardisation(*(row[..., None, :] for row in rows))
 
-    def _coupled(self, power: float) -> Array:
-        """The components, times this power of their scores' correlation matrix to first order."""
-        axes: Array = self.components
-        coupling: Array | None = self.coupling
-        return axes if coupling is None else axes + power * (coupling @ axes)
-
     def _projection(self, whiten: bool) -> Projection:
         """From samples to their scores."""
-        axes = (self._coupled(-0.5) if whiten else self.components).mT
+        axes = coupled(self.components, self.coupling if whiten else None, -0.5).mT
         deviations = root(self.explained_variance[..., None, :])
         return Projection(self._standardisation, ratio(axes, deviations) if whiten else axes)
 
     def _reconstruction(self, whiten: bool) -> Projection:
         """From scores to the points that have them."""
-        axes = (self._coupled(0.5) if whiten else self.components) * self.scale[..., None, :]
+        axes = coupled(self.components, self.coupling if whiten else None, 0.5)
+        axes = axes * self.scale[..., None, :]
         axes = axes * root(self.explained_variance[..., None]) if whiten else axes
         return Projection(Standardisation(), axes, self._standardisation.shift)
 

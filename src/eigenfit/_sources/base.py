@@ -149,11 +149,6 @@ class Source:
         return all(self.device.is_concrete(array) for array in leaves(self.data))
 
     @property
-    def is_differentiable(self) -> bool:
-        """Whether a gradient may be asked of what is computed from it now."""
-        return not self.is_concrete or any(map(is_tracked, leaves(self.data)))
-
-    @property
     def weighted(self) -> bool:
         return self.data.weights is not None or self.reading.drop_missing
 
@@ -236,7 +231,7 @@ class Source:
         device = self.backend
         if not self.can_relay or for_small_matrices(device, self.batch, values) is device:
             return self
-        if any(map(is_tracked, leaves(self.data))):
+        if is_tracked(self.data):
             return self
         dtype, reading = device.numpy_type(self.dtype), transfer(self.reading, HOST)
         reading = reading._replace(dtype=device.numpy_type(reading.dtype))
@@ -373,7 +368,7 @@ class Source:
         if type(self) is not Source or self.remote is not None:
             return solve(self, *arrays)
 
-        tracked = any(map(is_tracked, leaves((self.data, arrays))))
+        tracked = is_tracked((self.data, arrays))
 
         def of(data: Block) -> Source:
             own = data is self.data
