@@ -232,6 +232,42 @@ def test_the_units_of_the_responses_decide_nothing(rng):
         assert ef.ridge_cv(x, y * units).ridge == ef.ridge_cv(x, y).ridge
 
 
+@pytest.mark.parametrize("shape", [(200, 12), (2000, 12), (40, 90)])
+def test_a_loud_response_does_not_crowd_out_the_rest_in_pls(rng, shape, tmp_path):
+    x = rng.standard_normal((shape[0], 12)) * np.linspace(3, 1, 12)
+    y = x[:, [0, 9]] + [1, 0.1] * rng.standard_normal((len(x), 2))
+    x, labels = x @ np.linalg.qr(rng.standard_normal((shape[1], 12)))[0].T, np.arange(len(x)) % 5
+    plain = ef.pls(x, y, "cv", folds=labels, max_k=11)
+    for units in ([1e6, 1], [1, 1e6], [1e-3, 7]):
+        given = y * units
+        fit = ef.pls(x, given, "cv", folds=labels, max_k=11)
+        assert fit.k == plain.k
+        assert_close(fit.cv_criterion, plain.cv_criterion, 1e-7)
+        assert fit.is_y_scaled == ("crowd out" in fit.summary())
+        assert fit.r2[1] > 0.95
+
+        def by_peer(rows, new, given=given, fit=fit):
+            unit = given[rows].std(0) if fit.is_y_scaled else 1
+            return nipals(x[rows], given[rows] / unit, fit.k, False).predict(new) * unit
+
+        assert_close(fit.predict(x) / units, by_peer(slice(None), x) / units, 1e-6, 1e-7)
+        errors = [given[labels == i] - by_peer(labels != i, x[labels == i]) for i in range(5)]
+        assert_close(fit.cv_rmse[fit.k - 1], np.sqrt(np.mean(np.vstack(errors) ** 2, 0)), 1e-6)
+    loud = ef.pls(x, y * [1e6, 1], "cv", folds=labels, max_k=11)
+    ef.save(tmp_path / "fit", loud)
+    limits = ef.load(tmp_path / "fit").with_limits(x, y * [1e6, 1]).limits
+    assert loud.is_y_scaled
+    assert_close(limits.q, loud.with_limits(x, y * [3, 1e-4]).limits.q, 1e-6)
+
+
+@pytest.mark.parametrize("max_k", [5, 20])
+def test_pls_keeps_responses_of_like_units_as_they_are(meats, data_folder, max_k):
+    x, y = meats[0], pd.read_csv(data_folder / "meats.csv").iloc[:, 100:].to_numpy()
+    fit = ef.pls(x, y, "cv", folds="loo", max_k=max_k)
+    assert_close(fit.cv_rmse[4], [2.76570136886, 3.17066022813, 1.26678408321], 1e-9)
+    assert_close(fit.predict(x), ef.pls(x, y, fit.k).predict(x), 1e-9)
+
+
 @pytest.mark.backends("numpy", "torch", "cupy")
 @pytest.mark.parametrize("kind", ["pcr", "pls", "ridge_cv"])
 def test_one_file_predicts_and_flags(xp, gasoline, tmp_path, kind):

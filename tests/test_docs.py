@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import eigenfit as ef
+from eigenfit import sklearn as estimators
 
 from .libraries import jax_precision, need
 
@@ -39,6 +40,8 @@ def test_page(page, request, tmp_path, monkeypatch, capsys):
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(ef.__path__, "eigenfit.")]
     optional = ("_cuda", "_cupy", "_jax", "_torch", "_autograd", "_compile")
+    # These examples need the data, or AnnData, and are run where those are.
+    optional += ("datasets", "scanpy")
     modules = [importlib.import_module(name) for name in names if not name.endswith(optional)]
     results = [doctest.testmod(module) for module in modules]
     need("matplotlib.pyplot").close("all")
@@ -46,11 +49,16 @@ def test_docstrings():
     assert not any(result.failed for result in results)
 
 
+def test_docstrings_of_the_data_sets(data_folder):
+    failed, attempted = doctest.testmod(ef.datasets)
+    assert attempted > failed == 0
+
+
 FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (ef, ef.plot, ef.datasets, ef.scanpy)
+    for module in (ef, ef.plot, ef.datasets, ef.scanpy, estimators)
     for name in module.__all__
-    if name.islower()
+    if name.islower() or module is estimators
 }
 
 
@@ -61,8 +69,8 @@ def test_help_describes_each_parameter(name):
     heads = [line.partition(" : ")[0] for line in listed.splitlines() if line[:1] != " "]
     described = {word.lstrip("*") for head in heads for word in head.split(", ")}
     assert described == set(inspect.signature(FUNCTIONS[name]).parameters)
-    assert "\nReturns\n" in text or name == "eigenfit.save"
-    assert "\nExamples\n" in text or name.startswith(("eigenfit.datasets", "eigenfit.scanpy"))
+    assert re.search("\n(Returns|Attributes)\n", text) or name == "eigenfit.save"
+    assert "\nExamples\n" in text
 
 
 def test_every_public_method_says_what_it_does():

@@ -219,6 +219,22 @@ def test_a_batch_has_a_repr_but_no_summary(rng):
         fit.summary()
 
 
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+def test_tables_of_components_and_calibrations(rng, batch):
+    x, y = rng.standard_normal((*batch, 30, 4)), rng.standard_normal((*batch, 30, 2))
+    last = tuple(size - 1 for size in batch)
+    table, values = ef.pca(x, 3).table(), np.linalg.eigvalsh(np.cov(x[last].T))[::-1]
+    assert len(table) == 3 * np.prod(batch)
+    expected = [values[1], values[1] / values.sum(), values[:2].sum() / values.sum()]
+    assert_close(table.loc[(*last, "PC2") if batch else "PC2"].to_numpy(), expected)
+    for response in (y, y[..., 0]):
+        expected = ef.ols(x, response).table()["coef"]
+        for method in (ef.pcr, ef.pls):
+            table = method(x, response, 4).table()
+            assert table.index.equals(expected.index)
+            assert_close(table["coef"].to_numpy(), expected.to_numpy(), 1e-9)
+
+
 def test_the_schema_lists_every_field():
     for schema in SCHEMAS.values():
         saved = {"labels", *map(schema.field, f"{schema.arrays} {schema.static}".split())}

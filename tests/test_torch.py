@@ -411,5 +411,7 @@ def test_a_data_loader(torch, rng, capsys):
     fit = ef.moments(loader, progress=True).ols()
     assert_close(fit.stderr, ef.ols(x, y, weights=weights).stderr.cpu(), 1e-11)
     assert "8/8" in capsys.readouterr().err
+    with pytest.raises(TypeError, match="DataLoader"):
+        ef.moments(data.TensorDataset(x))
     for rows in (x, data.TensorDataset(x)):
         assert_close(ef.moments(data.DataLoader(rows, 7)).covariance(), torch.cov(x.T).cpu())

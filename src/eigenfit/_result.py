@@ -266,3 +266,9 @@ class Result:
 
 def variable_names(labels: Labels, count: int) -> Sequence[Any]:
     return labels.variables or [f"x{i}" for i in range(count)]
+
+
+def member_keys(batch: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """A table's labels for each member of a batch: its place along each axis."""
+    places = np.indices(batch)
+    return {"member" + str(i) * (len(batch) > 1): axis.ravel() for i, axis in enumerate(places)}

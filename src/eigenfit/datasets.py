@@ -61,6 +61,12 @@ def load_crickets() -> Crickets:
     -------
     Crickets
         `chirps` per second, and `temperature` in °F.
+
+    Examples
+    --------
+    >>> chirps, temperature = load_crickets()
+    >>> print(len(chirps), temperature.max())
+    15 93.3
     """
     # fmt: off
     return Crickets(
@@ -109,6 +115,12 @@ def load_penguins(*, download: bool = False) -> Penguins:
     -------
     Penguins
         `heart_rate`, `vo2`, `bird` and `group`, from `Macaroni_Penguins_Green.csv`.
+
+    Examples
+    --------
+    >>> penguins = load_penguins()
+    >>> print(len(penguins.vo2), len(set(penguins.bird)))
+    307 24
     """
     group, bird, heart_rate, vo2 = _read("Macaroni_Penguins_Green.csv", download)[1].T
     return Penguins(heart_rate.astype(float), vo2.astype(float), bird, group)
@@ -128,6 +140,18 @@ def load_spellman(*, download: bool = False) -> Expression:
     Expression
         `expression`, with a row for each `time` and a column for each of the `genes`, from
         `Spellman.csv`.
+
+    References
+    ----------
+    Spellman et al. (1998). Comprehensive identification of cell cycle-regulated genes of the yeast
+    Saccharomyces cerevisiae by microarray hybridization. Molecular Biology of the Cell 9,
+    3273–3297.
+
+    Examples
+    --------
+    >>> yeast = load_spellman()
+    >>> print(yeast.expression.shape, yeast.time[:3])
+    (23, 4381) [40. 50. 60.]
     """
     header, cells = _read("Spellman.csv", download)
     return Expression(cells[:, 1:].astype(float), cells[:, 0].astype(float), tuple(header[1:]))
@@ -149,6 +173,11 @@ def simulate_spellman(n_samples: int = 23, n_genes: int = 4381, *, seed: int = 0
     -------
     Expression
         As from `load_spellman`.
+
+    Examples
+    --------
+    >>> simulate_spellman(50, 200).expression.shape
+    (50, 200)
     """
     if n_samples < 1 or n_genes < 1:
         raise ValueError(f"A table of {n_samples} × {n_genes} is empty. Ask for at least 1 × 1.")

@@ -80,6 +80,26 @@ def pca(
     -------
     AnnData, array, tuple or None
         See `copy` and `data`.
+
+    Notes
+    -----
+    It calls `eigenfit.pca`. Centring, scaling and covariates are applied within each product with
+    the matrix, so a sparse one stays sparse.
+
+    References
+    ----------
+    Wolf, Angerer and Theis (2018). SCANPY: large-scale single-cell gene expression data analysis.
+    Genome Biology 19, 15.
+
+    Examples
+    --------
+    >>> from anndata import AnnData
+    >>> counts = np.random.default_rng(0).poisson(2.0, (60, 20))
+    >>> cells = AnnData(np.log1p(counts))
+    >>> cells.obs["batch"] = ["a", "b"] * 30
+    >>> pca(cells, 5, covariates="batch")
+    >>> print(cells.obsm["X_pca"].shape, cells.varm["PCs"].shape)
+    (60, 5) (20, 5)
     """
     zero_center = check_flag("zero_center", zero_center)
     adata = data if is_anndata(data) else None

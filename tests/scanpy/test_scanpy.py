@@ -1,5 +1,7 @@
 """`eigenfit.scanpy` against scanpy itself. AnnData pins pandas, so run these with nox -s scanpy."""
 
+import doctest
+
 import anndata
 import dask.array as da
 import numpy as np
@@ -11,6 +13,11 @@ import scipy.sparse
 import eigenfit as ef
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_the_docstring():
+    failed, attempted = doctest.testmod(ef.scanpy)
+    assert attempted > failed == 0
 
 
 def cells(layout=scipy.sparse.csr_matrix, dtype=np.float32, n=400, p=120):

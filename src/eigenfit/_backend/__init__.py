@@ -38,7 +38,6 @@ __all__ = [
     "eager",
     "for_small_matrices",
     "is_bfloat16",
-    "is_differentiable",
     "is_tracked",
     "leaves",
     "merge_in_order",
@@ -188,12 +187,6 @@ def is_tracked(tree: Any) -> bool:
     """Whether a gradient is being recorded for an array, or for any in a tuple."""
     recorded = (leaf for leaf in leaves(tree) if getattr(leaf, "requires_grad", False) is True)
     return any(backend_of(array).tracks(array) for array in recorded)
-
-
-def is_differentiable(tree: Any) -> bool:
-    """Whether a gradient may be asked of what is computed from these arrays now."""
-    arrays = filter(array_api_compat.is_array_api_obj, leaves(tree))
-    return is_tracked(tree) or not all(backend_of(array).is_concrete(array) for array in arrays)
 
 
 def refuse_tracked(array: Any, name: str, what: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from .devices import Devices
-from .trees import tree_map
+from .trees import leaves, tree_map
 from .types import Array, P, T
 
 
@@ -53,6 +53,10 @@ class ControlFlow(Devices):
     def is_concrete(self, array: Array) -> bool:
         """Whether the values can be read now, as they cannot under tracing."""
         return True
+
+    def is_differentiable(self, tree: Any) -> bool:
+        """Whether a gradient may be asked of what is computed from these arrays now."""
+        return any(self.tracks(array) or not self.is_concrete(array) for array in leaves(tree))
 
     def known_any(self, condition: Array) -> bool:
         """Whether `condition` is known to hold somewhere. Waits for the device."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ from .._sources.base import SMALL_ORDER
 from .folds import read_splits
 from .paths import Path
 from .result import Calibration
-from .summaries import Training
 from .validate import Validated, cross_validate
 
 DEFAULT_MAX_K = 200
@@ -52,6 +52,8 @@ class ComponentCalibration(Calibration):
 class Choice(NamedTuple):
     k: int
     max_k: int
+    taken: int
+    """Which of the paths."""
     validated: Validated
     fields: dict[str, Native]
 
@@ -67,8 +69,9 @@ def choose_components(
     scale: bool,
     folds: Any,
     max_k: int | None,
-    method: Callable[[Training, int, bool], Path],
+    *paths: Callable[..., Path],
 ) -> Choice:
+    """The last of the `paths` decides k, and gives way to the first if that does as well there."""
     source, splits = problem.source, read_splits(folds, problem)
     fewest, p, is_chosen = splits.fewest_training_rows, source.columns, isinstance(k, str)
     limit, why = min(fewest - 1, p), f"the smallest training set has {fewest} rows of {p} variables"
@@ -76,16 +79,16 @@ def choose_components(
     is_capped = is_chosen and max_k is None and limit > DEFAULT_MAX_K
     default = min(DEFAULT_MAX_K, max(limit, 1)) if is_chosen else least
     most = check_count("max_k", default if max_k is None else max_k, least, limit, why)
-
-    def path(training: Training) -> Path:
-        return method(training, most, scale)
+    methods = [partial(path, k=most) for path in paths]
 
     # The folds' small factorisations are slower on BLAS's threads than side by side without them.
     with source.backend.sharing_cores() if p <= SMALL_ORDER else nullcontext():
-        validated = cross_validate(source, splits, lambda _: path, scale=scale)
-    if is_capped and validated.curve.mean[:, 0].argmin() == most - 1:
+        validated = cross_validate(source, splits, lambda _: methods, scale=scale)
+    usual, judge = validated.curves[0], validated.curves[-1]
+    if is_capped and judge.mean[:, 0].argmin() == most - 1:
         advice = f"More may do better: raise max_k, up to {limit}."
         warn(f"The best of {most} components is the last. {advice}")
-    k = 1 + validated.curve.within_one_error() if is_chosen else least
-    fields = validated.curve.fields(source, problem.one_response) | {"is_chosen": is_chosen}
-    return Choice(k, most, validated, fields)
+    k = 1 + judge.within_one_error() if is_chosen else least
+    taken = 0 if usual.is_near(judge, k - 1) else len(paths) - 1
+    fields = validated.curves[taken].fields(source, problem.one_response, judge)
+    return Choice(k, most, taken, validated, fields | {"is_chosen": is_chosen})

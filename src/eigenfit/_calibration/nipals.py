@@ -18,6 +18,13 @@ from .summaries import Training
 ORTHOGONAL_ROUNDINGS = 2
 
 
+class Scaled(NamedTuple):
+    """Whether the variables, and the responses, are divided by their standard deviations."""
+
+    x: bool
+    y: bool
+
+
 class Scaling(NamedTuple):
     """The divisors of the variables and of the responses, which are ones without scaling."""
 
@@ -27,13 +34,12 @@ class Scaling(NamedTuple):
     """Whether each variable's spread exceeds its rounding."""
 
     @classmethod
-    def of(cls, training: Training, scale: bool) -> "Scaling":
+    def of(cls, training: Training, scaled: Scaled) -> "Scaling":
         xp, p, n = namespace(training.x), training.x.shape[-1], training.n
         x, y = (safe_norm(part, -2) * xp.sqrt(n / (n - 1)) for part in training[:2])
         varies = x > training.rounding * abs(training.mean.high[..., :p])
-        if not scale:
-            return cls(xp.ones_like(x), xp.ones_like(y), varies)
-        return cls(xp.where(varies, x, 1.0), nonzero(y), varies)
+        y = nonzero(y) if scaled.y else xp.ones_like(y)
+        return cls(xp.where(varies, x, 1.0) if scaled.x else xp.ones_like(x), y, varies)
 
 
 class _State(NamedTuple):

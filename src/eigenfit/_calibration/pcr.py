@@ -105,6 +105,11 @@ def pcr(
     Each fold is summarised once, and a training set's summary is the merge of the others'. Without
     cross-validation, x may be anything that `ols` takes.
 
+    References
+    ----------
+    Massy (1965). Principal components regression in exploratory statistical research. Journal of
+    the American Statistical Association 60, 234–256.
+
     Examples
     --------
     >>> fit = pcr([[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7], k=2)
@@ -118,8 +123,8 @@ def pcr(
     else:
         problem = one_problem(problem, "Cross-validation")
         with problem.solving(3, FILL_REMEDY):
-            k, _, (_, whole, is_exact), fields = choose_components(
-                problem, k, scale, folds, max_k, _path
+            k, _, _, (_, whole, is_exact), fields = choose_components(
+                problem, k, scale, folds, max_k, partial(_path, scale=scale)
             )
             models = []
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from .._affine import affine, projected
 from .._backend import Array, Native, backend_of, eager, namespace, to_numpy
 from .._input import Problem, open_problem
@@ -18,10 +20,10 @@ from .._pca.result import Statistic
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, standardise
 from .._regression.model import GRAPH_FIELDS, required
-from .._result import scoped, scoped_property, unwrapped, variable_names
+from .._result import scoped, scoped_property, static, unwrapped, variable_names
 from .._summary.triangle import triangle_of
 from .components import ComponentCalibration, choose_components, is_validated
-from .nipals import Scaling, pls_weights
+from .nipals import Scaled, Scaling, pls_weights
 from .outliers import limits_of
 from .paths import Path, finished, fitted_fields, nested_path, plane_fields, response_units
 from .summaries import Training
@@ -70,8 +72,14 @@ class PLSResult(ComponentCalibration):
     all_importances: Native
     all_r2: Native
     all_rmse: Native
+    is_y_scaled: bool = static()
+    """Whether the components were found for responses of unit variance."""
 
     _title = "Partial least squares"
+
+    def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
+        note = "The responses were scaled: in their own units, the large ones crowd out the rest"
+        return super()._choice_notes(mean) + [note] * (self.is_y_scaled and not self.is_scaled)
 
     @scoped_property
     def x_weights(self) -> Native:
@@ -165,7 +173,7 @@ class PLSResult(ComponentCalibration):
         fit, problem = self._training_rows(x, required(y))
 
         def refit(training: Problem) -> tuple[PLSResult, Array]:
-            models = _of_fixed_k(training, self.k, self.is_scaled)
+            models = _of_fixed_k(training, self.k, Scaled(self.is_scaled, self.is_y_scaled))
             return models, models.x_loadings
 
         return replace(fit, limits=limits_of(problem, fit, fit.x_mean, refit, level, groups))
@@ -216,6 +224,9 @@ def pls(
     rows, and keeps both the weights and the scores orthogonal, so that at full k it is least
     squares.
 
+    The components follow the responses with the largest numbers. So "cv" chooses k for responses
+    of unit variance, and keeps them so if their own units do worse by over a standard error.
+
     References
     ----------
     Wegelin (2000). A survey of partial least squares (PLS) methods, with emphasis on the two-block
@@ -229,20 +240,25 @@ def pls(
     """
     problem, scale = open_problem(x, required(y), backend=backend), check_flag("scale", scale)
     problem.without_gradient("pls")
+    ways = [Scaled(scale, scale)]
     if not is_validated(k, folds):
-        return _of_fixed_k(problem, k, scale)
+        return _of_fixed_k(problem, k, ways[0])
+    if isinstance(k, str) and not scale and problem.source.responses > 1:
+        # The responses' units shape the usual components, and so must not be left to choose k.
+        ways.append(Scaled(x=False, y=True))
     problem = one_problem(problem, "Cross-validation")
     with problem.solving(3, FILL_REMEDY):
-        k, most, (_, whole, is_exact), fields = choose_components(
-            problem, k, scale, folds, max_k, _path
+        paths = [partial(_path, scaled=way) for way in ways]
+        k, most, taken, (_, whole, is_exact), fields = choose_components(
+            problem, k, scale, folds, max_k, *paths
         )
-        method = partial(_path, k=most, scale=scale)
+        method = partial(paths[taken], k=most)
         whole = whole if is_exact else final_path(problem.source, whole, False, method, k - 1)[1]
-        return replace(_result(problem, whole, k, most, scale), **fields)
+        return replace(_result(problem, whole, k, most, ways[taken]), **fields)
 
 
-def _path(training: Training, k: int, scale: bool) -> Path:
-    scaling = Scaling.of(training, scale)
+def _path(training: Training, k: int, scaled: Scaled) -> Path:
+    scaling = Scaling.of(training, scaled)
     return _nested(training, scaling, pls_weights(training, scaling, k))[0]
 
 
@@ -252,7 +268,7 @@ def _nested(training: Training, scaling: Scaling, weights: Array) -> tuple[Path,
     return path, scores, lengths * unit
 
 
-def _of_fixed_k(problem: Problem, k: Any, scale: bool) -> PLSResult:
+def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
     source, p = problem.source, problem.source.columns
     if not source.is_concrete:
         raise TypeError("pls decides by the values, so it cannot be traced. Call it eagerly.")
@@ -261,11 +277,11 @@ def _of_fixed_k(problem: Problem, k: Any, scale: bool) -> PLSResult:
     with problem.solving(2, FILL_REMEDY):
         triangle, summary = triangle_of(source)
         k = check_count("k", k, 1, *most_components(int(to_numpy(summary.n).min()), p, True))
-        return _result(problem, Training.of(triangle, summary.n, source, True), k, k, scale)
+        return _result(problem, Training.of(triangle, summary.n, source, True), k, k, scaled)
 
 
-def _result(problem: Problem, training: Training, k: int, found: int, scale: bool) -> PLSResult:
-    backend, scaling, n = backend_of(training.x), Scaling.of(training, scale), training.n
+def _result(problem: Problem, training: Training, k: int, found: int, scaled: Scaled) -> PLSResult:
+    backend, scaling, n = backend_of(training.x), Scaling.of(training, scaled), training.n
     xp, weights, unit = backend.xp, pls_weights(training, scaling, found), response_units(training)
     path, scores, lengths = _nested(training, scaling, weights)
     explained = path.effects / scaling.y
@@ -284,6 +300,5 @@ def _result(problem: Problem, training: Training, k: int, found: int, scale: boo
     }
     fields = {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
     fields |= fitted_fields(path, path.filters[..., k - 1 : k], training, problem.one_response)
-    return PLSResult(
-        **finished(fields, training), k=k, is_scaled=scale, is_chosen=False, labels=problem.labels
-    )
+    fields = finished(fields, training) | {"is_scaled": scaled.x, "is_y_scaled": scaled.y}
+    return PLSResult(**fields, k=k, is_chosen=False, labels=problem.labels)

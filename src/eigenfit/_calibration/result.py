@@ -8,9 +8,10 @@ import numpy as np
 
 from .._backend import Native
 from .._input import Problem
+from .._input.frames import make_frame
 from .._pca.result import Statistic
 from .._regression.model import LinearResult
-from .._regression.tables import response_names
+from .._regression.tables import response_names, row_keys, term_names
 from .._report import Report
 from .outliers import OutlierLimits
 
@@ -91,6 +92,14 @@ class Calibration(LinearResult):
             return None
         mean, stderr = (fit.cv_mse, fit.cv_stderr) if fit.cv_criterion is None else fit.cv_criterion
         return np.asarray(mean), np.asarray(stderr)
+
+    def table(self) -> Any:
+        """A frame of `coef`, with a row for each member of a batch, response and term."""
+        fit = self.to("numpy")
+        slopes = fit._plane.coef.mT
+        terms = np.concat([np.reshape(fit.intercept, (*slopes.shape[:-1], 1)), slopes], axis=-1)
+        keys = row_keys(fit, term_names(fit))
+        return make_frame(keys, {"coef": terms.ravel()}, self.labels.library)
 
     def summary(self) -> Report:
         """Each response's R² and its training and cross-validated errors, and what was chosen."""

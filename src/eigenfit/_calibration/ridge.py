@@ -156,7 +156,9 @@ def ridge_cv(
             curve = leave_one_out(source, grid.path(whole), whole, grid.row(whole), center)
         else:
             splits = read_splits(folds, problem)
-            curve, whole, is_exact = cross_validate(source, splits, grid.method_for, center=center)
+            (curve,), whole, is_exact = cross_validate(
+                source, splits, grid.methods_for, center=center
+            )
         is_each = per_response and not problem.one_response
         chosen = curve.by_response.argmin(axis=0) if is_each else curve.mean[:, 0].argmin()
         path, whole = final_path(source, whole, is_exact, grid.path, chosen, center)
@@ -222,7 +224,7 @@ class Grid:
             self._latest = training, _spectrum(training)
         return self._latest[1]
 
-    def method_for(self, whole: Training) -> Method:
+    def methods_for(self, whole: Training) -> list[Method]:
         """Sets any default penalties from all the rows."""
         if self.given is None:
             spectrum, xp = self._decomposed(whole), backend_of(whole.x).xp
@@ -236,7 +238,7 @@ class Grid:
             count = min(round(PER_DECADE * (high - low)) + 1, MAX_PENALTIES)
             with np.errstate(all="ignore"):
                 self.values = np.logspace(low, high, count)
-        return self.path
+        return [self.path]
 
     def row(self, training: Training) -> Array:
         assert self.values is not None
@@ -255,10 +257,10 @@ class Grid:
         if type(source) is Source and source.rows > SHORT_ROWS_PER_COLUMN * source.columns:
             with suppress(TooCoarseError):
                 whole = FoldSummaries.without_folds(source, False, center).whole
-                path, unit = self.method_for(whole)(whole), response_units(whole)
+                path, unit = self.methods_for(whole)[0](whole), response_units(whole)
                 growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
                 if not is_too_coarse(growth, source.precision.variance_error):
                     return whole, False
         whole = FoldSummaries.without_folds(source, True, center).whole
-        self.method_for(whole)
+        self.methods_for(whole)
         return whole, True

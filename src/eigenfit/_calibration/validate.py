@@ -1,6 +1,6 @@
 """Cross-validation, for any method that gives a path from a training set's summary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -77,8 +77,14 @@ class Curve(NamedTuple):
         mean, stderr = self.mean[:, 0], self.stderr[:, 0]
         return int(np.argmax(mean <= mean.min() + stderr[mean.argmin()]))
 
-    def fields(self, source: Source, one_response: bool) -> dict[str, Any]:
-        """Those of a calibration."""
+    def is_near(self, other: "Curve", candidate: int) -> bool:
+        """Whether it is no more than a standard error worse than `other` there."""
+        return bool(self.mean[candidate, 0] <= (other.mean + other.stderr)[candidate, 0])
+
+    def fields(
+        self, source: Source, one_response: bool, judge: "Curve | None" = None
+    ) -> dict[str, Any]:
+        """Those of a calibration. `judge` is the curve that decided, if it was another."""
         backend, unit, precision = source.backend, self.unit.max(), source.precision
         with np.errstate(all="ignore"):
             mse, stderr = (curve[:, 1] * unit * unit for curve in (self.mean, self.stderr))
@@ -91,7 +97,8 @@ class Curve(NamedTuple):
             "cv_rmse": rmse[:, 0] if one_response else rmse,
         }
         if len(self.unit) > 1:
-            arrays["cv_criterion"] = np.stack([self.mean[:, 0], self.stderr[:, 0]])
+            judge = judge or self
+            arrays["cv_criterion"] = np.stack([judge.mean[:, 0], judge.stderr[:, 0]])
         return {name: backend.from_numpy(a, source.dtype) for name, a in arrays.items()}
 
 
@@ -133,21 +140,24 @@ def is_too_coarse(growth: Array, allowed: float) -> bool:
     return backend_of(growth).known_any(~(growth * precision_of(growth).gram_noise <= allowed))
 
 
-def _curve(summaries: FoldSummaries, whole: Training, method: Method) -> Curve:
-    backend, unit, sums = summaries.source.backend, response_units(whole), []
+def _curves(summaries: FoldSummaries, whole: Training, methods: Sequence[Method]) -> list[Curve]:
+    source, unit = summaries.source, response_units(whole)
+    sums: list[list[Errors]] = [[] for _ in methods]
     for training, folds, counts in summaries.batches():
         # Folds count equally, but for the mean weight of their rows.
         rows = folds.weight / whole.weight
-        weights = rows / backend.from_numpy(counts[:, None, None], unit.dtype), rows
-        errors, growth = _fold_errors(method(training), training, folds, weights, unit)
-        if not summaries.exact and is_too_coarse(growth, summaries.source.precision.variance_error):
-            raise TooCoarseError
-        sums.append(errors)
-    return Curve.of(merge_in_order(add_all, sums), unit)
+        weights = rows / source.backend.from_numpy(counts[:, None, None], unit.dtype), rows
+        for method, parts in zip(methods, sums, strict=True):
+            errors, growth = _fold_errors(method(training), training, folds, weights, unit)
+            if not summaries.exact and is_too_coarse(growth, source.precision.variance_error):
+                raise TooCoarseError
+            parts.append(errors)
+    return [Curve.of(merge_in_order(add_all, parts), unit) for parts in sums]
 
 
 class Validated(NamedTuple):
-    curve: Curve
+    curves: list[Curve]
+    """One for each method."""
     whole: Training
     is_exact: bool
     """If not, `whole` is from sums of products."""
@@ -156,21 +166,21 @@ class Validated(NamedTuple):
 def cross_validate(
     source: Source,
     splits: Splits,
-    method_for: Callable[[Training], Method],
+    methods_for: Callable[[Training], Sequence[Method]],
     *,
     center: bool = True,
     scale: bool = False,
 ) -> Validated:
-    """`method_for` is shown all the rows first. The source is read once, or else twice."""
+    """`methods_for` is shown all the rows first. The source is read once, or else twice."""
     if source.columns >= WIDE * source.rows and not scale:
         whole = FoldSummaries.without_folds(source, True, center).whole
         summaries = FoldSummaries(in_row_space(source, center), splits, True, center)
-        return Validated(_curve(summaries, whole, method_for(whole)), whole, True)
+        return Validated(_curves(summaries, whole, methods_for(whole)), whole, True)
 
     def attempt(exact: bool) -> Validated:
         summaries = FoldSummaries(source, splits, exact, center)
         whole = summaries.whole
-        return Validated(_curve(summaries, whole, method_for(whole)), whole, exact)
+        return Validated(_curves(summaries, whole, methods_for(whole)), whole, exact)
 
     shortest = min(np.bincount(column)[:folds].min() for column, folds in splits.rounds())
     if shortest > SHORT_ROWS_PER_COLUMN * source.columns:

@@ -39,8 +39,9 @@ def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axe
         return axes_of_matrix(matrix, None, Question(costs.order, costs.plan(costs.order, "eigh")))
 
     linearised = partial(linearised_given_axes, all_axes=all_axes)
-    solve = with_coupling(partial(_solve, question), matrix)
-    return backend_of(matrix).implicit(solve, linearised, (matrix, mean))
+    backend = backend_of(matrix)
+    solve = with_coupling(partial(_solve, question), backend.is_differentiable(matrix))
+    return backend.implicit(solve, linearised, (matrix, mean))
 
 
 def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:

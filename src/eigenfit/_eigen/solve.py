@@ -57,7 +57,8 @@ def principal_axes(source: Source, question: Question, *, center: bool, scale: b
         return principal_axes(rows, every, center=center, scale=scale)
 
     linearised = partial(linearised_axes, all_axes=all_axes, center=center, scale=scale)
-    return source.differentiably(with_coupling(from_rows, source.data), linearised)
+    solve = with_coupling(from_rows, source.device.is_differentiable(source.data))
+    return source.differentiably(solve, linearised)
 
 
 def solve_axes(

@@ -11,7 +11,7 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
-from .._backend import Array, T, backend_of, is_differentiable, namespace, tree_map
+from .._backend import Array, T, backend_of, namespace, tree_map
 from .._linalg.entries import nonzero, norm, ratio, total
 from .._linalg.matrices import beside, diagonal, with_zero_rows
 from .axes import Axes
@@ -30,20 +30,20 @@ NO_GRADIENT = (
 )
 
 
-def with_coupling(solve: Callable[[T], Axes], data: object) -> Callable[[T], Axes]:
+def with_coupling(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
     def solve_coupled(inputs: T) -> Axes:
         axes = solve(inputs)
         zeros = namespace(axes.variances).zeros_like(axes.variances)
         return axes._replace(coupling=zeros * zeros.mT)
 
-    return solve_coupled if is_differentiable(data) else solve
+    return solve_coupled if is_differentiable else solve
 
 
 def coupled(components: Array, coupling: Array | None, power: float) -> Array:
     """The components, times this power of their scores' correlation matrix to first order."""
-    if coupling is None or not is_differentiable(coupling):
+    if coupling is None or not (backend := backend_of(coupling)).is_differentiable(coupling):
         return components
-    backend, k = backend_of(components), components.shape[-2]
+    k = components.shape[-2]
 
     def moved(*pairs: tuple[Array, Array]) -> Array:
         axes, correlations = pairs[-1]

@@ -12,6 +12,11 @@ def is_stream(data: Any) -> bool:
     """A list is not one: it stands for an array, as it does everywhere else."""
     is_table = any(hasattr(data, name) for name in ("shape", "columns", "__array__"))
     is_plain = isinstance(data, list | tuple | range | str | bytes | Mapping)
+    if hasattr(data, "__getitem__") and not (is_table or isinstance(data, Iterable)):
+        raise TypeError(
+            f"x is a {type(data).__name__}, which gives one sample at a time. Pass a loader of its "
+            "batches, such as DataLoader(x, batch_size=4096)."
+        )
     return isinstance(data, Iterable) and not (is_table or is_plain)
 
 

@@ -75,7 +75,7 @@ SCHEMAS = {
         PLSResult,
         f"{_CALIBRATION} scale all_weights all_rotations all_loadings all_y_loadings "
         "all_deviations all_importances all_r2 all_rmse",
-        "k is_scaled is_chosen",
+        "k is_scaled is_y_scaled is_chosen",
     ),
     "RidgeResult": Schema(RidgeResult, f"{_CALIBRATION} ridge penalties effective_df pca", ""),
 }

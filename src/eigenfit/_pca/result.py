@@ -21,7 +21,15 @@ from .._linalg.precision import widened
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, standardise
 from .._report import Report
-from .._result import Result, scoped_property, static, transient, unwrapped, variable_names
+from .._result import (
+    Result,
+    member_keys,
+    scoped_property,
+    static,
+    transient,
+    unwrapped,
+    variable_names,
+)
 from .._sources import Source
 from .._sources.residual import Removed, less
 from .covariates import Adjustment
@@ -50,6 +58,10 @@ def _as_type(values: Native, source: Source) -> Native:
     return (
         values.astype(source.dtype) if source.is_lazy else source.backend.cast(values, source.dtype)
     )
+
+
+def _component_names(k: int) -> tuple[str, ...]:
+    return tuple(f"PC{i + 1}" for i in range(k))
 
 
 def _no_coupling(model: "PCAResult") -> Array | None:
@@ -183,7 +195,7 @@ class PCAResult(Result):
         """The points that have these scores, in the original variables."""
         k = self.components.shape[-2]
         # Columns that are named as in `loadings()` are matched by those names.
-        names = tuple(f"PC{i + 1}" for i in range(k))
+        names = _component_names(k)
         given = getattr(scores, "columns", scores.index if hasattr(scores, "iloc") else ())
         labels = Labels(names if set(names) <= set(as_names(given)) else None)
         model, problem = self._open(self.components, k, scores, name="scores", labels=labels)
@@ -226,7 +238,7 @@ class PCAResult(Result):
         """A frame with a row for each variable and a column for each component."""
         components = self._single("loadings()").components
         keys = {"variable": list(variable_names(self.labels, components.shape[1]))}
-        columns = {f"PC{i + 1}": row for i, row in enumerate(components)}
+        columns = dict(zip(_component_names(len(components)), components, strict=True))
         return make_frame(keys, columns, self.labels.library)
 
     def top_variables(self, component: int = 0, n: int = 10) -> Any:
@@ -239,6 +251,19 @@ class PCAResult(Result):
         keys = {"variable": [names[j] for j in top]}
         return make_frame(keys, {"loading": loadings[top]}, self.labels.library)
 
+    def table(self) -> Any:
+        """A frame of the variances and their shares, for each member of a batch and component."""
+        model = self.to("numpy")
+        shares, k = model.explained_variance_ratio, model.components.shape[-2]
+        keys = {title: places.repeat(k) for title, places in member_keys(model.ok.shape).items()}
+        keys["component"] = np.tile(np.array(_component_names(k), object), model.ok.size)
+        columns = {
+            "variance": model.explained_variance.ravel(),
+            "share": shares.ravel(),
+            "cumulative": shares.cumsum(axis=-1).ravel(),
+        }
+        return make_frame(keys, columns, self.labels.library)
+
     def summary(self) -> Report:
         """The variance of each component, as text that a notebook shows as HTML."""
         model = self._single("summary()")
@@ -249,7 +274,7 @@ class PCAResult(Result):
         samples = "" if model.n_samples is None else f"{model.n_samples} samples{dropped}, "
         size = f"{samples}{p} variables; total variance {model.total_variance:.6g}"
         header = ["component", "variance", "share", "cumulative", "largest loading"]
-        titles = [f"PC{i + 1}" for i in range(k)]
+        titles = [*_component_names(k)]
         columns = [titles, model.explained_variance, shares, shares.cumsum(), tops]
         return Report.of("Principal components", [size, f"Solver: {model.solver}"], header, columns)
 

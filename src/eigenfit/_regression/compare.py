@@ -29,6 +29,10 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
     text
         A notebook shows it as HTML, and it has `to_html`, `to_markdown` and `to_latex`.
 
+    Notes
+    -----
+    It sets the fits side by side and tests nothing. For a test between them, see `anova`.
+
     Examples
     --------
     >>> import eigenfit as ef

@@ -44,6 +44,10 @@ def anova(*fits: OLSResult) -> Any:
     F is the fall in the residual sum of squares for each added parameter, over the residual
     variance of the largest fit. With robust errors it is a Wald test of the added columns.
 
+    References
+    ----------
+    Chambers (1992). Linear models. Chapter 4 of Statistical Models in S. Wadsworth & Brooks/Cole.
+
     Examples
     --------
     >>> import eigenfit as ef

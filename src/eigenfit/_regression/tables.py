@@ -8,12 +8,18 @@ import numpy as np
 
 from .._input.frames import listing
 from .._report import Report
-from .._result import variable_names
+from .._result import member_keys, variable_names
 from .moderation import adjusted
 
 
 def response_names(fit: Any) -> Sequence[Any]:
     return fit.labels.responses or [f"y{i}" for i in range(fit._plane.coef.shape[-1])]
+
+
+def term_names(fit: Any) -> list[Any]:
+    """The intercept's, and then the variables'."""
+    names = variable_names(fit.labels, fit.x_mean.shape[-1])
+    return ["(intercept)" if "intercept" in names else "intercept", *names]
 
 
 def column_keys(fit: Any) -> list[Any] | None:
@@ -25,14 +31,11 @@ def column_keys(fit: Any) -> list[Any] | None:
 
 def row_keys(fit: Any, terms: Sequence[Any]) -> dict[str, np.ndarray]:
     """The labels for a row for each member of the batch, response and term, in that order."""
-    batch, members = fit.ok.shape, dict[str, np.ndarray]()
-    if fit.grouping is not None:
+    members = member_keys(fit.ok.shape)
+    if getattr(fit, "grouping", None) is not None:
         taken = ["term", *["response"] * (not fit._one_response)]
         titles = (title + "_" * (title in taken) for title in fit.grouping.titles("group"))
         members = dict(zip(titles, fit.grouping.columns, strict=True))
-    elif batch:
-        titles = ("member" + str(axis) * (len(batch) > 1) for axis in range(len(batch)))
-        members = dict(zip(titles, np.indices(batch).reshape(len(batch), -1), strict=True))
     responses = np.array(response_names(fit), object)
     keys = {title: labels.repeat(len(responses) * len(terms)) for title, labels in members.items()}
     if not fit._one_response:
@@ -44,9 +47,7 @@ def table_columns(fit: Any, level: float) -> tuple[dict[str, np.ndarray], dict[s
     """The labels of the rows, and the columns of numbers."""
     p = fit.x_mean.shape[-1]
     order = [p] * fit.has_intercept + list(range(p))
-    names = [*variable_names(fit.labels, p)]
-    names.append("(intercept)" if "intercept" in names else "intercept")
-    keys = row_keys(fit, [names[j] for j in order])
+    keys = row_keys(fit, term_names(fit)[not fit.has_intercept :])
     columns = {"coef": fit._terms}
     if fit.cov_type is not None:
         with fit._backend.scope():

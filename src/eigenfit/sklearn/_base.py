@@ -19,6 +19,7 @@ from .._primitives.blocks import Projection, Standardisation
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 FLOATS = (np.float64, np.float32)
+ATTRIBUTES = "an estimator's attributes (use its functions)"
 
 
 def on_device(array: Any) -> bool:
@@ -95,7 +96,7 @@ class Estimator(BaseEstimator):
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool, **checks: Any) -> Any:
         """scikit-learn's checks and bookkeeping; eigenfit's own cover arrays on a device."""
         for name, array in (("X", X), ("y", y)) if reset else ():
-            refuse_tracked(array, name, "an estimator's attributes (use its functions)")
+            refuse_tracked(array, name, ATTRIBUTES)
         if on_device(X) and X.ndim != 2:
             raise ValueError(f"Expected a 2D array, and X has {X.ndim} axes. Reshape your data.")
         checks |= {"accept_sparse": ("csr", "csc"), "dtype": FLOATS}

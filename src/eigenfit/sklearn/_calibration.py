@@ -16,7 +16,31 @@ from ._base import FLOATS, Regressor, affine, on_device
 class PCR(Regressor):
     """Principal component regression, fitted by `eigenfit.pcr`.
 
-    `n_components` is a count, or "cv" to choose it with `folds` and `max_components`.
+    Parameters
+    ----------
+    n_components : int or "cv"
+        A count, or "cv" to choose it by cross-validation.
+    scale : bool
+        Whether to divide each variable by its standard deviation.
+    folds : int, labels, "loo" or a splitter, optional
+        As for `eigenfit.pcr`.
+    max_components : int, optional
+        The most that "cv" tries.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In the original variables.
+    n_components_ : int
+        The count in use.
+    result_ : PCRResult
+        The whole fit, with its errors and components.
+
+    Examples
+    --------
+    >>> X, y = [[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7]
+    >>> print(PCR(2).fit(X, y).coef_.round(9))
+    [2. 1.]
     """
 
     def __init__(
@@ -52,7 +76,25 @@ class PCR(Regressor):
 class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor):
     """`sklearn.cross_decomposition.PLSRegression`, fitted by `eigenfit.pls`.
 
-    No iteration is involved, so `max_iter` and `tol` change nothing; nor does `copy`.
+    Parameters
+    ----------
+    n_components : int
+        How many components.
+    scale : bool
+        Whether to divide each variable and each target by its standard deviation.
+    max_iter, tol, copy
+        These change nothing: no iteration is involved, and X is never written to.
+
+    Attributes
+    ----------
+    result_ : PLSResult
+        The whole fit, with VIP, T² and Q. The other attributes are scikit-learn's.
+
+    Examples
+    --------
+    >>> X, y = [[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7]
+    >>> print(PLSRegression(2).fit(X, y).predict([[4, 2]]).round(9))
+    [10.]
     """
 
     x_loadings_: np.ndarray

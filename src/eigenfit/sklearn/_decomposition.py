@@ -38,8 +38,32 @@ def _with_count(model: PCAResult, count: int) -> PCAResult:
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     """`sklearn.decomposition.PCA`, fitted by `eigenfit.pca`.
 
-    Every `svd_solver` is exact, so the parameters that tune an approximate one change nothing. Nor
-    does `copy`, since X is never written to.
+    Parameters
+    ----------
+    n_components : int, float or "mle", optional
+        A count; a share of the variance to exceed; or "mle" for the count with most evidence in
+        Minka's sense. By default all.
+    whiten : bool
+        Whether the scores have a variance of one.
+    svd_solver : str
+        Every choice is exact. "full" and "covariance_eigh" ask for a full decomposition.
+    copy, tol, iterated_power, n_oversamples, power_iteration_normalizer, random_state
+        These change nothing: X is never written to, and there is no approximation to tune.
+
+    Attributes
+    ----------
+    result_ : PCAResult
+        The whole fit, with T² and Q, unless X has one row. The other attributes are scikit-learn's.
+
+    References
+    ----------
+    Minka (2000). Automatic choice of dimensionality for PCA. Advances in Neural Information
+    Processing Systems 13, 598–604.
+
+    Examples
+    --------
+    >>> print(PCA(1).fit([[2, 0], [-2, 0], [0, 1], [0, -1]]).explained_variance_ratio_)
+    [0.8]
     """
 
     _parameter_constraints = sklearn.decomposition._pca.PCA._parameter_constraints

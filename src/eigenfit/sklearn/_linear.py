@@ -12,7 +12,7 @@ from sklearn.linear_model import _base, _ridge
 from .. import moments, ols, ridge_cv
 from .._backend import refuse_tracked, to_numpy
 from .._calibration.ridge import leave_one_out_residuals
-from ._base import Regressor, checks_gaps, following, like
+from ._base import ATTRIBUTES, Regressor, checks_gaps, following, like
 
 # Each variable enters and leaves the active set a few times at most; SciPy allows only three.
 NNLS_STEPS = 30
@@ -20,7 +20,7 @@ NNLS_STEPS = 30
 
 def _weights(sample_weight: Any, X: Any) -> Any:
     is_number = isinstance(sample_weight, numbers.Real)
-    refuse_tracked(sample_weight, "sample_weight", "an estimator's attributes (use its functions)")
+    refuse_tracked(sample_weight, "sample_weight", ATTRIBUTES)
     return following(np.full(X.shape[0], sample_weight) if is_number else sample_weight, X)
 
 
@@ -68,8 +68,27 @@ class _Linear(Regressor):
 class LinearRegression(_Linear):
     """`sklearn.linear_model.LinearRegression`, fitted by `eigenfit.ols`.
 
-    `copy_X`, `n_jobs` and `tol` change nothing: X is never written to, BLAS's limit sets the
-    threads, and the fit is exact. With `positive=True` or a single row there is no `result_`.
+    Parameters
+    ----------
+    fit_intercept : bool
+        Whether to fit a constant term.
+    positive : bool
+        Whether to keep every coefficient at zero or above.
+    copy_X, tol, n_jobs
+        These change nothing: X is never written to, the fit is exact, and BLAS's limit sets the
+        threads.
+
+    Attributes
+    ----------
+    result_ : OLSResult
+        The whole fit, with standard errors and tests. There is none with `positive=True` or a
+        single row. The other attributes are scikit-learn's.
+
+    Examples
+    --------
+    >>> X, y = [[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7]
+    >>> print(LinearRegression().fit(X, y).coef_.round(9))
+    [2. 1.]
     """
 
     _parameter_constraints = _base.LinearRegression._parameter_constraints
@@ -148,7 +167,27 @@ class _Penalised(_Linear):
 class Ridge(_Penalised):
     """`sklearn.linear_model.Ridge`, fitted by `eigenfit.ols`.
 
-    The fit is exact, so `solver`, `tol`, `max_iter` and `random_state` change nothing.
+    Parameters
+    ----------
+    alpha : float or array
+        The penalty on the squared coefficients, or one for each target.
+    fit_intercept : bool
+        Whether to fit a constant term, which is not penalised.
+    positive : bool
+        Whether to keep every coefficient at zero or above.
+    copy_X, max_iter, tol, solver, random_state
+        These change nothing: X is never written to, and the fit is exact.
+
+    Attributes
+    ----------
+    result_ : OLSResult
+        The whole fit. There is none with `positive=True`, a single row, or penalties that differ.
+        The other attributes are scikit-learn's.
+
+    Examples
+    --------
+    >>> print(Ridge(alpha=2.0).fit([[0], [1], [2]], [0, 1, 2]).coef_.round(9))
+    [0.5]
     """
 
     _parameter_constraints = _ridge.Ridge._parameter_constraints
@@ -190,9 +229,35 @@ class _Identity(RegressorMixin, BaseEstimator):
 
 
 class RidgeCV(_Penalised):
-    """`sklearn.linear_model.RidgeCV`. Leaving one out is exact, so `gcv_mode` changes nothing.
+    """`sklearn.linear_model.RidgeCV`, fitted by `eigenfit.ridge_cv`.
 
-    As there, `cv` runs a grid search that scores by R², and targets count in their own units.
+    Parameters
+    ----------
+    alphas : array
+        The penalties to try.
+    fit_intercept : bool
+        Whether to fit a constant term, which is not penalised.
+    scoring : str or callable, optional
+        By default the mean squared error, where targets count in their own units; with `cv`, R².
+    cv : int or a splitter, optional
+        The folds of a grid search. By default each row is left out in turn, without refitting.
+    gcv_mode : str, optional
+        It changes nothing, since leaving one out is exact.
+    store_cv_results : bool
+        Whether to keep each row's squared error, or with `scoring` its prediction.
+    alpha_per_target : bool
+        Whether each target chooses its own penalty.
+
+    Attributes
+    ----------
+    result_ : OLSResult
+        The fit at `alpha_`, if the targets share one. The other attributes are scikit-learn's.
+
+    Examples
+    --------
+    >>> X, y = [[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7]
+    >>> print(RidgeCV(alphas=[0.01, 1, 100]).fit(X, y).alpha_)
+    0.01
     """
 
     _parameter_constraints = _ridge.RidgeCV._parameter_constraints
