@@ -1,5 +1,7 @@
 """PLS, ridge paths, and the cross-validation that they share with PCR."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -258,6 +260,25 @@ def test_a_loud_response_does_not_crowd_out_the_rest_in_pls(rng, shape, tmp_path
     limits = ef.load(tmp_path / "fit").with_limits(x, y * [1e6, 1]).limits
     assert loud.is_y_scaled
     assert_close(limits.q, loud.with_limits(x, y * [3, 1e-4]).limits.q, 1e-6)
+
+
+@pytest.mark.parametrize("method", [ef.pcr, ef.pls])
+def test_an_unpredictable_response_does_not_spoil_the_rest(meats, data_folder, rng, method):
+    x, y = meats[0], pd.read_csv(data_folder / "meats.csv").iloc[:, 100:].to_numpy()
+    validate = partial(method, x, k="cv", max_k=25)
+    alone, rare = validate(y), np.arange(len(y)) == 17
+    for extra in (rng.standard_normal(len(y)), rare, 1e4 * rare):
+        fit = validate(np.c_[y, extra])
+        assert np.all(fit.cv_rmse[fit.k - 1, :3] < 1.25 * alone.cv_rmse[alone.k - 1])
+    whole = (y / y.sum(1, keepdims=True)).sum(1)
+    assert np.ptp(whole) > 0
+    assert {validate(np.c_[y, whole * unit]).k for unit in (0.01, 1, 1e6)} == {alone.k}
+
+
+def test_classes_in_order_are_not_replicates():
+    x, classes = need("sklearn.datasets").load_wine(return_X_y=True)
+    dealt, each = (ef.pls(x, np.eye(3)[classes], "cv", folds=f).cv_rmse[5] for f in (None, "loo"))
+    assert_close(dealt, each, 0.1)
 
 
 @pytest.mark.parametrize("max_k", [5, 20])

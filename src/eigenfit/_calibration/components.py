@@ -37,8 +37,9 @@ class ComponentCalibration(Calibration):
         return "components", np.arange(1, count + 1), self.k - 1
 
     def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
-        why = " is the smallest within one standard error of the best" * self.is_chosen
-        notes = [f"k = {self.k}{why}"]
+        why = " is the smallest within one standard error of the best"
+        why += " for every response" * (self.cv_criterion is not None)
+        notes = [f"k = {self.k}{why * self.is_chosen}"]
         if mean is not None and np.argmin(mean) == len(mean) - 1:
             more = ", so more components may do better" * (len(mean) < len(self.x_mean))
             notes.append(f"The best is the last tried, k = {len(mean)}{more}")
@@ -89,6 +90,6 @@ def choose_components(
         advice = f"More may do better: raise max_k, up to {limit}."
         warn(f"The best of {most} components is the last. {advice}")
     k = 1 + judge.within_one_error() if is_chosen else least
-    taken = 0 if usual.is_near(judge, k - 1) else len(paths) - 1
+    taken = len(paths) - 1 if usual.neglects_any(judge, k - 1) else 0
     fields = validated.curves[taken].fields(source, problem.one_response, judge)
     return Choice(k, most, taken, validated, fields | {"is_chosen": is_chosen})

@@ -73,6 +73,8 @@ def _dealt_runs(source: Source) -> np.ndarray:
     rows, y = int(source.rows), source.host_responses()
     length = max(1, *(min(rows // (DEFAULT_FOLDS * turns), most) for turns, most in RUN_LENGTHS))
     is_boundary = np.any(y != np.roll(y, -1, axis=0), axis=-1)
+    # Responses of two values mark classes, whose rows share them without being replicates.
+    is_boundary |= np.all((y == y.min(axis=0)) | (y == y.max(axis=0)))
     if is_small(source):
         x = source.backend.cast(source.data.x, source.dtype)
         steps, typical = (to_numpy(_distances(x, lag)) for lag in (1, rows // 2))
@@ -134,8 +136,8 @@ def read_splits(folds: Any, problem: Problem) -> Splits:
             folds = list(folds.split(np.empty((rows, 1)), y[:, 0] if problem.one_response else y))
         except ValueError as error:
             raise ValueError(
-                f"folds could not split the rows: {error} For a splitter that needs groups, pass "
-                "folds=splitter.split(x, y, groups), or the groups themselves."
+                f"folds could not split the rows: {error} For a splitter that needs groups or "
+                "classes, pass folds=splitter.split(x, classes, groups), or the groups themselves."
             ) from None
     folds = list(folds) if isinstance(folds, Iterator) else folds
     if isinstance(folds, list | tuple) and (not folds or _is_pair(folds[0])):

@@ -18,10 +18,10 @@ from .._primitives.blocks import Block, Projection, Standardisation, add_all, ro
 from .._primitives.projection import project, standardise
 from .._sandwich.plain import HEAVY
 from .._sources import Source
+from .curves import Curve, Errors
 from .folds import Splits
 from .paths import Path, response_units
 from .summaries import FoldSummaries, Training, as_triangle
-from .validate import Curve, Errors
 
 # With up to this many rows for each column, many are heavy, and all are treated so.
 SHORT = 2

@@ -12,6 +12,7 @@ from .._linalg.entries import anywhere, largest, nonzero, norm, ratio, safe_norm
 from .._linalg.factorisations import descending_eigh, remainder_of
 from .._linalg.precision import precision_for, precision_of
 from .._lstsq.equilibrate import rank_threshold
+from .paths import response_units
 from .summaries import Training
 
 # A product of two vectors within this many roundings of their lengths is zero.
@@ -36,9 +37,10 @@ class Scaling(NamedTuple):
     @classmethod
     def of(cls, training: Training, scaled: Scaled) -> "Scaling":
         xp, p, n = namespace(training.x), training.x.shape[-1], training.n
-        x, y = (safe_norm(part, -2) * xp.sqrt(n / (n - 1)) for part in training[:2])
+        unbias = xp.sqrt(n / (n - 1))
+        x, y = safe_norm(training.x, -2) * unbias, response_units(training) * unbias
         varies = x > training.rounding * abs(training.mean.high[..., :p])
-        y = nonzero(y) if scaled.y else xp.ones_like(y)
+        y = y if scaled.y else xp.ones_like(y)
         return cls(xp.where(varies, x, 1.0) if scaled.x else xp.ones_like(x), y, varies)
 
 

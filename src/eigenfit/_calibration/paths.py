@@ -9,11 +9,15 @@ from .._linalg.double_word import DoubleWord, narrow
 from .._linalg.entries import largest, nonzero, norm, ratio, safe_norm, total
 from .._linalg.factorisations import invert_factor
 from .._linalg.matrices import above, diagonal, diagonal_matrix
+from .._linalg.precision import precision_for
 from .._lstsq.model import Hyperplane
 from .._regression.model import hyperplane_fields
 from .._result import unwrapped
 from .._summary.solve import UnusableDataError
 from .summaries import BATCH_VALUES, Training
+
+# A total that should be constant, such as that of fractions, varies by up to this many roundings.
+CONSTANT_ROUNDINGS = 2
 
 
 class Path(NamedTuple):
@@ -71,7 +75,11 @@ def nested_path(directions: Array, training: Training) -> tuple[Path, Array, Arr
 
 
 def response_units(training: Training) -> Array:
-    return nonzero(safe_norm(training.y, -2))
+    """Each response's spread; or if that is only rounding its size, beside which it is nothing."""
+    xp, spread = namespace(training.y), safe_norm(training.y, -2)
+    size = abs(training.mean.high[..., training.x.shape[-1] :])
+    rounding = CONSTANT_ROUNDINGS * precision_for(xp, training.dtype).eps * size
+    return nonzero(xp.where((spread > 0) & (spread <= rounding), size, spread))
 
 
 @compiled

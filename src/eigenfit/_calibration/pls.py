@@ -13,7 +13,7 @@ from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.frames import make_frame
 from .._input.options import check_choice, check_count, check_fits, check_flag
-from .._linalg.entries import count, largest, nonzero, ratio, total
+from .._linalg.entries import count, largest, nonzero, ratio, safe_norm, total
 from .._linalg.precision import widened
 from .._pca.request import most_components
 from .._pca.result import Statistic
@@ -25,7 +25,7 @@ from .._summary.triangle import triangle_of
 from .components import ComponentCalibration, choose_components, is_validated
 from .nipals import Scaled, Scaling, pls_weights
 from .outliers import limits_of
-from .paths import Path, finished, fitted_fields, nested_path, plane_fields, response_units
+from .paths import Path, finished, fitted_fields, nested_path, plane_fields
 from .summaries import Training
 from .validate import WIDE_COPIES, final_path, one_problem
 
@@ -225,7 +225,7 @@ def pls(
     squares.
 
     The components follow the responses with the largest numbers. So "cv" chooses k for responses
-    of unit variance, and keeps them so if their own units do worse by over a standard error.
+    of unit variance, and keeps them so if in their own units any is predicted clearly worse.
 
     References
     ----------
@@ -282,11 +282,16 @@ def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
 
 def _result(problem: Problem, training: Training, k: int, found: int, scaled: Scaled) -> PLSResult:
     backend, scaling, n = backend_of(training.x), Scaling.of(training, scaled), training.n
-    xp, weights, unit = backend.xp, pls_weights(training, scaling, found), response_units(training)
+    xp, weights, spread = (
+        backend.xp,
+        pls_weights(training, scaling, found),
+        safe_norm(training.y, -2),
+    )
+    unit = nonzero(spread)
     path, scores, lengths = _nested(training, scaling, weights)
     explained = path.effects / scaling.y
     x = xp.where(scaling.varies, training.x / scaling.x, 0.0)
-    shares = (path.effects / xp.where(total(abs(training.y), -2) > 0, unit, xp.nan)) ** 2
+    shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
     arrays = {
         "scale": scaling.x[..., 0, :],
         "all_weights": weights,
@@ -300,5 +305,5 @@ def _result(problem: Problem, training: Training, k: int, found: int, scaled: Sc
     }
     fields = {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
     fields |= fitted_fields(path, path.filters[..., k - 1 : k], training, problem.one_response)
-    fields = finished(fields, training) | {"is_scaled": scaled.x, "is_y_scaled": scaled.y}
-    return PLSResult(**fields, k=k, is_chosen=False, labels=problem.labels)
+    options: dict[str, Any] = {"is_scaled": scaled.x, "is_y_scaled": scaled.y, "is_chosen": False}
+    return PLSResult(**finished(fields, training), **options, k=k, labels=problem.labels)

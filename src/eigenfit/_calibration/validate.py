@@ -7,18 +7,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._backend import Array, backend_of, compiled, merge_in_order, namespace, to_numpy
+from .._backend import Array, backend_of, compiled, merge_in_order, to_numpy
 from .._input import Problem
-from .._input.diagnosis import out_of_range
 from .._input.options import check_fits
 from .._linalg.entries import largest, nonzero, safe_norm
-from .._linalg.matrices import beside
 from .._linalg.precision import precision_of
 from .._primitives.blocks import Standardisation, add_all
 from .._primitives.projection import standardise
 from .._sources import Source
 from .._summary.solve import summarise
 from .._summary.triangle import SHORT_ROWS_PER_COLUMN, Triangle
+from .curves import Curve, Errors
 from .folds import Splits, is_small
 from .paths import Path, response_units
 from .summaries import FoldSummaries, TooCoarseError, Training
@@ -30,76 +29,6 @@ WIDE = 2
 SUMMARIES_HELD = 24
 # Wide data is its own summary, and is held this many times.
 WIDE_COPIES = 5
-
-
-class Errors(NamedTuple):
-    """Weighted sums over the folds, with a row for each candidate. Each response is in its unit."""
-
-    by_response: Array
-    """Weighted by rows, where the next two count the folds equally."""
-    averages: Array
-    squares: Array
-    """Two columns: for the responses' average in those units, and in one unit for all."""
-    rows: Array
-    weight: Array
-    folds: Array
-
-    @classmethod
-    def of(cls, errors: Array, weights: Array, rows: Array, unit: Array) -> "Errors":
-        """From mean squares, (folds, candidates, m), and the folds' two weights, (folds, 1, 1)."""
-        xp, relative = namespace(errors), (unit / largest(unit)) ** 2
-        errors = xp.where(weights > 0, errors, 0.0)
-        averages = errors @ beside(xp.ones_like(unit).mT, relative.mT) / unit.shape[-1]
-        weighted = (errors * rows, averages * weights, averages**2 * weights)
-        parts = (*weighted, rows, weights, xp.astype(weights > 0, weights.dtype))
-        return cls(*(xp.sum(part, axis=0) for part in parts))
-
-
-class Curve(NamedTuple):
-    """Mean squared errors on the host, with a row for each candidate."""
-
-    by_response: np.ndarray
-    """Over each response's variance."""
-    mean: np.ndarray
-    stderr: np.ndarray
-    """Columns as in `Errors`. The first decides, so that the responses' units do not."""
-    unit: np.ndarray
-
-    @classmethod
-    def of(cls, errors: Errors, unit: Array) -> "Curve":
-        pooled, sums, squares, rows, weight, count = (to_numpy(a).astype(float) for a in errors)
-        variance = np.maximum(squares / weight - (sums / weight) ** 2, 0)
-        stderr = np.sqrt(variance / max(count.item() - 1, 1))
-        return cls(pooled / rows, sums / weight, stderr, to_numpy(unit).astype(float)[0])
-
-    def within_one_error(self) -> int:
-        """The first candidate that is within one standard error of the best."""
-        mean, stderr = self.mean[:, 0], self.stderr[:, 0]
-        return int(np.argmax(mean <= mean.min() + stderr[mean.argmin()]))
-
-    def is_near(self, other: "Curve", candidate: int) -> bool:
-        """Whether it is no more than a standard error worse than `other` there."""
-        return bool(self.mean[candidate, 0] <= (other.mean + other.stderr)[candidate, 0])
-
-    def fields(
-        self, source: Source, one_response: bool, judge: "Curve | None" = None
-    ) -> dict[str, Any]:
-        """Those of a calibration. `judge` is the curve that decided, if it was another."""
-        backend, unit, precision = source.backend, self.unit.max(), source.precision
-        with np.errstate(all="ignore"):
-            mse, stderr = (curve[:, 1] * unit * unit for curve in (self.mean, self.stderr))
-        if self.mean.any() and not precision.tiny <= mse.max() <= precision.huge:
-            raise out_of_range(backend.xp.finfo(source.dtype).bits)
-        rmse = np.sqrt(self.by_response) * self.unit
-        arrays = {
-            "cv_mse": mse,
-            "cv_stderr": stderr,
-            "cv_rmse": rmse[:, 0] if one_response else rmse,
-        }
-        if len(self.unit) > 1:
-            judge = judge or self
-            arrays["cv_criterion"] = np.stack([judge.mean[:, 0], judge.stderr[:, 0]])
-        return {name: backend.from_numpy(a, source.dtype) for name, a in arrays.items()}
 
 
 def one_problem(problem: Problem, function: str) -> Problem:
@@ -133,7 +62,9 @@ def _fold_errors(
     path: Path, training: Training, folds: Triangle, weights: tuple[Array, Array], unit: Array
 ) -> tuple[Errors, Array]:
     errors = path.mean_squares(*training.centred(folds), unit)
-    return Errors.of(errors, *weights, unit), largest(path.growth(training, unit, errors))
+    return Errors.of(errors, *weights, unit, each=True), largest(
+        path.growth(training, unit, errors)
+    )
 
 
 def is_too_coarse(growth: Array, allowed: float) -> bool:
