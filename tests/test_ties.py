@@ -56,7 +56,18 @@ def is_refused(derivative, x):
 def unmixed(model, new):
     """A likelihood, a reconstruction's error and a share, which no rotation changes."""
     deviance = model.t2(new).sum() + (model.explained_variance**0.5).sum()
-    return deviance + model.q(new).sum() + model.explained_variance_ratio.sum()
+    lengths = (model.transform(new) ** 2).sum()
+    return deviance + lengths + model.q(new).sum() + model.explained_variance_ratio.sum()
+
+
+def shrunk(model):
+    return model.explained_variance / (model.explained_variance + 1)
+
+
+def logarithm(model, mixing):
+    """To first order about the tied variances, where it is all but zero."""
+    values = model.explained_variance / 2 - (1 + 1e-14)
+    return (model.components.T * values @ model.components * mixing).sum()
 
 
 def zca(model, mixing):
@@ -74,12 +85,23 @@ def test_losses_that_ignore_rotations(xp, calculus, turned):
     ("k", "loss"),
     [
         (3, zca),
-        (3, lambda model, mixing: zca(model, 1 + 0 * mixing)),
+        (
+            3,
+            lambda model, mixing: (model.transform(mixing, whiten=True) ** 2 @ shrunk(model)).sum(),
+        ),
         (3, lambda model, mixing: (model.components[1] * mixing).sum()),
         (3, lambda model, mixing: (model.transform(mixing, whiten=True) ** 3).sum()),
+        (3, logarithm),
         (2, lambda model, mixing: model.q(mixing).sum()),
     ],
-    ids=["paired", "paired evenly", "one axis", "whitened scores", "tie with a discarded axis"],
+    ids=[
+        "paired",
+        "paired with scores",
+        "one axis",
+        "whitened scores",
+        "paired at a zero",
+        "tie with a discarded axis",
+    ],
 )
 def test_losses_that_feel_a_rotation(xp, calculus, k, loss):
     gradient = calculus.grad(lambda x: loss(ef.pca(x, k), xp(MIXING)))
@@ -87,6 +109,20 @@ def test_losses_that_feel_a_rotation(xp, calculus, k, loss):
         assert is_refused(gradient, xp(with_variances([3, 2, 2, 1], turned)))
     x = with_variances([3, 2, 1.9, 1])
     assert_close(gradient(xp(x)), differences(lambda x: loss(ef.pca(x, k), MIXING), x), 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 1e-3), (np.float64, 1e-7)])
+def test_the_loss_that_pca_minimises(xp, calculus, dtype, allowed):
+    """What it sends back to the components is all rounding."""
+
+    def loss(x):
+        model = ef.pca(x, 3)
+        return model.q(x).sum() + ((model.inverse_transform(model.transform(x)) - x) ** 2).sum()
+
+    gradient, x = calculus.grad(loss), with_variances([3, 2, 2, 1])
+    for unit, offset in [(1, 0), (1024, 0), (2**-10, 0), (1, 4)]:
+        found = host(gradient(xp(x * unit + offset, dtype))) / unit
+        assert_close(found, differences(loss, x), 0, allowed)
 
 
 def test_an_axis_beside_a_tie_has_a_gradient(xp, calculus):
@@ -114,6 +150,23 @@ def test_jacobians(xp, calculus):
     found = calculus.jacobian(lambda x: ef.pca(x, 3).t2(xp(NEW)))(xp(x))
     assert_close(found[0], differences(lambda x: ef.pca(x, 3).t2(NEW)[0], x), 1e-6, 1e-8)
     assert is_refused(calculus.jacobian(lambda x: ef.pca(x, 3).components), xp(x))
+
+
+@pytest.mark.backends("torch")
+def test_zca_of_white_rows_in_pytorch(xp, rng):
+    import torch
+
+    def zca_loss(x):
+        model = ef.pca(x)
+        return ((model.transform(x, whiten=True) @ model.components).to(x.dtype) ** 3).mean()
+
+    white = np.linalg.qr(np.c_[np.ones(256), rng.standard_normal((256, 8))])[0][:, 1:] * 16
+    expected = torch.autograd.functional.jacobian(zca_loss, xp(white))
+    x = xp(white, np.float32).requires_grad_()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        loss = zca_loss(x)
+    # The product with the components has only bfloat16's digits.
+    assert (torch.autograd.grad(loss, x)[0] - expected).norm() < 2e-2 * expected.norm()
 
 
 @pytest.mark.slow

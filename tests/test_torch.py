@@ -402,6 +402,8 @@ def test_a_fit_is_one_quiet_graph_break(torch, tensors, compiler, capfd):
 
     assert_close(compiler(inference)(x, y), inference(x, y).detach().cpu())
     assert capfd.readouterr() == ("", "")
+    gradient, rows = torch.func.grad(inference), x.detach()
+    assert torch.allclose(compiler(gradient)(rows, y.detach()), gradient(rows, y.detach()))
 
 
 def test_a_data_loader(torch, rng, capsys):

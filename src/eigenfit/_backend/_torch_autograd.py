@@ -5,6 +5,7 @@ from typing import Any, Generic, NoReturn
 
 import torch
 
+from .graphs import eager
 from .trees import leaves, tree_map
 from .types import Native, T
 
@@ -53,6 +54,7 @@ class _Rule(Generic[T]):
 
 class _Implicit(torch.autograd.Function):
     @staticmethod
+    @eager  # torch.func turns the compiler back on around a forward.
     def forward(rule: _Rule[Any], *inputs: Native) -> tuple[Native, ...]:
         return rule.solve(tensor.detach() for tensor in inputs)
 

@@ -12,21 +12,25 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from .._backend import Array, T, backend_of, namespace, tree_map
-from .._linalg.entries import nonzero, norm, ratio, total
-from .._linalg.matrices import beside, diagonal, with_zero_rows
+from .._linalg.entries import largest, nonzero, norm, ratio, total
+from .._linalg.matrices import beside, with_zero_rows
 from .axes import Axes
 
 # A gap above this share of the tolerance for ties is still several roundings wide. Among many
 # float32 components such gaps come up by chance, and should not stop a training run.
 RESOLVED = 0.1
-# A loss that ignores rotations seems to feel them by about the tolerance for ties, and by more if
-# its own terms cancel. It does feel them above this many times that.
-FELT = 100
+# A loss that ignores rotations still seems to feel them, by the rounding of its own arithmetic. It
+# does feel them above this many times the tolerance, which in float32 allows for bfloat16 products.
+TWISTED = 3000
+# It treats tied variances unalike if its slopes differ by this many times the tolerance.
+UNALIKE = 10
+# What is supposed of a given covariance matrix, in judging the rounding of a sum over its rows.
+USUAL_ROWS = 1000
 NO_GRADIENT = (
     "Two principal components have equal variances, so their directions are arbitrary, and this "
     "loss has no gradient through them. Keep both or neither, and use what does not depend on the "
     "choice: the projection, q, t2, whiten=True in place of a formula in explained_variance, or "
-    "covariance. Second derivatives need variances that differ."
+    "covariance."
 )
 
 
@@ -71,28 +75,46 @@ def _parts(joined: Array, p: int) -> tuple[Array, Array, Array]:
     return joined[..., :p], joined[..., p : p + 1], joined[..., p + 1 : p + 1 + k]
 
 
-def _reseed(ties: Ties, tolerance: float, seeds: Array) -> Array:
+def _noise(axes: Axes, tolerance: float) -> Array:
+    """The rounding in the slopes of a sum of squares over the rows.
+
+    At its minimum, where PCA puts the reconstruction error, such a loss sends back nothing else.
+    """
+    size = largest(axes.variances) * largest(axes.scale) ** 2
+    size = size if axes.mean is None else size + largest(axes.mean.high**2)
+    rows = (
+        USUAL_ROWS
+        if axes.tally is None
+        else backend_of(size).cast(axes.tally, size.dtype)[..., 1:2]
+    )
+    return RESOLVED * tolerance * rows * (1 + size)
+
+
+def _reseed(ties: Ties, noise: Array, tolerance: float, seeds: Array) -> Array:
     """The loss's derivatives, with those by the products that turn tied axes if it needs them."""
-    xp, (k, order) = namespace(ties.gaps), ties.gaps.shape[-2:]
-    by_axes, by_variances, by_coupling = _parts(seeds, ties.directions.shape[-1])
+    backend, (k, order) = backend_of(ties.gaps), ties.gaps.shape[-2:]
+    xp, p = backend.xp, ties.directions.shape[-1]
+    by_axes, by_variances, by_coupling = _parts(seeds, p)
+    turns = by_axes @ ties.directions.mT
 
-    def mirrored(pairs: Array) -> Array:
-        return with_zero_rows(pairs[..., :k], order).mT
+    def mirrored(values: Array) -> Array:
+        """Of the other axis of each pair. A discarded one has zero."""
+        return with_zero_rows((values + 0 * turns)[..., :k], order).mT
 
-    turns, by_whitening = by_axes @ ties.directions.mT, diagonal(by_coupling).mT
-    sizes = FELT * tolerance * (norm(by_axes, -1) + abs(by_whitening)) + 0 * turns
+    # Whitening's part in the slope by a variance is also that by the coupling's diagonal.
+    stretches = ties.variances * by_variances
+    own_stretches = stretches - total(by_coupling * backend.eye(k, turns.dtype), -1)
+    sizes = tolerance * (norm(by_axes, -1) + abs(stretches))
     sizes = sizes + mirrored(sizes)
-    twists = abs(turns - mirrored(turns)) > sizes
 
-    # A formula that pairs axes with variances twists by nothing at a tie, but over a gap of nothing
-    # too. Whitening is such a formula; the coupling accounts for its part in both factors.
-    stretches = abs(ties.variances * by_variances - by_whitening) + 0 * turns
-    shears = abs(abs(turns) - 2 * abs(mirrored(by_coupling.mT)))
-    pairs = (stretches + mirrored(stretches) > sizes) & (shears + mirrored(shears) > sizes)
+    # A formula that pairs axes with variances twists by nothing, but over a gap of nothing too.
+    is_twisted = abs(turns - mirrored(turns)) > TWISTED * sizes + noise
+    is_unalike = abs(own_stretches - mirrored(own_stretches)) > UNALIKE * sizes + noise
+    is_paired = is_unalike & (abs(turns) + mirrored(abs(turns)) > 0)
 
-    mixes = ties.is_tied & (twists | pairs)
+    mixes = ties.is_tied & (is_twisted | is_paired)
     is_unknown = mixes & (abs(ties.gaps) <= RESOLVED * tolerance * ties.variances)
-    backend_of(turns).refuse_if(is_unknown, NO_GRADIENT)
+    backend.refuse_if(is_unknown, NO_GRADIENT)
     by_products = xp.where(is_unknown, xp.nan, xp.where(mixes, turns / nonzero(ties.gaps), 0.0))
     return beside(by_axes, by_variances, xp.where(mixes[..., :k], 0.0, by_coupling), by_products)
 
@@ -110,6 +132,7 @@ def at_ties(moved: Axes, ties: Ties, residuals: Array, tolerance: float) -> Axes
     change = ties.variances - backend.constant(ties.variances)
     parting = total(xp.where(is_tied, xp.sqrt(xp.where(is_tied, change**2, 1.0)), 0.0))
     joined = beside(moved.components, moved.variances, coupling, products) * (1 + parting)
-    joined = backend.reseeded(joined, partial(_reseed, tree_map(backend.constant, ties), tolerance))
+    known = tree_map(backend.constant, (ties, _noise(moved, tolerance)))
+    joined = backend.reseeded(joined, partial(_reseed, *known, tolerance))
     components, variances, coupling = _parts(joined, residuals.shape[-1])
     return moved._replace(components=components, variances=variances, coupling=coupling)
