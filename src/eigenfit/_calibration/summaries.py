@@ -120,6 +120,19 @@ def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
     return parts
 
 
+def _factor_with(gram: Array, products: Array) -> tuple[Array, Array]:
+    """R, where `gram` = RᵀR, and R⁻ᵀ `products`, whose columns must come out no longer than one."""
+    backend, (p, m) = backend_of(gram), products.shape[-2:]
+    if m > p:
+        upper = backend.cholesky(gram).mT
+        return upper, invert_factor(upper).mT @ products
+    # A border is solved for as part of the factorisation, in a fraction of an inverse's time.
+    # The corner only has to keep the whole matrix definite.
+    corner = diagonal_matrix(backend.xp.full_like(products[..., :1, :], m + 1.0))
+    upper = backend.cholesky(above(beside(gram, products), beside(products.mT, corner))).mT
+    return upper[..., :p, :p], upper[..., :p, p:]
+
+
 @compiled
 def _from_sums(sums: Sums) -> tuple[Triangle, Array]:
     """Also whether it is in doubt."""
@@ -128,10 +141,11 @@ def _from_sums(sums: Sums) -> tuple[Triangle, Array]:
     xp, sizes = backend.xp, root(sums.squares[..., :p])
     is_constant = backend.cast(sizes == 0, sizes.dtype)
     unit = sums.xx / nonzero(sizes) / nonzero(sizes).mT + diagonal_matrix(is_constant)
-    upper = backend.cholesky(unit).mT
+    y_sizes = nonzero(root(sums.squares[..., p:]))
+    upper, effects = _factor_with(unit, sums.xy / nonzero(sizes).mT / y_sizes)
     is_sound = abs(total(upper * upper, -2) - 1) < precision.eps**0.5
     is_sound = is_sound & (diagonal(upper) ** 2 > CLEAR_PIVOT * precision.gram_noise)
-    effects = invert_factor(upper).mT @ (sums.xy / nonzero(sizes).mT)
+    effects = effects * y_sizes
     last = beside(xp.zeros_like(sizes), root(sums.squares[..., p:] - total(effects * effects, -2)))
     factor = above(beside(upper * sizes, effects), last)
     doubtful = anywhere(~is_sound) | is_doubtful(sums, precision, True, True, 1)
