@@ -202,7 +202,7 @@ def test_tall_data_of_any_condition(xp, rng, least, noise):
 def test_stored_data_is_read_at_most_twice(rng, monkeypatch, least):
     x = exact.with_spectrum(rng, 3000, np.geomspace(1, least, 6))
     y, reads = x[:, 0] + 0.01 * rng.standard_normal(3000), []
-    monkeypatch.setattr("eigenfit._calibration.folds.SMALL_DATA", 0)
+    monkeypatch.setattr("eigenfit._calibration.default_folds.SMALL_DATA", 0)
     monkeypatch.setattr("eigenfit._sources.streamed.StreamedSource._slab_rows", lambda *_: 700)
 
     def read(rows):
@@ -267,12 +267,29 @@ def test_an_unpredictable_response_does_not_spoil_the_rest(meats, data_folder, r
     x, y = meats[0], pd.read_csv(data_folder / "meats.csv").iloc[:, 100:].to_numpy()
     validate = partial(method, x, k="cv", max_k=25)
     alone, rare = validate(y), np.arange(len(y)) == 17
-    for extra in (rng.standard_normal(len(y)), rare, 1e4 * rare):
+    for extra in (rng.standard_normal(len(y)), rng.standard_normal((len(y), 6)), rare, 1e4 * rare):
         fit = validate(np.c_[y, extra])
         assert np.all(fit.cv_rmse[fit.k - 1, :3] < 1.25 * alone.cv_rmse[alone.k - 1])
     whole = (y / y.sum(1, keepdims=True)).sum(1)
     assert np.ptp(whole) > 0
     assert {validate(np.c_[y, whole * unit]).k for unit in (0.01, 1, 1e6)} == {alone.k}
+
+
+@pytest.mark.parametrize("order", [np.sort, np.asarray])
+@pytest.mark.parametrize(("count", "size", "noise"), [(20, 6, 1), (10, 3, 1), (5, 30, 0.2)])
+def test_every_class_is_in_every_training_set(rng, order, count, size, noise):
+    classes = order(np.arange(count * size) % count)
+    x = rng.standard_normal((count, 100))[classes]
+    x += noise * rng.standard_normal(x.shape)
+    fit = ef.pls(x, np.eye(count)[classes], "cv")
+    assert np.mean(fit.predict(x).argmax(1) == classes) > 0.95
+
+
+def test_replicates_of_a_class_stay_together(rng):
+    x = np.repeat(rng.standard_normal((34, 200)), 4, axis=0)
+    y = np.repeat(np.arange(34) < 15, 4).astype(float)
+    # The class is unrelated to x, so only a replicate in the training set could predict it.
+    assert ef.pls(x + 0.05 * rng.standard_normal(x.shape), y, "cv").cv_mse.min() > 0.6 * y.var()
 
 
 def test_classes_in_order_are_not_replicates():

@@ -117,12 +117,25 @@ def test_the_loss_that_pca_minimises(xp, calculus, dtype, allowed):
 
     def loss(x):
         model = ef.pca(x, 3)
-        return model.q(x).sum() + ((model.inverse_transform(model.transform(x)) - x) ** 2).sum()
+        points = model.inverse_transform(model.transform(x, whiten=True), whiten=True)
+        # The weight is a gradient scaler's.
+        return 2**16 * (model.q(x).sum() + ((points - x) ** 2).sum())
 
     gradient, x = calculus.grad(loss), with_variances([3, 2, 2, 1])
     for unit, offset in [(1, 0), (1024, 0), (2**-10, 0), (1, 4)]:
         found = host(gradient(xp(x * unit + offset, dtype))) / unit
-        assert_close(found, differences(loss, x), 0, allowed)
+        assert_close(found / 2**16, differences(loss, x) / 2**16, 0, allowed)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_paired_formula_is_refused_in_any_units(xp, calculus, dtype):
+    def loss(x):
+        model = ef.pca(x, 3)
+        return (model.transform(x[:1] + 2 * x[1:2] + x[2:3]) ** 2 / model.explained_variance).sum()
+
+    gradient, x = calculus.grad(loss), with_variances([3, 2, 2, 1], turned=False)
+    for unit in (1, 2**14, 2**-14):
+        assert is_refused(gradient, xp(x * unit, dtype))
 
 
 def test_an_axis_beside_a_tie_has_a_gradient(xp, calculus):

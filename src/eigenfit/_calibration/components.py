@@ -85,7 +85,7 @@ def choose_components(
     # The folds' small factorisations are slower on BLAS's threads than side by side without them.
     with source.backend.sharing_cores() if p <= SMALL_ORDER else nullcontext():
         validated = cross_validate(source, splits, lambda _: methods, scale=scale)
-    usual, judge = validated.curves[0], validated.curves[-1]
+    usual, judge = validated.curves[0], validated.curves[-1].by_skill()
     if is_capped and judge.mean[:, 0].argmin() == most - 1:
         advice = f"More may do better: raise max_k, up to {limit}."
         warn(f"The best of {most} components is the last. {advice}")

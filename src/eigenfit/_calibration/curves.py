@@ -61,10 +61,19 @@ class Curve(NamedTuple):
         stderr = np.sqrt(variance / max(count.item() - 1, 1))
         return cls(pooled / rows, sums / weight, stderr, to_numpy(unit).astype(float)[0])
 
+    def by_skill(self) -> Self:
+        """With each response counting by its best R², so that noise cannot move the minimum."""
+        each, errors = self.mean[:, 2:], self.stderr[:, 2:]
+        if not (skills := np.maximum(1 - each.min(axis=0), 0)).any():
+            return self
+        mean, stderr = self.mean.copy(), self.stderr.copy()
+        mean[:, 0], stderr[:, 0] = (np.average(a, 1, skills) for a in (each, errors))
+        return self._replace(mean=mean, stderr=stderr)
+
     def within_one_error(self) -> int:
         """The first candidate that is within one standard error of the best, for every response.
 
-        On the average alone, the scatter of one unpredictable response would excuse any other.
+        On the average alone, the scatter of one response would excuse a poor fit of another.
         """
         limits = (self.mean + self.stderr)[self.mean[:, 0].argmin()]
         is_each = np.all(self.mean[:, 2:] <= limits[2:] + EXACT, axis=-1)

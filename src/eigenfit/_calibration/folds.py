@@ -1,30 +1,16 @@
 """The `folds` argument, in each of its forms, as labels for the rows."""
 
 import numbers
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, compiled, namespace, to_numpy
 from .._input import Problem
 from .._input.coordinates import check_indexes
 from .._input.levels import read_factor
 from .._input.options import check_choice, check_count
-from .._linalg.entries import largest, ratio
-from .._sources import Source
-
-DEFAULT_FOLDS = 10
-# Pairs of (runs for each fold, most rows in a run); the one that allows the longest runs is used.
-# Long runs keep replicates together, and many runs spread sorted rows over the folds.
-RUN_LENGTHS = ((1, 3), (2, 6), (5, sys.maxsize))
-# Neighbours are replicates if their squared distance is under this share of that between others...
-REPLICATE_DISTANCE = 0.1
-# ...unless so many are alike that there would be fewer runs than this.
-FEWEST_RUNS = 4
-# Up to this many values, or if it is wide, data is read into memory once and for all.
-SMALL_DATA = 2**22
+from .default_folds import default_folds
 
 
 class Splits(NamedTuple):
@@ -48,42 +34,6 @@ class Splits(NamedTuple):
 
     def rounds(self) -> Iterator[tuple[np.ndarray, int]]:
         return zip(self.labels.T, self.folds, strict=True)
-
-
-def is_small(source: Source) -> bool:
-    return source.rows * source.columns <= SMALL_DATA or source.rows <= source.columns
-
-
-@compiled
-def _distances(x: Array, lag: int) -> Array:
-    """The squared distance from each row to a later one, with every variable in its own units."""
-    xp = namespace(x)
-    z = ratio(x - x[:1, :], largest(abs(x - x[:1, :]), -2))
-    z = ratio(z, xp.std(z, axis=0, keepdims=True))
-    return xp.sum((z - xp.roll(z, -lag, axis=0)) ** 2, axis=-1)
-
-
-def _dealt_runs(source: Source) -> np.ndarray:
-    """Short runs of rows, dealt to the folds in turn.
-
-    Dealing spreads sorted rows over all the folds. A run goes on while the next row looks like a
-    replicate, with the same y or nearly the same x, so that replicates are held out together.
-    Large data has runs so long that few replicates are parted, and is not read for this.
-    """
-    rows, y = int(source.rows), source.host_responses()
-    length = max(1, *(min(rows // (DEFAULT_FOLDS * turns), most) for turns, most in RUN_LENGTHS))
-    is_boundary = np.any(y != np.roll(y, -1, axis=0), axis=-1)
-    # Responses of two values mark classes, whose rows share them without being replicates.
-    is_boundary |= np.all((y == y.min(axis=0)) | (y == y.max(axis=0)))
-    if is_small(source):
-        x = source.backend.cast(source.data.x, source.dtype)
-        steps, typical = (to_numpy(_distances(x, lag)) for lag in (1, rows // 2))
-        is_boundary &= steps > REPLICATE_DISTANCE * np.median(typical)
-    ends = [-1]
-    while (first := ends[-1] + length) < rows - 1:
-        ahead = is_boundary[first : ends[-1] + rows // FEWEST_RUNS + 1]
-        ends.append(first + (int(ahead.argmax()) if len(ahead) else 0))
-    return np.searchsorted(ends[1:], np.arange(rows)) % DEFAULT_FOLDS
 
 
 def _from_pairs(pairs: Iterable[Any], rows: int) -> Splits:
@@ -122,7 +72,7 @@ def read_splits(folds: Any, problem: Problem) -> Splits:
     """By default, from "loo", a count of consecutive runs, a splitter, its splits, or labels."""
     source, rows = problem.source, int(problem.source.rows)
     if folds is None:
-        return Splits.of(_dealt_runs(source))
+        return Splits.of(default_folds(source))
     if is_leave_one_out(folds):
         return Splits.of(np.arange(rows))
     if isinstance(folds, numbers.Number):

@@ -33,7 +33,7 @@ class Calibration(LinearResult):
     """For each response, the root mean square error of all the held-out rows together."""
     cv_criterion: Native | None = None
     """With several responses: the mean and the standard error that decided, where each response's
-    squared error is divided by its variance."""
+    squared error is divided by its variance. PCR and PLS weigh each by its best R²."""
     limits: OutlierLimits | None = None
     """From `with_limits`."""
 

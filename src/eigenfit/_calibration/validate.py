@@ -18,7 +18,8 @@ from .._sources import Source
 from .._summary.solve import summarise
 from .._summary.triangle import SHORT_ROWS_PER_COLUMN, Triangle
 from .curves import Curve, Errors
-from .folds import Splits, is_small
+from .default_folds import is_small
+from .folds import Splits
 from .paths import Path, response_units
 from .summaries import FoldSummaries, TooCoarseError, Training
 

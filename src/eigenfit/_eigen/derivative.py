@@ -15,7 +15,7 @@ from .._linalg.precision import precision_of, widened
 from .._sources import Source
 from .._summary.linearised import all_rows, in_types_of
 from .axes import Axes
-from .ties import Ties, at_ties
+from .ties import Ties, accounted, at_ties
 
 # Variances within a factor of two are too alike for one's rounding to swamp the other.
 NEAR = 0.5
@@ -30,6 +30,10 @@ def _gaps(own: Array, others: Array, tie: float) -> Array:
 def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
     """First-order perturbation theory, in the widest float. `times` is by the moved covariance."""
     backend, basis, others = backend_of(trace), every.components, every.variances.mT
+    coupling = widened(every.coupling)
+    if coupling is not None:
+        variances, coupling = accounted(others[..., 0, :], coupling)
+        others = variances[..., None, :]
     xp, own, tie = backend.xp, widened(axes.variances), precision_of(axes.variances).residual
     k, places = own.shape[-2], backend.arange(others.shape[-1])
     itself = (places[:k, None] == places) & (own > 0)
@@ -47,9 +51,9 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     is_kept = xp.any(itself, axis=-2, keepdims=True)
     beyond = xp.where(is_kept, 0.0, _gaps(exact, others, tie))
     mixing = ratio(residuals @ basis.mT, beyond)
-    if every.coupling is not None:
+    if coupling is not None:
         # Nothing in value, but a second derivative needs it where discarded variances are tied.
-        mixing = mixing + ratio((mixing * others) @ widened(every.coupling), beyond)
+        mixing = mixing + ratio((mixing * others) @ coupling, beyond)
     outside = ratio(remainder_of(residuals, basis), exact)
     moved = axes._replace(
         components=components + ratio(products, gaps) @ components + mixing @ basis + outside,
@@ -59,7 +63,7 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     is_tied = (beside(gaps, beyond[..., k:]) == 0) & (own > 0) & ~itself
     distances = beside(own - own.mT, exact - others[..., k:])
     ties = Ties(above(components, basis[..., k:, :]), own, distances, is_tied)
-    return at_ties(moved, ties, residuals, tie)
+    return at_ties(moved, ties, residuals, precision_of(axes.variances))
 
 
 def linearised_axes(

@@ -12,8 +12,9 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from .._backend import Array, T, backend_of, namespace, tree_map
-from .._linalg.entries import largest, nonzero, norm, ratio, total
+from .._linalg.entries import at_most, largest, nonzero, norm, ratio, total
 from .._linalg.matrices import beside, with_zero_rows
+from .._linalg.precision import Precision
 from .axes import Axes
 
 # A gap above this share of the tolerance for ties is still several roundings wide. Among many
@@ -24,7 +25,11 @@ RESOLVED = 0.1
 TWISTED = 3000
 # It treats tied variances unalike if its slopes differ by this many times the tolerance.
 UNALIKE = 10
-# What is supposed of a given covariance matrix, in judging the rounding of a sum over its rows.
+# A sum of squares over the rows has slopes that err by this many roundings of its terms...
+SUM_ROUNDINGS = 8
+# ...times the loss's weight, which a gradient scaler can take this far.
+LARGEST_WEIGHT = 2.0**17
+# What is supposed of a given covariance matrix, in judging that rounding.
 USUAL_ROWS = 1000
 NO_GRADIENT = (
     "Two principal components have equal variances, so their directions are arbitrary, and this "
@@ -43,20 +48,32 @@ def with_coupling(solve: Callable[[T], Axes], is_differentiable: bool) -> Callab
     return solve_coupled if is_differentiable else solve
 
 
-def coupled(components: Array, coupling: Array | None, power: float) -> Array:
-    """The components, times this power of their scores' correlation matrix to first order."""
-    if coupling is None or not (backend := backend_of(coupling)).is_differentiable(coupling):
-        return components
-    k = components.shape[-2]
+def accounted(variances: Array, coupling: Array) -> tuple[Array, Array]:
+    """For a formula that allows for the coupling: the variances, and its other entries.
 
-    def moved(*pairs: tuple[Array, Array]) -> Array:
-        axes, correlations = pairs[-1]
-        return axes + power * (correlations[..., :k, :k] @ axes)
+    The variances gain its diagonal, so that the slopes there show the formula's part in theirs.
+    """
+    backend, k = backend_of(coupling), variances.shape[-1]
+    coupling, eye = coupling[..., :k, :k], backend.eye(k, coupling.dtype)
+    return variances + backend.xp.sum(coupling * eye, axis=-1), coupling * (1 - eye)
+
+
+def coupled(
+    components: Array, variances: Array, coupling: Array | None, power: float
+) -> tuple[Array, Array]:
+    """To whiten: the components times a power of their scores' correlation, and the variances."""
+    if coupling is None or not (backend := backend_of(coupling)).is_differentiable(coupling):
+        return components, variances
+
+    def moved(*inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        axes, values, zeros = inputs[-1]
+        values, zeros = accounted(values, zeros)
+        return axes + power * (zeros @ axes), values
 
     if backend.is_concrete(components):
-        return moved((components, coupling))
+        return moved((components, variances, coupling))
     # A traced function that takes no derivative is spared the product.
-    return backend.implicit(itemgetter(0), moved, (components, coupling))
+    return backend.implicit(itemgetter(0, 1), moved, (components, variances, coupling))
 
 
 class Ties(NamedTuple):
@@ -75,19 +92,16 @@ def _parts(joined: Array, p: int) -> tuple[Array, Array, Array]:
     return joined[..., :p], joined[..., p : p + 1], joined[..., p + 1 : p + 1 + k]
 
 
-def _noise(axes: Axes, tolerance: float) -> Array:
+def _noise(axes: Axes, eps: float) -> Array:
     """The rounding in the slopes of a sum of squares over the rows.
 
     At its minimum, where PCA puts the reconstruction error, such a loss sends back nothing else.
     """
     size = largest(axes.variances) * largest(axes.scale) ** 2
     size = size if axes.mean is None else size + largest(axes.mean.high**2)
-    rows = (
-        USUAL_ROWS
-        if axes.tally is None
-        else backend_of(size).cast(axes.tally, size.dtype)[..., 1:2]
-    )
-    return RESOLVED * tolerance * rows * (1 + size)
+    tally = axes.tally
+    rows = USUAL_ROWS if tally is None else backend_of(size).cast(tally, size.dtype)[..., 1:2]
+    return SUM_ROUNDINGS * eps * rows * (1 + size)
 
 
 def _reseed(ties: Ties, noise: Array, tolerance: float, seeds: Array) -> Array:
@@ -101,25 +115,30 @@ def _reseed(ties: Ties, noise: Array, tolerance: float, seeds: Array) -> Array:
         """Of the other axis of each pair. A discarded one has zero."""
         return with_zero_rows((values + 0 * turns)[..., :k], order).mT
 
-    # Whitening's part in the slope by a variance is also that by the coupling's diagonal.
-    stretches = ties.variances * by_variances
-    own_stretches = stretches - total(by_coupling * backend.eye(k, turns.dtype), -1)
-    sizes = tolerance * (norm(by_axes, -1) + abs(stretches))
-    sizes = sizes + mirrored(sizes)
+    sizes = norm(by_axes, -1) + abs(ties.variances * by_variances)
+    sizes = tolerance * (sizes + mirrored(sizes))
+    is_resolved = abs(ties.gaps) > RESOLVED * tolerance * ties.variances
 
-    # A formula that pairs axes with variances twists by nothing, but over a gap of nothing too.
+    # Rounding alone can look like a twist, so a refusal needs far more than that.
+    noise = xp.where(is_resolved, noise, LARGEST_WEIGHT * noise)
     is_twisted = abs(turns - mirrored(turns)) > TWISTED * sizes + noise
-    is_unalike = abs(own_stretches - mirrored(own_stretches)) > UNALIKE * sizes + noise
+
+    # A formula that pairs axes with variances twists by nothing, but over a gap of nothing too. It
+    # shows by its slopes. Those of a penalty that pulls the variances together differ by the gap.
+    by_whitening = total(by_coupling * backend.eye(k, turns.dtype), -1)
+    slopes = ties.variances * (by_variances - by_whitening)
+    of_penalty = tolerance * at_most(ties.variances, 1) ** 2
+    is_unalike = abs(slopes - mirrored(slopes)) > UNALIKE * (sizes + of_penalty)
     is_paired = is_unalike & (abs(turns) + mirrored(abs(turns)) > 0)
 
     mixes = ties.is_tied & (is_twisted | is_paired)
-    is_unknown = mixes & (abs(ties.gaps) <= RESOLVED * tolerance * ties.variances)
+    is_unknown = mixes & ~is_resolved
     backend.refuse_if(is_unknown, NO_GRADIENT)
     by_products = xp.where(is_unknown, xp.nan, xp.where(mixes, turns / nonzero(ties.gaps), 0.0))
     return beside(by_axes, by_variances, xp.where(mixes[..., :k], 0.0, by_coupling), by_products)
 
 
-def at_ties(moved: Axes, ties: Ties, residuals: Array, tolerance: float) -> Axes:
+def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> Axes:
     """Axes that were moved without mixing at ties, completed. `residuals` are C vᵢ - λᵢ vᵢ."""
     backend, k = backend_of(residuals), residuals.shape[-2]
     if moved.coupling is None or not backend.possibly_any(ties.is_tied):
@@ -132,7 +151,7 @@ def at_ties(moved: Axes, ties: Ties, residuals: Array, tolerance: float) -> Axes
     change = ties.variances - backend.constant(ties.variances)
     parting = total(xp.where(is_tied, xp.sqrt(xp.where(is_tied, change**2, 1.0)), 0.0))
     joined = beside(moved.components, moved.variances, coupling, products) * (1 + parting)
-    known = tree_map(backend.constant, (ties, _noise(moved, tolerance)))
-    joined = backend.reseeded(joined, partial(_reseed, *known, tolerance))
+    known = tree_map(backend.constant, (ties, _noise(moved, precision.eps)))
+    joined = backend.reseeded(joined, partial(_reseed, *known, precision.residual))
     components, variances, coupling = _parts(joined, residuals.shape[-1])
     return moved._replace(components=components, variances=variances, coupling=coupling)

@@ -144,15 +144,18 @@ class PCAResult(Result):
 
     def _projection(self, whiten: bool) -> Projection:
         """From samples to their scores."""
-        axes = coupled(self.components, self.coupling if whiten else None, -0.5).mT
-        deviations = root(self.explained_variance[..., None, :])
-        return Projection(self._standardisation, ratio(axes, deviations) if whiten else axes)
+        if not whiten:
+            return Projection(self._standardisation, self.components.mT)
+        axes, variances = coupled(self.components, self.explained_variance, self.coupling, -0.5)
+        return Projection(self._standardisation, ratio(axes.mT, root(variances[..., None, :])))
 
     def _reconstruction(self, whiten: bool) -> Projection:
         """From scores to the points that have them."""
-        axes = coupled(self.components, self.coupling if whiten else None, 0.5)
+        axes: Array = self.components
+        if whiten:
+            axes, variances = coupled(axes, self.explained_variance, self.coupling, 0.5)
+            axes = axes * root(variances[..., None])
         axes = axes * self.scale[..., None, :]
-        axes = axes * root(self.explained_variance[..., None]) if whiten else axes
         return Projection(Standardisation(), axes, self._standardisation.shift)
 
     @property
