@@ -222,11 +222,12 @@ def test_every_kind_of_source(rng, tmp_path):
             assert_close(predicted, expected.predict(x, **{option: a}), 1e-10)
 
 
-def test_saved_and_moved(grunfeld, tmp_path):
+@pytest.mark.backends("numpy", "torch")
+def test_saved_and_moved(xp, grunfeld, tmp_path):
     data = grunfeld.assign(era=pd.to_datetime(grunfeld.year // 5, unit="D"))
     fit = ef.lm("invest ~ value | firm:era + year", data, clusters=["firm", "year"])
     ef.save(tmp_path / "fit", fit)
-    for other in (ef.load(tmp_path / "fit"), fit.to("torch")):
+    for other in (ef.load(tmp_path / "fit"), fit.to(xp.name)):
         assert other.summary() == fit.summary()
         assert_close(other.predict(data), fit.predict(data))
         assert other.effects()["firm:era"].equals(fit.effects()["firm:era"])

@@ -74,6 +74,7 @@ def test_impossible_conversions(rng, scale, where, message):
 @pytest.mark.parametrize("holder", ["numpy", "jax", "torch", "dask"])
 @pytest.mark.parametrize("backend", [None, "numpy", "torch", "jax"])
 def test_bfloat16(rng, holder, backend):
+    need(backend or "numpy")
     given = rng.standard_normal((300, 3)).astype(need("ml_dtypes").bfloat16)
     x = given.astype(np.float32)
     if holder == "torch":
