@@ -69,7 +69,8 @@ def test_help_describes_each_parameter(name):
     heads = [line.partition(" : ")[0] for line in listed.splitlines() if line[:1] != " "]
     described = {word.lstrip("*") for head in heads for word in head.split(", ")}
     assert described == set(inspect.signature(FUNCTIONS[name]).parameters)
-    assert re.search("\n(Returns|Attributes)\n", text) or name == "eigenfit.save"
+    outcome = "Attributes" if inspect.isclass(FUNCTIONS[name]) else "Returns"
+    assert f"\n{outcome}\n" in text or name == "eigenfit.save"
     assert "\nExamples\n" in text
 
 

@@ -1,4 +1,4 @@
-"""Gradients at equal kept variances: right, or else refused, and never some other number."""
+"""Gradients at equal kept variances: which losses are right, and which are refused."""
 
 from dataclasses import replace
 from typing import NamedTuple

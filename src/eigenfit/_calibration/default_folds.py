@@ -7,6 +7,7 @@ import numpy as np
 from .._backend import Array, compiled, namespace, to_numpy
 from .._linalg.entries import largest, ratio
 from .._sources import Source
+from .._sources.buckets import in_order_of
 
 DEFAULT_FOLDS = 10
 # Pairs of (runs for each fold, most rows in a run); the one that allows the longest runs is used.
@@ -53,8 +54,9 @@ def _classes(y: np.ndarray) -> np.ndarray | None:
 
 def _stratified(classes: np.ndarray, is_boundary: np.ndarray) -> np.ndarray:
     """Each class cut into consecutive pieces, one for each fold, that keep replicates together."""
-    order, sizes = np.argsort(classes, kind="stable"), np.bincount(classes)
-    places = np.empty_like(order)
+    sizes = np.bincount(classes)
+    order = in_order_of(classes, len(sizes))
+    places = np.empty_like(classes)
     places[order] = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[classes[order]]
     is_first = np.r_[True, is_boundary[:-1] | (classes[1:] != classes[:-1])]
     runs = np.cumsum(is_first) - 1

@@ -16,9 +16,9 @@ from .._input.options import check_choice, check_count, check_fits, check_flag
 from .._linalg.entries import count, largest, nonzero, ratio, safe_norm, total
 from .._linalg.precision import widened
 from .._pca.request import most_components
-from .._pca.result import Statistic
+from .._pca.result import Statistic, hotelling
 from .._primitives.blocks import Block, Projection, Standardisation
-from .._primitives.projection import project, standardise
+from .._primitives.projection import standardise
 from .._regression.model import GRAPH_FIELDS, required
 from .._result import scoped, scoped_property, static, unwrapped, variable_names
 from .._summary.triangle import triangle_of
@@ -45,10 +45,6 @@ def _q(block: Block, how: Standardisation, rotations: Array, loadings: Array) ->
 def _t2_parts(block: Block, whitened: Projection) -> Array:
     rows = standardise(block, whitened.how)
     return rows * (rows @ whitened.matrix @ whitened.matrix.mT)
-
-
-def _t2(block: Block, whitened: Projection) -> Array:
-    return total(project(block, whitened) ** 2, -1)
 
 
 def _scores_in_graph(fit: "PLSResult", x: Native, whiten: bool) -> Native:
@@ -152,7 +148,7 @@ class PLSResult(ComponentCalibration):
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         fit, rows = self._rows(x)
         with rows.backend.scope():
-            return rows.map(1, _t2, fit._scores(True))[..., 0]
+            return rows.map(1, hotelling, fit._scores(True))[..., 0]
 
     def q(self, x: Any) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
@@ -282,11 +278,8 @@ def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
 
 def _result(problem: Problem, training: Training, k: int, found: int, scaled: Scaled) -> PLSResult:
     backend, scaling, n = backend_of(training.x), Scaling.of(training, scaled), training.n
-    xp, weights, spread = (
-        backend.xp,
-        pls_weights(training, scaling, found),
-        safe_norm(training.y, -2),
-    )
+    xp, weights = backend.xp, pls_weights(training, scaling, found)
+    spread = safe_norm(training.y, -2)
     unit = nonzero(spread)
     path, scores, lengths = _nested(training, scaling, weights)
     explained = path.effects / scaling.y

@@ -257,7 +257,8 @@ class Grid:
         if type(source) is Source and source.rows > SHORT_ROWS_PER_COLUMN * source.columns:
             with suppress(TooCoarseError):
                 whole = FoldSummaries.without_folds(source, False, center).whole
-                path, unit = self.methods_for(whole)[0](whole), response_units(whole)
+                self.methods_for(whole)
+                path, unit = self.path(whole), response_units(whole)
                 growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
                 if not is_too_coarse(growth, source.precision.variance_error):
                     return whole, False

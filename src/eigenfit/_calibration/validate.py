@@ -63,9 +63,8 @@ def _fold_errors(
     path: Path, training: Training, folds: Triangle, weights: tuple[Array, Array], unit: Array
 ) -> tuple[Errors, Array]:
     errors = path.mean_squares(*training.centred(folds), unit)
-    return Errors.of(errors, *weights, unit, each=True), largest(
-        path.growth(training, unit, errors)
-    )
+    growth = largest(path.growth(training, unit, errors))
+    return Errors.of(errors, *weights, unit, each=True), growth
 
 
 def is_too_coarse(growth: Array, allowed: float) -> bool:

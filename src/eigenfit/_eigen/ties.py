@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .._backend import Array, T, backend_of, namespace, tree_map
 from .._linalg.entries import at_most, largest, nonzero, norm, ratio, total
-from .._linalg.matrices import beside, with_zero_rows
+from .._linalg.matrices import beside, diagonal, with_zero_rows
 from .._linalg.precision import Precision
 from .axes import Axes
 
@@ -125,7 +125,7 @@ def _reseed(ties: Ties, noise: Array, tolerance: float, seeds: Array) -> Array:
 
     # A formula that pairs axes with variances twists by nothing, but over a gap of nothing too. It
     # shows by its slopes. Those of a penalty that pulls the variances together differ by the gap.
-    by_whitening = total(by_coupling * backend.eye(k, turns.dtype), -1)
+    by_whitening = diagonal(by_coupling).mT
     slopes = ties.variances * (by_variances - by_whitening)
     of_penalty = tolerance * at_most(ties.variances, 1) ** 2
     is_unalike = abs(slopes - mirrored(slopes)) > UNALIKE * (sizes + of_penalty)

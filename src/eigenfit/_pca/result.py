@@ -48,9 +48,13 @@ def _contributions(
     return remainder_of(standardise(block, how), axes) ** 2 * incomplete
 
 
+def hotelling(block: Block, whitened: Projection) -> Array:
+    return total(project(block, whitened) ** 2, -1)
+
+
 def _statistic(block: Block, how: Standardisation, axes: Array, whitened: Array | None) -> Array:
     if whitened is not None:
-        return total(project(block, Projection(how, whitened)) ** 2, -1)
+        return hotelling(block, Projection(how, whitened))
     return total(_contributions(block, how, axes, None), -1)
 
 
