@@ -173,8 +173,8 @@ def test_bad_files(rng, tmp_path):
         np.savez(path, **foreign)
         with pytest.raises(ValueError, match="not an eigenfit file"):
             ef.load(path)
-    np.savez(path, eigenfit=json.dumps({"format": 3}))
-    with pytest.raises(ValueError, match="format 3, from a newer eigenfit"):
+    np.savez(path, eigenfit=json.dumps({"format": 4}))
+    with pytest.raises(ValueError, match="format 4, from a newer eigenfit"):
         ef.load(path)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._input import Labels
 from .._result import Result, unwrapped
-from .migrations import from_format_1
+from .migrations import migrated
 from .schema import FORMAT, RESTORERS, SCHEMAS
 
 HEADER = "eigenfit"
@@ -51,10 +51,9 @@ def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> 
             values[name] = archive[path]
     for name, part in entry["parts"].items():
         values[name] = _restore(part, f"{prefix}{name}.", archive, version)
-    for name in entry["static"].keys() & RESTORERS:
+    values = migrated(entry["kind"], values, version)
+    for name in values.keys() & RESTORERS:
         values[name] = values[name] and RESTORERS[name](values[name])
-    if version == 1:
-        values = from_format_1(entry["kind"], values)
     schema = SCHEMAS[entry["kind"]]
     saved = ("labels", *schema.arrays.split(), *schema.static.split())
     return schema.kind(**{schema.field(name): unwrapped(values[name]) for name in saved})
@@ -73,7 +72,7 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
     Notes
     -----
     The file is an `.npz` with no pickle: named arrays, and a JSON string `eigenfit` that holds
-    `format` (now 2), the kind of result and its labels. Every later release opens it, whereas a
+    `format` (now 3), the kind of result and its labels. Every later release opens it, whereas a
     pickle is for the release that made it.
 
     Examples

@@ -90,7 +90,7 @@ def _regression(old: Fields) -> Fields:
 
 
 @np.errstate(all="ignore")
-def from_format_1(kind: str, old: Fields) -> Fields:
+def _from_format_1(kind: str, old: Fields) -> Fields:
     if kind == "OLSResult":
         return _regression(old)
     if kind == "Moments":
@@ -108,3 +108,14 @@ def from_format_1(kind: str, old: Fields) -> Fields:
     if kind == "OutlierLimits":
         return old | {"mean": None, "scale": None}
     return old
+
+
+def _from_format_2(kind: str, old: Fields) -> Fields:
+    return old
+
+
+def migrated(kind: str, fields: Fields, version: int) -> Fields:
+    """What a result of this `kind` saved in an earlier format, as today's would hold it."""
+    for step in (_from_format_1, _from_format_2)[version - 1 :]:
+        fields = step(kind, fields)
+    return fields

@@ -18,7 +18,7 @@ from .._regression import Contrast, OLSResult, PerResponseResult
 from .._regression.absorbed import Absorbed
 from .._result import Result
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Schema(NamedTuple):
