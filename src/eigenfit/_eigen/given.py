@@ -6,8 +6,8 @@ from functools import partial
 from .._backend import Array, DType, backend_of, compiled, for_small_matrices, transfer
 from .._linalg.double_word import as_double_word
 from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
-from .._linalg.matrices import diagonal
-from .._linalg.precision import DOUBLE, Precision, precision_of, widened
+from .._linalg.matrices import diagonal, take_sorted
+from .._linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS, Precision, precision_of, widened
 from .._linalg.products import cross
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, symmetric_times
@@ -75,7 +75,10 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
     if not (plan.widths or plan.can_decompose):
         raise TooLargeError
     operator, first = GivenMatrix(matrix, data), product if starts else None
-    pairs = transfer(top_eigenpairs(operator, k, trace, plan, first=first), near)
+    pairs = top_eigenpairs(operator, k, trace, plan, first=first)
+    if backend.possibly_any(_may_be_rounding(pairs.values)):
+        pairs = _multiplied_out(pairs, matrix)
+    pairs = transfer(pairs, near)
     progress = first_progress(reaching(pairs, totals.trace, share, data), variances, data)
 
     # 4. Find again any that the matrix holds more accurately than the solver could show.
@@ -89,6 +92,26 @@ def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
     if near.known_any(indefinite):
         raise UnusableDataError
     return axes
+
+
+@compiled
+def _may_be_rounding(values: Array) -> Array:
+    """The values that would count as real, though a decomposition's rounding can be as large."""
+    first = values[..., :1, :]
+    rounding = FACTORISATION_ROUNDINGS * DOUBLE.eps * first
+    return (values > DOUBLE.given_null_share * first) & (values < rounding)
+
+
+@compiled
+def _multiplied_out(pairs: Eigenpairs, matrix: Array) -> Eigenpairs:
+    """With v C vᵀ for those values. Its error is a product's, since that of v enters squared."""
+    xp = backend_of(matrix).xp
+    quotients = total((pairs.vectors @ widened(matrix)) * pairs.vectors, -1)
+    values = xp.where(_may_be_rounding(pairs.values), quotients, pairs.values)
+    order = xp.argsort(-values, axis=-2)
+    return pairs._replace(
+        values=take_sorted(values, order, -2), vectors=take_sorted(pairs.vectors, order, -2)
+    )
 
 
 @compiled

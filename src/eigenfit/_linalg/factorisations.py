@@ -1,7 +1,9 @@
 """Factorisations of small matrices, and projections off orthonormal axes."""
 
 from .._backend import Array, backend_of, namespace
+from .entries import anywhere, norm, ratio
 from .matrices import take_sorted, with_zero_rows
+from .precision import precision_of
 
 
 def descending_eigh(matrix: Array) -> tuple[Array, Array]:
@@ -34,6 +36,43 @@ def graded_svd(matrix: Array) -> tuple[Array, Array, Array]:
     order = xp.argsort(-xp.max(abs(matrix), axis=-2, keepdims=True), axis=-1)
     left, values, right = svd(take_sorted(matrix, order, -1))
     return left, values, take_sorted(right, xp.argsort(order, axis=-1), -1)
+
+
+def reorthonormalised(rows: Array) -> Array:
+    """Nearly orthonormal rows, or zeros, with their error squared by a Newton step."""
+    return rows + (rows - (rows @ rows.mT) @ rows) / 2
+
+
+def revealing_svd(matrix: Array, negligible: Array) -> tuple[Array, Array, Array]:
+    """The SVD of a square or wide matrix, with errors that are those of a product.
+
+    A decomposition leaves a null singular value at anything up to some hundred roundings of the
+    first, depending on the library. So each left vector is multiplied out. The long images span the
+    rows, and what the short ones have outside that span is measured on its own. Values that are all
+    `negligible` are left in no order.
+    """
+    backend = backend_of(matrix)
+    xp = backend.xp
+    left, values, right = svd(matrix)
+    doubt = precision_of(matrix).eps ** 0.5 * values[..., :1, :]
+    is_clear = values > doubt
+    images = left.mT @ matrix
+    clear = xp.where(is_clear, ratio(images, values), 0.0)
+    clear = reorthonormalised(reorthonormalised(clear))
+    rest = xp.where(is_clear, 0.0, deflate(images, clear))
+
+    def resolved() -> tuple[Array, Array, Array]:
+        # The clear directions are kept just above the others, so that the two cannot mix.
+        turn, small, axes = svd(rest + 2 * doubt * clear)
+        return left @ turn, small, axes
+
+    measured = (left, norm(rest, -1), right)
+    others = backend.when(anywhere(norm(rest) > negligible), resolved, measured)
+    return (
+        xp.where(is_clear.mT, left, others[0]),
+        xp.where(is_clear, values, others[1]),
+        xp.where(is_clear, clear, others[2]),
+    )
 
 
 def invert_factor(upper: Array) -> Array:

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 from .._backend import Array, DType, Namespace, T, backend_of, namespace, tree_map
 
+# Libraries differ in how much a factorisation rounds: from a few times eps to about a hundred.
+# Nothing under this many is taken on a factorisation's word.
+FACTORISATION_ROUNDINGS = 1000
+
 
 class Precision(NamedTuple):
     """What one float type promises and can deliver."""

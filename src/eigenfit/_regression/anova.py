@@ -12,7 +12,7 @@ import numpy as np
 
 from .._input.frames import make_frame
 from .._linalg.entries import count
-from .._linalg.precision import precision_of
+from .._linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS, precision_of
 from .._result import unwrapped, variable_names
 from .contrasts import combinations_of, f_statistic, standard_scores
 from .inference import tail
@@ -32,6 +32,7 @@ def _estimable(fit: Any, rows: np.ndarray) -> np.ndarray:
     span, whitener = fit.span.astype(float), fit.whitener * (_sizes(fit) / fit.x_spread)[:, None]
     left, values, _ = np.linalg.svd(basis - basis @ span @ span.T, full_matrices=False)
     noise = NULL_SLACK * fit.rank_threshold * (1 + np.linalg.norm(whitener))
+    noise += FACTORISATION_ROUNDINGS * DOUBLE.eps
     return np.asarray(
         left[:, values <= min(noise, precision_of(fit.coef).eps ** (1 / 3))].T @ basis
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._backend import refuse_tracked, to_numpy
 from .._input.frames import as_frame, index_of, listing
+from .._linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS
 from .._result import variable_names
 from .fields import LeastSquares
 
@@ -167,9 +168,12 @@ def independent_rows(hypothesis: Hypothesis) -> np.ndarray:
         matrix = matrix / np.where(matrix.any(axis=0), abs(matrix).max(axis=0), 1.0)
         return np.asarray(matrix / abs(matrix).max(axis=1, keepdims=True))
 
+    def rank_of(matrix: np.ndarray) -> int:
+        return int(np.linalg.matrix_rank(matrix, rtol=FACTORISATION_ROUNDINGS * DOUBLE.eps))
+
     matrix = scaled(hypothesis.matrix)
-    if (rank := np.linalg.matrix_rank(matrix)) == len(matrix):
+    if (rank := rank_of(matrix)) == len(matrix):
         return np.arange(rank)
-    if np.linalg.matrix_rank(scaled(np.c_[hypothesis.matrix, hypothesis.values])) > rank:
+    if rank_of(scaled(np.c_[hypothesis.matrix, hypothesis.values])) > rank:
         raise ValueError("The parts of the hypothesis contradict each other. Remove one.")
     return np.sort(scipy.linalg.qr(matrix.T, mode="r", pivoting=True)[1][:rank])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.entries import all_finite, anywhere, at_least, nonzero, norm
-from .._linalg.factorisations import descending_eigh, svd
+from .._linalg.factorisations import descending_eigh, reorthonormalised, svd
 from .._linalg.matrices import diagonal, diagonal_matrix
 from .._linalg.precision import precision_of
 from .._primitives.blocks import Projection, Standardisation
@@ -89,7 +89,8 @@ def _first_factor(gram: Array, must_rotate: bool) -> GramFactor:
 
 @compiled
 def _rotation(factor: Array) -> Array:
-    return svd(factor)[2].mT
+    # Its transpose turns the factor back, so it must be orthogonal to the last digits.
+    return reorthonormalised(svd(factor)[2]).mT
 
 
 @compiled

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, two_sum
-from .._linalg.entries import all_finite, largest, nonzero, safe_norm
-from .._linalg.matrices import above, beside, with_zero_rows
+from .._linalg.entries import all_finite, anywhere, largest, nonzero, safe_norm
+from .._linalg.matrices import above, beside, diagonal, with_zero_rows
 from .._linalg.precision import precision_of
 from .._linalg.products import column_squares, cross
 from .._primitives.blocks import Block, Standardisation
@@ -61,16 +61,34 @@ def _equilibrated(sums: Sums) -> tuple[Array, Array | None]:
 
 
 def compress(rows: Array, p: int) -> Array:
-    """R of the first p columns, Qᵀ times the others, and in a last row their residuals' norms."""
+    """At most p + 1 rows with the same products as these, but for those between two responses.
+
+    They are Qᵀ times the rows, for Q from the first p columns, and last the residuals' norms.
+    """
     backend = backend_of(rows)
-    xp, (length, width) = backend.xp, rows.shape[-2:]
-    if width <= p + 1 or length <= p + 1:
-        return backend.qr_factor(rows)
-    (q, r), y = backend.qr(rows[..., :p]), rows[..., p:]
-    effects = q.mT @ y
-    residuals = y - q @ effects
-    last = beside(xp.zeros_like(r[..., :1, :]), safe_norm(residuals, -2))
-    return above(beside(r, effects), last)
+    length, width = rows.shape[-2:]
+    if length <= min(width, p + 1):
+        return rows
+    if width <= p + 1:
+        return _factor_keeping_rank(rows, p)
+    q = backend.qr(rows[..., :p])[0]
+    images = q.mT @ rows
+    residuals = rows[..., p:] - q @ images[..., p:]
+    last = beside(backend.xp.zeros_like(images[..., :1, :p]), safe_norm(residuals, -2))
+    return above(images, last)
+
+
+def _factor_keeping_rank(rows: Array, p: int) -> Array:
+    """R, or if a column may depend on the others, Qᵀ times the rows.
+
+    A product keeps a dependence exact to a rounding or two, whatever the library's QR leaves in R.
+    """
+    backend = backend_of(rows)
+    upper = backend.qr_factor(rows)
+    is_doubtful = abs(diagonal(upper)) < precision_of(rows).eps ** 0.5 * largest(abs(upper), -2)
+    return backend.when(
+        anywhere(is_doubtful[..., :p]), lambda: backend.qr(rows)[0].mT @ rows, upper
+    )
 
 
 def _block_factor(block: Block, how: Standardisation, p: int) -> Array:
