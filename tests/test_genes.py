@@ -273,3 +273,22 @@ def test_a_formula_supplies_the_responses(rng):
     assert_close(
         np.delete(fit.cooks_distance(data)[:, 1], 2), own.cooks_distance(data.dropna()), 1e-9
     )
+
+
+def test_what_p_values_are_adjusted_across(rng):
+    data = pd.DataFrame(rng.standard_normal((60, 3)), columns=[*"xyz"]).assign(g=np.arange(60) % 6)
+    control = scipy.stats.false_discovery_control
+    alone = ef.lm("y ~ x + z", data)
+    for name, owner in (("pvalue", alone), ("f_pvalue", alone), ("pvalue", alone.test("x"))):
+        with pytest.raises(ValueError, match="nothing to adjust for"):
+            getattr(owner, f"adjusted_{name}")
+    assert "adjusted_pvalue" not in alone.table(term="x")
+    groups = ef.lm("y ~ x + z", data, by="g")
+    assert_close(groups.adjusted_pvalue, control(groups.pvalue, axis=0))
+    assert_close(groups.adjusted_f_pvalue, control(groups.f_pvalue))
+    assert_close(groups.test("z").adjusted_pvalue, groups.adjusted_pvalue[:, 1], 1e-9)
+    both = ef.lm("y + z ~ x", data, by="g")
+    assert_close(both.adjusted_pvalue, control(both.pvalue, axis=-1))
+    for fit in (groups, both):
+        rates = fit.table(term="x").sort_index()["adjusted_pvalue"]
+        assert_close(rates, fit.adjusted_pvalue[:, 0].ravel())

@@ -157,3 +157,76 @@ def test_options(rng):
             ef.ols(x, y, **options)
     with pytest.raises(ValueError, match="from 2 to 3 lags"):
         ef.ols([x, x], [y, y], weights=[np.ones(30), np.arange(30) < 9], cov_type="hac")
+
+
+@pytest.fixture(scope="module")
+def grunfeld():
+    return sm.datasets.grunfeld.load_pandas().data.astype({"year": int})
+
+
+@pytest.mark.parametrize("order", ["firm", "year", "invest"])
+def test_driscoll_kraay_in_any_order(grunfeld, order):
+    firms, formula = grunfeld.sort_values(order), "invest ~ value + capital | firm"
+    fit = ef.lm(formula, firms, lags=2, time="year")
+    assert_close(fit.stderr, [0.0182313824850, 0.0358910280301], 1e-10)
+    assert_close(fit.pvalue, 2 * need("scipy.stats").t.sf(abs(fit.tvalue), 19), 1e-10)
+    assert fit.test("value").df == (1, 19)
+    assert "Driscoll–Kraay, 2 lags, 20 times" in fit.summary()
+    assert ef.lm(formula, firms, time="year").lags == 2
+    with pytest.raises(ValueError, match="need time="):
+        ef.lm(formula, firms, lags=2)
+
+
+@pytest.mark.not_on("jax")
+@pytest.mark.parametrize("loud", [1, 1e7])
+def test_shared_times_match_statsmodels(xp, rng, loud):
+    (x, y), time = series(rng, 300), rng.integers(40, size=300)
+    y = y + loud * x[:, 0]
+    y[time == 17] = np.nan
+    used, closed_up = time != 17, time - (time > 17)
+    options = {"time": closed_up[used], "maxlags": 3, "use_correction": "hac"}
+    plain = (y - loud * x[:, 0])[used]
+    expected = sm.OLS(plain, sm.add_constant(x[used])).fit(
+        cov_type="hac-groupsum", cov_kwds=options
+    )
+    fit = ef.ols(xp(x), xp(y), time=time * 2.5, missing="drop")
+    assert (int(fit.lags), int(fit.n_clusters)) == (3, 39)
+    assert_close(errors(fit), expected.bse, 1e-9 * loud**0.5)
+    assert_close(fit.cov, expected.cov_params()[1:, 1:], 1e-9 * loud**0.5)
+
+
+def test_distinct_times_only_order_the_rows(rng):
+    (x, y), order = series(rng, 120), rng.permutation(120)
+    expected, days = ef.ols(x, y, cov_type="hac"), pd.date_range("2001-09-01", periods=120)[order]
+    names = pd.Categorical(days.strftime("%d %b"), days.sort_values().strftime("%d %b"), True)
+    zoned, unordered = days.tz_localize("UTC"), pd.Categorical(order, order)
+    for time in (order, days, days.date, days.to_period("D"), names, zoned, unordered):
+        fit = ef.ols(x[order], y[order], time=pd.Series(time))
+        assert_close(fit.table(), expected.table(), 1e-9)
+        assert_close([fit.f_pvalue, fit.test([1, 1]).df_resid], [expected.f_pvalue, 117], 1e-9)
+    for options, message in [
+        ({"time": order.astype(str)}, "time holds text"),
+        ({"time": pd.Series(order.astype(str), dtype="category")}, "time holds text"),
+        ({"time": order, "cov_type": "hc1"}, "time is for"),
+        ({"time": order % 4, "lags": 4}, "4 distinct times"),
+        ({"time": 0 * order}, "only one value"),
+        ({"time": np.where(order == 3, np.nan, order)}, "time has 1 missing"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            ef.ols(x, y, **options)
+
+
+def test_a_groups_two_way_errors_are_its_own(rng):
+    a, b = np.r_[np.indices((8, 8)).reshape(2, -1).T, np.indices((4, 4, 4))[:2].reshape(2, -1).T].T
+    x, y = rng.standard_normal((2, 128)) + np.sin(a * b + 1)
+    fit = ef.ols(x, y, clusters=[a, b], by=np.arange(128) // 64)
+    assert_close(fit.stderr[1], ef.ols(x[64:], y[64:], clusters=[a[64:], b[64:]]).stderr, 1e-10)
+
+
+@pytest.mark.not_on("jax")
+@pytest.mark.parametrize("options", [{"cov_type": "hc1"}, {"lags": 3}])
+def test_dropped_rows_stay_out_of_every_responses_errors(xp, rng, options):
+    x, y = rng.standard_normal((10_000, 3)), rng.standard_normal((10_000, 2))
+    y[is_gap := rng.random(10_000) < 0.3, 0] = np.nan
+    fit = ef.ols(xp(x), xp(y), missing="drop", **options)
+    assert_close(fit.stderr, ef.ols(x[~is_gap], y[~is_gap], **options).stderr, 1e-10)

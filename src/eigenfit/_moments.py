@@ -13,7 +13,7 @@ from ._backend import DType, Native, eager, merge_in_order, refuse_tracked, to_n
 from ._eigen.covariance import solve_covariance
 from ._eigen.plan import Costs, Solver
 from ._eigen.solve import solve_axes
-from ._input import Problem, open_problem
+from ._input import Origin, Problem, open_problem
 from ._input.chunks import chunks_of, is_stream
 from ._input.diagnosis import DROP_REMEDY, out_of_range
 from ._input.frames import listing
@@ -30,6 +30,7 @@ from ._regression import OLSResult
 from ._regression.assemble import About, regression_result, warn_if_deficient
 from ._regression.fit import check_regression_fits, read_ridge
 from ._result import Result, on_host, scoped, static, unwrapped
+from ._sources import Source
 from ._summary.solve import Summary, UnusableDataError, rows_behind
 from ._summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
 
@@ -83,7 +84,12 @@ def moments(
     >>> print(summary.ols().coef.round(12))
     [2.]
     """
-    options: dict[str, Any] = {"missing": missing, "backend": backend, "chunk": True}
+    options: dict[str, Any] = {
+        "missing": missing,
+        "backend": backend,
+        "chunk": True,
+        "centred": True,
+    }
     if not is_stream(x):
         return _summary(open_problem(x, y, weights=weights, progress=progress, **options))
     if y is not None or weights is not None:
@@ -105,13 +111,13 @@ def _summary(problem: Problem) -> "Moments":
     with problem.solving(0, DROP_REMEDY):
         triangle, summary = triangle_of(source)
         tally = to_numpy(summary.sums.tally).astype(np.int64)
-        return Moments(
+        found = Moments(
             **_fields_of(triangle),
             log_weight=unwrapped(summary.sums.log_weight[..., 0, 0]),
             n_samples=unwrapped(tally[..., 0, 1]),
             n_dropped=unwrapped(tally[..., 0, 2]),
             depth=np.int64(1),
-            x_eps=np.broadcast_to(source.x_eps, (1, p))[0].copy(),
+            x_eps=_column_rounding(source),
             ok=unwrapped(summary.ok),
             labels=problem.labels,
             n_variables=p,
@@ -119,6 +125,16 @@ def _summary(problem: Problem) -> "Moments":
             is_weighted=source.data.weights is not None,
             float_bits=int(source.backend.xp.finfo(source.dtype).bits),
         )
+    return found._translated(problem.origin)
+
+
+def _column_rounding(source: Source) -> np.ndarray:
+    """What float32 left in each column. Once the rows are gone, exact ones cannot be told."""
+    eps: np.ndarray = np.broadcast_to(source.x_eps, (1, source.columns))[0].copy()
+    if source.is_coarse:
+        is_exact = to_numpy(source.exact_columns()).reshape(-1, source.columns)
+        eps[is_exact.all(axis=0)] = 0
+    return eps
 
 
 def _fields_of(triangle: Triangle) -> dict[str, Any]:
@@ -161,6 +177,10 @@ class Moments(Result):
     def _cast(self, bits: int) -> Self:
         """Only what is computed from it changes type; its own floats stay the widest."""
         return replace(self, float_bits=bits)
+
+    def _with_origin(self, origin: Origin) -> Self:
+        parts = (origin.x + np.zeros(self.n_variables), origin.y + np.zeros(self._n_responses))
+        return replace(self, **self._mean_plus("mean", np.concatenate(parts)))
 
     @property
     def _n_responses(self) -> int:
@@ -225,7 +245,10 @@ class Moments(Result):
         n = backend.from_numpy(np.array(self.n_samples, np.float64)[..., None, None], widest)
         log_weight = backend.cast(self.log_weight[..., None, None], widest)
         # Independent roundings add in quadrature: the data's own, and each factorisation's.
-        own = np.maximum(self.x_eps, precision_for(backend.xp, self._dtype).eps)
+        # A regression is solved in the widest float, and so has no other rounding than that.
+        own = np.maximum(
+            self.x_eps, precision_for(backend.xp, widest if with_y else self._dtype).eps
+        )
         eps = np.hypot(own, precision_for(backend.xp, widest).eps * math.sqrt(self.depth - 1))
         rounding = backend.from_numpy(eps[None, :], widest), bool(self.x_eps.any())
         return summary_of(triangle, n, log_weight, *rounding, p, center, gram)

@@ -25,11 +25,12 @@ from ._backend import (
 )
 from ._backend.types import Array, Native, P, T
 from ._help import OF_METHODS, complete
-from ._input import Labels, Problem, open_problem
+from ._input import Labels, Origin, Problem, open_problem
 from ._input.options import float_bits
 from ._input.placement import require_float64
 from ._input.problem import Fitted
-from ._linalg.double_word import DoubleWord, narrow
+from ._linalg.double_word import DoubleWord, add, as_double_word, narrow
+from ._linalg.precision import widened
 
 R = TypeVar("R", bound="Result")
 KINDS: dict[str, type] = {}
@@ -230,7 +231,30 @@ class Result:
         tracked = sample if is_tracked(sample) else None
         fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits, tracked)
         problem = open_problem(x, y, model=fitted, **more)
-        return self._on(problem.source.backend), problem
+        result = self._on(problem.source.backend)
+        return result._translated(problem.origin and problem.origin.negated()), problem
+
+    def _translated(self, origin: Origin | None) -> Self:
+        """The result for the same rows with `origin` added."""
+        if origin is None:
+            return self
+        with self._backend.scope():
+            return self._with_origin(origin)
+
+    def _with_origin(self, origin: Origin) -> Self:
+        raise NotImplementedError
+
+    def _mean_plus(self, name: str, origin: np.ndarray) -> dict[str, Native]:
+        """The two fields of a mean, with `origin` added and nothing rounded."""
+        backend, mean = (
+            self._backend,
+            DoubleWord(getattr(self, name), getattr(self, f"{name}_error")),
+        )
+        shift = backend.from_numpy(
+            origin if len(origin) > 1 else origin[0, ...], backend.widest_float
+        )
+        high, low = narrow(add(widened(mean), as_double_word(shift)), mean.high.dtype)
+        return {name: unwrapped(high), f"{name}_error": unwrapped(low)}
 
     def _single(self, what: str) -> Any:
         """This result with NumPy arrays, for output that describes one problem."""

@@ -1,4 +1,4 @@
-"""What the factors' codes alone decide: singletons, connected sets, and the count of parameters.
+"""What the factors' codes alone decide: singletons, connected sets, and a bound on the parameters.
 
 The levels of two factors are the nodes of a graph, and each row is an edge between them.
 """
@@ -40,7 +40,7 @@ def without_singletons(
     return kept
 
 
-def _partners(codes: np.ndarray, size: int, others: np.ndarray) -> np.ndarray:
+def partners_of(codes: np.ndarray, size: int, others: np.ndarray) -> np.ndarray:
     """For each level, the other factor's level in one of its rows."""
     partners = np.zeros(size, others.dtype)
     partners[codes] = others
@@ -49,10 +49,10 @@ def _partners(codes: np.ndarray, size: int, others: np.ndarray) -> np.ndarray:
 
 def is_nested(codes: np.ndarray, size: int, coarser: np.ndarray) -> bool:
     """Whether each level lies within one of the `coarser` factor's."""
-    return np.array_equal(_partners(codes, size, coarser).take(codes), coarser)
+    return np.array_equal(partners_of(codes, size, coarser).take(codes), coarser)
 
 
-def _sets_of(start: np.ndarray, end: np.ndarray, nodes: int) -> np.ndarray:
+def sets_of(start: np.ndarray, end: np.ndarray, nodes: int) -> np.ndarray:
     edges = scipy.sparse.coo_array((np.ones(len(start), bool), (start, end)), (nodes, nodes))
     return np.asarray(connected_components(edges, directed=False)[1])
 
@@ -61,13 +61,13 @@ def _connected_sets(
     a: np.ndarray, a_size: int, b: np.ndarray, b_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The set of each level of both. One of a's joins all the levels of b that it meets."""
-    partners = _partners(a, a_size, b)
+    partners = partners_of(a, a_size, b)
     ends = partners.take(a)
     sample = np.random.default_rng(0).integers(len(a), size=min(SAMPLED_EDGES * b_size, len(a)))
-    sets = _sets_of(b[sample], ends[sample], b_size)
+    sets = sets_of(b[sample], ends[sample], b_size)
     if sets.any():
         start, end = sets.take(b), sets.take(ends)
-        sets = _sets_of(start[start != end], end[start != end], b_size)[sets]
+        sets = sets_of(start[start != end], end[start != end], b_size)[sets]
     return sets[partners], sets
 
 
@@ -109,7 +109,7 @@ class Graph(NamedTuple):
     def count_sets(self, f: int, g: int) -> int:
         return int(np.count_nonzero(np.bincount(self.sets[f, g][self.totals[f] > 0])))
 
-    def parameters(self, factors: Sequence[int]) -> int:
+    def most_parameters(self, factors: Sequence[int]) -> int:
         """At least the rank of these factors' indicators and a constant; exactly that for two.
 
         Each connected set makes one indicator redundant. A further factor is credited with the

@@ -17,19 +17,22 @@ from .._linalg.exact_products import exact_product, slice_columns
 from .._linalg.matrices import above, beside, diagonal_matrix
 from .._linalg.precision import precision_of, widened
 from .._lstsq.accuracy import SAFETY
+from .._lstsq.aliases import Aliasing
 from .._lstsq.equilibrate import rank_threshold
 from .._lstsq.fit import Fit
 from .._lstsq.model import model_of
 from .._lstsq.solve import least_squares
-from .._primitives.blocks import Block, Standardisation
+from .._primitives.blocks import Block, Standardisation, times
 from .._primitives.residuals import standardise_exactly
 from .._sandwich.exact import DEPTH
 from .._sandwich.solve import Robust, Sandwich, robust_errors
 from .._sources import Source
 from .._summary.solve import Summary, summarise
+from .constraints import BROKEN, Constraints
 from .effects import EffectEquations
 from .graph import Graph, is_nested, without_singletons
 from .pivotal import with_decided_terms
+from .redundancy import Parameters, count_parameters
 from .within import demean, norms, norms_of, residual_rounding
 
 
@@ -42,7 +45,8 @@ class Absorption(NamedTuple):
     effects: Array
     """For the stacked levels and each response, about the means. NaN for a level with no rows."""
     links: np.ndarray | None
-    parameters: int
+    constraints: Constraints | None
+    parameters: Parameters
     singletons: int
 
 
@@ -56,10 +60,16 @@ class _WithinFit(NamedTuple):
     levelled: Source
     equations: EffectEquations
     """These two take effects out of other columns."""
+    x_slack: np.ndarray
+    """A row: how far each column may miss a constraint by its rounding alone."""
 
 
 def absorb(
-    source: Source, codes: Sequence[np.ndarray], sizes: Sequence[int], kind: Sandwich | None
+    source: Source,
+    codes: Sequence[np.ndarray],
+    sizes: Sequence[int],
+    kind: Sandwich | None,
+    aliasing: Aliasing | None,
 ) -> Absorption:
     """`codes` has each factor's level for each row, or -1, and `sizes` their numbers of levels."""
     source = source.in_memory().widened()
@@ -83,9 +93,9 @@ def absorb(
     source = source.read_with(drop_missing=False)
 
     # 2. Take the effects out of every column, and regress what is left.
-    within = _fit_within(source, codes, sizes, weights)
+    within = _fit_within(source, codes, sizes, weights, aliasing)
     graph = within.equations.graph
-    parameters = graph.parameters(graph.order)
+    parameters = count_parameters(graph, graph.order)
 
     # 3. Where the rounding of those columns would show, repeat that in a better basis.
     fit, residual_rows, residual_fit = within.fit, within.rows, within.fit
@@ -96,12 +106,19 @@ def absorb(
     # 4. Robust errors, and the terms that rest on one row or cluster once the effects are counted.
     robust = None
     if kind is not None:
-        has_freedom = np.count_nonzero(kept) > parameters + int(fit.rank[0, 0])
-        counted = _counted(graph, source, kept) if kind.clusters and has_freedom else parameters
+        counted = parameters.number
+        if kind.cov_type == "cluster" and np.count_nonzero(kept) > counted + int(fit.rank[0, 0]):
+            counted = _counted(graph, source, kept, counted)
         robust = robust_errors(residual_rows, residual_fit, False, kind._replace(absorbed=counted))
 
         def refit(weights: np.ndarray) -> Fit:
-            return _fit_within(source, codes, sizes, weights).fit
+            without = _fit_within(source, codes, sizes, weights, aliasing).fit
+            if aliasing is None or not backend.known_any(without.rank < fit.rank):
+                return without
+            # Every kept term in the new dependence is lost, and not only the last of them.
+            is_kept = backend.cast(fit.identified[:, :-1], source.data.x.dtype)
+            kept_columns = source.with_data(x=source.data.x * is_kept)
+            return _fit_within(kept_columns, codes, sizes, weights, None).fit
 
         robust = with_decided_terms(robust, within.rows, fit, kind, refit)
 
@@ -111,9 +128,15 @@ def absorb(
     effects[np.concatenate(graph.totals) == 0] = np.nan
     whole = _about_the_means(fit, within.summary, int(np.count_nonzero(missing)))
     table = backend.from_numpy(effects, source.dtype)
-    return Absorption(
-        whole, robust, fit.r2, fit.y_rms, table, graph.links(), parameters, singletons
-    )
+
+    # 6. Note what ties the columns and the levels together, beyond the connected sets.
+    ties = []
+    if parameters.redundancy is not None:
+        ties.append(Constraints.of_redundancy(parameters.redundancy, p))
+    if aliasing is not None and int(fit.rank[0, 0]) < p:
+        ties.append(Constraints.of_omitted(fit, within.effects[:, :p], within.x_slack))
+    limits = (graph.links(), Constraints.joined(ties))
+    return Absorption(whole, robust, fit.r2, fit.y_rms, table, *limits, parameters, singletons)
 
 
 def _weighted(source: Source, weights: np.ndarray | None) -> tuple[Source, Summary]:
@@ -125,7 +148,11 @@ def _weighted(source: Source, weights: np.ndarray | None) -> tuple[Source, Summa
 
 
 def _fit_within(
-    source: Source, codes: Sequence[np.ndarray], sizes: Sequence[int], weights: np.ndarray | None
+    source: Source,
+    codes: Sequence[np.ndarray],
+    sizes: Sequence[int],
+    weights: np.ndarray | None,
+    aliasing: Aliasing | None,
 ) -> _WithinFit:
     backend, p = source.backend, source.columns
     source, summary = _weighted(source, weights)
@@ -146,20 +173,28 @@ def _fit_within(
 
     # A column that is left with only its rounding lies in the span of D, and counts as zero.
     eps = np.broadcast_to(to_numpy(source.rounding), (1, p))[0]
+    if source.is_coarse:
+        eps = np.where(to_numpy(source.exact_columns())[0], precision_of(sums.weight).eps, eps)
     null = before * np.r_[rank_threshold(eps, p), np.full(source.responses, source.precision.eps)]
     columns, effects, after = demean(levelled, equations, before, null)
     if np.any(is_null := after <= null):
         columns = backend.xp.where(backend.from_numpy(is_null), 0.0, columns)
-    rounding = eps * before[:p] / np.where(is_null, np.inf, after)[:p]
+    shrinkage = before[:p] / np.where(is_null, np.inf, after)[:p]
     effects[equations.first] -= to_numpy(sums.mean.high)
     effects[equations.first] -= to_numpy(sums.mean.low)
     if units is not None:
         columns, effects = columns / units, effects / to_numpy(units)
 
     rows = source.with_data(x=columns[:, :p], y=columns[:, p:])
-    rows = replace(rows, x_eps=np.maximum(rounding, residual_rounding(columns))[None, :])
-    fit = least_squares(rows, intercept=False, ridge=None)
-    return _WithinFit(fit, rows, effects, summary, levelled, equations)
+    least = residual_rounding(columns)
+    rows = replace(rows, x_eps=np.maximum(eps * shrinkage, least)[None, :])
+    aliasing = aliasing and aliasing.scaled(shrinkage, least)
+    fit = least_squares(rows, intercept=False, ridge=None, aliasing=aliasing)
+
+    spreads = to_numpy(root(sums.squares))[:, :p]
+    scale = to_numpy(times(root(sums.weight), units))[:, :p]
+    x_slack = (SAFETY * null[:p] + BROKEN * spreads) / scale
+    return _WithinFit(fit, rows, effects, summary, levelled, equations, x_slack)
 
 
 def _rounding_shows(fit: Fit, source: Source) -> Array:
@@ -205,7 +240,7 @@ def _polished(within: _WithinFit) -> tuple[Fit, Source]:
     return fit._replace(coef=high, coef_error=low, residual_rms=rms), rows.with_data(y=residuals)
 
 
-def _counted(graph: Graph, source: Source, kept: np.ndarray) -> int:
+def _counted(graph: Graph, source: Source, kept: np.ndarray, parameters: int) -> int:
     """The parameters for the clustered correction, where a nested factor counts as one level."""
     labels = to_numpy(source.data.clusters)
     labels = labels if kept.all() else labels[kept]
@@ -215,7 +250,7 @@ def _counted(graph: Graph, source: Source, kept: np.ndarray) -> int:
         for f in graph.order
         if not any(is_nested(graph.codes[f], graph.sizes[f], coarser) for coarser in variables)
     ]
-    return graph.parameters(crossing)
+    return parameters if crossing == graph.order else count_parameters(graph, crossing).number
 
 
 def _about_the_means(fit: Fit, summary: Summary, dropped: int) -> Fit:

@@ -4,9 +4,12 @@ One pass summarises every group, and that settles the easy ones. The others, and
 errors are robust, are laid out as padded batches for the ordinary solvers.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .._backend import Array, to_numpy, tree_map
+from .._lstsq.aliases import Aliasing
 from .._lstsq.fit import Fit
 from .._lstsq.solve import least_squares, solve_if_easy
 from .._sandwich.serial import lags_for
@@ -27,6 +30,7 @@ def fit_groups(
     intercept: bool,
     ridge: Array | None,
     kind: Sandwich | None,
+    aliasing: Aliasing | None,
 ) -> tuple[Fit, Robust | None]:
     """`codes` has each row's group, or -1. One with too few rows for its parameters is not ok.
 
@@ -43,7 +47,7 @@ def fit_groups(
 
     if kind is None and intercept and p + source.responses <= MAX_SUMMED_COLUMNS:
         summary = summarise_groups(source.with_columns(clusters=codes[:, None]), groups)
-        fit = solve_if_easy(summary, ridges(groups), source.dtype)
+        fit = solve_if_easy(summary, ridges(groups), source.dtype, aliasing is not None)
         tally = to_numpy(fit.tally).astype(np.int64)
         pending = ~to_numpy(fit.ok) | (tally[:, 0, 1] < fewest)
         if not pending.any():
@@ -62,10 +66,11 @@ def fit_groups(
     sizes = tally[:, 0, 1]
     # With constant columns, a short group may still have rows to spare.
     has_hope = pending & (sizes >= min(fewest, intercept + 1 + (ridge is None)))
-    kinds = np.where(has_hope, 0 if kind is None else lags_for(kind.lags, sizes), -1)
+    kinds = np.where(has_hope, _lags(kind, source, used, sizes), -1)
     for bucket in buckets(used, kinds, backend, p):
         rows = bucket.of(source)
-        fit = least_squares(rows, intercept=intercept, ridge=ridges(len(bucket.groups)))
+        own_ridge = ridges(len(bucket.groups))
+        fit = least_squares(rows, intercept=intercept, ridge=own_ridge, aliasing=aliasing)
         if backend.known_any(~fit.ok):
             raise UnusableDataError
         own_sizes = sizes[bucket.groups]
@@ -86,6 +91,17 @@ def fit_groups(
     return fit, assembled(alike(robusts), groups, backend) if robusts else None
 
 
+def _lags(kind: Sandwich | None, source: Source, codes: np.ndarray, sizes: np.ndarray) -> Any:
+    """For each group, from its number of rows or of distinct times."""
+    if kind is None:
+        return 0
+    if kind.lags is None and kind.clusters:
+        times = to_numpy(source.data.clusters)[codes >= 0, 0]
+        pairs = np.unique(codes[codes >= 0] * np.int64(kind.clusters[0]) + times)
+        sizes = np.bincount(pairs // kind.clusters[0], minlength=len(sizes))
+    return lags_for(kind.lags, sizes)
+
+
 def _with_own_clusters(rows: Source, kind: Sandwich) -> tuple[Source, Sandwich]:
     """Each group's clusters numbered from zero, so that it keeps no sums for the others'."""
     if not kind.clusters:
@@ -95,5 +111,5 @@ def _with_own_clusters(rows: Source, kind: Sandwich) -> tuple[Source, Sandwich]:
     ordered = np.take_along_axis(labels, order, axis=1)
     own = np.empty_like(labels)
     np.put_along_axis(own, order, np.cumsum(np.diff(ordered, 1, 1, ordered[:, :1]) > 0, axis=1), 1)
-    counts = tuple(map(int, own.max(axis=(0, 1)) + 1))
-    return rows.with_columns(clusters=own), kind._replace(clusters=counts)
+    counts = np.where(kind.clusters, own.max(axis=(0, 1)) + 1, 0)
+    return rows.with_columns(clusters=own), kind._replace(clusters=tuple(counts.tolist()))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, compiled, namespace, to_numpy, tree_map
+from .._lstsq.aliases import Aliasing
 from .._lstsq.fit import Fit
 from .._lstsq.solve import least_squares
 from .._sandwich.serial import lags_for
@@ -55,8 +56,23 @@ def _by_response(solution: Any, pattern: Array, place: Array) -> Any:
     )
 
 
+def _lags(kind: Sandwich | None, times: Array | None, observed: np.ndarray) -> Any:
+    """For each pattern, from its number of rows or of distinct times."""
+    if kind is None:
+        return 0
+    if kind.lags is None and times is not None:
+        at_time = np.zeros((kind.clusters[0], observed.shape[1]), bool)
+        np.logical_or.at(at_time, to_numpy(times)[:, 0], observed)
+        observed = at_time
+    return lags_for(kind.lags, observed.sum(axis=0))
+
+
 def fit_responses(
-    source: Source, intercept: bool, ridge: Array | None, kind: Sandwich | None
+    source: Source,
+    intercept: bool,
+    ridge: Array | None,
+    kind: Sandwich | None,
+    aliasing: Aliasing | None,
 ) -> tuple[Fit, Robust | None]:
     """A row with a gap in x, its weight or its cluster is missing for every response."""
     source = source.in_memory()
@@ -82,7 +98,7 @@ def fit_responses(
 
     fits: list[Part] = []
     robusts: list[Part] = []
-    kinds = np.where(sizes > intercept, 0 if kind is None else lags_for(kind.lags, sizes), -1)
+    kinds = np.where(sizes > intercept, _lags(kind, clusters, observed[:, first]), -1)
     most = BATCH_VALUES / (n * p)
     for bucket in buckets(
         codes, kinds, backend, max_rows=BATCH_VALUES / n, max_groups=most, growth=GROWTH
@@ -99,7 +115,7 @@ def fit_responses(
             weights=backend.from_numpy(mask, backend.widest_float),
             clusters=shared[1],
         )
-        fit = least_squares(rows, intercept=intercept, ridge=shared[2])
+        fit = least_squares(rows, intercept=intercept, ridge=shared[2], aliasing=aliasing)
         if backend.known_any(~fit.ok):
             raise UnusableDataError(filled)
         places = np.nonzero(bucket.is_real)[0], np.flatnonzero(bucket.is_real)

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, chain, pairwise, product
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,10 +13,10 @@ import numpy as np
 from .._input.levels import Levels
 from . import functions
 from .expression import bare_factor, parsed
-from .terms import label_of, parse
-
-# The variables of a product, each with whether it has contrasts and not every indicator.
-Product = list[tuple[int, bool]]
+from .margins import Product
+from .syntax import label_of
+from .table import Table
+from .terms import expressions_in
 
 
 class Variable(NamedTuple):
@@ -33,16 +33,21 @@ class Variable(NamedTuple):
 
     def coding(self, reduced: bool) -> tuple[np.ndarray, list[str]]:
         """The columns for each level that is used, and their names."""
-        from formulaic.transforms import ContrastsRegistry
-
         assert self.levels is not None and self.used is not None
         (kind, args, options), label = self.contrast, label_of(self.expression)
-        keys = self.levels.keys()
-        keys = [keys[level] for level in self.used]
+        every_key, places = self.levels.keys(), self.levels.places
+
+        def as_key(given: Any) -> Any:
+            """A float32 level may be given as its decimal or in full."""
+            return every_key[places[given]] if type(given) is float and given in places else given
+
+        keys = [every_key[level] for level in self.used]
         if not reduced:
             return np.eye(len(keys)), [f"{label}[{key}]" for key in keys]
         try:
-            contrast = getattr(ContrastsRegistry, kind)(*args, **options)
+            contrast = getattr(functions.formulaic().ContrastsRegistry, kind)(
+                *map(as_key, args), **{name: as_key(value) for name, value in options.items()}
+            )
             matrix = contrast.get_coding_matrix(keys)
         except (TypeError, ValueError) as error:
             reason = re.sub(r"\w+\.__init__\(\)", "the coding", str(error))
@@ -71,6 +76,17 @@ class Design:
     learnt: dict[str, functions.State]
     weights: str | None
     """The column that held them."""
+    # A design from a file of format 2 has the defaults of these three.
+    margins: list[list[int]] = field(default_factory=list)
+    """The variables of each margin of a term that was left to the absorbed effects."""
+    constants: list[str] | None = None
+    """The names that stood for constants, and not for columns."""
+    reads_decimals: bool = False
+    """Whether float32 values are read as the decimals that they stand for."""
+
+    def table(self, rows: Any, needs: Collection[str] = ()) -> Table:
+        """New rows, to be read as the fitted ones were."""
+        return Table(rows, "x", needs, self.constants, self.reads_decimals)
 
     def state(self) -> dict[str, Any]:
         """As plain values, for JSON."""
@@ -93,8 +109,7 @@ class Design:
             levels = saved["levels"] and Levels.from_state(saved["levels"])
             return Variable(**{**saved, "levels": levels})
 
-        parse(state["formula"])
-        for expression in (text for factor in state["absorbed"] for text in factor):
+        for expression in chain(expressions_in(state["formula"]), *state["absorbed"]):
             parsed(expression)
         lists = {name: [*map(variable, state[name])] for name in ("responses", "variables")}
         terms = [Term(v, [[(i, r) for i, r in p] for p in ps]) for v, ps in state["terms"]]
@@ -167,9 +182,14 @@ class Design:
         rows: dict[frozenset[Any], int] = {frozenset(): -1} if self.intercept else {}
         matrix, start = np.zeros((len(self.names) + 1, len(self.names))), 0
 
+        absorbed = [{*map(self._identity, margin)} for margin in self.margins]
+
+        def place(key: frozenset[Any]) -> int:
+            is_absorbed = {name for name, _ in key} in absorbed
+            return -1 if is_absorbed else rows.setdefault(key, len(rows) - self.intercept)
+
         def places(bases: list[Any]) -> list[int]:
-            keys = (frozenset().union(*picks) for picks in product(*(k for k, _ in bases)))
-            return [rows.setdefault(key, len(rows) - self.intercept) for key in keys]
+            return [place(frozenset().union(*picks)) for picks in product(*(k for k, _ in bases))]
 
         for parts in self.products:
             bases = [self._in_sum_basis(part) for part in reversed(parts)]

@@ -3,20 +3,22 @@
 import ast
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from .._input.levels import read_factor
 from . import functions
 from .functions import Basis, State
-from .table import Categories, Table
+from .large import Shifted, exactly
+from .syntax import QUOTED, tree_of
+from .table import CONSTANTS, Categories, Table
 
-QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)"""
 ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
@@ -28,18 +30,21 @@ ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.USub: np.negative,
     ast.UAdd: np.positive,
 }
-LOGIC: dict[type, Callable[..., Any]] = {
+COMPARISONS: dict[type, Callable[..., Any]] = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
+}
+LOGIC: dict[type, Callable[..., Any]] = {
+    **COMPARISONS,
     ast.BitAnd: np.logical_and,
     ast.BitOr: np.logical_or,
     ast.Invert: np.logical_not,
 }
-CONSTANTS = {"pi": np.pi, "np.pi": np.pi, "TRUE": True, "FALSE": False}
+Value = np.ndarray | Shifted | Basis | Categories
 
 
 def _dotted(node: ast.expr) -> str | None:
@@ -58,6 +63,18 @@ def _column_name(node: ast.expr) -> str | None:
         only = node.args[0] if len(node.args) == 1 and not node.keywords else None
         return str(only.value) if isinstance(only, ast.Constant) else None
     return _dotted(node)
+
+
+def _is_factor(node: ast.expr) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and _function(node) in ("C", "factor") and bool(node.args)
+
+
+def _bare_codings(node: ast.expr) -> list[ast.expr]:
+    """Where `C` takes a coding, the name of one is that coding, whatever the columns are called."""
+    if not _is_factor(node):
+        return []
+    places = [*node.args[1:2], *(k.value for k in node.keywords if k.arg == "contrasts")]
+    return [place for place in places if _dotted(place) in functions.CODINGS]
 
 
 def _operands(node: ast.expr) -> list[ast.expr] | None:
@@ -87,28 +104,30 @@ def _names_in(node: ast.expr, text: str) -> list[str]:
             f"{', '.join(functions.NAMES)}. Compute anything else as a column first."
         )
     own = [] if (name := _column_name(node)) is None else [name]
+    operands = [operand for operand in operands if operand not in _bare_codings(node)]
     return own + [name for operand in operands for name in _names_in(operand, text)]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2**14)
 def parsed(text: str) -> tuple[ast.expr, tuple[str, ...]]:
     """The checked expression, and the names in it that may be columns."""
 
     def unquoted(match: re.Match[str]) -> str:
         return f"Q({match[0][1:-1]!r})" if match[0][0] == "`" else match[0]
 
-    try:
-        tree = ast.parse(re.sub(QUOTED, unquoted, text).strip(), mode="eval").body
-    except SyntaxError as error:
-        raise ValueError(f"The formula's term {text} cannot be read: {error.msg}.") from None
+    tree = tree_of(re.sub(QUOTED, unquoted, text), text)
     return tree, tuple(dict.fromkeys(_names_in(tree, text)))
 
 
 def bare_factor(text: str) -> str:
     """The expression for a factor, without any `C` around it."""
     node = parsed(text)[0]
-    is_wrapped = isinstance(node, ast.Call) and _function(node) in ("C", "factor") and node.args
-    return ast.unparse(node.args[0] if isinstance(node, ast.Call) and is_wrapped else node)
+    return ast.unparse(node.args[0] if _is_factor(node) else node)
+
+
+def is_declared_factor(text: str) -> bool:
+    """Whether the expression is within `C`."""
+    return _is_factor(parsed(text)[0])
 
 
 def is_linear(text: str) -> bool:
@@ -119,24 +138,34 @@ def is_linear(text: str) -> bool:
 
 def columns_in(text: str, table: Table) -> list[str]:
     """Those that the expression reads."""
-    others = CONSTANTS | functions.CODINGS
-    return [name for name in parsed(text)[1] if name in table.names or name not in others]
+    return [name for name in parsed(text)[1] if name not in table.constants]
 
 
-def _numbers(value: Any) -> Any:
+def _operand(value: Any) -> Any:
+    """A number, or a column of them."""
     if isinstance(value, Categories):
         return value.numbers()
     if isinstance(value, Basis):
         raise TypeError("a basis of several columns cannot be part of another expression")
-    if not isinstance(value, np.ndarray | float | int):
+    if not isinstance(value, np.ndarray | Shifted | float | int):
         raise TypeError(f"{value!r} is not a number")
-    return value if isinstance(value, np.ndarray) else np.float64(value)
+    return value
 
 
 def _is_text_test(op: type, operands: list[Any]) -> bool:
     kinds = [isinstance(value, Categories) for value in operands]
-    constant = not any(isinstance(value, np.ndarray) for value in operands)
+    constant = not any(isinstance(value, np.ndarray | Shifted) for value in operands)
     return op in (ast.Eq, ast.NotEq) and constant and sum(kinds) == 1
+
+
+@contextmanager
+def _within_term(text: str) -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"In the formula's term {text}: {str(error).rstrip('.')}.") from None
 
 
 @dataclass
@@ -147,18 +176,22 @@ class Interpreter:
     fitted: np.ndarray | None = None
     """While it learns: the rows to learn from. Others get NaN from a transform."""
 
-    def variable(self, text: str) -> np.ndarray | Basis | Categories:
+    def variable(self, text: str) -> Value:
         for name in columns_in(text, self.table):
             self.table.series(name)
-        try:
-            with np.errstate(all="ignore"):
-                value = self._value(parsed(text)[0])
-        except (TypeError, ValueError, OverflowError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"In the formula's term {text}: {str(error).rstrip('.')}.") from None
-        if not isinstance(value, Basis | Categories) and np.shape(value) != (self.table.rows,):
+        with _within_term(text):
+            value = self._value(parsed(text)[0])
+        if not isinstance(value, Basis | Categories | Shifted) and np.shape(value) != (
+            self.table.rows,
+        ):
             raise ValueError(f"The formula's term {text} uses no column. Leave it out.")
         return value  # type: ignore[no-any-return]
+
+    def check_unrounded(self, text: str, value: Value) -> None:
+        """For a variable that is multiplied by another."""
+        if isinstance(value, Shifted):
+            with _within_term(text):
+                self._numbers(value)
 
     def labels(self, text: str) -> Categories:
         """The same as categories, whatever it holds."""
@@ -172,14 +205,17 @@ class Interpreter:
         value = self._value(node) if value is None else value
         if isinstance(value, Categories):
             return value._replace(is_declared=True)
-        values = np.broadcast_to(_numbers(value), self.table.rows)
+        values = np.broadcast_to(self._numbers(value), self.table.rows)
         return Categories(read_factor(values, self.table.name, ast.unparse(node)))
+
+    def _numbers(self, value: Any) -> Any:
+        if isinstance(value := _operand(value), Shifted):
+            return value.rounded(self.fitted is not None)
+        return value if isinstance(value, np.ndarray) else np.float64(value)
 
     def _value(self, node: ast.expr) -> Any:
         if (name := _column_name(node)) is not None:
-            if name in self.table.names:
-                return self.table.column(name)
-            return CONSTANTS[name] if name in CONSTANTS else (functions.CODINGS[name], (), {})
+            return CONSTANTS[name] if name in self.table.constants else self.table.exact(name)
         if isinstance(node, ast.Call):
             return self._call(node)
         operands = [*map(self._value, _operands(node) or [])]
@@ -191,41 +227,58 @@ class Interpreter:
         return operands
 
     def _operation(self, op: type, operands: list[Any]) -> Any:
+        if any(isinstance(value, Shifted) for value in operands):
+            operands = [*map(_operand, operands)]
+            if op in COMPARISONS:
+                difference: Any = exactly(ast.Sub, operands)
+                operands = [Shifted.of(difference).rounded(False), 0]
+            elif (found := exactly(op, operands)) is not None:
+                return found
         if op in ARITHMETIC:
-            return ARITHMETIC[op](*map(_numbers, operands))
+            return ARITHMETIC[op](*map(self._numbers, operands))
         if _is_text_test(op, operands):
             column, level = sorted(operands, key=lambda value: not isinstance(value, Categories))
             codes, keys = column.factor.codes, column.factor.levels.keys()
             flags = np.array([*(LOGIC[op](key, level) for key in keys), False])
             return Categories.of_flags(flags[codes], codes < 0)
-        values = [np.broadcast_to(_numbers(value), self.table.rows) for value in operands]
+        values = [np.broadcast_to(self._numbers(value), self.table.rows) for value in operands]
         return Categories.of_flags(LOGIC[op](*values), np.isnan(values).sum(axis=0) > 0)
 
     def _call(self, call: ast.Call) -> Any:
         name = _function(call)
-        options = {str(keyword.arg): self._value(keyword.value) for keyword in call.keywords}
+
+        def argument(node: ast.expr) -> Any:
+            is_coding = node in _bare_codings(call)
+            return (
+                (functions.CODINGS[str(_dotted(node))], (), {}) if is_coding else self._value(node)
+            )
+
+        options = {str(keyword.arg): argument(keyword.value) for keyword in call.keywords}
         if name in functions.CODINGS:
             options = {"base" if key == "reference" else key: v for key, v in options.items()}
             return functions.CODINGS[name], tuple(map(self._value, call.args)), options
         if not call.args:
             raise TypeError(f"{name} needs a column")
-        others = [*map(self._value, call.args[1:])]
+        others = [*map(argument, call.args[1:])]
         if name in ("C", "factor"):
             return _coded(self._categories(call.args[0]), *others, **options)
         first = self._value(call.args[0])
         if name in functions.TRANSFORMS:
-            return self._transform(call, _numbers(first), others, options)
+            return self._transform(call, first, others, options)
         if options or len(others) != (name in functions.PAIRWISE):
             count = "two arguments" if name in functions.PAIRWISE else "one argument"
             raise TypeError(f"{name} takes {count}")
         if name in functions.STATISTICS:
-            state, values = self._state(call), _numbers(first)
-            if not state:
-                state["value"] = float(functions.STATISTICS[name](values[self._usable(values)]))
+            origin, values = first if isinstance(first, Shifted) else (0.0, self._numbers(first))
+            if not (state := self._state(call)):
+                statistic = functions.STATISTICS[name](values[self._usable(values)])
+                state["value"] = float(statistic + origin * (name != "sd"))
             return state["value"]
         if name == "I":
             return first
-        return (functions.ELEMENTWISE | functions.PAIRWISE)[name](*map(_numbers, (first, *others)))
+        return (functions.ELEMENTWISE | functions.PAIRWISE)[name](
+            *map(self._numbers, (first, *others))
+        )
 
     def _state(self, call: ast.Call) -> State:
         text = ast.unparse(call)
@@ -241,9 +294,22 @@ class Interpreter:
             raise ValueError("no row has a finite value")
         return np.asarray(usable)
 
-    def _transform(self, call: ast.Call, x: np.ndarray, others: list[Any], options: Any) -> Any:
-        usable, transform = self._usable(x), functions.TRANSFORMS[_function(call)]
-        state = self._state(call)
+    def _from_origin(self, call: ast.Call, value: Any, is_shift_free: bool) -> Any:
+        """Large integers are measured from one origin, if that changes nothing of a transform."""
+        key = f"origin of {ast.unparse(call)}"
+        if self.fitted is not None and isinstance(value, Shifted) and is_shift_free:
+            self.state[key] = {"value": value.origin}
+        if key not in self.state:
+            return self._numbers(value)
+        difference = exactly(ast.Sub, [_operand(value), self.state[key]["value"]])
+        return Shifted.of(difference).rounded(False)
+
+    def _transform(self, call: ast.Call, value: Any, others: list[Any], options: Any) -> Any:
+        transform = functions.TRANSFORMS[_function(call)]
+        sizes = [*others, *(options[name] for name in options.keys() & {"df", "degree"})]
+        has_only_sizes = len(sizes) == len(others) + len(options)
+        x = self._from_origin(call, value, has_only_sizes and all(type(s) is int for s in sizes))
+        usable, state = self._usable(x), self._state(call)
         # New rows must leave what was learnt as it is.
         state = state if self.fitted is not None else deepcopy(state)
         result = transform(x[usable], state, *others, **options)

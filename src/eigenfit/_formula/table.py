@@ -1,5 +1,6 @@
 """The columns of a frame, each as numbers or as categories."""
 
+import datetime
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from .._backend import refuse_tracked
 from .._input.arrays import as_dict, is_labelled
 from .._input.coordinates import check_indexes, is_xarray
+from .._input.decimals import as_decimals
 from .._input.frames import (
     as_frame,
     index_of,
@@ -16,11 +18,14 @@ from .._input.frames import (
     listing,
     numbers_in,
     reads_as_number,
+    shifted_columns,
 )
-from .._input.levels import Factor, Levels, read_factor
+from .._input.levels import Factor, Levels, read_factor, spelt_once
+from .large import Shifted
 
 # Of a column's distinct texts, only the most frequent this many are looked at as numbers.
 TEXTS_EXAMINED = 1000
+CONSTANTS = {"pi": np.pi, "np.pi": np.pi, "TRUE": True, "FALSE": False}
 
 
 class Categories(NamedTuple):
@@ -31,6 +36,7 @@ class Categories(NamedTuple):
     """The levels as the formula lists them."""
     is_declared: bool = True
     """Whether the user made them categories, as plain text and dates are not."""
+    are_dates: bool = False
 
     @classmethod
     def of_flags(cls, flags: np.ndarray, missing: np.ndarray) -> "Categories":
@@ -40,6 +46,9 @@ class Categories(NamedTuple):
     @property
     def values(self) -> np.ndarray:
         return self.factor.levels.columns[0]
+
+    def at(self, rows: np.ndarray) -> "Categories":
+        return self._replace(factor=self.factor._replace(codes=self.factor.codes[rows]))
 
     def numbers(self) -> np.ndarray:
         """True and false as one and zero. Other categories are refused."""
@@ -60,7 +69,7 @@ class Categories(NamedTuple):
         if self.is_declared:
             return
         wrap = "If each value is a category, wrap it in C()."
-        if self.values.dtype != object:
+        if self.are_dates:
             raise TypeError(
                 f"{self._name} holds dates or durations. Convert it to a number, such as days "
                 f"since a start date. {wrap}"
@@ -82,6 +91,12 @@ class Categories(NamedTuple):
 
 def _looks_numeric(value: Any) -> bool:
     return reads_as_number(str(value).replace(",", "")) and any(map(str.isdigit, str(value)))
+
+
+def _is_date(value: Any) -> bool:
+    """pandas' periods have no common type with the rest, and are known by their frequency."""
+    kinds = datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
+    return isinstance(value, kinds) or hasattr(value, "freqstr")
 
 
 def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
@@ -107,8 +122,18 @@ def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
 class Table:
     """Remembers each column that is read, and whether it was float32."""
 
-    def __init__(self, data: Any, name: str, needs: Collection[Any] = ()) -> None:
-        """A pandas series is a column if it has a name among `needs`, and otherwise a row."""
+    def __init__(
+        self,
+        data: Any,
+        name: str,
+        needs: Collection[Any] = (),
+        constants: Collection[str] | None = None,
+        reads_decimals: bool = True,
+    ) -> None:
+        """A pandas series is a column if it has a name among `needs`, and otherwise a row.
+
+        By default the `constants` are those names that no column has.
+        """
         if is_labelled(data) and data.ndim == 1:
             data = data.to_series() if is_xarray(data) else data
             data = data.to_frame() if data.name in needs else as_dict(data)
@@ -123,7 +148,9 @@ class Table:
         self.name, self.rows, self.index = name, len(self.frame), index_of(self.frame)
         self.library: str = self.frame.implementation.name.lower()
         self.names = {str(column): column for column in self.frame.columns}
-        self.read: dict[str, np.ndarray | Categories] = {}
+        self.constants = CONSTANTS.keys() - self.names if constants is None else set(constants)
+        self.reads_decimals = reads_decimals
+        self.read: dict[str, np.ndarray | Shifted | Categories] = {}
         self.is_single: dict[str, bool] = {}
 
     def series(self, name: str) -> Any:
@@ -140,26 +167,45 @@ class Table:
             return known.factor
         return read_factor(self.series(name).to_native(), self.name, name)
 
+    def check_spelling(self, name: str) -> None:
+        if is_text(series := self.series(name)) or str(series.dtype) == "Object":
+            spelt_once(self.factor(name), series.to_native())
+
     def column(self, name: str) -> np.ndarray | Categories:
+        column = self.exact(name)
+        return column.rounded(False) if isinstance(column, Shifted) else column
+
+    def exact(self, name: str) -> np.ndarray | Shifted | Categories:
+        """The same, but with large integers not yet rounded."""
         if name not in self.read:
             self.read[name] = self._numbers_or_categories(name)
         return self.read[name]
 
-    def _numbers_or_categories(self, name: str) -> np.ndarray | Categories:
+    def _numbers(self, name: str) -> np.ndarray | Shifted:
+        column = self.series(name).to_frame()
+        values, origin = shifted_columns(column, numbers_in(column, self.name)[0])
+        self.is_single[name] = values.dtype == np.float32
+        if origin is not None:
+            return Shifted(float(origin[0]), values[:, 0])
+        if self.is_single[name] and self.reads_decimals:
+            return as_decimals(values[:, 0])
+        return values[:, 0].astype(np.float64, copy=False)
+
+    def _numbers_or_categories(self, name: str) -> np.ndarray | Shifted | Categories:
         import narwhals as nw
 
         series = self.series(name)
         dtype, is_empty = series.dtype, not self.rows or series.null_count() == self.rows
         if is_empty:
             return np.full(self.rows, np.nan)
-        is_number = dtype.is_numeric()
-        if not (is_number or is_text(series) or dtype == nw.Boolean or dtype.is_temporal()):
+        is_number, are_dates = dtype.is_numeric(), dtype.is_temporal()
+        if not (is_number or is_text(series) or dtype == nw.Boolean or are_dates):
             present = series.drop_nulls().to_list()
             is_number = all(map(is_real, present)) and not isinstance(present[0], bool | np.bool_)
+            are_dates = _is_date(present[0])
         if is_number:
-            values = numbers_in(series.to_frame(), self.name)[0][:, 0]
-            self.is_single[name] = values.dtype == np.float32
-            return values.astype(np.float64, copy=False)
+            return self._numbers(name)
         factor = self.factor(name)
         is_flag = factor.levels.columns[0].dtype == bool
-        return Categories(factor, is_declared=is_flag or dtype in (nw.Categorical, nw.Enum))
+        is_declared = is_flag or dtype in (nw.Categorical, nw.Enum)
+        return Categories(factor, is_declared=is_declared, are_dates=are_dates)

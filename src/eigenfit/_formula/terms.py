@@ -1,20 +1,28 @@
-"""A formula's text as terms, each a tuple of the expressions that it multiplies."""
+"""A formula's text as terms, each a tuple of the expressions that it multiplies.
 
-import keyword
+The operators are R's, from the loosest: `~`, `|`, `+` and `-`, `*` and `/`, `%in%`, `:`, `^`.
+"""
+
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, product
 from typing import Any, NamedTuple
-from unicodedata import is_normalized
 
-from .expression import QUOTED, parsed
+from .expression import parsed
+from .syntax import QUOTED, as_expression, standard_form
 
 Term = tuple[str, ...]
-# Stands for a name in backticks, which formulaic would garble within a call.
-PLACEHOLDER = "quoted_name_{}_"
-# The words of Python that a formula uses. Any other is the name of a column.
-RESERVED = ("in", "True", "False", "None", "and", "or", "not", "if", "else", "for")
-# formulaic expands a power by listing every product, which beyond this would not finish.
-MAX_POWER = 6
+# In order, by their variables, since `b:a` is `a:b`.
+Terms = dict[frozenset[str], Term]
+
+# Every term has a column or more, and a solve holds several matrices of that number squared.
+MAX_TERMS = 10_000
+# Brackets nest no deeper than this, which keeps well within Python's limit on recursion.
+MAX_DEPTH = 50
+OPERATORS = ("~", "|", "+", "-", "*", "/", "%in%", ":", "^", "(", ")")
+TOKEN = re.compile(r"""\s*(\*\*|%in%|`[^`]*`|[^\s~|+\-*/:^(){}\[\]`%,=<>!&"']+(?:\s*\()?|\S)""")
+NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE]\d+)?")
 
 
 class Formula(NamedTuple):
@@ -24,53 +32,185 @@ class Formula(NamedTuple):
     absorbed: list[Term]
 
 
-def _formulaic() -> Any:
-    try:
-        import formulaic
-    except ImportError as error:
-        raise ImportError("Formulas need formulaic: pip install formulaic.") from error
-    return formulaic
+def _unreadable(text: str, reason: str) -> ValueError:
+    return ValueError(f"The formula {_short(text)} cannot be read: {reason}.")
 
 
-def _is_plain(name: str) -> bool:
-    # Python would turn a name such as the micro sign into its look-alike.
-    return name.isidentifier() and not keyword.iskeyword(name) and is_normalized("NFKC", name)
+def _short(text: str) -> str:
+    return repr(text if len(text) <= 200 else text[:200] + "...")
 
 
-def as_expression(name: str) -> str:
-    return name if _is_plain(name) else f"Q({name!r})" if "`" in name else f"`{name}`"
+def _closing(text: str, start: int) -> int:
+    """Where the bracket that opens at `start` has closed."""
+    depth = 0
+    for found in re.compile(rf"{QUOTED}|[(){{}}]").finditer(text, start):
+        depth += (found[0] in "({") - (found[0] in ")}")
+        if depth == 0:
+            return found.end()
+    raise _unreadable(text, "a bracket is not closed")
 
 
-def label_of(expression: str) -> str:
-    """A lone column goes by its own name."""
-    return expression[1:-1] if re.fullmatch("`[^`]*`", expression) else expression
+def _tokens(text: str) -> Iterator[str]:
+    """Its operators, numbers and dots, and its variables as expressions."""
+    place = 0
+    while found := TOKEN.match(text, place):
+        word, place = found[1], found.end()
+        if word in (*OPERATORS, "**", ".") or NUMBER.fullmatch(word):
+            yield "^" if word == "**" else word
+        elif word[-1] in "({":
+            place = _closing(text, place - 1)
+            call = text[found.start(1) : place]
+            yield standard_form(call[1:-1] if word == "{" else call)
+        elif len(word) == 1 and word in "[]}`%,=<>!&\"'":
+            raise _unreadable(text, f"{word} is out of place. Arithmetic goes within I()")
+        else:
+            yield as_expression(word.strip("`"))
 
 
-def _nodes(node: Any) -> Iterator[Any]:
-    if hasattr(node, "operator"):
-        yield node
-        for argument in node.args:
-            yield from _nodes(argument)
+def _is_expression(word: str) -> bool:
+    return not (word in OPERATORS or word == "." or NUMBER.fullmatch(word))
 
 
-def _check_operators(tree: Any, text: str) -> None:
-    for node in _nodes(tree):
-        is_two_sided = node.operator.symbol == "~" and len(node.args) == 2
-        if is_two_sided and any(part.operator.symbol != "+" for part in _nodes(node.args[0])):
+def expressions_in(text: str) -> list[str]:
+    return [*filter(_is_expression, _tokens(text))]
+
+
+@dataclass
+class _Side:
+    """Reads the tokens on one side of a tilde or a bar."""
+
+    text: str
+    words: list[str]
+    """In reverse, so that the next is the last."""
+    dot: Sequence[str]
+    intercept: bool = True
+    constants: int = 0
+    """How many zeros and ones it has read."""
+    is_negated: bool = False
+    depth: int = 0
+
+    def whole(self) -> list[Term]:
+        """Main effects first, then pairs, and so on."""
+        terms = self._sum()
+        if self.words:
+            raise _unreadable(self.text, f"an operator is missing before {self.words[-1]}")
+        return sorted(terms.values(), key=len)
+
+    def _takes(self, *operators: str) -> str | None:
+        return self.words.pop() if self.words and self.words[-1] in operators else None
+
+    def _set(self, terms: Iterable[Term], into: Terms | None = None) -> Terms:
+        found = {} if into is None else into
+        for term in terms:
+            found.setdefault(frozenset(term), tuple(dict.fromkeys(term)))
+            if len(found) > MAX_TERMS:
+                raise ValueError(
+                    f"The formula {_short(self.text)} has more than {MAX_TERMS:,} terms, which is "
+                    "the limit. Cross fewer variables, or fewer at a time, as in (a + b + c)^2."
+                )
+        return found
+
+    def _crossed(self, left: Terms, right: Terms) -> Iterator[Term]:
+        return (a + b for a, b in product(left.values(), right.values()))
+
+    def _sum(self) -> Terms:
+        terms: Terms = {}
+        sign = self._takes("+", "-") or "+"
+        while sign:
+            is_minus = sign == "-"
+            while further := self._takes("+", "-"):
+                is_minus ^= further == "-"
+            self.is_negated ^= is_minus
+            own = self._product()
+            self.is_negated ^= is_minus
+            if is_minus:
+                terms = {key: term for key, term in terms.items() if key not in own}
+            else:
+                self._set(own.values(), terms)
+            sign = self._takes("+", "-") or ""
+        return terms
+
+    def _product(self, level: int = 0) -> Terms:
+        """The operators of each level bind tighter than those of the one before."""
+        levels = (("*", "/"), ("%in%",), (":",))
+        if level == len(levels):
+            return self._power()
+        constants = self.constants
+        left = self._product(level + 1)
+        while operator := self._takes(*levels[level]):
+            right = self._product(level + 1)
+            if self.constants > constants:
+                raise ValueError(
+                    f"The formula {_short(self.text)} multiplies a term by a number. Use I(), and "
+                    "put a 0 or 1 for the intercept outside any product."
+                )
+            left = self._set(self._combined(operator, left, right))
+        return left
+
+    def _combined(self, operator: str, left: Terms, right: Terms) -> Iterable[Term]:
+        if operator == "*":
+            return chain(left.values(), right.values(), self._crossed(left, right))
+        if operator == "/":
+            together = self._set([tuple(chain(*left.values()))])
+            return chain(left.values(), self._crossed(together, right))
+        if operator == "%in%":
+            return self._crossed(left, self._set([tuple(chain(*right.values()))]))
+        return self._crossed(left, right)
+
+    def _power(self) -> Terms:
+        base = terms = self._operand()
+        if not self._takes("^"):
+            return base
+        power = self.words.pop() if self.words else ""
+        if len(base) == 1 or not (power.isdecimal() and int(power)):
             raise ValueError(
-                f"The formula {text!r} has arithmetic on its left. Wrap it in I(), as in "
-                '"I(after - before) ~ x".'
+                f"In the formula {_short(self.text)}, a power of one variable would mean that "
+                "variable itself. For its square write I(x^2) or poly(x, 2); to cross two "
+                "factors, a:b."
             )
-        if node.operator.symbol != "**":
-            continue
-        base, power = node.args
-        if not hasattr(base, "operator") or not str(power).isdigit():
+        for _ in range(min(int(power), len(base)) - 1):
+            terms = self._set(self._crossed(terms, base))
+        return terms
+
+    def _operand(self) -> Terms:
+        word = self.words.pop() if self.words else "its end"
+        if word == "(":
+            self.depth += 1
+            if self.depth > MAX_DEPTH:
+                raise _unreadable(self.text, f"its brackets nest over {MAX_DEPTH} deep")
+            terms = self._sum()
+            if not self._takes(")"):
+                raise _unreadable(self.text, "a bracket is not closed")
+            self.depth -= 1
+            return terms
+        if word in (*OPERATORS, "its end"):
+            raise _unreadable(self.text, f"a term is missing before {word}")
+        if word in ("0", "1"):
+            self.constants += 1
+            self.intercept = (word == "1") != self.is_negated
+            return {}
+        if NUMBER.fullmatch(word):
             raise ValueError(
-                f"In the formula {text!r}, a power of one variable would mean that variable "
-                "itself. For its square write I(x^2) or poly(x, 2); to cross two factors, a:b."
+                f"The formula {_short(self.text)} multiplies a term by a number. Use I()."
             )
-        if int(str(power)) > MAX_POWER:
-            raise ValueError(f"The formula {text!r} has a power above {MAX_POWER}. Use * instead.")
+        return (
+            self._set((as_expression(c),) for c in self.dot)
+            if word == "."
+            else self._set([(word,)])
+        )
+
+
+def _split(words: list[str], operator: str) -> list[list[str]]:
+    """At each place where the operator stands outside any brackets."""
+    parts: list[list[str]] = [[]]
+    depth = 0
+    for word in words:
+        depth += (word == "(") - (word == ")")
+        if word == operator and depth == 0:
+            parts.append([])
+        else:
+            parts[-1].append(word)
+    return parts
 
 
 def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()) -> Formula:
@@ -79,81 +219,26 @@ def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()
         raise TypeError(
             f'formula is a {type(text).__name__}. Pass text first, as in lm("y ~ x", data).'
         )
-    formulaic, quoted = _formulaic(), dict[str, str]()
-
-    def rewritten(match: re.Match[str]) -> str:
-        word = match[0]
-        if word[0] == "`" or (word.isidentifier() and word not in RESERVED):
-            return safe(word.strip("`"))
-        # R's power would be Python's exclusive or, which binds less tightly than a sum.
-        return "**" if word == "^" else word
-
-    def safe(name: str) -> str:
-        return name if _is_plain(name) else quoted.setdefault(name, PLACEHOLDER.format(len(quoted)))
-
-    def expression(factor: Any) -> str:
-        if factor.eval_method.value == "literal":
-            raise ValueError(f"The formula {text!r} multiplies a term by a number. Use I().")
-        found = factor.expr if factor.eval_method.value == "python" else as_expression(factor.expr)
-        for name, placeholder in quoted.items():
-            found = found.replace(placeholder, as_expression(name))
-        parsed(found)
-        return str(found)
-
-    def terms_of(part: Any) -> list[Term]:
-        return [tuple(map(expression, term.factors)) for term in part if str(term) != "1"]
-
-    def read(available: Sequence[str]) -> Formula:
-        # A name with dots may also stand bare in the formula, and must then be the same there.
-        names = [
-            c if "." in c and c[0].isalpha() and c not in quoted else safe(c) for c in available
-        ]
-        context = {"__formulaic_variables_available__": names}
-        try:
-            _check_operators(formulaic.parser.DefaultFormulaParser().get_ast(source), text)
-            whole = formulaic.Formula(source, _context=context)
-        except (formulaic.errors.FormulaicError, SyntaxError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise ValueError(f"The formula {text!r} cannot be read: {reason}.") from None
-        left, right = getattr(whole, "lhs", ()), getattr(whole, "rhs", None)
-        right, *absorbed = right if isinstance(right, tuple) else (right,)
-        responses = [] if isinstance(left, tuple) else terms_of(left)
-        if len(absorbed) > 1 or {*map(len, responses)} != {1}:
-            raise ValueError(
-                f'The formula {text!r} must have the form "y ~ x + z", or "y ~ x + z | a + b" to '
-                'absorb the effects of a and b. For several responses write "y1 + y2 ~ x".'
-            )
-        factors = terms_of(absorbed[0]) if absorbed else []
-        intercept = bool(factors) or any(str(term) == "1" for term in right)
-        return Formula([response for (response,) in responses], terms_of(right), intercept, factors)
-
-    source = re.sub(rf"{QUOTED}|\^|(?<![.\w])\w+(?![.\w])", rewritten, text)
-    formula = read(())
-    others = [*formula.responses, *(factor for term in formula.absorbed for factor in term)]
-    taken = {*reserved, *(name for other in others for name in parsed(other)[1])}
-    return read([c for c in columns if c not in taken]) if "." in source else formula
-
-
-def blocks_of(
-    terms: Sequence[Sequence[int]], is_categorical: Sequence[bool], intercept: bool
-) -> list[list[list[tuple[int, bool]]]]:
-    """For terms of numbered variables: the products that code each, so that none is redundant.
-
-    A product lists its variables, each with whether it has contrasts and not every indicator.
-    formulaic decides that by the variables' kinds alone, so two made-up rows show it.
-    """
-    if not any(is_categorical):
-        return [[[(variable, False) for variable in term]] for term in terms]
-    import pandas as pd
-
-    pairs = (pd.Categorical(["a", "b"]) if kind else [0.0, 1.0] for kind in is_categorical)
-    frame = pd.DataFrame({f"v{i}": pair for i, pair in enumerate(pairs)})
-    texts = ["1"] * intercept + [":".join(f"v{i}" for i in term) for term in terms]
-    spec = _formulaic().Formula(texts, _ordering="none").get_model_matrix(frame).model_spec
-    return [
-        [
-            [(int(f.factor.expr[1:]), f.reduced) for f in block.factors]
-            for block in term.scoped_terms
-        ]
-        for term in spec.structure[intercept:]
-    ]
+    words = [*_tokens(text)]
+    for expression in filter(_is_expression, words):
+        parsed(expression)
+    left, *rights = _split(words, "~")
+    right, *bars = _split(rights[0] if rights else [], "|")
+    if len(rights) != 1 or not left or "|" in left or words.count("|") != len(bars) or bars[1:]:
+        raise ValueError(
+            f'The formula {_short(text)} must have the form "y ~ x + z", or "y ~ x + z | a + b" to '
+            'absorb the effects of a and b. For several responses write "y1 + y2 ~ x".'
+        )
+    if not all(map(_is_expression, {*left} - {*"+()"})):
+        raise ValueError(
+            f"The formula {_short(text)} has arithmetic on its left. Wrap it in I(), as in "
+            '"I(after - before) ~ x".'
+        )
+    responses = [response for (response,) in _Side(text, left[::-1], ()).whole()]
+    absorbed = _Side(text, bars[0][::-1], ()).whole() if bars else []
+    taken = {*reserved, *(name for e in chain(responses, *absorbed) for name in parsed(e)[1])}
+    side = _Side(text, right[::-1], [column for column in columns if column not in taken])
+    terms = side.whole()
+    if both := [response for response in responses if (response,) in terms]:
+        raise ValueError(f"The formula has {both[0]} on both sides. Take it off the right.")
+    return Formula(responses, terms, side.intercept or bool(absorbed), absorbed)

@@ -1,5 +1,6 @@
 """One argument, whatever holds it, as an array of real numbers that nothing has copied."""
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,12 +10,13 @@ import array_api_compat
 import numpy as np
 from array_api_compat import is_array_api_obj as is_array
 
-from .._backend import HOST, Array, Backend, backend_of, is_bfloat16
+from .._backend import HOST, Array, Backend, backend_of, is_bfloat16, to_numpy
 from .._linalg.precision import SINGLE
 from .._sources import DiskArray
 from .annotated import in_dense_slabs, is_anndata, is_backed_sparse, with_columns
 from .coordinates import Coordinates, Listed, check_indexes, is_xarray, read_xarray, selected_by
 from .frames import Names, as_frame, as_names, index_of, is_real, positions, read_frame
+from .integers import StoredIntegers, less_origin, origin_at
 
 Kind = Literal["memory", "mapped", "disk", "dask", "sparse"]
 
@@ -29,6 +31,8 @@ class Argument(NamedTuple):
     library: str | None = None
     eps: np.ndarray | None = None
     """The relative rounding of each column, if any has more than its type shows."""
+    origin: np.ndarray | None = None
+    """What has been subtracted from each variable, if any holds large integers."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -204,7 +208,7 @@ def _from_mapping(data: Any, name: str, wanted: Names | None, by_rows: bool) -> 
     if wanted is not None:
         names, columns = wanted, [columns[i] for i in positions(wanted, names, name)]
     parts = [
-        read([column] if is_real(column) else column, f"{name}[{key!r}]")
+        read([column] if is_real(column) else column, f"{name}[{key!r}]", shifts=not by_rows)
         for key, column in zip(names, columns, strict=True)
     ]
     lengths = {part.shape for part, c in zip(parts, columns, strict=True) if not is_real(c)}
@@ -220,7 +224,9 @@ def _from_mapping(data: Any, name: str, wanted: Names | None, by_rows: bool) -> 
         stacked = Argument(name, np.stack(arrays), "memory", HOST, eps=eps)
     index = next((part.row_labels for part in parts if part.row_labels is not None), None)
     values = stacked.values if by_rows else stacked.values.mT
-    return stacked._replace(values=values, columns=names, row_labels=index)
+    origin = np.concatenate([[0.0] if part.origin is None else part.origin for part in parts])
+    origin_if_any = origin if origin.any() else None
+    return stacked._replace(values=values, columns=names, row_labels=index, origin=origin_if_any)
 
 
 def _from_anndata(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
@@ -278,12 +284,41 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
     return Argument(name, _from_host(data, name), "memory", HOST)
 
 
+def _shifted(argument: Argument, by_rows: bool, axes: int) -> Argument:
+    """An array of large integers as floats, less one origin for each variable."""
+    values, backend, ndim = argument.values, argument.backend, len(argument.shape)
+    is_wide = str(values.dtype).endswith("int64") and argument.kind != "sparse"
+    if not (is_wide and math.prod(argument.shape) > 0 and backend.is_concrete(values)):
+        return argument
+    first = [slice(1)] * ndim
+    if ndim > axes:
+        first[-2 if by_rows else -1] = slice(None)
+    with backend.scope():
+        row = values[tuple(first)]
+        if (origin := origin_at(to_numpy(row.compute() if is_dask(row) else row))) is None:
+            return argument
+        if argument.kind in ("mapped", "disk"):
+            argument = argument._replace(values=StoredIntegers(values, origin), kind="disk")
+        elif argument.kind == "dask":
+            argument = argument._replace(values=less_origin(values, origin))
+        else:
+            shifted = less_origin(values, backend.from_numpy(origin))
+            argument = argument._replace(values=shifted)
+    return argument._replace(origin=origin.ravel())
+
+
 def read(
-    data: Any, name: str, wanted: Names | None = None, by_rows: bool = False, axes: int = 1
+    data: Any,
+    name: str,
+    wanted: Names | None = None,
+    by_rows: bool = False,
+    axes: int = 1,
+    shifts: bool = False,
 ) -> Argument:
     """Recognise `data` and check its type. Named variables are matched to `wanted`.
 
-    With no more than `axes` axes, the data is a single variable.
+    With no more than `axes` axes, the data is a single variable. A caller that `shifts` takes an
+    `origin` off large integers, and so gets them without rounding.
     """
     argument = _recognise(data, name, wanted, by_rows, axes)
     dtype = argument.values.dtype
@@ -304,7 +339,10 @@ def read(
         )
     if not argument.shape:
         raise ValueError(f"{name} is a single number. Pass an array with one row per sample.")
-    return argument
+    if shifts or argument.origin is None:
+        return _shifted(argument, by_rows, axes) if shifts else argument
+    origin = argument.backend.from_numpy(argument.origin)
+    return argument._replace(values=argument.values + origin, origin=None)
 
 
 def sample_labels(data: Any, by_rows: bool) -> Any:

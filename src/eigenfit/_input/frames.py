@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._linalg.precision import SINGLE
+from .integers import LARGE, less_origin, origin_at
 
 FRAME_LIBRARIES = ("pandas", "polars", "pyarrow")
 # Long lists of names are cut to this many in a message.
@@ -40,6 +41,8 @@ class Framed(NamedTuple):
     library: str
     eps: np.ndarray | None = None
     """If only some columns are float32: their rounding, and zeros."""
+    origin: np.ndarray | None = None
+    """What has been subtracted from each column, if any holds large integers."""
 
 
 def listing(names: Sequence[Any]) -> str:
@@ -172,6 +175,24 @@ def numbers_in(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     return np.asarray(floats.to_numpy(), dtype=target), widened
 
 
+def shifted_columns(frame: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The frame's `values` less an origin in each column of large integers, and those origins."""
+    import narwhals as nw
+
+    origin = None
+    for j in np.flatnonzero(~(abs(values[:1]) < LARGE).all(axis=0)).tolist():
+        if (series := frame[:, j]).dtype not in (nw.Int64, nw.UInt64):
+            continue
+        present = series_values(series.drop_nulls())
+        if (own := origin_at(present[:1])) is None:
+            continue
+        if origin is None:
+            values, origin = values.copy(order="K"), np.zeros(values.shape[1])
+        values[~np.isnan(values[:, j]), j] = less_origin(present, own)
+        origin[j] = own[0]
+    return values, origin
+
+
 def positions(wanted: Names, present: Names, name: str) -> list[int]:
     """Where each wanted name is among those present."""
     position = {label: i for i, label in enumerate(present)}
@@ -196,7 +217,8 @@ def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Fr
         if wanted is not None and label is not None and len(wanted) == 1:
             positions(wanted, label, name)
         column = frame.alias(name if label is None else str(label[0])).to_frame()
-        return Framed(numbers_in(column, name)[0][:, 0], label, index, library)
+        values, origin = shifted_columns(column, numbers_in(column, name)[0])
+        return Framed(values[:, 0], label, index, library, None, origin)
     if by_rows:
         values, names = numbers_in(frame, name)[0], None if index is None else as_names(index)
         if wanted is not None and names is not None and names != wanted:
@@ -206,7 +228,8 @@ def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Fr
     if wanted is not None and names != wanted:
         frame, names = frame[:, positions(wanted, names, name)], wanted
     values, eps = numbers_in(frame, name)
-    return Framed(values, names, index, library, eps)
+    values, origin = shifted_columns(frame, values)
+    return Framed(values, names, index, library, eps, origin)
 
 
 def _in_one_type(labels: Any) -> Any:

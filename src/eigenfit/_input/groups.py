@@ -10,6 +10,7 @@ from .._backend import HOST, backend_of, merge_in_order, spans, to_numpy
 from .arrays import Argument, is_dask, is_labelled
 from .coordinates import Coordinates, Listed, is_xarray, selected_by
 from .frames import as_frame, index_of, is_text, series_values
+from .spelling import check_spelling
 
 # With this many rows for each possible code, sums for the unused ones are too small to matter.
 ROWS_PER_CODE = 100
@@ -173,8 +174,22 @@ def text_codes(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any] | N
     return codes, distinct, index_of(series)
 
 
+def is_categorical(labels: Any) -> bool:
+    """Whether the user has declared the labels' levels."""
+    dtype = getattr(labels, "dtype", getattr(labels, "type", ""))
+    return str(dtype).startswith(("category", "Categorical", "Enum", "dictionary"))
+
+
+def is_ordered(labels: Any) -> bool:
+    """For categorical labels: whether the user has declared their order too."""
+    dtype = getattr(labels, "dtype", getattr(labels, "type", ""))
+    return bool(getattr(dtype, "ordered", False)) or str(dtype).startswith("Enum")
+
+
 def read_groups(labels: Any, name: str) -> Groups:
     if (coded := text_codes(labels, name)) is not None:
+        if not is_categorical(labels):
+            check_spelling(coded[1].tolist(), name)
         argument = Argument(name, coded[0], "memory", HOST, row_labels=coded[2])
         return Groups(argument, len(coded[1]), int(np.count_nonzero(coded[0] < 0)))
     if is_dask(labels):
@@ -191,5 +206,7 @@ def read_groups(labels: Any, name: str) -> Groups:
         if values.min() >= 0 and size <= values.shape[-1] // ROWS_PER_CODE:
             return Groups(Argument(name, values, "memory", HOST, row_labels=index), size, 0)
     codes, distinct = encode(values, missing)
+    if distinct.dtype.kind in "OUT" and not is_categorical(labels):
+        check_spelling(distinct.tolist(), name)
     argument = Argument(name, codes, "memory", HOST, row_labels=index)
     return Groups(argument, len(distinct), int(np.count_nonzero(missing)))

@@ -12,12 +12,21 @@ from array_api_compat import is_array_api_obj
 from .._backend import HOST
 from .arrays import Argument, is_dask
 from .coordinates import check_indexes
+from .decimals import as_decimals
 from .frames import Names, as_frame, as_names, listing
-from .groups import Groups, encode, host_labels, read_groups, text_codes
+from .groups import Groups, encode, host_labels, is_categorical, is_ordered, read_groups, text_codes
+from .options import check_fits
+from .spelling import check_spelling
+
+# Errors clustered in k ways take a pass for each of the 2ᵏ - 1 crossings.
+MAX_CLUSTER_VARIABLES = 8
+# Each crossing's codes are held twice, and its levels may take several times as much.
+CODE_COPIES = 4
 
 
 def _keys(column: np.ndarray) -> list[Any]:
     """Values that are equal wherever the labels are, whichever type held them."""
+    column = as_decimals(column) if column.dtype == np.float32 else column
     is_date = column.dtype.kind == "M"
     keys: list[Any] = (np.datetime_as_string(column, "auto") if is_date else column).tolist()
     return keys
@@ -54,20 +63,34 @@ class Levels:
         keys = [*map(_keys, self.columns)]
         return keys[0] if len(keys) == 1 else [*zip(*keys, strict=True)]
 
+    def _widened_keys(self) -> list[Any]:
+        """The same with float32 labels as converting them to float64 would leave them."""
+        columns = (c.astype(np.float64) if c.dtype == np.float32 else c for c in self.columns)
+        return Levels(self.names, tuple(columns)).keys()
+
     @cached_property
-    def _places(self) -> dict[Any, int]:
-        return {key: place for place, key in enumerate(self.keys())}
+    def places(self) -> dict[Any, int]:
+        """Of each key, in either form."""
+        is_single = any(column.dtype == np.float32 for column in self.columns)
+        forms = [self._widened_keys(), self.keys()] if is_single else [self.keys()]
+        return {key: place for keys in forms for place, key in enumerate(keys)}
 
     def find(self, factor: "Factor") -> np.ndarray:
         """The codes of new labels among these levels, and -1 where they are missing."""
         keys = factor.levels.keys()
-        if unseen := [key for key in keys if key not in self._places]:
+        if not all(map(self.places.__contains__, keys)):
+            forms = zip(keys, factor.levels._widened_keys(), strict=True)
+            keys = [
+                wide if key not in self.places and wide in self.places else key
+                for key, wide in forms
+            ]
+        if unseen := [key for key in keys if key not in self.places]:
             raise ValueError(
                 f"{':'.join(self.titles(factor.argument))} has the level{'s' * (len(unseen) > 1)} "
                 f"{listing(unseen)}, which the fit has not seen; it knows {listing(self.keys())}. "
                 "Correct or remove those rows, or fit again with them."
             )
-        return np.array([*map(self._places.get, keys), -1], np.int32).take(factor.codes)
+        return np.array([*map(self.places.get, keys), -1], np.int32).take(factor.codes)
 
     def state(self) -> dict[str, Any]:
         """As plain values, for JSON."""
@@ -164,7 +187,34 @@ def read_factors(labels: Any, argument: str, batched: bool = False) -> list[Fact
         return []
     if not (columns := label_columns(labels, argument, batched)):
         raise ValueError(f"{argument} has no columns. Pass at least one, or leave it out.")
-    return [read_factor(column, argument, name) for name, column in columns]
+    return [spelt_once(read_factor(column, argument, name), column) for name, column in columns]
+
+
+def spelt_once(factor: Factor, labels: Any) -> Factor:
+    """The factor of these `labels`, unless two of its levels look like one written in two ways."""
+    name, distinct = factor.levels.names[0], factor.levels.columns[0]
+    if distinct.dtype == object and not (isinstance(labels, Factor) or is_categorical(labels)):
+        check_spelling(distinct.tolist(), factor.argument if name is None else f"Column {name!r}")
+    return factor
+
+
+def read_times(labels: Any) -> Factor:
+    """Codes that count the distinct times in order."""
+    factor = read_factor(labels, "time")
+    if is_categorical(labels):
+        if is_ordered(labels):
+            return factor
+        # The order of other categories means nothing.
+        codes, distinct = _in_order(factor.codes, factor.levels.columns[0], True)
+        factor = factor._replace(codes=codes, levels=Levels(factor.levels.names, (distinct,)))
+    if factor.levels.columns[0].dtype == object and len(factor.levels):
+        first = host_labels(labels, "time")[0][np.argmax(factor.codes >= 0)]
+        if isinstance(first, str | bytes):
+            raise TypeError(
+                f"time holds text such as {str(first)!r}, whose order may not be that of the "
+                "times. Convert it to numbers or dates, or make it an ordered categorical."
+            )
+    return factor
 
 
 def _cross(a: Factor, b: Factor) -> Factor:
@@ -190,18 +240,29 @@ def crossed(factors: Sequence[Factor]) -> Factor:
 def read_clusters(labels: Any, batched: bool) -> tuple[Groups, tuple[int, ...]]:
     """The codes, and at least the number of clusters in each of their columns.
 
-    With several variables, column i - 1 crosses those whose bits are set in i.
+    With several variables, column i - 1 crosses those whose bits are set in i. A crossing in which
+    every row is alone needs no sum for each cluster, and is given a number of zero.
     """
     columns = label_columns(labels, "clusters", batched)
     if len(columns) == 1:
         only = columns[0][1]
         groups = only.groups() if isinstance(only, Factor) else read_groups(only, "clusters")
         return groups, (groups.size,)
+    if len(columns) > MAX_CLUSTER_VARIABLES:
+        raise ValueError(
+            f"clusters has {len(columns)} columns, and the limit is {MAX_CLUSTER_VARIABLES}, since "
+            "each one doubles the work. Pass only the labels within which errors may be correlated."
+        )
     factors = read_factors(labels, "clusters", batched)
+    size = CODE_COPIES * 4.0 * 2 ** len(factors) * len(factors[0].codes)
+    check_fits(HOST, size, f"Clustering in {len(factors)} ways", "Pass fewer columns.")
     subsets = range(1, 2 ** len(factors))
     ways = [crossed([f for bit, f in enumerate(factors) if i >> bit & 1]) for i in subsets]
     codes = np.stack([way.codes for way in ways], axis=-1, dtype=np.int32)
     codes[ways[-1].codes < 0] = -1
     finest = ways[-1].groups()
     groups = finest._replace(codes=finest.codes._replace(values=codes))
-    return groups, tuple(len(way.levels) for way in ways)
+    is_alone = [len(w.levels.columns) > 1 and len(w.levels) == len(codes) for w in ways]
+    return groups, tuple(
+        0 if alone else len(w.levels) for w, alone in zip(ways, is_alone, strict=True)
+    )

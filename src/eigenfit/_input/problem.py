@@ -36,6 +36,16 @@ class Fitted(NamedTuple):
     """One of its arrays, if that has a gradient."""
 
 
+class Origin(NamedTuple):
+    """What has been subtracted from each column of x and of y."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def negated(self) -> "Origin":
+        return Origin(-self.x, -self.y)
+
+
 @dataclass(frozen=True)
 class Problem:
     source: Source
@@ -47,6 +57,8 @@ class Problem:
     index: Any = None
     """The pandas index or the coordinates of the samples, if they came with any."""
     y_name: str = "y"
+    origin: Origin | None = None
+    """Of large integers. A result must be moved there: see `Result._translated`."""
 
     @contextmanager
     def solving(
@@ -219,11 +231,13 @@ def open_problem(
     wanted: Names | None = None,
     chunk: bool = False,
     y_name: str = "y",
+    centred: bool = False,
 ) -> Problem:
     """Check and join the data. A frame's variables are matched to `wanted`, or to the `model`'s.
 
     `factors` are only checked against the rows. A `chunk` is one of many of any length, so its
-    length must not cost a compilation.
+    length must not cost a compilation. Only for a model that is `centred` can large integers be
+    shifted.
     """
     missing = check_choice("missing", missing, ("raise", "drop"))
     by_rows = check_choice("variables", variables, ("columns", "rows")) == "rows"
@@ -233,13 +247,15 @@ def open_problem(
         argument = read(data, name, wanted, **layout)
         return staged(argument) if chunk else argument
 
-    first = take(x, "x" if model is None else model.name, known.variables, by_rows=by_rows)
+    layout = {"by_rows": by_rows, "shifts": centred}
+    first = take(x, "x" if model is None else model.name, known.variables, **layout)
     first = _predictors(first, by_rows, model)
     given, axes = {"x": first}, len(first.shape) - 1
     one_response, sizes = False, tuple[int, ...]()
     if y is not None:
         y = [y] if model is not None and is_real(y) else y
-        given["y"], one_response = _responses(take(y, y_name, known.responses, axes=axes), first)
+        responses = take(y, y_name, known.responses, axes=axes, shifts=centred)
+        given["y"], one_response = _responses(responses, first)
     if weights is not None:
         given["weights"] = _per_row(take(weights, "weights", None, axes=axes), first)
     if clusters is not None:
@@ -268,4 +284,12 @@ def open_problem(
     with target.scope():
         source = make_source(first, data, target, reading, progress, chunk)
     labels = Labels(first.columns, given["y"].columns if "y" in given else None, first.library)
-    return Problem(source, labels, one_response, sizes, by_rows, first.row_labels, y_name)
+    origin = _origin(first, given.get("y"))
+    return Problem(source, labels, one_response, sizes, by_rows, first.row_labels, y_name, origin)
+
+
+def _origin(x: Argument, y: Argument | None) -> Origin | None:
+    origins = (x.origin, None if y is None else y.origin)
+    if origins[0] is None and origins[1] is None:
+        return None
+    return Origin(*(np.zeros(1) if origin is None else origin for origin in origins))

@@ -10,7 +10,7 @@ from .._primitives.blocks import Block, Projection, Standardisation, add_all, ti
 from .._primitives.projection import back_project, project
 from .._primitives.sums import Sums
 from .accuracy import SAFETY, Tolerances
-from .equilibrate import Equations, Rereader, equilibrate
+from .equilibrate import Equations, Rereader, equilibrate, with_exact_columns
 from .precondition import Preconditioner, precondition
 from .refine import MAX_STEPS
 
@@ -33,6 +33,9 @@ def spans_constant(reread: Rereader, known: Preconditioner | None, tolerances: T
         equations, (rows, how) = again.equations, again()
         w = (known or precondition(equations, again, tolerances)).matrix
         start = _start(centred.mean.high, equations, w, tolerances.noise)
+
+        if backend.possibly_any(start.pending):
+            equations = with_exact_columns(equations, rows)
 
         def step(old: _Search) -> _Search:
             if how.from_factor:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, compiled, namespace
 from .._linalg.double_word import DoubleWord, as_double_word
-from .._linalg.entries import at_least, largest, nonzero
+from .._linalg.entries import at_least, at_most, largest, nonzero
 from .._linalg.matrices import beside, diagonal_matrix
+from .._linalg.precision import precision_of
 from .._primitives.blocks import Standardisation, times
 from .._sources import Source
 from .._summary.solve import Summary, rows_behind
@@ -35,9 +36,11 @@ class Equations(NamedTuple):
     penalty: Array | None
     """The ridge on each coefficient, as a column. It is included in `gram` and `spread`."""
     spread: Array
+    magnitude: Array
+    """Uncentred root mean squares of x, or one for a column of zeros."""
     size: Array
-    """Uncentred root mean squares of x, or one for a column of zeros. Each is multiplied by its
-    column's eps over the largest eps, so that one threshold serves float32 and float64 columns."""
+    """Each of those times its column's eps over the largest eps, so that one threshold serves
+    float32 and float64 columns."""
     threshold: Array
     """Singular values of `x / size` up to this are rounding error."""
     weight: Array
@@ -73,13 +76,35 @@ def equilibrate(summary: Summary, ridge: Array | None) -> Equations:
     if gram is not None and penalty is not None:
         gram = gram + diagonal_matrix(penalty.mT)
 
-    spread, eps = sizes[..., :p] * x_multiplier, summary.rounding
-    size = nonzero(xp.hypot(spread, mean.high[..., :p]))
+    spread = sizes[..., :p] * x_multiplier
+    magnitude = nonzero(xp.hypot(spread, mean.high[..., :p]))
+    limits = _rounding_limits(magnitude, summary.rounding, weight)
+    columns = (multiplier, times(multiplier, summary.units), mean, (spreads * multiplier) ** 2)
+    return Equations(*columns, gram, xy, penalty, spread, magnitude, *limits, weight)
+
+
+def _rounding_limits(magnitude: Array, eps: Array | float, weight: Array) -> tuple[Array, Array]:
+    """`size` and `threshold`."""
+    size = magnitude
     if not isinstance(eps, float):
         size, eps = size * (eps / largest(eps)), largest(eps)
-    threshold = xp.zeros_like(weight) + rank_threshold(eps, p)
-    columns = (multiplier, times(multiplier, summary.units), mean, (spreads * multiplier) ** 2)
-    return Equations(*columns, gram, xy, penalty, spread, size, threshold, weight)
+    return size, namespace(size).zeros_like(weight) + rank_threshold(eps, size.shape[-1])
+
+
+def with_exact_columns(equations: Equations, rows: Source) -> Equations:
+    """Float32 holds whole numbers exactly, so they have only the rounding of our own arithmetic.
+
+    It takes a pass to find them, which is worth making only once a rank is in doubt.
+    """
+    if not rows.is_coarse:
+        return equations
+    xp = rows.backend.xp
+    # The arithmetic is on shifted values, and the shift may be a deviation from the mean.
+    share = at_most(2 * equations.spread / equations.magnitude, 1.0)
+    arithmetic = precision_of(share).eps * nonzero(share)
+    eps = xp.where(rows.exact_columns(), arithmetic, rows.rounding + xp.zeros_like(share))
+    size, threshold = _rounding_limits(equations.magnitude, eps, equations.weight)
+    return equations._replace(size=size, threshold=threshold)
 
 
 class Rereading(NamedTuple):

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 from .._backend import Array, DType, backend_of, compiled, namespace
 from .._linalg.double_word import DoubleWord, as_double_word, narrow
 from .._linalg.entries import all_finite, at_least, finisher, nonzero, total
+from .._linalg.precision import precision_for
 from .._summary.solve import Summary
 from .accuracy import Solution
-from .equilibrate import Equations
+from .equilibrate import Equations, rank_threshold
 from .precondition import Preconditioner
 
 
@@ -93,7 +94,9 @@ def in_user_units(
     ok = summary.ok & ~solution.inaccurate & all_finite(coef.high)
     final = finisher(ok, dtype)
     mean = DoubleWord(*map(final, narrow(equations.mean.scaled(1 / equations.units), dtype)))
-    size = equations.size / x_units
+    size = equations.magnitude / x_units
+    # The span is kept in `dtype`, so rows are compared with it no more finely than that.
+    threshold = at_least(equations.threshold, rank_threshold(precision_for(xp, dtype).eps, p))
     if backend.possibly_any(equations.spread == 0):
         size = xp.where((equations.spread == 0) & (x(equations.mean.high) == 0), 0.0, size)
     root_weight = xp.sqrt(equations.weight)
@@ -120,7 +123,7 @@ def in_user_units(
         whitener=final(w * spread.mT),
         span=backend.cast(preconditioner.span, dtype),
         size=backend.cast(size, dtype),
-        threshold=backend.cast(equations.threshold, dtype),
+        threshold=backend.cast(threshold, dtype),
         root_weight=final(root_weight),
         log_weight=final(summary.sums.log_weight),
         rank=backend.cast(preconditioner.rank, integer),

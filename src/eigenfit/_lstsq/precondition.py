@@ -1,21 +1,24 @@
 """The preconditioner W, for which X W has orthonormal columns, so that W Wᵀ inverts XᵀX.
 
 For a deficient design W spans only the coefficients of minimum norm, so whatever is solved through
-it has minimum norm too.
+it has minimum norm too. With `Aliasing` it spans only those of the columns that are not omitted.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
 from .._linalg.entries import anywhere, count, largest, nonzero, norm, ratio, total
-from .._linalg.factorisations import inverse_cholesky, invert_factor, square_factor, svd
-from .._linalg.matrices import above, beside, diagonal, diagonal_matrix, take_sorted
+from .._linalg.factorisations import inverse_cholesky, invert_factor, revealing_svd
+from .._linalg.matrices import above, beside, diagonal, diagonal_matrix, take_sorted, with_zero_rows
 from .._linalg.precision import precision_of
 from .._primitives.projection import standardise, weighted_rows
 from .._sources import Source
 from .._summary.gram_factor import gram_factor
+from .._summary.triangle import compress
 from .accuracy import SAFETY, Tolerances
-from .equilibrate import Equations, Rereader, Rereading
+from .aliases import Aliasing, leading_whitener
+from .equilibrate import Equations, Rereader, Rereading, rank_threshold, with_exact_columns
 from .null_space import minimum_norm_basis
 
 # A sound factor inverts a probe to eps·κ², far below this wherever it is then used.
@@ -34,34 +37,69 @@ class Preconditioner(NamedTuple):
     identified: Array
     """For each coefficient, and last the intercept: whether the data determines it."""
     span: Array
-    """An orthonormal basis for the rows in units of `Equations.size`, among columns of zeros."""
+    """An orthonormal basis for the rows over `Equations.magnitude`, among columns of zeros."""
 
 
-def precondition(equations: Equations, reread: Rereader, tolerances: Tolerances) -> Preconditioner:
+def precondition(
+    equations: Equations, reread: Rereader, tolerances: Tolerances, aliasing: Aliasing | None = None
+) -> Preconditioner:
+    by_rank = partial(_by_rank, center=tolerances.intercept, aliasing=aliasing)
     if equations.gram is None:
-        rows, how = reread()
-        return _from_wide_rows(rows.gather(weighted_rows, how.x), equations)
-    preconditioner, doubtful = from_cholesky(equations, tolerances)
+        return by_rank(*reread(), equations)
+    preconditioner, doubtful = from_cholesky(equations, tolerances, aliasing is not None)
     if not backend_of(doubtful).possibly_any(doubtful):
         return preconditioner
     rows, how = reread()
-    return rows.when(doubtful, _by_svd, preconditioner, how, equations, tolerances.intercept)
+    return rows.when(doubtful, by_rank, preconditioner, how, equations)
 
 
-def _by_svd(rows: Source, how: Rereading, equations: Equations, center: bool) -> Preconditioner:
+def _by_rank(
+    rows: Source, how: Rereading, equations: Equations, center: bool, aliasing: Aliasing | None
+) -> Preconditioner:
+    """From a factor that is accurate enough to show the rank."""
+    factor = _varying(_factor(rows, how, equations, center), equations)
+    if aliasing is not None:
+        return _omitting(factor, equations, aliasing)
+    # If the columns may differ in their rounding, the rank and the span are in different units.
+    is_uneven = rows.is_coarse or how.from_factor
+    minimum_norm = _from_wide_rows if equations.gram is None else _from_factor
+    return minimum_norm(factor, with_exact_columns(equations, rows), is_uneven)
+
+
+def _factor(rows: Source, how: Rereading, equations: Equations, center: bool) -> Array:
+    """F with Fᵀ F = `gram`: square, or the rows themselves if they are wide."""
     gram, penalty = equations.gram, equations.penalty
-    assert gram is not None
+    if gram is None:
+        return rows.gather(weighted_rows, how.x) / equations.weight**0.5
     if not how.from_factor:
-        factor = gram_factor(rows, how.x, gram, penalty, center=center, must_rotate=True)
-        return _from_factor(factor, equations)
+        return gram_factor(rows, how.x, gram, penalty, center=center, must_rotate=True)
     factor = rows.gather(standardise, how.x)
     if penalty is not None:
         factor = above(factor, diagonal_matrix(penalty.mT**0.5))
-    return _from_factor(square_factor(factor), equations)
+    return compress(with_zero_rows(factor, rows.columns), rows.columns)
 
 
 @compiled
-def from_cholesky(equations: Equations, tolerances: Tolerances) -> tuple[Preconditioner, Array]:
+def _span(factor: Array, rank: Array, equations: Equations) -> Array:
+    backend = backend_of(factor)
+    right = revealing_svd(factor / equations.magnitude, equations.threshold)[2]
+    return backend.xp.where(backend.arange(right.shape[-2]) < rank, right.mT, 0.0)
+
+
+def _omitting(factor: Array, equations: Equations, aliasing: Aliasing) -> Preconditioner:
+    xp = namespace(factor)
+    w = leading_whitener(factor, equations, aliasing)
+    kept = diagonal(w) != 0
+    rank = count(kept)
+    identified = beside(kept, xp.ones_like(kept[..., :1]))
+    from_gram = xp.zeros_like(rank > 0)
+    return Preconditioner(w, norm(w), from_gram, rank, identified, _span(factor, rank, equations))
+
+
+@compiled
+def from_cholesky(
+    equations: Equations, tolerances: Tolerances, omits: bool
+) -> tuple[Preconditioner, Array]:
     """W = R⁻¹ for the Gram matrix Rᵀ R, and whether that is in doubt.
 
     Cholesky can succeed on a singular matrix, and on a GPU it fails without saying so. So the
@@ -74,7 +112,9 @@ def from_cholesky(equations: Equations, tolerances: Tolerances) -> tuple[Precond
     if has_constants := backend.possibly_any(~used):
         # A constant column needs no factorisation to be found, so it is set aside here.
         gram, size = xp.where(used & used.mT, gram, span), xp.where(used, size, 0.0)
-        intercept = xp.all(used | (equations.x(equations.mean.high) == 0), axis=-1, keepdims=True)
+        # A model that `omits` it leaves the constant to the intercept.
+        is_apart = used | (equations.x(equations.mean.high) == 0) | omits
+        intercept = xp.all(is_apart, axis=-1, keepdims=True)
     matrix = inverse_cholesky(gram)
     inverse = product(matrix, matrix.mT)
     probe = 2 + xp.cos(backend.cast(backend.arange(p), gram.dtype))[:, None]
@@ -112,18 +152,19 @@ def _varying(factor: Array, equations: Equations) -> Array:
 
 
 @compiled
-def _from_factor(factor: Array, equations: Equations) -> Preconditioner:
+def _from_factor(factor: Array, equations: Equations, is_uneven: bool) -> Preconditioner:
     """From a square factor of any rank. Its SVD gives the rank and the null space."""
     xp = namespace(factor)
-    factor = _varying(factor, equations)
     scaled = factor / equations.size
-    left, values, right = svd(scaled)
+    left, values, right = revealing_svd(scaled, equations.threshold)
     kept = values > equations.threshold
     pseudo_inverse = right.mT @ (xp.where(kept, 1 / nonzero(values), 0.0) * left.mT)
     null = xp.where(kept, 0.0, right).mT
     # One correction makes the small entries of the null vectors accurate in relative terms.
     null = null - pseudo_inverse @ (scaled @ null)
-    noise = equations.threshold * (1 + norm(pseudo_inverse, -1))
+    # A finely rounded column is long in these units, so its part in a dependence is small.
+    least_part = (equations.size / equations.magnitude).mT
+    noise = equations.threshold * (least_part + norm(pseudo_inverse, -1))
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size
@@ -132,8 +173,9 @@ def _from_factor(factor: Array, equations: Equations) -> Preconditioner:
     intercept = xp.all(drift <= allowed * norm(echelon, -2), axis=-1, keepdims=True)
     identified = xp.concat([xp.all(echelon == 0, axis=-1)[..., None, :], intercept], axis=-1)
     used = diagonal(echelon) == 0
-    span = xp.where(kept, right, 0.0).mT
-    return _within(scaled @ basis, basis / equations.size.mT, used, count(kept), identified, span)
+    rank = count(kept)
+    span = _span(factor, rank, equations) if is_uneven else xp.where(kept, right, 0.0).mT
+    return _within(scaled @ basis, basis / equations.size.mT, used, rank, identified, span)
 
 
 def _sorted_orthonormal(columns: Array) -> Array:
@@ -145,24 +187,25 @@ def _sorted_orthonormal(columns: Array) -> Array:
 
 
 @compiled
-def _from_wide_rows(rows: Array, equations: Equations) -> Preconditioner:
+def _from_wide_rows(rows: Array, equations: Equations, is_uneven: bool) -> Preconditioner:
     """From centred rows that are fewer than the columns, making nothing of size p × p."""
     xp = namespace(rows)
-    rows = _varying(rows / xp.sqrt(equations.weight), equations)
-    left, values, right = svd(rows / equations.size)
-    # Many columns in step make the first singular value large, and the SVD's own error with it.
-    noise, threshold = precision_of(rows).gram_noise * values[..., :1, :], equations.threshold
+    scaled = rows / equations.size
+    threshold = equations.threshold
     if equations.penalty is not None:
-        # The penalised problem has full rank, so even the rows' rounding bears on its answer.
-        threshold = xp.where(largest(equations.penalty) > 0, 0.0, threshold)
-    kept = values > threshold + noise
+        # The penalised problem has full rank, so only the rounding of the products is left out.
+        arithmetic = rank_threshold(precision_of(rows).eps, 1) * norm(scaled)
+        threshold = xp.where(largest(equations.penalty) > 0, arithmetic, threshold)
+    left, values, right = revealing_svd(scaled, threshold)
+    kept = values > threshold
     # Minimum-norm and ridge coefficients are combinations of the rows, in the user's units.
     scale = 1 / equations.x(equations.units).mT
     span = xp.where(kept.mT, rows.mT @ left, 0.0) * scale
     basis = xp.where(kept.mT & (equations.spread.mT > 0), _sorted_orthonormal(span) * scale, 0.0)
     basis = ratio(basis, largest(xp.abs(basis), -2))
     images, rank = rows @ basis, count(kept)
-    right, share = xp.where(kept, right, 0.0), equations.x(equations.mean.high) / equations.size
+    right = _span(rows, rank, equations).mT if is_uneven else xp.where(kept, right, 0.0)
+    share = equations.x(equations.mean.high) / equations.magnitude
     slack = IDENTIFICATION_SLACK * equations.threshold + precision_of(rows).gram_noise
     intercept = norm(share - (share @ right.mT) @ right) <= slack * norm(share)
     identified = xp.concat([1 - total(right * right, -2) <= slack, intercept], axis=-1)

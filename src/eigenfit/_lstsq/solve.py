@@ -12,6 +12,7 @@ from .._backend import Array, DType
 from .._sources import Source
 from .._summary.solve import Summary, summarise
 from .accuracy import Tolerances
+from .aliases import Aliasing
 from .constant import spans_constant
 from .derivative import linearised_fit
 from .dual import solve_dual
@@ -28,13 +29,18 @@ SMALL_PROBLEM = 10_000
 ALWAYS_SQUARE = 64
 
 
-def least_squares(source: Source, *, intercept: bool, ridge: Array | None) -> Fit:
-    """Summarise a source and solve. `ridge` is `None` or has shape (..., 1, 1)."""
+def least_squares(
+    source: Source, *, intercept: bool, ridge: Array | None, aliasing: Aliasing | None = None
+) -> Fit:
+    """Summarise a source and solve. `ridge` is `None` or has shape (..., 1, 1).
+
+    Dependent columns get the coefficients of minimum norm, or with `aliasing` are omitted.
+    """
     small = is_small(source.batch, source.rows, source.columns + source.responses)
 
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
         summary = summarise_regression(rows, intercept, small)
-        return solve_least_squares(summary, rows, ridge, rows.dtype, small)
+        return solve_least_squares(summary, rows, ridge, rows.dtype, small, aliasing)
 
     return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
 
@@ -48,7 +54,12 @@ def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
 
 
 def solve_least_squares(
-    summary: Summary, rows: Source | None, ridge: Array | None, dtype: DType, small: bool
+    summary: Summary,
+    rows: Source | None,
+    ridge: Array | None,
+    dtype: DType,
+    small: bool,
+    aliasing: Aliasing | None = None,
 ) -> Fit:
     """The fit in `dtype`, with an intercept if the summary is centred.
 
@@ -62,12 +73,12 @@ def solve_least_squares(
     reread = Rereader(summary, equations, rows)
 
     # A wide problem is smaller in the dual, and comes back here only if that is too coarse.
-    if dual := solve_dual(summary, rows, equations, ridge, tolerances):
+    if aliasing is None and (dual := solve_dual(summary, rows, equations, ridge, tolerances)):
         fit = in_user_units(dual.solution, equations, dual.basis, summary, dual.has_constant, dtype)
         return fit._replace(solver=fit.solver * 0 + SOLVER_NAMES.index("dual"))
 
     # 2. Find W: by Cholesky, or by an SVD if the rank or the accuracy is in doubt.
-    preconditioner = precondition(equations, reread, tolerances)
+    preconditioner = precondition(equations, reread, tolerances, aliasing)
 
     # 3. Take the first step, which needs only the summary, and estimate its error.
     solution = first_solution(equations, preconditioner, tolerances)
@@ -83,10 +94,10 @@ def solve_least_squares(
     return in_user_units(solution, equations, preconditioner, summary, has_constant, dtype)
 
 
-def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType) -> Fit:
+def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType, omits: bool) -> Fit:
     """The same for a centred summary alone. A problem that would need its rows again is not ok."""
     tolerances, equations = Tolerances.of(summary, dtype, False), equilibrate(summary, ridge)
-    preconditioner, doubtful = from_cholesky(equations, tolerances)
+    preconditioner, doubtful = from_cholesky(equations, tolerances, omits)
     solution = first_solution(equations, preconditioner, tolerances)
     solution = solution._replace(inaccurate=solution.inaccurate | doubtful)
     return in_user_units(solution, equations, preconditioner, summary, None, dtype)

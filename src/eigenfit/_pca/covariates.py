@@ -46,7 +46,7 @@ class Adjustment(Result):
             )
         count, source = self.coef.shape[0], rows.source.sized()
         labels, fitted = self.labels, (count, (), self._backend, 64)
-        given = open_problem(covariates, model=Fitted("covariates", labels, *fitted))
+        given = open_problem(covariates, model=Fitted("covariates", labels, *fitted), centred=True)
         check_indexes({"x": rows.index, "covariates": given.index})
         z = move(given.source.in_memory().data.x, source.backend, source.backend.widest_float)
         if source.batch or z.shape != (source.rows, count):
@@ -54,7 +54,10 @@ class Adjustment(Result):
                 f"covariates has shape {tuple(z.shape)}. Pass {count} for each of the "
                 f"{source.rows} rows of one matrix."
             )
-        return Standardisation(*widened((self.mean[None, :], self.mean_error[None, :]))).apply(z)
+        mean, error = self.mean, self.mean_error
+        if given.origin is not None:
+            mean, error = self._mean_plus("mean", -given.origin.x).values()
+        return Standardisation(*widened((mean[None, :], error[None, :]))).apply(z)
 
     def _repr(self) -> str:
         return f"Adjustment(covariates={self.coef.shape[0]})"

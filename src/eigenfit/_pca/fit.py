@@ -99,12 +99,14 @@ def pca(
         "variables": variables,
         "backend": backend,
         "progress": progress,
+        "centred": check_flag("center", center),
     }
     problem = open_problem(x, covariates, weights=weights, y_name="covariates", **options)
     fit = partial(pca_of_problem, k=k, variance=variance, center=center, scale=scale, solver=solver)
     if covariates is not None and not center:
         raise ValueError("Regressing out covariates also centres. Leave out center=False.")
-    return fit(problem) if covariates is None else _adjusted(problem, fit)
+    model = fit(problem) if covariates is None else _adjusted(problem, fit)
+    return model._translated(problem.origin)
 
 
 def _adjusted(problem: Problem, fit: Callable[[Problem], PCAResult]) -> PCAResult:
@@ -184,7 +186,7 @@ def covariance(
     [[1. 2.]
      [2. 4.]]
     """
-    problem = open_problem(x, weights=weights, backend=backend, progress=progress)
+    problem = open_problem(x, weights=weights, backend=backend, progress=progress, centred=True)
     check_covariance_fits(problem.source.backend, problem.source.batch, problem.source.columns)
     with problem.solving(2, FILL_REMEDY, order=problem.source.columns):
         return covariance_matrix(problem.source)

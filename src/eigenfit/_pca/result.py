@@ -1,6 +1,6 @@
 """The result of a principal component analysis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._backend import Array, Native, backend_of, compiled, to_numpy
 from .._eigen.axes import Axes
 from .._eigen.plan import EIGEN_SOLVER_NAMES
 from .._eigen.ties import coupled
-from .._input import Labels, Problem
+from .._input import Labels, Origin, Problem
 from .._input.arrays import swapped
 from .._input.frames import as_names, make_frame
 from .._input.options import check_choice, check_count
@@ -167,7 +167,15 @@ class PCAResult(Result):
         return self.adjustment is None
 
     def _rows(self, x: Any) -> tuple[Self, Problem]:
-        return self._open(self.components, self.components.shape[-1], x, variables=self.variables)
+        options: dict[str, Any] = {"variables": self.variables, "centred": self.mean is not None}
+        return self._open(self.components, self.components.shape[-1], x, **options)
+
+    def _with_origin(self, origin: Origin) -> Self:
+        """The covariates take the place of y."""
+        adjustment = self.adjustment
+        if adjustment is not None:
+            adjustment = replace(adjustment, **adjustment._mean_plus("mean", origin.y))
+        return replace(self, **self._mean_plus("mean", origin.x), adjustment=adjustment)
 
     def _as_given(self, rows: Native) -> Native:
         return rows if self.variables == "columns" else swapped(rows)

@@ -1,10 +1,11 @@
-"""Scans that run only when a pass has failed: for extreme values, and for bad ones."""
+"""Scans that run only when a pass has left a doubt: for extreme values, bad ones and exact ones."""
 
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, leaves, namespace, primitive
 from .._linalg.entries import count, largest
 from .._linalg.matrices import beside, with_zero_rows
+from .._linalg.precision import SINGLE
 from .blocks import Block, row_weights
 
 
@@ -41,6 +42,14 @@ def magnitudes(block: Block) -> Array:
     block = block.read()
     sizes = abs(beside(*leaves(block[:2]), row_weights(block)))
     return largest(with_zero_rows(sizes, 1), -2)
+
+
+def count_inexact(block: Block) -> Array:
+    """For each column of x: one if any value is not a whole number that float32 holds exactly."""
+    x = block.read().x
+    xp = namespace(x)
+    is_inexact = (x != xp.floor(x)) | (abs(x) >= 2.0**SINGLE.bits)
+    return xp.astype(xp.any(is_inexact, axis=-2, keepdims=True), xp.int32)
 
 
 def merge_magnitudes(a: Array, b: Array) -> Array:

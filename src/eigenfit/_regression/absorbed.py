@@ -7,10 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Native, to_numpy
+from .._absorb.constraints import BROKEN
+from .._backend import Array, Native, to_numpy
 from .._input.frames import make_frame
 from .._input.levels import Factor, Levels
+from .._linalg.matrices import beside
+from .._lstsq.model import Hyperplane
+from .._primitives.blocks import Block, Standardisation
+from .._primitives.projection import standardise
 from .._result import Result, static
+from .._sources import Source
+
+
+def _block_combinations(block: Block, how: Standardisation, slopes: Array) -> Array:
+    """Those of the centred rows, beside the sizes of what they add up."""
+    rows = standardise(block, how)
+    return beside(rows @ slopes, abs(rows) @ abs(slopes))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -22,8 +34,14 @@ class Absorbed(Result):
     r2: Native
     y_rms: Native
     """These two are of what the effects leave of y."""
+    # The parts of any `Constraints`.
+    constraint_slopes: Native | None = None
+    constraint_effects: Native | None = None
+    constraint_slack: Native | None = None
     factors: tuple[Levels, ...] = static()
     n_parameters: int = static()
+    is_bound: bool = static(False)
+    """Whether that may count some redundant levels."""
     n_singletons: int = static()
 
     @property
@@ -34,8 +52,8 @@ class Absorbed(Result):
     def titles(self) -> list[str]:
         return [":".join(f.titles(f"factor{i}")) for i, f in enumerate(self.factors)]
 
-    def _at(self, factors: Sequence[Factor]) -> Native:
-        """The sum of each row's effects, (n, m). It is NaN if they lie in unconnected sets."""
+    def _at(self, factors: Sequence[Factor], rows: Source, plane: Hyperplane) -> Native:
+        """The sum of each row's effects, (n, m), or NaN if the fit cannot estimate that row."""
         if len(factors) != len(self.factors):
             raise ValueError(
                 f"absorb has {len(factors)} columns, and the fit absorbed {len(self.factors)}. "
@@ -51,8 +69,23 @@ class Absorbed(Result):
             for f, g in combinations(range(len(places)), 2):
                 known &= links[places[f], g] == links[places[g], f]
         xp, integer = backend.xp, backend.arange(0).dtype
-        effects = sum(xp.take(self.table, backend.from_numpy(p, integer), axis=0) for p in places)
-        return xp.where(backend.from_numpy(known[:, None]), effects, xp.nan)
+        indexes = [backend.from_numpy(place, integer) for place in places]
+        effects = sum(xp.take(self.table, index, axis=0) for index in indexes)
+        is_known = backend.from_numpy(known[:, None])
+        if self.constraint_effects is not None:
+            is_known = is_known & self._meets_constraints(indexes, rows, plane)
+        return xp.where(is_known, effects, xp.nan)
+
+    def _meets_constraints(self, indexes: list[Array], rows: Source, plane: Hyperplane) -> Array:
+        xp, how = self._backend.xp, Standardisation(*plane.x_mean)
+        slopes: Any = self.constraint_slopes
+        own = rows.x_alone().gather(_block_combinations, how, slopes)
+        count = own.shape[-1] // 2
+        miss, size = own[:, :count], own[:, count:]
+        for index in indexes:
+            effects = xp.take(self.constraint_effects, index, axis=0)
+            miss, size = miss - effects, size + abs(effects)
+        return xp.all(abs(miss) <= BROKEN * size + self.constraint_slack, axis=-1, keepdims=True)
 
     def _frames(self, level: np.ndarray, names: Sequence[Any]) -> dict[str, Any]:
         """The factor with most levels takes the overall `level` of each response."""

@@ -122,13 +122,18 @@ def _deficiency(result: OLSResult) -> str:
         noun = "response" if result.grouping.names == ("response",) else "group"
         where = f"{noun} {result.grouping.keys()[first[0]]!r}"
     where = f" in {where}, one of {len(members)} like it" if first else ""
-    others, remedy = "others", "Drop the redundant columns, or use ridge."
+    others = "others" if result.absorbed is None else "others and the absorbed effects"
+    outcome = "their coefficients are those of minimum norm, and have no standard errors"
+    remedy = "Drop the redundant columns" + ", or use ridge" * (result.absorbed is None)
     if result.grouping is not None and first:
-        remedy = "It may lack the rows that would tell them apart. Do not read these as estimates."
-    if result.absorbed is not None:
-        others, remedy = "others and the absorbed effects", "Drop the redundant columns."
+        outcome, remedy = (
+            "they have no estimates",
+            "It may lack the rows that would tell them apart",
+        )
+    elif result.design is not None:
+        outcome = "they are omitted, and their coefficients are NaN"
+        remedy = "The others are those of the model without them"
     return (
         f"x has rank {ranks[first]} but {p} columns{where}. Columns {columns} are constant or "
-        f"combinations of {others}: their coefficients are those of minimum norm, and have no "
-        f"standard errors. {remedy}"
+        f"combinations of {others}: {outcome}. {remedy}."
     )

@@ -1,13 +1,13 @@
 """Linear combinations of a fit's coefficients: their covariance, and Wald tests of them."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from .._backend import Array, Native, backend_of, namespace, tree_map
 from .._linalg.entries import count, largest, nonzero, norm, ratio, total
-from .._linalg.matrices import beside, diagonal
+from .._linalg.matrices import above, beside, diagonal
 from .._linalg.precision import precision_of, widened
 from .._report import MAX_ROWS, Report
 from .._result import Result, static, unwrapped
@@ -16,7 +16,9 @@ from .diagnostics import is_known, standard_errors
 from .fields import LeastSquares
 from .hypothesis import independent_rows, read_hypothesis
 from .inference import tail
-from .moderation import adjusted
+from .moderation import adjusted_in_family
+
+F = TypeVar("F", bound=LeastSquares)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -38,6 +40,8 @@ class Contrast(Result):
     df_tested: int = static()
     """The combinations that are independent."""
     names: tuple[str, ...] = static()
+    is_grouped: bool = static(False)
+    """Whether its batch is the groups of `by`."""
 
     @property
     def df(self) -> tuple[int, Native]:
@@ -46,9 +50,11 @@ class Contrast(Result):
 
     @property
     def adjusted_pvalue(self) -> Native:
-        """The false discovery rate of calling each response, among all of them."""
+        """The false discovery rate at each p-value, among all the responses or else groups."""
         has_responses = self.pvalue.ndim > self.ok.ndim
-        return adjusted(self.pvalue, -1) if has_responses else self.pvalue
+        pvalues = self.pvalue if has_responses else self.pvalue[..., None]
+        rates = adjusted_in_family(pvalues, self.is_grouped)
+        return rates if has_responses else rates[..., 0]
 
     def _cast(self, bits: int) -> Self:
         """P-values stay in the widest float."""
@@ -99,8 +105,49 @@ def combinations_of(fit: LeastSquares, matrix: Array) -> Combinations:
     rows, ones = rows / unit, ones / unit
     coordinates = beside(rows / model.spread @ model.whitener, ones)
     given = tree_map(lambda array: fit._backend.cast(array, fit.coef.dtype), (rows, coordinates))
-    flags = (is_known(*given, which) for which in (errors, errors._replace(pivotal=None)))
-    return Combinations(coordinates, unit, *flags)
+    # Terms that have an estimate each are those of the model without its omitted columns.
+    of_estimates = ~xp.any((matrix != 0) & ~fit.identified[..., None, :], axis=-1, keepdims=True)
+    estimable = of_estimates | is_known(*given, errors._replace(pivotal=None))
+    known = estimable & is_known(*given, errors._replace(span=None))
+    return Combinations(coordinates, unit, known, estimable)
+
+
+def with_terms_judged(fit: F, terms: np.ndarray, members: np.ndarray) -> F:
+    """The fit, with these `terms` of these `members` identified only if they lie in its span.
+
+    `terms` has a flag for each slope and last the intercept, and `members` has the batch's shape.
+    """
+    backend = fit._backend
+    doubted = backend.from_numpy(terms & members[..., None])
+    unit = backend.eye(len(terms), backend.widest_float)
+    unsure = replace(fit, identified=fit.identified & ~doubted)
+    return replace(fit, identified=combinations_of(unsure, unit).estimable[..., 0] & fit.identified)
+
+
+def with_intercept_measured(fit: F) -> F:
+    """For a fit whose rows were moved: whether its new intercept has an error, and which."""
+    backend, xp, p = fit._backend, fit._backend.xp, fit.x_mean.shape[-1]
+    if fit.cov_type is None or not fit.has_intercept:
+        return fit
+    is_intercept = np.arange(p + 1) == p
+    if fit.design is None:
+        fit = replace(fit, identified=fit.identified | backend.from_numpy(is_intercept))
+        fit = with_terms_judged(fit, is_intercept, np.array(True))
+    if fit.robust_stderr is None or fit.decided is None:
+        return fit
+    error = xp.full_like(fit.robust_stderr[..., -1:, :], xp.nan)
+    decided = fit.decided[..., -1:]
+    if fit.score_factor is not None:
+        row = backend.from_numpy(is_intercept[None, :], backend.widest_float)
+        coordinates, unit, known, _ = combinations_of(fit, row)
+        error = standard_errors(coordinates, widened(fit._errors)) * unit * fit._model.residual_rms
+        error = backend.cast(xp.where(known, error, xp.nan), fit.coef.dtype)
+        decided = ~known[..., 0]
+    return replace(
+        fit,
+        robust_stderr=above(fit.robust_stderr[..., :-1, :], error),
+        decided=beside(fit.decided[..., :-1], decided),
+    )
 
 
 def standard_scores(fit: LeastSquares, coordinates: Array, estimates: Array, robust: bool) -> Array:
@@ -128,7 +175,8 @@ def f_statistic(fit: LeastSquares, coordinates: Array, estimates: Array, tested:
     f = total(scores[..., order - tested :, :] ** 2, -2) / tested * (1 if is_robust else residual)
     f = f * xp.where(rms == 0, xp.inf, xp.ones_like(rms))
     # The scores of G clusters span G - 1 directions at most.
-    return xp.where(test >= (0 if fit.n_clusters is None else order), f, xp.nan)
+    clusters = xp.inf if fit.n_clusters is None else fit.n_clusters[..., None, None]
+    return xp.where((test > 0) & (clusters > order), f, xp.nan)
 
 
 def _estimates(fit: LeastSquares, matrix: Array) -> Array:
@@ -162,6 +210,8 @@ def test_contrast(fit: LeastSquares, given: Any, value: Any) -> Contrast:
     else:
         f = xp.where(count(~known) > 0, xp.nan, f_statistic(fit, *some, tested))
     df = fit.df_resid if fit.n_clusters is None else fit.n_clusters - 1
+    if fit.cov_type == "hac" and fit.n_clusters is not None:
+        df = xp.minimum(df, backend.cast(fit.df_resid, df.dtype))
     df = df if fit.prior is None else unwrapped(inference.df.test[..., 0, 0])
     return Contrast(
         estimate=fit._squeezed(backend.cast(xp.where(estimable, estimates, xp.nan), dtype)),
@@ -171,6 +221,7 @@ def test_contrast(fit: LeastSquares, given: Any, value: Any) -> Contrast:
         df_resid=df,
         df_tested=tested,
         names=hypothesis.names,
+        is_grouped=fit.grouping is not None,
         ok=fit.ok,
         labels=fit.labels,
     )

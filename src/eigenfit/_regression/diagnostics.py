@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from .._backend import Array, Native, backend_of, namespace, spans
 from .._linalg.entries import count, nonzero, norm
+from .._linalg.factorisations import remainder_of
 from .._linalg.precision import precision_for, precision_of, widened
 from .._lstsq.dual import dual_leverage
 from .._lstsq.fit import Freedom, degrees_of_freedom
@@ -46,7 +47,7 @@ def _within(rows: Array, span: Span, length: Array, n: Array) -> Array:
     # A column of zeros has no rounding to allow for.
     unseen = xp.any((span.size == 0) & (rows != 0), axis=-1, keepdims=True)
     rows = rows / nonzero(span.size)
-    distance = norm(rows - rows @ span.basis @ span.basis.mT, -1)
+    distance = norm(remainder_of(rows, span.basis.mT), -1)
     # The span is uncertain in proportion to a row's whitened length: by the rounding of the data,
     # which averages out over the rows, and by that of the decomposition, which does not.
     arithmetic = precision_for(xp, backend_of(n).widest_float).eps / precision_of(n).eps
@@ -66,6 +67,14 @@ def is_known(rows: Array | None, coordinates: Array, errors: Errors) -> Array:
     if errors.span is not None and rows is not None:
         known = known & _within(rows, errors.span, length, errors.n)
     return known
+
+
+def block_gaps(block: Block, model: Model, span: Span, n: Array) -> Array:
+    """NaN for each row at which a deficient design has no estimate, and zero for the others."""
+    rows = standardise(block, Standardisation(*model.plane.x_mean))
+    length = norm(block_coordinates(block, model), -1)
+    xp = namespace(length)
+    return xp.where(_within(rows, span, length, n), xp.zeros_like(length), xp.nan)
 
 
 def _image_lengths(coordinates: Array, factor: Array) -> Array:

@@ -5,18 +5,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._backend import Native, move, tree_map
+from .._backend import Array, Native, move, tree_map
 from .._formula.design import Design
+from .._input import Origin
 from .._input.levels import Levels
 from .._linalg.entries import at_least
 from .._linalg.matrices import above
 from .._linalg.precision import SINGLE
 from .._lstsq.equilibrate import rank_threshold
 from .._lstsq.fit import degrees_of_freedom
-from .._lstsq.model import Model
+from .._lstsq.model import Hyperplane, Model
 from .._result import static, unwrapped
+from .._sources import Source
 from .absorbed import Absorbed
-from .diagnostics import Errors, Span
+from .diagnostics import Errors, Span, block_gaps
 from .inference import Explained, Inference
 from .model import LinearResult
 
@@ -32,9 +34,10 @@ class LeastSquares(LinearResult):
     df_resid: Any
     """The rows less the parameters."""
     n_clusters: Native | None
-    """With several cluster variables, the number in the one that has fewest."""
+    """With several cluster variables, the number in the one that has fewest. With `time`, the
+    number of distinct times."""
     lags: Native | None = None
-    """With `cov_type="hac"`: how many rows apart errors were allowed to be correlated."""
+    """With `cov_type="hac"`: how many rows or times apart errors were allowed to be correlated."""
     cov_type: str | None = static()
     """The kind of standard errors, or `None` for a ridge fit, which has none."""
 
@@ -66,6 +69,9 @@ class LeastSquares(LinearResult):
     # If moderated, (..., 3): the prior's degrees of freedom, its deviation, and the degrees of
     # freedom that it was estimated from.
     prior: Native | None = None
+    # If `coef` or `intercept` has NaN for what cannot be estimated: (..., p + 1, m), the slopes
+    # and last the intercept of one fit to the rows. Any other predicts what can be estimated alike.
+    working_terms: Native | None = None
     absorbed: Absorbed | None = None
     grouping: Levels | None = static(None)
     n_unlabelled: int = static(0)
@@ -91,8 +97,65 @@ class LeastSquares(LinearResult):
         return self._squeezed(terms[..., -1, :])
 
     @property
+    def _plane(self) -> Hyperplane:
+        plane, terms = super()._plane, self.working_terms
+        return plane if terms is None else plane._replace(coef=terms[..., :-1, :])
+
+    @property
+    def _intercept_row(self) -> Array:
+        terms = self.working_terms
+        return super()._intercept_row if terms is None else terms[..., -1:, :]
+
+    @property
     def _terms(self) -> Native:
-        return above(self._plane.coef, self._response_row(self.intercept))
+        return above(self._plane.coef, self._intercept_row)
+
+    @property
+    def _estimates(self) -> Native:
+        """The terms, with NaN for those that the data does not identify."""
+        xp, terms = self._backend.xp, self._terms
+        is_absent = self._backend.arange(terms.shape[-2]) >= terms.shape[-2] - (
+            not self.has_intercept
+        )
+        return xp.where((self.identified | is_absent)[..., None], terms, xp.nan)
+
+    def _showing_estimates(self) -> Self:
+        """With NaN in `coef`, `intercept` and predictions for whatever cannot be estimated."""
+        estimates = self._estimates
+        shown = {"coef": self._slopes(estimates), "intercept": self._last(estimates)}
+        return replace(self, **shown, working_terms=self._terms)
+
+    @property
+    def _span(self) -> Span | None:
+        if self.span is None or self.x_size is None or self.rank_threshold is None:
+            return None
+        return Span(self.span, self.x_size[..., None, :], self.rank_threshold[..., None, None])
+
+    def _gaps(self, rows: Source) -> Array | None:
+        """For a fit that shows only estimates: NaN for each row that has none, or else zero."""
+        if self.working_terms is None or self.absorbed is not None or self._span is None:
+            return None
+        n = move(self.n_samples, self._backend, self.coef.dtype)[..., None, None]
+        return rows.x_alone().map(1, block_gaps, self._model, self._span, n)
+
+    def _predictions(self, rows: Source) -> Array:
+        values, gaps = super()._predictions(rows), self._gaps(rows)
+        return values if gaps is None else values + gaps
+
+    def _residuals(self, rows: Source) -> Array:
+        values, gaps = super()._residuals(rows), self._gaps(rows)
+        return values if gaps is None else values + gaps
+
+    def _score(self, rows: Source, effects: Array | None = None) -> Array:
+        return super()._score(rows, self._gaps(rows) if effects is None else effects)
+
+    def _with_origin(self, origin: Origin) -> Self:
+        means = self._mean_plus("x_mean", origin.x) | self._mean_plus("y_mean", origin.y)
+        if self.absorbed is not None:
+            return replace(self, **means)
+        intercept = self._intercept_at(origin)
+        terms = None if self.working_terms is None else above(self._plane.coef, intercept)
+        return replace(self, **means, intercept=self._last(intercept), working_terms=terms)
 
     @property
     def _model(self) -> Model:
@@ -115,6 +178,10 @@ class LeastSquares(LinearResult):
 
         counts = (self.n_samples, self.rank, self.has_constant, self.n_clusters)
         n, rank, constant, clusters = tree_map(as_float, counts)
+        if clusters is not None and self.cov_type == "hac":
+            # Times that are all distinct only order the rows, and add no degrees of freedom.
+            spare = as_float(self.df_resid)
+            clusters = xp.minimum(clusters, spare + 1)
         absorbed = 0 if self.absorbed is None else self.absorbed.n_parameters
         df = degrees_of_freedom(n, rank, self.has_intercept, constant, clusters, absorbed)
         residual, test = (xp.where(d > 0, d, xp.nan) for d in (df.residual, df.test))
@@ -142,8 +209,6 @@ class LeastSquares(LinearResult):
                 "than the data, so they were not kept. Fit fewer responses at once for "
                 "intervals and tests."
             )
-        inference, span = self._inference, None
-        if self.span is not None and self.x_size is not None and self.rank_threshold is not None:
-            span = Span(self.span, self.x_size[..., None, :], self.rank_threshold[..., None, None])
+        inference = self._inference
         factors = (self.score_factor, self.shared_factor, self.pivotal)
-        return Errors(inference.n, inference.df.residual, *factors, span)
+        return Errors(inference.n, inference.df.residual, *factors, self._span)

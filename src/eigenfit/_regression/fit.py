@@ -2,16 +2,20 @@
 
 import math
 import numbers
-from typing import Any, Literal, get_args
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from .._backend import Array, Backend, backend_of, eager, is_tracked, move, refuse_tracked, to_numpy
 from .._batches.groups import fit_groups
 from .._batches.patterns import fit_responses
-from .._input import Problem, open_problem
+from .._input import Origin, Problem, open_problem
 from .._input.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
-from .._input.levels import Factor, crossed, read_factors
+from .._input.levels import Factor, crossed, read_factors, read_times
 from .._input.options import check_choice, check_count, check_fits, check_flag
 from .._input.placement import check_gradients
+from .._lstsq.aliases import Aliasing
 from .._lstsq.fit import degrees_of_freedom
 from .._lstsq.solve import least_squares, needs_gram
 from .._result import unwrapped
@@ -20,6 +24,7 @@ from .._sources import Source
 from .._summary.solve import UnusableDataError
 from .absorbed import Absorbed
 from .assemble import About, regression_result, warn_if_deficient
+from .contrasts import with_intercept_measured
 from .model import required
 from .per_response import PerResponseResult
 from .result import OLSResult
@@ -29,6 +34,7 @@ SOLVE_COPIES = 5
 
 Missing = Literal["raise", "drop", "per_response"]
 MISSING: tuple[Missing, ...] = get_args(Missing)
+R = TypeVar("R", bound=OLSResult | PerResponseResult)
 
 
 @eager
@@ -42,6 +48,7 @@ def ols(
     cov_type: CovType | None = None,
     clusters: Any = None,
     lags: int | None = None,
+    time: Any = None,
     absorb: Any = None,
     by: Any = None,
     missing: Missing = "raise",
@@ -65,13 +72,16 @@ def ols(
         The fit then has no `sigma`, errors or tests, and its `rank` and `condition` are those of
         the penalised problem.
     cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"}, optional
-        The kind of standard errors: classical by default, or as `clusters` or `lags` imply.
+        The kind of standard errors: classical by default, or as `clusters`, `lags` or `time` imply.
         "hc0" to "hc3" allow for uneven scatter; "hc3" is the safest with few rows.
     clusters : labels, (..., n), or a frame of several, optional
         Rows that share a label, in any of its columns, may have correlated errors.
     lags : int, optional
-        For Newey-West errors, "hac": over how many consecutive rows they may be correlated.
-        By default 4 (n / 100)^(2/9), rounded down.
+        For Newey-West errors, "hac": over how many consecutive rows or times they may be
+        correlated. By default 4 (n / 100)^(2/9), rounded down, for n rows or distinct times.
+    time : numbers or dates, (n,), optional
+        Puts the rows in order for "hac". Rows that share a time, as in a panel, may have
+        correlated errors too (Driscoll-Kraay).
     absorb : labels, (n,), or a frame of several, optional
         Gives each level of each column an effect of its own, in place of the intercept.
     by : labels, (n,), or a frame of several, optional
@@ -114,14 +124,38 @@ def ols(
     >>> print(fit.coef, fit.intercept)
     [2.] 1.0
     """
-    kind, missing = read_errors(cov_type, clusters, lags), check_choice("missing", missing, MISSING)
-    effects, groups = read_factors(absorb, "absorb"), read_factors(by, "by")
-    per_row = {"weights": weights, "clusters": clusters, "factors": effects + groups}
-    problem = open_problem(
-        x, required(y), **per_row, missing=for_rows(missing), backend=backend, progress=progress
-    )
+    kind = read_errors(cov_type, clusters, lags, time)
+    missing = check_choice("missing", missing, MISSING)
     intercept = check_flag("intercept", intercept)
-    return warn_if_deficient(regress(problem, intercept, ridge, kind, effects, groups, missing))
+    effects, groups = read_factors(absorb, "absorb"), read_factors(by, "by")
+    problem = open_problem(
+        x,
+        required(y),
+        weights=weights,
+        clusters=clusters if time is None else read_times(time),
+        factors=effects + groups,
+        missing=for_rows(missing),
+        backend=backend,
+        progress=progress,
+        centred=intercept or bool(effects),
+    )
+    result = regress(problem, intercept, ridge, kind, effects, groups, missing)
+    return warn_if_deficient(finished(result, partial(at_origin, origin=problem.origin)))
+
+
+def finished(result: R, finish: Callable[[OLSResult], OLSResult]) -> R:
+    """With `finish` applied to its fits."""
+    if isinstance(result, PerResponseResult):
+        return replace(result, fits=finish(result.fits))
+    return cast(R, finish(result))
+
+
+def at_origin(fit: OLSResult, origin: Origin | None) -> OLSResult:
+    """For the rows as they were given, from a fit to them less `origin`."""
+    if origin is None:
+        return fit
+    with fit._backend.scope():
+        return with_intercept_measured(fit._translated(origin))
 
 
 def for_rows(missing: Missing) -> str:
@@ -129,16 +163,17 @@ def for_rows(missing: Missing) -> str:
     return "raise" if missing == "raise" else "drop"
 
 
-def read_errors(cov_type: Any, clusters: Any, lags: Any) -> Sandwich:
-    implied = "cluster" if clusters is not None else "classical" if lags is None else "hac"
+def read_errors(cov_type: Any, clusters: Any, lags: Any, time: Any) -> Sandwich:
+    serial = [name for name, value in (("lags", lags), ("time", time)) if value is not None]
+    implied = "cluster" if clusters is not None else "hac" if serial else "classical"
     kind: Any = check_choice("cov_type", cov_type, (None, *COV_TYPES)) or implied
     if (kind == "cluster") != (clusters is not None):
         raise ValueError(
             f"cov_type={kind!r} and clusters do not go together. "
             "For clustered standard errors pass clusters alone; otherwise leave it out."
         )
-    if kind != "hac" and lags is not None:
-        raise ValueError(f'lags is for cov_type="hac", not for {kind} errors. Leave it out.')
+    if kind != "hac" and serial:
+        raise ValueError(f'{serial[0]} is for cov_type="hac", not for {kind} errors. Leave it out.')
     lags = None if lags is None else check_count("lags", lags, 0, math.inf)
     return Sandwich(kind, lags=lags if kind == "hac" else 0)
 
@@ -151,6 +186,7 @@ def regress(
     effects: list[Factor],
     groups: list[Factor],
     missing: Missing,
+    aliasing: Aliasing | None = None,
 ) -> OLSResult | PerResponseResult:
     source, kind = problem.source, kind._replace(clusters=problem.clusters)
     p, m = source.columns, source.responses
@@ -168,7 +204,9 @@ def regress(
     if is_apart or effects or groups or type(source) is not Source:
         refuse_tracked(ridge, "ridge", "groups, effects, gaps, or data that is read in parts")
     if kind.lags:
-        check_count("lags", kind.lags, 0, source.rows - 1, f"x has {source.rows} rows")
+        length = sum(kind.clusters) or source.rows
+        why = f"x has {length} {'distinct times' if kind.clusters else 'rows'}"
+        check_count("lags", kind.lags, 0, length - 1, why)
     is_weighted, ways = source.data.weights is not None, (len(kind.clusters) or 1).bit_length()
     about = About(problem.labels, problem.one_response, intercept, is_weighted, kind.cov_type)
 
@@ -187,19 +225,21 @@ def regress(
         if effects and penalty is not None:
             raise ValueError("ridge does not combine with absorb. Leave out one of them.")
         if effects:
-            return _absorbing(problem, about._replace(intercept=False), wanted, effects, ways)
+            about = about._replace(intercept=False)
+            return _absorbing(problem, about, wanted, effects, ways, aliasing)
         if is_apart:
             check_regression_fits(source.backend, (m,), source.rows, p)
-            fit, robust = fit_responses(source, intercept, penalty, wanted)
+            fit, robust = fit_responses(source, intercept, penalty, wanted, aliasing)
             return PerResponseResult._of(fit, about, penalty, robust, ways)
         if groups:
             by = crossed(groups)
             check_regression_fits(source.backend, (len(by.levels),), p, p)
-            fit, robust = fit_groups(source, by.codes, len(by.levels), intercept, penalty, wanted)
+            model = (intercept, penalty, wanted, aliasing)
+            fit, robust = fit_groups(source, by.codes, len(by.levels), *model)
             fields = {"grouping": by.levels, "n_unlabelled": by.groups().missing}
             return regression_result(fit, about, penalty, robust, cluster_ways=ways, **fields)
 
-        fit = least_squares(source, intercept=intercept, ridge=penalty)
+        fit = least_squares(source, intercept=intercept, ridge=penalty, aliasing=aliasing)
         if source.backend.known_any(~fit.ok):
             raise UnusableDataError
         robust = None if wanted is None else _checked(robust_errors(source, fit, intercept, wanted))
@@ -219,11 +259,20 @@ def _check_labelled(problem: Problem, kind: Sandwich, absorbs: bool, is_grouped:
             f"cov_type={kind.cov_type!r} does not combine with absorbed effects, whose leverages "
             'are never computed. Use "hc1" or clusters, or put the factors among the predictors.'
         )
+    if absorbs and kind.cov_type == "hac" and not kind.clusters:
+        raise ValueError(
+            "With absorbed effects, serial errors need time=, since the order of a panel's rows "
+            'does not say which are neighbours in time. Pass each row\'s, as in time=data["year"].'
+        )
 
 
 def _checked(robust: Robust) -> Robust:
     clusters = robust.n_clusters
     if clusters is not None and backend_of(clusters).known_any(clusters < 2):
+        if robust.lags is not None:
+            raise ValueError(
+                "time has only one value among the rows used. Serial errors need many."
+            )
         raise ValueError(
             "clusters has only one label among the rows used. Clustered standard errors need "
             "at least two clusters, and many more to be reliable."
@@ -232,27 +281,39 @@ def _checked(robust: Robust) -> Robust:
 
 
 def _absorbing(
-    problem: Problem, about: About, kind: Sandwich | None, effects: list[Factor], ways: int
+    problem: Problem,
+    about: About,
+    kind: Sandwich | None,
+    effects: list[Factor],
+    ways: int,
+    aliasing: Aliasing | None,
 ) -> OLSResult:
     from .._absorb.solve import absorb
 
     backend, factors = problem.source.backend, tuple(factor.levels for factor in effects)
-    found = absorb(problem.source, [factor.codes for factor in effects], [*map(len, factors)], kind)
+    codes = [factor.codes for factor in effects]
+    found = absorb(problem.source, codes, [*map(len, factors)], kind, aliasing)
     fit, responses = found.fit, 0 if about.one_response else slice(None)
     if backend.known_any(~fit.ok):
         raise UnusableDataError
+    constraints = {
+        f"constraint_{name}": backend.from_numpy(part, fit.coef.dtype)
+        for name, part in (found.constraints._asdict() if found.constraints else {}).items()
+    }
     absorbed = Absorbed(
+        **constraints,
         table=found.effects,
         links=None if found.links is None else backend.from_numpy(found.links),
         r2=unwrapped(found.within_r2[0, responses]),
         y_rms=unwrapped(found.within_rms[0, responses]),
         factors=factors,
-        n_parameters=found.parameters,
+        n_parameters=found.parameters.number,
+        is_bound=not found.parameters.is_exact,
         n_singletons=found.singletons,
         ok=unwrapped(fit.ok),
         labels=about.labels,
     )
-    df = degrees_of_freedom(fit.tally[0, 1], fit.rank[0, 0], False, absorbed=found.parameters)
+    df = degrees_of_freedom(fit.tally[0, 1], fit.rank[0, 0], False, absorbed=absorbed.n_parameters)
     fields = {"absorbed": absorbed, "df_resid": df.residual, "cluster_ways": ways}
     return regression_result(fit, about, None, found.robust and _checked(found.robust), **fields)
 

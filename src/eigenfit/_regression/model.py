@@ -1,11 +1,12 @@
 """What the results of all linear models share: a hyperplane through the means of the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from .._affine import affine, projected
 from .._backend import Array, Native, namespace
+from .._input import Origin
 from .._input.levels import Factor
 from .._linalg.double_word import DoubleWord
 from .._linalg.entries import largest, total
@@ -95,11 +96,30 @@ class LinearResult(Result):
         y_mean = DoubleWord(self._response_row(self.y_mean), self._response_row(self.y_mean_error))
         return Hyperplane(self.coef[..., None] if self._one_response else self.coef, x_mean, y_mean)
 
+    def _with_origin(self, origin: Origin) -> Self:
+        means = self._mean_plus("x_mean", origin.x) | self._mean_plus("y_mean", origin.y)
+        return replace(
+            self, **means, intercept=self._squeezed(self._intercept_at(origin)[..., 0, :])
+        )
+
+    def _intercept_at(self, origin: Origin) -> Array:
+        """(..., 1, m), once the rows have `origin` added."""
+        backend, coef = self._backend, widened(self._plane.coef)
+        x, y = (backend.from_numpy(part, coef.dtype) for part in origin)
+        # Fitted apart, the responses are the members of a batch.
+        y = y[:, None, None] if self._one_response and y.shape[0] > 1 else y
+        change = y - total(x[:, None] * coef, -2)
+        return backend.cast(self._intercept_row + change, self.coef.dtype)
+
+    @property
+    def _intercept_row(self) -> Array:
+        return self._response_row(self.intercept)
+
     def _rows(
         self, x: Any, y: Any = None, weights: Any = None, factors: Sequence[Factor] = ()
     ) -> tuple[Self, Source]:
         """This result on the backend of these new rows, and the rows."""
-        per_row = {"weights": weights, "factors": factors}
+        per_row = {"weights": weights, "factors": factors, "centred": True}
         fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, "x", **per_row)
         given, m = problem.source.responses, 1 if self._one_response else self.coef.shape[-1]
         if y is not None and given != m:

@@ -81,6 +81,22 @@ def moderated(fit: F, across_batch: bool) -> F:
     )
 
 
+def has_family(pvalues: Array, is_grouped: bool) -> bool:
+    """Whether there are tests to adjust for: of several responses, which come last, or groups."""
+    return is_grouped or pvalues.shape[-1] > 1
+
+
+def adjusted_in_family(pvalues: Array, is_grouped: bool) -> Array:
+    """Across the responses, or if there is only one, across the groups along the first axis."""
+    if not has_family(pvalues, is_grouped):
+        raise ValueError(
+            "There is nothing to adjust for: p-values are adjusted across responses or across the "
+            "groups of by, and this fit has neither. Use pvalue, or to adjust across its terms, "
+            "pass that to scipy.stats.false_discovery_control."
+        )
+    return adjusted(pvalues, -1 if pvalues.shape[-1] > 1 else 0)
+
+
 def adjusted(pvalues: Array, axis: int) -> Array:
     """Benjamini and Hochberg's (1995), along an axis. NaN is no test, and is not counted."""
     p = np.moveaxis(to_numpy(pvalues), axis, -1)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formula.expression import CONSTANTS, is_linear, parsed
-from .._formula.functions import CODINGS
-from .._formula.terms import as_expression
+from .._formula.expression import is_linear, parsed
+from .._formula.syntax import as_expression
+from .._formula.table import CONSTANTS
 from .._input.frames import listing, make_frame
 from .._linalg.precision import precision_of
 from .anova import COLUMNS, added_by, residual_squares
@@ -159,7 +159,7 @@ def _inputs(fit: Any) -> list[tuple[str, bool, float]]:
 
 
 def _columns(text: str) -> set[str]:
-    return {*parsed(text)[1]} - {*CONSTANTS, *CODINGS}
+    return {*parsed(text)[1]} - CONSTANTS.keys()
 
 
 def _outside(small: Any, big: Any) -> list[str]:

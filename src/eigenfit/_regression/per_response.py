@@ -45,7 +45,7 @@ class PerResponseResult(Result):
     fits: OLSResult
     """A batch with a member for each response."""
 
-    coef, intercept, r2, adjusted_r2 = map(_each, ("coef", "intercept", "r2", "adjusted_r2"))
+    r2, adjusted_r2 = map(_each, ("r2", "adjusted_r2"))
     n_samples, n_dropped, df_resid, rank = map(
         _each, ("n_samples", "n_dropped", "df_resid", "rank")
     )
@@ -73,6 +73,16 @@ class PerResponseResult(Result):
     def _batch(self) -> OLSResult:
         """The fits, for methods in which every member takes the same rows."""
         return replace(self.fits, grouping=None)
+
+    @scoped_property
+    def coef(self) -> Native:
+        """(p, m), and NaN for a term that a response's gaps have hidden."""
+        return self._by_response(self.fits._slopes(self.fits._estimates))
+
+    @scoped_property
+    def intercept(self) -> Native:
+        """(m,), and NaN likewise."""
+        return self.fits._last(self.fits._estimates)
 
     @property
     def cov_type(self) -> str | None:
@@ -124,7 +134,11 @@ class PerResponseResult(Result):
         test = self.fits.test(hypothesis, value)
         arrays = {name: self._by_response(getattr(test, name)) for name in ("estimate", "stderr")}
         return replace(
-            test, **arrays, ok=unwrapped(self._backend.xp.any(self.ok)), labels=self.labels
+            test,
+            **arrays,
+            ok=unwrapped(self._backend.xp.any(self.ok)),
+            labels=self.labels,
+            is_grouped=False,
         )
 
     def anova(self, type: Any = 2) -> Any:
@@ -151,7 +165,7 @@ class PerResponseResult(Result):
         """Fitted values, (n, m), also where y had a gap."""
         rows = new_rows(self._batch, x)
         with rows.source.backend.scope():
-            return rows.source.in_memory().project(rows.fit._plane.prediction())[..., 0].mT
+            return rows.fit._predictions(rows.source.in_memory())[..., 0].mT
 
     def _responses(self, x: Any, y: Any, predicted: Native) -> Native:
         y = responses_in(self.fits, x, y)
@@ -172,7 +186,7 @@ class PerResponseResult(Result):
         """A method of the fits, for a batch in which each response's gaps have no weight."""
         weighted = method is not OLSResult.score
         rows, predicted = (
-            new_rows(self._batch, x, weights=weights, weighted=weighted),
+            new_rows(self._batch, x, weights=weights, weighted=weighted, scores=True),
             self.predict(x),
         )
         xp, data = rows.source.backend.xp, rows.source.in_memory().data

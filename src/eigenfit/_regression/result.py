@@ -21,7 +21,7 @@ from .contrasts import Contrast, covariance_matrix, test_contrast
 from .diagnostics import Scale, Statistic, block_half_width, deletion_statistic, leverage_from_rows
 from .fields import LeastSquares
 from .model import GRAPH_FIELDS, predictions_in_graph
-from .moderation import adjusted, moderated
+from .moderation import adjusted_in_family, moderated
 from .rows import Compute, NewRows, new_rows
 from .tables import one_term, regression_report, response_names, table_columns
 
@@ -135,7 +135,7 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def pvalue(self) -> Native:
-        """Two-sided, on `df_resid` degrees of freedom, or on G - 1 with G clusters."""
+        """Two-sided, on `df_resid` degrees of freedom, or G - 1 with G clusters or times."""
         return self._slopes(self._inference.p)
 
     @scoped_property
@@ -145,8 +145,11 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def adjusted_pvalue(self) -> Native:
-        """The false discovery rate at each p-value, among that term's tests of all responses."""
-        return self._slopes(adjusted(self._inference.p, -1))
+        """The false discovery rate at each p-value, among that term's tests of all responses.
+
+        With one response it is among the groups of `by`, and with neither it is an error.
+        """
+        return self._slopes(adjusted_in_family(self._inference.p, self.grouping is not None))
 
     @scoped
     def conf_int(self, level: float = 0.95) -> Native:
@@ -178,8 +181,8 @@ class OLSResult(LeastSquares):
 
     @scoped_property
     def adjusted_f_pvalue(self) -> Native:
-        """The false discovery rate at each `f_pvalue`, among all the responses."""
-        return self._last(adjusted(self._inference.f_p, -1))
+        """The false discovery rate at each `f_pvalue`, among all the responses or else groups."""
+        return self._last(adjusted_in_family(self._inference.f_p, self.grouping is not None))
 
     @scoped_property
     def log_likelihood(self) -> Native:
@@ -249,7 +252,10 @@ class OLSResult(LeastSquares):
 
     @affine(predictions_in_graph, *GRAPH_FIELDS)
     def predict(self, x: Any, *, by: Any = None, absorb: Any = None) -> Native:
-        """Fitted values for the rows of `x`. A frame's columns are matched by name."""
+        """Fitted values for the rows of `x`. A frame's columns are matched by name.
+
+        From `lm` they are NaN where the fitted rows cannot tell, as in an empty cell of `a * b`.
+        """
         rows = new_rows(self, x, by=by, absorb=absorb)
         return self._per_row(rows, LeastSquares._predictions, 1)
 
@@ -265,7 +271,7 @@ class OLSResult(LeastSquares):
 
         It is NaN if any row has no prediction or no y.
         """
-        rows = new_rows(self, x, y, with_y=True, weights=weights, by=by, absorb=absorb)
+        rows = new_rows(self, x, y, with_y=True, weights=weights, scores=True, by=by, absorb=absorb)
         scores = rows.summarised(lambda fit, source: fit._score(source, rows.effects))
         with rows.source.backend.scope():
             return self._squeezed(scores[..., 0, :])
@@ -363,14 +369,14 @@ class OLSResult(LeastSquares):
     def table(self, level: float = 0.95, *, term: Any = None) -> Any:
         """A frame with a row for each term, response and group, in the library of the input.
 
-        With a `term`, it lists that one alone, most significant first, with `adjusted_pvalue`.
+        With a `term`, it lists that one alone, most significant first, with `adjusted_pvalue` if
+        there are several responses or groups. A term that cannot be estimated is NaN.
         """
         if isinstance(level, str):
             raise TypeError(f"level is a number. For one term, pass term={level!r}.")
-        columns = table_columns(self.to("numpy"), level)
-        return make_frame(
-            *(columns if term is None else one_term(*columns, term)), self.labels.library
-        )
+        fit = self.to("numpy")
+        columns = table_columns(fit, level) if term is None else one_term(fit, level, term)
+        return make_frame(*columns, self.labels.library)
 
     def summary(self, level: float = 0.95) -> Report:
         """The table and the fit's statistics, as text that a notebook shows as HTML."""

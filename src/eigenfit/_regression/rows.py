@@ -109,7 +109,7 @@ def responses_in(fit: LeastSquares, x: Any, y: Any) -> Any:
     """`y`, or else what the fit's formula makes of the frame `x`."""
     if y is not None or (design := fit.design) is None:
         return required(y)
-    table = Table(x, "x")
+    table = design.table(x)
     values = coding.evaluate(design, table, design.responses)
     return coding.responses(design, table, values, _host_float(fit))
 
@@ -122,19 +122,23 @@ def new_rows(
     with_y: bool = False,
     weights: Any = None,
     weighted: bool = False,
+    scores: bool = False,
     by: Any = None,
     absorb: Any = None,
 ) -> NewRows:
-    """`with_y` says that y is needed, and `weighted` that weights are if the fit had them."""
+    """`with_y` says that y is needed, and `weighted` that weights are if the fit had them.
+
+    Rows that it `scores` take any weights that the fit named, if their frame has that column.
+    """
     for name, labels, known in (("by", by, fit.grouping), ("absorb", absorb, fit.absorbed)):
         if labels is not None and known is None:
             raise ValueError(f"This fit was made without {name}=, so leave it out here too.")
     frame, factors, y = x, list[Factor](), responses_in(fit, x, y) if with_y else None
     if (design := fit.design) is not None:
-        table = Table(x, "x", design.inputs)
+        table = design.table(x, design.inputs)
         frame, values = table.frame, coding.evaluate(design, table, design.variables)
         x = coding.predictors(design, table, values, _host_float(fit))
-        weights = design.weights if weighted and weights is None else weights
+        weights = design.weights if (weighted or scores) and weights is None else weights
         if isinstance(weights, str):
             weights = table.series(weights).to_native() if weights in table.names else None
         if absorb is None:
@@ -151,5 +155,5 @@ def new_rows(
         raise ValueError(f"x has batch axes {source.batch}. With labels, pass one matrix.")
     with source.backend.scope():
         groups = None if fit.grouping is None else fit.grouping.find(factors[0])
-        effects = None if fit.absorbed is None else fit.absorbed._at(factors)
+        effects = None if fit.absorbed is None else fit.absorbed._at(factors, source, fit._plane)
     return NewRows(fit, source, groups, effects)

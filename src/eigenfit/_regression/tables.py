@@ -9,7 +9,7 @@ import numpy as np
 from .._input.frames import listing
 from .._report import Report
 from .._result import member_keys, variable_names
-from .moderation import adjusted
+from .moderation import adjusted_in_family, has_family
 
 
 def response_names(fit: Any) -> Sequence[Any]:
@@ -48,7 +48,7 @@ def table_columns(fit: Any, level: float) -> tuple[dict[str, np.ndarray], dict[s
     p = fit.x_mean.shape[-1]
     order = [p] * fit.has_intercept + list(range(p))
     keys = row_keys(fit, term_names(fit)[not fit.has_intercept :])
-    columns = {"coef": fit._terms}
+    columns = {"coef": fit._estimates}
     if fit.cov_type is not None:
         with fit._backend.scope():
             inference = fit._inference
@@ -58,9 +58,10 @@ def table_columns(fit: Any, level: float) -> tuple[dict[str, np.ndarray], dict[s
 
 
 def one_term(
-    keys: dict[str, np.ndarray], columns: dict[str, np.ndarray], term: Any
+    fit: Any, level: float, term: Any
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """A table's rows for one term, by significance."""
+    keys, columns = table_columns(fit, level)
     if not len(rows := np.flatnonzero(keys["term"] == term)):
         known = listing([*dict.fromkeys(keys["term"])])
         raise ValueError(f"term={term!r} is unknown. The fit has {known}.")
@@ -68,10 +69,11 @@ def one_term(
     columns = {name: values[rows] for name, values in columns.items()}
     if "pvalue" not in columns:
         return keys, columns
-    pvalues: Any = columns["pvalue"]
-    columns["adjusted_pvalue"] = np.asarray(adjusted(pvalues, -1))
+    pvalues: Any = columns["pvalue"].reshape(fit.ok.size, -1)
+    if has_family(pvalues, is_grouped := fit.grouping is not None):
+        columns["adjusted_pvalue"] = np.asarray(adjusted_in_family(pvalues, is_grouped)).ravel()
     # The least p-values may all round to zero.
-    order = np.lexsort((-abs(columns["tvalue"]), pvalues))
+    order = np.lexsort((-abs(columns["tvalue"]), columns["pvalue"]))
     return {k: v[order] for k, v in keys.items()}, {k: v[order] for k, v in columns.items()}
 
 
@@ -82,13 +84,18 @@ def _prior_notes(fit: Any) -> list[str]:
     return [f"Moderated towards a variance of {sigma * sigma:.6g}, on {df:.4g} degrees of freedom"]
 
 
+def _unit(fit: Any) -> str:
+    """What has a score of its own in the fit's robust errors."""
+    return "row" if fit.n_clusters is None else "time" if fit.cov_type == "hac" else "cluster"
+
+
 def _missing_errors(fit: Any) -> list[str]:
     """Which terms have no standard error, and why."""
     names = [*variable_names(fit.labels, len(fit.x_mean)), *["intercept"] * fit.has_intercept]
     reasons = {"constant or a combination of other columns": ~fit.identified}
     if fit.decided is not None:
-        unit, decided = "row" if fit.n_clusters is None else "cluster", fit.decided & fit.identified
-        reasons[f"cannot be estimated once a single {unit} is left out"] = decided
+        decided = fit.decided & fit.identified
+        reasons[f"cannot be estimated once a single {_unit(fit)} is left out"] = decided
     if fit.cluster_ways > 1 and fit._one_response:
         explained = np.any([*reasons.values()], axis=0)
         negative = np.isnan(fit.robust_stderr[:, 0]) & ~explained & (fit.df_resid > 0)
@@ -116,7 +123,9 @@ def _other_gaps(fit: Any) -> list[str]:
     spent = (fit.df_resid == 0) & (fit.prior is None)
     notes += note("No errors or tests where there are as many parameters as rows", spent)
     if fit.n_clusters is not None:
-        notes += note("No errors or tests where there is only one cluster", fit.n_clusters == 1)
+        notes += note(
+            f"No errors or tests where there is only one {_unit(fit)}", fit.n_clusters == 1
+        )
     exact = ((fit.residual_rms == 0).T & ~spent).T & (fit.prior is None)
     notes += note("The fit is exact, so a coefficient of zero has no t", exact, True)
     if notes or fit.ok.ndim or not fit._one_response or not np.isnan(fit.fvalue):
@@ -128,7 +137,9 @@ def _other_gaps(fit: Any) -> list[str]:
 
 def errors_name(fit: Any) -> str:
     """The kind of standard errors of one problem, with its counts."""
-    if fit.n_clusters is not None:
+    if fit.cov_type == "hac" and fit.n_clusters is not None and fit.n_clusters < fit.n_samples:
+        return f"hac (Driscoll–Kraay, {fit.lags} lags, {fit.n_clusters} times)"
+    if fit.cov_type == "cluster":
         ways = f"{fit.cluster_ways} ways, at least " * (fit.cluster_ways > 1)
         return f"cluster ({ways}{fit.n_clusters} clusters)"
     return str(fit.cov_type) + ("" if fit.lags is None else f" ({fit.lags} lags)")
@@ -139,7 +150,11 @@ def _absorbed_notes(fit: Any) -> list[str]:
         return []
     within = f"; within R² {absorbed.r2:.4f}" if fit._one_response else ""
     counts = f"{absorbed.n_parameters} parameters, {absorbed.n_singletons} singletons dropped"
-    return [f"Absorbed {', '.join(absorbed.titles)}: {counts}{within}"]
+    bound = "That count is an upper bound: some levels may be redundant, and the tests cautious"
+    return [
+        f"Absorbed {', '.join(absorbed.titles)}: {counts}{within}",
+        *[bound] * absorbed.is_bound,
+    ]
 
 
 def _group_notes(fit: Any, level: float) -> list[str]:

@@ -16,13 +16,14 @@ from .._linalg.factorisations import inverse_cholesky, square_factor
 from .._linalg.matrices import above, beside, diagonal_matrix
 from .._linalg.products import cross
 from .._lstsq.model import Model, shares, term_rows, unused_axes, with_constant
-from .._primitives.blocks import Block, Standardisation, add_all, times
+from .._primitives.blocks import Block, Standardisation, add_all, row_weights, times
+from .._primitives.labels import sums_by_label
 from .._primitives.residuals import standardise_exactly
 from .._primitives.scores import cluster_scores
 from .._sources import Source
 from .pivotal import Directions, at_home, at_zero, block_values
 from .plain import Covariance, Estimator, row_scores
-from .serial import Stretch, join_stretches, serial_meat, stretch_of
+from .serial import Stretch, join_stretches, serial_meat, serial_sums, stretch_of
 
 # Exact slices in a product: enough for all the bits of a double word.
 DEPTH = 3
@@ -44,6 +45,8 @@ class ExactScores(NamedTuple):
     """The factor of the meat, or each cluster's scores."""
     heavy: Array | None
     """The weighted residual of each heavy row, from those of the other rows."""
+    weights: Array | None = None
+    """Of each cluster."""
 
 
 def exact_covariance(
@@ -51,7 +54,7 @@ def exact_covariance(
 ) -> Covariance:
     """`heavy` holds the directions of any rows whose leverage is near one."""
     solution = _solve_equations(rows.in_blocks_of().reduce(_block_equations, add, model), model)
-    if estimator.lags:
+    if estimator.lags and not estimator.clusters:
         whole = rows.in_blocks_of().reduce(
             _block_stretch, join_stretches, model, solution, estimator.lags
         )
@@ -146,7 +149,10 @@ def _block_scores(
     if estimator.clusters:
         labels = (block.clusters, estimator.clusters)
         terms = [cluster_scores(f(influence), f(residuals), *labels) for f in (xp.positive, xp.abs)]
-        return ExactScores(beside(*terms), cluster_scores(coordinates, residuals, *labels), None)
+        totals = sums_by_label(row_weights(block), *labels)
+        return ExactScores(
+            beside(*terms), cluster_scores(coordinates, residuals, *labels), None, totals
+        )
 
     free, heavy_residuals = 1 - weights * total(rough * coordinates, -1), None
     if heavy is not None:
@@ -180,9 +186,10 @@ def _covariance(
     scores: ExactScores, model: Model, estimator: Estimator, heavy: Directions | None
 ) -> Covariance:
     xp = namespace(scores.terms)
-    if estimator.clusters:
-        variances = xp.sum(_balanced(scores.terms) ** 2, axis=-2).mT
-        return Covariance(variances, square_factor(scores.coordinates))
+    if scores.weights is not None:
+        terms = serial_sums(_balanced(scores.terms), scores.weights > 0, estimator.lags)
+        coordinates = serial_sums(scores.coordinates, scores.weights > 0, estimator.lags)
+        return Covariance(xp.sum(terms * terms, axis=-2).mT, square_factor(coordinates))
     if heavy is None:
         return Covariance(scores.terms, scores.coordinates)
     counted = (heavy.active & ~heavy.is_pivotal).mT

@@ -35,7 +35,7 @@ class Estimator(NamedTuple):
     """At least the number of clusters, or zero if rows are independent."""
     data: Precision
     lags: int = 0
-    """Over which the rows' errors may be correlated."""
+    """Over which errors may be correlated: in rows, or in clusters, which are then times."""
 
 
 class Covariance(NamedTuple):

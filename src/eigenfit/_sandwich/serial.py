@@ -4,6 +4,9 @@ With Bartlett's weights and L lags, it is Σ S Sᵀ / (L + 1) over the sums S of
 consecutive scores, with zeros beyond both ends. A sum of squares keeps the accuracy of the other
 sandwiches. Each block keeps its first and last L scores, for the sums that cross its borders.
 Dropped rows close up, so their neighbours count as consecutive.
+
+Where rows are labelled by their times, the same is done with the sum of each time's scores
+(Driscoll and Kraay 1998).
 """
 
 import math
@@ -53,6 +56,20 @@ def _moving_sums(rows: Array, width: int) -> Array:
 def _from(rows: Array, start: Array, length: int) -> Array:
     index = backend_of(rows).arange(length)[:, None]
     return take_sorted(rows, backend_of(rows).cast(start, index.dtype) + index, -2)
+
+
+def serial_sums(scores: Array, is_present: Array, lags: int) -> Array:
+    """From each time's scores, (..., m, T, width), to the rows S / √(L + 1) whose squares add up.
+
+    Times that have no rows close up.
+    """
+    if not lags:
+        return scores
+    xp = namespace(scores)
+    order = xp.argsort(xp.astype(~is_present, xp.int8), axis=-2)[..., None, :, :]
+    zeros = with_zero_rows(scores[..., :0, :], lags)
+    padded = above(zeros, take_sorted(scores, order, -2), zeros)
+    return _moving_sums(padded, lags + 1) / math.sqrt(lags + 1)
 
 
 def stretch_of(scores: Array, weights: Array | None, lags: int, factored: bool) -> Stretch:

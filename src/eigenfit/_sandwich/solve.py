@@ -14,6 +14,8 @@ from .._linalg.matrices import beside
 from .._linalg.precision import widened
 from .._lstsq.fit import Fit, degrees_of_freedom
 from .._lstsq.model import Model, model_of, term_rows, term_spreads
+from .._primitives.blocks import Block, add_all, row_weights
+from .._primitives.labels import sums_by_label
 from .._primitives.scores import Scores, merge_scores, score_sums
 from .._primitives.sums import gram_rows
 from .._sources import Source
@@ -21,7 +23,7 @@ from . import plain
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows
 from .plain import HEAVY, Covariance, Estimator, plain_covariance
-from .serial import join_stretches, lags_for, serial_meat
+from .serial import join_stretches, lags_for, serial_meat, serial_sums
 from .wald import wald_statistic
 
 CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"]
@@ -61,9 +63,10 @@ class Sandwich(NamedTuple):
 
     cov_type: CovType
     clusters: tuple[int, ...] = ()
-    """At least the number of clusters in each column of the source's codes."""
+    """At least the number of clusters in each column of the source's codes, or zero if every row
+    is a cluster of its own. For serial errors the codes are times, in order."""
     lags: int | None = 0
-    """`None` is the default for the number of rows that were fitted."""
+    """`None` is the default for the number of rows, or of times, that were fitted."""
     absorbed: int = 0
     """The parameters that the small-sample correction counts beside the fit's own."""
 
@@ -72,7 +75,7 @@ def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> 
     if len(kind.clusters) > 1:
         return _multiway(source, fit, intercept, kind)
     power, clusters = LEVERAGE_POWERS.get(kind.cov_type, 0.0), sum(kind.clusters)
-    lags = _lags(source, fit) if kind.lags is None else kind.lags
+    lags = _lags(source, fit, clusters) if kind.lags is None else kind.lags
     options = (intercept, kind, Estimator(power, clusters, source.precision, lags))
 
     def solve(data: Any) -> Robust:
@@ -84,13 +87,22 @@ def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> 
     return source.backend.implicit(solve, linearised, (source.data, fit))
 
 
-def _lags(source: Source, fit: Fit) -> int:
-    rows = fit.tally[..., 0, 1]
-    lags = lags_for(None, to_numpy(rows if source.backend.is_concrete(rows) else source.rows))
+def _block_time_weights(block: Block, times: int) -> Array:
+    return sums_by_label(row_weights(block), block.clusters, times)
+
+
+def _lags(source: Source, fit: Fit, times: int) -> int:
+    length = fit.tally[..., 0, 1]
+    if times:
+        weights = source.widened().in_blocks_of(times).reduce(_block_time_weights, add_all, times)
+        length = count(weights > 0)
+    is_known = source.backend.is_concrete(length)
+    lags = lags_for(None, to_numpy(length if is_known else times or source.rows))
     if lags.min() < lags.max():
         raise ValueError(
-            f"The members of this batch keep different numbers of rows, which call for from "
-            f"{lags.min()} to {lags.max()} lags. Pass lags= to choose one number for all."
+            f"The members of this batch keep different numbers of {'times' if times else 'rows'}, "
+            f"which call for from {lags.min()} to {lags.max()} lags. Pass lags= to choose one "
+            "number for all."
         )
     return int(lags.max())
 
@@ -104,9 +116,7 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
     xp, parts = source.backend.xp, {}
     for bits, size in enumerate(kind.clusters, start=1):
         rows = source.with_data(clusters=source.data.clusters[..., bits - 1 : bits])
-        # Where every row is a cluster of its own, there is no need to keep a sum for each.
-        alone = size == source.rows and bits.bit_count() > 1
-        parts[bits] = robust_errors(rows, fit, intercept, Sandwich("hc0", (size,) * (not alone)))
+        parts[bits] = robust_errors(rows, fit, intercept, Sandwich("hc0", (size,)))
     ways = [part for bits, part in parts.items() if bits.bit_count() == 1]
     added, taken = ([p for b, p in parts.items() if b.bit_count() % 2 == odd] for odd in (1, 0))
     clusters = xp.min(xp.stack([way.n_clusters for way in ways]), axis=0)
@@ -137,6 +147,8 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
 def _solve(rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: Estimator) -> Robust:
     backend, whole = rows.backend, model_of(fit, intercept)
     xp, (groups, keep) = backend.xp, _response_groups(rows, fit.whitener.shape[-1] + 1, estimator)
+    if len(groups) > 1:
+        rows = rows.with_rows_settled()
 
     # 1. Sum the scores of the first responses, and the leverages, which are the same for all.
     start = groups[0]
@@ -208,6 +220,9 @@ def _plain_scores(rows: Source, model: Model, estimator: Estimator) -> Scores:
     scores = rows.reduce(score_sums, merge_scores, scoring, *options)
     if not estimator.lags:
         return scores
+    if estimator.clusters:
+        is_present = scores.units[..., :1] > 0
+        return scores._replace(products=serial_sums(scores.products, is_present, estimator.lags))
     whole = rows.reduce(plain.block_stretch, join_stretches, scoring, estimator.lags)
     return scores._replace(products=serial_meat(whole))
 

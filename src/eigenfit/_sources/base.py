@@ -23,10 +23,10 @@ from .._backend import (
 from .._backend.trees import Call, leaves, tree_map
 from .._backend.types import Array, DType, P, T
 from .._linalg.matrices import beside
-from .._linalg.precision import Precision, precision_for
-from .._primitives.blocks import Block, Projection, Reading, Standardisation, row_weights
+from .._linalg.precision import SINGLE, Precision, precision_for
+from .._primitives.blocks import Block, Projection, Reading, Standardisation, add_all, row_weights
 from .._primitives.projection import project
-from .._primitives.scans import magnitudes, merge_magnitudes
+from .._primitives.scans import count_inexact, magnitudes, merge_magnitudes
 from .._primitives.sums import Sums, gram_rows, merge_sums, shifted_sums
 from .members import on_members
 
@@ -176,12 +176,20 @@ class Source:
         """With blocks of at least `min_rows`; by default, long enough to form a Gram matrix."""
         return replace(self, min_rows=min_rows or gram_rows(self.columns))
 
+    def with_rows_settled(self) -> Self:
+        """With no weight in the rows that reading drops, so that slicing y cannot restore them."""
+        if not self.reading.drop_missing:
+            return self
+        weights = self.widened().gather(row_weights)
+        return self.with_columns(weights=weights).read_with(drop_missing=False)
+
     def some_responses(self, which: slice) -> Self:
+        """Unless that is all of them, the rows must be settled."""
         return self.with_data(y=self.data.y[..., which])
 
     def with_columns(self, **columns: Any) -> Self:
         """As `with_data`, for arrays in memory that are not yet where this source keeps its own."""
-        return self.with_data(**{name: move(a, self.backend) for name, a in columns.items()})
+        return self.with_data(**{name: move(a, self.device) for name, a in columns.items()})
 
     def in_memory(self, rows: np.ndarray | None = None) -> "Source":
         """All the rows, or those at these ascending places, as arrays on the device."""
@@ -321,6 +329,11 @@ class Source:
 
     def magnitudes(self) -> Array:
         return self.widened().reduce(magnitudes, merge_magnitudes)
+
+    def exact_columns(self) -> Array:
+        """Which columns of x hold whole numbers, and have no rounding from before they did."""
+        is_whole = self.x_alone().reduce(count_inexact, add_all) == 0
+        return is_whole & (self.rounding <= SINGLE.eps)
 
     def project(self, projection: Projection) -> Array:
         return self.map(projection.matrix.shape[-1], project, projection)

@@ -6,7 +6,6 @@ import numpy as np
 
 from .._calibration.result import Calibration
 from .._formula.expression import columns_in
-from .._formula.table import Table
 from .._input.frames import listing
 from .._input.levels import Factor
 from .._input.options import check_count
@@ -82,7 +81,7 @@ def variables_of(result: Linear, x: Any) -> dict[str, np.ndarray | Factor]:
         p = predictors_of(result)
         names = result.labels.variables or (["x"] if p == 1 else range(p))
         return dict(zip(map(str, names), host_columns(x, result.labels.variables).T, strict=True))
-    table, found = Table(x, "x", design.inputs), dict[str, np.ndarray | Factor]()
+    table, found = design.table(x, design.inputs), dict[str, np.ndarray | Factor]()
     if (grouping := _grouping(result)) is not None:
         found |= {name: table.factor(name) for name in grouping.names if name in table.names}
     for text in (text for factor in design.absorbed for text in factor):

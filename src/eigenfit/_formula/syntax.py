@@ -1,0 +1,68 @@
+"""R's way of writing an expression, as the Python that means the same."""
+
+import ast
+import keyword
+import re
+from functools import reduce
+from unicodedata import is_normalized
+
+QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`[^`]*`)"""
+# Stands for a name that Python could not read.
+PLACEHOLDER = "quoted_name_{}_"
+# The words of Python that a formula uses. Any other is the name of a column.
+RESERVED = ("in", "True", "False", "None", "and", "or", "not", "if", "else", "for")
+# Python's own ^, & and | bind in another order than R's. These bind as R's do.
+SIGNS = {"^": "**", "&": " and ", "|": " or ", "!": " not "}
+
+
+def _is_plain(name: str) -> bool:
+    # Python would turn a name such as the micro sign into its look-alike.
+    return name.isidentifier() and not keyword.iskeyword(name) and is_normalized("NFKC", name)
+
+
+def as_expression(name: str) -> str:
+    return name if _is_plain(name) else f"Q({name!r})" if "`" in name else f"`{name}`"
+
+
+def label_of(expression: str) -> str:
+    """A lone column goes by its own name."""
+    return expression[1:-1] if re.fullmatch("`[^`]*`", expression) else expression
+
+
+def tree_of(source: str, text: str) -> ast.expr:
+    """`source` is Python for the term that the user wrote as `text`."""
+    try:
+        return ast.parse(source.strip(), mode="eval").body
+    except SyntaxError as error:
+        raise ValueError(f"The formula's term {text} cannot be read: {error.msg}.") from None
+
+
+class _ElementWise(ast.NodeTransformer):
+    """Logical words as the signs that work on columns, which are then written with brackets."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        sign = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
+        operands: list[ast.expr] = [*map(self.visit, node.values)]
+        return reduce(lambda left, right: ast.BinOp(left, sign, right), operands)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        sign = ast.Invert() if isinstance(node.op, ast.Not) else node.op
+        return ast.UnaryOp(sign, self.visit(node.operand))
+
+
+def standard_form(text: str) -> str:
+    """An expression with standard spacing, and brackets wherever R and Python would differ."""
+    names: dict[str, str] = {}
+
+    def rewritten(match: re.Match[str]) -> str:
+        word = match[0]
+        if word[0] != "`" and not (word.isidentifier() and word not in RESERVED):
+            return SIGNS.get(word, word)
+        name = word.strip("`")
+        return name if _is_plain(name) else names.setdefault(name, PLACEHOLDER.format(len(names)))
+
+    source = re.sub(rf"{QUOTED}|[\^&|]|!(?!=)|(?<![.\w])\w+(?![.\w])", rewritten, text)
+    found = ast.unparse(_ElementWise().visit(tree_of(source, text)))
+    for name, placeholder in names.items():
+        found = found.replace(placeholder, as_expression(name))
+    return found
