@@ -175,6 +175,18 @@ def test_the_count_of_any_factors(seed):
     assert fit.df_resid == 239 - np.linalg.matrix_rank(indicators(*factors))
 
 
+@pytest.mark.parametrize("firms", [230, 231, 5000])
+def test_a_long_chain_of_firms(rng, firms):
+    """Workers change firm every year, so only a path around all the firms fixes the years' trend."""
+    rows = np.arange(10 * firms + 10)
+    factors = [rows // 10, rows % firms, rows % 10]
+    fit = ef.ols(rng.random(len(rows)), rng.random(len(rows)), absorb=factors)
+    levels = firms + 1 + firms + 10
+    # Where 10 divides their number, each firm has one year, and the workers fall into separate sets.
+    redundant = 2 if firms % 10 else 10 + firms // 10
+    assert fit.df_resid == len(rows) - 1 - (levels - redundant)
+
+
 def test_age_period_and_cohort(rng, tmp_path, monkeypatch):
     age, period = np.tile(np.indices((6, 5)).reshape(2, -1), 2)
     data = pd.DataFrame({"age": age, "period": period, "cohort": period - age})
@@ -184,7 +196,7 @@ def test_age_period_and_cohort(rng, tmp_path, monkeypatch):
     assert fit.df_resid == 60 - 1 - (6 + 5 + 10 - 3)
     impossible = {"age": 2, "period": 3, "cohort": [1, 0], "x": 0}
     assert np.isnan(fit.predict(impossible)).tolist() == [False, True]
-    monkeypatch.setattr("eigenfit._absorb.redundancy.MAX_UNSETTLED_LEVELS", 3)
+    monkeypatch.setattr("eigenfit._absorb.redundancy.MAX_ENTRIES", 3)
     bounded = ef.lm("y ~ x | age + period + cohort", data)
     assert bounded.df_resid == fit.df_resid - 1
     assert "upper bound" in bounded.summary()

@@ -48,7 +48,8 @@ def test_larger_whole_numbers_are_rounded(rng):
 
 @pytest.mark.parametrize(
     "terms",
-    ["t + I(t^2)", "poly(t, 3, raw=TRUE)", "(t + I(t^2)) * g", "log(t) + I(log(t)^2)", "t + I(t^2) | g"],
+    ["t + I(t^2)", "poly(t, 3, raw=TRUE)", "(t + I(t^2)) * g", "log(t) + I(log(t)^2)",
+     "t + I(t^2) | g"],
 )  # fmt: skip
 def test_powers_share_their_variables_rounding(rng, terms):
     data = pd.DataFrame({"t": 2015 + np.arange(96) / 12, "g": ["a", "b"] * 48})
@@ -138,7 +139,8 @@ def test_nanoseconds_from_any_source(clock, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"cov_type": "hc3"}, {"by": np.arange(60) % 2}, {"absorb": np.arange(60) % 4}, {"ridge": 9}],
+    [{}, {"cov_type": "hc3"}, {"by": np.arange(60) % 2}, {"absorb": np.arange(60) % 4},
+     {"ridge": 9}],
 )  # fmt: skip
 def test_nanoseconds_with_options(clock, options):
     y = clock.y + clock.z

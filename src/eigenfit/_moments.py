@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ._backend import DType, Native, eager, merge_in_order, refuse_tracked, to_numpy
+from ._backend import DType, Native, eager, merge_in_order, refuse_tracked, take_rows, to_numpy
 from ._eigen.covariance import solve_covariance
 from ._eigen.plan import Costs, Solver
 from ._eigen.solve import solve_axes
@@ -33,6 +33,9 @@ from ._result import Result, on_host, scoped, static, unwrapped
 from ._sources import Source
 from ._summary.solve import Summary, UnusableDataError, rows_behind
 from ._summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
+
+# A column with fractions shows one within this many rows, unless it is mostly zeros.
+FIRST_ROWS = 8
 
 
 @eager
@@ -128,10 +131,18 @@ def _summary(problem: Problem) -> "Moments":
     return found._translated(problem.origin)
 
 
+def _may_hold_whole_numbers(source: Source) -> bool:
+    """Most float32 data has a fraction in every column of its first rows, which saves a pass."""
+    if type(source) is not Source:
+        return True
+    first = replace(source, data=take_rows(source.data, 0, min(int(source.rows), FIRST_ROWS)))
+    return source.backend.known_any(first.exact_columns())
+
+
 def _column_rounding(source: Source) -> np.ndarray:
     """What float32 left in each column. Once the rows are gone, exact ones cannot be told."""
     eps: np.ndarray = np.broadcast_to(source.x_eps, (1, source.columns))[0].copy()
-    if source.is_coarse:
+    if source.is_coarse and _may_hold_whole_numbers(source):
         is_exact = to_numpy(source.exact_columns()).reshape(-1, source.columns)
         eps[is_exact.all(axis=0)] = 0
     return eps

@@ -1,28 +1,32 @@
 """The rank of three or more factors' indicators, which connected sets alone can only bound.
 
-Effects that add up to zero in every row are redundant. Subtracting from each row one that shares
-its level of the largest factor leaves equations among the other factors' effects. An equation that
-involves one factor alone says that two of its effects are equal, so those levels are merged.
-Usually that settles every equation. What remains is a small matrix of integers.
+Effects that add up to zero in every row are redundant. Solving for some random effects from their
+own sums shows whether there are any beyond the connected sets, and in most designs there are not.
+
+If there are, subtracting from each row one that shares its level of the largest factor leaves
+equations among the other factors' effects. Each is an edge between two levels of the second factor,
+so a spanning tree gives that factor's effects in terms of the rest. The edges outside the tree then
+leave a small matrix of integers, for the rest alone.
 """
 
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
+from scipy.sparse.csgraph import breadth_first_order
 
-from .graph import SAMPLED_EDGES, Graph, partners_of, sets_of
+from .._linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS
+from .effects import EffectEquations
+from .graph import Graph, partners_of, sets_of
+from .within import MAX_SWEEPS
 
-# A matrix of this order is factored in about a second. Beyond it the bound is kept.
-MAX_UNSETTLED_LEVELS = 5000
-# Merging only shortens that matrix, so it may stop early. Few designs need more than three rounds.
-MAX_ROUNDS = 16
-# With a unit diagonal, a null pivot is under a rounding for each level. The least real one is that
-# of a long chain of levels that each hold many rows, which is still far above this.
-NULL_PIVOT = 1e-11
+# All the smaller factors' levels times those beyond the second factor. Up to this, as with two
+# factors of 4000 levels, the count takes a few seconds. Beyond it the bound is kept.
+MAX_ENTRIES = 2**25
+# Of random effects of size one, a redundant part is far larger than this, and a solve's error less.
+VANISHED = 1e-7
 
 
 class Parameters(NamedTuple):
@@ -33,69 +37,84 @@ class Parameters(NamedTuple):
     """If the connected sets miss some: random effects of the levels that cancel in each row."""
 
 
-def count_parameters(graph: Graph, factors: Sequence[int]) -> Parameters:
-    """The rank of these factors' indicators and a constant."""
-    bound = graph.most_parameters(factors)
-    if len(factors) < 3:
+def count_parameters(equations: EffectEquations) -> Parameters:
+    """The rank of the factors' indicators and a constant."""
+    graph = equations.graph
+    bound = graph.most_parameters(graph.order)
+    if len(graph.order) < 3 or (redundancy := _redundancy(equations)) is None:
         return Parameters(bound, True)
-    first, *others = (f for f in graph.order if f in factors)
-    *starts, size = accumulate((graph.sizes[f] for f in others), initial=0)
-    levels = np.stack([graph.codes[f] + np.int32(s) for f, s in zip(others, starts, strict=True)])
-    examples = partners_of(graph.codes[first], graph.sizes[first], np.arange(levels.shape[1]))
-    example_levels = levels[:, examples]
-
-    classes, plus, minus = _merged(levels, example_levels.take(graph.codes[first], axis=1), size)
-    unsettled, places = np.unique(np.stack([plus, minus]), return_inverse=True)
-    if len(unsettled) > MAX_UNSETTLED_LEVELS:
-        return Parameters(bound, False)
-    effects = np.random.default_rng(0).standard_normal(classes.max() + 1)
-    rank, effects[unsettled] = _solved(places[0], places[1], effects[unsettled])
-    number = int(np.count_nonzero(graph.totals[first])) + size - len(effects) + rank
-    if number == bound:
-        return Parameters(number, True)
-
-    redundancy, effects = np.zeros(sum(graph.sizes)), effects[classes]
-    redundancy[np.r_[(*map(graph.rows_of, others),)]] = effects
-    redundancy[graph.rows_of(first)] = -effects[example_levels].sum(axis=0)
-    return Parameters(number, True, redundancy)
+    first, second, *rest = graph.order
+    beyond = sum(graph.sizes[f] for f in rest)
+    if (graph.sizes[second] + beyond) * beyond > MAX_ENTRIES:
+        return Parameters(bound, False, redundancy)
+    number = graph.most_parameters([first, second]) + _rank(_remaining_gram(graph))
+    return Parameters(number, True, redundancy if number < bound else None)
 
 
-def _merged(
-    plus: np.ndarray, minus: np.ndarray, size: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The class of each level, and the equations that are left, in terms of those classes.
-
-    Each column says that the effects of the levels in `plus` add up to those in `minus`.
-    """
-    classes = np.arange(size)
-    for _ in range(MAX_ROUNDS):
-        differences = np.sum(plus != minus, axis=0, dtype=np.int16)
-        if not len(simple := np.flatnonzero(differences == 1)):
+def _redundancy(equations: EffectEquations) -> np.ndarray | None:
+    """What is left of random effects once all that their sums can show is taken away."""
+    graph = equations.graph
+    places = [graph.rows_of(f) for f in range(len(graph.sizes))]
+    is_used = np.concatenate(graph.totals) > 0
+    effects = (np.random.default_rng(0).standard_normal(len(is_used)) * is_used)[:, None]
+    graph.normalise(effects)
+    for _ in range(MAX_SWEEPS):
+        if (size := abs(effects[is_used]).max()) < VANISHED:
+            return None
+        rows: Any = sum(effects[at, 0].take(c) for at, c in zip(places, graph.codes, strict=True))
+        if abs(rows).max() < VANISHED * size:
             break
-        simple = simple[:: max(1, len(simple) // (SAMPLED_EDGES * size))]
-        sets = sets_of(plus[:, simple].ravel(), minus[:, simple].ravel(), classes.max() + 1)
-        classes = sets[classes]
-        unsettled = np.flatnonzero(differences)
-        plus, minus = (sets.take(side.take(unsettled, axis=1)) for side in (plus, minus))
-    is_unsettled = np.any(plus != minus, axis=0)
-    return classes, plus[:, is_unsettled], minus[:, is_unsettled]
+        weighted = rows if graph.weights is None else rows * graph.weights
+        sums = [np.bincount(c, weighted, n) for c, n in zip(graph.codes, graph.sizes, strict=True)]
+        negligible = DOUBLE.gram_noise * np.sqrt([rows @ weighted])
+        effects -= equations.solve(np.concatenate(sums)[:, None], negligible)
+    return np.asarray(effects[:, 0] / size)
 
 
-def _solved(plus: np.ndarray, minus: np.ndarray, free: np.ndarray) -> tuple[int, np.ndarray]:
-    """The rank of such equations, and a solution that takes what it can from `free`."""
-    if not len(free):
-        return 0, free
-    columns = np.concatenate([plus, minus]).T
-    signs = np.tile(np.repeat([1.0, -1.0], len(plus)), len(columns))
-    starts = np.arange(len(columns) + 1) * columns.shape[1]
-    equations = scipy.sparse.csr_array((signs, columns.ravel(), starts), (len(columns), len(free)))
-    gram = (equations.T @ equations).toarray()
+def _remaining_gram(graph: Graph) -> np.ndarray:
+    """Of the equations that the two largest factors leave for the others' effects."""
+    first, *others = graph.order
+    *starts, size = accumulate((graph.sizes[f] for f in others), initial=0)
+    plus = np.column_stack([graph.codes[f] + s for f, s in zip(others, starts, strict=True)])
+    examples = partners_of(graph.codes[first], graph.sizes[first], np.arange(len(plus)))
+    minus = plus[examples[graph.codes[first]]]
+
+    columns = np.hstack([plus, minus])
+    signs = np.tile(np.repeat([1.0, -1.0], len(others)), len(columns))
+    ends = np.arange(len(columns) + 1) * columns.shape[1]
+    equations = scipy.sparse.csr_array((signs, columns.ravel(), ends), (len(columns), size))
+    nodes = starts[1]
+    along_tree = _tree_effects(plus[:, 0], minus[:, 0], equations[:, nodes:], nodes)
+    images = (equations.T @ equations) @ np.vstack([along_tree, np.eye(size - nodes)])
+    return np.asarray(along_tree.T @ images[:nodes] + images[nodes:])
+
+
+def _tree_effects(plus: np.ndarray, minus: np.ndarray, rest: Any, nodes: int) -> np.ndarray:
+    """P, for which the nodes' effects P v satisfy the edges of a spanning tree, whatever v is.
+
+    An edge says that the effect of `plus`, less that of `minus`, plus its row of `rest` v, is zero.
+    """
+    # One more node is the root, and leads to a node of each connected set.
+    entries = np.unique(sets_of(plus, minus, nodes), return_index=True)[1]
+    ends = np.r_[plus, entries], np.r_[minus, np.full(len(entries), nodes)]
+    edges = scipy.sparse.csr_array((np.ones(len(ends[0]), bool), ends), (nodes + 1, nodes + 1))
+    above = breadth_first_order(edges, nodes, directed=False)[1]
+    above[nodes] = nodes
+
+    effects = np.zeros((nodes + 1, rest.shape[1]))
+    for child, parent, sign in ((plus, minus, -1), (minus, plus, 1)):
+        links = np.flatnonzero(above[child] == parent)
+        children, first = np.unique(child[links], return_index=True)
+        effects[children] = sign * rest[links[first]].toarray()
+    # Each node adds up its path to the root, twice as much of it at every step.
+    while np.any(above != nodes):
+        effects += effects[above]
+        above = above[above]
+    return effects[:nodes]
+
+
+def _rank(gram: np.ndarray) -> int:
     lengths = np.sqrt(np.maximum(gram.diagonal(), 1))
-    upper, order, rank, _ = scipy.linalg.lapack.dpstrf(
-        gram / lengths / lengths[:, None], NULL_PIVOT
-    )
-    bound, others = order[:rank] - 1, order[rank:] - 1
-    scaled = free * lengths
-    known = upper[:rank, rank:] @ scaled[others]
-    scaled[bound] = -scipy.linalg.solve_triangular(upper[:rank, :rank], known)
-    return int(rank), scaled / lengths
+    # With a unit diagonal, a null pivot is at most a few roundings for each level.
+    least = max(FACTORISATION_ROUNDINGS, 4 * len(gram)) * DOUBLE.eps
+    return int(scipy.linalg.lapack.dpstrf(gram / lengths / lengths[:, None], least)[2])

@@ -15,7 +15,7 @@ from .._linalg.double_word import as_double_word, narrow
 from .._linalg.entries import nonzero, norm, power_of_two, root
 from .._linalg.exact_products import exact_product, slice_columns
 from .._linalg.matrices import above, beside, diagonal_matrix
-from .._linalg.precision import precision_of, widened
+from .._linalg.precision import DOUBLE, precision_of, widened
 from .._lstsq.accuracy import SAFETY
 from .._lstsq.aliases import Aliasing
 from .._lstsq.equilibrate import rank_threshold
@@ -95,7 +95,7 @@ def absorb(
     # 2. Take the effects out of every column, and regress what is left.
     within = _fit_within(source, codes, sizes, weights, aliasing)
     graph = within.equations.graph
-    parameters = count_parameters(graph, graph.order)
+    parameters = count_parameters(within.equations)
 
     # 3. Where the rounding of those columns would show, repeat that in a better basis.
     fit, residual_rows, residual_fit = within.fit, within.rows, within.fit
@@ -250,7 +250,12 @@ def _counted(graph: Graph, source: Source, kept: np.ndarray, parameters: int) ->
         for f in graph.order
         if not any(is_nested(graph.codes[f], graph.sizes[f], coarser) for coarser in variables)
     ]
-    return parameters if crossing == graph.order else count_parameters(graph, crossing).number
+    if crossing == graph.order:
+        return parameters
+    if len(crossing) < 3:
+        return graph.most_parameters(crossing)
+    own = Graph.of([graph.codes[f] for f in crossing], [graph.sizes[f] for f in crossing], None)
+    return count_parameters(EffectEquations(own, DOUBLE)).number
 
 
 def _about_the_means(fit: Fit, summary: Summary, dropped: int) -> Fit:

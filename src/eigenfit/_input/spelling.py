@@ -17,8 +17,11 @@ def _tidy(text: str) -> str:
 
 
 def _two_alike(texts: list[str], form: Callable[[str], str]) -> tuple[str, str] | None:
+    # Most columns are in that form already, which one look at all their text shows.
+    if form(whole := "\0".join(texts)) == whole and "\0 " not in whole and " \0" not in whole:
+        return None
     forms = [*map(form, texts)]
-    if forms == texts or len(set(forms)) == len(forms):
+    if len(set(forms)) == len(forms):
         return None
     first = dict(zip(forms[::-1], texts[::-1], strict=True))
     return next((first[f], text) for f, text in zip(forms, texts, strict=True) if first[f] != text)
@@ -26,7 +29,7 @@ def _two_alike(texts: list[str], form: Callable[[str], str]) -> tuple[str, str] 
 
 def check_spelling(labels: Sequence[Any], name: str) -> None:
     """For the distinct labels of a column that is not categorical."""
-    texts = [str(label) for label in labels if isinstance(label, str)]
+    texts = [label for label in labels if isinstance(label, str)]
     remedy = "If they really are two levels, make the column categorical."
     if pair := _two_alike(texts, _tidy):
         raise ValueError(

@@ -12,7 +12,7 @@ from .._backend import Array, compiled, namespace
 from .._linalg.double_word import DoubleWord, as_double_word
 from .._linalg.entries import at_least, at_most, largest, nonzero
 from .._linalg.matrices import beside, diagonal_matrix
-from .._linalg.precision import precision_of
+from .._linalg.precision import SINGLE, precision_of
 from .._primitives.blocks import Standardisation, times
 from .._sources import Source
 from .._summary.solve import Summary, rows_behind
@@ -44,6 +44,16 @@ class Equations(NamedTuple):
     threshold: Array
     """Singular values of `x / size` up to this are rounding error."""
     weight: Array
+
+    @property
+    def span_units(self) -> Array:
+        """Those in which new rows are compared with the fitted ones.
+
+        They are `size`, but with no column counted finer than float32, in which a span may be kept.
+        """
+        single = rank_threshold(SINGLE.eps, self.size.shape[-1])
+        least = self.magnitude * at_most(single / self.threshold, 1.0)
+        return namespace(least).maximum(self.size, least)
 
     def x(self, row: Array) -> Array:
         return row[..., : self.xy.shape[-2]]

@@ -94,7 +94,7 @@ def in_user_units(
     ok = summary.ok & ~solution.inaccurate & all_finite(coef.high)
     final = finisher(ok, dtype)
     mean = DoubleWord(*map(final, narrow(equations.mean.scaled(1 / equations.units), dtype)))
-    size = equations.magnitude / x_units
+    size = equations.span_units / x_units
     # The span is kept in `dtype`, so rows are compared with it no more finely than that.
     threshold = at_least(equations.threshold, rank_threshold(precision_for(xp, dtype).eps, p))
     if backend.possibly_any(equations.spread == 0):

@@ -37,7 +37,7 @@ class Preconditioner(NamedTuple):
     identified: Array
     """For each coefficient, and last the intercept: whether the data determines it."""
     span: Array
-    """An orthonormal basis for the rows over `Equations.magnitude`, among columns of zeros."""
+    """An orthonormal basis for the rows over `Equations.span_units`, among columns of zeros."""
 
 
 def precondition(
@@ -82,7 +82,7 @@ def _factor(rows: Source, how: Rereading, equations: Equations, center: bool) ->
 @compiled
 def _span(factor: Array, rank: Array, equations: Equations) -> Array:
     backend = backend_of(factor)
-    right = revealing_svd(factor / equations.magnitude, equations.threshold)[2]
+    right = revealing_svd(factor / equations.span_units, equations.threshold)[2]
     return backend.xp.where(backend.arange(right.shape[-2]) < rank, right.mT, 0.0)
 
 
@@ -205,7 +205,7 @@ def _from_wide_rows(rows: Array, equations: Equations, is_uneven: bool) -> Preco
     basis = ratio(basis, largest(xp.abs(basis), -2))
     images, rank = rows @ basis, count(kept)
     right = _span(rows, rank, equations).mT if is_uneven else xp.where(kept, right, 0.0)
-    share = equations.x(equations.mean.high) / equations.magnitude
+    share = equations.x(equations.mean.high) / equations.span_units
     slack = IDENTIFICATION_SLACK * equations.threshold + precision_of(rows).gram_noise
     intercept = norm(share - (share @ right.mT) @ right) <= slack * norm(share)
     identified = xp.concat([1 - total(right * right, -2) <= slack, intercept], axis=-1)
