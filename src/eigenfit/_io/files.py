@@ -2,24 +2,21 @@
 
 import json
 import os
-import uuid
-import zipfile
-import zlib
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from zipfile import ZipFile
 
 import numpy as np
 
 from .._input import Labels
 from .._result import Result, unwrapped
+from .archives import read_array, read_arrays
+from .drafts import replacing
 from .migrations import migrated
 from .schema import FORMAT, RESTORERS, SCHEMAS
 
 HEADER = "eigenfit"
-# What reading raises when the bytes, the header or the set of arrays is not what `save` wrote.
-_BAD_BYTES = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
-_DAMAGE = (*_BAD_BYTES, KeyError, TypeError, ValueError)
 
 
 def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -40,17 +37,17 @@ def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, 
     return entry
 
 
-def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> Result:
+def _restore(entry: dict[str, Any], prefix: str, arrays: dict[str, Any], version: int) -> Result:
     values: dict[str, Any] = dict.fromkeys(entry["absent"]) | entry["static"]
     names = (values["labels"][key] for key in ("variables", "responses"))
     variables, responses = (None if found is None else tuple(found) for found in names)
     values["labels"] = Labels(variables, responses, values["labels"]["library"])
-    for path in archive.files:
+    for path, array in arrays.items():
         owner, _, name = path.rpartition(".")
         if owner == prefix.removesuffix(".") and path != HEADER:
-            values[name] = archive[path]
+            values[name] = array
     for name, part in entry["parts"].items():
-        values[name] = _restore(part, f"{prefix}{name}.", archive, version)
+        values[name] = _restore(part, f"{prefix}{name}.", arrays, version)
     values = migrated(entry["kind"], values, version)
     for name in values.keys() & RESTORERS:
         values[name] = values[name] and RESTORERS[name](values[name])
@@ -59,13 +56,26 @@ def _restore(entry: dict[str, Any], prefix: str, archive: Any, version: int) -> 
     return schema.kind(**{schema.field(name): unwrapped(values[name]) for name in saved})
 
 
+def _read(file: BinaryIO) -> tuple[int, Result | None]:
+    """A file's format, and its result unless the format is newer than ours."""
+    with ZipFile(file) as archive:
+        header = json.loads(str(read_array(archive, HEADER)))
+        version = header["format"]
+        if type(version) is not int or version < 1:
+            raise ValueError(f"there is no format {version!r}")
+        if version > FORMAT:
+            return version, None
+        return version, _restore(header["result"], "", read_arrays(archive), version)
+
+
 def save(path: str | os.PathLike[str], result: Result) -> None:
     """Write a result to a file. A failure leaves an earlier file whole.
 
     Parameters
     ----------
     path : str or path
-        Used exactly as given, with no suffix added.
+        Used exactly as given, with no suffix added. An earlier file keeps its permissions, and a
+        read-only one is a `PermissionError`.
     result : any result, or Moments
         From any backend.
 
@@ -91,18 +101,8 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "result": _describe(result.to("numpy"), "", arrays)}
     arrays[HEADER] = np.array(json.dumps(header, default=lambda value: value.state()))
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {target.parent} to save in. Create it first.")
-    draft = target.with_name(f".eigenfit-{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez(file, **arrays)
 
 
 def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
@@ -118,7 +118,7 @@ def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
     Returns
     -------
     result
-        Of the kind that was saved. A truncated, foreign or newer file is a `ValueError`.
+        Of the kind that was saved. A damaged, truncated, foreign or newer file is a `ValueError`.
 
     Examples
     --------
@@ -131,11 +131,11 @@ def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
     """
     with Path(path).open("rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                header = json.loads(str(archive[HEADER]))
-                version, entry = header["format"], header.get("result")
-                result = None if version > FORMAT else _restore(entry, "", archive, version)
-        except _DAMAGE as error:
+            version, result = _read(file)
+        except (ImportError, MemoryError):
+            raise
+        # Bad bytes reach the parsers of zip, npy, JSON and formulas, which raise many kinds.
+        except Exception as error:
             raise ValueError(
                 f"{path} is not an eigenfit file, or is truncated or damaged ({error}). "
                 "Load a complete copy of a file written by eigenfit.save."
