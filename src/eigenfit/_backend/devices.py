@@ -1,6 +1,5 @@
 """A library's devices, and making arrays on them."""
 
-import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -9,10 +8,9 @@ from typing import Any, ClassVar, Self
 import array_api_compat
 import numpy as np
 
+from .memory import host_memory
 from .types import Array, DType, Namespace, Native
 
-# Stands in for the host's memory where the system does not report it.
-AMPLE_MEMORY = 2**40
 FLOAT32_BITS = 24
 
 
@@ -81,10 +79,8 @@ class Devices:
         """For programs such as the demo. The library itself never changes this setting."""
 
     def memory(self) -> int:
-        """The device's total memory in bytes."""
-        if not hasattr(os, "sysconf"):
-            return AMPLE_MEMORY
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        """The most that this process may use on the device, in bytes."""
+        return host_memory()
 
     def release_memory(self) -> None:
         """Hand back what the library has cached on the device, for another library to use."""
