@@ -13,6 +13,7 @@ import numpy as np
 from ._numpy import NumpyBackend
 from .base import Backend
 from .devices import is_bfloat16
+from .forks import cached_property
 from .graphs import eager
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
@@ -34,6 +35,7 @@ __all__ = [
     "backend_of",
     "backend_of_device",
     "backends",
+    "cached_property",
     "compiled",
     "eager",
     "for_small_matrices",

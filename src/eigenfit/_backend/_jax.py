@@ -1,7 +1,6 @@
 """JAX: compiled kernels, traceable loops, implicit derivatives and sharded rows."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields
@@ -16,6 +15,7 @@ import scipy.linalg  # noqa: F401
 
 from .base import Backend
 from .control import State
+from .forks import fork_safe_lock
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map
 from .types import DType, Native, P, T
@@ -26,7 +26,7 @@ MAX_BLOCKS = 256
 find_new_pools()
 
 _registered: set[type] = set()
-_registering = threading.Lock()
+_registering = fork_safe_lock()
 
 
 def _is_array(leaf: object) -> bool:

@@ -13,6 +13,7 @@ import torch
 from . import _torch_autograd as autograd
 from .base import Backend
 from .devices import without_bfloat16
+from .forks import fork_safe_lock
 from .kernels import HOST_KERNELS, STANDARD
 from .threads import using_cores
 from .trees import leaves, tree_map
@@ -24,20 +25,27 @@ class SharedSetting:
 
     def __init__(self, apply: Callable[[], Callable[[], object]]) -> None:
         self._apply = apply
-        self._lock = threading.Lock()
-        self._holders = 0
+        self._lock = fork_safe_lock(self._forget_other_threads)
+        self._holders: list[int] = []
 
     def __enter__(self) -> None:
         with self._lock:
-            if self._holders == 0:
+            if not self._holders:
                 self._restore = self._apply()
-            self._holders += 1
+            self._holders.append(threading.get_ident())
 
     def __exit__(self, *exception: object) -> None:
+        self._leave(threading.get_ident())
+
+    def _leave(self, thread: int) -> None:
         with self._lock:
-            self._holders -= 1
-            if self._holders == 0:
+            self._holders.remove(thread)
+            if not self._holders:
                 self._restore()
+
+    def _forget_other_threads(self) -> None:
+        for thread in [held for held in self._holders if held != threading.get_ident()]:
+            self._leave(thread)
 
 
 def _ask_for_full_precision() -> Callable[[], object]:

@@ -5,17 +5,31 @@ The user's limit for BLAS, from the environment or from threadpoolctl, is the li
 
 import contextvars
 import os
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_changing = threading.Lock()
+from .forks import fork_safe_lock
+
+# The limits that calls in progress have put on BLAS, oldest first.
+_lowered: dict[ExitStack, AbstractContextManager[object]] = {}
 # The cores that our threads may use, where BLAS's present limit does not say.
 free_cores = contextvars.ContextVar[int | None]("free_cores", default=None)
+
+
+def _restore_blas() -> None:
+    """In a forked child, the calls that lowered BLAS's limit will never return to restore it."""
+    for limit in reversed(_lowered.values()):
+        # Leaving a limit restores what it found.
+        with limit:
+            pass
+    _lowered.clear()
+
+
+_changing = fork_safe_lock(_restore_blas)
 
 
 @cache
@@ -75,7 +89,9 @@ def _single_threaded_blas() -> Iterator[int]:
     with _changing:
         before = _thread_counts()
         if threaded := [path for path, count in before.items() if count > 1]:
-            restore.enter_context(_pools().select(filepath=threaded).limit(limits=1))
+            limit = _pools().select(filepath=threaded).limit(limits=1)
+            restore.enter_context(limit)
+            _lowered[restore] = limit
         # The limit is ignored while another thread of the program controls the pool.
         obeyed = all(count == 1 for count in _thread_counts().values())
     try:
@@ -83,3 +99,4 @@ def _single_threaded_blas() -> Iterator[int]:
     finally:
         with _changing:
             restore.close()
+            _lowered.pop(restore, None)
