@@ -136,6 +136,18 @@ static PyMethodDef methods[] = {
     {"supports", supports, METH_VARARGS, "Whether this processor can run a variant."},
     {0},
 };
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
+/* The module has no state, and each call has a dictionary of its own, so calls need no lock. */
+static PyModuleDef_Slot slots[] = {
+#ifdef Py_GIL_DISABLED
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0},
+};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "_kernels",
+    .m_methods = methods,
+    .m_slots = slots,
+};
 
 PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }
