@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     group = parser.getgroup("eigenfit")
     group.addoption("--backend", help="comma-separated backends to test or time")
     group.addoption("--rest", action="store_true", help="the tests that plain pytest leaves out")
+    group.addoption("--passed", type=Path, help="leave out what passed in this log of pytest -rp")
     group.addoption("--dtype", default="float64,float32", help="float types to time")
     group.addoption("--quick", action="store_true", help="benchmarks: small, for correctness only")
     group.addoption("--gpu", action="store_true", help="run on CUDA, and fail if there is none")
@@ -52,6 +53,12 @@ def _share_the_machine():
     ):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+
+
+def pytest_collection_modifyitems(config, items):
+    if log := config.getoption("passed"):
+        lines = set(log.read_text(encoding="utf-8").splitlines())
+        items[:] = [item for item in items if f"PASSED {item.nodeid}" not in lines]
 
 
 def pytest_sessionstart(session):
