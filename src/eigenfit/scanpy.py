@@ -1,18 +1,22 @@
 """`pca` for AnnData, in place of `scanpy.pp.pca`. It needs neither scanpy nor a dense matrix."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
-from ._backend import to_numpy
+from ._backend import backend_of, to_numpy
 from ._input import open_problem
 from ._input.annotated import is_anndata, with_columns
-from ._input.arrays import is_dask
+from ._input.arrays import is_dask, is_sparse
+from ._input.diagnosis import FILL_REMEDY
 from ._input.frames import listing
 from ._input.options import check_flag
 from ._pca import PCAResult
 from ._pca import pca as fit_pca
+from ._pca.covariates import regress_out
 
 __all__ = ["pca"]
 
@@ -72,7 +76,10 @@ def pca(
         Columns of `obs` to regress out, in place of `pp.regress_out`. Categories give each of
         their levels its own mean. For a matrix, pass their values.
     scale : bool
-        Whether to give each gene unit variance afterwards, in place of `pp.scale`.
+        Whether to give each gene unit variance afterwards, in place of `pp.scale`. As that does,
+        it fills `var["mean"]` and `var["std"]` for every gene, masked or not, so that the scores of
+        new cells are `((X - mean) / std) @ PCs`. Without `zero_center`, leave out the mean. With
+        `covariates`, both are of the residuals.
     svd_solver, chunked, chunk_size, random_state
         These change nothing, since the answer is exact.
 
@@ -102,14 +109,15 @@ def pca(
     (60, 5) (20, 5)
     """
     zero_center = check_flag("zero_center", zero_center)
+    scale = check_flag("scale", scale)
     adata = data if is_anndata(data) else None
     if adata is not None and copy:
         adata = adata.to_memory(copy=True) if adata.isbacked else adata.copy()
     given_mask, mask = _genes(adata, mask_var, use_highly_variable)
-    x = data if adata is None else adata.X if layer is None else adata.layers[layer]
-    if x is None or (mask is not None and mask.shape != x.shape[1:]):
+    genes = data if adata is None else adata.X if layer is None else adata.layers[layer]
+    if genes is None or (mask is not None and mask.shape != genes.shape[1:]):
         raise ValueError("data needs a matrix, and mask_var one flag for each of its genes.")
-    x = with_columns(x, None if mask is None else np.flatnonzero(mask))
+    x = with_columns(genes, None if mask is None else np.flatnonzero(mask))
     if n_comps is None:
         most = getattr(
             getattr(sys.modules.get("scanpy"), "settings", None), "N_PCS", DEFAULT_COMPONENTS
@@ -117,7 +125,11 @@ def pca(
         n_comps = min(most, min(x.shape) - 1)
 
     z = covariates if adata is None else _covariates(adata.obs, covariates)
-    model = fit_pca(x, n_comps, center=zero_center, scale=scale, covariates=z, backend=backend)
+    if scale and not zero_center:
+        # Uncentred, `eigenfit.pca` would divide by the root mean square, and `pp.scale` does not.
+        x = _divided(x, _mean_and_std(x, None, backend)[1])
+    options: dict[str, Any] = {"center": zero_center, "scale": scale and zero_center}
+    model = fit_pca(x, n_comps, **options, covariates=z, backend=backend)
     model = model.to("numpy")
     scores = model.transform(x, covariates=z)
     scores = scores if is_dask(scores) else to_numpy(scores)
@@ -128,6 +140,8 @@ def pca(
     if adata is None:
         return (scores, model.components, shares, variances) if return_info else scores
 
+    if scale:
+        adata.var["mean"], adata.var["std"] = _mean_and_std(with_columns(genes, None), z, backend)
     loadings = model.components.T
     if mask is not None:
         loadings = np.zeros((len(mask), n_comps))
@@ -184,6 +198,49 @@ def _covariates(obs: Any, covariates: Any) -> Any:
             f"obs has missing values in {listing(gaps)}. Fill them in, or drop those cells."
         )
     return pd.get_dummies(obs[names])
+
+
+def _mean_and_std(x: Any, covariates: Any, backend: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """As `pp.scale` has them after any `pp.regress_out`. A constant gene is divided by one."""
+    problem = open_problem(x, covariates, y_name="covariates", backend=backend)
+    source = problem.source.sized()
+    with problem.solving(2, FILL_REMEDY):
+        if covariates is not None:
+            source = regress_out(source, problem.labels)[0]
+        sums = source.widened().sums(None, False)
+        mean = to_numpy(sums.mean.high + sums.mean.low)[0].astype(np.float64)
+        squares = to_numpy(sums.squares)[0].astype(np.float64)
+        rounding = np.ravel(to_numpy(source.rounding)) * abs(mean)
+    std = np.sqrt(np.maximum(squares, 0) / (source.rows - 1))
+    return mean, np.where(std <= rounding, 1.0, std)
+
+
+@dataclass(frozen=True)
+class _DividedOnDisk:
+    """A stored matrix whose columns are divided as they are read."""
+
+    stored: Any
+    divisors: np.ndarray
+    shape: tuple[int, int]
+    dtype: np.dtype
+    chunks = None
+
+    def __getitem__(self, key: tuple[slice, slice]) -> Any:
+        return self.stored[key] / self.divisors[key[1]]
+
+
+def _divided(x: Any, std: np.ndarray) -> Any:
+    """x / std, still sparse, lazy or on disk if it was."""
+    if is_dask(x):
+        rows = x.rechunk({1: -1})
+        return rows.map_blocks(_divided, std, meta=_divided(x._meta, std[:0]))
+    if str(getattr(x, "dtype", "")).endswith("float32"):
+        std = std.astype(np.float32)
+    if is_sparse(x):
+        return x.multiply(1 / std[None, :]).tocsr()
+    if hasattr(x, "chunks"):
+        return _DividedOnDisk(x, std, x.shape, std.dtype)
+    return x / (backend_of(x).from_numpy(std) if is_array_api_obj(x) else std)
 
 
 def _about_the_mean(model: PCAResult, x: Any, scores: Any) -> tuple[np.ndarray, np.ndarray]:

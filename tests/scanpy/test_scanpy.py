@@ -85,10 +85,59 @@ def test_covariates_replace_regress_out_and_scale(tmp_path):
     sc.pp.scale(theirs)
     sc.pp.pca(theirs)
     assert_same(ours, theirs)
+    assert_same_scales(ours, theirs)
     assert scipy.sparse.issparse(ours.X)
     ours.write_h5ad(tmp_path / "cells.h5ad")
     with pytest.raises(ValueError, match="obs has no column 'size'"):
         ef.scanpy.pca(ours, covariates="size")
+
+
+def assert_same_scales(ours, theirs):
+    pd.testing.assert_frame_equal(ours.var, theirs.var, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_array])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("zero_center", [True, False])
+@pytest.mark.parametrize(("mask", "layer"), [(None, None), ("half", "counts")])
+def test_scaling_is_recorded(layout, dtype, zero_center, mask, layer):
+    given = cells(np.asarray, dtype)
+    dense = given.X if layer is None else given.layers[layer]
+    dense[:, :2] = 0
+    dense[:, 4:6] = 2
+    given.var["std"] = "from before"
+    theirs = given.copy()
+    given.X = layout(given.X)
+    given.layers["counts"] = layout(given.layers["counts"])
+    options = {"zero_center": zero_center, "layer": layer}
+    ours = ef.scanpy.pca(given, 4, scale=True, mask_var=mask, copy=True, **options)
+    assert "mean" not in given.var
+    sc.pp.scale(theirs, **options)
+    sc.pp.pca(theirs, 4, mask_var=mask, svd_solver="arpack", **options)
+    assert_same_scales(ours, theirs)
+    assert_same(ours, theirs)
+    mean, std = ours.var[["mean", "std"]].to_numpy().T
+    projected = (dense - zero_center * mean) / std @ ours.varm["PCs"]
+    np.testing.assert_allclose(projected, ours.obsm["X_pca"], atol=1e-4)
+
+
+def test_without_scaling_var_is_left_alone():
+    adata = cells()
+    ef.scanpy.pca(adata, 3)
+    assert list(adata.var) == ["highly_variable", "half"]
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+@pytest.mark.parametrize("options", [{}, {"covariates": "batch"}, {"zero_center": False}], ids=str)
+def test_scaling_backed_and_lazy(layout, options, tmp_path, monkeypatch):
+    monkeypatch.setattr("eigenfit._input.annotated.SLAB_VALUES", 5000)
+    expected, lazy = cells(layout), cells(layout)
+    expected.write_h5ad(tmp_path / "cells.h5ad")
+    lazy.X = da.from_array(lazy.X, (150, -1))
+    for adata in (expected, anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r"), lazy):
+        ef.scanpy.pca(adata, 4, scale=True, **options)
+        assert_same(adata, expected)
+        assert_same_scales(adata, expected)
 
 
 def test_neighbors_runs_on_it():
