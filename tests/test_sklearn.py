@@ -68,6 +68,37 @@ def test_pca_is_a_drop_in(ours, rng, n_components, shape):
         assert_close(model.get_precision(), peer.get_precision(), 1e-7, 1e-9)
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "rank", "n_components"),
+    [((5, 100), 5, None), ((5, 100), 5, 4), *(((60, 8), 3, k) for k in (None, 3, 5))],
+)
+def test_a_singular_model_has_no_precision(ours, rng, shape, rank, n_components, whiten, dtype):
+    x = (rng.standard_normal((shape[0], rank)) @ rng.standard_normal((rank, shape[1]))).astype(
+        dtype
+    )
+    model = ours.PCA(n_components, whiten=whiten).fit(x)
+    assert model.noise_variance_ == 0
+    for shift in (0, 1):
+        model.mean_ += shift
+        with pytest.raises(ValueError, match=r"singular.*n_components below the rank"):
+            model.get_precision()
+        assert model.score(x) == model.score_samples(x).max() == -np.inf
+    fewer = ours.PCA(2, whiten=whiten).fit(x)
+    assert_close(fewer.get_precision() @ fewer.get_covariance(), np.eye(shape[1]), 0, 1e-3)
+
+
+@pytest.mark.parametrize("n_components", [None, 25])
+def test_the_precision_of_a_model_that_is_only_badly_scaled(ours, n_components):
+    x = need("sklearn.datasets").load_breast_cancer().data.astype(np.float32)
+    peer = need("sklearn.decomposition").PCA(n_components, svd_solver="full").fit(x.astype(float))
+    expected = peer.get_precision()
+    precision = ours.PCA(n_components).fit(x).get_precision()
+    assert precision.dtype == np.float32
+    assert_close(precision, expected, 0, 1e-5 * expected.max())
+
+
 def test_pipelines_searches_and_frames(ours, rng):
     x, y = regression(rng)
     frame = need("pandas").DataFrame(x, columns=list("abcd"), index=np.arange(200) + 7)

@@ -151,9 +151,18 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         discarded = min(n, p) - count
         left = max(host.total_variance - host.explained_variance.sum(), 0.0)
         if discarded and left < precision_of(host.components).trusted_share * host.total_variance:
-            # So little is left that the subtraction has cancelled, so sum the residuals instead.
-            left = 0.0 if host.rank < count else to_numpy(self.result_.q(rows)).sum() / (n - 1)
+            left = 0.0 if host.rank < count else self._little_left(rows, count)
         self.noise_variance_ = left / discarded if discarded else 0.0
+
+    def _little_left(self, rows: Any, count: int) -> Any:
+        """The variance beyond `count` components, where taking theirs from the total cancels."""
+        n, model = rows.shape[0], self.result_
+        if count >= n - 1:
+            return 0.0
+        left = to_numpy(model.q(rows)).sum() / (n - 1)
+        may_be_rounding = precision_of(model.scale).variance_range * to_numpy(model.total_variance)
+        # If the next component is null, the residuals are only rounding.
+        return 0.0 if left < may_be_rounding and pca(rows, count + 1).rank <= count else left
 
     def _attributes(self) -> list[np.ndarray]:
         model = self.result_
@@ -203,18 +212,49 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         signal = (components.T * np.maximum(variances - noise, 0)) @ components
         return np.asarray(signal + noise * np.eye(len(signal), dtype=signal.dtype))
 
+    @property
+    def _is_singular(self) -> bool:
+        """Whether there is a direction in which the model has no spread."""
+        check_is_fitted(self)
+        if self.noise_variance_ > 0:
+            return False
+        components, mean, variances = self._own
+        axes = components[variances > 0]
+        if len(axes) < len(mean):
+            return True
+        return not self._follows_result and bool(np.linalg.matrix_rank(axes) < len(mean))
+
     def get_covariance(self) -> Any:
         """The covariance matrix of the probabilistic PCA model."""
         return like(self._covariance(), self.components_)
 
     def get_precision(self) -> Any:
-        """The inverse of `get_covariance()`."""
-        return like(np.linalg.inv(self._covariance()), self.components_)
+        """The inverse of `get_covariance()`. A singular model has none, which is an error."""
+        if self._is_singular:
+            raise np.linalg.LinAlgError(
+                "The model's covariance is singular, so it has no inverse: the components hold all "
+                f"the variance of X, but do not span its {len(self.mean_)} features. "
+                "Fit with n_components below the rank of X, so that the rest is modelled as noise."
+            )
+        if not self._follows_result:
+            return like(np.linalg.inv(self._covariance()), self.components_)
+        # Forming the covariance would round away its small variances, which dominate the inverse.
+        (components, _, variances), noise = self._own, float(self.noise_variance_)
+        precision = (components.T / np.maximum(variances, noise)) @ components
+        if len(components) < len(precision):
+            outside = np.eye(len(precision), dtype=precision.dtype) - components.T @ components
+            precision += outside / noise
+        return like(precision, self.components_)
 
     def score_samples(self, X: Any) -> Any:
-        """The log likelihood of each sample under the probabilistic PCA model."""
+        """The log likelihood of each sample under the probabilistic PCA model.
+
+        A singular model has no density, and gives every sample minus infinity.
+        """
         refuse_tracked(X, "X", "score_samples")
         rows = self._new_rows(X)
+        if self._is_singular:
+            return like(np.full(rows.shape[0], -np.inf, self._own[0].dtype), self.components_)
         deviance = self._deviance(rows) if self._follows_result else self._edited_deviance(rows)
         constant = self.components_.shape[1] * math.log(2 * math.pi)
         return like(-0.5 * (deviance + constant), self.components_)
@@ -230,9 +270,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         deviance = to_numpy(model.t2(rows)) + np.log(self._own[2][:rank]).sum()
         if not (unexplained := self.n_features_in_ - rank):
             return deviance
-        if noise == 0:
-            # The model has no spread outside its components, so no density.
-            return np.full_like(deviance, np.inf)
         return deviance + to_numpy(model.q(rows)) / noise + unexplained * math.log(noise)
 
     def score(self, X: Any, y: Any = None) -> float:
