@@ -75,6 +75,22 @@ def test_cross_validated_pcr(race):
     )
 
 
+def test_number_of_components(race):
+    (n, p), rng = race.size((1200, 2100), (120, 210)), np.random.default_rng(0)
+    scores = rng.standard_normal((n, 4)) * [100, 10, 3, 1]
+    x = scores @ rng.standard_normal((4, p)) + 0.5 * rng.standard_normal((n, p))
+
+    race.target(["eigenfit.pca, every component"], 0.1)
+    race.run(
+        f"the number of components of {n} × {p}, with four factors",
+        lambda: ef.choose_k(x),
+        {},
+        error=lambda k: abs(k - 4),
+        tolerance=0.5,
+        baselines={"eigenfit.pca, every component": lambda: ef.pca(x).components},
+    )
+
+
 def test_gaps(race):
     from statsmodels.multivariate.pca import PCA
 

@@ -9,7 +9,8 @@ import numpy as np
 from .._backend import eager, to_numpy
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
-from .._input.options import check_choice, check_count, check_flag
+from .._input.options import check_choice, check_count, check_fits, check_flag
+from .._sources import Source
 from .fit import pca_of_problem
 from .noise_edge import find_factors
 from .result import PCAResult
@@ -21,6 +22,8 @@ LOUD = 3
 # Components hold a variable or a factor once they have this share of it.
 MOSTLY = 0.5
 PERMUTATIONS = 99
+# Matrices of the Gram matrix's size that exist at once: two spectra, and the next decomposition.
+GRAM_COPIES = 10
 # This many more components than factors are found first, then this many times more if need be.
 SPARE_COMPONENTS, GROWTH = 16, 4
 
@@ -115,6 +118,7 @@ def choose_k(
 
 def _noise_edge(problem: Problem, scale: bool) -> int:
     problem = replace(problem, source=problem.source.sized())
+    _check_decomposable(problem.source)
     with problem.solving(2, FILL_REMEDY):
         data, spectrum, axes = find_factors(problem.source)
     if (factors := axes.shape[1]) == 0:
@@ -130,6 +134,16 @@ def _noise_edge(problem: Problem, scale: bool) -> int:
         if count <= rank or rank < k or k == most:
             return min(count, rank)
         k = min(GROWTH * k, most)
+
+
+def _check_decomposable(source: Source) -> None:
+    backend = source.backend
+    order = int(min(source.rows, source.columns))
+    what = f"choose_k's full decomposition of order {order:,}"
+    remedy = "Pass fewer variables, or a random sample of the rows."
+    check_fits(backend, GRAM_COPIES * 8 * order**2, what, remedy)
+    if order > backend.max_eigh_order:
+        raise ValueError(f"{what} is beyond {backend.name}'s eigensolver. {remedy}")
 
 
 def _holding(correlations: np.ndarray) -> int:

@@ -15,8 +15,8 @@ from .reweighted import Reweighted, Spectrum, quotient
 
 # The 97.5% point of the Tracy–Widom law. Scaled variables pass it about once in a hundred times.
 TRACY_WIDOM = 1.45
-# A row makes a component of its own from 1 + √(n / p) times the usual variance. Rows are held to
-# this share of that excess. Weighting them all would correlate skewed variables, such as counts.
+# A row makes a component of its own from 1 + √(n / p) times the usual variance. If any does, rows
+# are held to this share of that excess. Weighting all would correlate skewed data, such as counts.
 LOUD_ROW = 0.5
 # The rounds after the first, and whether each weighs the rows. New weights unsettle the columns'
 # scales, which get a round to themselves before the rows are measured again.
@@ -26,6 +26,8 @@ VERY_TALL = 1000
 # ...so it is made only for an eigenvalue that uneven rows could explain: one within this many times
 # √(p / n) of the edge.
 ROWS_REACH = 64
+# A row that has less than this weight, and yet more than this leverage, has a component to itself.
+LIGHT_ROW, OWN_LEVERAGE = 0.5, 0.9
 # No variable's noise is taken to be under this many roundings of its values.
 NOISE_ROUNDINGS = 4
 # Two columns are the same if their fingerprints agree to this many times the rounding of a sum.
@@ -54,7 +56,7 @@ class Edge(NamedTuple):
         rows = n * self.second / loudness**2
         # A scaled variable's own variance does not vary, which counts where either side is short.
         a, b = (math.sqrt(max(side - 1, 1)) for side in (rows, p))
-        spread = (a + b) * (1 / a + 1 / b) ** (1 / 3) * (1 - 1 / max(min(n, p), 2))
+        spread = (a + b) * math.cbrt(1 / a + 1 / b) * (1 - 1 / max(min(n, p), 2))
         return n - rows * loudness + loudness * ((a + b) ** 2 + TRACY_WIDOM * spread)
 
 
@@ -93,7 +95,7 @@ class Regressions:
         noise = np.minimum(noise * (data.n - 1) / self.free, squares)
         # Below this it is the rounding of the eigenvalues, or of the data.
         least = data.precision.gram_noise * data.p * squares
-        least += NOISE_ROUNDINGS**2 * data.rounding() * multiplier**2
+        least += NOISE_ROUNDINGS**2 * data.rounding * multiplier**2
         return quotient(multiplier, np.sqrt(np.maximum(noise, least) / (data.n - 1)))
 
     def row_variances(self) -> np.ndarray:
@@ -101,6 +103,9 @@ class Regressions:
         weights = self.data.weights
         squares, sums = self.data.row_sums(self.spectrum, self.coefficients)
         residual = self._residual(squares, sums[:, 0])
+        if residual.sum() < self.data.precision.gram_noise * squares.sum():
+            # The fit is exact, and no row's rounding is louder than another's.
+            return np.ones(self.data.n)
         # The share of a row's variance that centring leaves.
         centred = 1 - weights / weights.sum()
         noise = np.minimum(self._left_out(residual, sums[:, 1] / centred), squares)
@@ -157,19 +162,25 @@ def _factors(data: Reweighted, spectrum: Spectrum) -> Factors:
     # 2. Regress on only those that pass the edge, and give loud rows less weight.
     edge = Edge()
     level = edge.at(n, p)
-    loud = 1 + LOUD_ROW * math.sqrt(n / p)
+    excess = math.sqrt(n / p)
     for weighs_rows in WEIGHS_ROWS:
         regressions = Regressions(data, spectrum, level)
         if weighs_rows and _rows_matter(data, spectrum.values / level):
             variances = regressions.row_variances()
-            edge = Edge.of_rows(np.minimum(variances, loud), max(p - regressions.used, 1))
-            data = data.with_weights(loud / np.maximum(variances, loud))
+            if data.weighted or variances.max() > 1 + excess:
+                loud = 1 + LOUD_ROW * excess
+                data = Reweighted(data.source, loud / np.maximum(variances, loud))
+            edge = Edge.of_rows(variances * data.weights, max(p - regressions.used, 1))
         spectrum = data.spectrum(regressions.multiplier())
         level = edge.at(n - regressions.used, p - regressions.used)
 
-    # 3. Keep those that still pass when they have no say in the scales.
+    # 3. Keep those that are shared among rows, and among enough columns.
     axes = data.unit_axes(spectrum, int(np.sum(spectrum.values > level)))
-    return Factors(data, spectrum, _confirmed(data, spectrum, axes, edge) if axes.size else axes)
+    if axes.size and data.weighted:
+        axes = _shared_by_rows(data, spectrum, axes)
+    if axes.size:
+        axes = _shared_by_columns(data, spectrum, axes, edge)
+    return Factors(data, spectrum, axes)
 
 
 def _rows_matter(data: Reweighted, multiples: np.ndarray) -> bool:
@@ -180,7 +191,21 @@ def _rows_matter(data: Reweighted, multiples: np.ndarray) -> bool:
     return bool(np.any((multiples > 1) & (multiples < reach)))
 
 
-def _confirmed(data: Reweighted, spectrum: Spectrum, axes: np.ndarray, edge: Edge) -> np.ndarray:
+def _shared_by_rows(data: Reweighted, spectrum: Spectrum, axes: np.ndarray) -> np.ndarray:
+    """The mixes of the `axes` that are not one row's own.
+
+    Columns whose only value is in the same row agree perfectly, however little that row weighs.
+    """
+    if (light := np.flatnonzero(data.weights < LIGHT_ROW)).size == 0:
+        return axes
+    scores = data.scores(spectrum, axes)[light]
+    own = scores[np.sum(scores * scores, axis=1) > OWN_LEVERAGE]
+    return np.asarray(axes @ np.linalg.qr(own.T, mode="complete")[0][:, len(own) :])
+
+
+def _shared_by_columns(
+    data: Reweighted, spectrum: Spectrum, axes: np.ndarray, edge: Edge
+) -> np.ndarray:
     """The mixes of the `axes` that pass the edge, each with its own variance counted as noise.
 
     Two variables that agree by chance seem to have no noise, and so make a component of any size.

@@ -1,6 +1,7 @@
 """The spectrum of a matrix whose rows are weighted and whose columns are scaled at will."""
 
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from .._sources import Source
 from .._summary.solve import summarise
 
 # The loadings of wide data are summed this many at a time, since all of them fill a dense x.
-LOADINGS_AT_ONCE = 128
+LOADINGS_AT_ONCE = 32
 
 
 class Spectrum(NamedTuple):
@@ -59,14 +60,12 @@ class Reweighted:
         self.squares = to_numpy(self.summary.sums.squares)[0].astype(np.float64)
         """Of each column about its mean."""
 
-    def with_weights(self, weights: np.ndarray) -> Self:
-        return self if np.array_equal(weights, self.weights) else type(self)(self.source, weights)
-
     def standardising(self) -> np.ndarray:
         """The multiplier that gives each column unit variance, or zero for a constant one."""
         multiplier, _ = standardisation_of(self.summary, True, self.source.dtype)
-        return to_numpy(multiplier)[0].astype(np.float64)
+        return np.asarray(to_numpy(multiplier)[0], np.float64)
 
+    @cached_property
     def rounding(self) -> np.ndarray:
         """The sum of squares that one rounding of every value adds to each column."""
         mean = to_numpy(self.summary.sums.mean.high)[0].astype(np.float64)
@@ -98,6 +97,14 @@ class Reweighted:
             return np.asarray(spectrum.gram @ axes)
         weighted = self._on_backend(axes.T * np.sqrt(self.weights))
         return to_numpy(self._operator(spectrum.multiplier).loadings(weighted)).T
+
+    def scores(self, spectrum: Spectrum, axes: np.ndarray) -> np.ndarray:
+        """Of Z's rows, along these `axes` of its Gram matrix."""
+        return axes if self.wide else self._times(spectrum.multiplier, axes)
+
+    def _times(self, multiplier: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        product = self._operator(multiplier).scores(self._on_backend(columns))
+        return np.asarray(to_numpy(product) * np.sqrt(self.weights)[:, None])
 
     def unit_axes(self, spectrum: Spectrum, k: int) -> np.ndarray:
         """The first k axes of the Gram matrix, scaled so that their scores have unit length."""
@@ -142,8 +149,7 @@ class Reweighted:
         if self.summary.units is not None:
             directions = directions / to_numpy(self.summary.units).T
         if self.wide:
-            scores = self._operator(np.ones(self.p)).scores(self._on_backend(directions))
-            own = to_numpy(scores) * np.sqrt(self.weights)[:, None]
+            own = self._times(np.ones(self.p), directions)
             return np.asarray(np.linalg.qr(own)[0].T @ axes)
         # A square root of the Gram matrix has the same products as the rows, and is shorter.
         whole = self.spectrum(self.standardising())
