@@ -102,7 +102,7 @@ def test_units_offsets_and_batches(rng):
 
 
 def test_ridge_matches_exact_arithmetic(xp, meats):
-    fit = ef.ridge_cv(*map(xp, meats), [1e-9, 1e-5, 1])
+    fit = ef.ridge_cv(*map(xp, meats), [1e-9, 1e-5, 1], folds="loo")
     assert xp.holds(fit.coef, fit.ridge, fit.cv_mse)
     assert_close(fit.cv_mse, [7.34294338237, 5.27428140097, 16.0454833323], 1e-9)
     assert float(fit.ridge) == 1e-5
@@ -111,7 +111,7 @@ def test_ridge_matches_exact_arithmetic(xp, meats):
 
 def test_the_default_penalties_follow_the_spectrum(meats):
     x, y = meats
-    fit, scaled = ef.ridge_cv(x, y), ef.ridge_cv(x * 1e6, y)
+    fit, scaled = ef.ridge_cv(x, y, folds="loo"), ef.ridge_cv(x * 1e6, y, folds="loo")
     assert fit.cv_mse.min() < 5.275
     assert fit.penalties[0] < fit.ridge < fit.penalties[-1]
     assert_close(scaled.penalties, fit.penalties * 1e12, 1e-6)
@@ -199,10 +199,10 @@ def test_tall_data_of_any_condition(xp, rng, least, noise):
 
 
 @pytest.mark.parametrize("least", [0.1, 1e-7])
-def test_stored_data_is_read_at_most_twice(rng, monkeypatch, least):
+def test_stored_data_is_read_at_most_twice_and_once_for_replicates(rng, monkeypatch, least):
     x = exact.with_spectrum(rng, 3000, np.geomspace(1, least, 6))
     y, reads = x[:, 0] + 0.01 * rng.standard_normal(3000), []
-    monkeypatch.setattr("eigenfit._calibration.default_folds.SMALL_DATA", 0)
+    monkeypatch.setattr("eigenfit._calibration.validate.SMALL_DATA", 0)
     monkeypatch.setattr("eigenfit._sources.streamed.StreamedSource._slab_rows", lambda *_: 700)
 
     def read(rows):
@@ -222,7 +222,7 @@ def test_stored_data_is_read_at_most_twice(rng, monkeypatch, least):
         for source in (Stored(), lazy, need("scipy.sparse").csr_array(x)):
             reads.clear()
             assert_close(validate(source, y, folds).cv_mse, expected.cv_mse, 1e-7)
-            assert sum(reads) <= 2 * len(x)
+            assert sum(reads) <= (2 + (folds is None)) * len(x)
 
 
 def test_the_units_of_the_responses_decide_nothing(rng):

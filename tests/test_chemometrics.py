@@ -127,9 +127,15 @@ def test_t2_q_and_contributions(xp, rng):
 
 
 def test_gasoline_limits(xp, gasoline):
+    held_out = []
+    for i, row in enumerate(gasoline[0][:50]):
+        rest = np.delete(gasoline[0][:50], i, axis=0)
+        variances, axes = svd_pca(rest, 4)
+        held_out.append(np.sum((axes @ (row - rest.mean(axis=0))) ** 2 / variances))
+    roots, reach = np.cbrt(held_out), need("scipy.stats").t.ppf(0.95, 49) * np.sqrt(1 + 1 / 50)
     x = xp(gasoline[0][:50])
     limits = ef.outlier_limits(x, 4)
-    assert_digits(limits.t2, "11.1870")
+    assert_close(limits.t2, (roots.mean() + reach * roots.std(ddof=1)) ** 3, 1e-8)
     assert np.sum(host(ef.pca(x, 4).q(x)) > float(limits.q)) <= 4
 
 
@@ -144,8 +150,7 @@ def test_limits_flag_the_stated_share_of_new_samples(rng, n, p, level, trials):
         model, limits = ef.pca(x, 3), ef.outlier_limits(x, 3, level)
         flagged.append([np.mean(model.t2(new) > limits.t2), np.mean(model.q(new) > limits.q)])
     t2, q = np.mean(flagged, axis=0) / (1 - level)
-    # The fitted axes lean towards the training noise, so new samples score low on few, wide rows.
-    assert (0.7 if n > p else 0.05) < t2 < 1.3
+    assert 0.6 < t2 < 1.4
     assert 0.6 < q < 1.4
 
 
@@ -297,9 +302,9 @@ def test_imputing_spellman_beats_statsmodels(data_folder, rng):
 
 
 @pytest.mark.parametrize(("n", "k", "level"), [(20, 1, 0.9), (50, 3, 0.95), (300, 5, 0.99)])
-def test_the_t2_limit_is_hotellings(rng, n, k, level):
+def test_the_t2_limit_of_tall_factors_is_hotellings(rng, n, k, level):
     quantile = need("scipy.stats").f.ppf(level, k, n - k)
-    limits = ef.outlier_limits(rng.standard_normal((n, 8)), k, level)
+    limits = ef.outlier_limits(factors(rng, n, 8, rank=k, noise=0.01), k, level)
     assert_close(limits.t2, k * (n * n - 1) / (n * (n - k)) * quantile, 1e-10)
 
 

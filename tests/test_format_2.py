@@ -62,6 +62,21 @@ def test_a_file_answers_as_a_new_fit_does(name):
         assert_close(found, expected, 1e-8, 1e-11)
 
 
+@pytest.mark.parametrize("name", ["pcr", "pls", "ridge"])
+def test_a_calibration_summarises_and_flags_as_it_did(name, tmp_path):
+    saved, new = ef.load(FOLDER / f"{name}.npz"), X * 1.2
+    limits = saved.limits
+    assert (saved.held_out, saved.fold_codes, limits.training_outliers) == (None, None, None)
+    assert saved.summary().endswith(f"95% limits: T² {limits.t2:.6g}, Q {limits.q:.6g}")
+    assert "Held out" not in saved.summary()
+    beyond = (saved.t2(new) > limits.t2) | (saved.q(new) > limits.q)
+    assert 0 < beyond.sum() < len(new)
+    ef.save(tmp_path / "again", saved)
+    for fit in (saved, ef.load(tmp_path / "again")):
+        assert np.array_equal(fit.outliers(new), beyond)
+    assert_close(saved.with_limits(X, Y if name == "pls" else None).limits.q, limits.q, 1e-8, 1e-11)
+
+
 def test_every_kind_of_result_has_a_file():
     def kinds(result):
         inner = (value for value in vars(result).values() if hasattr(value, "ok"))

@@ -148,6 +148,20 @@ def test_rows_are_named_by_the_index(plot, ax, rng):
     assert texts(ax) == [f"{AWKWARD}103"]
 
 
+def test_a_training_outlier_is_ringed_and_named(plot, ax, gasoline):
+    x, y = gasoline[0].copy(), gasoline[1]
+    x[20] = 0
+    fit = ef.pcr(x, y, 21).with_limits(x)
+    assert fit.t2(x)[20] < fit.limits.t2 and fit.q(x)[20] < fit.limits.q
+    plot.outliers(fit, x[10:], ax=ax)
+    assert texts(ax) == ["row 10"]
+    assert_close(
+        np.asarray(ax.collections[1].get_offsets()), np.c_[fit.t2(x), fit.q(x)][[20]], 1e-6
+    )
+    ax.clear()
+    assert len(plot.outliers(fit, x[30:], ax=ax).collections) == 1
+
+
 def test_coefficients_have_intervals(plot, ax, rng):
     x, y = regression(rng)
     fit = ef.ols(x, np.c_[-y, y], cov_type="hc3")

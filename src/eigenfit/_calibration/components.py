@@ -14,7 +14,7 @@ from .._input.caller import warn
 from .._input.options import check_choice, check_count
 from .._result import static
 from .._sources.base import SMALL_ORDER
-from .folds import read_splits
+from .folds import read_folds
 from .paths import Path
 from .result import Calibration
 from .validate import Validated, cross_validate
@@ -73,7 +73,8 @@ def choose_components(
     *paths: Callable[..., Path],
 ) -> Choice:
     """The last of the `paths` decides k, and gives way to the first if that does as well there."""
-    source, splits = problem.source, read_splits(folds, problem)
+    source, folds = problem.source, read_folds(folds, problem)
+    splits = folds.splits
     fewest, p, is_chosen = splits.fewest_training_rows, source.columns, isinstance(k, str)
     limit, why = min(fewest - 1, p), f"the smallest training set has {fewest} rows of {p} variables"
     least = 1 if is_chosen else check_count("k", k, 1, limit, why)
@@ -91,5 +92,5 @@ def choose_components(
         warn(f"The best of {most} components is the last. {advice}")
     k = 1 + judge.within_one_error() if is_chosen else least
     taken = len(paths) - 1 if usual.neglects_any(judge, k - 1) else 0
-    fields = validated.curves[taken].fields(source, problem.one_response, judge)
+    fields = validated.curves[taken].fields(problem, folds, validated.whole.n, judge)
     return Choice(k, most, taken, validated, fields | {"is_chosen": is_chosen})

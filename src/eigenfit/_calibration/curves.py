@@ -5,16 +5,19 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._backend import Array, namespace, to_numpy
+from .._input import Problem
 from .._input.diagnosis import out_of_range
 from .._linalg.entries import largest
 from .._linalg.matrices import beside
-from .._sources import Source
+from .folds import Folds, independent_rows
 
 # An error under this share of a response's variance is that of an exact fit, but for rounding.
 EXACT = 1e-12
 # Sound models of like responses differ by some percent. One that neglects a response has this many
 # times the error for it, or explains this much less of its variance.
 WORSE_RMSE, LOST_R2 = 1.2, 0.05
+# On n samples of noise, the best candidate's held-out R² seldom exceeds this over n.
+CHANCE_R2 = 4
 
 
 class Errors(NamedTuple):
@@ -84,10 +87,17 @@ class Curve(NamedTuple):
         own, others = self.by_response[candidate], other.by_response[candidate]
         return bool(np.any(own > np.minimum(WORSE_RMSE**2 * others + EXACT, others + LOST_R2)))
 
+    def _chance_rmse(self, problem: Problem, folds: Folds, rows: float) -> np.ndarray:
+        if folds.groups is not None and folds.groups.max() + 1 < len(folds.groups):
+            y = np.nan_to_num(problem.source.host_responses() / self.unit)
+            rows *= independent_rows(y, folds.groups) / len(y)
+        return np.asarray(self.unit * np.sqrt(rows / (rows + CHANCE_R2)))
+
     def fields(
-        self, source: Source, one_response: bool, judge: Self | None = None
+        self, problem: Problem, folds: Folds, rows: Array, judge: Self | None = None
     ) -> dict[str, Any]:
         """Those of a calibration. `judge` is the curve that decided, if it was another."""
+        source = problem.source
         backend, unit, precision = source.backend, self.unit.max(), source.precision
         with np.errstate(all="ignore"):
             mse, stderr = (curve[:, 1] * unit * unit for curve in (self.mean, self.stderr))
@@ -97,9 +107,12 @@ class Curve(NamedTuple):
         arrays = {
             "cv_mse": mse,
             "cv_stderr": stderr,
-            "cv_rmse": rmse[:, 0] if one_response else rmse,
+            "cv_rmse": rmse[:, 0] if problem.one_response else rmse,
+            "chance_rmse": self._chance_rmse(problem, folds, float(rows[0, 0])),
         }
         if len(self.unit) > 1:
             judge = judge or self
             arrays["cv_criterion"] = np.stack([judge.mean[:, 0], judge.stderr[:, 0]])
-        return {name: backend.from_numpy(a, source.dtype) for name, a in arrays.items()}
+        fields = {name: backend.from_numpy(a, source.dtype) for name, a in arrays.items()}
+        codes = folds.groups if folds.is_labelled else None
+        return fields | {"held_out": folds.description, "fold_codes": codes}

@@ -11,6 +11,7 @@ from .._input.coordinates import check_indexes
 from .._input.levels import read_factor
 from .._input.options import check_choice, check_count
 from .default_folds import default_folds
+from .replicates import find_replicates
 
 
 class Splits(NamedTuple):
@@ -34,6 +35,39 @@ class Splits(NamedTuple):
 
     def rounds(self) -> Iterator[tuple[np.ndarray, int]]:
         return zip(self.labels.T, self.folds, strict=True)
+
+
+class Folds(NamedTuple):
+    """The splits, and what a result keeps of them."""
+
+    splits: Splits
+    description: str
+    groups: np.ndarray | None = None
+    """A code for each row, where rows were labelled or searched for replicates."""
+    is_labelled: bool = False
+
+    @classmethod
+    def of_rows(cls, rows: int) -> "Folds":
+        return cls(Splits.of(np.arange(rows)), "one row at a time")
+
+    @classmethod
+    def of_samples(cls, samples: np.ndarray) -> "Folds":
+        if not (replicates := _replicates_in_words(samples)):
+            return cls.of_rows(len(samples))
+        return cls(Splits.of(samples), f"one sample at a time{replicates}", samples)
+
+    @classmethod
+    def dealt(cls, y: np.ndarray, samples: np.ndarray) -> "Folds":
+        codes, description = default_folds(y, samples)
+        return cls(Splits.of(codes), description + _replicates_in_words(samples), samples)
+
+
+def _replicates_in_words(samples: np.ndarray) -> str:
+    sizes = np.bincount(samples)
+    if not (sets := np.count_nonzero(sizes > 1)):
+        return ""
+    where = f"in {sets} sets" if sets > 1 else "in one set"
+    return f", with replicates together ({sizes[sizes > 1].sum()} near copies in x, {where})"
 
 
 def _from_pairs(pairs: Iterable[Any], rows: int) -> Splits:
@@ -64,22 +98,18 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 2 and np.ndim(item[0]) == 1
 
 
-def is_leave_one_out(folds: Any) -> bool:
-    return isinstance(folds, str) and check_choice("folds", folds, ("loo",)) == "loo"
-
-
-def read_splits(folds: Any, problem: Problem) -> Splits:
+def read_folds(folds: Any, problem: Problem) -> Folds:
     """By default, from "loo", a count of consecutive runs, a splitter, its splits, or labels."""
     source, rows = problem.source, int(problem.source.rows)
     if folds is None:
-        return Splits.of(default_folds(source))
-    if is_leave_one_out(folds):
-        return Splits.of(np.arange(rows))
+        return Folds.dealt(source.host_responses(), find_replicates(source))
+    if isinstance(folds, str):
+        check_choice("folds", folds, ("loo",))
+        return Folds.of_rows(rows)
     if isinstance(folds, numbers.Number):
         count = check_count("folds", folds, 2, rows, f"x has {rows} rows")
-        return Splits.of(
-            np.repeat(np.arange(count), rows // count + (np.arange(count) < rows % count))
-        )
+        codes = np.repeat(np.arange(count), rows // count + (np.arange(count) < rows % count))
+        return Folds(Splits.of(codes), f"{count} folds of consecutive rows")
     if hasattr(folds, "get_n_splits"):
         y = source.host_responses()
         try:
@@ -91,8 +121,23 @@ def read_splits(folds: Any, problem: Problem) -> Splits:
             ) from None
     folds = list(folds) if isinstance(folds, Iterator) else folds
     if isinstance(folds, list | tuple) and (not folds or _is_pair(folds[0])):
-        return _from_pairs(folds, rows)
-    return Splits.of(group_codes(folds, "folds", problem))
+        return Folds(_from_pairs(folds, rows), f"the test rows of each split given ({len(folds)})")
+    codes = group_codes(folds, "folds", problem)
+    description = f"the rows of one label at a time ({codes.max() + 1} labels)"
+    return Folds(Splits.of(codes), description, codes, is_labelled=True)
+
+
+def independent_rows(values: np.ndarray, codes: np.ndarray) -> float:
+    """How many independent rows `values` is worth in these groups: n over Kish's design effect."""
+    n, sizes = len(codes), np.bincount(codes)
+    centred = values - values.mean(axis=0, dtype=np.float64)
+    squares, groups = float(np.sum(centred**2)), np.count_nonzero(sizes)
+    if groups == n or not squares > 0:
+        return n
+    divisors = np.maximum(sizes, 1)
+    between = sum(np.sum(np.bincount(codes, column) ** 2 / divisors) for column in centred.T)
+    correlation = max(0.0, 1 - (squares - between) / (n - groups) / (squares / (n - 1)))
+    return max(2.0, float(n / (1 + (sizes @ sizes / n - 1) * correlation)))
 
 
 def group_codes(labels: Any, name: str, problem: Problem) -> np.ndarray:

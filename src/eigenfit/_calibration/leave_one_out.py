@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, backend_of, namespace, to_numpy, tree_map
+from .._backend import Array, namespace, to_numpy, tree_map
 from .._linalg.entries import count, largest, norm, ratio
 from .._linalg.factorisations import graded_svd
 from .._linalg.matrices import above, beside, with_zero_rows
@@ -37,7 +37,7 @@ def _scores_and_leverages(
     return scores, shares * ((scores * scores) @ inverses + float(center))
 
 
-def _centred_y(block: Block, whole: Training) -> Array:
+def centred_y(block: Block, whole: Training) -> Array:
     return Standardisation(*whole.mean.columns(slice(whole.x.shape[-1], None))).apply(block.y)
 
 
@@ -45,7 +45,7 @@ def _light_residuals(
     block: Block, path: Path, whole: Training, leverages: Array, scores: Array
 ) -> Iterator[Array]:
     """(rows, some penalties, m)."""
-    y, start = _centred_y(block, whole)[:, None, :], 0
+    y, start = centred_y(block, whole)[:, None, :], 0
     for fitted in path.fitted(scores):
         start += fitted.shape[-2]
         yield (y - fitted) / (1 - leverages[:, start - fitted.shape[-2] : start, None])
@@ -82,15 +82,17 @@ def _rows(block: Block, whole: Training) -> Array:
     """Centred, with the constant last, and each times the root of its share."""
     how = Standardisation(*whole.mean.columns(slice(whole.x.shape[-1])))
     shares = row_weights(block) / whole.weight
-    return beside(standardise(block, how), _centred_y(block, whole), block.ones()) * shares**0.5
+    return beside(standardise(block, how), centred_y(block, whole), block.ones()) * shares**0.5
 
 
-def _heavy_residuals(
-    rows: Array, others: Array, p: int, penalties: Array, center: bool
-) -> Iterator[Array]:
-    """For `_rows`, with `others` standing for all the rest. `penalties` are per unit of weight."""
-    backend, own = backend_of(rows), rows.shape[0]
-    matrix = above(rows, others)
+def complete_path(
+    source: Source, is_heavy: np.ndarray, whole: Training, penalties: Array, center: bool
+) -> tuple[Path, Array, Array]:
+    """A path whose fitted values are residuals, the heavy rows' scores, and their shares' roots."""
+    backend, p = source.backend, source.columns
+    matrix = rows = source.in_memory(np.flatnonzero(is_heavy)).gather(_rows, whole)
+    if rows.shape[0] < float(whole.n[0, 0]):
+        matrix = above(rows, _standing_for(source, is_heavy, whole))
     basis = backend.eye(matrix.shape[0], matrix.dtype)
     if center:
         # A reflection takes the constant to the first axis, so the others span the centred rows.
@@ -98,10 +100,14 @@ def _heavy_residuals(
         basis = (basis - mirror * mirror.mT / mirror[:1, :])[:, 1:]
     x, y = basis.mT @ matrix[:, :p], basis.mT @ matrix[:, p:-1]
     left, values, _ = graded_svd(with_zero_rows(x.mT, x.shape[0]).mT)
-    vectors, effects = basis[:own, :] @ left, left.mT @ y
+    penalties = penalties / whole.weight
     kept = penalties / (values * values + penalties)
-    free, start = (vectors * vectors) @ kept * rows[:, -1:], 0
-    for part in Path(left, values, kept, effects).fitted(vectors):
+    return Path(left, values, kept, left.mT @ y), basis[: rows.shape[0], :] @ left, rows[:, -1:]
+
+
+def _heavy_residuals(complete: Path, vectors: Array, roots: Array) -> Iterator[Array]:
+    free, start = (vectors * vectors) @ complete.filters * roots, 0
+    for part in complete.fitted(vectors):
         start += part.shape[-2]
         yield part / free[:, start - part.shape[-2] : start, None]
 
@@ -117,7 +123,7 @@ def _standing_for(source: Source, is_heavy: np.ndarray, whole: Training) -> Arra
     )
 
 
-def _is_short(source: Source, whole: Training) -> bool:
+def is_short(source: Source, whole: Training) -> bool:
     return float(whole.n[0, 0]) <= SHORT * (source.columns + 1)
 
 
@@ -125,24 +131,22 @@ def held_out_residuals(
     source: Source, path: Path, whole: Training, penalties: Array, center: bool
 ) -> Iterator[Array]:
     """(n, some penalties, m), for each row as predicted without it."""
-    source, backend, is_short = source.widened(), source.backend, _is_short(source, whole)
-    xp, p, m, n = backend.xp, source.columns, source.responses, int(source.rows)
-    if is_short:
+    source, backend = source.widened(), source.backend
+    xp, m, n = backend.xp, source.responses, int(source.rows)
+    if is_short(source, whole):
         is_heavy = to_numpy(source.gather(row_weights))[:, 0] > 0
     else:
         is_heavy = to_numpy(source.gather(_block_largest, path, whole, center))[:, 0] > HEAVY
     if not is_heavy.any():
         # Any row may be treated so, and one saves a special case.
         is_heavy[np.argmax(to_numpy(source.gather(row_weights)))] = True
-    rows = source.in_memory(np.flatnonzero(is_heavy)).gather(_rows, whole)
-    others = rows[:0, :] if is_short else _standing_for(source, is_heavy, whole)
     places = backend.from_numpy(np.maximum(np.cumsum(is_heavy) - 1, 0), backend.arange(0).dtype)
     mask, start = backend.from_numpy(is_heavy[:, None, None]), 0
-    for part in _heavy_residuals(rows, others, p, penalties / whole.weight, center):
+    for part in _heavy_residuals(*complete_path(source, is_heavy, whole, penalties, center)):
         width = part.shape[-2]
         some, start = path._replace(filters=path.filters[:, start : start + width]), start + width
         light: Any = 0.0
-        if not is_short:
+        if not is_short(source, whole):
             light = xp.reshape(source.gather(_block_residuals, some, whole, center), (n, width, m))
         yield xp.where(mask, xp.take(part, places, axis=0), light)
 
@@ -151,7 +155,7 @@ def leave_one_out(
     source: Source, path: Path, whole: Training, penalties: Array, center: bool
 ) -> Curve:
     source, unit = source.widened(), response_units(whole)
-    if not _is_short(source, whole):
+    if not is_short(source, whole):
         errors, heavy = source.in_blocks_of().reduce(
             _block_errors, add_all, path, whole, unit, center
         )

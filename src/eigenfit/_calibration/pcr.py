@@ -25,7 +25,7 @@ from .._result import unwrapped
 from .._summary.solve import UnusableDataError, rows_behind, summarise
 from .._summary.triangle import Triangle, summary_of
 from .components import ComponentCalibration, choose_components, is_validated
-from .outliers import limits_of_pca
+from .outliers import limits_of_pca, sample_codes
 from .paths import Path, fitted_fields, nested_path, plane_fields
 from .summaries import Training
 from .validate import final_path, one_problem
@@ -59,7 +59,8 @@ class PCRResult(ComponentCalibration):
     ) -> Self:
         """This calibration with limits from its training rows: see `outlier_limits`."""
         fit, problem = self._training_rows(x, y)
-        return replace(fit, limits=limits_of_pca(problem, fit.pca, self.is_scaled, level, groups))
+        codes = sample_codes(problem, groups, self.fold_codes)
+        return replace(fit, limits=limits_of_pca(problem, fit.pca, self.is_scaled, level, codes))
 
 
 @eager
@@ -89,7 +90,8 @@ def pcr(
     folds : int, labels, "loo" or a scikit-learn splitter, optional
         A number of consecutive runs of rows; a label for each row, where rows with the same label
         are held out together; one row at a time; or a splitter or its splits. By default short
-        runs of rows are dealt to ten folds in turn. With a whole k, they only report its error.
+        runs of rows are dealt to ten folds in turn, and rows that are near copies in x stay
+        together. With a whole k, the folds only report its error.
     max_k : int, optional
         By default 200, or as many as the smallest training set allows.
     backend : {"numpy", "cupy", "jax", "torch"}, optional
@@ -136,7 +138,12 @@ def pcr(
             fields |= fitted_fields(path, path.filters[:, -1:], whole, problem.one_response)
             model = models[-1]
     fields = {name: unwrapped(array) for name, array in fields.items()}
-    fields = {"is_chosen": False, "ok": model.ok, "n_samples": model.n_samples} | fields
+    fields = {
+        "is_chosen": False,
+        "fold_codes": None,
+        "ok": model.ok,
+        "n_samples": model.n_samples,
+    } | fields
     return PCRResult(**fields, pca=model, k=int(k), is_scaled=scale, labels=problem.labels)
 
 

@@ -24,7 +24,7 @@ from .._result import scoped, scoped_property, static, unwrapped, variable_names
 from .._summary.triangle import triangle_of
 from .components import ComponentCalibration, choose_components, is_validated
 from .nipals import Scaled, Scaling, pls_weights
-from .outliers import limits_of
+from .outliers import limits_of, sample_codes
 from .paths import Path, finished, fitted_fields, nested_path, plane_fields
 from .summaries import Training
 from .validate import WIDE_COPIES, final_path, one_problem
@@ -172,7 +172,8 @@ class PLSResult(ComponentCalibration):
             models = _of_fixed_k(training, self.k, Scaled(self.is_scaled, self.is_y_scaled))
             return models, models.x_loadings
 
-        return replace(fit, limits=limits_of(problem, fit, fit.x_mean, refit, level, groups))
+        codes = sample_codes(problem, groups, self.fold_codes)
+        return replace(fit, limits=limits_of(problem, fit, fit.x_mean, refit, level, codes))
 
 
 @eager
@@ -203,7 +204,8 @@ def pls(
     folds : int, labels, "loo" or a scikit-learn splitter, optional
         A number of consecutive runs of rows; a label for each row, where rows with the same label
         are held out together; one row at a time; or a splitter or its splits. By default short
-        runs of rows are dealt to ten folds in turn. With a whole k, they only report its error.
+        runs of rows are dealt to ten folds in turn, and rows that are near copies in x stay
+        together. With a whole k, the folds only report its error.
     max_k : int, optional
         By default 200, or as many as the smallest training set allows.
     backend : {"numpy", "cupy", "jax", "torch"}, optional
@@ -299,4 +301,6 @@ def _result(problem: Problem, training: Training, k: int, found: int, scaled: Sc
     fields = {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
     fields |= fitted_fields(path, path.filters[..., k - 1 : k], training, problem.one_response)
     options: dict[str, Any] = {"is_scaled": scaled.x, "is_y_scaled": scaled.y, "is_chosen": False}
-    return PLSResult(**finished(fields, training), **options, k=k, labels=problem.labels)
+    return PLSResult(
+        **finished(fields, training), **options, k=k, fold_codes=None, labels=problem.labels
+    )

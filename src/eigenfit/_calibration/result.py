@@ -13,7 +13,8 @@ from .._pca.result import Statistic
 from .._regression.model import LinearResult
 from .._regression.tables import response_names, row_keys, term_names
 from .._report import Report
-from .outliers import OutlierLimits
+from .._result import on_host, static
+from .outliers import OutlierLimits, listed
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,6 +35,12 @@ class Calibration(LinearResult):
     cv_criterion: Native | None = None
     """With several responses: the mean and the standard error that decided, where each response's
     squared error is divided by its variance. PCR and PLS weigh each by its best R²."""
+    chance_rmse: Native | None = None
+    """For each response, the least `cv_rmse` that a model with no skill is likely to reach."""
+    held_out: str | None = static(None)
+    """How rows were held out, in words."""
+    fold_codes: np.ndarray | None = on_host()
+    """If `folds` were labels, a code for each training row's. The limits inherit them."""
     limits: OutlierLimits | None = None
     """From `with_limits`."""
 
@@ -78,12 +85,12 @@ class Calibration(LinearResult):
         return self._space.contributions(x, statistic)
 
     def outliers(self, x: Any) -> Native:
-        """Whether each sample is beyond either limit, or has a gap."""
+        """Whether each sample is beyond either limit, has a gap, or is a training outlier."""
         if self.limits is None:
             raise ValueError("This calibration has no limits. Add them with fit.with_limits(x, y).")
         t2, q, limits = self.t2(x), self.q(x), self.limits
         with self._backend.scope():
-            return ~((t2 <= float(limits.t2)) & (q <= float(limits.q)))
+            return limits._flags(t2, q)
 
     @property
     def _criterion(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -101,21 +108,30 @@ class Calibration(LinearResult):
         keys = row_keys(fit, term_names(fit))
         return make_frame(keys, {"coef": terms.ravel()}, self.labels.library)
 
+    def _skill_notes(self, names: Sequence[Any], errors: np.ndarray) -> list[str]:
+        if self.chance_rmse is None:
+            return []
+        lacking = [repr(names[j]) for j in np.flatnonzero(errors >= self.chance_rmse).tolist()]
+        which = f" for {listed(lacking)}" * (len(names) > 1)
+        note = f"Cross-validation finds no skill{which}: a constant predicts about as well"
+        return [note] * bool(lacking)
+
     def summary(self) -> Report:
-        """Each response's R² and its training and cross-validated errors, and what was chosen."""
+        """Each response's errors, how rows were held out, what was chosen, and any limits."""
         fit, criterion = self._single("summary()"), self._criterion
         names: Sequence[Any] = fit.labels.responses or (
             ["y"] if fit._one_response else response_names(fit)
         )
-        columns: dict[str, Any] = {"response": [*map(str, names)], "R²": np.ravel(fit.r2)}
+        columns: dict[str, Any] = {"response": [*map(str, names)], "training R²": np.ravel(fit.r2)}
         if fit.rmse is not None:
             columns["training RMSE"] = np.ravel(fit.rmse)
-        if fit.cv_rmse is not None and np.max(place := fit._candidates()[2]) < len(fit.cv_rmse):
-            curves = fit.cv_rmse.reshape(len(fit.cv_rmse), -1)
-            columns["cross-validated RMSE"] = curves[place, np.arange(len(names))]
         notes = [f"{fit.n_samples} samples of {len(fit.x_mean)} variables"]
         notes += ["A response that is constant has no R²"] * bool(np.isnan(fit.r2).any())
+        notes += [f"Held out: {fit.held_out}"] * (fit.held_out is not None)
+        if fit.cv_rmse is not None and np.max(place := fit._candidates()[2]) < len(fit.cv_rmse):
+            curves = fit.cv_rmse.reshape(len(fit.cv_rmse), -1)
+            columns["cross-validated RMSE"] = errors = curves[place, np.arange(len(names))]
+            notes += fit._skill_notes(names, errors)
         notes += fit._choice_notes(criterion and criterion[0])
-        if (limits := fit.limits) is not None:
-            notes.append(f"{100 * limits.level:g}% limits: T² {limits.t2:.6g}, Q {limits.q:.6g}")
+        notes += [] if fit.limits is None else fit.limits._notes()
         return Report.of(self._title, notes, [*columns], [*columns.values()])

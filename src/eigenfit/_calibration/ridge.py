@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._backend import Array, Native, backend_of, compiled, eager, refuse_tracked, to_numpy
-from .._input import open_problem
+from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY, out_of_range
 from .._input.options import check_flag
 from .._linalg.entries import safe_norm
@@ -15,22 +15,35 @@ from .._linalg.factorisations import graded_svd
 from .._lstsq.equilibrate import rank_threshold
 from .._pca import PCAResult
 from .._pca.fit import pca_of_problem
+from .._primitives.blocks import row_weights
 from .._regression.model import required
 from .._sources import Source
 from .._summary.triangle import SHORT_ROWS_PER_COLUMN
-from .folds import is_leave_one_out, read_splits
+from .folds import Folds, read_folds
+from .leave_groups_out import leave_groups_out
 from .leave_one_out import held_out_residuals, leave_one_out
-from .outliers import limits_of_pca, most_held_out_components
+from .near_copies import MOST_COPIES
+from .outliers import (
+    limits_of_pca,
+    most_distinct_components,
+    most_held_out_components,
+    sample_codes,
+)
 from .paths import Path, finished, fitted_fields, response_units
+from .replicates import find_replicates
 from .result import Calibration
 from .summaries import FoldSummaries, TooCoarseError, Training
-from .validate import Method, cross_validate, final_path, is_too_coarse, one_problem
+from .validate import Method, Validated, cross_validate, final_path, is_too_coarse, one_problem
 
 # The default penalties run from this far below the least eigenvalue to as far above the greatest,
 # which takes the fit from least squares to a constant, each to within a thousandth.
 MARGIN = 1e3
 # The error changes little within a factor of two, so there are this many for each factor of ten.
 PER_DECADE, MAX_PENALTIES = 4, 100
+# Up to this many groups, refitting without each takes little time.
+FEW_GROUPS = 32
+# Leaving out each of more groups needs the rows in memory, which is done up to this many values.
+LOADED_VALUES = 2**27
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -64,10 +77,14 @@ class RidgeResult(Calibration):
         They are for as many principal components as the fit has effective degrees of freedom.
         """
         fit, problem = self._training_rows(x, y)
-        problem = replace(problem, source=problem.source.with_data(y=None))
+        codes = sample_codes(problem, groups, self.fold_codes)
+        # Components beyond the number of samples would only tell replicates apart.
+        samples = codes if groups is None and self.fold_codes is None else sample_codes(problem)
+        most = min(most_held_out_components(problem, codes), most_distinct_components(samples))
         k = round(float(to_numpy(self.effective_df).max()))
-        model = pca_of_problem(problem, max(1, min(k, most_held_out_components(problem, groups))))
-        return replace(fit, pca=model, limits=limits_of_pca(problem, model, False, level, groups))
+        problem = replace(problem, source=problem.source.with_data(y=None))
+        model = pca_of_problem(problem, max(1, min(k, most)))
+        return replace(fit, pca=model, limits=limits_of_pca(problem, model, False, level, codes))
 
     def _candidates(self) -> tuple[str, np.ndarray, Any]:
         penalties, ridge = to_numpy(self.penalties), to_numpy(self.ridge)
@@ -97,7 +114,7 @@ def ridge_cv(
     y: Any,
     penalties: Any = None,
     *,
-    folds: Any = "loo",
+    folds: Any = None,
     per_response: bool = False,
     intercept: bool = True,
     weights: Any = None,
@@ -114,8 +131,9 @@ def ridge_cv(
     penalties : array of positive numbers, optional
         Each is a `ridge` as in `ols`. By default they span the spectrum of `x`, from nearly least
         squares to nearly a constant, four to each factor of ten.
-    folds : "loo", int, labels or a scikit-learn splitter
-        As in `pcr`. Leaving one row out at a time is exact, and needs no refitting.
+    folds : int, labels, "loo" or a scikit-learn splitter, optional
+        As in `pcr`. By default each row is left out in turn, together with any replicates: rows
+        that are near copies of it in x. With "loo" it is left out alone.
     per_response : bool
         Whether each response gets its own penalty.
     intercept : bool
@@ -133,7 +151,7 @@ def ridge_cv(
     Notes
     -----
     One singular value decomposition gives the fit at every penalty. A residual over one minus its
-    leverage is the error of the fit that leaves out its row.
+    leverage is the error of the fit that leaves out its row, and a group has a like formula.
 
     References
     ----------
@@ -151,14 +169,8 @@ def ridge_cv(
     problem = one_problem(problem, "ridge_cv")
     source, grid = problem.source, Grid(_read_penalties(penalties))
     with problem.solving(2 + center, FILL_REMEDY):
-        if is_leave_one_out(folds):
-            whole, is_exact = grid.fine_enough(source, center)
-            curve = leave_one_out(source, grid.path(whole), whole, grid.row(whole), center)
-        else:
-            splits = read_splits(folds, problem)
-            (curve,), whole, is_exact = cross_validate(
-                source, splits, grid.methods_for, center=center
-            )
+        folds = _default_folds(problem) if folds is None else read_folds(folds, problem)
+        (curve,), whole, is_exact = _validate(source, folds, grid, center)
         is_each = per_response and not problem.one_response
         chosen = curve.by_response.argmin(axis=0) if is_each else curve.mean[:, 0].argmin()
         path, whole = final_path(source, whole, is_exact, grid.path, chosen, center)
@@ -169,9 +181,13 @@ def ridge_cv(
         )
         df = target.cast(xp.sum(filters * path.lengths, axis=0), source.dtype)
         fields = fitted_fields(path, filters, whole, problem.one_response)
-        fields |= curve.fields(source, problem.one_response)
+        fields |= curve.fields(problem, folds, whole.n)
         if is_each:
             fields["cv_mse"] = fields["cv_rmse"] ** 2
+        if folds.is_labelled and source.weighted:
+            # The training rows that `with_limits` takes are those with a weight.
+            codes = fields["fold_codes"][to_numpy(source.gather(row_weights))[:, 0] > 0]
+            fields["fold_codes"] = np.unique(codes, return_inverse=True)[1]
         assert grid.values is not None
         if grid.values.min() < source.precision.tiny or grid.values.max() > source.precision.huge:
             raise out_of_range(xp.finfo(source.dtype).bits)
@@ -179,6 +195,35 @@ def ridge_cv(
             fields[name] = target.from_numpy(np.asarray(values), source.dtype)
         fields["effective_df"] = df if is_each else df[0]
         return RidgeResult(**finished(fields, whole), labels=problem.labels)
+
+
+def _can_load(source: Source) -> bool:
+    return type(source) is Source or source.rows * source.columns <= LOADED_VALUES
+
+
+def _default_folds(problem: Problem) -> Folds:
+    source = problem.source
+    folds = Folds.of_samples(find_replicates(source))
+    if folds.groups is None or _can_load(source):
+        return folds
+    return Folds.dealt(source.host_responses(), folds.groups)
+
+
+def _validate(source: Source, folds: Folds, grid: "Grid", center: bool) -> Validated:
+    """Single rows and many small groups are left out by formula, and other folds by refitting."""
+    codes, (count, *other_rounds) = folds.splits.labels[:, 0], folds.splits.folds
+    is_partition = not other_rounds and codes.max() < count
+    if is_partition and count == source.rows:
+        whole, is_exact = grid.fine_enough(source, center)
+        curve = leave_one_out(source, grid.path(whole), whole, grid.row(whole), center)
+        return Validated([curve], whole, is_exact)
+    are_small = count > FEW_GROUPS and np.bincount(codes).max() <= MOST_COPIES
+    if is_partition and are_small and _can_load(source):
+        source = source.in_memory()
+        whole, is_exact = grid.fine_enough(source, center)
+        curve = leave_groups_out(source, codes, grid.path(whole), whole, grid.row(whole), center)
+        return Validated([curve], whole, is_exact)
+    return cross_validate(source, folds.splits, grid.methods_for, center=center)
 
 
 def leave_one_out_residuals(

@@ -18,7 +18,6 @@ from .._sources import Source
 from .._summary.solve import summarise
 from .._summary.triangle import SHORT_ROWS_PER_COLUMN, Triangle
 from .curves import Curve, Errors
-from .default_folds import is_small
 from .folds import Splits
 from .paths import Path, response_units
 from .summaries import FoldSummaries, TooCoarseError, Training
@@ -30,6 +29,8 @@ WIDE = 2
 SUMMARIES_HELD = 24
 # Wide data is its own summary, and is held this many times.
 WIDE_COPIES = 5
+# Up to this many values, or if it is wide, data is read into memory once and for all.
+SMALL_DATA = 2**22
 
 
 def one_problem(problem: Problem, function: str) -> Problem:
@@ -40,8 +41,9 @@ def one_problem(problem: Problem, function: str) -> Problem:
     held = SUMMARIES_HELD if source.rows > source.columns else WIDE_COPIES
     what = f"Cross-validating {source.columns:,} columns"
     check_fits(source.backend, held * size, what, "Select fewer, or use pcr with a fixed k.")
+    is_small = source.rows * source.columns <= SMALL_DATA or source.rows <= source.columns
     with source.backend.scope():
-        return replace(problem, source=source.in_memory() if is_small(source) else source)
+        return replace(problem, source=source.in_memory() if is_small else source)
 
 
 def in_row_space(source: Source, center: bool) -> Source:

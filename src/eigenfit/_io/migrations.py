@@ -111,6 +111,10 @@ def _from_format_1(kind: str, old: Fields) -> Fields:
 
 
 def _from_format_2(kind: str, old: Fields) -> Fields:
+    if kind in ("PCRResult", "PLSResult", "RidgeResult"):
+        return old | dict.fromkeys(("chance_rmse", "held_out", "fold_codes"))
+    if kind == "OutlierLimits":
+        return old | dict.fromkeys(("training_outliers", "outlier_statistics"))
     return old
 
 

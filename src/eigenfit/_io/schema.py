@@ -35,7 +35,9 @@ class Schema(NamedTuple):
 
 
 _HYPERPLANE = "ok coef intercept r2 x_mean x_mean_error y_mean y_mean_error n_samples"
-_CALIBRATION = f"{_HYPERPLANE} rmse cv_mse cv_stderr cv_rmse cv_criterion limits"
+_CALIBRATION = (
+    f"{_HYPERPLANE} rmse cv_mse cv_stderr cv_rmse cv_criterion chance_rmse fold_codes limits"
+)
 
 # What brings back each static value that JSON does not hold as it is.
 RESTORERS: Mapping[str, Callable[[Any], Any]] = {
@@ -62,20 +64,24 @@ SCHEMAS = {
         "absorbed prior",
         "cov_type has_intercept is_weighted cluster_ways grouping n_unlabelled design",
     ),
-    "OutlierLimits": Schema(OutlierLimits, "ok t2 q mean scale", "k level"),
+    "OutlierLimits": Schema(
+        OutlierLimits, "ok t2 q training_outliers outlier_statistics mean scale", "k level"
+    ),
     "PCAResult": Schema(
         PCAResult,
         "ok components explained_variance total_variance mean mean_error scale rank n_samples "
         "n_dropped solver_code adjustment",
         "variables",
     ),
-    "PCRResult": Schema(PCRResult, f"{_CALIBRATION} pca", "k is_scaled is_chosen"),
+    "PCRResult": Schema(PCRResult, f"{_CALIBRATION} pca", "held_out k is_scaled is_chosen"),
     "PerResponseResult": Schema(PerResponseResult, "ok fits", ""),
     "PLSResult": Schema(
         PLSResult,
         f"{_CALIBRATION} scale all_weights all_rotations all_loadings all_y_loadings "
         "all_deviations all_importances all_r2 all_rmse",
-        "k is_scaled is_y_scaled is_chosen",
+        "held_out k is_scaled is_y_scaled is_chosen",
     ),
-    "RidgeResult": Schema(RidgeResult, f"{_CALIBRATION} ridge penalties effective_df pca", ""),
+    "RidgeResult": Schema(
+        RidgeResult, f"{_CALIBRATION} ridge penalties effective_df pca", "held_out"
+    ),
 }

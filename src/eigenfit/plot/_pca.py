@@ -9,7 +9,18 @@ from .._calibration.result import Calibration
 from .._input.options import check_count
 from .._pca import PCAResult
 from ._data import check_labels, host, host_columns, names_of, row_names
-from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
+from ._drawing import (
+    ACCENT,
+    GUIDE,
+    POINTS,
+    Axes,
+    canvas,
+    key,
+    name_points,
+    points,
+    profile,
+    whole_ticks,
+)
 from ._help import GENES, described
 
 # Beyond this many components, bars and markers run together.
@@ -191,7 +202,7 @@ def outliers(
 ) -> Axes:
     """Q against T², with the limits; the `top` samples furthest beyond them are named.
 
-    A calibration brings its own limits.
+    Training outliers are ringed, and named first. A calibration brings its own limits.
     """
     space: Any = (model if isinstance(model, Calibration) else _components_of(model))._single(
         "A plot"
@@ -217,6 +228,9 @@ def outliers(
         ax.update_datalim([(t2_limit, q_limit)])
         ax.set_title(f"dashed: {100 * limits.level:g}% limits", loc="right", fontsize="small")
         excess = np.maximum(t2 / t2_limit, q / (q_limit or np.inf))
-        worst = np.argsort(-excess)[: min(top, int(np.sum(excess > 1)))]
+        if (is_known := limits._recognises(t2, q)).any():
+            ring: dict[str, Any] = {"s": 110, "facecolors": "none", "edgecolors": ACCENT}
+            key(ax, ax.scatter(t2[is_known], q[is_known], label="training outlier", **ring))
+        worst = np.lexsort((-excess, ~is_known))[: min(top, int(np.sum(is_known | (excess > 1))))]
         name_points(ax, t2[worst], q[worst], row_names(x, by, worst))
     return ax

@@ -314,7 +314,7 @@ class RidgeCV(_Penalised):
         options = {"intercept": self.fit_intercept, "weights": weights}
         w = np.ones(y.shape[0]) if weights is None else to_numpy(weights)
         if self.scoring is None and not self.store_cv_results:
-            fit = ridge_cv(X, y, alphas, per_response=is_each, **options)
+            fit = ridge_cv(X, y, alphas, folds="loo", per_response=is_each, **options)
             return np.asarray(-to_numpy(fit.cv_mse) * w.mean())
         y = to_numpy(y)
         residuals = leave_one_out_residuals(X, y, alphas, **options)

@@ -1,0 +1,138 @@
+"""Which points are near copies: sets that stand apart from the rest, further than chance allows.
+
+If points are scattered in d dimensions, the chance that a point's j nearest neighbours all lie
+within t times the distance of the next is t to the power j d. So a close pair means nothing among
+many points on a line, and much among a few spectra.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+# Copies lie within this share of the squared distance to the next point: half the distance.
+APART = 0.25
+# At most this share of the sets that are found should be due to chance (Benjamini and Hochberg).
+FALSE_SETS = 1e-3
+# The dimension is read from how far one must go to meet this many times as many points.
+REACH = 4
+# Distances are taken within leaves of up to this many points, so the time is linear in the points.
+LEAF = 256
+# Two sets of this many points fit in the smallest leaf.
+MOST_COPIES = LEAF // 4
+# A cut between leaves parts a set now and then, but hardly in each of this many random trees.
+TREES = 6
+# Squared distances from a matrix product are in doubt below this share of the points' spread.
+ROUNDING = 1e-12
+
+
+class Points(NamedTuple):
+    coordinates: np.ndarray
+    resolution: float
+    """Points are not known to be closer than this squared distance."""
+    most: np.ndarray
+    """The most points that each one's set may have..."""
+    tags: np.ndarray
+    """...unless all of them have the same tag. NaN is like no other."""
+
+
+def _leaves(coordinates: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """The points, halved along a random direction until few enough are left."""
+    leaves = [np.arange(len(coordinates))]
+    while len(leaves[0]) > LEAF:
+        along = coordinates @ rng.standard_normal(coordinates.shape[1])
+        ordered = (leaf[np.argsort(along[leaf], kind="stable")] for leaf in leaves)
+        leaves = [half for leaf in ordered for half in np.array_split(leaf, 2)]
+    return leaves
+
+
+def _distances(points: Points, leaves: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each leaf, with the squared distances within it."""
+    for leaf in leaves:
+        centred = points.coordinates[leaf] - points.coordinates[leaf].mean(axis=0)
+        products = centred @ centred.T
+        squares = products.diagonal()
+        floor = points.resolution + ROUNDING * squares.mean()
+        yield leaf, np.maximum(squares + squares[:, None] - 2 * products, floor)
+
+
+class _Neighbours(NamedTuple):
+    """What a tree shows of each point. Cuts only lengthen these, so trees merge by the minimum."""
+
+    nearest: np.ndarray
+    """The squared distances to its nearest points in order, starting with itself."""
+    unlike: np.ndarray
+    """That to the nearest with another tag, as a column."""
+
+    @classmethod
+    def of(cls, points: Points, leaves: list[np.ndarray]) -> "_Neighbours":
+        n, width = len(points.coordinates), min(len(points.coordinates), 2 * MOST_COPIES)
+        nearest, unlike = np.empty((n, width)), np.empty((n, 1))
+        for leaf, distances in _distances(points, leaves):
+            nearest[leaf] = np.sort(distances, axis=1)[:, :width]
+            is_alike = points.tags[leaf] == points.tags[leaf, None]
+            unlike[leaf, 0] = np.where(is_alike, np.inf, distances).min(axis=1)
+        return cls(nearest, unlike)
+
+    def sets_apart(self, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each point and size for which that many of its nearest stand apart, in that order."""
+        largest = min(MOST_COPIES, len(most) // REACH)
+        inner, outer = self.nearest[:, 1:largest], self.nearest[:, 2 : max(largest, 1) + 1]
+        is_allowed = (np.arange(2, largest + 1) <= most[:, None]) | (inner < self.unlike)
+        point, column = np.nonzero((inner < APART * outer) & is_allowed)
+        return point, column + 2
+
+    def dimension(self, size: np.ndarray) -> np.ndarray:
+        """That in which the points are scattered, just beyond sets of each size."""
+        sizes, place = np.unique(size, return_inverse=True)
+        further = np.minimum(REACH * sizes, self.nearest.shape[1] - 1)
+        growth = np.median(np.log(self.nearest[:, further] / self.nearest[:, sizes]), axis=0)
+        return np.asarray(2 * np.log(further / sizes) / growth)[place]
+
+
+def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
+    """The squared distance within which each point's copies lie, or NaN if it has none."""
+    n, columns = points.coordinates.shape
+    point, size = neighbours.sets_apart(points.most)
+    inner, outer = neighbours.nearest[point, size - 1], neighbours.nearest[point, size]
+    # Two sets that happen to be close are one coincidence, however many points each has.
+    within = np.where(point == np.r_[-1, point[:-1]], np.r_[1, size[:-1]], 1)
+    coincidences = np.maximum(size / within - 1, 1)
+    dimension = np.minimum(neighbours.dimension(size), columns)
+    chance = (inner / outer) ** (coincidences * dimension / 2)
+
+    ordered, radii = np.sort(chance), np.full(n, np.nan)
+    clear = ordered[ordered <= FALSE_SETS * np.arange(1, len(ordered) + 1) / n]
+    if len(clear):
+        is_clear = chance <= clear[-1]
+        # Copies are made alike, so a set as tight as the clear ones counts in a crowded place too.
+        is_taken = is_clear | (APART * inner <= np.median(inner[is_clear]))
+        np.fmax.at(radii, point[is_taken], inner[is_taken] / APART**0.5)
+    return radii
+
+
+def near_copies(points: Points) -> np.ndarray:
+    """A code from zero for each point, which it shares with its copies."""
+    rng, places = np.random.default_rng(0), np.arange(len(points.coordinates))
+    trees = [_leaves(points.coordinates, rng)]
+    neighbours = _Neighbours.of(points, trees[0])
+    if np.isnan(radii := _radii(points, neighbours)).all():
+        return places
+    if len(places) > LEAF:
+        for _ in range(TREES - 1):
+            trees.append(_leaves(points.coordinates, rng))
+            neighbours = _Neighbours(
+                *map(np.minimum, neighbours, _Neighbours.of(points, trees[-1]))
+            )
+        radii = _radii(points, neighbours)
+    links = [
+        leaf[np.argwhere(distances <= radii[leaf, None])]
+        for leaves in trees
+        for leaf, distances in _distances(points, leaves)
+    ]
+
+    import scipy.sparse.csgraph
+
+    pairs = np.concatenate(links).T
+    graph = scipy.sparse.coo_array((np.ones(pairs.shape[1], bool), pairs), (len(places),) * 2)
+    return np.asarray(scipy.sparse.csgraph.connected_components(graph, directed=False)[1])
