@@ -30,8 +30,9 @@ FALSE_ALARM = 0.01
 SPREAD_QUANTILE = 0.85
 # That is about as steady as the standard deviation of this share of the values.
 SPREAD_EFFICIENCY = 0.4
-# Cube roots that agree to this share are ties, as in a designed experiment, and set no spread.
-TIED = 1e-3
+# Q over many variables can be nearly constant, so the spread of cube roots is at least this share
+# of their median. Then no outlier is under about one and a half times the usual value.
+LEAST_SPREAD = 0.03
 # Tall data keeps the F limit while its mean held-out T² is within this share of what F expects,
 # and so many or so few held-out samples would be beyond the limit with at least this chance.
 F_TOLERANCE, F_CHANCE = 0.1, 0.02
@@ -292,7 +293,7 @@ def _is_far(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     centre = np.median(np.cbrt(values))
     deviations = np.cbrt(values) - centre
     spread = np.quantile(deviations, SPREAD_QUANTILE) / scipy.special.ndtri(SPREAD_QUANTILE)
-    spread = max(spread, TIED * centre)
+    spread = max(spread, LEAST_SPREAD * centre)
     n = independent_rows(np.clip(deviations, -spread, spread)[:, None], codes)
     reach = -scipy.special.stdtrit(SPREAD_EFFICIENCY * n, FALSE_ALARM / len(values))
     return np.asarray(deviations > reach * spread)

@@ -9,18 +9,7 @@ from .._calibration.result import Calibration
 from .._input.options import check_count
 from .._pca import PCAResult
 from ._data import check_labels, host, host_columns, names_of, row_names
-from ._drawing import (
-    ACCENT,
-    GUIDE,
-    POINTS,
-    Axes,
-    canvas,
-    key,
-    name_points,
-    points,
-    profile,
-    whole_ticks,
-)
+from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
 from ._help import GENES, described
 
 # Beyond this many components, bars and markers run together.
@@ -226,11 +215,12 @@ def outliers(
         ax.axvline(t2_limit, color=ACCENT, lw=1.2, ls="--")
         ax.axhline(q_limit, color=ACCENT, lw=1.2, ls="--")
         ax.update_datalim([(t2_limit, q_limit)])
-        ax.set_title(f"dashed: {100 * limits.level:g}% limits", loc="right", fontsize="small")
+        title = f"dashed: {100 * limits.level:g}% limits"
         excess = np.maximum(t2 / t2_limit, q / (q_limit or np.inf))
         if (is_known := limits._recognises(t2, q)).any():
-            ring: dict[str, Any] = {"s": 110, "facecolors": "none", "edgecolors": ACCENT}
-            key(ax, ax.scatter(t2[is_known], q[is_known], label="training outlier", **ring))
+            ax.scatter(t2[is_known], q[is_known], s=110, facecolors="none", edgecolors=ACCENT)
+            title += "; ringed: training outliers"
+        ax.set_title(title, loc="right", fontsize="small")
         worst = np.lexsort((-excess, ~is_known))[: min(top, int(np.sum(is_known | (excess > 1))))]
         name_points(ax, t2[worst], q[worst], row_names(x, by, worst))
     return ax
