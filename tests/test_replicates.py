@@ -33,8 +33,10 @@ def shuffled(rng, *arrays):
     return [array[order] for array in arrays]
 
 
-def finds(labels, x, y=None, **options):
-    codes = find_replicates(open_problem(x, y, **options).source)
+def finds(labels, x, y=None):
+    source = open_problem(x, y).source
+    with source.backend.scope():
+        codes = find_replicates(source)
     return np.array_equal(codes, pd.factorize(labels)[0])
 
 
@@ -42,7 +44,6 @@ def rates(fit, limits, new):
     return np.mean(fit.t2(new) > limits.t2), np.mean(fit.q(new) > limits.q)
 
 
-@pytest.mark.core
 def test_replicates_do_not_leak_into_ridge(xp, rng):
     x, y, labels = replicates(rng, samples=36, p=120)
     fit = ef.ridge_cv(xp(x), xp(y), [1, 1000])

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._backend import Array, backend_of, merge_in_order, namespace, spans, to_numpy
 from .._linalg.entries import largest, norm, ratio, total
+from .._linalg.factorisations import invert_factor
 from .._linalg.matrices import above, beside, diagonal
 from .._linalg.precision import precision_of
 from .._primitives.blocks import Block, Projection, Standardisation, add_all, row_weights
@@ -58,10 +59,11 @@ def _fitted(path: Path, vectors: Array) -> Array:
 
 def _errors(free: Array, residuals: Array, roots: Array, unit: Array) -> Errors:
     """From I - H and e, for rows that were multiplied by the `roots` of their shares."""
-    xp, sizes = namespace(free), diagonal(free) ** 0.5
-    held_out = xp.linalg.solve(free / sizes / sizes.mT, residuals / unit / sizes.mT) / sizes.mT
+    backend, sizes = backend_of(free), diagonal(free) ** 0.5
+    root = invert_factor(backend.cholesky(free / sizes / sizes.mT).mT) / sizes.mT
+    held_out = root @ (root.mT @ (residuals / unit))
     shares = total(roots * roots)
-    squares = ratio(xp.sum(held_out**2, axis=-2), shares)
+    squares = ratio(backend.xp.sum(held_out**2, axis=-2), shares)
     return Errors.of(squares, shares / roots.shape[1], shares, unit)
 
 
