@@ -177,12 +177,12 @@ def test_the_count_of_any_factors(seed):
 
 @pytest.mark.parametrize("firms", [230, 231, 5000])
 def test_a_long_chain_of_firms(rng, firms):
-    """Workers change firm every year, so only a path around all the firms fixes the years' trend."""
+    """Workers change firm each year, so only a path around all firms fixes the years' trend."""
     rows = np.arange(10 * firms + 10)
     factors = [rows // 10, rows % firms, rows % 10]
     fit = ef.ols(rng.random(len(rows)), rng.random(len(rows)), absorb=factors)
     levels = firms + 1 + firms + 10
-    # Where 10 divides their number, each firm has one year, and the workers fall into separate sets.
+    # Where 10 divides their number, each firm has one year, and workers fall into separate sets.
     redundant = 2 if firms % 10 else 10 + firms // 10
     assert fit.df_resid == len(rows) - 1 - (levels - redundant)
 

@@ -1,6 +1,6 @@
 """The files in format_2 were saved by the release that brought that format, and must keep opening.
 
-`python -m tests.test_format_2` writes any that is missing, and never rewrites one.
+`python -m tests.test_format_2` writes any of `FILES` that is missing, and never rewrites one.
 """
 
 from pathlib import Path
@@ -75,6 +75,28 @@ def test_a_calibration_summarises_and_flags_as_it_did(name, tmp_path):
     for fit in (saved, ef.load(tmp_path / "again")):
         assert np.array_equal(fit.outliers(new), beyond)
     assert_close(saved.with_limits(X, Y if name == "pls" else None).limits.q, limits.q, 1e-8, 1e-11)
+
+
+# Formulas that now give another fit or another answer, with what that release predicted from them.
+OLD_MEANINGS = {
+    "aliased": [0.185076314, 0.20389135, 0.181861796, 0.106349587],
+    "literal": [0.156281136, 0.220327435, 0.134147889, 0.105770772],
+    "logic": [0.137089086, 0.185660678, 0.185660678, 0.137089086],
+    "standardize": [0.189724151, 0.192074225, 0.165458156, 0.134346637],
+    "knots": [0.613487906, 0.118805114, 0.078525728, 0.471251549],
+    "margins": [0.20177922, 0.003737402, -0.048237865, -0.215494659],
+    "levels": [0.104880209, 0.266441148, 0.104880209, 0.152842997],
+}
+
+
+@pytest.mark.parametrize("name", OLD_MEANINGS)
+def test_a_formula_keeps_the_meaning_it_was_fitted_with(name, tmp_path):
+    new = {"a": np.sin(ROW[1:5]), "dose": np.float32([0.2, 0.1, 0.2, 0.3]), "tied": [2, 4, 5, 7]}
+    new |= {"post": [0, 1, 0, 1], "treated": [0, 0, 1, 1], "g": [*"uvwu"], "h": [*"qpqp"]}
+    saved = ef.load(FOLDER / f"meaning_{name}.npz")
+    ef.save(tmp_path / "again", saved)
+    for fit in (saved, ef.load(tmp_path / "again")):
+        assert_close(fit.predict(pd.DataFrame(new).assign(firm=0)), OLD_MEANINGS[name], 0, 1e-9)
 
 
 def test_every_kind_of_result_has_a_file():

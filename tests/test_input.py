@@ -146,7 +146,7 @@ X, Y = regression(np.random.default_rng(1), 10, 3)
         (lambda: ef.pca(X, 2).inverse_transform(X), ValueError, "scores has shape"),
         (lambda: ef.pca(X, backend="tensorflow"), ValueError, "Choose from numpy, cupy, jax"),
         (lambda: ef.pca_from_covariance(np.eye(2), mean=[1]), ValueError, "mean has shape"),
-        (lambda: ef.covariance(np.zeros((3, 10**6))), ValueError, r"16,000 GB.*pca\(x, k\)"),
+        (lambda: ef.covariance(np.zeros((3, 10**6))), ValueError, r"16,000.0 GB.*pca\(x, k\)"),
         (lambda: ef.pca(np.broadcast_to(1.0, (10**6, 10**6))), ValueError, "GB.*with k="),
         (lambda: ef.ols(np.broadcast_to(1.0, (10**6, 10**6)), np.ones(10**6)), ValueError, "GB"),
     ],

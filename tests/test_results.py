@@ -245,7 +245,8 @@ def test_the_schema_lists_every_field():
 def test_a_renamed_or_new_field_leaves_the_format_alone(rng, tmp_path, monkeypatch):
     limits, schema = ef.outlier_limits(regression(rng)[0], 2), SCHEMAS["OutlierLimits"]
     ef.save(tmp_path / "limits.npz", limits)
-    names = ["t2", "q_limit", "mean", "scale", "k", "level", ("new", int, 7)]
+    names = ["t2", "q_limit", "training_outliers", "outlier_statistics", "mean", "scale", "k"]
+    names += ["level", ("new", int, 7)]
     later = dataclasses.make_dataclass("Later", names, bases=(Result,), frozen=True, kw_only=True)
     monkeypatch.setitem(
         SCHEMAS, "OutlierLimits", schema._replace(kind=later, fields={"q": "q_limit"})

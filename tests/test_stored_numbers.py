@@ -1,5 +1,7 @@
 """How a number is stored changes a result only by that rounding."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -155,6 +157,24 @@ def test_nanoseconds_with_options(clock, options):
         at_zero = small.test([1, -START])
         assert_close(fit.intercept, at_zero.estimate[..., 0], 1e-10)
         assert_close(fit.intercept_stderr, at_zero.stderr[..., 0], 1e-10)
+
+
+@pytest.mark.parametrize(
+    "calibrate",
+    [partial(ef.pcr, k=1), partial(ef.pcr, k="cv"), partial(ef.pls, k=1, scale=True),
+     partial(ef.pls, k="cv"), ef.ridge_cv],
+)  # fmt: skip
+def test_nanoseconds_in_a_calibration(clock, calibrate, rng):
+    clock = clock.assign(u=rng.standard_normal(60), y=clock.y + clock.z + rng.standard_normal(60))
+    answers = []
+    for x in (clock[["t", "z", "u"]], clock[["ticks", "z", "u"]]):
+        fit = calibrate(x, clock.y).with_limits(x, clock.y)
+        limits = ef.outlier_limits(x, 1)
+        answers.append([fit.coef, fit.predict(x), fit.t2(x), fit.limits.t2, limits.t2, limits.q])
+        assert_close(fit.intercept, clock.y.mean() - x.mean() @ fit.coef, 1e-10)
+        assert_close([fit.limits.mean, limits.mean], [x.mean()] * 2)
+    for large, small in zip(*answers, strict=True):
+        assert_close(large, small, 1e-8, 1e-12)
 
 
 @pytest.mark.parametrize(

@@ -181,9 +181,12 @@ def test_calibration_and_limits(table, dtype, scale):
     folds, rtol = np.arange(len(x)) % 5, 10 * tolerance(dtype)
     most = min(x.shape[1], 10)
     errors, residuals = np.zeros((5, most)), np.zeros((len(x), most))
+    t2 = np.zeros((len(x), most))
     for fold in range(5):
         train = folds != fold
         scores, z = held_out_scores(x, train, scale)
+        whitened = scores[:, :most] / scores[train, :most].std(axis=0, ddof=1)
+        t2[~train] = np.cumsum(whitened[~train] ** 2, axis=1)
         for k in range(1, most + 1):
             coef = np.linalg.lstsq(scores[train, :k], y[train] - y[train].mean())[0]
             errors[fold, k - 1] = np.mean((y - y[train].mean() - scores[:, :k] @ coef)[~train] ** 2)
@@ -199,7 +202,7 @@ def test_calibration_and_limits(table, dtype, scale):
         limits = ef.outlier_limits(x, k, 0.9, scale=scale, groups=folds)
         assert 0 <= np.mean(residuals[:, k - 1] > limits.q) < 0.2
         assert np.quantile(residuals[:, k - 1], 0.8) < limits.q < 10 * residuals[:, k - 1].max()
-        assert need("scipy.stats").chi2.ppf(0.9, k) < limits.t2 < np.inf
+        assert np.quantile(t2[:, k - 1], 0.8) < limits.t2 < 10 * t2[:, k - 1].max()
 
 
 def test_choose_k(table, rng):

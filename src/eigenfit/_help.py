@@ -14,7 +14,11 @@ OF_METHODS: Glossary = {
     "by": ("labels, optional", "Each row's group, for a fit by groups, unless x has that column."),
     "absorb": ("labels, optional", "Each row's levels, for absorbed effects, unless x has them."),
     "covariates": ("array or frame, optional", "Of these rows, if the model regressed some out."),
-    "groups": ("labels, optional", "Samples that share one, as replicates do, count together."),
+    "groups": (
+        "labels, optional",
+        "Samples that share one count together. By default, the labels of `folds`, or else "
+        "replicates.",
+    ),
     "level": ("float", "The share that the limits should cover, such as 0.95."),
     "kind": ("str", '"prediction" for a new measurement, or "confidence" for the mean.'),
     "external": ("bool", "Whether to leave each row out of the estimate of its own scatter."),

@@ -5,7 +5,6 @@ without fill. So they go first, many at a time. The core that remains is iterate
 factored if a bound on that work shows it to be cheaper.
 """
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
+from .._backend import cached_property
 from .gradients import Solver, conjugate_gradients, quotient, step_cost
 
 # No matrix here may have more entries than this, which is about a gigabyte.

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._input import Problem
 from .._input.coordinates import check_indexes
-from .._input.levels import read_factor
+from .._input.levels import read_factor, spelt_once
 from .._input.options import check_choice, check_count
 from .default_folds import default_folds
 from .replicates import find_replicates
@@ -142,7 +142,8 @@ def independent_rows(values: np.ndarray, codes: np.ndarray) -> float:
 
 def group_codes(labels: Any, name: str, problem: Problem) -> np.ndarray:
     """A code from zero for each row, from labels of at least two groups."""
-    rows, (_, codes, levels, index) = int(problem.source.rows), read_factor(labels, name)
+    _, codes, levels, index = spelt_once(read_factor(labels, name), labels)
+    rows = int(problem.source.rows)
     check_indexes({"x": problem.index, name: index})
     if (missing := np.count_nonzero(codes < 0)) or len(codes) != rows or len(levels) < 2:
         raise ValueError(

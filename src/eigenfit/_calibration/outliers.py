@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from .._backend import Array, Native, eager, namespace, spans, to_numpy, tree_ma
 from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY
 from .._input.options import check_count, check_share
+from .._input.problem import Origin
 from .._pca import PCAResult
 from .._pca.fit import pca_of_problem
 from .._primitives.blocks import Block
@@ -68,6 +69,11 @@ class OutlierLimits(Result):
     """The number of components that they are for."""
     level: float = static()
     """The share of ordinary samples within each."""
+
+    def _with_origin(self, origin: Origin) -> Self:
+        if self.mean is None:
+            return self
+        return replace(self, mean=self.mean + self._backend.from_numpy(origin.x, self.mean.dtype))
 
     def _recognises(self, t2: Native, q: Native, only_hidden: bool = False) -> Native:
         """Whether each sample is one of the training outliers."""
@@ -158,12 +164,14 @@ def outlier_limits(
     >>> print(limits.t2.round(1))
     6.1
     """
-    problem = open_problem(x, variables=variables, backend=backend).whole_matrix("outlier_limits")
+    problem = open_problem(x, variables=variables, backend=backend, centred=True)
+    problem = problem.whole_matrix("outlier_limits")
     with problem.solving(3, FILL_REMEDY):
         codes = sample_codes(problem, groups)
         k = _checked(k, problem, codes)
     model = pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY)
-    return limits_of_pca(problem, replace(model, variables="columns"), scale, level, codes)
+    limits = limits_of_pca(problem, replace(model, variables="columns"), scale, level, codes)
+    return limits._translated(problem.origin)
 
 
 def sample_codes(

@@ -60,7 +60,8 @@ class PCRResult(ComponentCalibration):
         """This calibration with limits from its training rows: see `outlier_limits`."""
         fit, problem = self._training_rows(x, y)
         codes = sample_codes(problem, groups, self.fold_codes)
-        return replace(fit, limits=limits_of_pca(problem, fit.pca, self.is_scaled, level, codes))
+        limits = limits_of_pca(problem, fit.pca, self.is_scaled, level, codes)
+        return replace(fit, limits=limits)._translated(problem.origin)
 
 
 @eager
@@ -118,7 +119,8 @@ def pcr(
     >>> print(fit.coef.round(9))
     [2. 1.]
     """
-    problem, scale = open_problem(x, required(y), backend=backend), check_flag("scale", scale)
+    problem = open_problem(x, required(y), backend=backend, centred=True)
+    scale = check_flag("scale", scale)
     problem.without_gradient("pcr")
     if not is_validated(k, folds):
         model, fields = _regress_on_scores(problem, k, scale)
@@ -144,7 +146,8 @@ def pcr(
         "ok": model.ok,
         "n_samples": model.n_samples,
     } | fields
-    return PCRResult(**fields, pca=model, k=int(k), is_scaled=scale, labels=problem.labels)
+    fit = PCRResult(**fields, pca=model, k=int(k), is_scaled=scale, labels=problem.labels)
+    return fit._translated(problem.origin)
 
 
 def _components(training: Training, k: int, scale: bool, labels: Labels) -> PCAResult:

@@ -173,7 +173,8 @@ class PLSResult(ComponentCalibration):
             return models, models.x_loadings
 
         codes = sample_codes(problem, groups, self.fold_codes)
-        return replace(fit, limits=limits_of(problem, fit, fit.x_mean, refit, level, codes))
+        limits = limits_of(problem, fit, fit.x_mean, refit, level, codes)
+        return replace(fit, limits=limits)._translated(problem.origin)
 
 
 @eager
@@ -236,11 +237,12 @@ def pls(
     >>> print(fit.coef.round(9), fit.with_k(1).coef.round(2))
     [2. 1.] [2.08 0.76]
     """
-    problem, scale = open_problem(x, required(y), backend=backend), check_flag("scale", scale)
+    problem = open_problem(x, required(y), backend=backend, centred=True)
+    scale = check_flag("scale", scale)
     problem.without_gradient("pls")
     ways = [Scaled(scale, scale)]
     if not is_validated(k, folds):
-        return _of_fixed_k(problem, k, ways[0])
+        return _of_fixed_k(problem, k, ways[0])._translated(problem.origin)
     if isinstance(k, str) and not scale and problem.source.responses > 1:
         # The responses' units shape the usual components, and so must not be left to choose k.
         ways.append(Scaled(x=False, y=True))
@@ -252,7 +254,8 @@ def pls(
         )
         method = partial(paths[taken], k=most)
         whole = whole if is_exact else final_path(problem.source, whole, False, method, k - 1)[1]
-        return replace(_result(problem, whole, k, most, ways[taken]), **fields)
+        fit = replace(_result(problem, whole, k, most, ways[taken]), **fields)
+    return fit._translated(problem.origin)
 
 
 def _path(training: Training, k: int, scaled: Scaled) -> Path:

@@ -9,11 +9,12 @@ import numpy as np
 from .._backend import Native
 from .._input import Problem
 from .._input.frames import make_frame
+from .._input.problem import Origin
 from .._pca.result import Statistic
 from .._regression.model import LinearResult
 from .._regression.tables import response_names, row_keys, term_names
 from .._report import Report
-from .._result import on_host, static
+from .._result import Result, on_host, static
 from .outliers import OutlierLimits, listed
 
 
@@ -58,9 +59,14 @@ class Calibration(LinearResult):
     def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
         raise NotImplementedError
 
+    def _with_origin(self, origin: Origin) -> Self:
+        inner = {name: part for name, part in vars(self).items() if isinstance(part, Result)}
+        moved: dict[str, Any] = {name: part._with_origin(origin) for name, part in inner.items()}
+        return replace(super()._with_origin(origin), **moved)
+
     def _training_rows(self, x: Any, y: Any) -> tuple[Self, Problem]:
         """This result beside the rows, which must be those that it was fitted to."""
-        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y)
+        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, centred=True)
         self._single("with_limits()")
         source = problem.one_matrix("with_limits").source.sized()
         with source.backend.scope():

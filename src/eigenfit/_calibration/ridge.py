@@ -84,7 +84,8 @@ class RidgeResult(Calibration):
         k = round(float(to_numpy(self.effective_df).max()))
         problem = replace(problem, source=problem.source.with_data(y=None))
         model = pca_of_problem(problem, max(1, min(k, most)))
-        return replace(fit, pca=model, limits=limits_of_pca(problem, model, False, level, codes))
+        limits = limits_of_pca(problem, model, False, level, codes)
+        return replace(fit, pca=model, limits=limits)._translated(problem.origin)
 
     def _candidates(self) -> tuple[str, np.ndarray, Any]:
         penalties, ridge = to_numpy(self.penalties), to_numpy(self.ridge)
@@ -165,7 +166,7 @@ def ridge_cv(
     """
     per_response = check_flag("per_response", per_response)
     center = check_flag("intercept", intercept)
-    problem = open_problem(x, required(y), weights=weights, backend=backend)
+    problem = open_problem(x, required(y), weights=weights, backend=backend, centred=center)
     problem = one_problem(problem, "ridge_cv")
     source, grid = problem.source, Grid(_read_penalties(penalties))
     with problem.solving(2 + center, FILL_REMEDY):
@@ -194,7 +195,8 @@ def ridge_cv(
         for name, values in (("penalties", grid.values), ("ridge", grid.values[chosen])):
             fields[name] = target.from_numpy(np.asarray(values), source.dtype)
         fields["effective_df"] = df if is_each else df[0]
-        return RidgeResult(**finished(fields, whole), labels=problem.labels)
+        fit = RidgeResult(**finished(fields, whole), labels=problem.labels)
+    return fit._translated(problem.origin)
 
 
 def _can_load(source: Source) -> bool:
@@ -230,7 +232,7 @@ def leave_one_out_residuals(
     x: Any, y: Any, penalties: Any, intercept: bool, weights: Any
 ) -> np.ndarray:
     """(n, penalties, m), on the host."""
-    problem = one_problem(open_problem(x, y, weights=weights), "RidgeCV")
+    problem = one_problem(open_problem(x, y, weights=weights, centred=intercept), "RidgeCV")
     source, grid = problem.source, Grid(_read_penalties(penalties))
     with problem.solving(2 + intercept, FILL_REMEDY):
         whole = grid.fine_enough(source, intercept)[0]

@@ -1,10 +1,9 @@
 """Symmetric matrices as the eigen solvers see them: formed on request, or only multiplied by."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
-from .._backend import Array, backend_of, compiled, namespace, spans
+from .._backend import Array, backend_of, cached_property, compiled, namespace, spans
 from .._linalg.factorisations import deflate, remainder_of
 from .._linalg.matrices import above
 from .._linalg.precision import Precision, widened

@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import accumulate, chain, pairwise, product
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from .._backend import cached_property
 from .._input.levels import Levels
 from . import functions
 from .expression import bare_factor, parsed

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from .._backend import HOST
+from .._backend import HOST, cached_property
 from .arrays import Argument, is_dask
 from .coordinates import check_indexes
 from .decimals import as_decimals

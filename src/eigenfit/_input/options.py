@@ -9,6 +9,9 @@ import numpy as np
 
 from .._backend import Backend, T
 
+# Any device has this many bytes, and asking it takes time.
+ALWAYS_FITS = 1e8
+
 
 def check_choice(name: str, value: Any, choices: Sequence[T]) -> T:
     """The choice that `value` spells, in either case."""
@@ -47,11 +50,10 @@ def check_share(name: str, value: Any, *, may_be_one: bool = False) -> float:
 
 def check_fits(backend: Backend, size: float, what: str, alternative: str) -> None:
     """Refuse at once what would only fail, or swap, after a long wait."""
-    # Nothing under a gigabyte plainly fails, and asking the device takes time.
-    if size > 1e9 and size > backend.memory():
+    if size > ALWAYS_FITS and size > backend.memory():
         raise ValueError(
-            f"{what} needs about {size / 1e9:,.0f} GB, and this device has "
-            f"{backend.memory() / 1e9:,.0f} GB. {alternative}"
+            f"{what} needs about {size / 1e9:,.1f} GB, and this device has "
+            f"{backend.memory() / 1e9:,.1f} GB. {alternative}"
         )
 
 

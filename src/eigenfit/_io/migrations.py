@@ -115,6 +115,13 @@ def _from_format_2(kind: str, old: Fields) -> Fields:
         return old | dict.fromkeys(("chance_rmse", "held_out", "fold_codes"))
     if kind == "OutlierLimits":
         return old | dict.fromkeys(("training_outliers", "outlier_statistics"))
+    if kind == "OLSResult":
+        return old | {"working_terms": None}
+    if kind == "Absorbed":
+        constraints = dict.fromkeys(f"constraint_{of}" for of in ("slopes", "effects", "slack"))
+        return old | constraints | {"is_bound": len(old["factors"]) > 2}
+    if kind == "Contrast":
+        return old | {"is_grouped": False}
     return old
 
 

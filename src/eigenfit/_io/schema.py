@@ -48,9 +48,15 @@ RESTORERS: Mapping[str, Callable[[Any], Any]] = {
 }
 
 SCHEMAS = {
-    "Absorbed": Schema(Absorbed, "ok table links r2 y_rms", "factors n_parameters n_singletons"),
+    "Absorbed": Schema(
+        Absorbed,
+        "ok table links r2 y_rms constraint_slopes constraint_effects constraint_slack",
+        "factors n_parameters n_singletons is_bound",
+    ),
     "Adjustment": Schema(Adjustment, "ok coef mean mean_error", ""),
-    "Contrast": Schema(Contrast, "ok estimate stderr fvalue pvalue df_resid", "df_tested names"),
+    "Contrast": Schema(
+        Contrast, "ok estimate stderr fvalue pvalue df_resid", "df_tested names is_grouped"
+    ),
     "Moments": Schema(
         Moments,
         "ok factor mean mean_error weight log_weight n_samples n_dropped depth x_eps",
@@ -61,7 +67,7 @@ SCHEMAS = {
         f"{_HYPERPLANE} has_constant rank n_dropped df_resid n_clusters residual_rms y_rms "
         "x_spread whitener identified root_weight log_weight solver_code span x_size "
         "rank_threshold ridge robust_stderr wald score_factor shared_factor decided pivotal lags "
-        "absorbed prior",
+        "absorbed prior working_terms",
         "cov_type has_intercept is_weighted cluster_ways grouping n_unlabelled design",
     ),
     "OutlierLimits": Schema(

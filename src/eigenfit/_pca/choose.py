@@ -95,7 +95,7 @@ def choose_k(
     if method is None:
         method = "noise_edge" if permutations is None else "parallel"
     method = check_choice("method", method, ("noise_edge", "parallel", "broken_stick"))
-    problem = open_problem(x, variables=variables, backend=backend)
+    problem = open_problem(x, variables=variables, backend=backend, centred=True)
     if method == "noise_edge":
         return _noise_edge(problem.one_matrix("choose_k"), check_flag("scale", scale))
     if method == "parallel" or problem.source.batch:

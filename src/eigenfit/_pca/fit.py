@@ -55,7 +55,8 @@ def pca(
     center : bool
         Whether to subtract each variable's mean.
     scale : bool
-        Whether to divide each variable by its standard deviation.
+        Whether to divide each variable by its standard deviation, or without centring by its root
+        mean square.
     covariates : array or frame, (n, c) or (n,), optional
         Each variable is replaced by its residuals on these, before any scaling. Sparse x stays
         sparse. The model's methods then need the covariates of their rows too.

@@ -1,11 +1,10 @@
 """The spectrum of a matrix whose rows are weighted and whose columns are scaled at will."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, to_numpy
+from .._backend import Array, cached_property, to_numpy
 from .._eigen.operators import DataGram
 from .._eigen.standardise import standardisation_of
 from .._linalg.matrices import beside

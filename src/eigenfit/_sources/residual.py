@@ -1,12 +1,11 @@
 """x less its means and a fit of low rank, which for stored or sparse x is never formed whole."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._backend import Array, move, tree_map
+from .._backend import Array, cached_property, move, tree_map
 from .._linalg.double_word import as_double_word
 from .._linalg.entries import total
 from .._linalg.matrices import above, beside

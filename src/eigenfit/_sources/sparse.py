@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Array, leaves, move, take_rows, to_numpy, tree_map
+from .._backend import HOST, Array, cached_property, leaves, move, take_rows, to_numpy, tree_map
 from .._linalg.entries import largest
 from .._linalg.matrices import beside
 from .._primitives.blocks import Block, Projection, Standardisation
