@@ -150,7 +150,7 @@ def test_limits_flag_the_stated_share_of_new_samples(rng, n, p, level, trials):
         model, limits = ef.pca(x, 3), ef.outlier_limits(x, 3, level)
         flagged.append([np.mean(model.t2(new) > limits.t2), np.mean(model.q(new) > limits.q)])
     t2, q = np.mean(flagged, axis=0) / (1 - level)
-    assert 0.6 < t2 < 1.4
+    assert 0.7 < t2 < 1.3
     assert 0.6 < q < 1.4
 
 

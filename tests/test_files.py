@@ -106,11 +106,11 @@ def test_a_file_that_was_compressed_or_transposed_still_opens(fit, path):
 
 
 def test_a_missing_library_is_not_damage(path, monkeypatch):
-    frame = need("pandas").DataFrame({"x": [0, 1, 2, 4], "y": [1, 3, 4, 9]})
+    frame = need("pandas").DataFrame({"x": [*"aabb"], "y": [1, 3, 4, 9]})
     ef.save(path, ef.lm("y ~ x", frame))
     monkeypatch.setitem(sys.modules, "formulaic", None)
     with pytest.raises(ImportError, match="pip install formulaic"):
-        ef.load(path)
+        ef.load(path).predict(frame)
 
 
 def mode(path):

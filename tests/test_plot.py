@@ -214,4 +214,4 @@ def test_groups_positions_and_lost_coefficients(plot, ax, rng):
     assert_close(ax.lines[1].get_xydata(), np.c_[[10, 20], fit.coef])
     ax.clear()
     plot.coefficients(ef.lm("y ~ a + b + I(2 * b)", data), ax=ax)
-    assert np.isnan([bar.get_width() for bar in ax.patches]).tolist() == [False, True, True]
+    assert np.isnan([bar.get_width() for bar in ax.patches]).tolist() == [False, False, True]

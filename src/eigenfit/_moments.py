@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ._backend import DType, Native, eager, merge_in_order, refuse_tracked, take_rows, to_numpy
+from ._backend import DType, Native, eager, merge_in_order, refuse_tracked, to_numpy
 from ._eigen.covariance import solve_covariance
 from ._eigen.plan import Costs, Solver
 from ._eigen.solve import solve_axes
@@ -34,8 +34,8 @@ from ._sources import Source
 from ._summary.solve import Summary, UnusableDataError, rows_behind
 from ._summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
 
-# A column with fractions shows one within this many rows, unless it is mostly zeros.
-FIRST_ROWS = 8
+# A column's sum is known to this many roundings of its size.
+SUM_ROUNDINGS = 100
 
 
 @eager
@@ -120,7 +120,7 @@ def _summary(problem: Problem) -> "Moments":
             n_samples=unwrapped(tally[..., 0, 1]),
             n_dropped=unwrapped(tally[..., 0, 2]),
             depth=np.int64(1),
-            x_eps=_column_rounding(source),
+            x_eps=_column_rounding(source, summary),
             ok=unwrapped(summary.ok),
             labels=problem.labels,
             n_variables=p,
@@ -131,18 +131,20 @@ def _summary(problem: Problem) -> "Moments":
     return found._translated(problem.origin)
 
 
-def _may_hold_whole_numbers(source: Source) -> bool:
-    """Most float32 data has a fraction in every column of its first rows, which saves a pass."""
-    if type(source) is not Source:
-        return True
-    first = replace(source, data=take_rows(source.data, 0, min(int(source.rows), FIRST_ROWS)))
-    return source.backend.known_any(first.exact_columns())
+def _may_hold_whole_numbers(source: Source, summary: Summary) -> bool:
+    """Whole numbers have a whole sum. Most float32 data has none, which saves a pass."""
+    sums, p = summary.sums, source.columns
+    n, mean, squares = (to_numpy(a)[..., :p] for a in (summary.n, sums.mean.high, sums.squares))
+    totals, sizes = n * mean, np.hypot(n * mean, np.sqrt(n * squares))
+    doubt = SUM_ROUNDINGS * np.finfo(mean.dtype).eps * sizes
+    is_whole = abs(totals - np.round(totals)) <= doubt
+    return source.data.weights is not None or summary.units is not None or bool(is_whole.any())
 
 
-def _column_rounding(source: Source) -> np.ndarray:
+def _column_rounding(source: Source, summary: Summary) -> np.ndarray:
     """What float32 left in each column. Once the rows are gone, exact ones cannot be told."""
     eps: np.ndarray = np.broadcast_to(source.x_eps, (1, source.columns))[0].copy()
-    if source.is_coarse and _may_hold_whole_numbers(source):
+    if source.is_coarse and _may_hold_whole_numbers(source, summary):
         is_exact = to_numpy(source.exact_columns()).reshape(-1, source.columns)
         eps[is_exact.all(axis=0)] = 0
     return eps
