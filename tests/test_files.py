@@ -109,8 +109,9 @@ def test_a_missing_library_is_not_damage(path, monkeypatch):
     frame = need("pandas").DataFrame({"x": [*"aabb"], "y": [1, 3, 4, 9]})
     ef.save(path, ef.lm("y ~ x", frame))
     monkeypatch.setitem(sys.modules, "formulaic", None)
+    fit = ef.load(path)
     with pytest.raises(ImportError, match="pip install formulaic"):
-        ef.load(path).predict(frame)
+        fit.predict(frame)
 
 
 def mode(path):

@@ -132,7 +132,7 @@ def load(path: str | os.PathLike[str], *, backend: str = "numpy") -> Any:
     with Path(path).open("rb") as file:
         try:
             version, result = _read(file)
-        except (ImportError, MemoryError):
+        except MemoryError:
             raise
         # Bad bytes reach the parsers of zip, npy, JSON and formulas, which raise many kinds.
         except Exception as error:
