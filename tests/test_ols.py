@@ -40,6 +40,12 @@ def test_float64_contract(xp, rng, rows, condition):
             assert_contract(xp, x, y, stderr=condition < 1e5)
 
 
+def test_an_intercept_at_the_limit_of_a_double_word(rng):
+    for _ in range(40):
+        x, y = hard(rng, N, 9e9, 3000, 1)
+        assert_contract(np.asarray, x, y, stderr=False)
+
+
 @pytest.mark.float32
 @pytest.mark.parametrize("condition", [3, 90, pytest.param(5e3, marks=pytest.mark.core)])
 def test_float32_contract(xp, rng, condition):

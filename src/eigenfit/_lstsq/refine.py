@@ -20,7 +20,10 @@ from .equilibrate import Equations, Rereader, Rereading
 from .precondition import Preconditioner
 
 # Plain residuals, then exact ones with two and three slices: each costs more and reaches further.
-DEPTHS = (0, 2, 3)
+DEPTHS = (0, 2, 3, 4)
+# This one reaches the end of a double word. The next only keeps the sums from adding their own
+# rounding, which is worth a pass for the contract, but not for polish.
+FULL_DEPTH = 3
 # A step gains -log10(eps·κ) digits, which at the threshold of rank is about one.
 MAX_STEPS = 30
 # Steps within this factor of the estimated rounding may be rounding, which need not shrink.
@@ -112,11 +115,12 @@ def _iterate(rows: Source, solution: Solution, problem: _Problem) -> Solution:
         sums = rows.reduce(residual_products, merge_residuals, *model, depth)
         return _step(old, sums, problem, depth)
 
-    # Under tracing every depth is compiled whether or not it runs, so the middle one is left out.
-    depths = DEPTHS if backend.is_concrete(solution.coef) else DEPTHS[::2]
+    # Under tracing every depth is compiled whether or not it runs, so only two are used.
+    depths = DEPTHS if backend.is_concrete(solution.coef) else (0, FULL_DEPTH)
     state = _start(solution, problem)
-    for depth in depths[-1:] if problem.tolerances.small else depths:
-        state = backend.loop(partial(step, depth), _at_next_depth(state, problem.equations))
+    for depth in depths[depths.index(FULL_DEPTH) if problem.tolerances.small else 0 :]:
+        if backend.possibly_any(state.solution.inaccurate):
+            state = backend.loop(partial(step, depth), _at_next_depth(state, problem.equations))
     return state.solution._replace(inaccurate=state.failed)
 
 
@@ -181,7 +185,7 @@ def _step(old: _Iterate, sums: Residuals, problem: _Problem, depth: int) -> _Ite
     extrapolation, cancelling = 1 + norm(x_mean @ w), abs(y_mean) + abs(x_mean) @ abs(coef.high)
     aim = data.polished_error if tolerances.small else data.coef_error
 
-    def misses(fitted_error: Array, square_error: Array | float) -> Array:
+    def misses(fitted_error: Array, square_error: Array | float, aim: float = aim) -> Array:
         errors = (
             growth * fitted_error,
             extrapolation * fitted_error + rounding * cancelling,
@@ -196,7 +200,8 @@ def _step(old: _Iterate, sums: Residuals, problem: _Problem, depth: int) -> _Ite
         worth_repeating = worth_repeating & ~misses(floor, 0.0)
     harmless = (leftover <= data.eps * size) | (growth * leftover <= data.coef_error * size)
     spent = old.steps >= MAX_STEPS
-    solution = Solution(*values, old.solution.effects, old.steps >= 0, anywhere(inaccurate))
+    goes_deeper = misses(floor, 0.0, data.coef_error) if depth == FULL_DEPTH else inaccurate
+    solution = Solution(*values, old.solution.effects, old.steps >= 0, anywhere(goes_deeper))
     failed = spent & anywhere(inaccurate & ~harmless)
     pending = ~spent & anywhere(inaccurate & worth_repeating)
     return _Iterate(solution, coef, level, moved, old.steps + 1, failed, pending)
