@@ -102,6 +102,13 @@ def test_components(coarse_lapack, rng, n, p, rank):
     assert ef.pls(x, y, rank + 1).rank <= rank
 
 
+@pytest.mark.parametrize(("n", "p", "rank"), SHAPES)
+def test_the_default_penalties(coarse_lapack, rng, n, p, rank):
+    x, y = of_rank(rng, n, p, rank)
+    least = np.linalg.svdvals(x - x.mean(axis=0))[rank - 1]
+    assert_close(ef.ridge_cv(x, y, folds="loo").penalties[0], least**2 / 1000, 1e-8)
+
+
 @pytest.mark.parametrize("p", [4, 30, 100])
 @pytest.mark.parametrize("size", [1e-6, 1e-11])
 def test_a_small_direction_stays_beside_a_null_one(coarse_lapack, rng, p, size):

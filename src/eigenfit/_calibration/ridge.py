@@ -12,6 +12,7 @@ from .._input.diagnosis import FILL_REMEDY, out_of_range
 from .._input.options import check_flag
 from .._linalg.entries import safe_norm
 from .._linalg.factorisations import graded_svd
+from .._linalg.precision import FACTORISATION_ROUNDINGS, precision_of
 from .._lstsq.equilibrate import rank_threshold
 from .._pca import PCAResult
 from .._pca.fit import pca_of_problem
@@ -276,7 +277,9 @@ class Grid:
         if self.given is None:
             spectrum, xp = self._decomposed(whole), backend_of(whole.x).xp
             sizes = xp.hypot(safe_norm(whole.x, -2), whole.mean.high[:, : whole.x.shape[-1]])
-            rounding = rank_threshold(whole.rounding, sizes.shape[-1]) * sizes
+            # A null singular value has the decomposition's rounding as well as the data's.
+            eps = whole.rounding + FACTORISATION_ROUNDINGS * precision_of(sizes).eps
+            rounding = rank_threshold(eps, sizes.shape[-1]) * sizes
             floor = to_numpy(safe_norm(spectrum.directions * rounding.mT, -2))[0]
             values = to_numpy(spectrum.lengths).astype(float)[:, 0]
             real = values[values > floor] if np.any(values > floor) else np.ones(1)
