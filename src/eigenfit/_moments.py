@@ -30,8 +30,8 @@ from ._regression import OLSResult
 from ._regression.assemble import About, regression_result, warn_if_deficient
 from ._regression.fit import check_regression_fits, read_ridge
 from ._result import Result, on_host, scoped, static, unwrapped
-from ._sources import Source
-from ._summary.solve import Summary, UnusableDataError, rows_behind
+from ._sources import Source, UnusableDataError
+from ._summary.solve import Summary, rows_behind
 from ._summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
 
 # A column's sum is known to this many roundings of its size.

@@ -11,6 +11,8 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
+from .._sources.nesting import partners_of
+
 # This many edges for each node connect a random graph, so the rest need only be checked.
 SAMPLED_EDGES = 8
 
@@ -38,18 +40,6 @@ def without_singletons(
             np.subtract.at(count, levels, 1)
             np.bitwise_xor.at(mark, levels, gone)
     return kept
-
-
-def partners_of(codes: np.ndarray, size: int, others: np.ndarray) -> np.ndarray:
-    """For each level, the other factor's level in one of its rows."""
-    partners = np.zeros(size, others.dtype)
-    partners[codes] = others
-    return partners
-
-
-def is_nested(codes: np.ndarray, size: int, coarser: np.ndarray) -> bool:
-    """Whether each level lies within one of the `coarser` factor's."""
-    return np.array_equal(partners_of(codes, size, coarser).take(codes), coarser)
 
 
 def sets_of(start: np.ndarray, end: np.ndarray, nodes: int) -> np.ndarray:

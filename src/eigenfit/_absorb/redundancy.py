@@ -18,8 +18,9 @@ import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order
 
 from .._linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS
+from .._sources.nesting import partners_of
 from .effects import EffectEquations
-from .graph import Graph, partners_of, sets_of
+from .graph import Graph, sets_of
 from .within import MAX_SWEEPS
 
 # All the smaller factors' levels times those beyond the second factor. Up to this, as with two

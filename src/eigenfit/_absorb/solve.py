@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import Array, backend_of, to_numpy, tree_map
+from .._linalg.aliasing import Aliasing
 from .._linalg.double_word import as_double_word, narrow
 from .._linalg.entries import nonzero, norm, power_of_two, root
 from .._linalg.exact_products import exact_product, slice_columns
 from .._linalg.matrices import above, beside, diagonal_matrix
 from .._linalg.precision import DOUBLE, precision_of, widened
 from .._lstsq.accuracy import SAFETY
-from .._lstsq.aliases import Aliasing
 from .._lstsq.equilibrate import rank_threshold
 from .._lstsq.fit import Fit
 from .._lstsq.model import model_of
@@ -27,10 +27,11 @@ from .._primitives.residuals import standardise_exactly
 from .._sandwich.exact import DEPTH
 from .._sandwich.solve import Robust, Sandwich, robust_errors
 from .._sources import Source
+from .._sources.nesting import is_nested
 from .._summary.solve import Summary, summarise
 from .constraints import BROKEN, Constraints
 from .effects import EffectEquations
-from .graph import Graph, is_nested, without_singletons
+from .graph import Graph, without_singletons
 from .pivotal import with_decided_terms
 from .redundancy import Parameters, count_parameters
 from .within import demean, norms, norms_of, residual_rounding

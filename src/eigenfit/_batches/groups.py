@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, to_numpy, tree_map
-from .._lstsq.aliases import Aliasing
+from .._linalg.aliasing import Aliasing
 from .._lstsq.fit import Fit
 from .._lstsq.solve import least_squares, solve_if_easy
 from .._sandwich.serial import lags_for
 from .._sandwich.solve import Robust, Sandwich, robust_errors
-from .._sources import Source
+from .._sources import Source, UnusableDataError
 from .._sources.buckets import buckets
-from .._summary.solve import UnusableDataError, summarise, summarise_groups
+from .._summary.solve import summarise, summarise_groups
 from .parts import Part, alike, assembled
 
 # With more columns than this, a matrix product for each group beats adding up its rows one by one.

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, compiled, namespace, to_numpy, tree_map
-from .._lstsq.aliases import Aliasing
+from .._linalg.aliasing import Aliasing
 from .._lstsq.fit import Fit
 from .._lstsq.solve import least_squares
 from .._sandwich.serial import lags_for
 from .._sandwich.solve import Robust, Sandwich, robust_errors
-from .._sources import Source
+from .._sources import Source, UnusableDataError
 from .._sources.buckets import buckets
-from .._summary.solve import UnusableDataError, summarise
+from .._summary.solve import summarise
 from .parts import Part, alike, assembled
 
 # A response costs far less than a call does, so a batch's patterns may differ this much in number.

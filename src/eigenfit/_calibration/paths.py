@@ -13,7 +13,7 @@ from .._linalg.precision import precision_for
 from .._lstsq.model import Hyperplane
 from .._regression.model import hyperplane_fields
 from .._result import unwrapped
-from .._summary.solve import UnusableDataError
+from .._sources import UnusableDataError
 from .summaries import BATCH_VALUES, Training
 
 # A total that should be constant, such as that of fractions, varies by up to this many roundings.

@@ -22,7 +22,8 @@ from .._pca.result import pca_result
 from .._primitives.blocks import Projection
 from .._regression.model import required
 from .._result import unwrapped
-from .._summary.solve import UnusableDataError, rows_behind, summarise
+from .._sources import UnusableDataError
+from .._summary.solve import rows_behind, summarise
 from .._summary.triangle import Triangle, summary_of
 from .components import ComponentCalibration, choose_components, is_validated
 from .outliers import limits_of_pca, sample_codes

@@ -4,8 +4,8 @@ from .._backend import Array, DType, backend_of, compiled, namespace, spans
 from .._linalg.matrices import above, beside
 from .._primitives.blocks import times
 from .._primitives.projection import standardise, weighted_rows
-from .._sources import Source
-from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
+from .._sources import Source, UnusableDataError
+from .._summary.solve import Summary, rows_behind, summarise
 from .derivative import linearised_covariance
 from .operators import scaled_gram
 from .standardise import representable, variance_factor

@@ -6,12 +6,12 @@ from functools import partial
 from .._backend import Array, DType, backend_of, compiled, for_small_matrices, transfer
 from .._linalg.double_word import as_double_word
 from .._linalg.entries import anywhere, largest, lower_quartile, norm, total
-from .._linalg.matrices import diagonal, take_sorted
+from .._linalg.matrices import asymmetric_entries, diagonal, take_sorted
 from .._linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS, Precision, precision_of, widened
 from .._linalg.products import cross
 from .._primitives.blocks import Block, Projection, Standardisation
 from .._primitives.projection import project, symmetric_times
-from .._summary.solve import UnusableDataError
+from .._sources import UnusableDataError
 from .axes import Axes, Totals, as_axes, with_null_components
 from .derivative import linearised_given_axes
 from .eigenpairs import Eigenpairs, fixed_noise, reaching, top_eigenpairs
@@ -150,14 +150,6 @@ def _checked(
     centre = None if mean is None else as_double_word(mean)
     totals = Totals(trace, trace, centre, xp.ones_like(variances), None, rounding, ok)
     return totals, ok & ~anywhere(symmetric)
-
-
-def asymmetric_entries(matrix: Array) -> Array:
-    """Where a matrix differs from its transpose by more than rounding."""
-    xp = backend_of(matrix).xp
-    deviations = xp.sqrt(xp.abs(diagonal(matrix)))
-    allowed = precision_of(matrix).given_slack * deviations * deviations.mT
-    return xp.abs(matrix - matrix.mT) > allowed
 
 
 @compiled

@@ -11,8 +11,8 @@ from .._backend import DType, backend_of
 from .._linalg.precision import SINGLE, precision_for
 from .._primitives.blocks import Standardisation, times
 from .._primitives.sums import MAX_FREE_GRAM
-from .._sources import Source
-from .._summary.solve import Summary, UnusableDataError, rows_behind, summarise
+from .._sources import Source, UnusableDataError
+from .._summary.solve import Summary, rows_behind, summarise
 from .axes import Axes, as_axes, lose_orthogonality
 from .deflation import any_untrusted, deflated_pairs, fine_gram, first_deflation, vouched_for
 from .derivative import linearised_axes

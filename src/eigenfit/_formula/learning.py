@@ -14,6 +14,7 @@ from .._input.frames import listing
 from .._input.groups import is_categorical
 from .._input.levels import Factor
 from .._input.options import check_fits
+from .._sources.nesting import is_nested
 from .coding import as_numbers, as_rows, sample_of
 from .design import Design, Term, Variable
 from .expression import Interpreter, Value, columns_in, is_declared_factor
@@ -131,8 +132,6 @@ def _absorber(
 
     @cache
     def is_within(variable: int, factor: int) -> bool:
-        from .._absorb.graph import is_nested
-
         value, (_, codes, levels, _) = values[variable], effects[factor]
         columns = [value.factor.codes] if isinstance(value, Categories) else as_rows(value)
         return all(is_nested(codes[kept], len(levels), column[kept]) for column in columns)

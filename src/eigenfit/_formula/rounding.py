@@ -11,8 +11,8 @@ from copy import copy
 
 import numpy as np
 
+from .._linalg.aliasing import Aliasing
 from .._linalg.precision import DOUBLE, SINGLE
-from .._lstsq.aliases import Aliasing
 from .coding import design_rows, sample_of
 from .design import Design
 from .expression import Interpreter, Value, columns_in

@@ -10,8 +10,7 @@ import numpy as np
 
 from .._backend import HOST, Backend, DType, backend_of, is_tracked, refuse_tracked
 from .._primitives.blocks import Block, Reading
-from .._sources import DiskArray, Source
-from .._summary.solve import UnusableDataError
+from .._sources import DiskArray, Source, UnusableDataError
 from .arrays import Argument, as_columns, in_memory, is_dask, read
 from .coordinates import check_indexes
 from .diagnosis import diagnose

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._backend import Array, Backend, Native, move, to_numpy
-from .._eigen.given import asymmetric_entries
+from .._linalg.matrices import asymmetric_entries
 from .arrays import as_columns, in_memory, read
 from .coordinates import row_index
 from .frames import Labels, as_names

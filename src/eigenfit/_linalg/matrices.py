@@ -1,6 +1,7 @@
 """Taking matrices apart and putting them together."""
 
 from .._backend import Array, backend_of, namespace
+from .precision import precision_of
 
 
 def diagonal(matrix: Array) -> Array:
@@ -32,3 +33,11 @@ def take_sorted(matrix: Array, order: Array, axis: int) -> Array:
     xp, shape = namespace(matrix), list(matrix.shape)
     shape[axis] = order.shape[axis]
     return xp.take_along_axis(matrix, xp.broadcast_to(order, tuple(shape)), axis=axis)
+
+
+def asymmetric_entries(matrix: Array) -> Array:
+    """Where a matrix differs from its transpose by more than rounding."""
+    xp = namespace(matrix)
+    deviations = xp.sqrt(xp.abs(diagonal(matrix)))
+    allowed = precision_of(matrix).given_slack * deviations * deviations.mT
+    return xp.abs(matrix - matrix.mT) > allowed

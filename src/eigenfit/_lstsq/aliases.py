@@ -1,36 +1,11 @@
 """Omitting each column that is a combination of those before it, as R's `lm` does."""
 
-from typing import NamedTuple
-
-import numpy as np
-
 from .._backend import Array, backend_of, namespace
+from .._linalg.aliasing import Aliasing
 from .._linalg.entries import norm, ratio
 from .._linalg.matrices import above, beside, diagonal_matrix
-from .._linalg.precision import DOUBLE, precision_of
+from .._linalg.precision import precision_of
 from .equilibrate import Equations, rank_threshold
-
-
-class Aliasing(NamedTuple):
-    """How the columns were rounded, relative to their root mean squares."""
-
-    own: np.ndarray
-    """A row: the rounding that each column has to itself."""
-    shared: np.ndarray
-    """Rows N for which ‖N c‖ is the rounding that a combination c inherits from its variables.
-
-    It can be far less than its columns' own would be: that of t cancels in t² - 2·t·t₀ near t₀.
-    """
-
-    @property
-    def of_each_column(self) -> np.ndarray | None:
-        """Its rounding from both causes, or `None` if none has more than float64 leaves."""
-        eps = np.hypot(self.own[0], np.linalg.norm(self.shared, axis=0))
-        return np.minimum(eps, 1.0) if np.any(eps > DOUBLE.eps) else None
-
-    def scaled(self, factors: np.ndarray, least: float) -> "Aliasing":
-        """For columns that are smaller by these `factors`, and have at `least` this rounding."""
-        return Aliasing(np.maximum(self.own * factors, least), self.shared * factors)
 
 
 def leading_whitener(factor: Array, equations: Equations, aliasing: Aliasing) -> Array:

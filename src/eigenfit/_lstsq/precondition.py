@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._backend import Array, backend_of, compiled, namespace
+from .._linalg.aliasing import Aliasing
 from .._linalg.entries import anywhere, count, largest, nonzero, norm, ratio, total
 from .._linalg.factorisations import inverse_cholesky, invert_factor, revealing_svd
 from .._linalg.matrices import above, beside, diagonal, diagonal_matrix, take_sorted, with_zero_rows
@@ -17,7 +18,7 @@ from .._sources import Source
 from .._summary.gram_factor import gram_factor
 from .._summary.triangle import compress
 from .accuracy import SAFETY, Tolerances
-from .aliases import Aliasing, leading_whitener
+from .aliases import leading_whitener
 from .equilibrate import Equations, Rereader, Rereading, rank_threshold, with_exact_columns
 from .null_space import minimum_norm_basis
 

@@ -9,10 +9,10 @@ import math
 from functools import partial
 
 from .._backend import Array, DType
+from .._linalg.aliasing import Aliasing
 from .._sources import Source
 from .._summary.solve import Summary, summarise
 from .accuracy import Tolerances
-from .aliases import Aliasing
 from .constant import spans_constant
 from .derivative import linearised_fit
 from .dual import solve_dual

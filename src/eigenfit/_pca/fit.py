@@ -15,7 +15,7 @@ from .._input import Problem, open_problem
 from .._input.diagnosis import FILL_REMEDY, GAPS_REMEDY
 from .._input.options import check_count, check_fits, check_flag
 from .._input.square import explain_matrix, open_matrix
-from .._summary.solve import UnusableDataError
+from .._sources import UnusableDataError
 from .covariates import regress_out
 from .request import VARIANCE_NEEDS_VALUES, leading, most_components, requested_axes
 from .result import PCAResult, pca_result

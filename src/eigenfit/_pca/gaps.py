@@ -13,7 +13,7 @@ from .._input.coordinates import is_xarray, row_index
 from .._input.diagnosis import FILL_REMEDY
 from .._input.frames import as_frame, as_names, listing, refill_frame
 from .._input.options import check_count, check_fits, check_flag, check_share
-from .._summary.solve import UnusableDataError
+from .._sources import UnusableDataError
 
 # Arrays with a (k + 1) × (k + 1) matrix for every row and column that a step holds at once.
 MATRIX_COPIES = 6

@@ -15,13 +15,12 @@ from .._input.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from .._input.levels import Factor, crossed, read_factors, read_times
 from .._input.options import check_choice, check_count, check_fits, check_flag
 from .._input.placement import check_gradients
-from .._lstsq.aliases import Aliasing
+from .._linalg.aliasing import Aliasing
 from .._lstsq.fit import degrees_of_freedom
 from .._lstsq.solve import least_squares, needs_gram
 from .._result import unwrapped
 from .._sandwich.solve import COV_TYPES, LEVERAGE_POWERS, CovType, Robust, Sandwich, robust_errors
-from .._sources import Source
-from .._summary.solve import UnusableDataError
+from .._sources import Source, UnusableDataError
 from .absorbed import Absorbed
 from .assemble import About, regression_result, warn_if_deficient
 from .contrasts import with_intercept_measured

@@ -38,6 +38,13 @@ LONG_PASS_VALUES = 300_000
 Kernel: TypeAlias = Callable[Concatenate[Block, P], T]
 
 
+class UnusableDataError(Exception):
+    """Stops a solve whose values are known to be bad. The public function says why.
+
+    Its argument, if any, is the source to examine in place of the caller's own.
+    """
+
+
 class SparseRows(NamedTuple):
     """Multiplication of some columns by Z, by Zᵀ and by ZᵀZ."""
 

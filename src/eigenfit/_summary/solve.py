@@ -10,19 +10,12 @@ from .._linalg.products import SHORT_RUN
 from .._primitives.blocks import Standardisation
 from .._primitives.labels import group_sums
 from .._primitives.sums import Sums, merge_sums
-from .._sources import Source
+from .._sources import Source, UnusableDataError
 from .units import finished_sums, is_doubtful, is_usable, safe_units
 
 # A group's rows may be measured from one of them. Beyond this many deviations from the mean, that
 # rounds them by more than the sums' own error.
 FAR_ANCHOR = 16
-
-
-class UnusableDataError(Exception):
-    """Stops a solve whose values are known to be bad. The public function says why.
-
-    Its argument, if any, is the source to examine in place of the caller's own.
-    """
 
 
 class Summary(NamedTuple):
