@@ -8,7 +8,7 @@ from pathlib import Path
 
 import threadpoolctl
 
-from eigenfit._backend import share_devices
+from eigenfit._engine.backend import share_devices
 
 share_devices()
 

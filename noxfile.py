@@ -36,8 +36,8 @@ def oldest(session):
     bounds += [bound.replace("[ctk]", "") for bound in extras["cuda12"]]
     bounds += ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"]
     session.install("-e", ".[test]", *(bound.replace(">=", "==") for bound in bounds))
-    some = "(core or test_formula or test_frames or test_sklearn) and not jax"
-    some += " or core and (test_ols or test_pca or test_jax)"
+    some = "(everywhere or test_formula or test_frames or test_sklearn) and not jax"
+    some += " or everywhere and (test_ols or test_pca or test_jax)"
     tests = session.posargs or ["--backend", "numpy,jax,cupy", "-k", some]
     # Old libraries use what their own newer dependencies have deprecated.
     options = ["-n", "auto", "--dist", "worksteal", "-W", "ignore::DeprecationWarning"]

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-FOLDER = Path("src/eigenfit/_native/c")
+FOLDER = Path("src/eigenfit/_engine/native/c")
 # One build serves every Python from 3.11 on, except the free-threaded ones, whose objects differ.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 kernels = Extension(
-    "eigenfit._native._kernels",
+    "eigenfit._engine.native._kernels",
     sources=sorted(path.as_posix() for path in FOLDER.glob("*.c")),
     depends=sorted(path.as_posix() for path in FOLDER.glob("*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE_ABI else [],

@@ -5,9 +5,9 @@ import subprocess
 import pytest
 
 import eigenfit as ef
-from eigenfit._backend import LIBRARIES, backend_named
 from eigenfit._bench import results
 from eigenfit._bench.lanes import Lane
+from eigenfit._engine.backend import LIBRARIES, backend_named
 
 from .race import Referee
 from .report import describe

@@ -21,13 +21,13 @@ def steps():
     """Each step's name, and its arguments for pytest."""
     for backend in ("cupy", "torch", "jax"):
         name, on = f"gpu-{backend}", ("--backend", backend)
-        yield f"{name}-tests-core", ("tests", *TESTS, *on, "-m", "core")
+        yield f"{name}-tests-core", ("tests", *TESTS, *on, "-m", "everywhere")
         yield f"{name}-tall", (TALL, TOP_K, "--gpu", *on)
         for dtype in ("float64", "float32"):
             yield f"{name}-scaling-{dtype}", (SCALING, "--gpu", *on, "--dtype", dtype)
         # Compiling for each shape would take JAX far longer.
         if backend != "jax":
-            yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not core")
+            yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not everywhere")
     apart = (f"--ignore=bench/test_{name}.py" for name in ("scaling", "cells", *OWN_STEPS))
     yield "cpu-races", ("bench", *apart, "--backend", "numpy,jax,torch")
     for name in OWN_STEPS:

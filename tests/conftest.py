@@ -30,23 +30,24 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     """Drop tests with no backend to run on, and with --gpu those that would not use one.
 
-    Unless backends are named, libraries other than NumPy run the core, and --rest the others.
+    Unless backends are named, libraries other than NumPy run those marked `everywhere`, and
+    --rest the others.
     """
 
     def is_usual(item):
         name = getattr(item, "callspec", None) and item.callspec.params.get("xp")
-        is_wanted = name in (None, "numpy") or bool(item.get_closest_marker("core"))
+        is_wanted = name in (None, "numpy") or bool(item.get_closest_marker("everywhere"))
         return is_wanted and not item.get_closest_marker("slow")
 
     def runs(item):
-        if item.path.parent != Path(__file__).parent:
+        if not item.path.is_relative_to(Path(__file__).parent) or item.path.parent.name == "scanpy":
             return True
         if "xp" not in getattr(item, "fixturenames", ()):
             return not config.getoption("gpu")
         name = item.callspec.params["xp"]
         # Compiling for each shape would take JAX past the time allowed on a GPU.
         too_slow = config.getoption("gpu") and "jax" in str(name)
-        return isinstance(name, str) and (not too_slow or item.get_closest_marker("core"))
+        return isinstance(name, str) and (not too_slow or item.get_closest_marker("everywhere"))
 
     items[:] = filter(runs, items)
     if not (config.getoption("backend") or config.getoption("gpu")):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._backend import backend_of, to_numpy
+from eigenfit._engine.backend import backend_of, to_numpy
 
 CPU = ("numpy", "jax", "torch", "strict", "cupy")
 WITHOUT_FLOAT64 = ("jax-x32", "strict-no_float64")
@@ -81,8 +81,8 @@ def need_cupy():
 @contextmanager
 def as_if_large():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("eigenfit._backend.MAX_RELAYED_VALUES", -1)
-        patch.setattr("eigenfit._backend._cupy.CupyBackend.block_values", 2**16)
+        patch.setattr("eigenfit._engine.backend.MAX_RELAYED_VALUES", -1)
+        patch.setattr("eigenfit._engine.backend._cupy.CupyBackend.block_values", 2**16)
         yield
 
 

@@ -13,74 +13,78 @@ import pytest
 import threadpoolctl
 
 import eigenfit as ef
-from eigenfit._backend import HOST, PRIMITIVES
+from eigenfit._engine.backend import HOST, PRIMITIVES
 
 from .examples import regression
 from .libraries import assert_close, need
 
 SOURCE = Path(ef.__file__).parent
-LAYERS = [
-    {"_backend"},
-    {"_linalg"},
-    {"_primitives"},
-    {"_native", "_fused", "_sources"},
-    {"_summary"},
-    {"_eigen"},
-    {"_lstsq"},
-    {"_sandwich", "_impute"},
-    {"_absorb", "_batches"},
-    {"_input"},
-    {"_formula"},
-    {"_help"},
-    {"_result", "_report"},
-    {"_affine"},
-    {"_regression", "_pca"},
-    {"_moments", "_calibration"},
-    {"_io"},
-    {"__init__"},
-    {"plot", "scanpy", "sklearn", "datasets"},
-    {"_bench"},
-    {"__main__"},
-]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+# What each part may import. Any other name is an adapter or a command, which may import them all.
+PARTS = {
+    "_engine": set(),
+    "_core": {"_engine"},
+    "_data": {"_engine"},
+    "_models": {"_engine", "_core", "_data"},
+}
 CONFINED = {
-    "jax": "_backend",
-    "torch": "_backend",
-    "cupy": "_backend",
-    "cupyx": "_backend",
-    "dask": "_sources",
+    "jax": "_engine.backend",
+    "torch": "_engine.backend",
+    "cupy": "_engine.backend",
+    "cupyx": "_engine.backend",
+    "dask": "_engine.sources",
 }
 
 
-def imports():
+def modules():
+    """The name of each, without the package's, and its text."""
     for path in SOURCE.rglob("*.py"):
-        parts = path.relative_to(SOURCE).with_suffix("").parts
-        package = ".".join(["eigenfit", *parts[:-1]])
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((parts[0], alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield (
-                    parts[0],
-                    importlib.util.resolve_name("." * node.level + (node.module or ""), package),
-                )
+        name = ".".join(path.relative_to(SOURCE).with_suffix("").parts)
+        yield name, path.read_text(encoding="utf-8")
 
 
-def test_each_layer_imports_only_from_those_before_it():
-    for layer, module in imports():
-        root, inner, *_ = [*module.split("."), "__init__"]
-        if root == "eigenfit":
-            assert inner == layer or LEVEL[inner] < LEVEL[layer], (layer, module)
-        else:
-            assert CONFINED.get(root, layer) == layer, (layer, module)
+def imports(module, text):
+    package = f"eigenfit.{module}".rpartition(".")[0]
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
+
+
+def forbidden_imports(module, text):
+    part = module.partition(".")[0]
+    for name in imports(module, text):
+        root, inner, *_ = [*name.split("."), ""]
+        if root == "eigenfit" and part in PARTS and inner not in {part, *PARTS[part]}:
+            yield name
+        if not module.startswith(CONFINED.get(root, "")):
+            yield name
+
+
+def test_each_part_imports_only_what_it_may():
+    assert [(name, bad) for name, text in modules() for bad in forbidden_imports(name, text)] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "line"),
+    [
+        ("_core.lstsq.solve", "from eigenfit._data import Problem"),
+        ("_core.lstsq.solve", "from ... import _models"),
+        ("_data.problem", "def late():\n    import eigenfit._core.summary"),
+        ("_engine.fused", "import eigenfit"),
+        ("_models.pca.fit", "from eigenfit import plot"),
+        ("_engine.linalg.entries", "import jax.numpy"),
+        ("plot._pca", "from torch import Tensor"),
+    ],
+)
+def test_that_rule_can_fail(module, line):
+    assert list(forbidden_imports(module, line))
 
 
 def test_only_primitives_and_sources_read_the_values_of_x():
     for path in SOURCE.rglob("*.py"):
-        if path.parent.name not in ("_primitives", "_native", "_sources") and path.name not in (
-            "linearised.py",
-            "_fused.py",
-        ):
+        if "_engine" not in path.parts and path.name != "linearised.py":
             assert "block.x" not in path.read_text(encoding="utf-8"), path
 
 
@@ -94,7 +98,7 @@ def test_a_backend_can_replace_every_primitive(rng, monkeypatch):
 
         return run
 
-    importlib.import_module("eigenfit._primitives.sparse")
+    importlib.import_module("eigenfit._engine.primitives.sparse")
     table = {p.__name__: replacement(p.__wrapped__) for p in PRIMITIVES}
     x, y = regression(rng, 400, 60)
     expected = ef.ols(x, y)
@@ -114,10 +118,10 @@ def test_a_backend_can_replace_every_primitive(rng, monkeypatch):
 
 def test_types_reject_nonsense(tmp_path):
     lines = [
-        "from eigenfit._backend import HOST",
-        "from eigenfit._primitives.blocks import add_all",
-        "from eigenfit._primitives.residuals import residual_products",
-        "from eigenfit._sources import Source",
+        "from eigenfit._engine.backend import HOST",
+        "from eigenfit._engine.primitives.blocks import add_all",
+        "from eigenfit._engine.primitives.residuals import residual_products",
+        "from eigenfit._engine.sources import Source",
         "rows: Source",
         "HOST.cholesky(rows.data.x).mT",
         'HOST.cholesky("nonsense")',

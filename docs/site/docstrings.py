@@ -5,7 +5,7 @@ import inspect
 import griffe
 
 import eigenfit
-from eigenfit._result import KINDS
+from eigenfit._models.result import KINDS
 
 
 def _show_true_defaults(func):

@@ -3,9 +3,8 @@
 import importlib
 from types import ModuleType
 
-from . import _fused, _native  # noqa: F401
-from ._backend import BackendInfo, backends
-from ._calibration import (
+from ._engine.backend import BackendInfo, backends
+from ._models.calibration import (
     OutlierLimits,
     PCRResult,
     PLSResult,
@@ -15,10 +14,9 @@ from ._calibration import (
     pls,
     ridge_cv,
 )
-from ._io import load, save
-from ._moments import Moments, moments
-from ._pca import PCAResult, choose_k, covariance, impute, pca, pca_from_covariance
-from ._regression import (
+from ._models.moments import Moments, moments
+from ._models.pca import PCAResult, choose_k, covariance, impute, pca, pca_from_covariance
+from ._models.regression import (
     Contrast,
     OLSResult,
     PerResponseResult,
@@ -28,6 +26,7 @@ from ._regression import (
     lm,
     ols,
 )
+from ._models.saving import load, save
 
 __version__ = "0.1.0"
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import covariance, datasets, ols, pca, pca_from_covariance
-from ._backend import LIBRARIES, backend_named
+from ._engine.backend import LIBRARIES, backend_named
 
 
 class Gallery:

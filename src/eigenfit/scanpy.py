@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from ._backend import backend_of, to_numpy
-from ._input import open_problem
-from ._input.annotated import is_anndata, with_columns
-from ._input.arrays import is_dask, is_sparse
-from ._input.diagnosis import FILL_REMEDY
-from ._input.frames import listing
-from ._input.options import check_flag
-from ._pca import PCAResult
-from ._pca import pca as fit_pca
-from ._pca.covariates import regress_out
+from ._data import open_problem
+from ._data.annotated import is_anndata, with_columns
+from ._data.arrays import is_dask, is_sparse
+from ._data.diagnosis import FILL_REMEDY
+from ._data.frames import listing
+from ._data.options import check_flag
+from ._engine.backend import backend_of, to_numpy
+from ._models.pca import PCAResult
+from ._models.pca import pca as fit_pca
+from ._models.pca.covariates import regress_out
 
 __all__ = ["pca"]
 

@@ -130,7 +130,7 @@ def test_without_scaling_var_is_left_alone():
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
 @pytest.mark.parametrize("options", [{}, {"covariates": "batch"}, {"zero_center": False}], ids=str)
 def test_scaling_backed_and_lazy(layout, options, tmp_path, monkeypatch):
-    monkeypatch.setattr("eigenfit._input.annotated.SLAB_VALUES", 5000)
+    monkeypatch.setattr("eigenfit._data.annotated.SLAB_VALUES", 5000)
     expected, lazy = cells(layout), cells(layout)
     expected.write_h5ad(tmp_path / "cells.h5ad")
     lazy.X = da.from_array(lazy.X, (150, -1))
@@ -151,7 +151,7 @@ def test_neighbors_runs_on_it():
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
 @pytest.mark.parametrize("covariates", [None, "batch"])
 def test_backed_and_lazy(layout, covariates, tmp_path, monkeypatch):
-    monkeypatch.setattr("eigenfit._input.annotated.SLAB_VALUES", 5000)
+    monkeypatch.setattr("eigenfit._data.annotated.SLAB_VALUES", 5000)
     expected, lazy = cells(layout), cells(layout)
     expected.write_h5ad(tmp_path / "cells.h5ad")
     lazy.X = da.from_array(lazy.X, (150, -1))

@@ -9,8 +9,9 @@ import numpy as np
 import scipy.sparse.linalg
 from threadpoolctl import ThreadpoolController
 
-from .. import covariance, ols, pca, pca_from_covariance
-from .._backend import HOST, Native, namespace
+from eigenfit import covariance, ols, pca, pca_from_covariance
+from eigenfit._engine.backend import HOST, Native, namespace
+
 from . import problems
 from .lanes import Lane, host
 from .problems import SPELLMAN_GENES, Covariance, each_error, factor_data

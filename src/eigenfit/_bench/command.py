@@ -10,7 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from .._backend import HOST, LIBRARIES, Backend, backend_named, backends, share_devices
+from eigenfit._engine.backend import (
+    HOST,
+    LIBRARIES,
+    Backend,
+    backend_named,
+    backends,
+    share_devices,
+)
+
 from . import results
 from .cases import Case, cases
 from .lanes import DTYPES, Lane

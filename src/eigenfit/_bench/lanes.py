@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import HOST, Backend, Native, T, backend_of, leaves, move, to_numpy
-from .._linalg.precision import DOUBLE, SINGLE, Precision
+from eigenfit._engine.backend import HOST, Backend, Native, T, backend_of, leaves, move, to_numpy
+from eigenfit._engine.linalg.precision import DOUBLE, SINGLE, Precision
 
 DTYPES = ("float64", "float32")
 

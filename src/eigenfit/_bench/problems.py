@@ -8,7 +8,8 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from .. import datasets
+from eigenfit import datasets
+
 from .lanes import host
 
 SPELLMAN_GENES, SPELLMAN_TIMES = 4381, 23

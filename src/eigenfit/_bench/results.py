@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 
 import threadpoolctl
 
-from .._backend import HOST, Backend
+from eigenfit._engine.backend import HOST, Backend
+
 from .timing import OURS
 
 Record: TypeAlias = dict[str, Any]

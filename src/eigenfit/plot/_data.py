@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import to_numpy
-from .._input import open_problem
-from .._input.arrays import sample_labels
-from .._input.coordinates import check_indexes, row_index
-from .._input.frames import Names
-from .._input.groups import host_labels
-from .._primitives.blocks import Standardisation
-from .._primitives.projection import standardise
-from .._result import Result, variable_names
+from eigenfit._data import open_problem
+from eigenfit._data.arrays import sample_labels
+from eigenfit._data.coordinates import check_indexes, row_index
+from eigenfit._data.frames import Names
+from eigenfit._data.groups import host_labels
+from eigenfit._engine.backend import to_numpy
+from eigenfit._engine.primitives.blocks import Standardisation
+from eigenfit._engine.primitives.projection import standardise
+from eigenfit._models.result import Result, variable_names
 
 
 def host(array: Any) -> np.ndarray:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .._input.arrays import sample_labels
-from .._input.coordinates import row_index
-from .._input.groups import encode, host_labels
+from eigenfit._data.arrays import sample_labels
+from eigenfit._data.coordinates import row_index
+from eigenfit._data.groups import encode, host_labels
+
 from ._data import host_columns
 
 try:

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formula.table import Table
-from .._input.levels import crossed
+from eigenfit._data.formula.table import Table
+from eigenfit._data.levels import crossed
+
 from ._data import check_labels, host_columns
 from ._drawing import (
     ACCENT,

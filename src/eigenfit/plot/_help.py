@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._help import complete
+from eigenfit._models.help import complete
 
 Plot = TypeVar("Plot", bound=Callable[..., Any])
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .._calibration import OutlierLimits, PCRResult, PLSResult
-from .._calibration.result import Calibration
-from .._input.options import check_count
-from .._pca import PCAResult
+from eigenfit._data.options import check_count
+from eigenfit._models.calibration import OutlierLimits, PCRResult, PLSResult
+from eigenfit._models.calibration.result import Calibration
+from eigenfit._models.pca import PCAResult
+
 from ._data import check_labels, host, host_columns, names_of, row_names
 from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
 from ._help import GENES, described

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from .._calibration.result import Calibration
-from .._formula.table import Table
-from .._regression import OLSResult, PerResponseResult
+from eigenfit._data.formula.table import Table
+from eigenfit._models.calibration.result import Calibration
+from eigenfit._models.regression import OLSResult, PerResponseResult
+
 from ._data import host, host_columns, names_of, row_names
 from ._drawing import (
     ACCENT,

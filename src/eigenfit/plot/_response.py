@@ -4,12 +4,13 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from .._calibration.result import Calibration
-from .._formula.expression import columns_in
-from .._input.frames import listing
-from .._input.levels import Factor
-from .._input.options import check_count
-from .._regression import OLSResult, PerResponseResult
+from eigenfit._data.formula.expression import columns_in
+from eigenfit._data.frames import listing
+from eigenfit._data.levels import Factor
+from eigenfit._data.options import check_count
+from eigenfit._models.calibration.result import Calibration
+from eigenfit._models.regression import OLSResult, PerResponseResult
+
 from ._data import host, host_columns
 
 Linear: TypeAlias = OLSResult | Calibration | PerResponseResult

@@ -11,11 +11,11 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from .._backend import HOST, Backend, backend_of, refuse_tracked, to_numpy
-from .._input import open_problem
-from .._input.arrays import Argument
-from .._linalg.precision import SINGLE
-from .._primitives.blocks import Projection, Standardisation
+from eigenfit._data import open_problem
+from eigenfit._data.arrays import Argument
+from eigenfit._engine.backend import HOST, Backend, backend_of, refuse_tracked, to_numpy
+from eigenfit._engine.linalg.precision import SINGLE
+from eigenfit._engine.primitives.blocks import Projection, Standardisation
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 FLOATS = (np.float64, np.float32)

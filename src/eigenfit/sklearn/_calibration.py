@@ -7,9 +7,10 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from .. import pcr, pls
-from .._backend import to_numpy
-from .._linalg.entries import ratio
+from eigenfit import pcr, pls
+from eigenfit._engine.backend import to_numpy
+from eigenfit._engine.linalg.entries import ratio
+
 from ._base import FLOATS, Regressor, affine, on_device
 
 

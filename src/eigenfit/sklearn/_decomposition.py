@@ -10,12 +10,13 @@ import sklearn.decomposition._pca
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from .. import PCAResult, moments, pca
-from .._backend import backend_of, refuse_tracked, to_numpy
-from .._input.arrays import is_sparse
-from .._linalg.entries import ratio
-from .._linalg.precision import precision_of
-from .._pca.evidence import most_evident
+from eigenfit import PCAResult, moments, pca
+from eigenfit._data.arrays import is_sparse
+from eigenfit._engine.backend import backend_of, refuse_tracked, to_numpy
+from eigenfit._engine.linalg.entries import ratio
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._models.pca.evidence import most_evident
+
 from ._base import FLOATS, Estimator, affine, as_precise_as, checks_gaps, like, on_device
 
 SOLVERS: dict[str, Any] = {"full": "eigh", "covariance_eigh": "eigh"}

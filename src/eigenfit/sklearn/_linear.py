@@ -9,9 +9,10 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.linear_model import _base, _ridge
 
-from .. import moments, ols, ridge_cv
-from .._backend import refuse_tracked, to_numpy
-from .._calibration.ridge import leave_one_out_residuals
+from eigenfit import moments, ols, ridge_cv
+from eigenfit._engine.backend import refuse_tracked, to_numpy
+from eigenfit._models.calibration.ridge import leave_one_out_residuals
+
 from ._base import ATTRIBUTES, Regressor, checks_gaps, following, like
 
 # Each variable enters and leaves the active set a few times at most; SciPy allows only three.

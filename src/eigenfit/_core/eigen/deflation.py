@@ -1,0 +1,107 @@
+"""Small variances, found again from the data with the large ones' axes projected out.
+
+Rounding in a Gram matrix is in proportion to its largest eigenvalue, so only those near the top are
+accurate. They are locked, and the Gram matrix of Z (I - Vᵀ V) has the next ones at its top.
+"""
+
+from typing import NamedTuple
+
+from eigenfit._engine.backend import Array, compiled
+from eigenfit._engine.linalg.entries import anywhere, count, norm
+from eigenfit._engine.linalg.precision import Precision, precision_for
+from eigenfit._engine.primitives.blocks import Standardisation
+from eigenfit._engine.sources import Source
+
+from .eigenpairs import (
+    Eigenpairs,
+    Locked,
+    fixed_noise,
+    joined_pairs,
+    orthonormalise,
+    places,
+    top_eigenpairs,
+)
+from .operators import DataGram
+from .plan import Plan
+
+# This many probes put the norm of an error under a third of its size about once in a thousand
+# times, and then only if it lies along one direction. The bound itself is seldom near.
+ERROR_PROBES, ERROR_MARGIN = 8, 3
+
+
+class Deflation(NamedTuple):
+    pairs: Eigenpairs
+    locked: Array
+    """How many of the pairs meet the contract."""
+    pending: Array
+
+
+def _lock(
+    pairs: Eigenpairs, before: Array, top: Array, sums: Precision, data: Precision
+) -> Deflation:
+    """Accept the values near `top`, the largest of a Gram matrix summed in precision `sums`."""
+    values, place = pairs.values, places(pairs.values)
+    locked = count((place < before) | (values >= sums.trusted_share * top))
+    at_worst = abs(values) + sums.trusted_share * sums.variance_error * top
+    may_be_real = (place >= locked) & (at_worst > data.null_share * values[..., :1, :])
+    return Deflation(pairs, locked, anywhere(may_be_real & (locked > before)) & pairs.ok)
+
+
+@compiled
+def any_untrusted(values: Array, sums: Precision) -> Array:
+    return values[..., -1, 0] < sums.trusted_share * values[..., 0, 0]
+
+
+@compiled
+def first_deflation(pairs: Eigenpairs, sums: Precision) -> Deflation:
+    locked = count(pairs.values >= sums.trusted_share * pairs.values[..., :1, :])
+    return Deflation(pairs, locked, any_untrusted(pairs.values, sums) & pairs.ok)
+
+
+@compiled
+def locked_axes(state: Deflation, data: Precision) -> Locked:
+    values, vectors = state.pairs.values, state.pairs.vectors
+    floor = data.variance_error * data.variance_range * values[..., :1, :]
+    axes = orthonormalise(vectors, places(values) < state.locked)
+    return Locked(axes, values.shape[-2] - state.locked, floor)
+
+
+@compiled
+def next_deflation(
+    old: Deflation, axes: Array, more: Eigenpairs, sums: Precision, data: Precision
+) -> Deflation:
+    """Put the eigenpairs of the deflated data in place of those that were not locked."""
+    pairs = joined_pairs(old.pairs, old.locked, axes, more)
+    return _lock(pairs, old.locked, more.values[..., :1, :], sums, data)
+
+
+def fine_gram(rows: Source, how: Standardisation) -> DataGram:
+    return DataGram(rows.widened(), how, precision_for(rows.backend.xp, rows.backend.widest_float))
+
+
+def vouched_for(
+    state: Deflation, operator: DataGram, how: Standardisation, data: Precision
+) -> Deflation:
+    """Lock every pair if the Gram matrix's rounding, once measured, proves too small to matter.
+
+    No eigenvalue moves by more than the Frobenius norm of the error E (Weyl), and its square is
+    the mean of ‖E r‖² for standard normal r. Exact products with a few r cost one thin pass.
+    """
+    backend, values = operator.rows.backend, state.pairs.values
+    probes = fixed_noise(backend, values.shape[:-2], ERROR_PROBES, operator.order)
+    error = fine_gram(operator.rows, how).times(probes) - probes @ operator.matrix(None)
+    bound = ERROR_MARGIN * norm(error) / ERROR_PROBES**0.5
+    return state._replace(pending=state.pending & anywhere(~(bound < data.variance_error * values)))
+
+
+def deflated_pairs(
+    rows: Source, how: Standardisation, start: Deflation, trace: Array, plan: Plan, data: Precision
+) -> Deflation:
+    operator, k = fine_gram(rows, how), start.pairs.values.shape[-2]
+
+    def step(old: Deflation) -> Deflation:
+        locked = locked_axes(old, data)
+        more = top_eigenpairs(operator, k, trace, plan, locked)
+        return next_deflation(old, locked.axes, more, operator.precision, data)
+
+    return rows.backend.loop(step, start)

@@ -1,0 +1,109 @@
+"""Implicit derivatives of eigenpairs: dλᵢ = vᵢᵀ dC vᵢ and dvᵢ = Σⱼ vⱼ (vⱼᵀ dC vᵢ) / (λᵢ - λⱼ).
+
+Where a kept variance is tied with another, see `ties.py`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from eigenfit._core.summary.linearised import all_rows, in_types_of
+from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.linalg.entries import nonzero, ratio, root, total
+from eigenfit._engine.linalg.factorisations import remainder_of
+from eigenfit._engine.linalg.matrices import above, beside, diagonal
+from eigenfit._engine.linalg.precision import precision_of, widened
+from eigenfit._engine.sources import Source
+
+from .axes import Axes
+from .ties import Ties, accounted, at_ties
+
+# Variances within a factor of two are too alike for one's rounding to swamp the other.
+NEAR = 0.5
+
+
+def _gaps(own: Array, others: Array, tie: float) -> Array:
+    """From a column of variances to a row of them; zero within a relative distance of `tie`."""
+    xp, gaps = namespace(own), own - others
+    return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
+
+
+def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
+    """First-order perturbation theory, in the widest float. `times` is by the moved covariance."""
+    backend, basis, others = backend_of(trace), every.components, every.variances.mT
+    coupling = widened(every.coupling)
+    if coupling is not None:
+        variances, coupling = accounted(others[..., 0, :], coupling)
+        others = variances[..., None, :]
+    xp, own, tie = backend.xp, widened(axes.variances), precision_of(axes.variances).residual
+    k, places = own.shape[-2], backend.arange(others.shape[-1])
+    itself = (places[:k, None] == places) & (own > 0)
+    exact = total(xp.where(itself, others, 0.0), -1)
+
+    # A narrow float's rounding towards a large axis would swamp the derivative of a small one.
+    is_near = _gaps(exact, others, NEAR) == 0
+    components = xp.where(is_near, widened(axes.components) @ basis.mT, 0.0) @ basis
+    images = times(components)
+    residuals = images - own * components
+
+    # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
+    # differ by a rounding over the gap, and that difference would be divided by the gap again.
+    products, gaps = residuals @ components.mT, _gaps(own, own.mT, tie)
+    is_kept = xp.any(itself, axis=-2, keepdims=True)
+    beyond = xp.where(is_kept, 0.0, _gaps(exact, others, tie))
+    mixing = ratio(residuals @ basis.mT, beyond)
+    if coupling is not None:
+        # Nothing in value, but a second derivative needs it where discarded variances are tied.
+        mixing = mixing + ratio((mixing * others) @ coupling, beyond)
+    outside = ratio(remainder_of(residuals, basis), exact)
+    moved = axes._replace(
+        components=components + ratio(products, gaps) @ components + mixing @ basis + outside,
+        variances=total(images * components, -1),
+        total_variance=trace,
+    )
+    is_tied = (beside(gaps, beyond[..., k:]) == 0) & (own > 0) & ~itself
+    distances = beside(own - own.mT, exact - others[..., k:])
+    ties = Ties(above(components, basis[..., k:, :]), own, distances, is_tied)
+    return at_ties(moved, ties, residuals, precision_of(axes.variances))
+
+
+def linearised_axes(
+    axes: Axes,
+    source: Source,
+    moved_source: Source,
+    *_: object,
+    all_axes: Callable[[Source], Axes],
+    center: bool,
+    scale: bool,
+) -> Axes:
+    own, rows = axes, all_rows(moved_source, center)
+    shares, x = rows.shares * rows.unbias, rows.x
+    if scale:
+        deviations = nonzero(root(shares.mT @ x**2))
+        x, axes = x / deviations, axes._replace(scale=deviations)
+    assert axes.mean is not None
+    axes = axes._replace(mean=DoubleWord(rows.x_mean, axes.mean.low))
+    every = all_axes(replace(source.widened(), dtype=x.dtype))
+    moved = _perturbed(axes, every, lambda v: (shares * (x @ v.mT)).mT @ x, total(shares * x**2))
+    return in_types_of(own, moved)
+
+
+def linearised_given_axes(
+    axes: Axes,
+    inputs: tuple[Array, Array | None],
+    moved: tuple[Array, Array | None],
+    *,
+    all_axes: Callable[[Array], Axes],
+) -> Axes:
+    own, (matrix, mean) = axes, widened(moved)
+    if axes.mean is not None and mean is not None:
+        axes = axes._replace(mean=DoubleWord(mean, axes.mean.low))
+    every = all_axes(inputs[0])
+    every = every._replace(components=widened(every.components), variances=widened(every.variances))
+    found = _perturbed(axes, every, lambda v: v @ (matrix + matrix.mT) / 2, total(diagonal(matrix)))
+    return in_types_of(own, found)
+
+
+def linearised_covariance(matrix: Array, source: Source, moved_source: Source, *_: object) -> Array:
+    rows = all_rows(moved_source, True)
+    return in_types_of(matrix, rows.x.mT @ (rows.x * (rows.shares * rows.unbias)))

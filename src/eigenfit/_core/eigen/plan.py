@@ -1,0 +1,130 @@
+"""Choosing between block Lanczos and a full decomposition, by their costs."""
+
+import math
+from typing import Literal, NamedTuple, Self
+
+from eigenfit._engine.backend import Array, Backend, backend_of
+from eigenfit._engine.sources import Source
+
+Solver = Literal["auto", "eigh", "krylov"]
+EIGEN_SOLVER_NAMES = ("eigh", "krylov", "low-rank")
+
+# Costs in multiplications of a large matrix product, measured with OpenBLAS; only their ratios
+# matter. A full decomposition costs this much times the order cubed, and squared:
+EIGH_WORK, EIGH_SQUARE_WORK = 4, 4000
+# A thin product is bound by memory, and costs per stored value as if it had this many more rows:
+THIN_PRODUCT_ROWS = 24
+# The compiled kernels read the data once for two products.
+THIN_KERNEL_ROWS = 8
+# The Python and the small decompositions in one step:
+STEP_WORK = 6e7
+# Krylov is tried if it should take under this share of the full decomposition's time...
+WORTH_TRYING = 0.6
+# ...and abandoned after this share, or much sooner if it plainly cannot finish within it.
+WORTH_WASTING = 0.5
+# The steps allowed when Krylov is demanded, or is the only solver that fits.
+PATIENT_STEPS = 2000
+# A full decomposition holds about this many copies of the matrix.
+EIGH_COPIES = 4
+# From this order on, a look at a given matrix's rank costs little beside the other solvers.
+MIN_LOW_RANK_ORDER = 400
+# Its factor beats a full decomposition up to this share of the order...
+MAX_RANK_SHARE = 1 / 3
+# ...and beats Lanczos while it has about this many rows, and this many more for each component.
+KRYLOV_RANK, RANK_PER_COMPONENT = 44, 2
+
+
+class TooLargeError(Exception):
+    """Only a full decomposition would serve, and it does not fit the device."""
+
+
+class Plan(NamedTuple):
+    """The block widths to try in turn, and whether a full decomposition may follow."""
+
+    widths: tuple[int, ...]
+    max_steps: int
+    can_decompose: bool
+    once_formed: "Plan | None" = None
+    """For a Gram matrix that is cheaper to form than to multiply by, but not to decompose."""
+    max_rank: int = 0
+    """A given matrix of up to this rank is factored instead."""
+
+
+def basis_rows(k: int, width: int) -> int:
+    """Rows of the basis: a dozen steps between restarts, or what a restart must keep, twice."""
+    return width * max(12, 2 * math.ceil(k / width) + 8)
+
+
+class Costs(NamedTuple):
+    """The size of an eigenproblem."""
+
+    backend: Backend
+    batch: tuple[int, ...]
+    order: int
+    forming: float
+    product: float
+    """Multiplications to form the matrix, and to apply it to one vector."""
+
+    @classmethod
+    def of_rows(cls, rows: Source) -> Self:
+        order = int(min(rows.rows, rows.columns))
+        forming = rows.rows * rows.columns * order / 2
+        return cls(
+            rows.backend,
+            rows.batch,
+            order,
+            forming,
+            2 * rows.stored_values * (1 + rows.reading_cost),
+        )
+
+    @classmethod
+    def of_matrix(cls, matrix: Array) -> Self:
+        order = matrix.shape[-1]
+        return cls(backend_of(matrix), tuple(matrix.shape[:-2]), order, 0.0, order**2)
+
+    @property
+    def eigh_bytes(self) -> int:
+        size = 8 if self.backend.widest_float == self.backend.xp.float64 else 4
+        return EIGH_COPIES * math.prod(self.batch) * self.order**2 * size
+
+    @property
+    def _decomposing(self) -> float:
+        return self.order**2 * (EIGH_WORK * self.order + EIGH_SQUARE_WORK)
+
+    def _step(self, k: int, width: int) -> float:
+        basis = basis_rows(k, width)
+        thin = width + (THIN_KERNEL_ROWS if self.backend.has_kernels else THIN_PRODUCT_ROWS)
+        return self.product * thin + STEP_WORK + 20 * basis * (self.order * width + basis**2)
+
+    def plan(self, k: int, solver: Solver) -> Plan:
+        plan = self._full_rank_plan(k, solver)
+        if solver != "auto" or self.forming or self.batch or self.order < MIN_LOW_RANK_ORDER:
+            return plan
+        most = KRYLOV_RANK + RANK_PER_COMPONENT * k if plan.widths else math.inf
+        return plan._replace(max_rank=int(min(MAX_RANK_SHARE * self.order, most)))
+
+    def _full_rank_plan(self, k: int, solver: Solver) -> Plan:
+        backend, order, full = self.backend, self.order, self.forming + self._decomposing
+        if solver != "krylov" and full < STEP_WORK and not self.batch:
+            return Plan((), 0, True)
+        fits = order <= backend.max_eigh_order and self.eigh_bytes <= backend.memory()
+        # On a GPU a step costs its latency, so few wide steps beat many narrow ones.
+        width = 32 if backend.accelerator else 8 if k <= 24 else 16
+        if solver == "krylov" and basis_rows(k, width) + width > order:
+            width = 2
+        widths = tuple(w for w in sorted({width, max(width, k)}) if basis_rows(k, w) + w <= order)
+        if solver == "eigh" or not widths:
+            return Plan((), 0, fits)
+        if solver == "krylov" or not fits:
+            return Plan(widths, PATIENT_STEPS, fits)
+
+        step, expected = self._step(k, width), 10 + 3 * k / width
+        formed, rival = None, WORTH_TRYING * full
+        # Where every step is compiled or launched, a second solver costs more than it saves.
+        if self.forming and backend.tiles and not self.batch:
+            matrix = self._replace(forming=0.0, product=order**2)
+            if (plan := matrix._full_rank_plan(k, solver)).widths:
+                formed, rival = plan, self.forming + expected * matrix._step(k, width)
+        if not expected * step < rival:
+            return Plan((), 0, fits, formed)
+        return Plan(widths, int(max(WORTH_WASTING * full / step, 1.5 * expected)), fits)

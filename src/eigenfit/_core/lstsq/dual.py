@@ -1,0 +1,240 @@
+"""Regression of wide data through its n × n matrix K = Z Zᵀ (Saunders and others 1998).
+
+For centred and weighted rows Z, the coefficients are Zᵀ a with (K + λ) a = y, and the residuals
+are λ a. Steps on the true residuals remove the rounding of K, and measure what is left. Without a
+ridge this is the fit of minimum norm, which serves only if the rows are clearly independent.
+"""
+
+from typing import NamedTuple
+
+from eigenfit._core.eigen.deflation import fine_gram
+from eigenfit._core.summary.solve import Summary
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._engine.linalg.entries import (
+    anywhere,
+    at_least,
+    largest,
+    nonzero,
+    norm,
+    ratio,
+    root,
+    total,
+)
+from eigenfit._engine.linalg.factorisations import descending_eigh
+from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.blocks import Block, Standardisation, root_weighted, row_weights
+from eigenfit._engine.sources import Source
+
+from .accuracy import SAFETY, Solution, Tolerances, misses_contract
+from .constant import combination_rounding
+from .equilibrate import Equations, equilibrate
+from .precondition import Preconditioner
+
+# A step shrinks the error by about the rounding of K over the least eigenvalue of K + λ.
+MAX_CONTRACTION, MAX_STEPS = 1e-2, 8
+# The whitener comes from K alone, so that ratio is also its error, and must be far smaller.
+MAX_WHITENER_ERROR = 1e-8
+# A whitener is as large as a dense x and costs more than the fit, so only a small one is made.
+SMALL_WHITENER = 2**20
+# A unit vector with more of its square than this in the rows' span may lie wholly there.
+NEARLY_INSIDE = 0.99
+# A smaller residual than this share could lie along a small real direction yet look orthogonal.
+CLEARLY_LEFT = 1e-4
+
+
+class Spectrum(NamedTuple):
+    """Of K, with the eigenvectors as rows."""
+
+    values: Array
+    vectors: Array
+    noise: Array
+    """How far its rounding can move an eigenvalue."""
+
+
+class Dual(NamedTuple):
+    solution: Solution
+    basis: Preconditioner
+    has_constant: Array | None
+
+
+@compiled
+def _spectrum(gram: Array, constant: Array | None) -> Spectrum:
+    """Centring makes the unit vector `constant` null. Nothing lies along it, so it is set aside."""
+    backend = backend_of(gram)
+    trace = backend.xp.linalg.trace(gram)
+    if constant is not None:
+        gram = gram + 2 * nonzero(trace) * constant * constant.mT
+    values, vectors = descending_eigh(gram)
+    if constant is not None:
+        values, vectors = values[1:, :], vectors[1:, :]
+    return Spectrum(at_least(values, 0.0), vectors, precision_of(gram).gram_noise * trace)
+
+
+def _solved(spectrum: Spectrum, ridge: Array | float, right: Array) -> Array:
+    return spectrum.vectors.mT @ ratio(spectrum.vectors @ right, spectrum.values + ridge)
+
+
+def _roots_and_responses(block: Block, how: Standardisation) -> Array:
+    return root_weighted(beside(block.ones(), how.apply(block.y)), block.weights)
+
+
+def solve_dual(
+    summary: Summary,
+    rows: Source | None,
+    equations: Equations,
+    ridge: Array | None,
+    tolerances: Tolerances,
+) -> Dual | None:
+    """`None` unless this is one wide problem, and K is fine enough for the contract."""
+    if rows is None or equations.gram is not None or summary.units is not None:
+        return None
+    backend, p = rows.backend, rows.columns
+    # The way back to the general solver depends on the values, so those must be known.
+    if rows.batch or not backend.is_concrete(summary.n):
+        return None
+    if ridge is not None and not backend.known_any(ridge > 0):
+        return None
+    penalised, ridge = ridge is not None, 0 * summary.n if ridge is None else ridge
+    how = Standardisation(*summary.sums.mean)
+    operator = fine_gram(rows, how.columns(slice(p)))
+    both = operator.rows.gather(_roots_and_responses, how.columns(slice(p, None)))
+    roots, y = both[:, :1], both[:, 1:]
+    spectrum = _spectrum(
+        operator.matrix(None), roots / norm(roots) if tolerances.intercept else None
+    )
+
+    # Derivatives and inference need a whitener whatever its size.
+    needed = not penalised or rows.is_differentiated or (backend.compiles and type(rows) is Source)
+    whitens = needed or rows.rows * p <= SMALL_WHITENER
+    if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge, whitens)):
+        return None
+    mix = _solved(spectrum, ridge, y)
+    coef = operator.loadings(mix.mT).mT
+    for _ in range(MAX_STEPS):
+        change = _solved(spectrum, ridge, y - operator.scores(coef) - ridge * mix)
+        step = operator.loadings(change.mT).mT
+        mix, coef = mix + change, coef + step
+        solution = _solution(coef, step, mix, y, spectrum, ridge, equations, tolerances)
+        if not backend.known_any(solution.inaccurate):
+            break
+    else:
+        return None
+
+    whitener = backend.full((p, 0), 0.0, coef.dtype)
+    if whitens:
+        scaled = fine_gram(rows, operator.how._replace(multiplier=1 / equations.x(equations.units)))
+        whitener = scaled.loadings(_whitening_mixes(spectrum, ridge, equations.weight)).mT
+    rank, identified = backend.full((1, 1), p), backend.full((1, p + 1), True)
+    if not penalised:
+        rank = backend.full((1, 1), whitener.shape[-1])
+        identified, unclear = _identified(whitener, spectrum, equations)
+        if backend.known_any(unclear):
+            return None
+    growth = root((largest(spectrum.values) + ridge) / (spectrum.values[-1:, :] + ridge))
+    basis = Preconditioner(whitener, growth, rank > 0, rank, identified, whitener[:, :0])
+    if tolerances.intercept:
+        return Dual(solution, basis, None)
+    has_constant = _spans(summary, rows, roots)
+    return None if has_constant is None else Dual(solution, basis, has_constant)
+
+
+@compiled
+def _too_coarse(spectrum: Spectrum, ridge: Array, whitens: bool) -> Array:
+    values, noise = spectrum.values, spectrum.noise
+    limit = MAX_WHITENER_ERROR if whitens else MAX_CONTRACTION
+    coarse = ~(noise < limit * (values + ridge))
+    # The whitener has a unit vector along each direction, however little the data varies there.
+    blurred = (values > noise) & (noise > MAX_WHITENER_ERROR**0.5 * values)
+    return anywhere(coarse | blurred if whitens else coarse)
+
+
+@compiled
+def _whitening_mixes(spectrum: Spectrum, ridge: Array, weight: Array) -> Array:
+    values = namespace(ridge).where(spectrum.values > spectrum.noise, spectrum.values, 0.0)
+    return ratio(spectrum.vectors, root(values) * root((values + ridge) / weight))
+
+
+@compiled
+def _solution(
+    coef: Array,
+    step: Array,
+    mix: Array,
+    y: Array,
+    spectrum: Spectrum,
+    ridge: Array,
+    equations: Equations,
+    tolerances: Tolerances,
+) -> Solution:
+    """In the solver's units. What the last `step` left is taken to be no larger than itself."""
+    x_units, y_units = equations.x(equations.units), equations.y(equations.units)
+    x_mean, y_mean = equations.x(equations.mean.high), equations.y(equations.mean.high)
+    eps, weight, to_solver = precision_of(coef).eps, equations.weight, y_units / x_units.mT
+    coef, step, length = coef * to_solver, step * to_solver, norm(mix, -2) * y_units
+    # Zᵀ a rounds in proportion to the size of a, partly off the rows' span, where no step sees it.
+    rounding = SAFETY * eps * root(equations.x(equations.variance)) / x_units**2
+    cancelling = abs(y_mean) + abs(x_mean) @ abs(coef)
+    errors = (
+        norm(step, -2) + norm(rounding) * length,
+        abs(x_mean @ step) + norm(x_mean * rounding) * length + eps * cancelling,
+        0 * length,
+    )
+    values = (coef, y_mean - x_mean @ coef, (ridge * length) ** 2 / weight)
+    aim = tolerances.data.coef_error
+    misses = anywhere(misses_contract(values, errors, equations, tolerances, aim))
+    shrinkage = root(spectrum.values / (spectrum.values + ridge) / weight)
+    return Solution(*values, shrinkage * (spectrum.vectors @ y) * y_units, misses, misses)
+
+
+@compiled
+def _identified(whitener: Array, spectrum: Spectrum, equations: Equations) -> tuple[Array, Array]:
+    """The terms that independent rows determine, and whether that or the rank needs an SVD.
+
+    A slope is identified if its axis lies in the span of the rows, and the intercept if the mean
+    does. With far more columns than rows, that is only an intercept at a mean of zero.
+    """
+    xp, units = namespace(whitener), equations.x(equations.units)
+    values, mean = spectrum.values / equations.weight, equations.x(equations.mean.high) / units
+    inside = whitener**2 @ values * units.mT**2
+    mean_inside = (mean * units @ whitener) ** 2 @ values
+    sizes = xp.where(equations.spread > 0, equations.size / units, 0.0)
+    independent = root(values[-1:, :]) > SAFETY * equations.threshold * largest(sizes)
+    unclear = (largest(inside) > NEARLY_INSIDE) | (mean_inside > NEARLY_INSIDE * total(mean * mean))
+    identified = beside(xp.zeros_like(mean > 0), xp.all(mean == 0, axis=-1, keepdims=True))
+    return identified, anywhere(unclear | ~independent)
+
+
+def _spans(summary: Summary, rows: Source, roots: Array) -> Array | None:
+    """Whether the columns can make a constant, or `None` if that lies beyond what K resolves.
+
+    The columns are scaled, so that their units do not decide.
+    """
+    backend, equations = rows.backend, equilibrate(summary, None)
+    operator = fine_gram(rows, Standardisation(multiplier=equations.x(equations.multiplier)))
+    spectrum = _spectrum(operator.matrix(None), None)
+    values = backend.xp.where(
+        spectrum.noise < MAX_CONTRACTION * spectrum.values, spectrum.values, 0.0
+    )
+    squared = spectrum._replace(values=values * values)
+    coef, residuals = backend.xp.zeros_like(equations.size.mT), roots
+    for _ in range(MAX_STEPS):
+        gradient = operator.loadings(residuals.mT).mT
+        found = norm(residuals) <= norm(roots) * combination_rounding(coef, equations)
+        # Or else much is left, and it is orthogonal to every column but for rounding.
+        size = norm(residuals) + norm(roots) * norm(coef)
+        orthogonal = norm(gradient) <= precision_of(coef).gram_noise * size * root(total(values))
+        if backend.known_any(found | (orthogonal & (norm(residuals) > CLEARLY_LEFT * size))):
+            return found
+        coef = coef + operator.loadings(_solved(squared, 0.0, operator.scores(gradient)).mT).mT
+        residuals = roots - operator.scores(coef)
+    return None
+
+
+def dual_leverage(rows: Source, how: Standardisation, ridge: Array, intercept: bool) -> Array:
+    """The diagonal of the hat matrix, as a column, from all the rows that were fitted."""
+    operator = fine_gram(rows, how)
+    weights = operator.rows.gather(row_weights)
+    shares = weights / total(weights)
+    spectrum = _spectrum(operator.matrix(None), root(shares) if intercept else None)
+    kept = spectrum.values / (spectrum.values + ridge)
+    return total(kept * spectrum.vectors**2, -2).mT + shares * float(intercept)

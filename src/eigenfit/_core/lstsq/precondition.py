@@ -1,0 +1,225 @@
+"""The preconditioner W, for which X W has orthonormal columns, so that W Wᵀ inverts XᵀX.
+
+For a deficient design W spans only the coefficients of minimum norm, so whatever is solved through
+it has minimum norm too. With `Aliasing` it spans only those of the columns that are not omitted.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from eigenfit._core.summary.gram_factor import gram_factor
+from eigenfit._core.summary.triangle import compress
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._engine.linalg.aliasing import Aliasing
+from eigenfit._engine.linalg.entries import anywhere, count, largest, nonzero, norm, ratio, total
+from eigenfit._engine.linalg.factorisations import inverse_cholesky, invert_factor, revealing_svd
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    diagonal,
+    diagonal_matrix,
+    take_sorted,
+    with_zero_rows,
+)
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.projection import standardise, weighted_rows
+from eigenfit._engine.sources import Source
+
+from .accuracy import SAFETY, Tolerances
+from .aliases import leading_whitener
+from .equilibrate import Equations, Rereader, Rereading, rank_threshold, with_exact_columns
+from .null_space import minimum_norm_basis
+
+# A sound factor inverts a probe to eps·κ², far below this wherever it is then used.
+PROBE_ERROR = 1e-2
+# Rounding in a leverage or a projection, as a multiple of the rank threshold.
+IDENTIFICATION_SLACK = 16
+
+
+class Preconditioner(NamedTuple):
+    matrix: Array
+    inverse_norm: Array
+    """About ‖X⁺‖, the most by which an error in the fitted values can grow in the coefficients."""
+    from_gram: Array
+    """True if it comes from the Gram matrix alone, whose errors it magnifies twice."""
+    rank: Array
+    identified: Array
+    """For each coefficient, and last the intercept: whether the data determines it."""
+    span: Array
+    """An orthonormal basis for the rows over `Equations.span_units`, among columns of zeros."""
+
+
+def precondition(
+    equations: Equations, reread: Rereader, tolerances: Tolerances, aliasing: Aliasing | None = None
+) -> Preconditioner:
+    by_rank = partial(_by_rank, center=tolerances.intercept, aliasing=aliasing)
+    if equations.gram is None:
+        return by_rank(*reread(), equations)
+    preconditioner, doubtful = from_cholesky(equations, tolerances, aliasing is not None)
+    if not backend_of(doubtful).possibly_any(doubtful):
+        return preconditioner
+    rows, how = reread()
+    return rows.when(doubtful, by_rank, preconditioner, how, equations)
+
+
+def _by_rank(
+    rows: Source, how: Rereading, equations: Equations, center: bool, aliasing: Aliasing | None
+) -> Preconditioner:
+    """From a factor that is accurate enough to show the rank."""
+    factor = _varying(_factor(rows, how, equations, center), equations)
+    if aliasing is not None:
+        return _omitting(factor, equations, aliasing)
+    # If the columns may differ in their rounding, the rank and the span are in different units.
+    is_uneven = rows.is_coarse or how.from_factor
+    minimum_norm = _from_wide_rows if equations.gram is None else _from_factor
+    return minimum_norm(factor, with_exact_columns(equations, rows), is_uneven)
+
+
+def _factor(rows: Source, how: Rereading, equations: Equations, center: bool) -> Array:
+    """F with Fᵀ F = `gram`: square, or the rows themselves if they are wide."""
+    gram, penalty = equations.gram, equations.penalty
+    if gram is None:
+        return rows.gather(weighted_rows, how.x) / equations.weight**0.5
+    if not how.from_factor:
+        return gram_factor(rows, how.x, gram, penalty, center=center, must_rotate=True)
+    factor = rows.gather(standardise, how.x)
+    if penalty is not None:
+        factor = above(factor, diagonal_matrix(penalty.mT**0.5))
+    return compress(with_zero_rows(factor, rows.columns), rows.columns)
+
+
+@compiled
+def _span(factor: Array, rank: Array, equations: Equations) -> Array:
+    backend = backend_of(factor)
+    right = revealing_svd(factor / equations.span_units, equations.threshold)[2]
+    return backend.xp.where(backend.arange(right.shape[-2]) < rank, right.mT, 0.0)
+
+
+def _omitting(factor: Array, equations: Equations, aliasing: Aliasing) -> Preconditioner:
+    xp = namespace(factor)
+    w = leading_whitener(factor, equations, aliasing)
+    kept = diagonal(w) != 0
+    rank = count(kept)
+    identified = beside(kept, xp.ones_like(kept[..., :1]))
+    from_gram = xp.zeros_like(rank > 0)
+    return Preconditioner(w, norm(w), from_gram, rank, identified, _span(factor, rank, equations))
+
+
+@compiled
+def from_cholesky(
+    equations: Equations, tolerances: Tolerances, omits: bool
+) -> tuple[Preconditioner, Array]:
+    """W = R⁻¹ for the Gram matrix Rᵀ R, and whether that is in doubt.
+
+    Cholesky can succeed on a singular matrix, and on a GPU it fails without saying so. So the
+    verdict rests on the result alone.
+    """
+    assert equations.gram is not None
+    backend, used, p = backend_of(equations.xy), equations.spread > 0, equations.xy.shape[-2]
+    xp, product, gram = backend.xp, backend.matmul, equations.gram
+    span, size, intercept = backend.eye(p, gram.dtype), equations.size, used[..., :1]
+    if has_constants := backend.possibly_any(~used):
+        # A constant column needs no factorisation to be found, so it is set aside here.
+        gram, size = xp.where(used & used.mT, gram, span), xp.where(used, size, 0.0)
+        # A model that `omits` it leaves the constant to the intercept.
+        is_apart = used | (equations.x(equations.mean.high) == 0) | omits
+        intercept = xp.all(is_apart, axis=-1, keepdims=True)
+    matrix = inverse_cholesky(gram)
+    inverse = product(matrix, matrix.mT)
+    probe = 2 + xp.cos(backend.cast(backend.arange(p), gram.dtype))[:, None]
+    inverts = norm(product(gram, product(inverse, probe)) - probe) < PROBE_ERROR
+    # An error E in the Gram matrix changes the variance cⱼⱼ by cⱼᵀ E cⱼ.
+    variances, squares = diagonal(inverse), total(inverse * inverse, -2)
+    accurate = squares < 2 * tolerances.data.coef_error / SAFETY / tolerances.noise * variances
+    # The smallest singular value is at least trace(inverse)^(-1/2). It must clear the threshold of
+    # rank by a factor of two, which is a quarter here.
+    trace = product(variances, (size * equations.threshold).mT ** 2)
+    preconditioner = Preconditioner(
+        xp.where(used, matrix, 0.0) if has_constants else matrix,
+        inverse_norm=total(squares) ** 0.25,
+        from_gram=backend.full(trace.shape, True),
+        rank=count(used),
+        identified=beside(used, intercept),
+        span=span * backend.cast(used, gram.dtype),
+    )
+    return preconditioner, anywhere(~(accurate & (inverts & (trace < 0.25))))
+
+
+def _within(
+    images: Array, basis: Array, used: Array, rank: Array, identified: Array, span: Array
+) -> Preconditioner:
+    """W within the `used` columns of `basis`, given the design's factor times that basis."""
+    backend = backend_of(basis)
+    unused = diagonal_matrix(backend.cast(~used, basis.dtype))
+    w = backend.xp.where(used, basis @ invert_factor(backend.qr_factor(above(images, unused))), 0.0)
+    return Preconditioner(w, norm(w), backend.full(rank.shape, False), rank, identified, span)
+
+
+def _varying(factor: Array, equations: Equations) -> Array:
+    """`factor` with exact zeros in the columns that are constant."""
+    return namespace(factor).where(equations.spread > 0, factor, 0.0)
+
+
+@compiled
+def _from_factor(factor: Array, equations: Equations, is_uneven: bool) -> Preconditioner:
+    """From a square factor of any rank. Its SVD gives the rank and the null space."""
+    xp = namespace(factor)
+    scaled = factor / equations.size
+    left, values, right = revealing_svd(scaled, equations.threshold)
+    kept = values > equations.threshold
+    pseudo_inverse = right.mT @ (xp.where(kept, 1 / nonzero(values), 0.0) * left.mT)
+    null = xp.where(kept, 0.0, right).mT
+    # One correction makes the small entries of the null vectors accurate in relative terms.
+    null = null - pseudo_inverse @ (scaled @ null)
+    # A finely rounded column is long in these units, so its part in a dependence is small.
+    least_part = (equations.size / equations.magnitude).mT
+    noise = equations.threshold * (least_part + norm(pseudo_inverse, -1))
+    units = (equations.x(equations.units) / equations.size).mT
+    basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
+    share = equations.x(equations.mean.high) / equations.size
+    drift = xp.abs(share @ echelon)
+    allowed = IDENTIFICATION_SLACK * (xp.abs(share) @ xp.where(echelon == 0, 0.0, noise))
+    intercept = xp.all(drift <= allowed * norm(echelon, -2), axis=-1, keepdims=True)
+    identified = xp.concat([xp.all(echelon == 0, axis=-1)[..., None, :], intercept], axis=-1)
+    used = diagonal(echelon) == 0
+    rank = count(kept)
+    span = _span(factor, rank, equations) if is_uneven else xp.where(kept, right, 0.0).mT
+    return _within(scaled @ basis, basis / equations.size.mT, used, rank, identified, span)
+
+
+def _sorted_orthonormal(columns: Array) -> Array:
+    """An orthonormal basis. Taking the large rows first keeps the small ones accurate."""
+    xp = namespace(columns)
+    order = xp.argsort(-largest(xp.abs(columns), -1), axis=-2)
+    basis = backend_of(columns).qr(take_sorted(columns, order, -2))[0]
+    return take_sorted(basis, xp.argsort(order, axis=-2), -2)
+
+
+@compiled
+def _from_wide_rows(rows: Array, equations: Equations, is_uneven: bool) -> Preconditioner:
+    """From centred rows that are fewer than the columns, making nothing of size p × p."""
+    xp = namespace(rows)
+    scaled = rows / equations.size
+    threshold = equations.threshold
+    if equations.penalty is not None:
+        # The penalised problem has full rank, so only the rounding of the products is left out.
+        arithmetic = rank_threshold(precision_of(rows).eps, 1) * norm(scaled)
+        threshold = xp.where(largest(equations.penalty) > 0, arithmetic, threshold)
+    left, values, right = revealing_svd(scaled, threshold)
+    kept = values > threshold
+    # Minimum-norm and ridge coefficients are combinations of the rows, in the user's units.
+    scale = 1 / equations.x(equations.units).mT
+    span = xp.where(kept.mT, rows.mT @ left, 0.0) * scale
+    basis = xp.where(kept.mT & (equations.spread.mT > 0), _sorted_orthonormal(span) * scale, 0.0)
+    basis = ratio(basis, largest(xp.abs(basis), -2))
+    images, rank = rows @ basis, count(kept)
+    right = _span(rows, rank, equations).mT if is_uneven else xp.where(kept, right, 0.0)
+    share = equations.x(equations.mean.high) / equations.span_units
+    slack = IDENTIFICATION_SLACK * equations.threshold + precision_of(rows).gram_noise
+    intercept = norm(share - (share @ right.mT) @ right) <= slack * norm(share)
+    identified = xp.concat([1 - total(right * right, -2) <= slack, intercept], axis=-1)
+    if equations.penalty is not None:
+        images = xp.concat([images, xp.sqrt(equations.penalty) * basis], axis=-2)
+        penalised = largest(equations.penalty) > 0
+        rank, identified = xp.where(penalised, rows.shape[-1], rank), identified | penalised
+    return _within(images, basis, kept.mT, rank, identified, right.mT)

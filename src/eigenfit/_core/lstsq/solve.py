@@ -1,0 +1,112 @@
+"""Least squares by the normal equations, with more passes only where those fall short.
+
+The method is iterative refinement of the seminormal equations (Björck 1987). Given W with X W
+nearly orthonormal, the step b ← b + W Wᵀ Xᵀ (y - X b) converges to the solution. On an easy
+problem, W comes from a Cholesky factor and the first step, from zero, is already accurate.
+"""
+
+import math
+from functools import partial
+
+from eigenfit._core.summary.solve import Summary, summarise
+from eigenfit._engine.backend import Array, DType
+from eigenfit._engine.linalg.aliasing import Aliasing
+from eigenfit._engine.sources import Source
+
+from .accuracy import Tolerances
+from .constant import spans_constant
+from .derivative import linearised_fit
+from .dual import solve_dual
+from .equilibrate import Rereader, equilibrate
+from .fit import Fit, in_user_units
+from .precondition import from_cholesky, precondition
+from .refine import first_solution, refine
+
+SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement", "dual")
+# Up to this many values, an exact pass costs no more than the Python around it.
+SMALL_PROBLEM = 10_000
+# Up to this many columns, wide data too is solved through p × p matrices: they cost little, and
+# their explicit null space stays exact whatever the units of the dependent columns.
+ALWAYS_SQUARE = 64
+
+
+def least_squares(
+    source: Source, *, intercept: bool, ridge: Array | None, aliasing: Aliasing | None = None
+) -> Fit:
+    """Summarise a source and solve. `ridge` is `None` or has shape (..., 1, 1).
+
+    Dependent columns get the coefficients of minimum norm, or with `aliasing` are omitted.
+    """
+    small = is_small(source.batch, source.rows, source.columns + source.responses)
+
+    def from_rows(rows: Source, ridge: Array | None) -> Fit:
+        summary = summarise_regression(rows, intercept, small)
+        return solve_least_squares(summary, rows, ridge, rows.dtype, small, aliasing)
+
+    return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
+
+
+def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
+    if small or not rows.device.accelerator or rows.device.widens_freely:
+        # Unless float64 is slow, one pass in it beats the two that float32 sums would usually need.
+        rows = rows.widened()
+    gram = needs_gram(rows.rows, rows.columns)
+    return summarise(rows, center=intercept, gram=gram, min_rows=1 + intercept)
+
+
+def solve_least_squares(
+    summary: Summary,
+    rows: Source | None,
+    ridge: Array | None,
+    dtype: DType,
+    small: bool,
+    aliasing: Aliasing | None = None,
+) -> Fit:
+    """The fit in `dtype`, with an intercept if the summary is centred.
+
+    Later passes read the `rows`, or without them the summary's factor. A `small` problem that needs
+    any refinement is refined until every digit is right.
+    """
+    tolerances = Tolerances.of(summary, dtype, small)
+
+    # 1. Scale the normal equations so that every column has a spread near one.
+    equations = equilibrate(summary, ridge)
+    reread = Rereader(summary, equations, rows)
+
+    # A wide problem is smaller in the dual, and comes back here only if that is too coarse.
+    if aliasing is None and (dual := solve_dual(summary, rows, equations, ridge, tolerances)):
+        fit = in_user_units(dual.solution, equations, dual.basis, summary, dual.has_constant, dtype)
+        return fit._replace(solver=fit.solver * 0 + SOLVER_NAMES.index("dual"))
+
+    # 2. Find W: by Cholesky, or by an SVD if the rank or the accuracy is in doubt.
+    preconditioner = precondition(equations, reread, tolerances, aliasing)
+
+    # 3. Take the first step, which needs only the summary, and estimate its error.
+    solution = first_solution(equations, preconditioner, tolerances)
+
+    # 4. While the error may miss the contract, take more steps on ever more exact residuals.
+    solution = refine(solution, equations, preconditioner, reread, tolerances)
+
+    # 5. Without an intercept, find whether the columns can make a constant, which R² depends on.
+    has_constant = None
+    if summary.centred is not None:
+        has_constant = spans_constant(reread, preconditioner if ridge is None else None, tolerances)
+
+    return in_user_units(solution, equations, preconditioner, summary, has_constant, dtype)
+
+
+def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType, omits: bool) -> Fit:
+    """The same for a centred summary alone. A problem that would need its rows again is not ok."""
+    tolerances, equations = Tolerances.of(summary, dtype, False), equilibrate(summary, ridge)
+    preconditioner, doubtful = from_cholesky(equations, tolerances, omits)
+    solution = first_solution(equations, preconditioner, tolerances)
+    solution = solution._replace(inaccurate=solution.inaccurate | doubtful)
+    return in_user_units(solution, equations, preconditioner, summary, None, dtype)
+
+
+def is_small(batch: tuple[int, ...], rows: float, columns: int) -> bool:
+    return math.prod(batch) * rows * columns <= SMALL_PROBLEM
+
+
+def needs_gram(rows: float, columns: int) -> bool:
+    return columns <= max(rows, ALWAYS_SQUARE)

@@ -1,0 +1,148 @@
+"""Summaries that outlive their rows: a triangular factor, which merges as in a tall-skinny QR.
+
+Two factors merge by a QR decomposition of both, stacked with the weighted difference of their
+means, so any order of merging is as accurate as one decomposition of all the rows.
+"""
+
+from typing import NamedTuple
+
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
+from eigenfit._engine.linalg.entries import all_finite, anywhere, largest, nonzero, safe_norm
+from eigenfit._engine.linalg.matrices import above, beside, diagonal, with_zero_rows
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.linalg.products import column_squares, cross
+from eigenfit._engine.primitives.blocks import Block, Standardisation
+from eigenfit._engine.primitives.projection import weighted_rows
+from eigenfit._engine.primitives.sums import Sums, merge_means
+from eigenfit._engine.sources import Source
+
+from .gram_factor import gram_factor
+from .solve import Summary, rows_behind, summarise
+from .units import about_zero, safe_units, spread_units
+
+# Up to this many rows per column, a QR decomposition of the rows is the cheaper way to a factor.
+SHORT_ROWS_PER_COLUMN = 4
+
+
+class Triangle(NamedTuple):
+    """`factor.mT @ factor` holds the weighted sums of products of [x, y] about `mean`.
+
+    Products between different responses are not kept, so it needs at most p + 1 rows.
+    """
+
+    factor: Array
+    mean: DoubleWord
+    weight: Array
+
+
+def triangle_of(source: Source) -> tuple[Triangle, Summary]:
+    p, m, source = source.columns, source.responses, source.widened().read_with(join_y=True)
+    short = source.rows <= SHORT_ROWS_PER_COLUMN * (p + min(m, 1))
+    # A joint Gram matrix would grow with the square of the number of responses.
+    summary = summarise(source, center=True, gram=m <= p and not short, min_rows=0)
+    multiplier, gram = _equilibrated(summary.sums)
+    rows, how = rows_behind(summary, source, p)
+    how = how._replace(multiplier=multiplier)
+    if gram is not None:
+        factor = gram_factor(rows, how, gram, None, center=True, must_rotate=False)
+    elif short:
+        factor = rows.gather(weighted_rows, how)
+    else:
+        factor = rows.in_blocks_of().reduce(_block_factor, _merge_factors, how, p)
+    return _as_triangle(factor, summary, multiplier, gram is not None, p), summary
+
+
+@compiled
+def _equilibrated(sums: Sums) -> tuple[Array, Array | None]:
+    """Powers of two that bring the spreads near one, and the mean products in those units."""
+    weight = nonzero(sums.weight)
+    multiplier = spread_units(namespace(weight).sqrt(sums.squares / weight), sums.mean.high)
+    return multiplier, None if sums.xx is None else sums.xx * (multiplier / weight) * multiplier.mT
+
+
+def compress(rows: Array, p: int) -> Array:
+    """At most p + 1 rows with the same products as these, but for those between two responses.
+
+    They are Qᵀ times the rows, for Q from the first p columns, and last the residuals' norms.
+    """
+    backend = backend_of(rows)
+    length, width = rows.shape[-2:]
+    if length <= min(width, p + 1):
+        return rows
+    if width <= p + 1:
+        return _factor_keeping_rank(rows, p)
+    q = backend.qr(rows[..., :p])[0]
+    images = q.mT @ rows
+    residuals = rows[..., p:] - q @ images[..., p:]
+    last = beside(backend.xp.zeros_like(images[..., :1, :p]), safe_norm(residuals, -2))
+    return above(images, last)
+
+
+def _factor_keeping_rank(rows: Array, p: int) -> Array:
+    """R, or if a column may depend on the others, Qᵀ times the rows.
+
+    A product keeps a dependence exact to a rounding or two, whatever the library's QR leaves in R.
+    """
+    backend = backend_of(rows)
+    upper = backend.qr_factor(rows)
+    is_doubtful = abs(diagonal(upper)) < precision_of(rows).eps ** 0.5 * largest(abs(upper), -2)
+    return backend.when(
+        anywhere(is_doubtful[..., :p]), lambda: backend.qr(rows)[0].mT @ rows, upper
+    )
+
+
+def _block_factor(block: Block, how: Standardisation, p: int) -> Array:
+    return compress(with_zero_rows(weighted_rows(block, how), p + 1), p)
+
+
+def _merge_factors(a: Array, b: Array) -> Array:
+    return compress(above(a, b), a.shape[-2] - 1)
+
+
+@compiled
+def _as_triangle(
+    factor: Array, summary: Summary, multiplier: Array, per_weight: bool, p: int
+) -> Triangle:
+    xp, sums = namespace(factor), summary.sums
+    factor = compress(xp.where(sums.squares > 0, factor, 0.0), p)
+    factor = factor * xp.sqrt(sums.weight) if per_weight else factor
+    if summary.units is None or summary.weight_unit is None:
+        return Triangle(factor / multiplier, sums.mean, sums.weight)
+    factor = factor / xp.sqrt(summary.weight_unit) / (multiplier * summary.units)
+    return Triangle(factor, sums.mean.scaled(1 / summary.units), sums.weight / summary.weight_unit)
+
+
+@compiled
+def merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
+    mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
+    factor = compress(above(a.factor, b.factor, between), p)
+    return Triangle(factor, two_sum(*mean), a.weight + b.weight)
+
+
+@compiled
+def summary_of(
+    triangle: Triangle,
+    count: Array,
+    log_weight: Array,
+    rounding: Array | float,
+    coarse: bool,
+    p: int,
+    center: bool,
+    gram: bool,
+) -> Summary:
+    """A triangle as the solvers want it: per unit of weight, with its columns in a safe range."""
+    backend = backend_of(count)
+    xp, precision = backend.xp, precision_of(count)
+    factor = triangle.factor / xp.sqrt(triangle.weight)
+    units = safe_units(largest(abs(above(factor, triangle.mean.high)), -2), precision)
+    factor, mean = factor * units, triangle.mean.scaled(units)
+    x, y = factor[..., :p], factor[..., p:]
+    products = (cross(x, x) if gram else None, cross(x, y) if y.shape[-1] else None)
+    # The counts may not fit the device's integers, so the caller keeps them.
+    tally = backend.full((*count.shape[:-1], 3), 0)
+    sums = Sums(tally, xp.ones_like(count), log_weight, mean, column_squares(factor), *products)
+    sums, centred = (sums, None) if center else (about_zero(sums), sums._replace(xx=None))
+    factor = factor if center else above(factor, mean.high)
+    errors = (precision.gram_noise, rounding, coarse, all_finite(factor))
+    return Summary(sums, centred, count, units, 1 / triangle.weight, factor, *errors)

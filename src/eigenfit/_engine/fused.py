@@ -1,0 +1,98 @@
+"""The primitives for a device that can shift, weight and cast a block in one kernel.
+
+Importing this offers them to such a backend. They return `NotImplemented` for the rarer cases.
+"""
+
+from typing import Any, cast
+
+from .backend import Array, DType, backend_of, leaves, tree_map
+from .backend.kernels import FUSED_PRIMITIVES, Fusing
+from .linalg.matrices import above, diagonal
+from .linalg.precision import widened
+from .linalg.products import add_runs, cross
+from .primitives.blocks import Block, Projection, Standardisation
+from .primitives.sums import MAX_SHIFTS, centred_sums, far_from_shift, shift_of, tally_of
+
+# The shift is the mean of about this many rows, and is checked afterwards.
+SAMPLED_ROWS = 256
+
+
+def _fusing(array: Array) -> Fusing:
+    return cast(Fusing, backend_of(array))
+
+
+def _is_plain(block: Block) -> bool:
+    """Whether it is one matrix of floats, which reading would only cast, weight or join."""
+    xp, reading = backend_of(block.x).xp, block.reading
+    if reading and (reading.drop_missing or reading.projections or reading.weight_unit is not None):
+        return False
+    floats = all(array.dtype in (xp.float32, xp.float64) for array in leaves(block[:2]))
+    return floats and block.x.ndim == 2 and 0 not in block.x.shape and not block.is_transposed
+
+
+def _joined_gram(x: Array, y: Any, shift: Any, factors: Any, dtype: DType) -> Array:
+    if (parts := _fusing(x).joined_grams(x, y, shift, factors, dtype)) is not None:
+        return add_runs(widened(parts))
+    rows = _fusing(x).joined_rows(x, y, shift, factors, dtype)
+    return cross(rows, rows)
+
+
+def shifted_sums(block: Block, units: Array | None, gram: bool) -> Any:
+    if units is not None or not gram or not _is_plain(block):
+        return NotImplemented
+    backend, (x, y, weights), dtype = backend_of(block.x), block[:3], block.dtype
+    q = x.shape[-1] + (0 if y is None else y.shape[-1])
+    p = q if block.reading and block.reading.join_y else x.shape[-1]
+    if q > 2 * p + 1:
+        # Most of the products would be between responses.
+        return NotImplemented
+
+    stride = max(x.shape[0] // SAMPLED_ROWS, 1)
+    sample = Block(*tree_map(lambda array: array[::stride, :], block[:3]), reading=block.reading)
+    sample = sample.read()
+    shift = shift_of(leaves(sample[:2]), sample.weights)
+    tally, _, log_weight = tally_of(block)
+    roots = None if weights is None else backend.cast(backend.xp.sqrt(weights), dtype)
+    for _ in range(MAX_SHIFTS):
+        products = _joined_gram(x, y, shift, roots, dtype)
+        squares, mixed = diagonal(products)[:, :q], products[p:q, :p] if q > p else None
+        about_shift = (widened(shift), products[q:, :q], squares, products[:p, :p], mixed)
+        sums = centred_sums(tally, products[q:, q:], log_weight, *about_shift)
+        if not backend.known_any(far_from_shift(sums)):
+            break
+        shift = backend.cast(sums.mean.high + sums.mean.low, dtype)
+    return sums
+
+
+def gram_matrix(block: Block, how: Standardisation) -> Any:
+    """Only for rows that each have a factor, as one response's scores do."""
+    by = block.y
+    if not block.is_transposed or leaves(how) or len(leaves(by)) > 1 or by.multiplier is None:
+        return NotImplemented
+    *batch, rows, p = block.x.shape
+    if by.multiplier.shape != (*batch, rows, 1) or batch != [1] or not rows:
+        return NotImplemented
+    x, factors = block.x[0, ...], backend_of(block.x).cast(by.multiplier[0, ...], block.dtype)
+    return _joined_gram(x, None, None, factors, block.dtype)[None, :p, :p]
+
+
+def project(block: Block, projection: Projection) -> Any:
+    how, dtype = projection.how, block.dtype
+    if how.shift is None or how.unit is not None or not _is_plain(block):
+        return NotImplemented
+    if block.reading and (block.weights is not None or block.reading.join_y):
+        return NotImplemented
+    if any(array.ndim > 2 for array in leaves(projection)):
+        return NotImplemented
+    backend = backend_of(block.x)
+    how, matrix, offset = tree_map(lambda array: backend.cast(array, dtype), projection).folded()
+    rows = _fusing(block.x).joined_rows(block.x, None, how.shift, None, dtype)
+    last = backend.xp.zeros_like(matrix[:1, :])
+    return rows @ above(matrix, last if offset is None else last + offset)
+
+
+def row_squares(values: Array) -> Array:
+    return _fusing(values).row_squares(values)
+
+
+FUSED_PRIMITIVES.update({f.__name__: f for f in (shifted_sums, gram_matrix, project, row_squares)})

@@ -1,0 +1,97 @@
+"""Matrix products in double-word precision, from ordinary `matmul` (Ozaki and others, 2012).
+
+Each operand is cut into slices of so few bits that their products make no rounding error. That
+needs nothing beyond the standard, and works on a device with no float64.
+"""
+
+import math
+from typing import NamedTuple
+
+from eigenfit._engine.backend import Array, namespace
+
+from .double_word import DoubleWord, add, as_double_word, two_sum
+from .entries import largest, power_of_two
+from .matrices import with_zero_rows
+from .precision import Precision, precision_of
+
+
+class Sliced(NamedTuple):
+    """A matrix as Σ slices[i]·2^(-i·bits) times a scale per column (Ozaki's scheme).
+
+    All slices but the last hold integers so small that `matmul` makes no rounding error on them.
+    """
+
+    slices: tuple[Array, ...]
+    scale: Array
+
+
+def slice_bits(precision: Precision) -> int:
+    """Bits in a slice: two slices' product, summed over `exact_terms`, must fit a significand."""
+    return (precision.bits - math.ceil(math.log2(precision.exact_terms))) // 2
+
+
+def slice_columns(matrix: tuple[Array, Array | None], depth: int) -> Sliced:
+    """Cut `depth` exact slices, each adding `slice_bits` bits to the precision of a product.
+
+    `matrix` is a double word, whose low part may be `None`.
+    """
+    (high, low), xp = matrix, namespace(matrix[0])
+    step = 2.0 ** slice_bits(precision_of(high))
+    scale = power_of_two(largest(xp.abs(high), -2) / step) * 2
+    inverse: Array | float = 1 / scale
+    rest = high * inverse
+    slices = []
+    for level in range(depth):
+        if level == 2 and low is not None:
+            # The third slice reaches the bits of the low part.
+            rest, low = two_sum(rest, low * (inverse * step**2))
+            inverse = step**-2
+        slices.append(xp.round(rest))
+        rest -= slices[-1]
+        rest *= step
+    if low is not None:
+        rest += low * (inverse * step**depth)
+    return Sliced((*slices, rest), scale)
+
+
+def _split_rows(array: Array, run: int) -> Array:
+    """Split the rows into runs along a new axis, padding with zeros."""
+    *batch, rows, width = array.shape
+    runs, run = -(-rows // run), min(rows, run)
+    return namespace(array).reshape(with_zero_rows(array, runs * run), (*batch, runs, run, width))
+
+
+def _add_exactly(integers: Array) -> DoubleWord:
+    """Sum along the axis of runs, the upper and lower halves of the bits apart."""
+    if integers.shape[-3] == 1:
+        return as_double_word(integers[..., 0, :, :])
+    xp = namespace(integers)
+    half = 2.0 ** (precision_of(integers).bits // 2)
+    upper = xp.round(integers / half) * half
+    return two_sum(xp.sum(upper, axis=-3), xp.sum(integers - upper, axis=-3))
+
+
+def exact_cross(a: tuple[Array, ...], b: Sliced) -> DoubleWord:
+    """`a.mT @ b` for a matrix `a` given by its slices alone."""
+    xp, precision = namespace(b.scale), precision_of(b.scale)
+    step = 2.0 ** -slice_bits(precision)
+    width, depth = b.scale.shape[-1], len(b.slices) - 1
+    joined = _split_rows(xp.concat(b.slices, axis=-1), precision.exact_terms)
+    # The products of slices i and j belong to level i + j, and those below `depth` are exact.
+    levels: dict[int, Array] = {}
+    for i, part in enumerate(a):
+        products = _split_rows(part, precision.exact_terms).mT @ joined
+        for j in range(depth + 1):
+            product = products[..., j * width : (j + 1) * width]
+            levels[i + j] = levels[i + j] + product if i + j in levels else product
+    inexact = sum(levels[level] * step**level for level in levels if level >= depth)
+    result = as_double_word(xp.sum(inexact, axis=-3))
+    for level in reversed(range(depth)):
+        result = add(result, _add_exactly(levels[level]).scaled(step**level))
+    return result.scaled(b.scale)
+
+
+def exact_product(a: Sliced, b: DoubleWord) -> DoubleWord:
+    """`a @ b`."""
+    scaled = slice_columns(b.scaled(a.scale.mT), len(a.slices) - 1)
+    return exact_cross(tuple(part.mT for part in a.slices), scaled)

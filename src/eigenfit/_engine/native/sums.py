@@ -1,0 +1,120 @@
+"""The sums of `_engine/primitives/sums.py`."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from eigenfit._engine.backend import Native
+from eigenfit._engine.primitives.blocks import Standardisation
+from eigenfit._engine.primitives.sums import (
+    MAX_FREE_GRAM,
+    MAX_SHIFTS,
+    Sums,
+    centred_sums,
+    far_from_shift,
+)
+
+from .launch import Job, added, as_panels, column_panels, cuts
+from .rows import rows_of, shifted_rows_of
+
+# A panel of products, and the rows that make it, fit a second-level cache. Its width is a
+# multiple of every variant's patch.
+PANEL, PATCH = 240, 48
+# Sums of single columns go in wider panels, which are longer stretches of memory.
+WIDE_PANEL = 512
+# With this many columns for each row, writing a Gram matrix is its cost, and BLAS does that faster.
+WRITING_BOUND = 8
+# With up to this many responses, their products with each other cost less than another pass.
+FEW_RESPONSES = 16
+# A member with up to this many values finds its shift in the same task as its sums.
+SMALL_MEMBER = 2**14
+# With this many members for each column, the batch becomes the fast axis of the sums. NumPy keeps
+# that layout through the solver, where its loops would otherwise be a few values long.
+MANY_MEMBERS = 64
+
+
+@lru_cache(maxsize=64)
+def _triangle_panels(columns: int) -> np.ndarray:
+    """Those on the diagonal are half the work, so they come last to even out the threads."""
+    pieces = cuts(0, columns, PANEL, PATCH)
+    below = [left + right for i, left in enumerate(pieces) for right in pieces[:i]]
+    return as_panels(below + [piece + piece for piece in pieces])
+
+
+def _gram(
+    job: Job, columns: int, tally: bool = False, kernel: str = "cross"
+) -> tuple[Native, Native]:
+    panels, shape = _triangle_panels(columns), (columns, columns)
+    parts, counts = job.sums_of_parts(kernel, panels, columns / 2, shape, tally=tally)
+    return added(parts), counts
+
+
+def _in_type_of(block: Any, job: Job, order: int) -> Job:
+    """A Gram matrix is summed in float32 only if that was asked for and saves time."""
+    return job._replace(in_floats=order > MAX_FREE_GRAM and block.dtype == np.float32)
+
+
+def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sample: bool) -> Sums:
+    """About the job's shift, which is first found if `sample`. x is the first p columns."""
+    shift, rows = job.arrays["shift"][..., :-1], job.arrays["x"].shape[-2]
+    q, weighted = shift.shape[-1], job.drop_missing or job.arrays["weights"] is not None
+    together = sample and jointly and rows * q <= SMALL_MEMBER and q < PANEL // 2
+    if sample and not together:
+        job.once("centres", column_panels(q + 1, PANEL))
+    if jointly:
+        products, counts = _gram(job, q + 1, weighted, "centred_cross" if together else "cross")
+        if math.prod(job.batch) > MANY_MEMBERS * q:
+            products, shift = np.asfortranarray(products), np.asfortranarray(shift)
+        sums, squares = products[..., q:, :], products.diagonal(0, -2, -1)[..., None, :]
+        xx, yx = products[..., :p, :p], products[..., p:q, :p]
+    else:
+        panels = column_panels(q + 1, WIDE_PANEL)
+        parts, counts = job.sums_of_parts("column_sums", panels, 2, (2, q + 1), tally=weighted)
+        both = added(parts)
+        sums, squares, xx = both[..., :1, :], both[..., 1:, :], _gram(job, p)[0] if gram else None
+        if q > p:
+            pairs = [y + x for y in cuts(p, q - p, PANEL, PATCH) for x in cuts(0, p, PANEL, PATCH)]
+            yx = job.total("cross", as_panels(pairs), p * (q - p) / q, (q - p, p))
+
+    tally: Native = np.zeros((*job.batch, 1, 3), np.int64)
+    log_weight: Native = np.zeros((*job.batch, 1, 1))
+    tally[..., :2] = rows
+    if weighted:
+        counts = added(counts)
+        tally[..., 1:], log_weight = counts[..., :2], counts[..., 2:]
+    if missing is not None:
+        tally[..., 2] = missing.sum(axis=-2)
+    about_shift = (sums[..., :q], squares[..., :q], xx, yx if q > p else None)
+    return centred_sums(tally, sums[..., q:], log_weight, shift, *about_shift)
+
+
+def shifted_sums(block: Any, units: Native, gram: bool) -> Any:
+    if units is not None or (job := rows_of(block, with_y=True)) is None:
+        return NotImplemented
+    q = block.x.shape[-1] + (0 if block.y is None else block.y.shape[-1])
+    p = q if block.reading is not None and block.reading.join_y else block.x.shape[-1]
+    jointly = gram and q - p <= FEW_RESPONSES
+    if job.drop_missing and (q >= PANEL or not (jointly or (q == p and not gram))):
+        # Only a kernel that sees whole rows can tell which to drop.
+        return NotImplemented
+    if gram and p > max(PANEL, WRITING_BOUND * block.x.shape[-2]):
+        return NotImplemented
+
+    job = _in_type_of(block, job, gram * p).given(shift=np.zeros((*job.batch, 1, q + 1)))
+    for attempt in range(MAX_SHIFTS):
+        sums: Any = _sums_about(job, p, gram, jointly, block.missing, attempt == 0)
+        far: Native = far_from_shift(sums)
+        if attempt == MAX_SHIFTS - 1 or not far.any():
+            break
+        job.arrays["shift"][..., :q][far] += sums.mean.low[far]
+    return sums
+
+
+def gram_matrix(block: Any, how: Standardisation) -> Any:
+    if (job := shifted_rows_of(block, how)) is None:
+        return NotImplemented
+    p = block.x.shape[-1]
+    gram = _gram(_in_type_of(block, job, p), p)[0]
+    return gram if how.multiplier is None else gram * how.multiplier * how.multiplier.mT

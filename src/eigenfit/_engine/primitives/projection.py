@@ -1,0 +1,63 @@
+"""Products with the standardised rows Z, and with a symmetric matrix."""
+
+from eigenfit._engine.backend import Array, backend_of, primitive
+from eigenfit._engine.linalg.entries import total
+from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.linalg.products import cross
+
+from .blocks import Block, Projection, Standardisation, root_weighted, times
+
+
+@primitive
+def standardise(block: Block, how: Standardisation) -> Array:
+    """Z itself."""
+    return how.apply(block.read().x)
+
+
+@primitive
+def project(block: Block, projection: Projection) -> Array:
+    """Z V, plus an offset: predictions, scores and whitened coordinates."""
+    # The images of variables become components, which are stored as rows.
+    return projection.apply(block.read().x, column_major=block.is_transposed)
+
+
+@primitive
+def row_squares(values: Array) -> Array:
+    """The sum of the squares in each row."""
+    return total(values * values, -1)
+
+
+@primitive
+def back_project(block: Block, how: Standardisation, columns: Array) -> Array:
+    """Zᵀ U, for the matrix U of `columns` with a row for each of the block's."""
+    return cross(columns, standardise(block, how)).mT
+
+
+@primitive
+def gram_times(block: Block, how: Standardisation, vectors: Array) -> Array:
+    """V Zᵀ W Z, for `vectors` V as rows and weights W, without the Gram matrix.
+
+    If `how` has no `low` part its shift is small, and is taken from the products, not the rows.
+    """
+    block = block.read()
+    backend, x = backend_of(block.x), times(block.x, how.unit)
+    vectors = backend.cast(times(vectors, how.multiplier), x.dtype)
+    if how.shift is None or how.low is not None:
+        x = how._replace(multiplier=None, unit=None).apply(x)
+        image = cross(times(backend.matmul(vectors, x.mT).mT, block.weights), x)
+    else:
+        scores = times((backend.matmul(vectors, x.mT) - vectors @ how.shift.mT).mT, block.weights)
+        image = cross(scores, x) - widened(total(scores, -2).mT * how.shift)
+    return image if how.multiplier is None else image * backend.cast(how.multiplier, image.dtype)
+
+
+@primitive
+def symmetric_times(matrix: Array, vectors: Array) -> Array:
+    """`vectors @ matrix` in the widest float. A replacement may read only one triangle."""
+    # BLAS is twice as fast this way round.
+    return widened(backend_of(matrix).cast(vectors, matrix.dtype) @ matrix)
+
+
+def weighted_rows(block: Block, how: Standardisation) -> Array:
+    """√W Z, whose plain products are the weighted ones."""
+    return root_weighted(standardise(block, how), block.weights)

@@ -1,0 +1,447 @@
+"""The source of blocks that every solver reads, and its simplest form: arrays in memory."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Concatenate, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from eigenfit._engine.backend import (
+    HOST,
+    PRIMITIVES,
+    Backend,
+    backend_of,
+    for_small_matrices,
+    is_tracked,
+    move,
+    to_numpy,
+    transfer,
+)
+from eigenfit._engine.backend.trees import Call, leaves, tree_map
+from eigenfit._engine.backend.types import Array, DType, P, T
+from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_for
+from eigenfit._engine.primitives.blocks import (
+    Block,
+    Projection,
+    Reading,
+    Standardisation,
+    add_all,
+    row_weights,
+)
+from eigenfit._engine.primitives.projection import project
+from eigenfit._engine.primitives.scans import count_inexact, magnitudes, merge_magnitudes
+from eigenfit._engine.primitives.sums import Sums, gram_rows, merge_sums, shifted_sums
+
+from .members import on_members
+
+# Up to this order, a factorisation gains little from BLAS's threads.
+SMALL_ORDER = 512
+# From this many values on, a pass is worth sharing among threads.
+LONG_PASS_VALUES = 300_000
+
+Kernel: TypeAlias = Callable[Concatenate[Block, P], T]
+
+
+class UnusableDataError(Exception):
+    """Stops a solve whose values are known to be bad. The public function says why.
+
+    Its argument, if any, is the source to examine in place of the caller's own.
+    """
+
+
+class SparseRows(NamedTuple):
+    """Multiplication of some columns by Z, by Zᵀ and by ZᵀZ."""
+
+    times: Callable[[Array], Array]
+    transposed_times: Callable[[Array], Array]
+    gram_times: Callable[[Array], Array]
+
+
+def _in_place(data: Block, reading: Reading, kernel: Callable[..., T], args: Any) -> T:
+    """What the backend's replacement for a primitive makes of the raw rows, or `NotImplemented`."""
+    faster = kernel in PRIMITIVES and backend_of(data.x).replacement(kernel.__name__)
+    result: T = faster(Block(*data[:4], None, reading), *args) if faster else NotImplemented
+    return result
+
+
+def _on_block(data: Block, reading: Reading, kernel: Callable[..., T], args: Any, kwargs: Any) -> T:
+    """A primitive gets the block raw if it can use it so, and any other kernel gets it read."""
+    result = _in_place(data, reading, kernel, args)
+    if result is not NotImplemented:
+        return result
+    block = Block(*data[:4], None, reading)
+    # A replacement that could not use the raw block may yet take it once read.
+    stays_raw = block.is_transposed and kernel in PRIMITIVES
+    return kernel(block if stays_raw else block.read(), *args, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Rows of x with their y, weights and clusters. Kernels see them one block at a time."""
+
+    data: Block
+    backend: Backend
+    dtype: DType
+    """The float type of the results."""
+    reading: Reading
+    x_eps: float | np.ndarray = 0.0
+    """The precision in which x was given, if that is coarser than `dtype`: one value, or a row."""
+    min_rows: int = 0
+    """The fewest rows in a block."""
+    remote: Backend | None = None
+    """The device that makes the passes, if the solver's own `backend` is the host instead."""
+    is_differentiated: bool = False
+    """Whether the solution will be linearised, though these arrays no longer show it."""
+
+    is_lazy: ClassVar[bool] = False
+    """Whether `map` only describes its work."""
+    can_relay: ClassVar[bool] = True
+    reading_cost: ClassVar[float] = 0
+    """Of fetching a value, in multiples of its part in a product with a few vectors."""
+
+    @classmethod
+    def of(cls, x: Array, y: Array | None = None) -> Self:
+        """A matrix that is already on its device, in the float type to work in."""
+        return cls(Block(x, y), backend_of(x), x.dtype, Reading(x.dtype))
+
+    @property
+    def _x(self) -> Any:
+        """x as the kind of array that this source holds."""
+        return self.data.x
+
+    @property
+    def device(self) -> Backend:
+        """Where the passes run."""
+        return self.remote or self.backend
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return tuple(self.data.x.shape[:-2])
+
+    @property
+    def rows(self) -> float:
+        """How many rows there are, or infinity if only a pass can tell."""
+        rows = self.data.x.shape[-2]
+        return math.inf if math.isnan(rows) else rows
+
+    @property
+    def columns(self) -> int:
+        projections = self.reading.projections
+        return int((projections[-1].matrix if projections else self.data.x).shape[-1])
+
+    @property
+    def responses(self) -> int:
+        return 0 if self.data.y is None else int(self.data.y.shape[-1])
+
+    @property
+    def stored_values(self) -> float:
+        """How many numbers of x a product with it has to touch, per problem."""
+        return self.rows * self.columns
+
+    @property
+    def precision(self) -> Precision:
+        return precision_for(self.backend.xp, self.dtype)
+
+    @property
+    def rounding(self) -> Array | float:
+        """The relative rounding of the values in each column of x, which is what limits rank."""
+        if isinstance(self.x_eps, float):
+            return max(self.x_eps, self.precision.eps)
+        eps = np.maximum(self.x_eps, self.precision.eps)
+        return self.backend.from_numpy(eps, self.backend.widest_float)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether any column of x was given in float32."""
+        return not isinstance(self.x_eps, float) or self.x_eps > 0
+
+    @property
+    def is_concrete(self) -> bool:
+        return all(self.device.is_concrete(array) for array in leaves(self.data))
+
+    @property
+    def weighted(self) -> bool:
+        return self.data.weights is not None or self.reading.drop_missing
+
+    # The same rows, read differently
+
+    def read_with(self, **changes: Any) -> Self:
+        """With these fields of the `Reading` changed."""
+        return replace(self, reading=self.reading._replace(**changes))
+
+    def widened(self) -> Self:
+        widest = self.backend.widest_float
+        return self if self.reading.dtype == widest else self.read_with(dtype=widest)
+
+    def projected(self, projection: Projection) -> Self:
+        return self.read_with(projections=(*self.reading.projections, projection))
+
+    def with_data(self, **changes: Any) -> Self:
+        return replace(self, data=self.data._replace(**changes))
+
+    def x_alone(self) -> Self:
+        """For passes that read only x. It keeps y if that decides which rows there are, or is x."""
+        return self if self.reading.drop_missing or self.reading.join_y else self.with_data(y=None)
+
+    def in_blocks_of(self, min_rows: int | None = None) -> Self:
+        """With blocks of at least `min_rows`; by default, long enough to form a Gram matrix."""
+        return replace(self, min_rows=min_rows or gram_rows(self.columns))
+
+    def with_rows_settled(self) -> Self:
+        """With no weight in the rows that reading drops, so that slicing y cannot restore them."""
+        if not self.reading.drop_missing:
+            return self
+        weights = self.widened().gather(row_weights)
+        return self.with_columns(weights=weights).read_with(drop_missing=False)
+
+    def some_responses(self, which: slice) -> Self:
+        """Unless that is all of them, the rows must be settled."""
+        return self.with_data(y=self.data.y[..., which])
+
+    def with_columns(self, **columns: Any) -> Self:
+        """As `with_data`, for arrays in memory that are not yet where this source keeps its own."""
+        return self.with_data(**{name: move(a, self.device) for name, a in columns.items()})
+
+    def in_memory(self, rows: np.ndarray | None = None) -> "Source":
+        """All the rows, or those at these ascending places, as arrays on the device."""
+        return self._like(self._rows_at(rows))
+
+    @property
+    def _like(self) -> "Callable[[Block], Source]":
+        """Makes a source of other rows in memory. It holds no data, so it can go to a worker."""
+        fields = {"dtype": self.dtype, "reading": self.reading, "x_eps": self.x_eps}
+        return partial(Source, backend=self.backend, **fields)
+
+    def _rows_at(self, rows: np.ndarray | None) -> Block:
+        return rows_at(self.data, rows, self.backend)
+
+    def host_responses(self) -> np.ndarray:
+        """All of y, as it was given."""
+        y = self.data.y[..., :, :]
+        return to_numpy(y.compute() if hasattr(y, "compute") else y)
+
+    def host_weights(self, unlabelled: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """The weights of one problem, unless all are one, and which rows are missing.
+
+        Those are the `unlabelled` rows and those that reading drops, and their weight is zero.
+        """
+        if not self.weighted:
+            return None, unlabelled
+        weights, gaps = to_numpy(self.widened().gather(_weights_and_gaps)).T.astype(np.float64)
+        missing = unlabelled | (gaps > 0)
+        return np.where(missing, 0.0, weights), missing
+
+    def sized(self) -> Self:
+        """With the number of rows known, which may cost a pass."""
+        return self
+
+    def transposed(self, carried: Any) -> Self:
+        """A source whose rows are the columns of x, with the rows of `carried` as their y."""
+        carried = carried if self.remote is None else transfer(carried, self.remote)
+        data = Block(self._x_transposed(), tree_map(lambda row: row.mT, carried))
+        return replace(self, data=data, reading=Reading(self.reading.dtype))
+
+    def relayed(self, values: float) -> Self:
+        """For a solver on the host, if that pays where its largest matrix has this many `values`.
+
+        The rows stay where they are. Each pass's arguments go up in one trip, and its result comes
+        down in another.
+        """
+        device = self.backend
+        if not self.can_relay or for_small_matrices(device, self.batch, values) is device:
+            return self
+        if is_tracked(self.data):
+            return self
+        dtype, reading = device.numpy_type(self.dtype), transfer(self.reading, HOST)
+        reading = reading._replace(dtype=device.numpy_type(reading.dtype))
+        return replace(self, backend=HOST, remote=device, dtype=dtype, reading=reading)
+
+    def _on_device(self, run: Callable[..., T], *args: Any) -> T:
+        """`run(source, *args)`, with the source and the arguments as the device needs them."""
+        if (device := self.remote) is None:
+            return run(self, *args)
+        reading, args = transfer((self.reading, args), device)
+        dtype, read_as = (getattr(device.xp, np.dtype(t).name) for t in (self.dtype, reading.dtype))
+        reading = reading._replace(dtype=read_as)
+        with device.scope():
+            there = replace(self, backend=device, remote=None, dtype=dtype, reading=reading)
+            return transfer(run(there, *args), HOST)
+
+    def _x_transposed(self) -> Any:
+        return self.data.x.mT
+
+    # Passes
+
+    def sharing_cores(self, order: int | None) -> AbstractContextManager[object]:
+        """Wrap a solve. If its passes are long and its matrices small, the passes get the cores.
+
+        Once woken for a small matrix, BLAS's threads would spin through the next pass.
+        """
+        rows, columns = self.rows, self.columns
+        values = math.prod(self.batch) * rows * (columns + self.responses)
+        suits = values > LONG_PASS_VALUES and (order or min(rows, columns)) <= SMALL_ORDER
+        return self.backend.sharing_cores() if suits and not self.is_lazy else nullcontext()
+
+    def reduce(
+        self, kernel: Kernel[P, T], merge: Callable[[T, T], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Merge `kernel(block, *args)` over all the blocks, in order."""
+
+        def run(rows: Source, *args: Any) -> T:
+            return rows._reduce(rows._call(kernel, args, kwargs), merge, rows.min_rows)
+
+        return self._on_device(run, *args)
+
+    def reduce_slabs(self, task: "Callable[[Source], T]", merge: Callable[[T, T], T]) -> T:
+        """One pass, in which `task` has each slab in memory to read as often as it likes."""
+        return task(self)
+
+    def gather(self, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
+        """The rows that `kernel(block, *args)` gives for each block, as one array in memory."""
+
+        def run(rows: Source, *args: Any) -> Array:
+            return rows._gather(rows._call(kernel, args, kwargs))
+
+        return self._on_device(run, *args)
+
+    def map(self, width: int, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
+        """As `gather`, but lazy if the source is. `width` is the number of columns returned."""
+        return self._map(self._call(kernel, args, kwargs), width)
+
+    def _call(self, kernel: Callable[..., T], args: Any, kwargs: Any) -> Call[T]:
+        return Call(_on_block, (self.reading, kernel, args, kwargs))
+
+    def _reduce(self, call: Call[T], merge: Callable[[T, T], T], min_rows: int) -> T:
+        return reduce_in_memory(self.backend, call, merge, min_rows, self.data)
+
+    def _gather(self, call: Call[Array]) -> Array:
+        return gather_in_memory(self.backend, call, self.data)
+
+    def _map(self, call: Call[Array], width: int) -> Array:
+        return self._gather(call)
+
+    # Primitives over the whole source. A sparse one does these without making its blocks dense.
+
+    def sums(self, units: Array | None, gram: bool) -> Sums:
+        if self.remote is not None:
+            return self._on_device(Source.sums, units, gram)
+        dtype, rows, backend = self.data.x.dtype, gram * gram_rows(self.columns), self.backend
+        as_given = (
+            not backend.has_kernels
+            and units is None
+            and self.reading.only_casts
+            and not self.weighted
+        )
+        same_library = isinstance(dtype, np.dtype) == (backend is HOST)
+        if as_given and same_library and dtype == self.reading.dtype:
+            # Reading copies nothing, so a long block costs no memory and saves merges.
+            rows = max(rows, backend.tiled_rows(self.data))
+        return self._reduce(self._call(shifted_sums, (units, gram), {}), merge_sums, rows)
+
+    def magnitudes(self) -> Array:
+        return self.widened().reduce(magnitudes, merge_magnitudes)
+
+    def exact_columns(self) -> Array:
+        """Which columns of x hold whole numbers, and have no rounding from before they did."""
+        is_whole = self.x_alone().reduce(count_inexact, add_all) == 0
+        return is_whole & (self.rounding <= SINGLE.eps)
+
+    def project(self, projection: Projection) -> Array:
+        return self.map(projection.matrix.shape[-1], project, projection)
+
+    def sparse_rows(self, how: Standardisation) -> SparseRows | None:
+        """If x is sparse and can be used so: its standardised and weighted rows."""
+        return None
+
+    # Batches and derivatives
+
+    def when(
+        self,
+        needed: Array,
+        compute: Callable[Concatenate[Self, P], T],
+        otherwise: T,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """`compute(source, *args)` for the members of the batch that need it.
+
+        If those are few they are taken out first, so that a hard member costs only its own time.
+        """
+        backend = self.backend
+        if not backend.possibly_any(needed):
+            return otherwise
+        if needed.ndim and type(self) is Source and backend.is_concrete(needed):
+            flags = to_numpy(needed)
+            if 2 * flags.sum() <= flags.size:
+
+                def on_part(part: Any) -> T:
+                    return compute(replace(self, data=part[0], reading=part[1]), *part[2], **kwargs)
+
+                inputs = (self.data, self.reading, args)
+                return on_members(backend, flags, on_part, inputs, otherwise)
+        return backend.when(needed, lambda: compute(self, *args, **kwargs), otherwise)
+
+    def differentiably(
+        self, solve: Callable[..., T], linearised: Callable[..., T], *arrays: Array | None
+    ) -> T:
+        """`solve(self, *arrays)`, which transformations differentiate through `linearised`.
+
+        `linearised(solution, source, moved_source, arrays, moved_arrays)` is the solution for
+        slightly different data, right to first order.
+        """
+        if type(self) is not Source or self.remote is not None:
+            return solve(self, *arrays)
+
+        tracked = is_tracked((self.data, arrays))
+
+        def of(data: Block) -> Source:
+            own = data is self.data
+            return self if own else replace(self, data=data, is_differentiated=tracked)
+
+        def solve_batch(inputs: Any) -> T:
+            return self.backend.map_batch(lambda part: solve(of(part[0]), *part[1]), inputs)
+
+        def first_order(solution: T, inputs: Any, moved: Any) -> T:
+            return linearised(solution, of(inputs[0]), of(moved[0]), inputs[1], moved[1])
+
+        return self.backend.implicit(solve_batch, first_order, (self.data, arrays))
+
+
+def _weights_and_gaps(block: Block) -> Array:
+    weights = row_weights(block)
+    gaps = backend_of(weights).xp.zeros_like(weights) if block.missing is None else block.missing
+    return beside(weights, backend_of(weights).cast(gaps, weights.dtype))
+
+
+def rows_at(data: Block, rows: np.ndarray | None, backend: Backend) -> Block:
+    """`rows` may have several axes, which then lead the result's."""
+    if rows is None:
+        return data
+    xp, places = backend.xp, backend.from_numpy(rows.ravel(), backend.arange(0).dtype)
+    return tree_map(
+        lambda array: xp.reshape(xp.take(array, places, axis=0), (*rows.shape, array.shape[-1])),
+        data,
+    )
+
+
+def reduce_in_memory(
+    backend: Backend, call: Call[T], merge: Callable[[T, T], T], min_rows: int, data: Block
+) -> T:
+    if (whole := _at_once(backend, call, data)) is not NotImplemented:
+        return whole
+    return backend.reduce_blocks(call, merge, data, backend.block_rows(data, min_rows))
+
+
+def gather_in_memory(backend: Backend, call: Call[Array], data: Block) -> Array:
+    whole = _at_once(backend, call, data)
+    return backend.map_blocks(call, data) if whole is NotImplemented else whole
+
+
+def _at_once(backend: Backend, call: Call[T], data: Block) -> T:
+    """A compiled kernel copies nothing and makes its own tiles, so it takes all the rows."""
+    whole: T = _in_place(data, *call.args[:3]) if backend.has_kernels else NotImplemented
+    return whole

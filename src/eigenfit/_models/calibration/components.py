@@ -1,0 +1,97 @@
+"""What `pcr` and `pls` share: a number of components, given or cross-validated."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eigenfit._data import Problem
+from eigenfit._data.caller import warn
+from eigenfit._data.options import check_choice, check_count
+from eigenfit._engine.backend import Native
+from eigenfit._engine.sources.base import SMALL_ORDER
+from eigenfit._models.result import static
+
+from .folds import read_folds
+from .paths import Path
+from .result import Calibration
+from .validate import Validated, cross_validate
+
+DEFAULT_MAX_K = 200
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ComponentCalibration(Calibration):
+    """Row i of each curve is for i + 1 components."""
+
+    k: int = static()
+    """The number of components in use."""
+    is_scaled: bool = static()
+    is_chosen: bool = static()
+    """Whether cross-validation set k."""
+
+    def _candidates(self) -> tuple[str, np.ndarray, Any]:
+        count = 0 if self.cv_mse is None else self.cv_mse.shape[0]
+        return "components", np.arange(1, count + 1), self.k - 1
+
+    def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
+        why = " is the smallest within one standard error of the best"
+        why += " for every response" * (self.cv_criterion is not None)
+        notes = [f"k = {self.k}{why * self.is_chosen}"]
+        if mean is not None and np.argmin(mean) == len(mean) - 1:
+            more = ", so more components may do better" * (len(mean) < len(self.x_mean))
+            notes.append(f"The best is the last tried, k = {len(mean)}{more}")
+        return notes
+
+    def _repr(self) -> str:
+        shape = f"k={self.k}, predictors={self.x_mean.shape[-1]}"
+        return self._described(shape, lambda: f"n_samples={int(self.n_samples)}")
+
+
+class Choice(NamedTuple):
+    k: int
+    max_k: int
+    taken: int
+    """Which of the paths."""
+    validated: Validated
+    fields: dict[str, Native]
+
+
+def is_validated(k: Any, folds: Any) -> bool:
+    """Whether there is a curve to find. With a whole k, that is if folds are given."""
+    return check_choice("k", k, ("cv",)) == "cv" if isinstance(k, str) else folds is not None
+
+
+def choose_components(
+    problem: Problem,
+    k: Any,
+    scale: bool,
+    folds: Any,
+    max_k: int | None,
+    *paths: Callable[..., Path],
+) -> Choice:
+    """The last of the `paths` decides k, and gives way to the first if that does as well there."""
+    source, folds = problem.source, read_folds(folds, problem)
+    splits = folds.splits
+    fewest, p, is_chosen = splits.fewest_training_rows, source.columns, isinstance(k, str)
+    limit, why = min(fewest - 1, p), f"the smallest training set has {fewest} rows of {p} variables"
+    least = 1 if is_chosen else check_count("k", k, 1, limit, why)
+    is_capped = is_chosen and max_k is None and limit > DEFAULT_MAX_K
+    default = min(DEFAULT_MAX_K, max(limit, 1)) if is_chosen else least
+    most = check_count("max_k", default if max_k is None else max_k, least, limit, why)
+    methods = [partial(path, k=most) for path in paths]
+
+    # The folds' small factorisations are slower on BLAS's threads than side by side without them.
+    with source.backend.sharing_cores() if p <= SMALL_ORDER else nullcontext():
+        validated = cross_validate(source, splits, lambda _: methods, scale=scale)
+    usual, judge = validated.curves[0], validated.curves[-1].by_skill()
+    if is_capped and judge.mean[:, 0].argmin() == most - 1:
+        advice = f"More may do better: raise max_k, up to {limit}."
+        warn(f"The best of {most} components is the last. {advice}")
+    k = 1 + judge.within_one_error() if is_chosen else least
+    taken = len(paths) - 1 if usual.neglects_any(judge, k - 1) else 0
+    fields = validated.curves[taken].fields(problem, folds, validated.whole.n, judge)
+    return Choice(k, most, taken, validated, fields | {"is_chosen": is_chosen})

@@ -1,0 +1,322 @@
+"""`outlier_limits`: how large T² and Q may be for an ordinary new sample."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from eigenfit._data import Problem, open_problem
+from eigenfit._data.diagnosis import FILL_REMEDY
+from eigenfit._data.options import check_count, check_share
+from eigenfit._data.problem import Origin
+from eigenfit._engine.backend import Array, Native, eager, namespace, spans, to_numpy, tree_map
+from eigenfit._engine.primitives.blocks import Block
+from eigenfit._models.pca import PCAResult
+from eigenfit._models.pca.fit import pca_of_problem
+from eigenfit._models.result import Result, on_host, static, unwrapped
+
+from .folds import group_codes, independent_rows
+from .replicates import find_replicates
+from .summaries import BATCH_VALUES
+
+# Up to this many samples or groups each is held out alone; beyond, a twentieth is hardly missed.
+LEAVE_ONE_OUT_ROWS, FOLDS = 64, 20
+# With this many held-out values beyond it, their own quantile is steady enough to be the limit.
+ENOUGH_IN_TAIL = 5
+# The chance that a statistic makes an outlier of any sample in a sound training set.
+FALSE_ALARM = 0.01
+# Their spread is read from the median to this quantile, which follows a long tail but not outliers.
+SPREAD_QUANTILE = 0.85
+# That is about as steady as the standard deviation of this share of the values.
+SPREAD_EFFICIENCY = 0.4
+# Q over many variables can be nearly constant, so the spread of cube roots is at least this share
+# of their median. Then no outlier is under about one and a half times the usual value.
+LEAST_SPREAD = 0.03
+# Tall data keeps the F limit while its mean held-out T² is within this share of what F expects,
+# and so many or so few held-out samples would be beyond the limit with at least this chance.
+F_TOLERANCE, F_CHANCE = 0.1, 0.02
+# A sample is a known training outlier if both its statistics agree to this share of the limits,
+# which allows for a model that has since been cast to float32.
+SAME_SAMPLE = 1e-4
+# A note lists this many names.
+MOST_LISTED = 10
+
+# From a batch of training sets to their models, and those models' loadings as columns.
+Refit: TypeAlias = Callable[[Problem], tuple[Any, Array]]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OutlierLimits(Result):
+    """An ordinary new sample exceeds each limit with probability about `1 - level`."""
+
+    t2: Native
+    """The limit on Hotelling's T²."""
+    q: Native
+    """The limit on the squared distance from the model."""
+    training_outliers: np.ndarray | None = on_host()
+    """The positions of the training samples that lie far beyond the others when held out.
+
+    They have no part in the limits. It is `None` in limits saved without it.
+    """
+    # Their T² and Q in the model of all the samples, (outliers, 2), by which they are recognised.
+    outlier_statistics: Native | None
+    # Those of the model that the limits are for; `None` in limits saved without them.
+    mean: Native | None
+    scale: Native | None
+    k: int = static()
+    """The number of components that they are for."""
+    level: float = static()
+    """The share of ordinary samples within each."""
+
+    def _with_origin(self, origin: Origin) -> Self:
+        if self.mean is None:
+            return self
+        return replace(self, mean=self.mean + self._backend.from_numpy(origin.x, self.mean.dtype))
+
+    def _recognises(self, t2: Native, q: Native, only_hidden: bool = False) -> Native:
+        """Whether each sample is one of the training outliers."""
+        is_known, t2_limit, q_limit = t2 < 0, float(self.t2), float(self.q)
+        known = (
+            () if self.outlier_statistics is None else to_numpy(self.outlier_statistics).tolist()
+        )
+        for own_t2, own_q in known:
+            if not only_hidden or (own_t2 <= t2_limit and own_q <= q_limit):
+                same_t2 = abs(t2 - own_t2) <= SAME_SAMPLE * max(t2_limit, own_t2)
+                same_q = abs(q - own_q) <= SAME_SAMPLE * max(q_limit, own_q)
+                is_known = is_known | (same_t2 & same_q)
+        return is_known
+
+    def _flags(self, t2: Native, q: Native) -> Native:
+        # A model bends towards an outlier in its training set, which may then be within the limits.
+        is_within = (t2 <= float(self.t2)) & (q <= float(self.q))
+        return ~is_within | self._recognises(t2, q, only_hidden=True)
+
+    def _notes(self) -> list[str]:
+        notes = [f"{100 * self.level:g}% limits: T² {self.t2:.6g}, Q {self.q:.6g}"]
+        if self.training_outliers is not None and len(rows := self.training_outliers):
+            which = f"row{'s' * (len(rows) > 1)} {listed([*map(str, rows)])}"
+            notes.append(f"Training outliers, far from the rest when held out: {which}")
+        return notes
+
+    def _repr(self) -> str:
+        shape = f"k={self.k}, level={self.level}"
+        return self._described(shape, lambda: f"t2={float(self.t2):.6g}, q={float(self.q):.6g}")
+
+
+def listed(names: list[str]) -> str:
+    more = len(names) - MOST_LISTED
+    return ", ".join(names[:MOST_LISTED]) + f" and {more} more" * (more > 0)
+
+
+@eager
+def outlier_limits(
+    x: Any,
+    k: int,
+    level: float = 0.95,
+    *,
+    scale: bool = False,
+    groups: Any = None,
+    variables: Literal["columns", "rows"] = "columns",
+    backend: str | None = None,
+) -> OutlierLimits:
+    """Limits on `t2` and `q` for new samples, under the model `pca(x, k, scale=scale)`.
+
+    Parameters
+    ----------
+    x : array or frame, (n, p)
+        The training samples: one dense matrix in memory.
+    k : int
+        How many components.
+    level : float
+        The share of ordinary new samples that each limit should pass.
+    scale : bool
+        Whether to divide each variable by its standard deviation first.
+    groups : labels, (n,), optional
+        Samples with the same label, such as replicates, are held out together, and the limits are
+        for a sample from a new group. By default those are the samples that are near copies.
+    variables : {"columns", "rows"}
+        With "rows", x is (p, n).
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+
+    Returns
+    -------
+    OutlierLimits
+        With `t2`, `q` and `training_outliers`.
+
+    Notes
+    -----
+    The limits are from samples held out of the fit, since a model lies closer to its own samples
+    than to new ones, above all for wide data. If too few lie beyond the level, a limit is from a
+    normal fit to their cube roots. For tall data the T² limit is from the F distribution, unless
+    the held-out samples contradict it.
+
+    References
+    ----------
+    Wilson and Hilferty (1931). The distribution of chi-square. Proceedings of the National Academy
+    of Sciences 17, 684–688.
+
+    Examples
+    --------
+    >>> limits = outlier_limits(np.random.default_rng(0).standard_normal((200, 5)), 2)
+    >>> print(limits.t2.round(1))
+    6.1
+    """
+    problem = open_problem(x, variables=variables, backend=backend, centred=True)
+    problem = problem.whole_matrix("outlier_limits")
+    with problem.solving(3, FILL_REMEDY):
+        codes = sample_codes(problem, groups)
+        k = _checked(k, problem, codes)
+    model = pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY)
+    limits = limits_of_pca(problem, replace(model, variables="columns"), scale, level, codes)
+    return limits._translated(problem.origin)
+
+
+def sample_codes(
+    problem: Problem, groups: Any = None, inherited: np.ndarray | None = None
+) -> np.ndarray:
+    """Which rows are held out together: by `groups`, the folds' labels, or else as replicates."""
+    if groups is not None:
+        return group_codes(groups, "groups", problem)
+    with problem.source.backend.scope():
+        return find_replicates(problem.source) if inherited is None else to_numpy(inherited)
+
+
+def _folds(codes: np.ndarray) -> np.ndarray:
+    return codes if codes.max() < LEAVE_ONE_OUT_ROWS else codes % FOLDS
+
+
+def _fewest_training_rows(codes: np.ndarray) -> int:
+    return len(codes) - int(np.bincount(_folds(codes)).max())
+
+
+def most_held_out_components(problem: Problem, codes: np.ndarray) -> int:
+    return min(_fewest_training_rows(codes) - 1, problem.source.columns)
+
+
+def most_distinct_components(codes: np.ndarray) -> int:
+    """The same if each group were one row."""
+    return _fewest_training_rows(np.unique(codes)) - 1
+
+
+def _checked(k: int, problem: Problem, codes: np.ndarray) -> int:
+    n, p = problem.source.rows, problem.source.columns
+    why = f"x has {n} samples of {p} variables, and some samples are held out"
+    return check_count("k", k, 1, most_held_out_components(problem, codes), why)
+
+
+def limits_of_pca(
+    problem: Problem, model: PCAResult, scale: bool, level: float, codes: np.ndarray
+) -> OutlierLimits:
+    def refit(training: Problem) -> tuple[PCAResult, Array]:
+        models = pca_of_problem(training, model.components.shape[0], scale=scale)
+        return models, models.components.mT
+
+    problem = replace(problem, source=problem.source.with_data(y=None))
+    return limits_of(problem, model, model.mean, refit, level, codes)
+
+
+def limits_of(
+    problem: Problem, model: Any, mean: Native, refit: Refit, level: float, codes: np.ndarray
+) -> OutlierLimits:
+    """For a model with `transform`, `t2`, `q`, `rank` and `scale`, and rows in these groups."""
+    level, source = check_share("level", level), problem.source
+    scores = to_numpy(model.transform(source.data.x, whiten=True))
+    k = _checked(scores.shape[1], problem, codes)
+    held_out = _held_out(problem, model.scale, refit, _folds(codes))
+    is_outlier = _is_far(held_out[:, 0], codes) | _is_far(held_out[:, 1], codes)
+    sound = held_out[~is_outlier]
+    t2, q = (_upper_limit(values, codes[~is_outlier], level) for values in sound.T)
+    if source.rows > source.columns:
+        # Null components add nothing to T², so only the real ones count.
+        real = scores[:, : max(1, int(model.rank))]
+        t2 = _f_limit(real, codes, sound[:, 0], level) or t2
+
+    own = np.c_[to_numpy(model.t2(source.data.x)), to_numpy(model.q(source.data.x))]
+    with source.backend.scope():
+        arrays = {
+            name: unwrapped(source.backend.from_numpy(np.asarray(values), source.dtype))
+            for name, values in (("t2", t2), ("q", q), ("outlier_statistics", own[is_outlier]))
+        }
+    arrays |= {"mean": mean, "scale": model.scale, "training_outliers": np.flatnonzero(is_outlier)}
+    return OutlierLimits(**arrays, k=k, level=level, ok=model.ok, labels=problem.labels)
+
+
+def _f_limit(
+    scores: np.ndarray, codes: np.ndarray, held_out: np.ndarray, level: float
+) -> float | None:
+    """Hotelling's limit, unless the `held_out` values of T² contradict it.
+
+    It is for normal scores on given axes. On axes that were fitted to noise, new samples score low.
+    """
+    import scipy.special
+
+    n, rank = scores.shape
+    count = independent_rows(scores, codes)
+    training = count * _fewest_training_rows(codes) / n
+    if training <= rank + 2:
+        return None
+    df = count - rank
+    limit = rank * (count + 1) / df * (n - 1) / n * scipy.special.fdtri(rank, df, level)
+    expected = rank * (training + 1) / (training - rank - 2) * (n - 1) / n
+    beyond, trials = np.count_nonzero(held_out > limit), len(held_out)
+    as_few = scipy.special.bdtr(beyond, trials, 1 - level)
+    as_many = scipy.special.bdtr(trials - beyond, trials, level)
+    holds = abs(held_out.mean() / expected - 1) <= F_TOLERANCE and min(as_few, as_many) >= F_CHANCE
+    return float(limit) if holds else None
+
+
+def _repeated(copies: int, array: Array) -> Array:
+    return namespace(array).broadcast_to(array, (copies, *array.shape))
+
+
+def _held_out(problem: Problem, scale: Array, refit: Refit, folds: np.ndarray) -> np.ndarray:
+    """Each row's T² and Q, from batches of problems that each give one fold no weight."""
+    source, backend = problem.source, problem.source.backend
+    statistics = np.empty((len(folds), 2))
+    xp, step = backend.xp, max(1, BATCH_VALUES // math.prod(source.data.x.shape))
+    with backend.scope():
+        for start, stop in spans(int(folds.max()) + 1, step):
+            held_out = folds == np.arange(start, stop)[:, None]
+            x, y = tree_map(partial(_repeated, stop - start), source.data[:2])
+            data = Block(x, y, backend.from_numpy(1.0 - held_out[..., None], backend.widest_float))
+            models, loadings = refit(
+                replace(problem, source=replace(source, data=data), by_rows=False)
+            )
+            # A variable that is constant without this fold has no scale there, so it borrows one.
+            constant = xp.all(loadings == 0, axis=-1) & (models.scale == 1)
+            models = replace(models, scale=xp.where(constant, scale, models.scale))
+            fold, row = np.nonzero(held_out)
+            statistics[row, 0] = to_numpy(models.t2(x))[fold, row]
+            statistics[row, 1] = to_numpy(models.q(x))[fold, row]
+    return statistics
+
+
+def _is_far(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Whether each is beyond what the largest should reach, by a fit that outliers cannot move."""
+    import scipy.special
+
+    centre = np.median(np.cbrt(values))
+    deviations = np.cbrt(values) - centre
+    spread = np.quantile(deviations, SPREAD_QUANTILE) / scipy.special.ndtri(SPREAD_QUANTILE)
+    spread = max(spread, LEAST_SPREAD * centre)
+    n = independent_rows(np.clip(deviations, -spread, spread)[:, None], codes)
+    reach = -scipy.special.stdtrit(SPREAD_EFFICIENCY * n, FALSE_ALARM / len(values))
+    return np.asarray(deviations > reach * spread)
+
+
+def _upper_limit(values: np.ndarray, codes: np.ndarray, level: float) -> float:
+    """What a value from one more group stays under with probability `level`."""
+    import scipy.special
+
+    roots = np.cbrt(values)
+    n = independent_rows(roots[:, None], codes)
+    if n * (1 - level) >= ENOUGH_IN_TAIL:
+        return float(np.quantile(values, level, method="weibull"))
+    # Each is nearly a multiple of a chi-squared variable, whose cube root is nearly normal
+    # (Wilson and Hilferty), so the normal prediction limit applies to the cube roots.
+    reach = scipy.special.stdtrit(n - 1, level) * np.sqrt(1 + 1 / n)
+    return float(max(roots.mean() + reach * roots.std(ddof=1), 0.0) ** 3)

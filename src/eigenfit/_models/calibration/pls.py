@@ -1,0 +1,310 @@
+"""`pls`: partial least squares regression."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from eigenfit._core.summary.triangle import triangle_of
+from eigenfit._data import Problem, open_problem
+from eigenfit._data.diagnosis import FILL_REMEDY
+from eigenfit._data.frames import make_frame
+from eigenfit._data.options import check_choice, check_count, check_fits, check_flag
+from eigenfit._engine.backend import Array, Native, backend_of, eager, namespace, to_numpy
+from eigenfit._engine.linalg.entries import count, largest, nonzero, ratio, safe_norm, total
+from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
+from eigenfit._engine.primitives.projection import standardise
+from eigenfit._models.affine import affine, projected
+from eigenfit._models.pca.request import most_components
+from eigenfit._models.pca.result import Statistic, hotelling
+from eigenfit._models.regression.model import GRAPH_FIELDS, required
+from eigenfit._models.result import scoped, scoped_property, static, unwrapped, variable_names
+
+from .components import ComponentCalibration, choose_components, is_validated
+from .nipals import Scaled, Scaling, pls_weights
+from .outliers import limits_of, sample_codes
+from .paths import Path, finished, fitted_fields, nested_path, plane_fields
+from .summaries import Training
+from .validate import WIDE_COPIES, final_path, one_problem
+
+
+def _q_parts(block: Block, how: Standardisation, rotations: Array, loadings: Array) -> Array:
+    rows = standardise(block, how)
+    # With as many real components as variables, what is left is only rounding.
+    real = count(total(abs(loadings), -2) > 0)
+    left = rows - rows @ rotations @ loadings.mT
+    return namespace(rows).where(real < rows.shape[-1], left, 0 * rows) ** 2
+
+
+def _q(block: Block, how: Standardisation, rotations: Array, loadings: Array) -> Array:
+    return total(_q_parts(block, how, rotations, loadings), -1)
+
+
+def _t2_parts(block: Block, whitened: Projection) -> Array:
+    rows = standardise(block, whitened.how)
+    return rows * (rows @ whitened.matrix @ whitened.matrix.mT)
+
+
+def _scores_in_graph(fit: "PLSResult", x: Native, whiten: bool) -> Native:
+    return projected(x, fit._scores(whiten))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PLSResult(ComponentCalibration):
+    """A partial least squares regression. Weights and loadings are for the scaled variables."""
+
+    scale: Native
+    """The divisor of each variable: one without scaling, and for a constant variable."""
+    # The rest has a last axis for every component that was found, of which k are in use.
+    all_weights: Native
+    all_rotations: Native
+    all_loadings: Native
+    all_y_loadings: Native
+    # Of the scores.
+    all_deviations: Native
+    # The part of the scaled responses' variance that each explains, in any common unit.
+    all_importances: Native
+    all_r2: Native
+    all_rmse: Native
+    is_y_scaled: bool = static()
+    """Whether the components were found for responses of unit variance."""
+
+    _title = "Partial least squares"
+
+    def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
+        note = "The responses were scaled: in their own units, the large ones crowd out the rest"
+        return super()._choice_notes(mean) + [note] * (self.is_y_scaled and not self.is_scaled)
+
+    @scoped_property
+    def x_weights(self) -> Native:
+        """(..., p, k), orthonormal. The first of each column's largest entries is positive."""
+        return self.all_weights[..., : self.k]
+
+    @scoped_property
+    def x_rotations(self) -> Native:
+        """(..., p, k): from centred and scaled rows to their scores."""
+        return self.all_rotations[..., : self.k]
+
+    @scoped_property
+    def x_loadings(self) -> Native:
+        """(..., p, k): the slope of each variable on each score."""
+        return self.all_loadings[..., : self.k]
+
+    @scoped_property
+    def y_loadings(self) -> Native:
+        """(..., m, k): the same for the responses, in their own units."""
+        return self.all_y_loadings[..., : self.k]
+
+    @scoped_property
+    def rank(self) -> Native:
+        """How many of the k components are not null, as those are once the fit is least squares."""
+        return unwrapped(count(self.all_deviations[..., : self.k] > 0)[..., 0, 0])
+
+    @scoped_property
+    def vip(self) -> Native:
+        """Each variable's importance in the projection. Their squares average one."""
+        shares = self.all_importances[..., : self.k]
+        squares = total(self.x_weights**2 * shares, -1) / total(shares)
+        return self._backend.xp.sqrt(squares * self.x_mean.shape[-1])[..., 0]
+
+    def loadings(self) -> Any:
+        """A frame with a row for each variable, a column for each component, and one for VIP."""
+        fit = self._single("loadings()")
+        keys = {"variable": list(variable_names(self.labels, len(fit.x_mean)))}
+        columns = {f"LV{i + 1}": column for i, column in enumerate(fit.x_loadings.T)}
+        return make_frame(keys, columns | {"VIP": fit.vip}, self.labels.library)
+
+    @scoped
+    def with_k(self, k: int) -> Self:
+        """The model with another number of components, up to all that were found, and no limits."""
+        found, one = self.all_weights.shape[-1], self._one_response
+        k = check_count("k", k, 1, found, f"this fit found {found} components")
+        rotations, loadings, scale = widened((self.all_rotations, self.all_y_loadings, self.scale))
+        coef = rotations[..., :k] / scale[..., None] @ loadings[..., :k].mT
+        means, r2 = widened(self._plane[1:]), self.all_r2[..., k - 1 : k].mT
+        fields = plane_fields(coef, *means, r2, self.coef.dtype, one)
+        fields["rmse"] = self.all_rmse[..., 0 if one else slice(None), k - 1]
+        fields = {name: unwrapped(array) for name, array in fields.items()}
+        return replace(self, **fields, k=k, is_chosen=False, limits=None)
+
+    @property
+    def _how(self) -> Standardisation:
+        return Standardisation(*self._plane.x_mean, 1 / self.scale[..., None, :])
+
+    def _scores(self, whiten: bool) -> Projection:
+        rotations, deviations = self.x_rotations, self.all_deviations[..., : self.k]
+        return Projection(self._how, ratio(rotations, deviations) if whiten else rotations)
+
+    @affine(_scores_in_graph, *GRAPH_FIELDS, "scale", "all_rotations", "all_deviations", "k")
+    def transform(self, x: Any, *, whiten: bool = False) -> Native:
+        """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return rows.project(fit._scores(whiten))
+
+    def t2(self, x: Any) -> Native:
+        """Hotelling's T² of each sample: its squared distance within the model, in variances."""
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return rows.map(1, hotelling, fit._scores(True))[..., 0]
+
+    def q(self, x: Any) -> Native:
+        """Each sample's squared distance from the model, after any scaling."""
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return rows.map(1, _q, fit._how, fit.x_rotations, fit.x_loadings)[..., 0]
+
+    def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
+        """Each variable's part in each sample's "q" or "t2". A part of T² can be negative."""
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            if check_choice("statistic", statistic, ("q", "t2")) == "t2":
+                return rows.map(rows.columns, _t2_parts, fit._scores(True))
+            return rows.map(rows.columns, _q_parts, fit._how, fit.x_rotations, fit.x_loadings)
+
+    def with_limits(self, x: Any, y: Any, *, level: float = 0.95, groups: Any = None) -> Self:
+        """This calibration with limits from its training rows: see `outlier_limits`."""
+        fit, problem = self._training_rows(x, required(y))
+
+        def refit(training: Problem) -> tuple[PLSResult, Array]:
+            models = _of_fixed_k(training, self.k, Scaled(self.is_scaled, self.is_y_scaled))
+            return models, models.x_loadings
+
+        codes = sample_codes(problem, groups, self.fold_codes)
+        limits = limits_of(problem, fit, fit.x_mean, refit, level, codes)
+        return replace(fit, limits=limits)._translated(problem.origin)
+
+
+@eager
+def pls(
+    x: Any,
+    y: Any,
+    k: int | Literal["cv"],
+    *,
+    scale: bool = False,
+    folds: Any = None,
+    max_k: int | None = None,
+    backend: str | None = None,
+) -> PLSResult:
+    """Regress `y` on the `k` directions of `x` that covary most with it.
+
+    Parameters
+    ----------
+    x : array or frame, (n, p)
+        A row for each sample.
+    y : array or frame, (n,) or (n, m)
+        One response, or m of them.
+    k : int or "cv"
+        With "cv", cross-validate every number of components up to `max_k`, and take the smallest
+        whose error is within one standard error of the best.
+    scale : bool
+        Whether to divide each variable and each response by its standard deviation, within each
+        fold.
+    folds : int, labels, "loo" or a scikit-learn splitter, optional
+        A number of consecutive runs of rows; a label for each row, where rows with the same label
+        are held out together; one row at a time; or a splitter or its splits. By default short
+        runs of rows are dealt to ten folds in turn, and rows that are near copies in x stay
+        together. With a whole k, the folds only report its error.
+    max_k : int, optional
+        By default 200, or as many as the smallest training set allows.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+
+    Returns
+    -------
+    PLSResult
+        With `coef` in the original variables. Its `with_k` gives any smaller model.
+
+    Notes
+    -----
+    Several responses share their components, as in NIPALS. It runs on a triangular factor of the
+    rows, and keeps both the weights and the scores orthogonal, so that at full k it is least
+    squares.
+
+    The components follow the responses with the largest numbers. So "cv" chooses k for responses
+    of unit variance, and keeps them so if in their own units any is predicted clearly worse.
+
+    References
+    ----------
+    Wegelin (2000). A survey of partial least squares (PLS) methods, with emphasis on the two-block
+    case. University of Washington, technical report 371.
+
+    Examples
+    --------
+    >>> fit = pls([[0, 1], [1, 0], [2, 2], [3, 1]], [1, 2, 6, 7], k=2)
+    >>> print(fit.coef.round(9), fit.with_k(1).coef.round(2))
+    [2. 1.] [2.08 0.76]
+    """
+    problem = open_problem(x, required(y), backend=backend, centred=True)
+    scale = check_flag("scale", scale)
+    problem.without_gradient("pls")
+    ways = [Scaled(scale, scale)]
+    if not is_validated(k, folds):
+        return _of_fixed_k(problem, k, ways[0])._translated(problem.origin)
+    if isinstance(k, str) and not scale and problem.source.responses > 1:
+        # The responses' units shape the usual components, and so must not be left to choose k.
+        ways.append(Scaled(x=False, y=True))
+    problem = one_problem(problem, "Cross-validation")
+    with problem.solving(3, FILL_REMEDY):
+        paths = [partial(_path, scaled=way) for way in ways]
+        k, most, taken, (_, whole, is_exact), fields = choose_components(
+            problem, k, scale, folds, max_k, *paths
+        )
+        method = partial(paths[taken], k=most)
+        whole = whole if is_exact else final_path(problem.source, whole, False, method, k - 1)[1]
+        fit = replace(_result(problem, whole, k, most, ways[taken]), **fields)
+    return fit._translated(problem.origin)
+
+
+def _path(training: Training, k: int, scaled: Scaled) -> Path:
+    scaling = Scaling.of(training, scaled)
+    return _nested(training, scaling, pls_weights(training, scaling, k))[0]
+
+
+def _nested(training: Training, scaling: Scaling, weights: Array) -> tuple[Path, Array, Array]:
+    unit = nonzero(largest(abs(training.x / scaling.x)))
+    path, scores, lengths = nested_path(weights / scaling.x.mT / unit, training)
+    return path, scores, lengths * unit
+
+
+def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
+    source, p = problem.source, problem.source.columns
+    if not source.is_concrete:
+        raise TypeError("pls decides by the values, so it cannot be traced. Call it eagerly.")
+    size = 8.0 * WIDE_COPIES * math.prod(source.batch) * p * min(p, source.rows)
+    check_fits(source.backend, size, f"PLS on {p:,} columns", "Select fewer, or use pcr.")
+    with problem.solving(2, FILL_REMEDY):
+        triangle, summary = triangle_of(source)
+        k = check_count("k", k, 1, *most_components(int(to_numpy(summary.n).min()), p, True))
+        return _result(problem, Training.of(triangle, summary.n, source, True), k, k, scaled)
+
+
+def _result(problem: Problem, training: Training, k: int, found: int, scaled: Scaled) -> PLSResult:
+    backend, scaling, n = backend_of(training.x), Scaling.of(training, scaled), training.n
+    xp, weights = backend.xp, pls_weights(training, scaling, found)
+    spread = safe_norm(training.y, -2)
+    unit = nonzero(spread)
+    path, scores, lengths = _nested(training, scaling, weights)
+    explained = path.effects / scaling.y
+    x = xp.where(scaling.varies, training.x / scaling.x, 0.0)
+    shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
+    arrays = {
+        "scale": scaling.x[..., 0, :],
+        "all_weights": weights,
+        "all_rotations": path.directions * scaling.x.mT * lengths,
+        "all_loadings": ratio(x.mT @ scores, lengths),
+        "all_y_loadings": ratio(path.effects.mT, lengths),
+        "all_deviations": lengths * xp.sqrt(n / (n - 1)),
+        "all_importances": total(ratio(explained, largest(abs(explained))) ** 2, -1).mT,
+        "all_r2": xp.cumulative_sum(shares, axis=-2).mT,
+        "all_rmse": (xp.sqrt(path.mean_squares(training.x, training.y, unit)) * unit).mT,
+    }
+    fields = {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
+    fields |= fitted_fields(path, path.filters[..., k - 1 : k], training, problem.one_response)
+    options: dict[str, Any] = {"is_scaled": scaled.x, "is_y_scaled": scaled.y, "is_chosen": False}
+    return PLSResult(
+        **finished(fields, training), **options, k=k, fold_codes=None, labels=problem.labels
+    )

@@ -1,0 +1,146 @@
+"""Which rows are replicates of one sample: those that are near copies in x."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from eigenfit._engine.backend import Array, namespace, to_numpy
+from eigenfit._engine.linalg.entries import largest, ratio, safe_norm
+from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.primitives.blocks import Block, Standardisation, row_weights
+from eigenfit._engine.primitives.projection import standardise
+from eigenfit._engine.sources import Source
+
+from .near_copies import Points, near_copies
+
+# Columns are added up with random signs into this many, which keeps distances to about 6%.
+SKETCH_COLUMNS = 128
+# With this many columns x may be spectra, whose replicates differ by a baseline, and whose empty
+# channels would drown the peaks if each were scaled. So it is also looked at in its own units.
+SPECTRUM_COLUMNS = 32
+# Rows are first tried this many at a time, or this many times the root of their number. If they
+# come in pairs, that catches about 32 pairs.
+TRIAL_ROWS, TRIAL_ROWS_PER_ROOT = 2048, 8
+# With this many rows for each column, a row has too little say in a fit to give away its copies.
+HARMLESS_ROWS = 1000
+# This many columns, evenly spread, show how coarsely x is recorded.
+RESOLUTION_COLUMNS = 64
+
+
+def classes_of(y: np.ndarray) -> np.ndarray | None:
+    """Each row's class, if the responses are indicators of which at most one is on."""
+    is_on = y != y.min(axis=0)
+    if np.any(is_on & (y != y.max(axis=0))) or is_on.sum(axis=1).max() > 1:
+        return None
+    return np.asarray(is_on @ np.arange(1, y.shape[1] + 1))
+
+
+def _set_sizes(source: Source) -> tuple[np.ndarray, np.ndarray]:
+    """The `most` and the `tags` of `Points`, which tell replicates from classes and clusters."""
+    rows = int(source.rows)
+    # A set with more rows than there could be such sets is a cluster.
+    most, tags = np.full(rows, math.isqrt(rows)), np.full(rows, np.nan)
+    if not source.responses:
+        return most, tags
+    y = source.host_responses()
+    if (classes := classes_of(y)) is not None:
+        # Rows so alike that they make up most of their class are the class.
+        return np.minimum(most, np.bincount(classes)[classes] // 2), tags
+    # Rows that share a measured y are one sample. Whole numbers may only name the clusters.
+    return most, y[:, 0] if np.any(y[:, 0] % 1 > 0) else tags
+
+
+class View(NamedTuple):
+    """One way to measure the distance between rows."""
+
+    how: Standardisation
+    """Its multipliers carry the random signs."""
+    baseline: Array | None
+    """If rows may differ by a constant: a row of ones, after `how`'s multipliers."""
+    resolution: float
+
+
+def _sketch(block: Block, how: Standardisation, baseline: Array | None) -> Array:
+    """With the weights as a last column."""
+    z = standardise(block, how)
+    xp, (n, p) = namespace(z), z.shape
+    if baseline is not None:
+        z = z - z @ baseline.mT / p * baseline
+    if p > SKETCH_COLUMNS:
+        whole = p - p % SKETCH_COLUMNS
+        folded = xp.sum(xp.reshape(z[:, :whole], (n, -1, SKETCH_COLUMNS)), axis=1)
+        z = beside(folded[:, : p - whole] + z[:, whole:], folded[:, p - whole :])
+    return beside(z, row_weights(block))
+
+
+def _resolution(x: Array, unit: Array) -> float:
+    """The squared distance of one step in every column, where values come in steps.
+
+    Rows of a design, of indicators or of rounded values coincide without being copies.
+    """
+    n, p = x.shape
+    if p > n:
+        return 0.0
+    some = slice(None, None, math.ceil(p / RESOLUTION_COLUMNS))
+    steps = np.diff(np.sort(to_numpy(ratio(x[:, some], unit[:, some])), axis=0), axis=0)
+    least = np.where(steps > 0, steps, np.inf).min(axis=0)
+    return p * float(np.median(least[least < np.inf])) ** 2 if np.any(steps > 0) else 0.0
+
+
+def _views(trial: Source) -> list[View]:
+    backend, p = trial.backend, trial.columns
+    x = trial.gather(standardise, Standardisation())
+    shift = backend.xp.mean(x, axis=0, keepdims=True)
+    x = x - shift
+    spread = safe_norm(x, -2)
+    signs = backend.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (1, p)), x.dtype)
+    ways: list[tuple[Array, Array | None]] = [(spread, None)]
+    if p >= SPECTRUM_COLUMNS:
+        ways.append((largest(spread), signs))
+    return [
+        View(Standardisation(shift, None, ratio(signs, unit)), ones, _resolution(x, unit))
+        for unit, ones in ways
+    ]
+
+
+def _samples(source: Source, view: View, most: np.ndarray, tags: np.ndarray) -> np.ndarray:
+    """For each row, the first row of its sample. Rows with no weight or with gaps stay alone."""
+    sketch = to_numpy(source.gather(_sketch, view.how, view.baseline)).astype(float, copy=False)
+    used = np.flatnonzero((sketch[:, -1] > 0) & np.isfinite(sketch).all(axis=1))
+    firsts = np.arange(len(sketch))
+    if len(used):
+        codes = near_copies(Points(sketch[used, :-1], view.resolution, most[used], tags[used]))
+        firsts[used] = used[np.unique(codes, return_index=True)[1][codes]]
+    return firsts
+
+
+def _count(firsts: np.ndarray) -> int:
+    return int(np.sum(firsts == np.arange(len(firsts))))
+
+
+@np.errstate(all="ignore")
+def find_replicates(source: Source) -> np.ndarray:
+    """A code for each row's sample, counting from zero in the order in which they first come."""
+    rows = int(source.rows)
+    alone = np.arange(rows)
+    if rows > HARMLESS_ROWS * max(source.columns, SPECTRUM_COLUMNS):
+        return alone
+    most, tags = _set_sizes(source)
+    source = source.with_data(y=None).widened()
+    size = max(TRIAL_ROWS, TRIAL_ROWS_PER_ROOT * math.isqrt(rows))
+    tried = np.sort(np.random.default_rng(0).choice(rows, min(size, rows), replace=False))
+    trial = source.in_memory(tried if size < rows else None)
+    if trial.weighted:
+        has_weight = np.flatnonzero(to_numpy(trial.gather(row_weights)) > 0)
+        if len(has_weight) < 2:
+            return alone
+        tried, trial = tried[has_weight], trial.in_memory(has_weight)
+
+    found = [(_samples(trial, view, most[tried], tags[tried]), view) for view in _views(trial)]
+    firsts, view = min(found, key=lambda pair: _count(pair[0]))
+    if _count(firsts) == len(tried):
+        return alone
+    if len(tried) < rows:
+        firsts = _samples(source, view, most, tags)
+    return np.asarray(np.unique(firsts, return_inverse=True)[1])

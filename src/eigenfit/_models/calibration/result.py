@@ -1,0 +1,144 @@
+"""What the calibrations share: their errors, their summary, and their outlier limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from eigenfit._data import Problem
+from eigenfit._data.frames import make_frame
+from eigenfit._data.problem import Origin
+from eigenfit._engine.backend import Native
+from eigenfit._models.pca.result import Statistic
+from eigenfit._models.regression.model import LinearResult
+from eigenfit._models.regression.tables import response_names, row_keys, term_names
+from eigenfit._models.report import Report
+from eigenfit._models.result import Result, on_host, static
+
+from .outliers import OutlierLimits, listed
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Calibration(LinearResult):
+    """A linear model with `coef` and `intercept` in the original variables.
+
+    The curves have a row for each candidate, and are `None` without cross-validation.
+    """
+
+    rmse: Native | None
+    """Of each response in the training rows."""
+    cv_mse: Native | None = None
+    """The folds' average mean squared error, averaged over the responses too."""
+    cv_stderr: Native | None = None
+    """The standard error of that average."""
+    cv_rmse: Native | None = None
+    """For each response, the root mean square error of all the held-out rows together."""
+    cv_criterion: Native | None = None
+    """With several responses: the mean and the standard error that decided, where each response's
+    squared error is divided by its variance. PCR and PLS weigh each by its best R²."""
+    chance_rmse: Native | None = None
+    """For each response, the least `cv_rmse` that a model with no skill is likely to reach."""
+    held_out: str | None = static(None)
+    """How rows were held out, in words."""
+    fold_codes: np.ndarray | None = on_host()
+    """If `folds` were labels, a code for each training row's. The limits inherit them."""
+    limits: OutlierLimits | None = None
+    """From `with_limits`."""
+
+    _title: ClassVar[str]
+
+    @property
+    def _space(self) -> Any:
+        """What has `t2`, `q` and `contributions`."""
+        raise NotImplementedError
+
+    def _candidates(self) -> tuple[str, np.ndarray, Any]:
+        """What varies along the curves, its values, and the place taken for each response."""
+        raise NotImplementedError
+
+    def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
+        raise NotImplementedError
+
+    def _with_origin(self, origin: Origin) -> Self:
+        inner = {name: part for name, part in vars(self).items() if isinstance(part, Result)}
+        moved: dict[str, Any] = {name: part._with_origin(origin) for name, part in inner.items()}
+        return replace(super()._with_origin(origin), **moved)
+
+    def _training_rows(self, x: Any, y: Any) -> tuple[Self, Problem]:
+        """This result beside the rows, which must be those that it was fitted to."""
+        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, centred=True)
+        self._single("with_limits()")
+        source = problem.one_matrix("with_limits").source.sized()
+        with source.backend.scope():
+            source = source.in_memory()
+        if source.rows != int(fit.n_samples):
+            raise ValueError(
+                f"x has {source.rows} rows, and this was fitted to {int(fit.n_samples)}. "
+                "Pass its training rows."
+            )
+        return fit, replace(problem, source=source)
+
+    def t2(self, x: Any) -> Native:
+        """Hotelling's T² of each sample: its squared distance within the model, in variances."""
+        return self._space.t2(x)
+
+    def q(self, x: Any) -> Native:
+        """Each sample's squared distance from the model, after any scaling."""
+        return self._space.q(x)
+
+    def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
+        """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
+        return self._space.contributions(x, statistic)
+
+    def outliers(self, x: Any) -> Native:
+        """Whether each sample is beyond either limit, has a gap, or is a training outlier."""
+        if self.limits is None:
+            raise ValueError("This calibration has no limits. Add them with fit.with_limits(x, y).")
+        t2, q, limits = self.t2(x), self.q(x), self.limits
+        with self._backend.scope():
+            return limits._flags(t2, q)
+
+    @property
+    def _criterion(self) -> tuple[np.ndarray, np.ndarray] | None:
+        fit = self.to("numpy")
+        if fit.cv_mse is None:
+            return None
+        mean, stderr = (fit.cv_mse, fit.cv_stderr) if fit.cv_criterion is None else fit.cv_criterion
+        return np.asarray(mean), np.asarray(stderr)
+
+    def table(self) -> Any:
+        """A frame of `coef`, with a row for each member of a batch, response and term."""
+        fit = self.to("numpy")
+        slopes = fit._plane.coef.mT
+        terms = np.concat([np.reshape(fit.intercept, (*slopes.shape[:-1], 1)), slopes], axis=-1)
+        keys = row_keys(fit, term_names(fit))
+        return make_frame(keys, {"coef": terms.ravel()}, self.labels.library)
+
+    def _skill_notes(self, names: Sequence[Any], errors: np.ndarray) -> list[str]:
+        if self.chance_rmse is None:
+            return []
+        lacking = [repr(names[j]) for j in np.flatnonzero(errors >= self.chance_rmse).tolist()]
+        which = f" for {listed(lacking)}" * (len(names) > 1)
+        note = f"Cross-validation finds no skill{which}: a constant predicts about as well"
+        return [note] * bool(lacking)
+
+    def summary(self) -> Report:
+        """Each response's errors, how rows were held out, what was chosen, and any limits."""
+        fit, criterion = self._single("summary()"), self._criterion
+        names: Sequence[Any] = fit.labels.responses or (
+            ["y"] if fit._one_response else response_names(fit)
+        )
+        columns: dict[str, Any] = {"response": [*map(str, names)], "training R²": np.ravel(fit.r2)}
+        if fit.rmse is not None:
+            columns["training RMSE"] = np.ravel(fit.rmse)
+        notes = [f"{fit.n_samples} samples of {len(fit.x_mean)} variables"]
+        notes += ["A response that is constant has no R²"] * bool(np.isnan(fit.r2).any())
+        notes += [f"Held out: {fit.held_out}"] * (fit.held_out is not None)
+        if fit.cv_rmse is not None and np.max(place := fit._candidates()[2]) < len(fit.cv_rmse):
+            curves = fit.cv_rmse.reshape(len(fit.cv_rmse), -1)
+            columns["cross-validated RMSE"] = errors = curves[place, np.arange(len(names))]
+            notes += fit._skill_notes(names, errors)
+        notes += fit._choice_notes(criterion and criterion[0])
+        notes += [] if fit.limits is None else fit.limits._notes()
+        return Report.of(self._title, notes, [*columns], [*columns.values()])

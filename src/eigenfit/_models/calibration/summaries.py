@@ -1,0 +1,250 @@
+"""A summary of each fold from one pass, and of each training set by merging the others'.
+
+Subtracting a fold from the total would cancel. So the folds are merged in a tree, and on the way
+back down each half is joined to all that lies outside the other: two merges for each fold.
+
+The summaries are sums of products if those may be fine enough, which their user then checks.
+Otherwise they are triangular factors, as accurate as a QR decomposition of the rows.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eigenfit._core.summary.triangle import Triangle, compress, triangle_of
+from eigenfit._core.summary.units import is_doubtful
+from eigenfit._engine.backend import (
+    Array,
+    DType,
+    backend_of,
+    compiled,
+    namespace,
+    to_numpy,
+    tree_map,
+)
+from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
+from eigenfit._engine.linalg.entries import anywhere, nonzero, root, total
+from eigenfit._engine.linalg.factorisations import invert_factor
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    diagonal,
+    diagonal_matrix,
+    with_zero_rows,
+)
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.sums import Sums, merge_means, merge_sums
+from eigenfit._engine.sources import Source
+from eigenfit._engine.sources.buckets import buckets
+
+from .folds import Splits
+
+# Folds are handled together while they hold no more values than this.
+BATCH_VALUES = 2**22
+# A Cholesky pivot this many times the rounding of the sums shows that the factor is sound.
+CLEAR_PIVOT = 1e3
+
+
+class TooCoarseError(Exception):
+    """Sums of products will not do for this data."""
+
+
+class Part(NamedTuple):
+    """Some rows."""
+
+    moments: Any
+    """Their `Sums` or their `Triangle`."""
+    n: int
+    """Of those with a weight."""
+
+
+class Training(NamedTuple):
+    """What a model is fitted to. The arrays may have batch axes."""
+
+    x: Array
+    y: Array
+    """Side by side they are a factor of the mean products about `mean`."""
+    mean: DoubleWord
+    weight: Array
+    n: Array
+    rounding: Array | float
+    coarse: bool
+    dtype: DType
+    """These three are those of the source."""
+
+    @classmethod
+    def of(cls, triangle: Triangle, count: Array, source: Source, center: bool) -> "Training":
+        xp, mean, p = namespace(count), triangle.mean, source.columns
+        factor = triangle.factor / xp.sqrt(triangle.weight)
+        if not center:
+            factor, mean = above(factor, mean.high + mean.low), tree_map(xp.zeros_like, mean)
+        given = (source.rounding, source.is_coarse, source.dtype)
+        return cls(factor[..., :p], factor[..., p:], mean, triangle.weight, count, *given)
+
+    def centred(self, other: Triangle) -> tuple[Array, Array]:
+        """x and y of rows that stand for `other`: they have its mean squares about `mean`."""
+        gap = (other.mean.high - self.mean.high) + (other.mean.low - self.mean.low)
+        rows, p = above(other.factor / other.weight**0.5, gap), self.x.shape[-1]
+        return rows[..., :p], rows[..., p:]
+
+
+@compiled
+def _merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
+    mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
+    rows = above(a.factor, b.factor, between)
+    factor = compress(rows, p) if rows.shape[-2] > p + 1 else rows
+    return Triangle(factor, two_sum(*mean), a.weight + b.weight)
+
+
+def _merge(p: int, a: Part | None, b: Part | None) -> Part | None:
+    if a is None or b is None:
+        return a or b
+    if isinstance(a.moments, Triangle):
+        return Part(_merge_triangles(a.moments, b.moments, p), a.n + b.n)
+    return Part(backend_of(a.moments.weight).run(merge_sums, a.moments, b.moments), a.n + b.n)
+
+
+def _merge_slabs(p: int, a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: _merge(p, a.get(key), b.get(key)) for key in a | b}
+
+
+def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
+    """For each round and label."""
+    labels, rows, parts = to_numpy(slab.data.clusters), slab.with_data(clusters=None).widened(), {}
+    most = BATCH_VALUES / (rows.columns + rows.responses)
+    for column, codes in enumerate(labels.T):
+        for bucket in buckets(codes, np.zeros(codes.max() + 1, int), slab.backend, max_rows=most):
+            moments: Any
+            if exact:
+                moments, summary = triangle_of(bucket.of(rows))
+                tally = summary.sums.tally
+                if bucket.rows.shape[1] == 1:
+                    moments = moments._replace(factor=moments.factor[:, :0, :])
+            else:
+                moments = bucket.of(rows).sums(None, True)
+                tally = moments.tally
+            for i, count in enumerate(to_numpy(tally)[:, 0, 1].tolist()):
+                if count:
+                    own = tree_map(lambda array, i=i: array[i, ...], moments)
+                    parts[column, int(bucket.groups[i])] = Part(own, count)
+            if not exact and slab.backend.known_any(~slab.backend.xp.isfinite(moments.squares)):
+                raise TooCoarseError
+    return parts
+
+
+def _factor_with(gram: Array, products: Array) -> tuple[Array, Array]:
+    """R, where `gram` = RᵀR, and R⁻ᵀ `products`, whose columns must come out no longer than one."""
+    backend, (p, m) = backend_of(gram), products.shape[-2:]
+    if m > p:
+        upper = backend.cholesky(gram).mT
+        return upper, invert_factor(upper).mT @ products
+    # A border is solved for as part of the factorisation, in a fraction of an inverse's time.
+    # The corner only has to keep the whole matrix definite.
+    corner = diagonal_matrix(backend.xp.full_like(products[..., :1, :], m + 1.0))
+    upper = backend.cholesky(above(beside(gram, products), beside(products.mT, corner))).mT
+    return upper[..., :p, :p], upper[..., :p, p:]
+
+
+@compiled
+def _from_sums(sums: Sums) -> tuple[Triangle, Array]:
+    """Also whether it is in doubt."""
+    assert sums.xx is not None and sums.xy is not None
+    backend, p, precision = backend_of(sums.weight), sums.xx.shape[-1], precision_of(sums.weight)
+    xp, sizes = backend.xp, root(sums.squares[..., :p])
+    is_constant = backend.cast(sizes == 0, sizes.dtype)
+    unit = sums.xx / nonzero(sizes) / nonzero(sizes).mT + diagonal_matrix(is_constant)
+    y_sizes = nonzero(root(sums.squares[..., p:]))
+    upper, effects = _factor_with(unit, sums.xy / nonzero(sizes).mT / y_sizes)
+    is_sound = abs(total(upper * upper, -2) - 1) < precision.eps**0.5
+    is_sound = is_sound & (diagonal(upper) ** 2 > CLEAR_PIVOT * precision.gram_noise)
+    effects = effects * y_sizes
+    last = beside(xp.zeros_like(sizes), root(sums.squares[..., p:] - total(effects * effects, -2)))
+    factor = above(beside(upper * sizes, effects), last)
+    doubtful = anywhere(~is_sound) | is_doubtful(sums, precision, True, True, 1)
+    return Triangle(factor, two_sum(*sums.mean), sums.weight), doubtful
+
+
+def as_triangle(part: Part) -> Triangle:
+    if isinstance(part.moments, Triangle):
+        return part.moments
+    triangle, doubtful = _from_sums(part.moments)
+    if backend_of(doubtful).known_any(doubtful):
+        raise TooCoarseError
+    return triangle
+
+
+class _Node(NamedTuple):
+    part: Any
+    halves: Sequence["_Node"] = ()
+
+
+class FoldSummaries:
+    def __init__(self, source: Source, splits: Splits, exact: bool, center: bool = True) -> None:
+        self.source, self.exact, self.center, p = source, exact, center, source.columns
+        labelled = source.with_columns(clusters=splits.labels)
+        parts = labelled.reduce_slabs(partial(_slab_parts, exact), partial(_merge_slabs, p))
+        self._merge = partial(_merge, p)
+        self._rounds = [
+            (
+                self._tree([parts[i, j] for j in range(folds) if (i, j) in parts]),
+                parts.get((i, folds)),
+            )
+            for i, folds in enumerate(splits.folds)
+        ]
+        (tree, always), never = self._rounds[0], parts.get((0, splits.folds[0] + 1))
+        self.first_fold = parts.get((0, 0))
+        self.all = self._merge(self._merge(tree.part, always), never)
+
+    @classmethod
+    def without_folds(cls, source: Source, exact: bool, center: bool = True) -> "FoldSummaries":
+        return cls(source, Splits.of(np.zeros(int(source.rows), np.int32)), exact, center)
+
+    def _tree(self, parts: list[Part]) -> _Node:
+        if len(parts) < 2:
+            return _Node(parts[0] if parts else None)
+        halves = self._tree(parts[: len(parts) // 2]), self._tree(parts[len(parts) // 2 :])
+        return _Node(self._merge(halves[0].part, halves[1].part), halves)
+
+    def _held_out(self, node: _Node, outside: Part | None) -> Iterator[tuple[Part, Part]]:
+        if node.part is not None and not node.halves:
+            yield self._enough(outside), node.part
+        for own, other in zip(node.halves, reversed(node.halves), strict=True):
+            yield from self._held_out(own, self._merge(outside, other.part))
+
+    def _enough(self, part: Part | None) -> Part:
+        if part is None or part.n <= self.center:
+            raise ValueError(
+                f"A training set has {part.n if part else 0} rows once those of zero weight are "
+                f"left out, and needs {1 + self.center}. Pass more rows, or use more folds."
+            )
+        return part
+
+    def _training(self, triangle: Triangle, counts: Any) -> Training:
+        backend = self.source.backend
+        count = backend.from_numpy(np.array(counts, float)[..., None, None], backend.widest_float)
+        return Training.of(triangle, count, self.source, self.center)
+
+    @property
+    def whole(self) -> Training:
+        part = self._enough(self.all)
+        return self._training(as_triangle(part), part.n)
+
+    def batches(self) -> Iterator[tuple[Training, Triangle, np.ndarray]]:
+        """Training sets, the folds that they leave out, and those folds' numbers of rows."""
+        pairs = (pair for tree, always in self._rounds for pair in self._held_out(tree, always))
+        p, m = self.source.columns, self.source.responses
+        size = max(1, int(BATCH_VALUES // (min(self.source.rows, p + 1) * (p + m))))
+        while batch := list(islice(pairs, size)):
+            rest, folds = zip(*batch, strict=True)
+            training = self._training(_stacked(rest), [part.n for part in rest])
+            yield training, _stacked(folds), np.array([part.n for part in folds])
+
+
+def _stacked(parts: Sequence[Part]) -> Triangle:
+    triangles = [*map(as_triangle, parts)]
+    xp, rows = namespace(triangles[0].weight), max(t.factor.shape[-2] for t in triangles)
+    padded = (t._replace(factor=with_zero_rows(t.factor, rows)) for t in triangles)
+    return tree_map(lambda *arrays: xp.stack(arrays), *padded)

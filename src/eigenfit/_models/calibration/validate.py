@@ -1,0 +1,143 @@
+"""Cross-validation, for any method that gives a path from a training set's summary."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from eigenfit._core.summary.solve import summarise
+from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN, Triangle
+from eigenfit._data import Problem
+from eigenfit._data.options import check_fits
+from eigenfit._engine.backend import Array, backend_of, compiled, merge_in_order, to_numpy
+from eigenfit._engine.linalg.entries import largest, nonzero, safe_norm
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.blocks import Standardisation, add_all
+from eigenfit._engine.primitives.projection import standardise
+from eigenfit._engine.sources import Source
+
+from .curves import Curve, Errors
+from .folds import Splits
+from .paths import Path, response_units
+from .summaries import FoldSummaries, TooCoarseError, Training
+
+Method: TypeAlias = Callable[[Training], Path]
+# With this many columns for each row, the folds are solved within the span of the rows.
+WIDE = 2
+# The tree of ten folds' summaries, and a training set's solver.
+SUMMARIES_HELD = 24
+# Wide data is its own summary, and is held this many times.
+WIDE_COPIES = 5
+# Up to this many values, or if it is wide, data is read into memory once and for all.
+SMALL_DATA = 2**22
+
+
+def one_problem(problem: Problem, function: str) -> Problem:
+    """With its number of rows known, and in memory if it is small."""
+    source = problem.one_matrix(function).source.sized()
+    order = min(source.rows, source.columns)
+    size = 8.0 * order * (source.columns + source.responses)
+    held = SUMMARIES_HELD if source.rows > source.columns else WIDE_COPIES
+    what = f"Cross-validating {source.columns:,} columns"
+    check_fits(source.backend, held * size, what, "Select fewer, or use pcr with a fixed k.")
+    is_small = source.rows * source.columns <= SMALL_DATA or source.rows <= source.columns
+    with source.backend.scope():
+        return replace(problem, source=source.in_memory() if is_small else source)
+
+
+def in_row_space(source: Source, center: bool) -> Source:
+    """Wide rows turned into as many columns as there are rows, which changes no distance."""
+    rows = source.widened()
+    sums = summarise(rows, center=center, gram=False, min_rows=2)
+    if source.columns < WIDE * source.rows or sums.units is not None:
+        return source
+    x = rows.gather(standardise, Standardisation(*sums.sums.mean).columns(slice(source.columns)))
+    turned = source.backend.qr_factor(x.mT).mT
+    # Every new column carries the rounding of all the old ones.
+    rounding = safe_norm(rows.gather(standardise, Standardisation()) * source.rounding)
+    eps = to_numpy(rounding / (source.columns**0.5 * nonzero(safe_norm(turned, -2))))
+    return replace(source.with_data(x=turned), x_eps=np.minimum(eps.astype(float), 1))
+
+
+@compiled
+def _fold_errors(
+    path: Path, training: Training, folds: Triangle, weights: tuple[Array, Array], unit: Array
+) -> tuple[Errors, Array]:
+    errors = path.mean_squares(*training.centred(folds), unit)
+    growth = largest(path.growth(training, unit, errors))
+    return Errors.of(errors, *weights, unit, each=True), growth
+
+
+def is_too_coarse(growth: Array, allowed: float) -> bool:
+    return backend_of(growth).known_any(~(growth * precision_of(growth).gram_noise <= allowed))
+
+
+def _curves(summaries: FoldSummaries, whole: Training, methods: Sequence[Method]) -> list[Curve]:
+    source, unit = summaries.source, response_units(whole)
+    sums: list[list[Errors]] = [[] for _ in methods]
+    for training, folds, counts in summaries.batches():
+        # Folds count equally, but for the mean weight of their rows.
+        rows = folds.weight / whole.weight
+        weights = rows / source.backend.from_numpy(counts[:, None, None], unit.dtype), rows
+        for method, parts in zip(methods, sums, strict=True):
+            errors, growth = _fold_errors(method(training), training, folds, weights, unit)
+            if not summaries.exact and is_too_coarse(growth, source.precision.variance_error):
+                raise TooCoarseError
+            parts.append(errors)
+    return [Curve.of(merge_in_order(add_all, parts), unit) for parts in sums]
+
+
+class Validated(NamedTuple):
+    curves: list[Curve]
+    """One for each method."""
+    whole: Training
+    is_exact: bool
+    """If not, `whole` is from sums of products."""
+
+
+def cross_validate(
+    source: Source,
+    splits: Splits,
+    methods_for: Callable[[Training], Sequence[Method]],
+    *,
+    center: bool = True,
+    scale: bool = False,
+) -> Validated:
+    """`methods_for` is shown all the rows first. The source is read once, or else twice."""
+    if source.columns >= WIDE * source.rows and not scale:
+        whole = FoldSummaries.without_folds(source, True, center).whole
+        summaries = FoldSummaries(in_row_space(source, center), splits, True, center)
+        return Validated(_curves(summaries, whole, methods_for(whole)), whole, True)
+
+    def attempt(exact: bool) -> Validated:
+        summaries = FoldSummaries(source, splits, exact, center)
+        whole = summaries.whole
+        return Validated(_curves(summaries, whole, methods_for(whole)), whole, exact)
+
+    shortest = min(np.bincount(column)[:folds].min() for column, folds in splits.rounds())
+    if shortest > SHORT_ROWS_PER_COLUMN * source.columns:
+        with suppress(TooCoarseError):
+            return attempt(False)
+    return attempt(True)
+
+
+def final_path(
+    source: Source,
+    whole: Training,
+    is_exact: bool,
+    method: Method,
+    chosen: Any,
+    center: bool = True,
+) -> tuple[Path, Training]:
+    """For all the rows, which are read again if the `chosen` candidates might miss the contract."""
+    path = method(whole)
+    if not is_exact:
+        unit, xp = response_units(whole), source.backend.xp
+        growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
+        index = source.backend.from_numpy(np.unique(chosen), source.backend.arange(0).dtype)
+        if is_too_coarse(xp.take(growth, index, axis=0), source.precision.coef_error):
+            whole = FoldSummaries.without_folds(source, True, center).whole
+            path = method(whole)
+    return path, whole

@@ -1,0 +1,337 @@
+"""`moments`: a summary of rows that merges exactly, for data that arrives in pieces."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from eigenfit._core.eigen.covariance import solve_covariance
+from eigenfit._core.eigen.plan import Costs, Solver
+from eigenfit._core.eigen.solve import solve_axes
+from eigenfit._core.lstsq.fit import degrees_of_freedom
+from eigenfit._core.lstsq.solve import is_small, needs_gram, solve_least_squares
+from eigenfit._core.summary.solve import Summary, rows_behind
+from eigenfit._core.summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
+from eigenfit._data import Origin, Problem, open_problem
+from eigenfit._data.chunks import chunks_of, is_stream
+from eigenfit._data.diagnosis import DROP_REMEDY, out_of_range
+from eigenfit._data.frames import listing
+from eigenfit._data.options import check_fits, check_flag
+from eigenfit._engine.backend import DType, Native, eager, merge_in_order, refuse_tracked, to_numpy
+from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.linalg.precision import precision_for, widened
+from eigenfit._engine.sources import Source, UnusableDataError
+
+from .pca import PCAResult
+from .pca.fit import check_covariance_fits
+from .pca.request import most_components, requested_axes
+from .pca.result import pca_result
+from .regression import OLSResult
+from .regression.assemble import About, regression_result, warn_if_deficient
+from .regression.fit import check_regression_fits, read_ridge
+from .result import Result, on_host, scoped, static, unwrapped
+
+# A column's sum is known to this many roundings of its size.
+SUM_ROUNDINGS = 100
+
+
+@eager
+def moments(
+    x: Any,
+    y: Any = None,
+    *,
+    weights: Any = None,
+    missing: Literal["raise", "drop"] = "raise",
+    backend: str | None = None,
+    progress: bool = False,
+) -> "Moments":
+    """Summarise rows, so that they can be thrown away.
+
+    Parameters
+    ----------
+    x : array, frame, or an iterable of chunks
+        A generator or a `DataLoader` may yield each chunk as x, (x, y) or (x, y, weights).
+    y : array or frame, (..., n) or (..., n, m), optional
+        Responses, for `ols`.
+    weights : array, (..., n), optional
+        Relative precision of each row. A row of zero weight is left out.
+    missing : {"raise", "drop"}
+        What to do with rows that hold NaN or nulls.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+    progress : bool
+        Show a bar for the chunks, or for a pass over one large x.
+
+    Returns
+    -------
+    Moments
+        Add them with `+` or `sum`, and then ask for `ols`, `pca` or `covariance`.
+
+    Notes
+    -----
+    A summary is a mean and a triangular factor of the centred rows. Two merge by a QR
+    decomposition, so any chunking and any order is as accurate as a QR solve of all the rows.
+    Robust errors need the rows, so its fits have classical ones.
+
+    References
+    ----------
+    Chan, Golub and LeVeque (1979). Updating formulae and a pairwise algorithm for computing sample
+    variances. Stanford report STAN-CS-79-773.
+
+    Examples
+    --------
+    >>> summary = moments([0, 1], [1, 3]) + moments([2, 3], [5, 7])
+    >>> print(summary.ols().coef.round(12))
+    [2.]
+    """
+    options: dict[str, Any] = {
+        "missing": missing,
+        "backend": backend,
+        "chunk": True,
+        "centred": True,
+    }
+    if not is_stream(x):
+        return _summary(open_problem(x, y, weights=weights, progress=progress, **options))
+    if y is not None or weights is not None:
+        raise ValueError("x is a stream of chunks, so let it yield (x, y) or (x, y, weights).")
+    problems = (open_problem(a, b, weights=w, **options) for a, b, w in chunks_of(x, progress))
+    return merge_in_order(Moments.__add__, map(_summary, problems))
+
+
+def _summary(problem: Problem) -> "Moments":
+    source = problem.without_gradient("moments").source
+    if not source.is_concrete:
+        raise TypeError(
+            "moments keeps its counts on the host, so it cannot be traced. Use ols or pca."
+        )
+    p = source.columns
+    columns = p + source.responses
+    size = 8 * columns * min(p + 1, source.rows)
+    check_fits(source.backend, size, f"A summary of {columns:,} columns", "Use pca(x, k) instead.")
+    with problem.solving(0, DROP_REMEDY):
+        triangle, summary = triangle_of(source)
+        tally = to_numpy(summary.sums.tally).astype(np.int64)
+        found = Moments(
+            **_fields_of(triangle),
+            log_weight=unwrapped(summary.sums.log_weight[..., 0, 0]),
+            n_samples=unwrapped(tally[..., 0, 1]),
+            n_dropped=unwrapped(tally[..., 0, 2]),
+            depth=np.int64(1),
+            x_eps=_column_rounding(source, summary),
+            ok=unwrapped(summary.ok),
+            labels=problem.labels,
+            n_variables=p,
+            one_response=problem.one_response,
+            is_weighted=source.data.weights is not None,
+            float_bits=int(source.backend.xp.finfo(source.dtype).bits),
+        )
+    return found._translated(problem.origin)
+
+
+def _may_hold_whole_numbers(source: Source, summary: Summary) -> bool:
+    """Whole numbers have a whole sum. Most float32 data has none, which saves a pass."""
+    sums, p = summary.sums, source.columns
+    n, mean, squares = (to_numpy(a)[..., :p] for a in (summary.n, sums.mean.high, sums.squares))
+    totals, sizes = n * mean, np.hypot(n * mean, np.sqrt(n * squares))
+    doubt = SUM_ROUNDINGS * np.finfo(mean.dtype).eps * sizes
+    is_whole = abs(totals - np.round(totals)) <= doubt
+    return source.data.weights is not None or summary.units is not None or bool(is_whole.any())
+
+
+def _column_rounding(source: Source, summary: Summary) -> np.ndarray:
+    """What float32 left in each column. Once the rows are gone, exact ones cannot be told."""
+    eps: np.ndarray = np.broadcast_to(source.x_eps, (1, source.columns))[0].copy()
+    if source.is_coarse and _may_hold_whole_numbers(source, summary):
+        is_exact = to_numpy(source.exact_columns()).reshape(-1, source.columns)
+        eps[is_exact.all(axis=0)] = 0
+    return eps
+
+
+def _fields_of(triangle: Triangle) -> dict[str, Any]:
+    return {
+        "factor": triangle.factor,
+        "mean": triangle.mean.high[..., 0, :],
+        "mean_error": triangle.mean.low[..., 0, :],
+        "weight": unwrapped(triangle.weight[..., 0, 0]),
+    }
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Moments(Result):
+    """An immutable summary of rows. Add summaries with `+` or `sum`, in any order."""
+
+    # R of the centred, weighted columns of x and y. Floats here are the backend's widest.
+    factor: Native
+    mean: Native
+    mean_error: Native
+    weight: Native
+    log_weight: Native
+    n_samples: Any = on_host()
+    """The rows of positive weight so far."""
+    n_dropped: Any = on_host()
+    # The longest chain of factorisations behind `factor`, which sets its rounding error.
+    depth: Any = on_host()
+    # For each column of x: the rounding left by rows that came as float32, in root mean square.
+    x_eps: Any = on_host()
+    n_variables: int = static()
+    one_response: bool = static()
+    is_weighted: bool = static()
+    # Of the data, and so of the results.
+    float_bits: int = static()
+
+    @property
+    def _triangle(self) -> Triangle:
+        mean = DoubleWord(self.mean[..., None, :], self.mean_error[..., None, :])
+        return widened(Triangle(self.factor, mean, self.weight[..., None, None]))
+
+    def _cast(self, bits: int) -> Self:
+        """Only what is computed from it changes type; its own floats stay the widest."""
+        return replace(self, float_bits=bits)
+
+    def _with_origin(self, origin: Origin) -> Self:
+        parts = (origin.x + np.zeros(self.n_variables), origin.y + np.zeros(self._n_responses))
+        return replace(self, **self._mean_plus("mean", np.concatenate(parts)))
+
+    @property
+    def _n_responses(self) -> int:
+        return int(self.mean.shape[-1]) - self.n_variables
+
+    def _check_alike(self, other: "Moments") -> None:
+        def columns(summary: Moments) -> str:
+            names = summary.labels.variables
+            x = f"{summary.n_variables} unnamed" if names is None else listing(names)
+            responses = summary.labels.responses
+            y = f"{summary._n_responses} unnamed" if responses is None else listing(responses)
+            return f"columns {x}, responses {y} and batch axes {tuple(summary.ok.shape)}"
+
+        def layout(summary: Moments) -> tuple[Any, ...]:
+            names = summary.labels.variables, summary.labels.responses
+            return *names, summary.n_variables, tuple(summary.mean.shape)
+
+        if layout(self) != layout(other):
+            raise ValueError(
+                f"These summaries cannot merge: one has {columns(self)}; the other has "
+                f"{columns(other)}. Summarise the same columns in the same order."
+            )
+        mine, theirs = self._backend, other._backend
+        if mine.xp is not theirs.xp or mine.device != theirs.device:
+            raise TypeError(
+                f"These summaries are on different backends or devices ({mine.name} and "
+                f'{theirs.name}). Bring them together first, for example with .to("numpy").'
+            )
+
+    @scoped
+    def __add__(self, other: "Moments") -> Self:
+        if not isinstance(other, Moments):
+            return NotImplemented
+        self._check_alike(other)
+        counts = [float(np.sum(summary.n_samples)) for summary in (self, other)]
+        share = counts[1] / max(sum(counts), 1)
+        return replace(
+            self,
+            **_fields_of(merge_triangles(self._triangle, other._triangle, self.n_variables)),
+            log_weight=self.log_weight + other.log_weight,
+            n_samples=self.n_samples + other.n_samples,
+            n_dropped=self.n_dropped + other.n_dropped,
+            depth=max(self.depth, other.depth) + 1,
+            x_eps=np.sqrt((1 - share) * self.x_eps**2 + share * other.x_eps**2),
+            is_weighted=self.is_weighted or other.is_weighted,
+            float_bits=max(self.float_bits, other.float_bits),
+        )
+
+    def __radd__(self, other: int) -> Self:
+        """Lets `sum` start from zero."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def _summary(self, min_rows: int, center: bool, with_y: bool, gram: bool) -> Summary:
+        if (fewest := int(np.min(self.n_samples))) < min_rows:
+            raise ValueError(
+                f"The summary has too few samples: {fewest}, and at least {min_rows} are needed. "
+                "Add more rows."
+            )
+        backend, p, (factor, mean, weight) = self._backend, self.n_variables, self._triangle
+        widest, columns = backend.widest_float, slice(None if with_y else p)
+        triangle = Triangle(factor[..., columns], mean.columns(columns), weight)
+        n = backend.from_numpy(np.array(self.n_samples, np.float64)[..., None, None], widest)
+        log_weight = backend.cast(self.log_weight[..., None, None], widest)
+        # Independent roundings add in quadrature: the data's own, and each factorisation's.
+        # A regression is solved in the widest float, and so has no other rounding than that.
+        own = np.maximum(
+            self.x_eps, precision_for(backend.xp, widest if with_y else self._dtype).eps
+        )
+        eps = np.hypot(own, precision_for(backend.xp, widest).eps * math.sqrt(self.depth - 1))
+        rounding = backend.from_numpy(eps[None, :], widest), bool(self.x_eps.any())
+        return summary_of(triangle, n, log_weight, *rounding, p, center, gram)
+
+    @property
+    def _dtype(self) -> DType:
+        return self._backend.xp.float32 if self.float_bits == 32 else self._backend.widest_float
+
+    @contextmanager
+    def _solving(self) -> Iterator[None]:
+        try:
+            with self._backend.scope():
+                yield
+        except UnusableDataError:
+            raise out_of_range(self.float_bits) from None
+
+    @property
+    def _counts(self) -> dict[str, Any]:
+        return {name: _plain(getattr(self, name)) for name in ("n_samples", "n_dropped")}
+
+    def ols(self, *, intercept: bool = True, ridge: float = 0.0) -> OLSResult:
+        """The regression of y on x, as `eigenfit.ols` would fit it from all the rows."""
+        if not self._n_responses:
+            raise ValueError("This summary has no response. Make it with moments(x, y).")
+        intercept, backend, p = check_flag("intercept", intercept), self._backend, self.n_variables
+        batch, (rows, columns) = tuple(self.ok.shape), self.factor.shape[-2:]
+        check_regression_fits(backend, batch, rows, p)
+        with self._solving():
+            refuse_tracked(ridge, "ridge", "a fit from moments")
+            penalty, small = read_ridge(ridge, backend, batch), is_small(batch, rows, columns)
+            summary = self._summary(1 + intercept, intercept, True, needs_gram(rows, p))
+            fit = solve_least_squares(summary, None, penalty, self._dtype, small)
+            if backend.known_any(~fit.ok):
+                raise UnusableDataError
+            df = degrees_of_freedom(self.n_samples, to_numpy(fit.rank)[..., 0, 0], intercept)
+            about = About(self.labels, self.one_response, intercept, self.is_weighted, "classical")
+            counts = self._counts | {"df_resid": _plain(df.residual)}
+            return warn_if_deficient(regression_result(fit, about, penalty, **counts))
+
+    def pca(
+        self,
+        k: int | None = None,
+        *,
+        variance: float | None = None,
+        center: bool = True,
+        scale: bool = False,
+        solver: Solver = "auto",
+    ) -> PCAResult:
+        """The principal components of x, as `eigenfit.pca` would find them from all the rows."""
+        center, scale = check_flag("center", center), check_flag("scale", scale)
+        with self._solving():
+            summary = self._summary(2, center, False, False)
+            costs = Costs.of_rows(rows_behind(summary, None, self.n_variables)[0])
+            solve = partial(solve_axes, summary, None, scale=scale, dtype=self._dtype)
+            most = most_components(int(np.max(self.n_samples)), self.n_variables, center)
+            axes = requested_axes(solve, costs, most, k, variance, solver)
+            return replace(pca_result(axes, self.labels, False), **self._counts)
+
+    def covariance(self) -> Native:
+        """The covariance matrix of x."""
+        check_covariance_fits(self._backend, tuple(self.ok.shape), self.n_variables)
+        with self._solving():
+            return solve_covariance(self._summary(2, True, False, True), None, self._dtype)
+
+    def _repr(self) -> str:
+        shape = f"variables={self.n_variables}, responses={self._n_responses}"
+        return self._described(shape, lambda: f"n_samples={self.n_samples}")
+
+
+def _plain(counts: Any) -> Any:
+    """Counts in a form that no backend narrows to 32 bits."""
+    return counts if np.ndim(counts) else int(counts)

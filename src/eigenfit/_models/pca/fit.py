@@ -1,0 +1,262 @@
+"""`pca`, `covariance` and `pca_from_covariance`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from eigenfit._core.eigen.covariance import covariance_matrix
+from eigenfit._core.eigen.given import axes_of_matrix
+from eigenfit._core.eigen.plan import Costs, Solver
+from eigenfit._core.eigen.solve import principal_axes
+from eigenfit._data import Problem, open_problem
+from eigenfit._data.diagnosis import FILL_REMEDY, GAPS_REMEDY
+from eigenfit._data.options import check_count, check_fits, check_flag
+from eigenfit._data.square import explain_matrix, open_matrix
+from eigenfit._engine.backend import Backend, Native, eager, to_numpy
+from eigenfit._engine.sources import UnusableDataError
+
+from .covariates import regress_out
+from .request import VARIANCE_NEEDS_VALUES, leading, most_components, requested_axes
+from .result import PCAResult, pca_result
+
+# Up to this many columns, data of unknown length is treated as tall rather than counted first.
+ASSUME_TALL_COLUMNS = 2000
+# Copies of the covariance matrix that exist while blocks merge.
+COVARIANCE_COPIES = 2
+
+
+@eager
+def pca(
+    x: Any,
+    k: int | None = None,
+    *,
+    variance: float | None = None,
+    center: bool = True,
+    scale: bool = False,
+    covariates: Any = None,
+    variables: Literal["columns", "rows"] = "columns",
+    weights: Any = None,
+    missing: Literal["raise", "drop"] = "raise",
+    solver: Solver = "auto",
+    backend: str | None = None,
+    progress: bool = False,
+) -> PCAResult:
+    """Find the principal components of `x`.
+
+    Parameters
+    ----------
+    x : array or frame, (..., n, p) or (n,)
+        A row for each sample. Leading axes are independent problems.
+    k : int, optional
+        How many components. By default all: `min(n - 1, p)`, or `min(n, p)` uncentred.
+    variance : float, optional
+        Instead of `k`, keep the fewest components that explain this share of the variance.
+    center : bool
+        Whether to subtract each variable's mean.
+    scale : bool
+        Whether to divide each variable by its standard deviation, or without centring by its root
+        mean square.
+    covariates : array or frame, (n, c) or (n,), optional
+        Each variable is replaced by its residuals on these, before any scaling. Sparse x stays
+        sparse. The model's methods then need the covariates of their rows too.
+    variables : {"columns", "rows"}
+        With "rows", data is (p, n) both here and in the result's methods.
+    weights : array, (..., n), optional
+        Relative precision of each sample. One of zero weight is left out.
+    missing : {"raise", "drop"}
+        What to do with samples that hold NaN or nulls.
+    solver : {"auto", "eigh", "krylov"}
+        A full decomposition or block Lanczos; by default the cheaper. Both are as accurate.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+    progress : bool
+        Show a bar for each pass over the data.
+
+    Returns
+    -------
+    PCAResult
+        The components and their variances. Its `transform` gives the scores.
+
+    Notes
+    -----
+    The smaller of XᵀX and XXᵀ is decomposed, or for a few components of a large matrix block
+    Lanczos finds only those. Variances far below the first are found again from the data, so that
+    they keep their digits.
+
+    References
+    ----------
+    Tipping and Bishop (1999). Probabilistic principal component analysis. Journal of the Royal
+    Statistical Society B 61, 611–622.
+
+    Examples
+    --------
+    >>> model = pca([[2, 0], [-2, 0], [0, 1], [0, -1]])
+    >>> print(model.explained_variance_ratio)
+    [0.8 0.2]
+    """
+    options: dict[str, Any] = {
+        "missing": missing,
+        "variables": variables,
+        "backend": backend,
+        "progress": progress,
+        "centred": check_flag("center", center),
+    }
+    problem = open_problem(x, covariates, weights=weights, y_name="covariates", **options)
+    fit = partial(pca_of_problem, k=k, variance=variance, center=center, scale=scale, solver=solver)
+    if covariates is not None and not center:
+        raise ValueError("Regressing out covariates also centres. Leave out center=False.")
+    model = fit(problem) if covariates is None else _adjusted(problem, fit)
+    return model._translated(problem.origin)
+
+
+def _adjusted(problem: Problem, fit: Callable[[Problem], PCAResult]) -> PCAResult:
+    """`fit` of the residuals, for a problem whose y holds the covariates."""
+    with problem.one_matrix("pca with covariates").solving(2, GAPS_REMEDY):
+        residuals, adjustment, (mean, error) = regress_out(problem.source, problem.labels)
+        mean, error = mean[0, :], error[0, :]
+    model = fit(replace(problem, source=residuals, labels=replace(problem.labels, responses=None)))
+    return replace(model, mean=mean, mean_error=error, adjustment=adjustment)
+
+
+def pca_of_problem(
+    problem: Problem,
+    k: int | None,
+    variance: float | None = None,
+    *,
+    center: bool = True,
+    scale: bool = False,
+    solver: Solver = "auto",
+    on_nan: str = GAPS_REMEDY,
+) -> PCAResult:
+    center, scale = check_flag("center", center), check_flag("scale", scale)
+    if problem.source.columns > ASSUME_TALL_COLUMNS:
+        problem = replace(problem, source=problem.source.sized())
+    source, p = problem.source, problem.source.columns
+    order = min(source.rows, p)
+    source = source.relayed(max(order**2, p * (k if isinstance(k, int) else order)))
+    with problem.solving(2, on_nan):
+        if variance is not None and not source.is_concrete:
+            raise TypeError(VARIANCE_NEEDS_VALUES)
+        solve = partial(principal_axes, source, center=center, scale=scale)
+        most = most_components(source.rows, p, center)
+        axes = requested_axes(solve, Costs.of_rows(source), most, k, variance, solver)
+        if source.rows == math.inf:
+            limit, why = most_components(int(to_numpy(axes.tally)[..., 0].min()), p, center)
+            axes = leading(axes, limit if k is None else check_count("k", k, 1, limit, why))
+        return pca_result(axes, problem.labels, problem.by_rows)._on(problem.source.backend)
+
+
+@eager
+def covariance(
+    x: Any, *, weights: Any = None, backend: str | None = None, progress: bool = False
+) -> Native:
+    """The covariance matrix of the columns of `x`.
+
+    Parameters
+    ----------
+    x : array or frame, (..., n, p)
+        A row for each sample.
+    weights : array, (..., n), optional
+        Relative precision of each row. A row of zero weight is left out.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+    progress : bool
+        Show a bar for each pass over the data.
+
+    Returns
+    -------
+    array, (..., p, p)
+        It divides by n - 1.
+
+    Notes
+    -----
+    Blocks of rows are centred on their own means and merged, so a large offset costs no digits.
+
+    With `weights`, it is the weighted mean square times n / (n - 1), where n counts the rows of
+    positive weight. `numpy.cov(aweights=)` divides by another factor.
+
+    References
+    ----------
+    Chan, Golub and LeVeque (1979). Updating formulae and a pairwise algorithm for computing sample
+    variances. Stanford report STAN-CS-79-773.
+
+    Examples
+    --------
+    >>> print(covariance([[0, 0], [1, 2], [2, 4]]))
+    [[1. 2.]
+     [2. 4.]]
+    """
+    problem = open_problem(x, weights=weights, backend=backend, progress=progress, centred=True)
+    check_covariance_fits(problem.source.backend, problem.source.batch, problem.source.columns)
+    with problem.solving(2, FILL_REMEDY, order=problem.source.columns):
+        return covariance_matrix(problem.source)
+
+
+def check_covariance_fits(backend: Backend, batch: tuple[int, ...], p: int) -> None:
+    size = COVARIANCE_COPIES * 8 * math.prod(batch) * p**2
+    remedy = "pca(x, k) finds its leading components without forming it."
+    check_fits(backend, size, f"The {p:,} × {p:,} covariance matrix", remedy)
+
+
+@eager
+def pca_from_covariance(
+    c: Any,
+    k: int | None = None,
+    *,
+    variance: float | None = None,
+    mean: Any = None,
+    solver: Solver = "auto",
+    backend: str | None = None,
+) -> PCAResult:
+    """Find the principal components of a covariance or correlation matrix.
+
+    Parameters
+    ----------
+    c : array or frame, (..., p, p)
+        Symmetric, and with no negative eigenvalue beyond rounding.
+    k : int, optional
+        How many components. By default all p.
+    variance : float, optional
+        Instead of `k`, keep the fewest components that explain this share of the variance.
+    mean : array, (..., p), optional
+        The mean of each variable. The model can `transform` data only if it is given.
+    solver : {"auto", "eigh", "krylov"}
+        A full decomposition or block Lanczos; by default the cheaper. Both are as accurate.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+
+    Returns
+    -------
+    PCAResult
+        As from `pca`, without a count of samples.
+
+    Notes
+    -----
+    A matrix of low rank, as from few samples, is factored by randomly pivoted Cholesky, and
+    `solver` is then "low-rank". Any other is decomposed in full or by block Lanczos. Lanczos sees
+    only part of the spectrum, so a small negative eigenvalue can go unnoticed; it does not affect
+    the leading components.
+
+    References
+    ----------
+    Chen, Epperly, Tropp and Webber (2022). Randomly pivoted Cholesky: practical approximation of a
+    kernel matrix with few entry evaluations. arXiv:2207.06503.
+
+    Examples
+    --------
+    >>> print(pca_from_covariance([[2, 1], [1, 2]]).explained_variance)
+    [3. 1.]
+    """
+    matrix, mean, labels, target = open_matrix(c, mean, backend)
+    order = matrix.shape[-1]
+    if variance is not None and not target.is_concrete(matrix):
+        raise TypeError(VARIANCE_NEEDS_VALUES)
+    solve, most = partial(axes_of_matrix, matrix, mean), (order, f"c has {order} variables")
+    with target.scope():
+        try:
+            axes = requested_axes(solve, Costs.of_matrix(matrix), most, k, variance, solver)
+        except UnusableDataError:
+            raise explain_matrix(matrix) from None
+        return pca_result(axes, labels, False)._on(target)

@@ -1,0 +1,328 @@
+"""The result of a principal component analysis."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from array_api_compat import is_array_api_obj
+
+from eigenfit._core.eigen.axes import Axes
+from eigenfit._core.eigen.plan import EIGEN_SOLVER_NAMES
+from eigenfit._core.eigen.ties import coupled
+from eigenfit._data import Labels, Origin, Problem
+from eigenfit._data.arrays import swapped
+from eigenfit._data.frames import as_names, make_frame
+from eigenfit._data.options import check_choice, check_count
+from eigenfit._engine.backend import Array, Native, backend_of, compiled, to_numpy
+from eigenfit._engine.linalg.entries import ratio, root, total
+from eigenfit._engine.linalg.factorisations import remainder_of
+from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
+from eigenfit._engine.primitives.projection import project, standardise
+from eigenfit._engine.sources import Source
+from eigenfit._engine.sources.residual import Removed, less
+from eigenfit._models.affine import affine, projected
+from eigenfit._models.report import Report
+from eigenfit._models.result import (
+    Result,
+    member_keys,
+    scoped_property,
+    static,
+    transient,
+    unwrapped,
+    variable_names,
+)
+
+from .covariates import Adjustment
+
+Statistic = Literal["t2", "q"]
+
+
+def _contributions(
+    block: Block, how: Standardisation, axes: Array, whitened: Array | None
+) -> Array:
+    """To T² if the `whitened` axes are given, and otherwise to Q."""
+    if whitened is not None:
+        return (project(block, Projection(how, whitened)) @ axes) ** 2
+    # With as many real components as variables, what is left is only rounding.
+    incomplete = backend_of(axes).cast(total(axes * axes) < axes.shape[-1] - 0.5, axes.dtype)
+    return remainder_of(standardise(block, how), axes) ** 2 * incomplete
+
+
+def hotelling(block: Block, whitened: Projection) -> Array:
+    return total(project(block, whitened) ** 2, -1)
+
+
+def _statistic(block: Block, how: Standardisation, axes: Array, whitened: Array | None) -> Array:
+    if whitened is not None:
+        return hotelling(block, Projection(how, whitened))
+    return total(_contributions(block, how, axes, None), -1)
+
+
+def _as_type(values: Native, source: Source) -> Native:
+    return (
+        values.astype(source.dtype) if source.is_lazy else source.backend.cast(values, source.dtype)
+    )
+
+
+def _component_names(k: int) -> tuple[str, ...]:
+    return tuple(f"PC{i + 1}" for i in range(k))
+
+
+def _no_coupling(model: "PCAResult") -> Array | None:
+    if not is_array_api_obj(variances := model.explained_variance):
+        return None
+    shape = (*variances.shape, *variances.shape[-1:])
+    return backend_of(variances).full(shape, 0.0, variances.dtype)
+
+
+GRAPH_FIELDS = [
+    "components",
+    "explained_variance",
+    "coupling",
+    "mean",
+    "mean_error",
+    "scale",
+    "variables",
+]
+
+
+def _scores_in_graph(model: "PCAResult", x: Native, whiten: bool) -> Native:
+    return projected(model._as_given(x) if x.ndim > 1 else x, model._projection(whiten))
+
+
+def _points_in_graph(model: "PCAResult", scores: Native, whiten: bool) -> Native:
+    return model._as_given(projected(scores, model._reconstruction(whiten)))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PCAResult(Result):
+    """Principal components. The result is frozen and holds no training rows."""
+
+    components: Native
+    """(..., k, p). The first `rank` rows are orthonormal, and any others are zero.
+
+    The first of a row's largest loadings is positive.
+    """
+    explained_variance: Native
+    """(..., k): of the scores on each component, dividing by n - 1."""
+    total_variance: Native
+    """Of all the variables, after any scaling."""
+    mean: Native | None
+    """Zero without centring, and `None` for a covariance matrix given without one."""
+    # What rounding took from `mean`; it keeps scores right under large offsets.
+    mean_error: Native | None
+    scale: Native
+    """The divisor of each variable: one without scaling, and for a constant variable."""
+    rank: Native
+    """How many of the k components are not null."""
+    n_samples: Native | None
+    """The rows of positive weight, or `None` for a covariance matrix."""
+    n_dropped: Native | None
+    """The rows that `missing="drop"` left out."""
+    solver_code: Native
+    adjustment: Adjustment | None = None
+    """With covariates: its `coef` has the variables' slopes on them."""
+    # Zeros whose derivative is the correlation between the scores of tied components.
+    coupling: Native | None = transient(_no_coupling)
+    variables: Literal["columns", "rows"] = static()
+
+    @scoped_property
+    def explained_variance_ratio(self) -> Native:
+        """Each component's share of the total variance, kept or not."""
+        return ratio(self.explained_variance, self.total_variance[..., None])
+
+    @property
+    def solver(self) -> str:
+        """One of "eigh", "krylov" or "low-rank"; in a batch, "eigh" if any member needed it."""
+        return EIGEN_SOLVER_NAMES[to_numpy(self.solver_code).min()]
+
+    @property
+    def _standardisation(self) -> Standardisation:
+        if self.mean is None or self.mean_error is None:
+            raise ValueError(
+                "This model came from a covariance matrix, so it does not know where the data is "
+                "centred. Pass mean= to pca_from_covariance."
+            )
+        rows = (self.mean, self.mean_error, 1 / self.scale)
+        return Standardisation(*(row[..., None, :] for row in rows))
+
+    def _projection(self, whiten: bool) -> Projection:
+        """From samples to their scores."""
+        if not whiten:
+            return Projection(self._standardisation, self.components.mT)
+        axes, variances = coupled(self.components, self.explained_variance, self.coupling, -0.5)
+        return Projection(self._standardisation, ratio(axes.mT, root(variances[..., None, :])))
+
+    def _reconstruction(self, whiten: bool) -> Projection:
+        """From scores to the points that have them."""
+        axes: Array = self.components
+        if whiten:
+            axes, variances = coupled(axes, self.explained_variance, self.coupling, 0.5)
+            axes = axes * root(variances[..., None])
+        axes = axes * self.scale[..., None, :]
+        return Projection(Standardisation(), axes, self._standardisation.shift)
+
+    @property
+    def _is_affine(self) -> bool:
+        return self.adjustment is None
+
+    def _rows(self, x: Any) -> tuple[Self, Problem]:
+        options: dict[str, Any] = {"variables": self.variables, "centred": self.mean is not None}
+        return self._open(self.components, self.components.shape[-1], x, **options)
+
+    def _with_origin(self, origin: Origin) -> Self:
+        """The covariates take the place of y."""
+        adjustment = self.adjustment
+        if adjustment is not None:
+            adjustment = replace(adjustment, **adjustment._mean_plus("mean", origin.y))
+        return replace(self, **self._mean_plus("mean", origin.x), adjustment=adjustment)
+
+    def _as_given(self, rows: Native) -> Native:
+        return rows if self.variables == "columns" else swapped(rows)
+
+    def _covariates(self, covariates: Any, rows: Problem) -> tuple[Array, Array] | None:
+        """Centred, with their slopes, in the widest float."""
+        if self.adjustment is not None:
+            return self.adjustment._centred(covariates, rows), widened(self.adjustment.coef)
+        if covariates is not None:
+            raise ValueError(
+                "This model was fitted without covariates, so leave them out here too."
+            )
+        return None
+
+    @affine(_scores_in_graph, *GRAPH_FIELDS)
+    def transform(self, x: Any, *, whiten: bool = False, covariates: Any = None) -> Native:
+        """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
+        model, problem = self._rows(x)
+        with model._backend.scope():
+            source, projection = problem.source, model._projection(whiten)
+            if (fitted := model._covariates(covariates, problem)) is None:
+                return source.project(projection)
+            projection = widened(projection)
+            scores = source.sized().widened().project(projection)
+            scores = scores - fitted[0] @ (fitted[1] @ projection.folded().matrix)
+            return _as_type(scores, source)
+
+    @affine(_points_in_graph, *GRAPH_FIELDS)
+    def inverse_transform(
+        self, scores: Any, *, whiten: bool = False, covariates: Any = None
+    ) -> Native:
+        """The points that have these scores, in the original variables."""
+        k = self.components.shape[-2]
+        # Columns that are named as in `loadings()` are matched by those names.
+        names = _component_names(k)
+        given = getattr(scores, "columns", scores.index if hasattr(scores, "iloc") else ())
+        labels = Labels(names if set(names) <= set(as_names(given)) else None)
+        model, problem = self._open(self.components, k, scores, name="scores", labels=labels)
+        with model._backend.scope():
+            points = problem.source.project(model._reconstruction(whiten))
+            if (fitted := model._covariates(covariates, problem)) is not None:
+                points = points + model._backend.cast(fitted[0] @ fitted[1], model.scale.dtype)
+            return model._as_given(points)
+
+    def _per_sample(self, x: Any, covariates: Any, statistic: Statistic, summed: bool) -> Native:
+        model, problem = self._rows(x)
+        with model._backend.scope():
+            whitened = model._projection(True).matrix if statistic == "t2" else None
+            rows, space = problem.source, (model._standardisation, model.components, whitened)
+            if (fitted := model._covariates(covariates, problem)) is not None:
+                how = widened(space[0])
+                assert how.shift is not None and how.low is not None
+                rows = less(rows.sized(), Removed(how.shift, how.low, *fitted, 1 + 0 * how.shift))
+                space = (how._replace(shift=None, low=None), *widened(space[1:]))
+            if summed:
+                return _as_type(rows.map(1, _statistic, *space)[..., 0], rows)
+            return model._as_given(_as_type(rows.map(rows.columns, _contributions, *space), rows))
+
+    def t2(self, x: Any, *, covariates: Any = None) -> Native:
+        """Hotelling's T² of each sample: its squared distance within the model, in variances."""
+        return self._per_sample(x, covariates, "t2", True)
+
+    def q(self, x: Any, *, covariates: Any = None) -> Native:
+        """Each sample's squared distance from the model, after any scaling."""
+        return self._per_sample(x, covariates, "q", True)
+
+    def contributions(
+        self, x: Any, statistic: Statistic = "q", *, covariates: Any = None
+    ) -> Native:
+        """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
+        statistic = check_choice("statistic", statistic, ("q", "t2"))
+        return self._per_sample(x, covariates, statistic, False)
+
+    def loadings(self) -> Any:
+        """A frame with a row for each variable and a column for each component."""
+        components = self._single("loadings()").components
+        keys = {"variable": list(variable_names(self.labels, components.shape[1]))}
+        columns = dict(zip(_component_names(len(components)), components, strict=True))
+        return make_frame(keys, columns, self.labels.library)
+
+    def top_variables(self, component: int = 0, n: int = 10) -> Any:
+        """A frame of the `n` largest loadings, by magnitude, of `components[component]`."""
+        components = self._single("top_variables()").components
+        why = f"components count from 0, and there are {len(components)}"
+        loadings = components[check_count("component", component, 0, len(components) - 1, why)]
+        top = np.argsort(-np.abs(loadings), kind="stable")[: check_count("n", n, 1, np.inf)]
+        names = variable_names(self.labels, len(loadings))
+        keys = {"variable": [names[j] for j in top]}
+        return make_frame(keys, {"loading": loadings[top]}, self.labels.library)
+
+    def table(self) -> Any:
+        """A frame of the variances and their shares, for each member of a batch and component."""
+        model = self.to("numpy")
+        shares, k = model.explained_variance_ratio, model.components.shape[-2]
+        keys = {title: places.repeat(k) for title, places in member_keys(model.ok.shape).items()}
+        keys["component"] = np.tile(np.array(_component_names(k), object), model.ok.size)
+        columns = {
+            "variance": model.explained_variance.ravel(),
+            "share": shares.ravel(),
+            "cumulative": shares.cumsum(axis=-1).ravel(),
+        }
+        return make_frame(keys, columns, self.labels.library)
+
+    def summary(self) -> Report:
+        """The variance of each component, as text that a notebook shows as HTML."""
+        model = self._single("summary()")
+        shares, (k, p) = model.explained_variance_ratio, model.components.shape
+        names = variable_names(self.labels, p)
+        tops = [str(names[abs(row).argmax()]) if row.any() else "" for row in model.components]
+        dropped = f" ({model.n_dropped} more dropped for missing values)" * bool(model.n_dropped)
+        samples = "" if model.n_samples is None else f"{model.n_samples} samples{dropped}, "
+        size = f"{samples}{p} variables; total variance {model.total_variance:.6g}"
+        header = ["component", "variance", "share", "cumulative", "largest loading"]
+        titles = [*_component_names(k)]
+        columns = [titles, model.explained_variance, shares, shares.cumsum(), tops]
+        return Report.of("Principal components", [size, f"Solver: {model.solver}"], header, columns)
+
+    def _repr(self) -> str:
+        k, p = self.components.shape[-2:]
+
+        def details() -> str:
+            explained = to_numpy(self.explained_variance_ratio).sum()
+            return f"rank={int(self.rank)}, explained={explained:.4g}"
+
+        return self._described(f"k={k}, variables={p}", details)
+
+
+@compiled
+def _in_user_shapes(axes: Axes) -> dict[str, Any]:
+    mean, tally = axes.mean, axes.tally
+    return {
+        "components": axes.components,
+        "explained_variance": axes.variances[..., 0],
+        "total_variance": axes.total_variance[..., 0, 0],
+        "mean": None if mean is None else mean.high[..., 0, :],
+        "mean_error": None if mean is None else mean.low[..., 0, :],
+        "scale": axes.scale[..., 0, :],
+        "rank": axes.rank[..., 0, 0],
+        "n_samples": None if tally is None else tally[..., 0, 1],
+        "n_dropped": None if tally is None else tally[..., 0, 2],
+        "solver_code": axes.solver,
+        "ok": axes.ok,
+        "coupling": axes.coupling,
+    }
+
+
+def pca_result(axes: Axes, labels: Labels, by_rows: bool) -> PCAResult:
+    arrays = {name: unwrapped(array) for name, array in _in_user_shapes(axes).items()}
+    return PCAResult(**arrays, labels=labels, variables="rows" if by_rows else "columns")

@@ -1,0 +1,239 @@
+"""`lm`: a regression from a formula and a frame."""
+
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from eigenfit._data import open_problem
+from eigenfit._data.arrays import as_columns, in_memory, read
+from eigenfit._data.formula import coding
+from eigenfit._data.formula.design import Design
+from eigenfit._data.formula.expression import Interpreter, Value, columns_in
+from eigenfit._data.formula.learning import check_absorbed, learn
+from eigenfit._data.formula.rounding import aliasing_of
+from eigenfit._data.formula.table import Categories, Table
+from eigenfit._data.formula.terms import parse
+from eigenfit._data.levels import Factor, crossed, read_factors, read_times
+from eigenfit._data.options import check_choice
+from eigenfit._engine.backend import backend_named, eager, refuse_tracked, to_numpy
+from eigenfit._engine.linalg.entries import norm
+from eigenfit._engine.linalg.precision import SINGLE
+
+from .assemble import warn_if_deficient
+from .contrasts import with_terms_judged
+from .fit import MISSING, Missing, at_origin, finished, for_rows, read_errors, regress
+from .result import OLSResult
+from .sandwich.solve import CovType
+
+
+@eager
+def lm(
+    formula: str,
+    data: Any,
+    *,
+    weights: Any = None,
+    clusters: Any = None,
+    by: Any = None,
+    cov_type: CovType | None = None,
+    lags: int | None = None,
+    time: Any = None,
+    missing: Missing = "raise",
+    backend: str | None = None,
+) -> OLSResult:
+    """Fit a formula to the columns of a frame. The result's methods take frames too.
+
+    Parameters
+    ----------
+    formula : str
+        As in R: `"y ~ x * group + poly(z, 2)"`. After a bar come any factors to absorb, as in
+        `"y ~ x | firm + year"`. It is never run as code, and can use only the frame's columns.
+    data : pandas, polars or Arrow frame, or dict of columns
+        Text, categories and booleans are factors.
+    weights : str or array, optional
+        Relative precision of each row, or the name of the column that holds it.
+    clusters : str, list of str, or labels, optional
+        Rows that share a label may have correlated errors. Text names columns of `data`.
+    by : str, list of str, or labels, optional
+        Fits each group of rows on its own. Text names columns of `data`.
+    cov_type : {"classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"}, optional
+        The kind of standard errors: classical by default, or as `clusters`, `lags` or `time` imply.
+        "hc0" to "hc3" allow for uneven scatter; "hc3" is the safest with few rows.
+    lags : int, optional
+        For Newey-West errors, "hac": over how many consecutive rows or times they may be
+        correlated. By default 4 (n / 100)^(2/9), rounded down, for n rows or distinct times.
+    time : str, numbers or dates, optional
+        Puts the rows in order for "hac". Rows that share a time, as in a panel, may have
+        correlated errors too (Driscoll-Kraay). Text names a column of `data`.
+    missing : {"raise", "drop", "per_response"}
+        What to do with rows that hold NaN or nulls. The last fits each response on its own
+        complete rows, and gives a `PerResponseResult` if y has a column for each.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        Where to work. By default, where the data is.
+
+    Returns
+    -------
+    OLSResult
+        As from `ols`, with the formula's names. It codes new rows as it did the fitted ones.
+        A column that is a combination of earlier ones is omitted, as in R: its coefficient is NaN,
+        and a `RankWarning` names it.
+
+    Notes
+    -----
+    The formula is checked against a fixed list of functions. The columns that it makes go to the
+    solver of `ols`.
+
+    References
+    ----------
+    Wilkinson and Rogers (1973). Symbolic description of factorial models for analysis of variance.
+    Applied Statistics 22, 392–399.
+
+    Examples
+    --------
+    >>> data = {"y": [1, 3, 5, 12, 14], "x": [0, 1, 2, 0, 1], "g": ["a", "a", "a", "b", "b"]}
+    >>> fit = lm("y ~ x + g", data)
+    >>> print(fit.labels.variables, fit.predict({"x": 2, "g": "b"}).round(9))
+    ('x', 'g[T.b]') [16.]
+    """
+    missing = check_choice("missing", missing, MISSING)
+    kind, table = read_errors(cov_type, clusters, lags, time), Table(data, "data")
+    options = (weights, clusters, by, time)
+    terms = parse(formula, [*table.names], [name for o in options for name in _names(o, table)])
+    if not (terms.terms or terms.intercept):
+        raise ValueError(
+            f"The formula {formula!r} has nothing to fit. Add a term or the intercept."
+        )
+
+    # 1. The columns that go with the formula's: weights and labels.
+    weight_name = weights if isinstance(weights, str) else None
+    weights = _column(weights, table)
+    ways = (
+        _factors(clusters, "clusters", table)
+        if time is None
+        else [read_times(_column(time, table))]
+    )
+    groups = _factors(by, "by", table)
+    absorbing = Interpreter(table, {}, np.ones(table.rows, bool))
+    effects = coding.absorbed_factors(terms.absorbed, absorbing)
+    check_absorbed(terms, effects, table)
+
+    # 2. Levels, means and knots are learnt from the rows that will be fitted.
+    kept = _usable_rows(table, weights, [*ways, *groups, *effects] * (missing != "raise"))
+    design, values, kept = learn(formula, terms, table, effects, kept, missing, weight_name)
+    design.learnt.update(absorbing.state)
+    expressions = chain(*terms.terms, *terms.absorbed)
+    for name in dict.fromkeys(name for text in expressions for name in columns_in(text, table)):
+        table.check_spelling(name)
+    responses, variables = values[: len(design.responses)], values[len(design.responses) :]
+
+    # 3. The columns are made in float64 wherever there is one, so that they add no rounding.
+    is_single = _reads_only_float32(design, table)
+    dtype = np.float32 if is_single and not _has_float64(backend) else np.float64
+    x = coding.predictors(design, table, variables, dtype)
+    if not design.names:
+        x = x._replace(values=np.zeros((table.rows, 1), dtype))
+    aliasing = aliasing_of(design, table, variables, kept)
+    aliasing = aliasing._replace(own=np.maximum(aliasing.own, np.finfo(dtype).eps))
+    problem = open_problem(
+        x._replace(eps=aliasing.of_each_column),
+        coding.responses(design, table, responses, dtype),
+        weights=weights,
+        clusters=ways or None,
+        factors=effects + groups,
+        missing=for_rows(missing),
+        backend=backend,
+        centred=design.intercept,
+    )
+    result = regress(problem, design.intercept, 0.0, kind, effects, groups, missing, aliasing)
+
+    # 4. Whatever cannot be estimated becomes NaN.
+    def finish(fit: OLSResult) -> OLSResult:
+        fit = at_origin(replace(fit, design=design), problem.origin)
+        with fit._backend.scope():
+            if fit.span is not None and fit.grouping is not None:
+                members = _rows_by_member(groups, responses, kept)
+                fit = _without_rebased_terms(fit, design, variables, members)
+            fit = fit if fit.span is None else fit._showing_estimates()
+            return _narrowed(fit) if is_single else fit
+
+    return warn_if_deficient(finished(result, finish))
+
+
+def _reads_only_float32(design: Design, table: Table) -> bool:
+    numeric = (v.expression for v in (*design.responses, *design.variables) if v.levels is None)
+    names = (name for text in numeric for name in columns_in(text, table))
+    single = [table.is_single[name] for name in names if name in table.is_single]
+    return bool(single) and all(single)
+
+
+def _has_float64(name: str | None) -> bool:
+    backend = backend_named(name or "numpy")
+    return bool(backend.widest_float == backend.xp.float64)
+
+
+def _narrowed(fit: OLSResult) -> OLSResult:
+    """In float32, unless its predictions would then cancel too much to meet the contract."""
+    xp = fit._backend.xp
+    sizes = xp.hypot(fit.x_spread, fit.x_mean) / fit.x_spread
+    growth = norm(fit.whitener * sizes[..., None])
+    if fit._backend.known_any(SINGLE.eps * growth > SINGLE.coef_error):
+        return fit
+    return fit._cast(32)
+
+
+def _rows_by_member(groups: list[Factor], responses: list[Value], kept: np.ndarray) -> Any:
+    """A sparse matrix of the groups, or else the responses, by the rows that each was fitted to."""
+    import scipy.sparse
+
+    if not groups:
+        observed = ~np.isnan(np.concatenate([*map(coding.as_rows, responses)]))
+        return scipy.sparse.csr_array(observed & kept, dtype=float)
+    by = crossed(groups)
+    places = by.codes[kept], np.flatnonzero(kept)
+    return scipy.sparse.csr_array((np.ones(len(places[0])), places), (len(by.levels), len(kept)))
+
+
+def _without_rebased_terms(
+    fit: OLSResult, design: Design, values: list[Value], members: Any
+) -> OLSResult:
+    """Where a member lacks a base level, omitting a column would give others a new meaning."""
+    lacks_base = np.zeros(members.shape[0], bool)
+    for (i, has_contrasts), (matrix, _) in design.codings.items():
+        value, used = values[i], design.variables[i].used
+        if not has_contrasts or matrix is None or not isinstance(value, Categories):
+            continue
+        # A coding with no base level measures from all the levels together.
+        is_base = ~matrix.any(axis=1)
+        for level in np.array(used)[is_base if is_base.any() else slice(None)]:
+            lacks_base |= members @ (value.factor.codes == level) == 0
+    return with_terms_judged(fit, np.ones(len(design.names) + 1, bool), lacks_base)
+
+
+def _column(option: Any, table: Table) -> Any:
+    return table.series(option).to_native() if isinstance(option, str) else option
+
+
+def _names(option: Any, table: Table) -> list[str]:
+    """The columns that an option names. A list as long as the data is taken for labels."""
+    if isinstance(option, str):
+        return [option]
+    is_text = isinstance(option, list | tuple) and all(isinstance(name, str) for name in option)
+    is_names = is_text and (len(option) != table.rows or set(option) <= table.names.keys())
+    return list(option) if is_names else []
+
+
+def _factors(option: Any, argument: str, table: Table) -> list[Factor]:
+    named = {name: _column(name, table) for name in _names(option, table)}
+    return read_factors(named or option, argument)
+
+
+def _usable_rows(table: Table, weights: Any, factors: list[Factor]) -> np.ndarray:
+    """Those with a weight and all their labels. `open_problem` refuses any of the wrong length."""
+    columns = [factor.codes >= 0 for factor in factors]
+    if weights is not None:
+        refuse_tracked(weights, "weights", "lm")
+        values = to_numpy(in_memory(as_columns(read(weights, "weights"), True)).values)
+        columns.append(abs(values[..., 0]) > 0)
+    usable = [np.ones(table.rows, bool), *(c for c in columns if c.shape == (table.rows,))]
+    return np.asarray(np.all(usable, axis=0))

@@ -1,0 +1,160 @@
+"""New rows for a fit: coded by its formula, and matched to its groups or absorbed effects."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eigenfit._data.arrays import is_labelled
+from eigenfit._data.formula import coding
+from eigenfit._data.formula.expression import Interpreter
+from eigenfit._data.formula.table import Table
+from eigenfit._data.frames import as_frame, listing
+from eigenfit._data.levels import Factor, Levels, crossed, label_columns, read_factor
+from eigenfit._engine.backend import Array, namespace
+from eigenfit._engine.sources import Source
+from eigenfit._engine.sources.buckets import buckets
+
+from .fields import LeastSquares
+from .model import required
+
+Compute = Callable[[LeastSquares, Source], Array]
+
+
+class NewRows(NamedTuple):
+    fit: LeastSquares
+    """On the backend of the rows."""
+    source: Source
+    groups: np.ndarray | None
+    """For a fit by groups: the code of each row's."""
+    effects: Array | None
+    """For a fit that absorbed some: those of each row."""
+
+    def each(self, compute: Compute) -> Array:
+        """The matrix that `compute` gives, with a row for each of these."""
+        with self.source.backend.scope():
+            return (
+                compute(self.fit, self.source) if self.groups is None else self._by(compute, True)
+            )
+
+    def summarised(self, compute: Compute) -> Array:
+        """The same for one that gives a single row: for each group, and NaN if it has no rows."""
+        with self.source.backend.scope():
+            if self.groups is None:
+                return compute(self.fit, self.source)
+            return self._by(compute, False)[:, None, :]
+
+    def _by(self, compute: Compute, per_row: bool) -> Array:
+        assert self.groups is not None and self.fit.grouping is not None
+        source, groups = self.source.in_memory(), len(self.fit.grouping)
+        backend = source.backend
+        xp, integer, parts, done = backend.xp, backend.arange(0).dtype, [], 0
+        places = np.zeros(len(self.groups) if per_row else groups, np.intp)
+        # A row with no label goes through the first group's fit, to be replaced by NaN.
+        codes = np.maximum(self.groups, 0) if np.all(self.groups < 0) else self.groups
+        for bucket in buckets(codes, np.zeros(groups, int), backend):
+            index = backend.from_numpy(bucket.groups, integer)
+            members = replace(self.fit, grouping=None)._members(partial(_take, index))
+            values = compute(members, bucket.of(source))
+            parts.append(xp.reshape(values, (-1, values.shape[-1])))
+            if per_row:
+                places[bucket.rows[bucket.is_real]] = 1 + done + np.flatnonzero(bucket.is_real)
+            else:
+                places[bucket.groups] = 1 + done + np.arange(len(bucket.groups))
+            done += parts[-1].shape[0]
+        if not parts:
+            raise ValueError("x has no rows. Pass at least one.")
+        places = places if codes is self.groups else 0 * places
+        table = xp.concat([xp.full_like(parts[0][:1, :], xp.nan), *parts], axis=0)
+        return xp.take(table, backend.from_numpy(places, integer), axis=0)
+
+
+def _take(index: Array, array: Array) -> Array:
+    return namespace(array).take(array, index, axis=0)
+
+
+def _labels(known: Sequence[Levels], given: Any, x: Any, argument: str) -> list[list[Factor]]:
+    """The columns for each of the `known` factors: those `given`, or else x's of the same names."""
+    names = [name for levels in known for name in levels.names]
+    if given is None:
+        is_loose = isinstance(x, Mapping) or (is_labelled(x) and x.ndim == 1)
+        frame = None if None in names else Table(x, "x").frame if is_loose else as_frame(x, "x")
+        if frame is None or not set(names) <= set(getattr(frame, "columns", ())):
+            hint = "" if None in names else f", or a frame that also has {listing(names)}"
+            raise ValueError(f"This fit needs each row's labels. Pass {argument}={hint}.")
+        columns = [(name, frame.get_column(name).to_native()) for name in names]
+    else:
+        columns = label_columns(given, argument)
+    by_name = dict(columns)
+    if None not in names and set(names) <= by_name.keys():
+        columns = [(name, by_name[name]) for name in names]
+    factors = [read_factor(labels, argument, name) for name, labels in columns]
+    found = [factor.levels.names[0] for factor in factors]
+    mismatched = any(None not in pair and pair[0] != pair[1] for pair in zip(names, found))  # noqa: B905
+    if len(found) != len(names) or mismatched:
+        raise ValueError(
+            f"{argument} has the columns {listing(found)}, and the fit has {listing(names)}. "
+            "Pass the same ones."
+        )
+    rest = iter(factors)
+    return [[next(rest) for _ in levels.names] for levels in known]
+
+
+def _host_float(fit: LeastSquares) -> Any:
+    return np.float32 if fit.coef.dtype == fit._backend.xp.float32 else float
+
+
+def responses_in(fit: LeastSquares, x: Any, y: Any) -> Any:
+    """`y`, or else what the fit's formula makes of the frame `x`."""
+    if y is not None or (design := fit.design) is None:
+        return required(y)
+    table = design.table(x)
+    values = coding.evaluate(design, table, design.responses)
+    return coding.responses(design, table, values, _host_float(fit))
+
+
+def new_rows(
+    fit: LeastSquares,
+    x: Any,
+    y: Any = None,
+    *,
+    with_y: bool = False,
+    weights: Any = None,
+    weighted: bool = False,
+    scores: bool = False,
+    by: Any = None,
+    absorb: Any = None,
+) -> NewRows:
+    """`with_y` says that y is needed, and `weighted` that weights are if the fit had them.
+
+    Rows that it `scores` take any weights that the fit named, if their frame has that column.
+    """
+    for name, labels, known in (("by", by, fit.grouping), ("absorb", absorb, fit.absorbed)):
+        if labels is not None and known is None:
+            raise ValueError(f"This fit was made without {name}=, so leave it out here too.")
+    frame, factors, y = x, list[Factor](), responses_in(fit, x, y) if with_y else None
+    if (design := fit.design) is not None:
+        table = design.table(x, design.inputs)
+        frame, values = table.frame, coding.evaluate(design, table, design.variables)
+        x = coding.predictors(design, table, values, _host_float(fit))
+        weights = design.weights if (weighted or scores) and weights is None else weights
+        if isinstance(weights, str):
+            weights = table.series(weights).to_native() if weights in table.names else None
+        if absorb is None:
+            factors = coding.absorbed_factors(design.absorbed, Interpreter(table, design.learnt))
+    if weighted and fit.is_weighted and weights is None:
+        raise ValueError("This fit has weights, so pass weights= for these rows too.")
+    if fit.grouping is not None:
+        factors = [*map(crossed, _labels([fit.grouping], by, frame, "by"))]
+    elif fit.absorbed is not None and not factors:
+        factors = [*map(crossed, _labels(fit.absorbed.factors, absorb, frame, "absorb"))]
+
+    fit, source = fit._rows(x, y, weights, factors)
+    if factors and source.batch:
+        raise ValueError(f"x has batch axes {source.batch}. With labels, pass one matrix.")
+    with source.backend.scope():
+        groups = None if fit.grouping is None else fit.grouping.find(factors[0])
+        effects = None if fit.absorbed is None else fit.absorbed._at(factors, source, fit._plane)
+    return NewRows(fit, source, groups, effects)

@@ -1,0 +1,43 @@
+"""Wald statistics from the factors of a covariance matrix, which is never formed."""
+
+from eigenfit._core.lstsq.model import Model, unused_axes, with_constant
+from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.linalg.entries import count, norm, ratio, total
+from eigenfit._engine.linalg.factorisations import invert_factor, square_factor
+from eigenfit._engine.linalg.matrices import above, diagonal, diagonal_matrix, with_zero_rows
+from eigenfit._engine.linalg.precision import precision_of
+
+
+def decorrelated(estimates: Array, factor: Array, shared: Array | None, noise: Array) -> Array:
+    """A column of estimates with covariance FᵀF - SᵀS, as uncorrelated ones of unit variance.
+
+    Each takes out only those above it, so the squares of the first few add up to their Wald
+    statistic. All are NaN if the covariance is not definite beyond the factor's `noise`.
+    """
+    backend, order = backend_of(factor), factor.shape[-1]
+    upper = square_factor(factor)
+    inverse, pivots = invert_factor(upper), abs(diagonal(upper))
+    scores = inverse.mT @ estimates
+    if shared is not None:
+        taken = shared @ inverse
+        left = backend.eye(order, factor.dtype) - taken.mT @ taken
+        lower = backend.cholesky(left)
+        rounding = precision_of(left).eps ** 0.5
+        sound = (norm(lower @ lower.mT - left) < rounding) & (diagonal(lower) ** 2 > rounding)
+        scores, pivots = invert_factor(lower.mT).mT @ scores, backend.xp.where(sound, pivots, 0.0)
+    return backend.xp.where(count(pivots > noise) == order, scores, backend.xp.nan)
+
+
+def wald_statistic(
+    factor: Array, shared: Array | None, effects: Array, constant_axis: Array, model: Model
+) -> Array:
+    """For the hypothesis that the fit is constant, or zero if it cannot be: (..., 1, m)."""
+    axis = with_constant(constant_axis, model)
+    axis = ratio(axis, norm(axis))
+    untested = (axis.mT @ axis + diagonal_matrix(unused_axes(model)))[..., None, :, :]
+    tested = backend_of(factor).eye(axis.shape[-1], axis.dtype) - untested
+    size, xp = norm(factor), namespace(factor)
+    effects = with_zero_rows(ratio(effects, model.residual_rms), axis.shape[-1]).mT[..., None]
+    factors = above(factor @ tested, size * untested), None if shared is None else shared @ tested
+    scores = decorrelated(tested @ effects, *factors, precision_of(factor).gram_noise * size)
+    return xp.squeeze(total(scores * scores), axis=-1).mT

@@ -1,0 +1,299 @@
+"""What all results share: frozen fields that can be moved, pickled, saved and traced."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import partial, wraps
+from types import FunctionType
+from typing import Any, Concatenate, Self, TypeVar
+
+import numpy as np
+from array_api_compat import is_array_api_obj
+
+from eigenfit._data import Labels, Origin, Problem, open_problem
+from eigenfit._data.options import float_bits
+from eigenfit._data.placement import require_float64
+from eigenfit._data.problem import Fitted
+from eigenfit._engine.backend import (
+    HOST,
+    LIBRARIES,
+    Backend,
+    backend_named,
+    backend_of,
+    backend_of_device,
+    eager,
+    is_tracked,
+    move,
+    register_result,
+    to_numpy,
+    transfer,
+)
+from eigenfit._engine.backend.types import Array, Native, P, T
+from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, narrow
+from eigenfit._engine.linalg.precision import widened
+
+from .help import OF_METHODS, complete
+
+R = TypeVar("R", bound="Result")
+KINDS: dict[str, type] = {}
+"""Every class of result, by name."""
+
+
+def static(default: Any = MISSING) -> Any:
+    """Declare a field that holds no arrays to move or to trace."""
+    return field(default=default, metadata={"static": True})
+
+
+def on_host() -> Any:
+    """Declare a field of counts that stay in NumPy, whose integers are wide enough for them."""
+    return field(metadata={"host": True})
+
+
+def transient(blank: Callable[[Any], Any]) -> Any:
+    """Declare an array that only gradients need, and that is not saved.
+
+    Pytrees must match, so one without it holds `blank(result)` instead.
+    """
+    return field(default=None, metadata={"transient": blank})
+
+
+def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P], T]:
+    """Run a method on the result's device, at full precision."""
+
+    @wraps(method)
+    def run(result: R, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with result._backend.scope():
+            return method(result, *args, **kwargs)
+
+    return run
+
+
+def scoped_property(method: Callable[[R], Native]) -> Native:
+    return property(scoped(method))
+
+
+def unwrapped(array: Any) -> Any:
+    """NumPy's arrays with no axes as scalars, which print and format like numbers."""
+    return array[()] if type(array) is np.ndarray and not array.ndim else array
+
+
+def _moved(array: Any, target: Backend) -> Any:
+    if isinstance(array, Result):
+        return array._on(target)
+    if array is None or isinstance(array, int):
+        return array
+    origin = backend_of(array)
+    if origin.xp is target.xp:
+        return array
+    if origin.xp.isdtype(array.dtype, "real floating") and origin.xp.finfo(array.dtype).bits == 64:
+        require_float64(target, "The result")
+    if origin.xp.isdtype(array.dtype, "integral") and target.widest_float != target.xp.float64:
+        counts = to_numpy(array)
+        if counts.max() > np.iinfo(np.int32).max:
+            # Such a device has no 64-bit integers either.
+            return counts if counts.ndim else int(counts)
+    return unwrapped(move(array, target))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result:
+    ok: Native
+    """False for a problem with no answer, whose numbers are NaN.
+
+    That is a group or response with too few rows, or bad input under `jit` or `vmap`.
+    """
+    labels: Labels = static()
+    """Its `variables` and `responses` are the names that came with the data, or `None`."""
+
+    def __init_subclass__(cls) -> None:
+        """Its public methods get their parameters described, and stay out of compiled graphs."""
+        KINDS[cls.__name__] = cls
+        for name, member in [item for item in vars(cls).items() if not item[0].startswith("_")]:
+            if isinstance(member, FunctionType):
+                complete(member, OF_METHODS)
+                setattr(cls, name, member if hasattr(member, "compiles") else eager(member))
+            elif isinstance(member, property) and member.fget is not None:
+                setattr(cls, name, property(eager(member.fget)))
+
+    def __post_init__(self) -> None:
+        register_result(type(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Through the constructor, so that a process that only unpickles has the pytree too.
+        return partial(type(self), **{f.name: getattr(self, f.name) for f in fields(self)}), ()
+
+    @property
+    def _backend(self) -> Backend:
+        return backend_of(self.ok)
+
+    @property
+    def _movable(self) -> dict[str, Any]:
+        names = (f.name for f in fields(self) if not f.metadata or "transient" in f.metadata)
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def _is_affine(self) -> bool:
+        """Whether its maps need nothing but the rows."""
+        return True
+
+    @eager
+    def to(self, *where: Any, backend: Any = None, device: Any = None, dtype: Any = None) -> Self:
+        """The same result in another library, on another device, or in another float type.
+
+        Parameters
+        ----------
+        *where
+            Any of the three below, as in `to("torch", "cuda")` or `to(torch.float32)`.
+        backend : {"numpy", "cupy", "jax", "torch"}, optional
+            Leaving PyTorch leaves any gradient behind.
+        device : optional
+            A library's device object, or the name of one such as `"cuda:1"`.
+        dtype : optional
+            float32 or float64, by name or as any library's type. Widening adds no digits.
+        """
+        for item in where:
+            if isinstance(item, str) and item.lower() in LIBRARIES:
+                backend = item
+            elif float_bits(item) is not None:
+                dtype = item
+            else:
+                device = item
+        target = self._backend if backend is None else backend_named(backend)
+        target = target if device is None else backend_of_device(device, target)
+        if (bits := float_bits(dtype)) not in (32, 64) and dtype is not None:
+            raise ValueError(f"A result cannot be {dtype}. Choose float32 or float64.")
+        # Narrowing comes first, since the target may have no float64.
+        result = (self._cast(32) if bits == 32 else self)._on(target)
+        if device is not None and target.name != "numpy":
+            result = result._mapped(target.put, lambda inner: inner.to(device=device))
+        return result._cast(64) if bits == 64 else result
+
+    def _mapped(self, of_array: Callable[[Any], Any], of_result: Callable[[Any], Any]) -> Self:
+        """With a function applied to each array in its library, and one to each inner result."""
+        changes, xp = {}, self._backend.xp
+        for name, value in self._movable.items():
+            if isinstance(value, Result):
+                changes[name] = of_result(value)
+            elif is_array_api_obj(value) and backend_of(value).xp is xp:
+                changes[name] = unwrapped(of_array(value))
+        return replace(self, **changes)
+
+    def _cast(self, bits: int) -> Self:
+        backend, xp = self._backend, self._backend.xp
+        if bits == 64:
+            require_float64(backend, "The result asked for")
+        dtype = xp.float32 if bits == 32 else xp.float64
+
+        def cast(array: Any) -> Any:
+            if not xp.isdtype(array.dtype, "real floating"):
+                return array
+            values = backend.cast(array, dtype)
+            vanishes = xp.all(values == 0) & xp.any(array != 0)
+            if backend.known_any((xp.isinf(values) & xp.isfinite(array)) | vanishes):
+                raise ValueError("This result is too large or small for float32. Keep float64.")
+            return values
+
+        with backend.scope():
+            # A mean keeps its digits as two floats, which scores need under a large offset.
+            errors: dict[str, Any] = {
+                name: narrow(DoubleWord(getattr(self, name.removesuffix("_error")), low), dtype).low
+                for name, low in vars(self).items()
+                if name.endswith("mean_error") and low is not None
+            }
+            return replace(self, **errors)._mapped(cast, lambda inner: inner._cast(bits))
+
+    def _on(self, target: Backend) -> Self:
+        if self._backend.xp is target.xp:
+            return self
+        (names, values), origin = zip(*self._movable.items(), strict=True), self._backend
+        if HOST in (origin, target) and (origin.relays or target.relays):
+            values = tuple(map(unwrapped, transfer(values, target)))
+        with target.scope():
+            moved = {name: _moved(value, target) for name, value in zip(names, values, strict=True)}
+        return replace(self, **moved)
+
+    def _members(self, pick: Callable[[Native], Native]) -> Self:
+        """The result for part of the batch, which `pick` takes from each array."""
+        arrays = self._movable.items()
+        return replace(self, **{name: pick(a) for name, a in arrays if hasattr(a, "shape")})
+
+    def _open(
+        self,
+        sample: Array,
+        columns: int,
+        x: Any,
+        y: Any = None,
+        name: str = "x",
+        labels: Labels | None = None,
+        **more: Any,
+    ) -> tuple[Self, Problem]:
+        """New rows as a source, and this result beside them. `sample` is one of its floats."""
+        backend = self._backend
+        bits, labels = backend.xp.finfo(sample.dtype).bits, labels or self.labels
+        tracked = sample if is_tracked(sample) else None
+        fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits, tracked)
+        problem = open_problem(x, y, model=fitted, **more)
+        result = self._on(problem.source.backend)
+        return result._translated(problem.origin and problem.origin.negated()), problem
+
+    def _translated(self, origin: Origin | None) -> Self:
+        """The result for the same rows with `origin` added."""
+        if origin is None:
+            return self
+        with self._backend.scope():
+            return self._with_origin(origin)
+
+    def _with_origin(self, origin: Origin) -> Self:
+        raise NotImplementedError
+
+    def _mean_plus(self, name: str, origin: np.ndarray) -> dict[str, Native]:
+        """The two fields of a mean, with `origin` added and nothing rounded."""
+        backend, mean = (
+            self._backend,
+            DoubleWord(getattr(self, name), getattr(self, f"{name}_error")),
+        )
+        shift = backend.from_numpy(
+            origin if len(origin) > 1 else origin[0, ...], backend.widest_float
+        )
+        high, low = narrow(add(widened(mean), as_double_word(shift)), mean.high.dtype)
+        return {name: unwrapped(high), f"{name}_error": unwrapped(low)}
+
+    def _single(self, what: str) -> Any:
+        """This result with NumPy arrays, for output that describes one problem."""
+        if self.ok.ndim:
+            table = ", use table()" * hasattr(self, "table")
+            raise ValueError(
+                f"{what} describes one problem, and this is a batch of shape "
+                f"{tuple(self.ok.shape)}. Read the arrays{table} or fit the member alone."
+            )
+        return self.to("numpy")
+
+    def _repr_html_(self) -> str | None:
+        summary = getattr(self, "summary", None)
+        return None if summary is None or self.ok.ndim else str(summary()._repr_html_())
+
+    def _repr(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        # Transformations also build results around placeholders, such as shapes or axis numbers.
+        return self._repr() if is_array_api_obj(self.ok) else f"{type(self).__name__}(...)"
+
+    @scoped
+    def _described(self, shape: str, details: Callable[[], str]) -> str:
+        """A short repr, with `details` only where there is one problem with values."""
+        backend = self._backend
+        if self.ok.ndim:
+            shape += f", batch={tuple(self.ok.shape)}"
+        elif backend.is_concrete(self.ok):
+            shape += f", {details()}"
+        return f"{type(self).__name__}({shape}, backend={backend.name!r})"
+
+
+def variable_names(labels: Labels, count: int) -> Sequence[Any]:
+    return labels.variables or [f"x{i}" for i in range(count)]
+
+
+def member_keys(batch: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """A table's labels for each member of a batch: its place along each axis."""
+    places = np.indices(batch)
+    return {"member" + str(i) * (len(batch) > 1): axis.ravel() for i, axis in enumerate(places)}

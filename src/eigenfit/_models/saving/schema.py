@@ -1,0 +1,93 @@
+"""What a file of today's format holds for each kind of result.
+
+These names are the format, and the results' fields are not. A field that is renamed keeps its name
+here through `Schema.fields`, and a new field with a default need not be listed. Any other change
+needs a new `FORMAT` and a migration.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from eigenfit._data.formula.design import Design
+from eigenfit._data.levels import Levels
+from eigenfit._models.calibration import OutlierLimits, PCRResult, PLSResult, RidgeResult
+from eigenfit._models.moments import Moments
+from eigenfit._models.pca import PCAResult
+from eigenfit._models.pca.covariates import Adjustment
+from eigenfit._models.regression import Contrast, OLSResult, PerResponseResult
+from eigenfit._models.regression.absorbed import Absorbed
+from eigenfit._models.result import Result
+
+FORMAT = 3
+
+
+class Schema(NamedTuple):
+    kind: type[Result]
+    arrays: str
+    """Names separated by spaces. Each is an array, `None`, or another result."""
+    static: str
+    """The same for plain values, which go in the header."""
+    fields: Mapping[str, str] = {}
+    """The field that holds a saved value, where its name differs."""
+
+    def field(self, name: str) -> str:
+        return self.fields.get(name, name)
+
+
+_HYPERPLANE = "ok coef intercept r2 x_mean x_mean_error y_mean y_mean_error n_samples"
+_CALIBRATION = (
+    f"{_HYPERPLANE} rmse cv_mse cv_stderr cv_rmse cv_criterion chance_rmse fold_codes limits"
+)
+
+# What brings back each static value that JSON does not hold as it is.
+RESTORERS: Mapping[str, Callable[[Any], Any]] = {
+    "design": Design.from_state,
+    "factors": lambda states: tuple(map(Levels.from_state, states)),
+    "grouping": Levels.from_state,
+    "names": tuple,
+}
+
+SCHEMAS = {
+    "Absorbed": Schema(
+        Absorbed,
+        "ok table links r2 y_rms constraint_slopes constraint_effects constraint_slack",
+        "factors n_parameters n_singletons is_bound",
+    ),
+    "Adjustment": Schema(Adjustment, "ok coef mean mean_error", ""),
+    "Contrast": Schema(
+        Contrast, "ok estimate stderr fvalue pvalue df_resid", "df_tested names is_grouped"
+    ),
+    "Moments": Schema(
+        Moments,
+        "ok factor mean mean_error weight log_weight n_samples n_dropped depth x_eps",
+        "n_variables one_response is_weighted float_bits",
+    ),
+    "OLSResult": Schema(
+        OLSResult,
+        f"{_HYPERPLANE} has_constant rank n_dropped df_resid n_clusters residual_rms y_rms "
+        "x_spread whitener identified root_weight log_weight solver_code span x_size "
+        "rank_threshold ridge robust_stderr wald score_factor shared_factor decided pivotal lags "
+        "absorbed prior working_terms",
+        "cov_type has_intercept is_weighted cluster_ways grouping n_unlabelled design",
+    ),
+    "OutlierLimits": Schema(
+        OutlierLimits, "ok t2 q training_outliers outlier_statistics mean scale", "k level"
+    ),
+    "PCAResult": Schema(
+        PCAResult,
+        "ok components explained_variance total_variance mean mean_error scale rank n_samples "
+        "n_dropped solver_code adjustment",
+        "variables",
+    ),
+    "PCRResult": Schema(PCRResult, f"{_CALIBRATION} pca", "held_out k is_scaled is_chosen"),
+    "PerResponseResult": Schema(PerResponseResult, "ok fits", ""),
+    "PLSResult": Schema(
+        PLSResult,
+        f"{_CALIBRATION} scale all_weights all_rotations all_loadings all_y_loadings "
+        "all_deviations all_importances all_r2 all_rmse",
+        "held_out k is_scaled is_y_scaled is_chosen",
+    ),
+    "RidgeResult": Schema(
+        RidgeResult, f"{_CALIBRATION} ridge penalties effective_df pca", "held_out"
+    ),
+}

@@ -1,0 +1,139 @@
+"""No decision on rank hangs on how one LAPACK rounds."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import eigenfit as ef
+from eigenfit._engine.backend import HOST
+from tests.examples import lstsq
+from tests.libraries import assert_close, float_types, host
+
+pytestmark = pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+
+ROUNDINGS = 100
+
+
+@pytest.fixture(params=[0, 1])
+def coarse_lapack(request, monkeypatch):
+    """Each factorisation is that of a matrix a hundred roundings away, and so are its vectors."""
+    rng, kind = np.random.default_rng(request.param), type(HOST)
+
+    def noise(matrix, size, symmetric=False):
+        values = rng.standard_normal(matrix.shape)
+        values = values + values.mT if symmetric else values
+        values /= np.sqrt(matrix.shape[-2]) + np.sqrt(matrix.shape[-1])
+        return (ROUNDINGS * np.finfo(matrix.dtype).eps * size * values).astype(matrix.dtype)
+
+    def moved(matrix, symmetric=False):
+        size = np.linalg.norm(matrix, 2, axis=(-2, -1), keepdims=True) if matrix.size else 0
+        return matrix + noise(matrix, size, symmetric)
+
+    def by_columns(matrix):
+        return matrix + noise(matrix, np.linalg.norm(matrix, axis=-2, keepdims=True))
+
+    def svd(_, matrix):
+        left, values, right = np.linalg.svd(moved(matrix), full_matrices=False)
+        return left + noise(left, 1), values, right + noise(right, 1)
+
+    def eigh(_, matrix):
+        values, vectors = np.linalg.eigh(moved(matrix, True))
+        return values, vectors + noise(vectors, 1)
+
+    def qr(_, matrix):
+        q, r = np.linalg.qr(by_columns(matrix))
+        return q + noise(q, 1), r
+
+    def cholesky(backend, matrix, plain=kind.cholesky):
+        sizes = np.sqrt(abs(np.linalg.diagonal(matrix)))[..., None]
+        return plain(backend, matrix + noise(matrix, sizes * sizes.mT, True))
+
+    monkeypatch.setattr(kind, "svd", svd)
+    monkeypatch.setattr(kind, "eigh", eigh)
+    monkeypatch.setattr(kind, "qr", qr)
+    monkeypatch.setattr(kind, "qr_factor", lambda b, matrix: qr(b, matrix)[1])
+    monkeypatch.setattr(kind, "cholesky", cholesky)
+    monkeypatch.setattr(kind, "inverse_cholesky", lambda b, m: b.invert_factor(b.cholesky(m).mT))
+
+
+def of_rank(rng, n, p, rank):
+    basis = rng.standard_normal((n, rank))
+    x = basis @ rng.standard_normal((rank, p))
+    return x, basis @ rng.standard_normal(rank) + rng.standard_normal(n)
+
+
+SHAPES = [(200, 300, 20), (400, 260, 65), (30, 3, 2), (50, 12, 1), (20, 40, 5), (12, 90, 1)]
+
+
+@pytest.mark.not_on("jax")
+@pytest.mark.parametrize(("n", "p", "rank"), SHAPES[:2])
+def test_the_rank_of_a_product(xp, rng, n, p, rank):
+    x, y = of_rank(rng, n, p, rank)
+    for dtype, rtol in float_types(xp):
+        fit = host(ef.ols(xp(x, dtype), xp(y, dtype)))
+        assert fit.rank == rank
+        assert_close(fit.coef, lstsq(x, y)[0], rtol, rtol)
+
+
+@pytest.mark.parametrize(("n", "p", "rank"), SHAPES)
+@pytest.mark.parametrize("intercept", [True, False])
+def test_regression(coarse_lapack, rng, n, p, rank, intercept):
+    x, y = of_rank(rng, n, p, rank)
+    expected = lstsq(x, y)[0] if intercept else np.linalg.lstsq(x, y, rcond=1e-11)[0]
+    halves = [ef.moments(x[part], y[part]) for part in (slice(n // 2), slice(n // 2, n))]
+    fits = [ef.ols(x, y, intercept=intercept), sum(halves).ols(intercept=intercept)]
+    for fit in fits:
+        assert fit.rank == rank
+        assert_close(fit.coef, expected, 1e-9, 1e-11)
+        assert np.isfinite(fit.predict_interval(x)).all()
+        assert np.isnan(fit.predict_interval(rng.standard_normal((3, p)))).all()
+    assert ef.ols([x, x], [y, y], intercept=intercept).rank.tolist() == [rank, rank]
+
+
+@pytest.mark.parametrize(("n", "p", "rank"), SHAPES)
+def test_components(coarse_lapack, rng, n, p, rank):
+    x, y = of_rank(rng, n, p, rank)
+    assert ef.pca(x).rank == ef.pca(x, scale=True).rank == ef.moments(x).pca().rank == rank
+    assert ef.pca_from_covariance(np.cov(x.T)).rank == rank
+    assert ef.pcr(x, y, rank + 1).rank == rank
+    assert ef.pls(x, y, rank + 1).rank <= rank
+
+
+@pytest.mark.parametrize(("n", "p", "rank"), SHAPES)
+def test_the_default_penalties(coarse_lapack, rng, n, p, rank):
+    x, y = of_rank(rng, n, p, rank)
+    least = np.linalg.svdvals(x - x.mean(axis=0))[rank - 1]
+    assert_close(ef.ridge_cv(x, y, folds="loo").penalties[0], least**2 / 1000, 1e-8)
+
+
+@pytest.mark.parametrize("p", [4, 30, 100])
+@pytest.mark.parametrize("size", [1e-6, 1e-11])
+def test_a_small_direction_stays_beside_a_null_one(coarse_lapack, rng, p, size):
+    x, y = of_rank(rng, 60, p, 2)
+    x = x + size * np.outer(rng.standard_normal(60), rng.standard_normal(p))
+    assert ef.ols(x, y).rank == 3
+
+
+def test_which_terms_are_identified(coarse_lapack, rng):
+    x, y = rng.standard_normal((40, 3)), rng.standard_normal(40)
+    expected = ef.ols(x, y, cov_type="hc1")
+    fit = ef.ols(np.c_[x, x[:, 0] - 2 * x[:, 1]], y, cov_type="hc1")
+    assert np.isnan(fit.stderr).tolist() == [True, True, False, True]
+    assert_close(fit.stderr[2], expected.stderr[2], 1e-10)
+    assert_close(fit.intercept_stderr, expected.intercept_stderr, 1e-10)
+    assert_close(fit.test("x0 + x3").stderr, expected.stderr[:1], 1e-10)
+    assert fit.anova()["df"].tolist() == [0, 0, 1, 0, 36]
+
+
+def test_nested_factors(coarse_lapack, rng):
+    rows = np.arange(72)
+    data = pd.DataFrame({"pen": rows // 24, "bird": rows // 6, "x": rng.standard_normal(72)})
+    data["y"] = rng.standard_normal(72)
+    with warnings.catch_warnings(record=True):
+        fit = ef.lm("y ~ x + C(pen) + C(bird)", data)
+    assert fit.df_resid == 72 - 13
+    assert fit.anova(1)["df"].tolist() == [1, 2, 9, 59]
+    assert np.isfinite(fit.predict(data)).all()
+    assert_close(fit.stderr[0], ef.lm("y ~ x | pen + bird", data).stderr[0], 1e-10)

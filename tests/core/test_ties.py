@@ -1,0 +1,221 @@
+"""Gradients at equal kept variances: which losses are right, and which are refused."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+from tests.libraries import assert_close, host
+
+pytestmark = pytest.mark.backends("torch", "jax")
+NEW, MIXING = (np.random.default_rng(1).standard_normal(shape) for shape in [(3, 4), (4, 4)])
+
+
+class Calculus(NamedTuple):
+    grad: object
+    jacobian: object
+    hessian: object
+
+
+@pytest.fixture
+def calculus(xp):
+    if xp.name == "jax":
+        import jax
+
+        return Calculus(
+            *(lambda f, d=d: jax.jit(d(f)) for d in (jax.grad, jax.jacrev, jax.hessian))
+        )
+    import torch
+
+    def grad(loss):
+        return lambda x: torch.autograd.grad(loss(x.requires_grad_()), x)[0]
+
+    return Calculus(grad, torch.func.jacrev, lambda f: torch.func.jacrev(torch.func.grad(f)))
+
+
+def with_variances(variances, turned=True):
+    turn = np.linalg.qr(MIXING)[0] if turned else np.eye(4)
+    return np.kron([[1.0], [-1]], np.diag(np.sqrt(3.5 * np.array(variances))) @ turn)
+
+
+def differences(loss, x, step=1e-5):
+    steps = step * np.eye(x.size).reshape(-1, *x.shape)
+    return np.reshape([loss(x + s) - loss(x - s) for s in steps], x.shape) / (2 * step)
+
+
+def is_refused(derivative, x):
+    try:
+        return np.isnan(host(derivative(x))).any()
+    except RuntimeError as error:
+        return "equal variances" in str(error)
+
+
+def unmixed(model, new):
+    """A likelihood, a reconstruction's error and a share, which no rotation changes."""
+    deviance = model.t2(new).sum() + (model.explained_variance**0.5).sum()
+    lengths = (model.transform(new) ** 2).sum()
+    return deviance + lengths + model.q(new).sum() + model.explained_variance_ratio.sum()
+
+
+def shrunk(model):
+    return model.explained_variance / (model.explained_variance + 1)
+
+
+def logarithm(model, mixing):
+    """To first order about the tied variances, where it is all but zero."""
+    values = model.explained_variance / 2 - (1 + 1e-14)
+    return (model.components.T * values @ model.components * mixing).sum()
+
+
+def zca(model, mixing):
+    return (model.components.T / model.explained_variance**0.5 @ model.components * mixing).sum()
+
+
+@pytest.mark.parametrize("turned", [True, False])
+def test_losses_that_ignore_rotations(xp, calculus, turned):
+    x = with_variances([3, 2, 2, 1], turned)
+    found = calculus.grad(lambda x: unmixed(ef.pca(x, 3), xp(NEW)))(xp(x))
+    assert_close(found, differences(lambda x: unmixed(ef.pca(x, 3), NEW), x), 1e-6, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("k", "loss"),
+    [
+        (3, zca),
+        (
+            3,
+            lambda model, mixing: (model.transform(mixing, whiten=True) ** 2 @ shrunk(model)).sum(),
+        ),
+        (3, lambda model, mixing: (model.components[1] * mixing).sum()),
+        (3, lambda model, mixing: (model.transform(mixing, whiten=True) ** 3).sum()),
+        (3, logarithm),
+        (2, lambda model, mixing: model.q(mixing).sum()),
+    ],
+    ids=[
+        "paired",
+        "paired with scores",
+        "one axis",
+        "whitened scores",
+        "paired at a zero",
+        "tie with a discarded axis",
+    ],
+)
+def test_losses_that_feel_a_rotation(xp, calculus, k, loss):
+    gradient = calculus.grad(lambda x: loss(ef.pca(x, k), xp(MIXING)))
+    for turned in (True, False):
+        assert is_refused(gradient, xp(with_variances([3, 2, 2, 1], turned)))
+    x = with_variances([3, 2, 1.9, 1])
+    assert_close(gradient(xp(x)), differences(lambda x: loss(ef.pca(x, k), MIXING), x), 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(np.float32, 1e-3), (np.float64, 1e-7)])
+def test_the_loss_that_pca_minimises(xp, calculus, dtype, allowed):
+    """What it sends back to the components is all rounding."""
+
+    def loss(x):
+        model = ef.pca(x, 3)
+        points = model.inverse_transform(model.transform(x, whiten=True), whiten=True)
+        # The weight is a gradient scaler's.
+        return 2**16 * (model.q(x).sum() + ((points - x) ** 2).sum())
+
+    gradient, x = calculus.grad(loss), with_variances([3, 2, 2, 1])
+    for unit, offset in [(1, 0), (1024, 0), (2**-10, 0), (1, 4)]:
+        found = host(gradient(xp(x * unit + offset, dtype))) / unit
+        assert_close(found / 2**16, differences(loss, x) / 2**16, 0, allowed)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_paired_formula_is_refused_in_any_units(xp, calculus, dtype):
+    def loss(x):
+        model = ef.pca(x, 3)
+        return (model.transform(x[:1] + 2 * x[1:2] + x[2:3]) ** 2 / model.explained_variance).sum()
+
+    gradient, x = calculus.grad(loss), with_variances([3, 2, 2, 1], turned=False)
+    for unit in (1, 2**14, 2**-14):
+        assert is_refused(gradient, xp(x * unit, dtype))
+
+
+def test_an_axis_beside_a_tie_has_a_gradient(xp, calculus):
+    x = with_variances([3, 2, 2, 2])
+
+    def loss(x):
+        return (ef.pca(x, 3).components[0] ** 3).sum()
+
+    assert_close(calculus.grad(loss)(xp(x)), differences(loss, x), 1e-6, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap", "allowed"), [(np.float32, 5e-6, 3e-2), (np.float64, 5e-10, 1e-5)]
+)
+def test_a_gap_that_comes_up_by_chance_is_used(xp, calculus, dtype, gap, allowed):
+    """The limits are a rounding over the gap."""
+    x = with_variances([3, 2, 2 * (1 - gap), 1]).astype(dtype)
+    found = calculus.grad(lambda x: zca(ef.pca(x, 3), xp(MIXING, dtype)))(xp(x, dtype))
+    expected = differences(lambda x: zca(ef.pca(x, 3), MIXING), x.astype(float))
+    assert np.linalg.norm(host(found) - expected) < allowed * np.linalg.norm(expected)
+
+
+def test_jacobians(xp, calculus):
+    x = with_variances([3, 2, 2, 1])
+    found = calculus.jacobian(lambda x: ef.pca(x, 3).t2(xp(NEW)))(xp(x))
+    assert_close(found[0], differences(lambda x: ef.pca(x, 3).t2(NEW)[0], x), 1e-6, 1e-8)
+    assert is_refused(calculus.jacobian(lambda x: ef.pca(x, 3).components), xp(x))
+
+
+@pytest.mark.backends("torch")
+def test_zca_of_white_rows_in_pytorch(xp, rng):
+    import torch
+
+    def zca_loss(x):
+        model = ef.pca(x)
+        return ((model.transform(x, whiten=True) @ model.components).to(x.dtype) ** 3).mean()
+
+    white = np.linalg.qr(np.c_[np.ones(256), rng.standard_normal((256, 8))])[0][:, 1:] * 16
+    expected = torch.autograd.functional.jacobian(zca_loss, xp(white))
+    x = xp(white, np.float32).requires_grad_()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        loss = zca_loss(x)
+    # The product with the components has only bfloat16's digits.
+    assert (torch.autograd.grad(loss, x)[0] - expected).norm() < 2e-2 * expected.norm()
+
+
+@pytest.mark.slow
+def test_second_derivatives(xp, calculus):
+    def loss(x):
+        return (ef.pca(x, 2).explained_variance ** 2).sum() + ef.pca(x, 2).q(xp(NEW)).sum()
+
+    hessian, gradient = calculus.hessian(loss), calculus.grad(loss)
+    for kept_tie in ([3, 3, 2, 1], [3, 2, 2, 1]):
+        assert is_refused(hessian, xp(with_variances(kept_tie)))
+    x = with_variances([3, 2, 1, 1])
+    expected = differences(lambda x: host(gradient(xp(x)))[0, 1], x)
+    assert_close(hessian(xp(x))[0, 1], expected, 1e-6, 1e-8)
+
+
+def test_a_result_cut_short(xp, calculus):
+    def loss(x):
+        model = ef.pca(x)
+        first = {name: getattr(model, name)[:3] for name in ("components", "explained_variance")}
+        return replace(model, **first).t2(NEW).sum()
+
+    x = with_variances([3, 2, 2, 1])
+    assert_close(calculus.grad(loss)(xp(x)), differences(loss, x), 1e-6, 1e-8)
+
+
+@pytest.mark.backends("jax")
+def test_whitening_beyond_a_transformation(xp):
+    import jax
+
+    x = with_variances([3, 2, 2, 1])
+    frozen = ef.pca(x, 3)
+
+    def loss(x):
+        model = jax.tree.map(lambda leaf: leaf, jax.jit(lambda x: ef.pca(x, 3))(x))
+        model = jax.lax.cond(x[0, 0] < 9, lambda: model, lambda: frozen)
+        return jax.lax.scan(lambda m, row: (m, m.t2(row[None])), model, xp(NEW))[1].sum()
+
+    expected = differences(lambda x: ef.pca(x, 3).t2(NEW).sum(), x)
+    for derivative in (jax.grad, jax.jacfwd):
+        assert_close(derivative(loss)(xp(x)), expected, 1e-6, 1e-8)
