@@ -5,8 +5,7 @@ import sys
 import numpy as np
 
 from eigenfit._engine.sources.buckets import in_order_of
-
-from .replicates import classes_of
+from eigenfit._models.replicates import classes_of
 
 DEFAULT_FOLDS = 10
 # Pairs of (runs for each fold, most rows in a run); the one that allows the longest runs is used.

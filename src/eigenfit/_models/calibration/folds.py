@@ -10,9 +10,9 @@ from eigenfit._data import Problem
 from eigenfit._data.coordinates import check_indexes
 from eigenfit._data.levels import read_factor, spelt_once
 from eigenfit._data.options import check_choice, check_count
+from eigenfit._models.replicates import find_replicates
 
 from .default_folds import default_folds
-from .replicates import find_replicates
 
 
 class Splits(NamedTuple):

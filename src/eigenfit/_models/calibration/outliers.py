@@ -16,10 +16,10 @@ from eigenfit._engine.backend import Array, Native, eager, namespace, spans, to_
 from eigenfit._engine.primitives.blocks import Block
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
+from eigenfit._models.replicates import find_replicates
 from eigenfit._models.result import Result, on_host, static, unwrapped
 
 from .folds import group_codes, independent_rows
-from .replicates import find_replicates
 from .summaries import BATCH_VALUES
 
 # Up to this many samples or groups each is held out alone; beyond, a twentieth is hardly missed.

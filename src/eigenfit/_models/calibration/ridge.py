@@ -28,11 +28,11 @@ from eigenfit._engine.sources import Source
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.regression.model import required
+from eigenfit._models.replicates import MOST_COPIES, find_replicates
 
 from .folds import Folds, read_folds
 from .leave_groups_out import leave_groups_out
 from .leave_one_out import held_out_residuals, leave_one_out
-from .near_copies import MOST_COPIES
 from .outliers import (
     limits_of_pca,
     most_distinct_components,
@@ -40,7 +40,6 @@ from .outliers import (
     sample_codes,
 )
 from .paths import Path, finished, fitted_fields, response_units
-from .replicates import find_replicates
 from .result import Calibration
 from .summaries import FoldSummaries, TooCoarseError, Training
 from .validate import Method, Validated, cross_validate, final_path, is_too_coarse, one_problem
