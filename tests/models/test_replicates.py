@@ -9,7 +9,7 @@ import pytest
 
 import eigenfit as ef
 from eigenfit._data import open_problem
-from eigenfit._models.calibration.replicates import find_replicates
+from eigenfit._models.replicates import find_replicates
 from tests.examples import factors
 from tests.libraries import assert_close, host, need
 
