@@ -81,6 +81,7 @@ def test_scattered_replicates_are_held_out_together(rng, method, classes):
         (5, 2, 50, 0.05),
         (60, [2] + [1] * 59, 100, 0.05),
         (8, 40, 100, 0.05),
+        (10, [70, 200] * 5, 100, 0.05),
         (200, 3, 6, 0.01),
         (3000, [2] * 300 + [1] * 2700, 20, 0.05),
     ],
@@ -107,12 +108,56 @@ def test_replicates_of_spectra(rng, gasoline):
     assert finds(labels, gasoline[0][labels] + 2e-4 * rng.standard_normal((180, 401)))
 
 
+def test_scans_that_differ_in_slope_and_gain(rng, gasoline):
+    labels = rng.permutation(np.arange(180) % 60)
+    x, y = (array[labels] for array in gasoline)
+    assert finds(labels, x + rng.normal(0, 0.01, (180, 1)) * np.linspace(-1, 1, 401), y)
+    x = x * rng.normal(1, 0.03, (180, 1))
+    assert_close(
+        ef.ridge_cv(x, y).cv_rmse.min(), ef.ridge_cv(x, y, folds=labels).cv_rmse.min(), 0.05
+    )
+
+
+@pytest.mark.parametrize("p", [100, 150, 220])
+@pytest.mark.parametrize("alleles", [1, 2])
+def test_exact_copies_of_genotypes(rng, p, alleles):
+    labels = rng.permutation(np.arange(180) % 60)
+    assert finds(labels, rng.binomial(alleles, 0.3, (60, p))[labels])
+
+
+def test_what_y_says_of_a_large_set(rng):
+    x, _, labels = shuffled(rng, *replicates(rng, 8, 10))
+    assert finds(labels, x, 10 * labels)
+    assert finds(np.arange(80), x, labels)
+
+
+def test_a_rare_type_is_no_closer_than_the_common_ones(rng):
+    types = np.repeat([0, 1, 2], [300, 200, 12])
+    for _ in range(5):
+        x = rng.normal(0, 3, (3, 30))[types] + rng.standard_normal((512, 30))
+        assert finds(np.arange(512), x, 5 * (types == 2) + rng.normal(0, 0.3, 512))
+
+
+def test_one_large_group_is_left_out_by_formula_too(rng, monkeypatch):
+    x, y = rng.standard_normal((200, 4)), rng.standard_normal(200)
+    labels = np.maximum(np.arange(200) - 150, 0)
+    with monkeypatch.context() as patch:
+        patch.delattr("eigenfit._models.calibration.ridge.cross_validate")
+        fit = ef.ridge_cv(x, y, [1, 100], folds=labels)
+    monkeypatch.setattr("eigenfit._models.calibration.ridge.FEW_GROUPS", 50)
+    assert_close(fit.cv_rmse, ef.ridge_cv(x, y, [1, 100], folds=labels).cv_rmse, 1e-9)
+
+
 def test_real_data_has_only_its_true_copies(gasoline, meats):
     for name in ("iris", "wine", "diabetes", "breast_cancer", "digits"):
         x, y = getattr(need("sklearn.datasets"), f"load_{name}")(return_X_y=True)
         assert finds(np.arange(len(x)), x, y)
     assert np.array_equal(ef.ridge_cv(*gasoline).cv_mse, ef.ridge_cv(*gasoline, folds="loo").cv_mse)
-    assert finds(np.unique(meats[0], axis=0, return_inverse=True)[1], *meats)
+    labels = np.unique(meats[0], axis=0, return_inverse=True)[1]
+    assert finds(labels, meats[0])
+    # These close pairs have the same fat, and the first the same water and protein too.
+    labels[[70, 194]] = labels[[69, 151]]
+    assert finds(labels, *meats)
 
 
 def test_what_is_not_replicated(rng):

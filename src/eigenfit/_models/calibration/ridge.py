@@ -220,6 +220,14 @@ def _default_folds(problem: Problem) -> Folds:
     return Folds.dealt(source.host_responses(), folds.groups)
 
 
+def _suit_the_formula(sizes: np.ndarray, source: Source) -> bool:
+    """For groups of these sizes. Its time and memory grow with their squares."""
+    squares = sizes.astype(float) ** 2
+    held = squares.max() * max(min(source.rows, source.columns), MAX_PENALTIES)
+    are_small = squares.mean() <= MOST_COPIES**2 and held <= LOADED_VALUES
+    return len(sizes) > FEW_GROUPS and are_small and _can_load(source)
+
+
 def _validate(source: Source, folds: Folds, grid: "Grid", center: bool) -> Validated:
     """Single rows and many small groups are left out by formula, and other folds by refitting."""
     codes, (count, *other_rounds) = folds.splits.labels[:, 0], folds.splits.folds
@@ -228,8 +236,7 @@ def _validate(source: Source, folds: Folds, grid: "Grid", center: bool) -> Valid
         whole, is_exact = grid.fine_enough(source, center)
         curve = leave_one_out(source, grid.path(whole), whole, grid.row(whole), center)
         return Validated([curve], whole, is_exact)
-    are_small = count > FEW_GROUPS and np.bincount(codes).max() <= MOST_COPIES
-    if is_partition and are_small and _can_load(source):
+    if is_partition and _suit_the_formula(np.bincount(codes), source):
         source = source.in_memory()
         whole, is_exact = grid.fine_enough(source, center)
         curve = leave_groups_out(source, codes, grid.path(whole), whole, grid.row(whole), center)

@@ -20,6 +20,8 @@ REACH = 4
 LEAF = 256
 # Two sets of this many points fit in the smallest leaf.
 MOST_COPIES = LEAF // 4
+# This many stand for a larger number that share a tag.
+FROM_A_CROWD = 16
 # A cut between leaves parts a set now and then, but hardly in each of this many random trees.
 TREES = 6
 # Squared distances from a matrix product are in doubt below this share of the points' spread.
@@ -82,6 +84,15 @@ class _Neighbours(NamedTuple):
         point, column = np.nonzero((inner < APART * outer) & is_allowed)
         return point, column + 2
 
+    def spacing(self, point: np.ndarray, size: np.ndarray) -> float:
+        """The usual squared distance from a point to the nearest outside its set.
+
+        A small cluster stands apart too, but its points are no closer than that.
+        """
+        own = np.ones(len(self.nearest), np.intp)
+        np.maximum.at(own, point, size)
+        return float(np.median(self.nearest[np.arange(len(own)), np.minimum(own, len(own) - 1)]))
+
     def dimension(self, size: np.ndarray) -> np.ndarray:
         """That in which the points are scattered, just beyond sets of each size."""
         sizes, place = np.unique(size, return_inverse=True)
@@ -94,6 +105,8 @@ def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
     """The squared distance within which each point's copies lie, or NaN if it has none."""
     n, columns = points.coordinates.shape
     point, size = neighbours.sets_apart(points.most)
+    is_tight = neighbours.nearest[point, size - 1] < APART * neighbours.spacing(point, size)
+    point, size = point[is_tight], size[is_tight]
     inner, outer = neighbours.nearest[point, size - 1], neighbours.nearest[point, size]
     # Two sets that happen to be close are one coincidence, however many points each has.
     within = np.where(point == np.r_[-1, point[:-1]], np.r_[1, size[:-1]], 1)
@@ -108,11 +121,34 @@ def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
         # Copies are made alike, so a set as tight as the clear ones counts in a crowded place too.
         is_taken = is_clear | (APART * inner <= np.median(inner[is_clear]))
         np.fmax.at(radii, point[is_taken], inner[is_taken] / APART**0.5)
+        # Once there are copies, points of one tag are too, if well short of any of another.
+        reach = np.minimum(neighbours.unlike[:, 0], np.median(outer[is_clear])) * APART**0.5
+        radii = np.fmax(radii, np.where(np.isnan(points.tags), np.nan, reach))
     return radii
 
 
 def near_copies(points: Points) -> np.ndarray:
     """A code from zero for each point, which it shares with its copies."""
+    codes = _small_sets(points)
+    _, tag, counts = np.unique(
+        points.tags, return_inverse=True, return_counts=True, equal_nan=False
+    )
+    crowds = [np.flatnonzero(tag == own) for own in np.flatnonzero(counts > MOST_COPIES)]
+    if not crowds:
+        return codes
+    # More points of one tag than a set may have are one set if a few of them are.
+    rng, is_kept = np.random.default_rng(0), np.ones(len(codes), bool)
+    for crowd in crowds:
+        is_kept[rng.permutation(crowd)[FROM_A_CROWD:]] = False
+    coordinates, resolution, most, tags = points
+    few = _small_sets(Points(coordinates[is_kept], resolution, most[is_kept], tags[is_kept]))
+    for crowd in crowds:
+        if np.ptp(few[tag[is_kept] == tag[crowd[0]]]) == 0:
+            codes[crowd] = codes[crowd[0]]
+    return np.asarray(np.unique(codes, return_inverse=True)[1])
+
+
+def _small_sets(points: Points) -> np.ndarray:
     rng, places = np.random.default_rng(0), np.arange(len(points.coordinates))
     trees = [_leaves(points.coordinates, rng)]
     neighbours = _Neighbours.of(points, trees[0])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigenfit._engine.backend import Array, namespace, to_numpy
+from eigenfit._engine.backend import Array, backend_of, namespace, to_numpy
 from eigenfit._engine.linalg.entries import largest, ratio, safe_norm
 from eigenfit._engine.linalg.matrices import beside
 from eigenfit._engine.primitives.blocks import Block, Standardisation, row_weights
@@ -19,6 +19,8 @@ SKETCH_COLUMNS = 128
 # With this many columns x may be spectra, whose replicates differ by a baseline, and whose empty
 # channels would drown the peaks if each were scaled. So it is also looked at in its own units.
 SPECTRUM_COLUMNS = 32
+# That brings some other rows close too, so it is used only if it finds this many times the copies.
+CLEARLY_MORE = 1.2
 # Rows are first tried this many at a time, or this many times the root of their number. If they
 # come in pairs, that catches about 32 pairs.
 TRIAL_ROWS, TRIAL_ROWS_PER_ROOT = 2048, 8
@@ -26,6 +28,9 @@ TRIAL_ROWS, TRIAL_ROWS_PER_ROOT = 2048, 8
 HARMLESS_ROWS = 1000
 # This many columns, evenly spread, show how coarsely x is recorded.
 RESOLUTION_COLUMNS = 64
+# Equal rows count as a step apart in this many columns. So they are copies only if the next row is
+# several times as many steps away, as among genotypes but not in a factorial design.
+TIED_COLUMNS = 4
 
 
 def classes_of(y: np.ndarray) -> np.ndarray | None:
@@ -36,6 +41,14 @@ def classes_of(y: np.ndarray) -> np.ndarray | None:
     return np.asarray(is_on @ np.arange(1, y.shape[1] + 1))
 
 
+def _class_codes(y: np.ndarray) -> np.ndarray | None:
+    """The same, if the one response runs through consecutive whole numbers."""
+    if y.shape[1] > 1 or np.any(y % 1 != 0):
+        return None
+    distinct, codes = np.unique(y[:, 0], return_inverse=True)
+    return codes if np.ptp(distinct) == len(distinct) - 1 else None
+
+
 def _set_sizes(source: Source) -> tuple[np.ndarray, np.ndarray]:
     """The `most` and the `tags` of `Points`, which tell replicates from classes and clusters."""
     rows = int(source.rows)
@@ -44,11 +57,12 @@ def _set_sizes(source: Source) -> tuple[np.ndarray, np.ndarray]:
     if not source.responses:
         return most, tags
     y = source.host_responses()
-    if (classes := classes_of(y)) is not None:
+    classes = classes_of(y)
+    if classes is not None or (classes := _class_codes(y)) is not None:
         # Rows so alike that they make up most of their class are the class.
         return np.minimum(most, np.bincount(classes)[classes] // 2), tags
-    # Rows that share a measured y are one sample. Whole numbers may only name the clusters.
-    return most, y[:, 0] if np.any(y[:, 0] % 1 > 0) else tags
+    # Rows that share a measured y are one sample.
+    return most, y[:, 0]
 
 
 class View(NamedTuple):
@@ -57,7 +71,7 @@ class View(NamedTuple):
     how: Standardisation
     """Its multipliers carry the random signs."""
     baseline: Array | None
-    """If rows may differ by a constant: a row of ones, after `how`'s multipliers."""
+    """Orthonormal rows by which replicates may differ, after `how`'s multipliers."""
     resolution: float
 
 
@@ -66,7 +80,7 @@ def _sketch(block: Block, how: Standardisation, baseline: Array | None) -> Array
     z = standardise(block, how)
     xp, (n, p) = namespace(z), z.shape
     if baseline is not None:
-        z = z - z @ baseline.mT / p * baseline
+        z = z - z @ baseline.mT @ baseline
     if p > SKETCH_COLUMNS:
         whole = p - p % SKETCH_COLUMNS
         folded = xp.sum(xp.reshape(z[:, :whole], (n, -1, SKETCH_COLUMNS)), axis=1)
@@ -75,17 +89,24 @@ def _sketch(block: Block, how: Standardisation, baseline: Array | None) -> Array
 
 
 def _resolution(x: Array, unit: Array) -> float:
-    """The squared distance of one step in every column, where values come in steps.
+    """The squared distance of one step in each of a few columns, where values come in steps.
 
     Rows of a design, of indicators or of rounded values coincide without being copies.
     """
-    n, p = x.shape
-    if p > n:
-        return 0.0
+    p = x.shape[1]
     some = slice(None, None, math.ceil(p / RESOLUTION_COLUMNS))
     steps = np.diff(np.sort(to_numpy(ratio(x[:, some], unit[:, some])), axis=0), axis=0)
     least = np.where(steps > 0, steps, np.inf).min(axis=0)
-    return p * float(np.median(least[least < np.inf])) ** 2 if np.any(steps > 0) else 0.0
+    if not np.any(steps > 0):
+        return 0.0
+    return min(p, TIED_COLUMNS) * float(np.median(least[least < np.inf])) ** 2
+
+
+def _baselines(mean: Array) -> Array:
+    """Scans of one sample differ by an offset, a slope, and a gain along the `mean` spectrum."""
+    backend, p = backend_of(mean), mean.shape[1]
+    lines = backend.from_numpy(np.vander(np.linspace(-1, 1, p), 2), mean.dtype)
+    return backend.qr(beside(lines, ratio(mean, largest(abs(mean))).mT))[0].mT
 
 
 def _views(trial: Source) -> list[View]:
@@ -97,7 +118,7 @@ def _views(trial: Source) -> list[View]:
     signs = backend.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (1, p)), x.dtype)
     ways: list[tuple[Array, Array | None]] = [(spread, None)]
     if p >= SPECTRUM_COLUMNS:
-        ways.append((largest(spread), signs))
+        ways.append((largest(spread), _baselines(shift) * signs))
     return [
         View(Standardisation(shift, None, ratio(signs, unit)), ones, _resolution(x, unit))
         for unit, ones in ways
@@ -115,8 +136,8 @@ def _samples(source: Source, view: View, most: np.ndarray, tags: np.ndarray) -> 
     return firsts
 
 
-def _count(firsts: np.ndarray) -> int:
-    return int(np.sum(firsts == np.arange(len(firsts))))
+def _copies(firsts: np.ndarray) -> int:
+    return int(np.sum(firsts != np.arange(len(firsts))))
 
 
 @np.errstate(all="ignore")
@@ -137,9 +158,11 @@ def find_replicates(source: Source) -> np.ndarray:
             return alone
         tried, trial = tried[has_weight], trial.in_memory(has_weight)
 
-    found = [(_samples(trial, view, most[tried], tags[tried]), view) for view in _views(trial)]
-    firsts, view = min(found, key=lambda pair: _count(pair[0]))
-    if _count(firsts) == len(tried):
+    views = _views(trial)
+    found = [_samples(trial, view, most[tried], tags[tried]) for view in views]
+    best = len(found) - 1 if _copies(found[-1]) > CLEARLY_MORE * _copies(found[0]) else 0
+    firsts, view = found[best], views[best]
+    if not _copies(firsts):
         return alone
     if len(tried) < rows:
         firsts = _samples(source, view, most, tags)
