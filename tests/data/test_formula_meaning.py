@@ -228,3 +228,56 @@ def test_what_is_too_large_is_refused_before_the_work():
     assert len(lines) == len(expected)
     for line, words in zip(lines, expected, strict=True):
         assert words in line
+
+
+TWELVE = {"x": [*range(1, 12), 13], "y": [2, 3, 7, 8, 7, 9, 8, 7, 3, 4, 2, 5], "g": [*"ab"] * 6}
+
+
+def test_natural_splines_without_their_margins_are_rs():
+    assert_close(ef.lm("y ~ 0 + ns(x, 3)", TWELVE).sigma, 1.4078506913, 1e-10)
+    fit = ef.lm("y ~ ns(x, 3):g", TWELVE)
+    assert_close([fit.sigma, fit.intercept], [1.2832126136, 1.4090232354], 1e-10)
+    fit = ef.lm("y ~ ns(x, 2) * g", TWELVE)
+    assert_close([fit.intercept, fit.coef[2]], [2.86817984769, 0.31659096688], 1e-10)
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+def test_a_column_as_both_numbers_and_a_factor():
+    data = pd.DataFrame(TWELVE).assign(k=lambda frame: frame.x // 3)
+    table = ef.lm("y ~ k + C(k)", data).anova(1)
+    assert table["df"].tolist() == [1, 3, 7]
+    assert_close(table["sum_sq"], [0.2657233, 65.4842767, 5.1666667], 0, 1e-7)
+    table = ef.lm("y ~ g + C(k) + g:k", data).anova(1)
+    assert table["df"].tolist() == [1, 4, 1, 5]
+    assert_close(table["sum_sq"], [4.0833333, 63.5444444, 0.0136364, 3.2752525], 0, 1e-7)
+
+
+def test_operators_in_percent_signs_get_a_remedy():
+    for term in ("I(x %% 2)", "I(x %in% c(1, 2))"):
+        with pytest.raises(ValueError, match="Write R's %% as %"):
+            ef.lm(f"y ~ {term}", TWELVE)
+
+
+def test_effects_alone_predict_their_means():
+    data = pd.DataFrame(TWELVE)
+    assert_close(ef.lm("y ~ 1 | g", data).predict(data), data.groupby("g").y.transform("mean"))
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+@pytest.mark.parametrize("effects", ["", "| a"])
+def test_new_rows_in_float32_are_as_estimable_as_before(data, effects):
+    data = data.assign(total=data.x / 3 + data.z / 7 + 1000)
+    fit = ef.lm(f"y ~ x + z + total {effects}", data)
+    stored = data.astype(dict.fromkeys(["x", "z", "total"], "float32"))
+    assert_close(fit.predict(stored), fit.predict(data), 1e-6)
+    assert np.isnan(fit.predict(stored.assign(total=stored.total + 0.1))).all()
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+def test_deletion_beside_a_group_with_no_rows(data):
+    data = data.assign(y=data.y.where(data.b == "u"))
+    data.loc[data.b.eq("u").idxmax(), "z"] = 1e7
+    distances = ef.lm("y ~ z", data, by="b", missing="drop").cooks_distance(data)
+    own = data[data.b == "u"]
+    assert_close(distances[data.b == "u"], ef.lm("y ~ z", own).cooks_distance(own), 1e-8)
+    assert np.isnan(distances[data.b == "v"]).all()

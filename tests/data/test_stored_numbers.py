@@ -26,6 +26,15 @@ def test_whole_numbers_in_float32_are_exact(xp):
     assert_close(fit.coef[0], SLOPE, 1e-4)
 
 
+@pytest.mark.float32
+@pytest.mark.backends("jax")
+def test_in_a_formula_without_float64(xp):
+    data = {"year": range(2015, 2023), "x": [9, 5, 2, 1, 0, 3, 4, 8]}
+    data = pd.DataFrame(data | {"y": [21, 11, 5, 1, 2, 4, 12, 20]}).astype("float32")
+    fit = ef.lm("y ~ x + year + I(year^2)", data, backend="jax")
+    assert_close(fit.coef[0], -0.7710843373, 1e-4)
+
+
 def test_through_every_way_in(tmp_path):
     x, y = YEARS[["x", "year"]].assign(square=YEARS.year**2), YEARS.y
     YEARS.to_stata(tmp_path / "years.dta", write_index=False)
@@ -192,9 +201,12 @@ def test_what_a_formula_would_round(clock):
     assert_close(ef.lm("t ~ ticks", clock).residuals(clock), 0, atol=1e-9)
     step = ef.lm(f"y ~ I(t > {clock.t[20]})", clock)
     assert_close(step.intercept, clock.y[:21].mean())
-    for terms in ("t * z", "log(t)"):
+    for terms in ("t * z", "log(t)", "0 + I(z > 0) + t"):
         with pytest.raises(ValueError, match="would be rounded. Subtract a start"):
             ef.lm(f"y ~ {terms}", clock)
+    with pytest.raises(ValueError, match="would be rounded. Subtract a start"):
+        ef.ols(clock[["t"]].assign(one=1), clock.y, intercept=False)
+    assert_close(ef.ols(clock.t, clock.y, intercept=False).coef, clock.y.mean() / START, 1e-10)
 
 
 @pytest.mark.parametrize("p", [4, 80])

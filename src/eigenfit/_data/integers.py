@@ -23,6 +23,11 @@ def origin_at(first: np.ndarray) -> np.ndarray | None:
     return np.where(is_large, floats, 0.0) if is_large.any() else None
 
 
+def would_blur(origin: Any, extent: Any) -> Any:
+    """Whether float64's rounding near `origin` is beyond the contract for values this spread."""
+    return (DOUBLE.eps * abs(origin) > DOUBLE.coef_error * extent) & (extent > 0)
+
+
 def less_origin(integers: Any, origin: Any) -> Any:
     """As float64. Taking the halves apart keeps the subtraction from overflowing."""
     xp, low = array_namespace(integers), integers % HALF

@@ -167,9 +167,9 @@ class Design:
         return [[*range(*span)] for span in pairwise(accumulate(widths, initial=0))]
 
     def _identity(self, variable: int) -> str:
-        """A factor is the same one however it is coded."""
+        """A factor is the same one however it is coded, but not the same as its numbers."""
         expression, _, levels, *_ = self.variables[variable]
-        return expression if levels is None else bare_factor(expression)
+        return expression if levels is None else f"C({bare_factor(expression)})"
 
     def term_variables(self) -> list[set[str]]:
         return [{*map(self._identity, term.variables)} for term in self.terms]

@@ -189,7 +189,7 @@ class Interpreter:
         return value  # type: ignore[no-any-return]
 
     def check_unrounded(self, text: str, value: Value) -> None:
-        """For a variable that is multiplied by another."""
+        """For a variable that cannot be shifted, as one that is multiplied by another."""
         if isinstance(value, Shifted):
             with _within_term(text):
                 self._numbers(value)

@@ -158,7 +158,7 @@ cr, cc = _cubic(False), _cubic(True)
 
 
 def ns(x: np.ndarray, state: State, df: float = 1, knots: list[float] | None = None) -> Basis:
-    """With a constant, it spans what R's `ns` does: the knots are at the same quantiles."""
+    """It spans what R's `ns` does: it has the same knots, and is zero at the least x."""
     if not state:
         ends = float(x.min()), float(x.max())
         if knots is None:
@@ -171,10 +171,17 @@ def ns(x: np.ndarray, state: State, df: float = 1, knots: list[float] | None = N
         # The values at the knots make a basis only if there are knots, and no two are tied.
         if not 0 < len(knots) == len(set(knots)):
             state["b_spline_knots"] = [ends[0], *sorted(map(float, knots)), ends[1]]
-    if "b_spline_knots" not in state:
-        return cr(x, state, knots=knots, constraints="center")
-    values = splines.natural(x, state["b_spline_knots"])
-    return Basis(values, tuple(str(k + 1) for k in range(len(values))))
+        else:
+            values, names = cr(x, state, knots=knots, constraints="center")
+            start = values[:, [x.argmin()]]
+            state["start"] = start.tolist()
+            return Basis(values - start, names)
+    if "b_spline_knots" in state:
+        values = splines.natural(x, state["b_spline_knots"])
+        return Basis(values, tuple(str(k + 1) for k in range(len(values))))
+    values, names = cr(x, state, knots=knots, constraints="center")
+    # A design from a file of format 2 is centred instead.
+    return Basis(values - state.get("start", 0.0), names)
 
 
 # Each takes finite values, and a state that it fills when first called and afterwards follows.

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from eigenfit._data.integers import LARGE
-from eigenfit._engine.linalg.precision import DOUBLE
+from eigenfit._data.integers import LARGE, would_blur
 
 
 class Shifted(NamedTuple):
@@ -33,7 +32,7 @@ class Shifted(NamedTuple):
         values = np.asarray(self.origin + self.offsets)
         if must_be_harmless:
             extent = np.nanmax(self.offsets) - np.nanmin(self.offsets)
-            if DOUBLE.eps * abs(self.origin) > DOUBLE.coef_error * extent > 0:
+            if would_blur(self.origin, extent):
                 raise ValueError(
                     f"numbers near {self.origin:.3g} that span only {extent:.3g} would be rounded. "
                     "Subtract a start first, as in I(t - min(t)) or center(t)"

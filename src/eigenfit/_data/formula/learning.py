@@ -162,7 +162,9 @@ def learn(
     found = [_variable(table, *pair, kept, sample) for pair in described]
     responses, variables = found[:m], found[m:]
     terms = [[places[text] for text in term] for term in formula.terms]
-    for variable in {variable for term in terms if len(term) > 1 for variable in term}:
+    # Only an intercept can take the origin of large integers, and only in a term of their own.
+    is_uncentred = not (formula.intercept or effects) and len(terms) > 1
+    for variable in {i for term in terms if len(term) > 1 or is_uncentred for i in term}:
         interpreter.check_unrounded(variables[variable].expression, values[m + variable])
 
     # A design spans all the cells of each term, so the largest shows if it is worth coding.

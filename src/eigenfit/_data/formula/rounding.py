@@ -11,10 +11,11 @@ from copy import copy
 
 import numpy as np
 
+from eigenfit._engine.backend import spans
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.linalg.precision import DOUBLE, SINGLE
 
-from .coding import design_rows, sample_of
+from .coding import TILE_VALUES, design_rows, sample_of
 from .design import Design
 from .expression import Interpreter, Value, columns_in
 from .large import Shifted
@@ -82,6 +83,19 @@ def aliasing_of(
     # A column that these rows leave empty is charged with the coarsest rounding.
     own[0, lengths == 0] = coarsest
     return Aliasing(own, change[ordinary] / np.where(lengths > 0, lengths, np.inf))
+
+
+def in_float32(
+    aliasing: Aliasing, design: Design, values: Sequence[Value], kept: np.ndarray
+) -> Aliasing:
+    """The same for a design that is narrowed, which rounds every column that it changes."""
+    rows = design_rows(design, values, len(kept), np.float64, shifts=True)[0]
+    own = aliasing.own.copy()
+    for start, stop in spans(len(kept), 1 + TILE_VALUES // own.size):
+        tile = rows[start:stop, :][kept[start:stop]]
+        is_changed = np.any(abs(tile - tile.astype(np.float32)) > 0, axis=0)
+        own[0, np.flatnonzero(is_changed)] = SINGLE.eps
+    return aliasing._replace(own=own)
 
 
 def _columns(design: Design, moved: Table, values: Sequence[Value], rows: np.ndarray) -> np.ndarray:

@@ -34,7 +34,10 @@ def tree_of(source: str, text: str) -> ast.expr:
     try:
         return ast.parse(source.strip(), mode="eval").body
     except SyntaxError as error:
-        raise ValueError(f"The formula's term {text} cannot be read: {error.msg}.") from None
+        remedy = " Write R's %% as %, %/% as //, and x %in% c(1, 2) as (x == 1 | x == 2)."
+        raise ValueError(
+            f"The formula's term {text} cannot be read: {error.msg}.{remedy * ('%' in text)}"
+        ) from None
 
 
 class _ElementWise(ast.NodeTransformer):

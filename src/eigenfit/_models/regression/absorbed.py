@@ -79,14 +79,18 @@ class Absorbed(Result):
 
     def _meets_constraints(self, indexes: list[Array], rows: Source, plane: Hyperplane) -> Array:
         xp, how = self._backend.xp, Standardisation(*plane.x_mean)
-        slopes: Any = self.constraint_slopes
+        assert self.constraint_slopes is not None
+        # A formula with no columns was fitted with one of zeros.
+        slopes = self.constraint_slopes[: rows.columns, :]
         own = rows.x_alone().gather(_block_combinations, how, slopes)
         count = own.shape[-1] // 2
         miss, size = own[:, :count], own[:, count:]
         for index in indexes:
             effects = xp.take(self.constraint_effects, index, axis=0)
             miss, size = miss - effects, size + abs(effects)
-        return xp.all(abs(miss) <= BROKEN * size + self.constraint_slack, axis=-1, keepdims=True)
+        own_rounding = (rows.rounding * abs(plane.x_mean.high)) @ abs(slopes)
+        allowed = BROKEN * size + self.constraint_slack + own_rounding
+        return xp.all(abs(miss) <= allowed, axis=-1, keepdims=True)
 
     def _frames(self, level: np.ndarray, names: Sequence[Any]) -> dict[str, Any]:
         """The factor with most levels takes the overall `level` of each response."""

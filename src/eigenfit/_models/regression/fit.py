@@ -11,6 +11,7 @@ from eigenfit._core.lstsq.fit import degrees_of_freedom
 from eigenfit._core.lstsq.solve import least_squares, needs_gram
 from eigenfit._data import Origin, Problem, open_problem
 from eigenfit._data.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
+from eigenfit._data.integers import would_blur
 from eigenfit._data.levels import Factor, crossed, read_factors, read_times
 from eigenfit._data.options import check_choice, check_count, check_fits, check_flag
 from eigenfit._data.placement import check_gradients
@@ -137,7 +138,8 @@ def ols(
     missing = check_choice("missing", missing, MISSING)
     intercept = check_flag("intercept", intercept)
     effects, groups = read_factors(absorb, "absorb"), read_factors(by, "by")
-    problem = open_problem(
+    opened = partial(
+        open_problem,
         x,
         required(y),
         weights=weights,
@@ -146,10 +148,25 @@ def ols(
         missing=for_rows(missing),
         backend=backend,
         progress=progress,
-        centred=intercept or bool(effects),
     )
+    problem = opened(centred=True)
+    if problem.origin is not None and not (intercept or effects):
+        _check_unshifted(problem, problem.origin)
+        problem = opened(centred=False)
     result = regress(problem, intercept, ridge, kind, effects, groups, missing)
     return warn_if_deficient(finished(result, partial(at_origin, origin=problem.origin)))
+
+
+def _check_unshifted(problem: Problem, origin: Origin) -> None:
+    """Other columns may cancel what large integers share, and leave only their rounding."""
+    source = problem.source
+    with source.backend.scope():
+        extents = to_numpy(source.magnitudes())[..., : source.columns]
+    if source.columns > 1 and would_blur(origin.x, extents).any():
+        raise ValueError(
+            "x has integers too large for float64, and without an intercept they would be rounded. "
+            "Subtract a start from them first, or fit an intercept."
+        )
 
 
 def finished(result: R, finish: Callable[[OLSResult], OLSResult]) -> R:

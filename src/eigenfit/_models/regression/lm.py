@@ -12,7 +12,7 @@ from eigenfit._data.formula import coding
 from eigenfit._data.formula.design import Design
 from eigenfit._data.formula.expression import Interpreter, Value, columns_in
 from eigenfit._data.formula.learning import check_absorbed, learn
-from eigenfit._data.formula.rounding import aliasing_of
+from eigenfit._data.formula.rounding import aliasing_of, in_float32
 from eigenfit._data.formula.table import Categories, Table
 from eigenfit._data.formula.terms import parse
 from eigenfit._data.levels import Factor, crossed, read_factors, read_times
@@ -134,7 +134,8 @@ def lm(
     if not design.names:
         x = x._replace(values=np.zeros((table.rows, 1), dtype))
     aliasing = aliasing_of(design, table, variables, kept)
-    aliasing = aliasing._replace(own=np.maximum(aliasing.own, np.finfo(dtype).eps))
+    if dtype is np.float32:
+        aliasing = in_float32(aliasing, design, variables, kept)
     problem = open_problem(
         x._replace(eps=aliasing.of_each_column),
         coding.responses(design, table, responses, dtype),

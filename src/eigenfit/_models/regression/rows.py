@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eigenfit._core.lstsq.equilibrate import rank_threshold
 from eigenfit._data.arrays import is_labelled
 from eigenfit._data.formula import coding
 from eigenfit._data.formula.expression import Interpreter
 from eigenfit._data.formula.table import Table
 from eigenfit._data.frames import as_frame, listing
 from eigenfit._data.levels import Factor, Levels, crossed, label_columns, read_factor
-from eigenfit._engine.backend import Array, namespace
+from eigenfit._engine.backend import Array, namespace, to_numpy
+from eigenfit._engine.linalg.entries import at_least
+from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.buckets import buckets
 
@@ -52,8 +55,10 @@ class NewRows(NamedTuple):
         backend = source.backend
         xp, integer, parts, done = backend.xp, backend.arange(0).dtype, [], 0
         places = np.zeros(len(self.groups) if per_row else groups, np.intp)
-        # A row with no label goes through the first group's fit, to be replaced by NaN.
-        codes = np.maximum(self.groups, 0) if np.all(self.groups < 0) else self.groups
+        codes = np.where(to_numpy(self.fit.ok)[self.groups], self.groups, -1)
+        # If no row has a fit, they go through the first group's, to be replaced by NaN.
+        if has_none := np.all(codes < 0):
+            codes = 0 * codes
         for bucket in buckets(codes, np.zeros(groups, int), backend):
             index = backend.from_numpy(bucket.groups, integer)
             members = replace(self.fit, grouping=None)._members(partial(_take, index))
@@ -66,7 +71,7 @@ class NewRows(NamedTuple):
             done += parts[-1].shape[0]
         if not parts:
             raise ValueError("x has no rows. Pass at least one.")
-        places = places if codes is self.groups else 0 * places
+        places = 0 * places if has_none else places
         table = xp.concat([xp.full_like(parts[0][:1, :], xp.nan), *parts], axis=0)
         return xp.take(table, backend.from_numpy(places, integer), axis=0)
 
@@ -139,6 +144,8 @@ def new_rows(
         table = design.table(x, design.inputs)
         frame, values = table.frame, coding.evaluate(design, table, design.variables)
         x = coding.predictors(design, table, values, _host_float(fit))
+        if any(table.is_single.get(name) for name in design.inputs):
+            x = x._replace(eps=np.full(len(design.names), SINGLE.eps))
         weights = design.weights if (weighted or scores) and weights is None else weights
         if isinstance(weights, str):
             weights = table.series(weights).to_native() if weights in table.names else None
@@ -155,6 +162,10 @@ def new_rows(
     if factors and source.batch:
         raise ValueError(f"x has batch axes {source.batch}. With labels, pass one matrix.")
     with source.backend.scope():
+        if source.is_coarse and fit.rank_threshold is not None:
+            # These rows may be off the fitted ones' span by their own rounding.
+            threshold = at_least(fit.rank_threshold, rank_threshold(SINGLE.eps, source.columns))
+            fit = replace(fit, rank_threshold=threshold)
         groups = None if fit.grouping is None else fit.grouping.find(factors[0])
         effects = None if fit.absorbed is None else fit.absorbed._at(factors, source, fit._plane)
     return NewRows(fit, source, groups, effects)
