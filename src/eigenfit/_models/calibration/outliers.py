@@ -1,10 +1,8 @@
 """`outlier_limits`: how large T² and Q may be for an ordinary new sample."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -12,29 +10,20 @@ from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.options import check_count, check_share
 from eigenfit._data.problem import Origin
-from eigenfit._engine.backend import Array, Native, eager, namespace, spans, to_numpy, tree_map
-from eigenfit._engine.primitives.blocks import Block
+from eigenfit._engine.backend import Array, Native, eager, to_numpy
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.replicates import find_replicates
 from eigenfit._models.result import Result, on_host, static, unwrapped
 
 from .folds import group_codes, independent_rows
-from .summaries import BATCH_VALUES
+from .held_out_distances import Refit, held_out_distances
+from .training_outliers import find_training_outliers
 
 # Up to this many samples or groups each is held out alone; beyond, a twentieth is hardly missed.
 LEAVE_ONE_OUT_ROWS, FOLDS = 64, 20
 # With this many held-out values beyond it, their own quantile is steady enough to be the limit.
 ENOUGH_IN_TAIL = 5
-# The chance that a statistic makes an outlier of any sample in a sound training set.
-FALSE_ALARM = 0.01
-# Their spread is read from the median to this quantile, which follows a long tail but not outliers.
-SPREAD_QUANTILE = 0.85
-# That is about as steady as the standard deviation of this share of the values.
-SPREAD_EFFICIENCY = 0.4
-# Q over many variables can be nearly constant, so the spread of cube roots is at least this share
-# of their median. Then no outlier is under about one and a half times the usual value.
-LEAST_SPREAD = 0.03
 # Tall data keeps the F limit while its mean held-out T² is within this share of what F expects,
 # and so many or so few held-out samples would be beyond the limit with at least this chance.
 F_TOLERANCE, F_CHANCE = 0.1, 0.02
@@ -43,9 +32,6 @@ F_TOLERANCE, F_CHANCE = 0.1, 0.02
 SAME_SAMPLE = 1e-4
 # A note lists this many names.
 MOST_LISTED = 10
-
-# From a batch of training sets to their models, and those models' loadings as columns.
-Refit: TypeAlias = Callable[[Problem], tuple[Any, Array]]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -226,16 +212,19 @@ def limits_of(
     level, source = check_share("level", level), problem.source
     scores = to_numpy(model.transform(source.data.x, whiten=True))
     k = _checked(scores.shape[1], problem, codes)
-    held_out = _held_out(problem, model.scale, refit, _folds(codes))
-    is_outlier = _is_far(held_out[:, 0], codes) | _is_far(held_out[:, 1], codes)
-    sound = held_out[~is_outlier]
+    own = np.c_[to_numpy(model.t2(source.data.x)), to_numpy(model.q(source.data.x))]
+    distances = partial(held_out_distances, problem, model.scale, refit)
+    is_outlier = find_training_outliers(
+        to_numpy(source.data.x), scores, own[:, 1], codes, distances
+    )
+    # The limits are for the model as it is, so these fits keep the outliers.
+    sound = distances(_folds(codes), np.ones_like(is_outlier))[~is_outlier]
     t2, q = (_upper_limit(values, codes[~is_outlier], level) for values in sound.T)
     if source.rows > source.columns:
         # Null components add nothing to T², so only the real ones count.
         real = scores[:, : max(1, int(model.rank))]
         t2 = _f_limit(real, codes, sound[:, 0], level) or t2
 
-    own = np.c_[to_numpy(model.t2(source.data.x)), to_numpy(model.q(source.data.x))]
     with source.backend.scope():
         arrays = {
             name: unwrapped(source.backend.from_numpy(np.asarray(values), source.dtype))
@@ -267,45 +256,6 @@ def _f_limit(
     as_many = scipy.special.bdtr(trials - beyond, trials, level)
     holds = abs(held_out.mean() / expected - 1) <= F_TOLERANCE and min(as_few, as_many) >= F_CHANCE
     return float(limit) if holds else None
-
-
-def _repeated(copies: int, array: Array) -> Array:
-    return namespace(array).broadcast_to(array, (copies, *array.shape))
-
-
-def _held_out(problem: Problem, scale: Array, refit: Refit, folds: np.ndarray) -> np.ndarray:
-    """Each row's T² and Q, from batches of problems that each give one fold no weight."""
-    source, backend = problem.source, problem.source.backend
-    statistics = np.empty((len(folds), 2))
-    xp, step = backend.xp, max(1, BATCH_VALUES // math.prod(source.data.x.shape))
-    with backend.scope():
-        for start, stop in spans(int(folds.max()) + 1, step):
-            held_out = folds == np.arange(start, stop)[:, None]
-            x, y = tree_map(partial(_repeated, stop - start), source.data[:2])
-            data = Block(x, y, backend.from_numpy(1.0 - held_out[..., None], backend.widest_float))
-            models, loadings = refit(
-                replace(problem, source=replace(source, data=data), by_rows=False)
-            )
-            # A variable that is constant without this fold has no scale there, so it borrows one.
-            constant = xp.all(loadings == 0, axis=-1) & (models.scale == 1)
-            models = replace(models, scale=xp.where(constant, scale, models.scale))
-            fold, row = np.nonzero(held_out)
-            statistics[row, 0] = to_numpy(models.t2(x))[fold, row]
-            statistics[row, 1] = to_numpy(models.q(x))[fold, row]
-    return statistics
-
-
-def _is_far(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Whether each is beyond what the largest should reach, by a fit that outliers cannot move."""
-    import scipy.special
-
-    centre = np.median(np.cbrt(values))
-    deviations = np.cbrt(values) - centre
-    spread = np.quantile(deviations, SPREAD_QUANTILE) / scipy.special.ndtri(SPREAD_QUANTILE)
-    spread = max(spread, LEAST_SPREAD * centre)
-    n = independent_rows(np.clip(deviations, -spread, spread)[:, None], codes)
-    reach = -scipy.special.stdtrit(SPREAD_EFFICIENCY * n, FALSE_ALARM / len(values))
-    return np.asarray(deviations > reach * spread)
 
 
 def _upper_limit(values: np.ndarray, codes: np.ndarray, level: float) -> float:
