@@ -138,7 +138,8 @@ def outlier_limits(
     The limits are from samples held out of the fit, since a model lies closer to its own samples
     than to new ones, above all for wide data. If too few lie beyond the level, a limit is from a
     normal fit to their cube roots. For tall data the T² limit is from the F distribution, unless
-    the held-out samples contradict it.
+    the held-out samples contradict it. Training samples that are grossly far from a model of the
+    others are named in `training_outliers`, and have no part in the limits.
 
     References
     ----------
@@ -202,23 +203,38 @@ def limits_of_pca(
         return models, models.components.mT
 
     problem = replace(problem, source=problem.source.with_data(y=None))
-    return limits_of(problem, model, model.mean, refit, level, codes)
+    # Given too few rows for k components, PCA makes the rest null.
+    return limits_of(problem, model, model.mean, refit, level, codes, fewest_rows=2)
 
 
 def limits_of(
-    problem: Problem, model: Any, mean: Native, refit: Refit, level: float, codes: np.ndarray
+    problem: Problem,
+    model: Any,
+    mean: Native,
+    refit: Refit,
+    level: float,
+    codes: np.ndarray,
+    fewest_rows: int | None = None,
 ) -> OutlierLimits:
-    """For a model with `transform`, `t2`, `q`, `rank` and `scale`, and rows in these groups."""
+    """For a model with `transform`, `t2`, `q`, `rank` and `scale`, and rows in these groups.
+
+    `refit` needs `fewest_rows`, by default one more than there are components.
+    """
     level, source = check_share("level", level), problem.source
     scores = to_numpy(model.transform(source.data.x, whiten=True))
     k = _checked(scores.shape[1], problem, codes)
     own = np.c_[to_numpy(model.t2(source.data.x)), to_numpy(model.q(source.data.x))]
     distances = partial(held_out_distances, problem, model.scale, refit)
-    is_outlier = find_training_outliers(
-        to_numpy(source.data.x), scores, own[:, 1], codes, distances
-    )
     # The limits are for the model as it is, so these fits keep the outliers.
-    sound = distances(_folds(codes), np.ones_like(is_outlier))[~is_outlier]
+    held_out = distances(_folds(codes), np.ones(len(codes), bool))
+
+    def judged(folds: np.ndarray, is_used: np.ndarray) -> np.ndarray:
+        sizes = np.bincount(folds, is_used)
+        can_refit = sizes.sum() - sizes.max() >= (fewest_rows or k + 1)
+        return distances(folds, is_used) if can_refit else held_out
+
+    is_outlier = find_training_outliers(to_numpy(source.data.x), scores, own[:, 1], codes, judged)
+    sound = held_out[~is_outlier]
     t2, q = (_upper_limit(values, codes[~is_outlier], level) for values in sound.T)
     if source.rows > source.columns:
         # Null components add nothing to T², so only the real ones count.

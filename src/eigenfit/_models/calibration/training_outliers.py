@@ -31,21 +31,25 @@ def find_training_outliers(
 ) -> np.ndarray:
     """Whether each row is one. `scores` and `q` are from the model of all the rows."""
     folds = codes % FOLDS
+    levels = _rare_levels(x)
     is_aside = _suspects(x, scores, q)
     for _ in range(MOST_ROUNDS):
-        t2, q = distances(folds, _usable(~is_aside, folds)).T
+        # A rare category is no fault, but would look like one to a model that had seen none of it.
+        unseen = levels[:, ~levels[~is_aside].any(axis=0)]
+        t2, q = distances(folds, ~is_aside | unseen.any(axis=1)).T
         is_far = _is_far(t2) | _is_far(q)
         if not is_far.any() or np.array_equal(is_far, is_aside):
             break
         # An outlier that was in the fit may have vouched for suspects, so they stay out for now.
         is_aside = is_aside | is_far if np.any(is_far & ~is_aside) else is_far
-    return is_far
+    return np.asarray(is_far)
 
 
-def _usable(is_trusted: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """The trusted rows, or all if some fold would leave fewer than the two that a fit needs."""
-    counts = np.bincount(folds, is_trusted)
-    return is_trusted if counts.sum() - counts.max() >= 2 else np.ones_like(is_trusted)
+def _rare_levels(x: np.ndarray) -> np.ndarray:
+    """For each variable with only two values, whether each row has the rarer."""
+    is_high = x == x.max(axis=0)
+    is_high = is_high[:, np.all(is_high | (x == x.min(axis=0)), axis=0)]
+    return np.asarray(is_high ^ (is_high.mean(axis=0) > 0.5))
 
 
 def _suspects(x: np.ndarray, scores: np.ndarray, q: np.ndarray) -> np.ndarray:
