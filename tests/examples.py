@@ -39,3 +39,13 @@ def lstsq(x, y):
     """Minimum-norm slopes, and the intercept."""
     coef = np.linalg.lstsq(x - x.mean(axis=0), y - y.mean(axis=0), rcond=1e-11)[0]
     return coef, y.mean(axis=0) - x.mean(axis=0) @ coef
+
+
+class CountingArray:
+    def __init__(self, values):
+        self.values, self.rows_read = values, 0
+        self.shape, self.dtype, self.chunks = values.shape, values.dtype, None
+
+    def __getitem__(self, key):
+        self.rows_read += len(self.values[key])
+        return self.values[key]

@@ -3,7 +3,7 @@ import pytest
 
 import eigenfit as ef
 from tests import nist
-from tests.examples import svd_pca
+from tests.examples import CountingArray, svd_pca
 from tests.libraries import assert_close, assert_digits, host, need
 
 SPELLMAN_TEN = 0.8611359654492433
@@ -135,3 +135,36 @@ def test_float32_keeps_the_real_components_of_spectra(xp, gasoline):
     assert model.rank == 49
     assert_close(model.explained_variance, svd_pca(x)[0], 1e-3)
     assert_close(model.components @ model.components.T, np.eye(49), 0, 3e-6)
+
+
+def tall_table(name, request):
+    if name in ("meats", "gasoline"):
+        return request.getfixturevalue(name)[0]
+    if name == "spellman":
+        return request.getfixturevalue(name).expression.T
+    return getattr(need("sklearn.datasets"), f"load_{name}")().data
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    "name", ["digits", "breast_cancer", "wine", "diabetes", "meats", "gasoline", "spellman"]
+)
+def test_a_tall_pca_reads_its_rows_at_most_twice(rng, request, name, dtype):
+    table = tall_table(name, request)
+    p = table.shape[1]
+    tiled = np.tile(table, (1 + 5 * p // len(table), 1))
+    with_constants = np.c_[
+        np.full(len(tiled), 7.0), tiled * 10 ** rng.uniform(-3, 3, p), 0 * tiled[:, 0]
+    ]
+    error, share = (1e-8, 1e-12) if dtype == np.float64 else (1e-3, 1e-6)
+    for x, scale in [(tiled, False), (with_constants, False), (with_constants, True)]:
+        stored = CountingArray(x := x.astype(dtype))
+        model = ef.pca(stored, scale=scale)
+        # To scale a column of zeros takes a scan, which tells it from one whose squares underflow.
+        assert stored.rows_read <= (2 + scale) * len(x)
+        z = x - x.mean(axis=0, dtype=float)
+        z = z[:, np.ptp(x, axis=0) > 0]
+        expected = np.linalg.svdvals(z / z.std(axis=0, ddof=1) if scale else z) ** 2 / (len(x) - 1)
+        expected = expected[expected > share * expected[0]]
+        assert_close(model.explained_variance[: len(expected)], expected, error)
+        assert model.rank <= min(len(table) - 1, z.shape[1]) or dtype == np.float32

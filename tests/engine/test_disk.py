@@ -5,7 +5,7 @@ import pytest
 
 import eigenfit as ef
 from tests import exact
-from tests.examples import factors, regression, svd_pca
+from tests.examples import CountingArray, factors, regression, svd_pca
 from tests.libraries import assert_close, need
 
 
@@ -69,16 +69,6 @@ def test_progress(store, rng, capsys):
     for data in (store(x), x):
         ef.ols(data, y, progress=True)
         assert "100%" in capsys.readouterr().err
-
-
-class CountingArray:
-    def __init__(self, values):
-        self.values, self.rows_read = values, 0
-        self.shape, self.dtype, self.chunks = values.shape, values.dtype, None
-
-    def __getitem__(self, key):
-        self.rows_read += len(self.values[key])
-        return self.values[key]
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

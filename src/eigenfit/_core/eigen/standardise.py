@@ -1,17 +1,61 @@
 """How a principal component analysis centres and scales its variables, from their summary."""
 
-from eigenfit._core.summary.solve import Summary
-from eigenfit._engine.backend import Array, DType, compiled, namespace
+from typing import NamedTuple
+
+from eigenfit._core.summary.solve import Summary, rows_behind
+from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
 from eigenfit._engine.linalg.entries import anywhere, at_least, at_most, largest, nonzero, total
-from eigenfit._engine.linalg.precision import Precision, precision_for
-from eigenfit._engine.primitives.blocks import times
+from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_for
+from eigenfit._engine.primitives.blocks import Standardisation, times
 from eigenfit._engine.primitives.sums import Sums
+from eigenfit._engine.sources import Source, UnusableDataError
 
 from .axes import Totals
+from .operators import DataGram
 
 # The mean's rounding error enters the variances squared. It is left in only if that square is
 # this small a share of the smallest error that the contract or the null rule could notice.
 NEGLIGIBLE = 1e-2
+
+
+class Standardised(NamedTuple):
+    """The data Z of an analysis."""
+
+    summary: Summary
+    rows: Source
+    how: Standardisation
+    """What makes Z of the rows."""
+    gram: DataGram
+    totals: Totals
+    contract: Precision
+    """That of the results' float type."""
+    summed_in: Precision
+    """That of the sums in `gram`."""
+
+    @property
+    def null_share(self) -> float:
+        return (SINGLE if self.summary.coarse else self.contract).null_share
+
+
+def standardised(summary: Summary, rows: Source | None, scale: bool, dtype: DType) -> Standardised:
+    """Each step that the data does not need is left out, which saves a sweep over every block."""
+    backend = backend_of(summary.n)
+    multiplier, totals = standardisation_of(summary, scale, dtype)
+    if backend.known_any(~totals.ok):
+        raise UnusableDataError
+    rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
+    how = how._replace(multiplier=multiplier)
+    if summary.centred is not None:
+        how = how._replace(shift=None, low=None)
+
+    contract = precision_for(backend.xp, dtype)
+    summed_in = rows.summed_in(contract)
+    quick = how
+    if how.low is not None and summary.sums.xx is None:
+        matters = backend.possibly_any(_low_matters(summary, multiplier, totals.trace, summed_in))
+        quick = how if matters else how._replace(low=None)
+    gram = DataGram(rows, quick, contract.summed_in(summed_in), summary.sums.xx)
+    return Standardised(summary, rows, how, gram, totals, contract, summed_in)
 
 
 def representable(variance: Array, varies: Array, dtype: DType) -> Array:
@@ -65,7 +109,9 @@ def rounding_of(summary: Summary, multiplier: Array | None) -> Array:
 
 
 @compiled
-def low_matters(summary: Summary, multiplier: Array | None, trace: Array, sums: Precision) -> Array:
+def _low_matters(
+    summary: Summary, multiplier: Array | None, trace: Array, sums: Precision
+) -> Array:
     """Whether a pass in the precision `sums` needs the low part of the mean."""
     noticed = min(sums.null_share, sums.variance_error * sums.variance_range)
     negligible = NEGLIGIBLE * noticed * trace / at_most(summary.n, summary.sums.squares.shape[-1])

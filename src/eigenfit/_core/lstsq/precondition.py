@@ -4,10 +4,11 @@ For a deficient design W spans only the coefficients of minimum norm, so whateve
 it has minimum norm too. With `Aliasing` it spans only those of the columns that are not omitted.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
-from eigenfit._core.summary.gram_factor import gram_factor
+from eigenfit._core.summary.factor import gram_factor
 from eigenfit._core.summary.triangle import compress
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.aliasing import Aliasing
@@ -81,7 +82,7 @@ def _factor(rows: Source, how: Rereading, equations: Equations, center: bool) ->
     if gram is None:
         return rows.gather(weighted_rows, how.x) / equations.weight**0.5
     if not how.from_factor:
-        return gram_factor(rows, how.x, gram, penalty, center=center, must_rotate=True)
+        return gram_factor(rows, how.x, gram, penalty, center=center, least=math.inf)
     factor = rows.gather(standardise, how.x)
     if penalty is not None:
         factor = above(factor, diagonal_matrix(penalty.mT**0.5))

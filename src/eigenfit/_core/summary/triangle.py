@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
-from eigenfit._engine.linalg.entries import all_finite, anywhere, largest, nonzero, safe_norm
+from eigenfit._engine.linalg.entries import all_finite, anywhere, largest, safe_norm
 from eigenfit._engine.linalg.matrices import above, beside, diagonal, with_zero_rows
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.linalg.products import column_squares, cross
@@ -17,9 +17,9 @@ from eigenfit._engine.primitives.projection import weighted_rows
 from eigenfit._engine.primitives.sums import Sums, merge_means
 from eigenfit._engine.sources import Source
 
-from .gram_factor import gram_factor
+from .factor import equilibrated, gram_factor
 from .solve import Summary, rows_behind, summarise
-from .units import about_zero, safe_units, spread_units
+from .units import about_zero, safe_units
 
 # Up to this many rows per column, a QR decomposition of the rows is the cheaper way to a factor.
 SHORT_ROWS_PER_COLUMN = 4
@@ -41,24 +41,17 @@ def triangle_of(source: Source) -> tuple[Triangle, Summary]:
     short = source.rows <= SHORT_ROWS_PER_COLUMN * (p + min(m, 1))
     # A joint Gram matrix would grow with the square of the number of responses.
     summary = summarise(source, center=True, gram=m <= p and not short, min_rows=0)
-    multiplier, gram = _equilibrated(summary.sums)
+    multiplier, gram = equilibrated(summary.sums)
     rows, how = rows_behind(summary, source, p)
     how = how._replace(multiplier=multiplier)
     if gram is not None:
-        factor = gram_factor(rows, how, gram, None, center=True, must_rotate=False)
+        least = precision_of(gram).well_conditioned
+        factor = gram_factor(rows, how, gram, None, center=True, least=least)
     elif short:
         factor = rows.gather(weighted_rows, how)
     else:
         factor = rows.in_blocks_of().reduce(_block_factor, _merge_factors, how, p)
     return _as_triangle(factor, summary, multiplier, gram is not None, p), summary
-
-
-@compiled
-def _equilibrated(sums: Sums) -> tuple[Array, Array | None]:
-    """Powers of two that bring the spreads near one, and the mean products in those units."""
-    weight = nonzero(sums.weight)
-    multiplier = spread_units(namespace(weight).sqrt(sums.squares / weight), sums.mean.high)
-    return multiplier, None if sums.xx is None else sums.xx * (multiplier / weight) * multiplier.mT
 
 
 def compress(rows: Array, p: int) -> Array:

@@ -164,6 +164,20 @@ class Source:
         return all(self.device.is_concrete(array) for array in leaves(self.data))
 
     @property
+    def is_differentiable(self) -> bool:
+        return self.device.is_differentiable(self.data)
+
+    @property
+    def could_sum_finer(self) -> bool:
+        """Whether it is read in a narrower float than it could be at little cost."""
+        return self.device.widens_freely and self.reading.dtype != self.backend.widest_float
+
+    def summed_in(self, otherwise: Precision) -> Precision:
+        """The precision of its sums, on a device where a wider one is a choice."""
+        own = precision_for(self.backend.xp, self.reading.dtype)
+        return own if self.device.widens_freely else otherwise
+
+    @property
     def weighted(self) -> bool:
         return self.data.weights is not None or self.reading.drop_missing
 
@@ -176,6 +190,12 @@ class Source:
     def widened(self) -> Self:
         widest = self.backend.widest_float
         return self if self.reading.dtype == widest else self.read_with(dtype=widest)
+
+    def widened_if_free(self, thin: bool) -> Self:
+        """Widened unless that would slow the passes, which may be `thin` products."""
+        # Without compiled kernels, each thin product would make a wider copy of the rows.
+        is_free = self.device.widens_freely and (self.device.has_kernels or not thin)
+        return self.widened() if is_free else self
 
     def projected(self, projection: Projection) -> Self:
         return self.read_with(projections=(*self.reading.projections, projection))

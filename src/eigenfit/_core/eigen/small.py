@@ -1,0 +1,82 @@
+"""The variances that a Gram matrix holds too coarsely, because they are far below its first.
+
+They are found again from rows, which for tall data are those of its factor. So however many steps
+that takes, the data is read once more at most, or not at all if its correlations are sound.
+"""
+
+import math
+from typing import NamedTuple
+
+from eigenfit._core.summary.factor import factor_of_sums
+from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
+from eigenfit._engine.backend import Array, backend_of, take_rows, to_numpy
+from eigenfit._engine.linalg.entries import count
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.blocks import Standardisation, times
+from eigenfit._engine.sources import Source
+
+from .axes import Totals
+from .deflation import deflated_pairs, first_deflation, vouched_for
+from .eigenpairs import Eigenpairs
+from .graded import Graded, graded_pairs, is_graded, limits_of, with_recorded_rounding
+from .plan import Plan
+from .standardise import Standardised, rounding_of
+
+
+class Found(NamedTuple):
+    pairs: Eigenpairs
+    totals: Totals
+    needs_polish: bool = False
+    """Whether the vectors must be made orthonormal again."""
+    spent_at: Array | None = None
+    """As in `Graded`, if the search went down to each variable's rounding."""
+
+
+def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan) -> Found:
+    """The `pairs` made accurate, less any that constant variables leave null."""
+    backend = backend_of(pairs.values)
+    squares = times(times(z.summary.sums.squares, z.how.multiplier), z.how.multiplier)
+    pairs = _without_constants(pairs, squares)
+    state = first_deflation(pairs, z.gram.precision)
+
+    # Near the end of the contract's range, the rounding of loud variables starts to matter.
+    if backend.possibly_any(is_graded(pairs, max(2 * z.contract.variance_range, z.null_share))):
+        totals = z.totals._replace(rounding=rounding_of(z.summary, z.how.multiplier))
+        totals = with_recorded_rounding(totals, squares)
+        limits = limits_of(squares, totals, pairs.values[..., :1, :], z.null_share, z.contract)
+        start = Graded(state, backend.full(squares.shape, pairs.values.shape[-2]))
+        rows, how = _fewest_rows(z, state.pending)
+        end = rows.when(state.pending, graded_pairs, start, how, start, limits, plan, z.contract)
+        return Found(end.deflation.pairs, totals, True, end.spent_at)
+
+    if z.gram.known is not None and z.rows.could_sum_finer:
+        state = vouched_for(state, z.gram, z.how, z.contract)
+    rows, how = _fewest_rows(z, state.pending)
+    trace = z.totals.trace
+    state = rows.when(state.pending, deflated_pairs, state, how, state, trace, plan, z.contract)
+    return Found(state.pairs, z.totals, True)
+
+
+def _without_constants(pairs: Eigenpairs, squares: Array) -> Eigenpairs:
+    """There are no more real components than variables that vary, so the rest need no search."""
+    if not backend_of(squares).is_concrete(squares):
+        return pairs
+    varying = max(1, int(to_numpy(count(squares > 0)).max()))
+    k = min(varying, pairs.values.shape[-2])
+    values, vectors = take_rows((pairs.values, pairs.vectors), 0, k)
+    return pairs._replace(values=values, vectors=vectors)
+
+
+def _fewest_rows(z: Standardised, needed: Array) -> tuple[Source, Standardisation]:
+    """Rows with the same products as Z, and what makes Z of them."""
+    sums = z.summary.sums
+    if sums.xx is None or z.rows.rows <= SHORT_ROWS_PER_COLUMN * z.rows.columns:
+        return z.rows, z.how
+    # An eigenvalue of the correlations meets the contract from this size on, and then so does every
+    # eigenvalue of the factor. Sums in a narrower float can only guide the rotation.
+    widest = precision_of(sums.xx)
+    least = widest.trusted_share if z.summary.noise == widest.gram_noise else math.inf
+    center = z.summary.centred is None
+    rows = z.rows.widened()
+    factor = rows.when(needed, factor_of_sums, 0 * sums.xx, z.how, sums, center, least)
+    return Source.of(factor), Standardisation(multiplier=z.how.multiplier)

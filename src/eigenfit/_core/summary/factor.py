@@ -1,0 +1,138 @@
+"""A factor of a Gram matrix that is as accurate as R from a QR decomposition of the rows.
+
+Forming XᵀX rounds away the directions in which X is small. Rotating X onto the eigenvectors V of
+that matrix puts those directions in columns of their own. The Gram matrix of X V, scaled to a unit
+diagonal, is then well conditioned, and its root times Vᵀ is the factor. This is the idea of
+Cholesky QR with reorthogonalisation (Stathopoulos and Wu 2002), and it needs only products.
+"""
+
+import math
+from typing import NamedTuple
+
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._engine.linalg.entries import all_finite, anywhere, at_least, nonzero, norm
+from eigenfit._engine.linalg.factorisations import descending_eigh, reorthonormalised, svd
+from eigenfit._engine.linalg.matrices import diagonal, diagonal_matrix
+from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.blocks import Projection, Standardisation
+from eigenfit._engine.primitives.sums import Sums
+from eigenfit._engine.sources import Source
+
+from .units import about_zero, spread_units
+
+# One rotation resolves about half the digits that are left; this is ample even in float32.
+MAX_ROTATIONS = 5
+
+
+class _Progress(NamedTuple):
+    factor: Array
+    rotations: Array
+    pending: Array
+
+
+def gram_factor(
+    rows: Source,
+    how: Standardisation,
+    gram: Array,
+    penalty: Array | None,
+    *,
+    center: bool,
+    least: float,
+) -> Array:
+    """F with Fᵀ F = `gram`, the mean products of the standardised rows plus any `penalty`.
+
+    If its correlations have no eigenvalue below `least`, F is its Cholesky factor, and the rows are
+    not read. That is infinite for a matrix that is known to be too coarse.
+    """
+    # A constant column is set aside as if it were penalised, lest it mix with small directions.
+    backend = rows.backend
+    is_constant = diagonal(gram) == 0
+    aside = backend.cast(is_constant, gram.dtype)
+    added = aside.mT if penalty is None else aside.mT + penalty
+
+    def rotate(old: _Progress) -> _Progress:
+        rotation = _rotation(old.factor)
+        sums = rows.projected(Projection(how, rotation)).sums(None, True)
+        return _next_factor(old, rotation, sums, added, center)
+
+    rows = rows.x_alone()
+    found = backend.loop(rotate, _first_factor(gram + diagonal_matrix(aside), least))
+    return backend.xp.where(is_constant, 0.0, found.factor)
+
+
+@compiled
+def equilibrated(sums: Sums) -> tuple[Array, Array | None]:
+    """Powers of two that bring the spreads near one, and the mean products in those units."""
+    weight = nonzero(sums.weight)
+    multiplier = spread_units(namespace(weight).sqrt(sums.squares / weight), sums.mean.high)
+    return multiplier, None if sums.xx is None else sums.xx * (multiplier / weight) * multiplier.mT
+
+
+def factor_of_sums(
+    rows: Source, how: Standardisation, sums: Sums, center: bool, least: float
+) -> Array:
+    """The same for sums of products in any units."""
+    multiplier, gram = equilibrated(sums)
+    assert gram is not None
+    how = how._replace(multiplier=multiplier)
+    factor = gram_factor(rows, how, gram, None, center=center, least=least)
+    return factor * (sums.weight**0.5 / multiplier)
+
+
+def _unit_diagonal(gram: Array) -> Array:
+    """With a floor under the diagonal, so that a column of mere rounding counts as independent."""
+    xp, floor = namespace(gram), gram.shape[-1] * precision_of(gram).gram_noise ** 2
+    floored = gram + diagonal_matrix(xp.full_like(diagonal(gram), floor))
+    size = xp.sqrt(diagonal(floored))
+    return floored / size / size.mT
+
+
+def _needs_rotation(unit: Array, least: float) -> Array:
+    """Whether a matrix of correlations has an eigenvalue below `least`.
+
+    If so, it has no Cholesky factor once that is subtracted. Its rounding is relative to each
+    column's own spread, so the columns' units do not matter (Demmel and Veselić 1992).
+    """
+    backend = backend_of(unit)
+    lowered = unit - least * backend.eye(unit.shape[-1], unit.dtype)
+    lower = backend.cholesky(lowered)
+    factored = norm(lower @ lower.mT - lowered) < least / 2
+    return anywhere(~factored) & all_finite(unit)
+
+
+def _root(gram: Array) -> Array:
+    backend = backend_of(gram)
+    size = backend.xp.sqrt(at_least(diagonal(gram), 0.0))
+    values, vectors = descending_eigh(gram / nonzero(size) / nonzero(size).mT)
+    # In triangular form the small rows stay small, so rotating them back keeps their digits.
+    return backend.qr_factor(backend.xp.sqrt(at_least(values, 0.0)) * vectors * size)
+
+
+@compiled
+def _first_factor(gram: Array, least: float) -> _Progress:
+    backend = backend_of(gram)
+    rotations = backend.full(gram.shape[:-2], 0)
+    if least == math.inf:
+        return _Progress(_root(gram), rotations, rotations == 0)
+    unit = _unit_diagonal(gram)
+    pending = _needs_rotation(unit, least)
+    cholesky = backend.cholesky(unit).mT * backend.xp.sqrt(at_least(diagonal(gram), 0.0))
+    return _Progress(backend.when(pending, lambda: _root(gram), cholesky), rotations, pending)
+
+
+@compiled
+def _rotation(factor: Array) -> Array:
+    # Its transpose turns the factor back, so it must be orthogonal to the last digits.
+    return reorthonormalised(svd(factor)[2]).mT
+
+
+@compiled
+def _next_factor(
+    old: _Progress, rotation: Array, sums: Sums, penalty: Array, center: bool
+) -> _Progress:
+    products = (sums if center else about_zero(sums)).xx
+    assert products is not None
+    gram = products / nonzero(sums.weight) + rotation.mT @ (penalty * rotation)
+    rotations = old.rotations + 1
+    is_blurred = _needs_rotation(_unit_diagonal(gram), precision_of(gram).well_conditioned)
+    return _Progress(_root(gram) @ rotation.mT, rotations, is_blurred & (rotations < MAX_ROTATIONS))
