@@ -58,7 +58,8 @@ def choose_k(
     seed : int
         Of the shuffles, which are the same on every backend. The other methods are not random.
     backend : {"numpy", "cupy", "jax", "torch"}, optional
-        Where to work. By default, where the data is.
+        Where to work. By default, where the data is. "noise_edge" needs float64, and works on the
+        host if the backend has none.
 
     Returns
     -------
@@ -71,6 +72,7 @@ def choose_k(
     and gives loud rows less weight. The factors are the components that then pass the largest
     variance that noise could give, so weak ones are seen behind strong ones. The count is of the
     leading components of x that hold them: a loud variable of pure noise ahead of them adds one.
+    Replicates of a sample count as one row, but a few tight sets of rows count as classes.
 
     Parallel analysis keeps components while their variance beats that of the same component in
     every copy of x with each variable shuffled. A variable with far more spread than the rest ties
@@ -98,7 +100,11 @@ def choose_k(
     method = check_choice("method", method, ("noise_edge", "parallel", "broken_stick"))
     problem = open_problem(x, variables=variables, backend=backend, centred=True)
     if method == "noise_edge":
-        return _noise_edge(problem.one_matrix("choose_k"), check_flag("scale", scale))
+        chosen = problem.one_matrix("choose_k").source.backend
+        if chosen.widest_float != chosen.xp.float64:
+            # A Gram matrix in float32 loses the weak factors behind the strong ones.
+            problem = open_problem(x, variables=variables, backend="numpy", centred=True)
+        return _noise_edge(problem, check_flag("scale", scale))
     if method == "parallel" or problem.source.batch:
         problem = problem.whole_matrix("choose_k")
     model = pca_of_problem(problem, None, scale=scale, on_nan=FILL_REMEDY)

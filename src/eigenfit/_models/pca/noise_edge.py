@@ -13,6 +13,7 @@ import numpy as np
 from eigenfit._engine.sources import Source
 
 from .reweighted import Reweighted, Spectrum, quotient
+from .samples import find_samples
 
 # The 97.5% point of the Tracy–Widom law. Scaled variables pass it about once in a hundred times.
 TRACY_WIDOM = 1.45
@@ -50,6 +51,10 @@ class Edge(NamedTuple):
         third = squares @ variances / len(variances) / mean**3 / (1 + 2 / p) / (1 + 4 / p)
         return cls(second, max(second**2, third))
 
+    def repeated(self, times: float) -> "Edge":
+        """A row that comes several times acts as one with that many times the variance."""
+        return Edge(self.second * times, self.third * times**2)
+
     def at(self, n: float, p: float) -> float:
         """The largest sum of squares along any axis, in n × p values of unit variance."""
         # Uneven rows act like fewer and louder even rows, plus a constant.
@@ -68,7 +73,9 @@ class Regressions:
     is still treated as noise, and does not shrink the scales that it is judged by.
     """
 
-    def __init__(self, data: Reweighted, spectrum: Spectrum, level: float) -> None:
+    def __init__(
+        self, data: Reweighted, spectrum: Spectrum, level: float, rows_each: float
+    ) -> None:
         self.data = data
         self.spectrum = spectrum
         values = spectrum.values[spectrum.values > level]
@@ -77,7 +84,7 @@ class Regressions:
         self.coefficients = np.column_stack([1 - left**2, (1 - left) / values])
         # The degrees of freedom of the fits, and of their residuals.
         self.used = float(np.sum(1 - left**2))
-        self.free = max(data.n - 1 - self.used, 1)
+        self.free = max(data.n - 1 - rows_each * self.used, 1)
 
     def _residual(self, squares: np.ndarray, explained: np.ndarray) -> np.ndarray:
         return np.asarray(np.maximum(squares - explained, self.data.precision.eps * squares))
@@ -123,20 +130,31 @@ class Factors(NamedTuple):
 def find_factors(source: Source) -> Factors:
     data = Reweighted(source)
     spectrum = data.spectrum(data.standardising())
+    samples = find_samples(data, spectrum)
+    if samples.firsts is not None:
+        kept = Reweighted(source, samples.firsts)
+        factors = _of_distinct_columns(kept, kept.spectrum(kept.standardising()), 1.0)
+        if factors.axes.size or not samples.may_be_classes:
+            return factors
+    return _of_distinct_columns(data, spectrum, samples.rows_each)
+
+
+def _of_distinct_columns(data: Reweighted, spectrum: Spectrum, rows_each: float) -> Factors:
     copies = _copies(data, spectrum)
     if not copies.any():
-        return _factors(data, spectrum)
+        return _factors(data, spectrum, rows_each)
     # A copy shares its original's noise, so it is left out, unless copies are all there is to find.
     distinct = spectrum.multiplier * ~copies
-    factors = _factors(data, data.spectrum(distinct))
+    factors = _factors(data, data.spectrum(distinct), rows_each)
     is_mostly_copies = np.count_nonzero(copies) >= np.count_nonzero(distinct)
-    return _factors(data, spectrum) if is_mostly_copies and not factors.axes.size else factors
+    if is_mostly_copies and not factors.axes.size:
+        return _factors(data, spectrum, rows_each)
+    return factors
 
 
 def _copies(data: Reweighted, spectrum: Spectrum) -> np.ndarray:
     """Which columns repeat another, told by their covariances with one arbitrary score."""
-    axis = np.sin(np.arange(1.0, len(spectrum.values) + 1) ** 2)[:, None]
-    products = abs(data.loadings(spectrum, axis)[:, 0])
+    products = abs(data.loadings(spectrum, spectrum.arbitrary_axis())[:, 0])
     sizes = np.sqrt(data.squares)
     fingerprints = sizes * products
     varying = np.flatnonzero(spectrum.multiplier)
@@ -147,8 +165,8 @@ def _copies(data: Reweighted, spectrum: Spectrum) -> np.ndarray:
     return copies
 
 
-def _factors(data: Reweighted, spectrum: Spectrum) -> Factors:
-    """From the `spectrum` of the correlations."""
+def _factors(data: Reweighted, spectrum: Spectrum, rows_each: float) -> Factors:
+    """From the `spectrum` of the correlations, where a sample has `rows_each` rows."""
     n = data.n - 1
     p = int(np.count_nonzero(spectrum.multiplier))
     if (order := min(n, p)) < 2:
@@ -157,23 +175,24 @@ def _factors(data: Reweighted, spectrum: Spectrum) -> Factors:
     # 1. Regress on nearly every component, which uncovers factors of all sizes at once. The last
     # few are spared, or one total among the columns would leave none of them any noise.
     lowest = spectrum.values[order - math.isqrt(order)]
-    start = Regressions(data, spectrum, max(lowest, data.precision.eps * spectrum.values[0]))
-    spectrum = data.spectrum(start.multiplier())
+    level = max(lowest, data.precision.eps * spectrum.values[0])
+    spectrum = data.spectrum(Regressions(data, spectrum, level, rows_each).multiplier())
 
     # 2. Regress on only those that pass the edge, and give loud rows less weight.
-    edge = Edge()
+    edge = Edge().repeated(rows_each)
     level = edge.at(n, p)
-    excess = math.sqrt(n / p)
+    excess = math.sqrt(n / rows_each / p)
     for weighs_rows in WEIGHS_ROWS:
-        regressions = Regressions(data, spectrum, level)
+        regressions = Regressions(data, spectrum, level, rows_each)
         if weighs_rows and _rows_matter(data, spectrum.values / level):
             variances = regressions.row_variances()
             if data.weighted or variances.max() > 1 + excess:
                 loud = 1 + LOUD_ROW * excess
-                data = Reweighted(data.source, loud / np.maximum(variances, loud))
+                data = Reweighted(data.source, data.kept, loud / np.maximum(variances, loud))
             edge = Edge.of_rows(variances * data.weights, max(p - regressions.used, 1))
+            edge = edge.repeated(rows_each)
         spectrum = data.spectrum(regressions.multiplier())
-        level = edge.at(n - regressions.used, p - regressions.used)
+        level = edge.at(regressions.free, p - regressions.used)
 
     # 3. Keep those that are shared among rows, and among enough columns.
     axes = data.unit_axes(spectrum, int(np.sum(spectrum.values > level)))

@@ -29,6 +29,10 @@ class Spectrum(NamedTuple):
     vectors: np.ndarray
     """Its eigenvectors, as columns."""
 
+    def arbitrary_axis(self) -> np.ndarray:
+        """A column that follows no pattern that data could have."""
+        return np.sin(np.arange(1.0, len(self.values) + 1) ** 2)[:, None]
+
 
 def quotient(values: np.ndarray, divisors: np.ndarray) -> np.ndarray:
     """Zero for a column that is left out, whose divisor is zero."""
@@ -42,22 +46,39 @@ def _row_sums(block: Block, how: Standardisation, axes: Array, coefficients: Arr
 
 
 class Reweighted:
-    """A source with weights on its rows. The backend does the work, and results are on the host."""
+    """A source with weights on its rows. The backend does the work, and results are on the host.
 
-    def __init__(self, source: Source, weights: np.ndarray | None = None) -> None:
+    If only some rows are `kept`, the weights and all results are for those alone.
+    """
+
+    def __init__(
+        self, source: Source, kept: np.ndarray | None = None, weights: np.ndarray | None = None
+    ) -> None:
         self.source = source.widened()
         self.precision = precision_for(source.backend.xp, source.backend.widest_float)
-        self.n = int(source.rows)
+        self.kept = kept
+        self.n = int(source.rows) if kept is None else len(kept)
         self.p = source.columns
-        self.wide = self.p > self.n
+        self.wide = self.p > source.rows
         self.weighted = weights is not None
         self.weights = np.broadcast_to(1.0, self.n) if weights is None else weights
         rows = self.source
-        if weights is not None:
-            rows = rows.with_columns(weights=weights[:, None])
+        if weights is not None or kept is not None:
+            rows = rows.with_columns(weights=self._for_all_rows(self.weights[:, None]))
         self.summary = summarise(rows, center=True, gram=not self.wide, min_rows=2)
         self.squares = to_numpy(self.summary.sums.squares)[0].astype(np.float64)
         """Of each column about its mean."""
+
+    def _for_all_rows(self, values: np.ndarray) -> np.ndarray:
+        """With zeros for the rows that are left out."""
+        if self.kept is None:
+            return values
+        padded = np.zeros((int(self.source.rows), values.shape[1]))
+        padded[self.kept] = values
+        return padded
+
+    def _for_kept_rows(self, values: Array) -> np.ndarray:
+        return to_numpy(values) if self.kept is None else to_numpy(values)[self.kept]
 
     def standardising(self) -> np.ndarray:
         """The multiplier that gives each column unit variance, or zero for a constant one."""
@@ -85,6 +106,8 @@ class Reweighted:
 
     def spectrum(self, multiplier: np.ndarray) -> Spectrum:
         gram = to_numpy(self._operator(multiplier).matrix(None))
+        if self.wide and self.kept is not None:
+            gram = gram[np.ix_(self.kept, self.kept)]
         if self.wide and self.weighted:
             gram = gram * np.outer(np.sqrt(self.weights), np.sqrt(self.weights))
         values, vectors = map(to_numpy, self.source.backend.eigh(self._on_backend(gram)))
@@ -94,7 +117,7 @@ class Reweighted:
         """The products of Z's columns with the scores along these `axes` of its Gram matrix."""
         if not self.wide:
             return np.asarray(spectrum.gram @ axes)
-        weighted = self._on_backend(axes.T * np.sqrt(self.weights))
+        weighted = self._on_backend(self._for_all_rows(axes * np.sqrt(self.weights)[:, None]).T)
         return to_numpy(self._operator(spectrum.multiplier).loadings(weighted)).T
 
     def scores(self, spectrum: Spectrum, axes: np.ndarray) -> np.ndarray:
@@ -102,8 +125,8 @@ class Reweighted:
         return axes if self.wide else self._times(spectrum.multiplier, axes)
 
     def _times(self, multiplier: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        product = self._operator(multiplier).scores(self._on_backend(columns))
-        return np.asarray(to_numpy(product) * np.sqrt(self.weights)[:, None])
+        product = self._for_kept_rows(self._operator(multiplier).scores(self._on_backend(columns)))
+        return product * np.sqrt(self.weights)[:, None] if self.weighted else product
 
     def unit_axes(self, spectrum: Spectrum, k: int) -> np.ndarray:
         """The first k axes of the Gram matrix, scaled so that their scores have unit length."""
@@ -131,7 +154,7 @@ class Reweighted:
         axes = self._on_backend(spectrum.vectors[:, : len(coefficients)])
         how = self._how(spectrum.multiplier)
         sums = self.source.gather(_row_sums, how, axes, self._on_backend(coefficients))
-        weighted = np.multiply(to_numpy(sums).T, self.weights, order="C")
+        weighted = np.multiply(self._for_kept_rows(sums).T, self.weights, order="C")
         return weighted[0], weighted[1:].T
 
     def _short_side(self, spectrum: Spectrum, coefficients: np.ndarray) -> np.ndarray:
