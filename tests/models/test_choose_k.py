@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse
 
 import eigenfit as ef
-from eigenfit._models.pca import noise_edge, reweighted
-from tests.libraries import need
+from eigenfit._models.pca import noise_edge, reweighted, samples
+from tests.libraries import jax_precision, need
 
 GRADED = [100, 10, 3, 1]
 
@@ -21,6 +21,11 @@ def planted(rng, n, p, strengths, noise=0.5):
 def cell_counts(rng, n, p, kinds, level):
     rates = np.exp(level + rng.standard_normal(p) + 0.8 * rng.standard_normal((kinds, p)))
     return np.log1p(rng.poisson(rates[rng.integers(kinds, size=n)]))
+
+
+def scanned(rng, x, times, noise=0.02):
+    rows = np.repeat(x, times, axis=0)
+    return rng.permutation(rows + rng.normal(0, noise, rows.shape))
 
 
 def test_weak_factors_behind_strong_ones():
@@ -38,6 +43,16 @@ def test_every_backend(xp, rng, shape, dtype):
     x += rng.standard_normal(shape) * np.geomspace(0.05, 1, len(x))[:, None]
     assert ef.choose_k(xp(x, dtype)) == ef.choose_k(xp(x.T, dtype), variables="rows") == 4
     assert ef.choose_k(xp(rng.standard_normal(shape), dtype)) == 0
+
+
+def test_a_backend_without_float64(meats):
+    jnp = need("jax.numpy")
+    x = planted(np.random.default_rng(0), 200, 30, [3000, 10, 3, 1]).astype(np.float32)
+    spectra = meats[0].astype(np.float32)
+    with jax_precision(False):
+        assert ef.choose_k(jnp.asarray(x)) == ef.choose_k(x, backend="jax") == 4
+        assert ef.choose_k(jnp.asarray(x.T), variables="rows", scale=True) == 4
+        assert ef.choose_k(jnp.asarray(spectra)) == ef.choose_k(meats[0])
 
 
 NOISE = {
@@ -131,6 +146,70 @@ class TestOddData:
         lazy = need("dask.array").from_array(x, (25, 40))
         for source in (scipy.sparse.csr_array(x), scipy.sparse.csc_matrix(x), stored, lazy):
             assert ef.choose_k(source) == expected
+
+
+REPEATS = {
+    "scanned twice": lambda rng, x: scanned(rng, x, 2),
+    "scanned three times": lambda rng, x: scanned(rng, x, 3),
+    "tiled": lambda rng, x: np.tile(x, (12, 1)),
+    "bootstrap": lambda rng, x: rng.choice(x, len(x)),
+    "a few copies": lambda rng, x: np.r_[x, x[:3]],
+}
+
+
+class TestReplicates:
+    @pytest.mark.parametrize("repeat", REPEATS.values(), ids=REPEATS)
+    @pytest.mark.parametrize("shape", [(40, 300), (40, 60), (40, 10), (110, 40), (130, 40)])
+    @pytest.mark.parametrize("factors", [0, 3])
+    def test_count_as_one_sample(self, rng, repeat, shape, factors):
+        tables = (repeat(rng, planted(rng, *shape, [1] * factors, 0.3)) for _ in range(5))
+        assert [ef.choose_k(x) for x in tables].count(factors) >= 4
+
+    @pytest.mark.parametrize("repeat", REPEATS.values(), ids=REPEATS)
+    def test_tall_data_is_searched_only_in_part(self, rng, repeat, monkeypatch):
+        searched, search = [], samples.find_replicates
+        monkeypatch.setattr(
+            samples, "find_replicates", lambda rows: searched.append(rows.rows) or search(rows)
+        )
+        assert ef.choose_k(repeat(rng, planted(rng, 20_000, 12, []))) == 0
+        assert ef.choose_k(repeat(rng, planted(rng, 20_000, 12, [100, 0.1]))) == 2
+        assert searched == [samples.TRIAL_ROWS] * 2
+
+    @pytest.mark.parametrize("shape", [(40, 300), (40, 60), (300, 20)])
+    def test_every_backend(self, xp, rng, shape):
+        x = scanned(rng, planted(rng, *shape, GRADED), 2)
+        assert ef.choose_k(xp(x, np.float32)) == ef.choose_k(xp(x.T), variables="rows") == 4
+
+    @pytest.mark.parametrize("shape", [(40, 300), (40, 60), (300, 40)])
+    def test_any_source(self, rng, shape, tmp_path):
+        x = np.tile(cell_counts(rng, *shape, kinds=3, level=0.5), (2, 1))
+        np.save(tmp_path / "x.npy", x)
+        stored = np.load(tmp_path / "x.npy", mmap_mode="r")
+        lazy = need("dask.array").from_array(x, (50, 200))
+        for source in (x, scipy.sparse.csr_array(x), stored, lazy):
+            assert ef.choose_k(source) == 2
+
+    @pytest.mark.parametrize("name", ["spellman", "gasoline"])
+    def test_real_tables(self, request, rng, name):
+        x = request.getfixturevalue(name)[0]
+        assert ef.choose_k(np.tile(x, (2, 1))) == pytest.approx(ef.choose_k(x), abs=1)
+        assert ef.choose_k(scanned(rng, x, 2, 1e-5)) == pytest.approx(ef.choose_k(x), abs=1)
+
+    @pytest.mark.parametrize(
+        "sizes", [[3, 3], [5] * 5, [3] * 6, [5] * 10, [30] * 8, [3, 4, 5, 6, 7]], ids=str
+    )
+    @pytest.mark.parametrize("noise", [0.02, 0.3])
+    def test_a_few_tight_classes_are_factors(self, rng, sizes, noise):
+        centres = rng.standard_normal((len(sizes), 200))
+        assert ef.choose_k(scanned(rng, centres, sizes, noise)) == len(sizes) - 1
+
+    def test_sets_that_differ_by_few_factors_are_no_classes(self, rng):
+        assert ef.choose_k(scanned(rng, planted(rng, 12, 200, [2, 1]), 3)) == 2
+
+    @pytest.mark.parametrize("shape", [(80, 4), (1000, 4), (1000, 8)])
+    def test_rows_that_tie_in_coarse_values_all_count(self, rng, shape):
+        answers = rng.standard_normal(shape) + 1.5 * rng.standard_normal((shape[0], 1)) > 0
+        assert ef.choose_k(answers) == 1
 
 
 @pytest.mark.parametrize(

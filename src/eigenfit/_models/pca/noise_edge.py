@@ -129,17 +129,16 @@ class Factors(NamedTuple):
 
 def find_factors(source: Source) -> Factors:
     data = Reweighted(source)
-    spectrum = data.spectrum(data.standardising())
-    samples = find_samples(data, spectrum)
+    samples = find_samples(data)
     if samples.firsts is not None:
-        kept = Reweighted(source, samples.firsts)
-        factors = _of_distinct_columns(kept, kept.spectrum(kept.standardising()), 1.0)
+        factors = _of_distinct_columns(Reweighted(source, samples.firsts), 1.0)
         if factors.axes.size or not samples.may_be_classes:
             return factors
-    return _of_distinct_columns(data, spectrum, samples.rows_each)
+    return _of_distinct_columns(data, samples.rows_each)
 
 
-def _of_distinct_columns(data: Reweighted, spectrum: Spectrum, rows_each: float) -> Factors:
+def _of_distinct_columns(data: Reweighted, rows_each: float) -> Factors:
+    spectrum = data.standardised
     copies = _copies(data, spectrum)
     if not copies.any():
         return _factors(data, spectrum, rows_each)

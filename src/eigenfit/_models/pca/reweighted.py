@@ -80,10 +80,11 @@ class Reweighted:
     def _for_kept_rows(self, values: Array) -> np.ndarray:
         return to_numpy(values) if self.kept is None else to_numpy(values)[self.kept]
 
-    def standardising(self) -> np.ndarray:
-        """The multiplier that gives each column unit variance, or zero for a constant one."""
+    @cached_property
+    def standardised(self) -> Spectrum:
+        """With unit variance in each column, or a multiplier of zero for a constant one."""
         multiplier, _ = standardisation_of(self.summary, True, self.source.dtype)
-        return np.asarray(to_numpy(multiplier)[0], np.float64)
+        return self.spectrum(np.asarray(to_numpy(multiplier)[0], np.float64))
 
     @cached_property
     def rounding(self) -> np.ndarray:
@@ -174,7 +175,7 @@ class Reweighted:
             own = self._times(np.ones(self.p), directions)
             return np.asarray(np.linalg.qr(own)[0].T @ axes)
         # A square root of the Gram matrix has the same products as the rows, and is shorter.
-        whole = self.spectrum(self.standardising())
+        whole = self.standardised
         root = np.sqrt(np.maximum(whole.values, 0))[:, None] * whole.vectors.T
         root = quotient(root, whole.multiplier)
         wanted = root @ (spectrum.multiplier[:, None] * axes)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigenfit._engine.backend import to_numpy
+from eigenfit._engine.backend import HOST, move
 from eigenfit._engine.sources import Source
 from eigenfit._models.replicates import find_replicates
 
-from .reweighted import Reweighted, Spectrum
+from .reweighted import Reweighted
 
 # With more samples than this to a column, replicates only raise the edge of the noise. With fewer,
 # the regressions fit the noise that they share, and a single pair can make a component.
@@ -30,8 +30,8 @@ class Samples(NamedTuple):
     """How many rows count as one, if the replicates stay in."""
 
 
-def find_samples(data: Reweighted, spectrum: Spectrum) -> Samples:
-    """From the `spectrum` of the correlations."""
+def find_samples(data: Reweighted) -> Samples:
+    spectrum = data.standardised
     axis = spectrum.arbitrary_axis()
     scores = data.scores(spectrum, spectrum.gram @ axis if data.wide else axis)[:, 0]
     # Rounded, the scores of exact copies are equal.
@@ -40,12 +40,12 @@ def find_samples(data: Reweighted, spectrum: Spectrum) -> Samples:
         rows_each = _rows_each(data.source, fingerprints)
         if data.n > TALL * data.p * rows_each:
             return Samples(rows_each=rows_each)
-    codes = _codes(_searchable(data, spectrum), fingerprints)
+    codes = _codes(_searchable(data), fingerprints)
     firsts = np.unique(codes, return_index=True)[1]
     sets = len(firsts)
     size = data.n / sets
-    # A few large sets are classes.
     if size == 1 or sets <= size:
+        # There are no sets, or so few and so large that they are classes.
         return Samples()
     # The members of a class differ, if only a little.
     vary = len(np.unique(fingerprints)) >= 2 * sets
@@ -64,15 +64,16 @@ def _rows_each(source: Source, fingerprints: np.ndarray) -> float:
     furthest in one direction bring their replicates with them.
     """
     tried = np.sort(np.argpartition(fingerprints, -TRIAL_ROWS)[-TRIAL_ROWS:])
-    rows = to_numpy(source.in_memory(tried).data.x).astype(np.float64)
+    rows = move(source.in_memory(tried).data.x, HOST, np.float64)
     sizes = np.bincount(_codes(Source.of(rows), fingerprints[tried]))
     return float(np.sum(sizes**3) / np.sum(sizes**2))
 
 
-def _searchable(data: Reweighted, spectrum: Spectrum) -> Source:
+def _searchable(data: Reweighted) -> Source:
     """The search holds its rows dense in memory, so other wide data gives it their coordinates."""
     if not data.wide or type(data.source) is Source:
         return data.source
+    spectrum = data.standardised
     mixes = np.random.default_rng(0).standard_normal((data.n, SKETCH_COLUMNS))
     lengths = np.sqrt(np.maximum(spectrum.values, 0))
     return Source.of(spectrum.vectors @ (lengths[:, None] * mixes))
