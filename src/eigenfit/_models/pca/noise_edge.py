@@ -28,6 +28,8 @@ VERY_TALL = 1000
 # ...so it is made only for an eigenvalue that uneven rows could explain: one within this many times
 # √(p / n) of the edge.
 ROWS_REACH = 64
+# A second pass only corrects the first, so it is spared sooner, and reaches less far.
+TALL_AGAIN, REACH_AGAIN = 100, 8
 # A row that has less than this weight, and yet more than this leverage, has a component to itself.
 LIGHT_ROW, OWN_LEVERAGE = 0.5, 0.9
 # No variable's noise is taken to be under this many roundings of its values.
@@ -181,9 +183,11 @@ def _factors(data: Reweighted, spectrum: Spectrum, rows_each: float) -> Factors:
     edge = Edge().repeated(rows_each)
     level = edge.at(n, p)
     excess = math.sqrt(n / rows_each / p)
+    is_measured = False
     for weighs_rows in WEIGHS_ROWS:
         regressions = Regressions(data, spectrum, level, rows_each)
-        if weighs_rows and _rows_matter(data, spectrum.values / level):
+        if weighs_rows and _rows_matter(data, spectrum.values / level, is_measured):
+            is_measured = True
             variances = regressions.row_variances()
             if data.weighted or variances.max() > 1 + excess:
                 loud = 1 + LOUD_ROW * excess
@@ -202,12 +206,12 @@ def _factors(data: Reweighted, spectrum: Spectrum, rows_each: float) -> Factors:
     return Factors(data, spectrum, axes)
 
 
-def _rows_matter(data: Reweighted, multiples: np.ndarray) -> bool:
+def _rows_matter(data: Reweighted, multiples: np.ndarray, is_measured: bool) -> bool:
     """Given the eigenvalues as `multiples` of the edge."""
-    if data.n < VERY_TALL * data.p:
+    tall, reach = (TALL_AGAIN, REACH_AGAIN) if is_measured else (VERY_TALL, ROWS_REACH)
+    if data.n < tall * data.p:
         return True
-    reach = 1 + ROWS_REACH * math.sqrt(data.p / data.n)
-    return bool(np.any((multiples > 1) & (multiples < reach)))
+    return bool(np.any((multiples > 1) & (multiples < 1 + reach * math.sqrt(data.p / data.n))))
 
 
 def _shared_by_rows(data: Reweighted, spectrum: Spectrum, axes: np.ndarray) -> np.ndarray:
