@@ -27,6 +27,7 @@ from ._models.regression import (
     ols,
 )
 from ._models.saving import load, save
+from ._models.saving.pickles import _unpickled  # noqa: F401
 
 __version__ = "0.1.0"
 

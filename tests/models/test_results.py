@@ -234,6 +234,26 @@ def test_tables_of_components_and_calibrations(rng, batch):
             assert_close(table["coef"].to_numpy(), expected.to_numpy(), 1e-9)
 
 
+def test_a_pickle_names_no_private_module(xp, rng):
+    x, y = map(xp, regression(rng))
+    for result in (ef.ols(x, y), ef.pls(x, y, 2, folds=3).with_limits(x, y)):
+        content = pickle.dumps(result)
+        assert not re.search(rb"eigenfit\.", content)
+        again = pickle.loads(content)
+        assert xp.holds(again.coef, again.ok)
+        assert_close(again.predict(x), host(result.predict(x)), 0)
+
+
+def test_a_pickle_keeps_any_names(rng):
+    x, y = regression(rng)
+    for names in ([3, 1, 2, 0], [("a", 1), ("a", 2), ("b", 1), ("b", 2)], [0.5, None, "c", True]):
+        frame = need("pandas").DataFrame(x, columns=names)
+        fit = ef.ols(frame, y)
+        again = pickle.loads(pickle.dumps(fit))
+        assert again.labels == fit.labels
+        assert_close(again.predict(frame), fit.predict(frame), 0)
+
+
 def test_the_schema_lists_every_field():
     for schema in SCHEMAS.values():
         saved = {"labels", *map(schema.field, f"{schema.arrays} {schema.static}".split())}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
-from functools import partial, wraps
+from functools import wraps
 from types import FunctionType
 from typing import Any, Concatenate, Self, TypeVar
 
@@ -117,9 +117,9 @@ class Result:
     def __post_init__(self) -> None:
         register_result(type(self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Through the constructor, so that a process that only unpickles has the pytree too.
-        return partial(type(self), **{f.name: getattr(self, f.name) for f in fields(self)}), ()
+    def __copy__(self) -> Self:
+        # By way of what is saved, a copy would lose what only gradients need.
+        return replace(self)
 
     @property
     def _backend(self) -> Backend:

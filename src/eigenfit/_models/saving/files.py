@@ -2,59 +2,20 @@
 
 import json
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 from zipfile import ZipFile
 
 import numpy as np
 
-from eigenfit._data import Labels
-from eigenfit._models.result import Result, unwrapped
+from eigenfit._models.result import Result
 
 from .archives import read_array, read_arrays
+from .contents import contents_of, restored
 from .drafts import replacing
-from .migrations import migrated
-from .schema import FORMAT, RESTORERS, SCHEMAS
+from .schema import FORMAT, SCHEMAS
 
 HEADER = "eigenfit"
-
-
-def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
-    """The header's entry for a result, whose arrays are added to `arrays`."""
-    kind = type(result).__name__
-    schema = SCHEMAS[kind]
-    static = {name: getattr(result, schema.field(name)) for name in schema.static.split()}
-    static["labels"] = asdict(result.labels)
-    entry: dict[str, Any] = {"kind": kind, "static": static, "absent": [], "parts": {}}
-    for name in schema.arrays.split():
-        value = getattr(result, schema.field(name))
-        if value is None:
-            entry["absent"].append(name)
-        elif isinstance(value, Result):
-            entry["parts"][name] = _describe(value, f"{prefix}{name}.", arrays)
-        else:
-            arrays[prefix + name] = value
-    return entry
-
-
-def _restore(entry: dict[str, Any], prefix: str, arrays: dict[str, Any], version: int) -> Result:
-    values: dict[str, Any] = dict.fromkeys(entry["absent"]) | entry["static"]
-    names = (values["labels"][key] for key in ("variables", "responses"))
-    variables, responses = (None if found is None else tuple(found) for found in names)
-    values["labels"] = Labels(variables, responses, values["labels"]["library"])
-    for path, array in arrays.items():
-        owner, _, name = path.rpartition(".")
-        if owner == prefix.removesuffix(".") and path != HEADER:
-            values[name] = array
-    for name, part in entry["parts"].items():
-        values[name] = _restore(part, f"{prefix}{name}.", arrays, version)
-    values = migrated(entry["kind"], values, version)
-    for name in values.keys() & RESTORERS:
-        values[name] = values[name] and RESTORERS[name](values[name])
-    schema = SCHEMAS[entry["kind"]]
-    saved = ("labels", *schema.arrays.split(), *schema.static.split())
-    return schema.kind(**{schema.field(name): unwrapped(values[name]) for name in saved})
 
 
 def _read(file: BinaryIO) -> tuple[int, Result | None]:
@@ -66,7 +27,9 @@ def _read(file: BinaryIO) -> tuple[int, Result | None]:
             raise ValueError(f"there is no format {version!r}")
         if version > FORMAT:
             return version, None
-        return version, _restore(header["result"], "", read_arrays(archive), version)
+        arrays = read_arrays(archive)
+        del arrays[HEADER]
+        return version, restored(header, arrays)
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -83,8 +46,8 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
     Notes
     -----
     The file is an `.npz` with no pickle: named arrays, and a JSON string `eigenfit` that holds
-    `format` (now 3), the kind of result and its labels. Every later release opens it, whereas a
-    pickle is for the release that made it.
+    `format` (now 3), the kind of result and its labels. Every later release opens it. A pickle of
+    a result holds the same, but needs the array library that made it.
 
     Examples
     --------
@@ -99,9 +62,8 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
         raise TypeError(
             f"save(path, result) takes one of {', '.join(SCHEMAS)}, not {type(result).__name__}."
         )
-    arrays: dict[str, Any] = {}
-    header = {"format": FORMAT, "result": _describe(result.to("numpy"), "", arrays)}
-    arrays[HEADER] = np.array(json.dumps(header, default=lambda value: value.state()))
+    header, arrays = contents_of(result.to("numpy"))
+    arrays[HEADER] = np.array(header)
     with replacing(path) as file:
         np.savez(file, **arrays)
 
