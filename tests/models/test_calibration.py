@@ -382,6 +382,14 @@ def test_contributions_add_up_to_t2(rng, method):
     assert_close(fit.contributions(x, "t2").sum(axis=1), fit.t2(x), 1e-10)
 
 
+@pytest.mark.parametrize("method", [ef.pcr, ef.pls])
+def test_contributions_at_full_rank_are_the_whitened_variables(rng, method):
+    x, y = rng.standard_normal((50, 4)) @ rng.standard_normal((4, 4)), rng.standard_normal(50)
+    values, vectors = np.linalg.eigh(np.cov(x.T))
+    whitened = (x - x.mean(axis=0)) @ (vectors / np.sqrt(values)) @ vectors.T
+    assert_close(method(x, y, 4).contributions(x, "t2"), whitened**2, 1e-8, 1e-11)
+
+
 @pytest.mark.parametrize("shape", [(60, 4), (12, 30)])
 def test_penalties_taken_a_few_at_a_time(rng, shape, monkeypatch):
     x, y = rng.standard_normal(shape), rng.standard_normal((shape[0], 2))

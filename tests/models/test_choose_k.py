@@ -196,7 +196,9 @@ class TestReplicates:
         assert ef.choose_k(scanned(rng, x, 2, 1e-5)) == pytest.approx(ef.choose_k(x), abs=1)
 
     @pytest.mark.parametrize(
-        "sizes", [[3, 3], [5] * 5, [3] * 6, [5] * 10, [30] * 8, [3, 4, 5, 6, 7]], ids=str
+        "sizes",
+        [[3, 3], [5] * 5, [3] * 6, [5] * 10, [30] * 8, [3, 4, 5, 6, 7], [40, 4, 4, 4]],
+        ids=str,
     )
     @pytest.mark.parametrize("noise", [0.02, 0.3])
     def test_a_few_tight_classes_are_factors(self, rng, sizes, noise):

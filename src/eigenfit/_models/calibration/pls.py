@@ -12,14 +12,14 @@ from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import make_frame
 from eigenfit._data.options import check_choice, check_count, check_fits, check_flag
-from eigenfit._engine.backend import Array, Native, backend_of, eager, namespace, to_numpy
+from eigenfit._engine.backend import Array, Native, backend_of, eager, to_numpy
 from eigenfit._engine.linalg.entries import count, largest, nonzero, ratio, safe_norm, total
+from eigenfit._engine.linalg.factorisations import svd
 from eigenfit._engine.linalg.precision import widened
-from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
-from eigenfit._engine.primitives.projection import standardise
+from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._models.affine import affine, projected
+from eigenfit._models.distances import Space, Statistic, block_contributions, block_distances
 from eigenfit._models.pca.request import most_components
-from eigenfit._models.pca.result import Statistic, hotelling
 from eigenfit._models.regression.model import GRAPH_FIELDS, required
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped, variable_names
 
@@ -29,23 +29,6 @@ from .outliers import limits_of, sample_codes
 from .paths import Path, finished, fitted_fields, nested_path, plane_fields
 from .summaries import Training
 from .validate import WIDE_COPIES, final_path, one_problem
-
-
-def _q_parts(block: Block, how: Standardisation, rotations: Array, loadings: Array) -> Array:
-    rows = standardise(block, how)
-    # With as many real components as variables, what is left is only rounding.
-    real = count(total(abs(loadings), -2) > 0)
-    left = rows - rows @ rotations @ loadings.mT
-    return namespace(rows).where(real < rows.shape[-1], left, 0 * rows) ** 2
-
-
-def _q(block: Block, how: Standardisation, rotations: Array, loadings: Array) -> Array:
-    return total(_q_parts(block, how, rotations, loadings), -1)
-
-
-def _t2_parts(block: Block, whitened: Projection) -> Array:
-    rows = standardise(block, whitened.how)
-    return rows * (rows @ whitened.matrix @ whitened.matrix.mT)
 
 
 def _scores_in_graph(fit: "PLSResult", x: Native, whiten: bool) -> Native:
@@ -145,25 +128,33 @@ class PLSResult(ComponentCalibration):
         with rows.backend.scope():
             return rows.project(fit._scores(whiten))
 
-    def t2(self, x: Any) -> Native:
-        """Hotelling's T² of each sample: its squared distance within the model, in variances."""
+    def _space_for(self, statistic: Statistic) -> Space:
+        if statistic == "q":
+            return Space(self._how, self.x_rotations, self.x_loadings.mT)
+        # The nearest orthonormal axes to the whitening ones, which for a PCA are its components.
+        whitening = self._scores(True).matrix
+        left, _, right = svd(whitening)
+        return Space(self._how, whitening, (left @ right).mT)
+
+    def _distances(self, x: Any, statistic: Statistic) -> Native:
         fit, rows = self._rows(x)
         with rows.backend.scope():
-            return rows.map(1, hotelling, fit._scores(True))[..., 0]
+            return rows.map(1, block_distances, fit._space_for(statistic), statistic)[..., 0]
+
+    def t2(self, x: Any) -> Native:
+        """Hotelling's T² of each sample: its squared distance within the model, in variances."""
+        return self._distances(x, "t2")
 
     def q(self, x: Any) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
-        fit, rows = self._rows(x)
-        with rows.backend.scope():
-            return rows.map(1, _q, fit._how, fit.x_rotations, fit.x_loadings)[..., 0]
+        return self._distances(x, "q")
 
     def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
-        """Each variable's part in each sample's "q" or "t2". A part of T² can be negative."""
+        """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
+        statistic = check_choice("statistic", statistic, ("q", "t2"))
         fit, rows = self._rows(x)
         with rows.backend.scope():
-            if check_choice("statistic", statistic, ("q", "t2")) == "t2":
-                return rows.map(rows.columns, _t2_parts, fit._scores(True))
-            return rows.map(rows.columns, _q_parts, fit._how, fit.x_rotations, fit.x_loadings)
+            return rows.map(rows.columns, block_contributions, fit._space_for(statistic), statistic)
 
     def with_limits(self, x: Any, y: Any, *, level: float = 0.95, groups: Any = None) -> Self:
         """This calibration with limits from its training rows: see `outlier_limits`."""

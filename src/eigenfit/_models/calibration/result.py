@@ -10,7 +10,7 @@ from eigenfit._data import Problem
 from eigenfit._data.frames import make_frame
 from eigenfit._data.problem import Origin
 from eigenfit._engine.backend import Native
-from eigenfit._models.pca.result import Statistic
+from eigenfit._models.distances import Statistic
 from eigenfit._models.regression.model import LinearResult
 from eigenfit._models.regression.tables import response_names, row_keys, term_names
 from eigenfit._models.report import Report

@@ -14,14 +14,13 @@ from eigenfit._data.arrays import swapped
 from eigenfit._data.frames import as_names, make_frame
 from eigenfit._data.options import check_choice, check_count
 from eigenfit._engine.backend import Array, Native, backend_of, compiled, to_numpy
-from eigenfit._engine.linalg.entries import ratio, root, total
-from eigenfit._engine.linalg.factorisations import remainder_of
+from eigenfit._engine.linalg.entries import ratio, root
 from eigenfit._engine.linalg.precision import widened
-from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
-from eigenfit._engine.primitives.projection import project, standardise
+from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.residual import Removed, less
 from eigenfit._models.affine import affine, projected
+from eigenfit._models.distances import Space, Statistic, block_contributions, block_distances
 from eigenfit._models.report import Report
 from eigenfit._models.result import (
     Result,
@@ -34,29 +33,6 @@ from eigenfit._models.result import (
 )
 
 from .covariates import Adjustment
-
-Statistic = Literal["t2", "q"]
-
-
-def _contributions(
-    block: Block, how: Standardisation, axes: Array, whitened: Array | None
-) -> Array:
-    """To T² if the `whitened` axes are given, and otherwise to Q."""
-    if whitened is not None:
-        return (project(block, Projection(how, whitened)) @ axes) ** 2
-    # With as many real components as variables, what is left is only rounding.
-    incomplete = backend_of(axes).cast(total(axes * axes) < axes.shape[-1] - 0.5, axes.dtype)
-    return remainder_of(standardise(block, how), axes) ** 2 * incomplete
-
-
-def hotelling(block: Block, whitened: Projection) -> Array:
-    return total(project(block, whitened) ** 2, -1)
-
-
-def _statistic(block: Block, how: Standardisation, axes: Array, whitened: Array | None) -> Array:
-    if whitened is not None:
-        return hotelling(block, Projection(how, whitened))
-    return total(_contributions(block, how, axes, None), -1)
 
 
 def _as_type(values: Native, source: Source) -> Native:
@@ -224,16 +200,19 @@ class PCAResult(Result):
     def _per_sample(self, x: Any, covariates: Any, statistic: Statistic, summed: bool) -> Native:
         model, problem = self._rows(x)
         with model._backend.scope():
-            whitened = model._projection(True).matrix if statistic == "t2" else None
-            rows, space = problem.source, (model._standardisation, model.components, whitened)
+            rows, axes = problem.source, model.components
+            to_scores = model._projection(True).matrix if statistic == "t2" else axes.mT
+            space = Space(model._standardisation, to_scores, axes)
             if (fitted := model._covariates(covariates, problem)) is not None:
-                how = widened(space[0])
+                space = widened(space)
+                how = space.how
                 assert how.shift is not None and how.low is not None
                 rows = less(rows.sized(), Removed(how.shift, how.low, *fitted, 1 + 0 * how.shift))
-                space = (how._replace(shift=None, low=None), *widened(space[1:]))
+                space = space._replace(how=how._replace(shift=None, low=None))
             if summed:
-                return _as_type(rows.map(1, _statistic, *space)[..., 0], rows)
-            return model._as_given(_as_type(rows.map(rows.columns, _contributions, *space), rows))
+                return _as_type(rows.map(1, block_distances, space, statistic)[..., 0], rows)
+            parts = rows.map(rows.columns, block_contributions, space, statistic)
+            return model._as_given(_as_type(parts, rows))
 
     def t2(self, x: Any, *, covariates: Any = None) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
