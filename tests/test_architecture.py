@@ -5,6 +5,7 @@ import importlib.util
 import re
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -86,6 +87,26 @@ def test_only_primitives_and_sources_read_the_values_of_x():
     for path in SOURCE.rglob("*.py"):
         if "_engine" not in path.parts and path.name != "linearised.py":
             assert "block.x" not in path.read_text(encoding="utf-8"), path
+
+
+def names_in(text):
+    for node in ast.walk(ast.parse(text)):
+        yield getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def test_the_core_never_asks_what_it_runs_on():
+    questions = {"accelerator", "compiles", "device", "flushes_subnormals", "has_kernels", "HOST"}
+    questions |= {"max_eigh_order", "memory", "symmetric_gram", "tiles", "widens_freely"}
+    questions |= {"for_small_matrices", "relayed", "relays", "remote", "transfer"}
+    core = {name: text for name, text in modules() if name.startswith("_core")}
+    asked = {name: found for name, text in core.items() if (found := questions & {*names_in(text)})}
+    assert core
+    assert asked == {}
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(re.findall(r"^class ([A-Z]\w*)", "\n".join(dict(modules()).values()), re.M))
+    assert [name for name, times in names.items() if times > 1] == []
 
 
 def test_a_backend_can_replace_every_primitive(rng, monkeypatch):

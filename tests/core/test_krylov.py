@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._core.eigen import plan
+from eigenfit._engine.operators import plan
 from tests import exact
 from tests.examples import factors, svd_pca
 from tests.libraries import assert_close, host
@@ -122,8 +122,8 @@ def test_faults_in_a_large_matrix_are_found(rng):
 
 
 def test_a_flat_spectrum_gets_the_steps_that_a_decomposition_would_cost():
-    from eigenfit._core.eigen.plan import Costs
     from eigenfit._engine.backend import HOST
+    from eigenfit._engine.operators.plan import Costs
 
     n, p = 5000, 4381
     assert Costs(HOST, (), p, n * p * p / 2, 2 * n * p).plan(10, "auto").max_steps > 50

@@ -121,6 +121,15 @@ def test_float32(xp, rng, noise):
     assert_close(model.explained_variance[:59], expected, SINGLE.variance_error)
 
 
+def test_small_variances_that_the_pivots_leave_coarse(rng):
+    for _ in range(3):
+        matrix = with_eigenvalues(rng, np.r_[1, np.full(29, 2e-6)]).astype(np.float32)
+        model = ef.pca_from_covariance(matrix)
+        assert model.solver == "low-rank"
+        expected = np.linalg.eigvalsh(matrix.astype(float))[:-31:-1]
+        assert_close(model.explained_variance[:30], expected, SINGLE.variance_error)
+
+
 def test_a_high_rank_is_handed_over_without_a_factor(rng, monkeypatch):
     monkeypatch.delattr(low_rank, "_factor")
     x = rng.standard_normal((300, ORDER))

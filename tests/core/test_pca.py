@@ -208,6 +208,15 @@ def test_small_variances_of_a_large_float32_gram_matrix(xp, rng, noise, repeated
     assert_close(ef.pca(xp(x), 20, solver="eigh").explained_variance, svd_pca(x, 20)[0], 1e-3)
 
 
+def test_a_float32_gram_matrix_that_rounds_a_variance_away(rng):
+    """The second component is the difference of two near copies, which their products lose."""
+    x = 1e-4 * rng.standard_normal((3000, 160))
+    x[:, :2] += rng.standard_normal((3000, 1))
+    x[:, 0] += 3e-3 * rng.standard_normal(3000)
+    for rows in np.split(x.astype(np.float32), 3):
+        assert_close(ef.pca(rows, 2, solver="eigh").explained_variance, svd_pca(rows, 2)[0], 1e-3)
+
+
 @pytest.mark.parametrize("shape", [(130, 131), (128, 402), (2, 150, 300)])
 def test_the_covariance_of_wide_data_in_panels(xp, rng, shape):
     x = rng.normal(1e6, 1, shape)

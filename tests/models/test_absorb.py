@@ -278,7 +278,9 @@ def test_trees_grids_and_three_dependent_factors(rng):
 
 
 def test_failing_to_converge_is_an_error(rng, monkeypatch):
-    monkeypatch.setattr("eigenfit._models.regression.absorb.gradients.STEPS_PER_UNKNOWN", 0)
+    monkeypatch.setattr(
+        "eigenfit._models.regression.absorb.conjugate_gradients.STEPS_PER_UNKNOWN", 0
+    )
     monkeypatch.setattr("eigenfit._models.regression.absorb.effects.MAX_ENTRIES", 1000)
     worker, firm = chain(3000)
     with pytest.raises(RuntimeError, match="did not converge"):

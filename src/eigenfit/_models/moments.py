@@ -10,7 +10,6 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from eigenfit._core.eigen.covariance import solve_covariance
-from eigenfit._core.eigen.plan import Costs, Solver
 from eigenfit._core.eigen.solve import solve_axes
 from eigenfit._core.lstsq.fit import degrees_of_freedom
 from eigenfit._core.lstsq.solve import is_small, needs_gram, solve_least_squares
@@ -24,6 +23,7 @@ from eigenfit._data.options import check_fits, check_flag
 from eigenfit._engine.backend import DType, Native, eager, merge_in_order, refuse_tracked, to_numpy
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.precision import precision_for, widened
+from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import Source, UnusableDataError
 
 from .pca import PCAResult

@@ -1,19 +1,15 @@
 """The covariance matrix itself."""
 
 from eigenfit._core.summary.solve import Summary, rows_behind, summarise
-from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace, spans
-from eigenfit._engine.linalg.matrices import above, beside
+from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
+from eigenfit._engine.linalg.symmetric import exactly_symmetric, symmetric_product
+from eigenfit._engine.operators import scaled_gram
 from eigenfit._engine.primitives.blocks import times
 from eigenfit._engine.primitives.projection import standardise, weighted_rows
 from eigenfit._engine.sources import Source, UnusableDataError
 
 from .derivative import linearised_covariance
-from .operators import scaled_gram
 from .standardise import representable, variance_factor
-
-# Panels save arithmetic but must be copied together. That pays with this many rows, and while the
-# matrix is small enough for the copies to need no fresh pages of memory.
-PANELS, MIN_PANEL_ROWS, MAX_PANELLED = 4, 128, 2500
 
 
 def covariance_matrix(source: Source) -> Array:
@@ -52,21 +48,9 @@ def _factors(summary: Summary, dtype: DType) -> tuple[Array, Array, Array]:
 def _from_sums(xx: Array, factor: Array, units: Array | None, dtype: DType) -> Array:
     backend = backend_of(xx)
     matrix = scaled_gram(xx * factor, None if units is None else 1 / units)
-    if not backend.symmetric_gram:
-        matrix = backend.xp.tril(matrix) + backend.xp.tril(matrix, k=-1).mT
-    return backend.cast(matrix, dtype)
+    return backend.cast(exactly_symmetric(matrix), dtype)
 
 
 @compiled
 def _from_rows(scaled: Array, dtype: DType) -> Array:
-    backend, (n, p) = backend_of(scaled), scaled.shape[-2:]
-    rows = backend.cast(scaled, dtype)
-    if backend.symmetric_gram or backend.accelerator or not MIN_PANEL_ROWS <= n < p <= MAX_PANELLED:
-        return rows.mT @ rows
-    # A library with no symmetric product is given only the panels of one triangle to multiply.
-    panels = [rows[..., start:stop] for start, stop in spans(p, -(-p // PANELS))]
-    lower = [[a.mT @ b for b in panels[: i + 1]] for i, a in enumerate(panels)]
-    strips = (
-        beside(*row, *(later[i].mT for later in lower[i + 1 :])) for i, row in enumerate(lower)
-    )
-    return above(*strips)
+    return symmetric_product(backend_of(scaled).cast(scaled, dtype))

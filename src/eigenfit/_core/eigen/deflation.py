@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, compiled
 from eigenfit._engine.linalg.entries import anywhere, count, norm
+from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import Precision, precision_for
+from eigenfit._engine.operators import DataGram
+from eigenfit._engine.operators.iteration import Locked
+from eigenfit._engine.operators.plan import Plan
 from eigenfit._engine.primitives.blocks import Standardisation
 from eigenfit._engine.sources import Source
 
 from .eigenpairs import (
     Eigenpairs,
-    Locked,
-    fixed_noise,
     joined_pairs,
     orthonormalise,
     places,
     top_eigenpairs,
 )
-from .operators import DataGram
-from .plan import Plan
 
 # This many probes put the norm of an error under a third of its size about once in a thousand
 # times, and then only if it lies along one direction. The bound itself is seldom near.

@@ -8,12 +8,10 @@ from eigenfit._engine.backend import (
     DType,
     backend_of,
     compiled,
-    for_small_matrices,
-    transfer,
 )
 from eigenfit._engine.linalg.double_word import as_double_word
 from eigenfit._engine.linalg.entries import anywhere, largest, lower_quartile, norm, total
-from eigenfit._engine.linalg.matrices import asymmetric_entries, diagonal, take_sorted
+from eigenfit._engine.linalg.matrices import asymmetric_entries, take_sorted
 from eigenfit._engine.linalg.precision import (
     DOUBLE,
     FACTORISATION_ROUNDINGS,
@@ -22,16 +20,14 @@ from eigenfit._engine.linalg.precision import (
     widened,
 )
 from eigenfit._engine.linalg.products import cross
-from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
-from eigenfit._engine.primitives.projection import project, symmetric_times
+from eigenfit._engine.operators import GivenMatrix, RelayedMatrix
+from eigenfit._engine.operators.plan import Costs, Plan, TooLargeError
 from eigenfit._engine.sources import UnusableDataError
 
 from .axes import Axes, Totals, as_axes, with_null_components
 from .derivative import linearised_given_axes
-from .eigenpairs import Eigenpairs, fixed_noise, reaching, top_eigenpairs
+from .eigenpairs import Eigenpairs, reaching, top_eigenpairs
 from .low_rank import low_rank_pairs
-from .operators import GivenMatrix
-from .plan import Costs, TooLargeError
 from .schur import complement_pairs, first_progress, resolved_pairs
 from .solve import Question
 from .ties import with_coupling
@@ -43,8 +39,6 @@ ENTRY_ROUNDINGS = 4
 MEAN_ROUNDINGS = 1000
 # For a symmetric matrix, u C v = v C u for this many vectors.
 PROBES = 2
-# A thinner product takes as long, and XLA sums it so coarsely that it would raise false alarms.
-MIN_PRODUCT_ROWS = 8
 
 
 def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axes:
@@ -58,54 +52,54 @@ def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axe
     return backend.implicit(solve, linearised, (matrix, mean))
 
 
-def _solve(question: Question, given: tuple[Array, Array | None]) -> Axes:
-    """The axes are on the host, if they are small and the matrix is on a device that relays."""
-    (k, plan, share), (matrix, mean) = question, given
-    backend, data, order = backend_of(matrix), precision_of(matrix), matrix.shape[-1]
-    near = for_small_matrices(backend, matrix.shape[:-2], k * order)
+def _solve(question: Question, arrays: tuple[Array, Array | None]) -> Axes:
+    k, plan, share = question
+    matrix, mean = arrays
+    given = RelayedMatrix(matrix, k)
+    backend = given.backend
+    data = precision_of(matrix)
+    concrete = backend_of(matrix).is_concrete(matrix)
 
     # 1. Check that the matrix is finite and symmetric, by a probe and only if need be in full.
     # Lanczos's first block can be the probes, which saves reading the matrix once.
-    concrete = backend.is_concrete(matrix)
-    starts = concrete and bool(plan.widths)
-    noise = partial(
-        fixed_noise, batch=(), rows=plan.widths[0] if starts else MIN_PRODUCT_ROWS, order=order
-    )
-    variances, trace, product, images = _probe(matrix, noise(backend, orthonormal=starts))
-    variances, images, mean = transfer((variances, images, mean), near)
-    totals, suspect = _checked(variances, images, noise(near, orthonormal=starts), mean, data)
-    ok = near.when(suspect, lambda: transfer(_is_symmetric(matrix), near), totals.ok)
-    if near.known_any(~ok):
+    probe, mean = given.probe(PROBES, plan.widths[0] if concrete and plan.widths else None, mean)
+    totals, suspect = _checked(probe.variances, probe.images, probe.vectors, mean, data)
+    ok = backend.when(suspect, lambda: given.run(_is_symmetric), totals.ok)
+    if backend.known_any(~ok):
         raise UnusableDataError
     totals = totals._replace(ok=ok)
-    conclude = partial(_conclude, totals=totals, data=data, dtype=near.float_of(data.bits))
+    conclude = partial(_conclude, totals=totals, data=data, dtype=backend.float_of(data.bits))
 
     # 2. A matrix of low rank is as good as data with that many rows.
-    if concrete and plan.max_rank and (pairs := low_rank_pairs(matrix, k, plan.max_rank)):
-        axes, _ = conclude(reaching(transfer(pairs, near), totals.trace, share, data), None)
+    if concrete and plan.max_rank and (pairs := given.run(low_rank_pairs, k, plan.max_rank)):
+        axes, _ = conclude(reaching(pairs, totals.trace, share, data), None)
         return axes if share else with_null_components(axes, k)
 
     # 3. Find the leading eigenpairs.
     if not (plan.widths or plan.can_decompose):
         raise TooLargeError
-    operator, first = GivenMatrix(matrix, data), product if starts else None
-    pairs = top_eigenpairs(operator, k, trace, plan, first=first)
+    pairs = given.run(_leading_pairs, k, probe.trace, plan, probe.first)
     if backend.possibly_any(_may_be_rounding(pairs.values)):
-        pairs = _multiplied_out(pairs, matrix)
-    pairs = transfer(pairs, near)
-    progress = first_progress(reaching(pairs, totals.trace, share, data), variances, data)
+        pairs = given.run(_multiplied_out, pairs)
+    progress = first_progress(reaching(pairs, totals.trace, share, data), probe.variances, data)
 
     # 4. Find again any that the matrix holds more accurately than the solver could show.
-    if refined := near.possibly_any(progress.pending):
-        state = transfer((progress, variances, totals.rounding), backend)
-        progress = complement_pairs(matrix, *state, plan, data)._replace(complement=None)
-        progress = transfer(progress, near)
+    if refined := backend.possibly_any(progress.pending):
+        progress = given.run(
+            complement_pairs, progress, probe.variances, totals.rounding, plan, data
+        )
 
     # 5. Refuse negative eigenvalues, zero the null components, and fix the signs.
     axes, indefinite = conclude(resolved_pairs(progress), progress.indefinite, polish=refined)
-    if near.known_any(indefinite):
+    if backend.known_any(indefinite):
         raise UnusableDataError
     return axes
+
+
+def _leading_pairs(
+    matrix: Array, k: int, trace: Array, plan: Plan, first: Array | None
+) -> Eigenpairs:
+    return top_eigenpairs(GivenMatrix(matrix, precision_of(matrix)), k, trace, plan, first=first)
 
 
 @compiled
@@ -117,7 +111,7 @@ def _may_be_rounding(values: Array) -> Array:
 
 
 @compiled
-def _multiplied_out(pairs: Eigenpairs, matrix: Array) -> Eigenpairs:
+def _multiplied_out(matrix: Array, pairs: Eigenpairs) -> Eigenpairs:
     """With v C vᵀ for those values. Its error is a product's, since that of v enters squared."""
     xp = backend_of(matrix).xp
     quotients = total((pairs.vectors @ widened(matrix)) * pairs.vectors, -1)
@@ -129,24 +123,12 @@ def _multiplied_out(pairs: Eigenpairs, matrix: Array) -> Eigenpairs:
 
 
 @compiled
-def _probe(matrix: Array, probes: Array) -> tuple[Array, Array, Array, Array]:
-    """The diagonal, the trace, a thin product that reads every entry, and its first rows."""
-    variances = widened(diagonal(matrix))
-    if backend_of(matrix).has_kernels:
-        # Their symmetric product would read only one triangle.
-        product = widened(project(Block(matrix), Projection(Standardisation(), probes.mT))).mT
-    else:
-        product = symmetric_times(matrix, probes)
-    return variances, total(variances), product, product[..., :PROBES, :]
-
-
-@compiled
 def _checked(
     variances: Array, images: Array, probes: Array, mean: Array | None, precision: Precision
 ) -> tuple[Totals, Array]:
     """Also whether the matrix needs a closer look."""
     backend, trace = backend_of(variances), total(variances)
-    xp, probes = backend.xp, probes[:PROBES, :]
+    xp = backend.xp
     images = images / xp.where(trace > 0, trace, 1.0)
     small = cross(images.mT, probes.mT)
     # The limit is for probes whose entries are of size one.

@@ -18,14 +18,15 @@ from eigenfit._engine.linalg.entries import (
     total,
 )
 from eigenfit._engine.linalg.precision import Precision, precision_of
+from eigenfit._engine.operators import RemainderGram
+from eigenfit._engine.operators.iteration import Locked
+from eigenfit._engine.operators.plan import Plan
 from eigenfit._engine.primitives.blocks import Standardisation, times
 from eigenfit._engine.sources import Source
 
 from .axes import Totals
 from .deflation import Deflation, fine_gram, locked_axes, next_deflation
-from .eigenpairs import Eigenpairs, Locked, orthonormalise, places, top_eigenpairs
-from .operators import RemainderGram
-from .plan import Plan
+from .eigenpairs import Eigenpairs, orthonormalise, places, top_eigenpairs
 
 # A correction gains as many digits as the variances have, so this spans the range of the floats.
 MAX_CORRECTIONS = 24

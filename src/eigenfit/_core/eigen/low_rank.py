@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import (
     Array,
-    Native,
     backend_of,
+    brought_to,
     compiled,
     namespace,
     to_numpy,
-    transfer,
 )
 from eigenfit._engine.linalg.entries import (
     anywhere,
@@ -28,12 +27,13 @@ from eigenfit._engine.linalg.entries import (
 )
 from eigenfit._engine.linalg.factorisations import deflate, descending_eigh, inverse_cholesky
 from eigenfit._engine.linalg.matrices import above, diagonal, diagonal_matrix, with_zero_rows
+from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import DOUBLE, Precision, precision_of, widened
+from eigenfit._engine.operators.plan import Costs
 from eigenfit._engine.primitives.projection import symmetric_times
 from eigenfit._engine.sources import Source
 
-from .eigenpairs import LOW_RANK, Eigenpairs, fixed_noise
-from .plan import Costs
+from .eigenpairs import LOW_RANK, Eigenpairs
 from .solve import Question, principal_axes
 
 # The variables drawn at a step. Only half as many directions are kept, the strongest, because
@@ -47,11 +47,9 @@ REMAINDER_ROUNDINGS = 64
 # Four probes put a norm under a third of its size about once in fifty times, and then only if the
 # error lies along one direction. The bounds made from it are seldom near.
 PROBES, ERROR_MARGIN = 4, 3
-# Up to this rank, the host decomposes a factor in less time than a GPU takes to compile for it.
-MAX_HOST_RANK = 1024
 
 
-class Scaled(NamedTuple):
+class Correlations(NamedTuple):
     """A matrix with what it takes to read it as correlations."""
 
     matrix: Array
@@ -68,7 +66,7 @@ def low_rank_pairs(matrix: Array, k: int, max_rank: int) -> Eigenpairs | None:
     backend, data = backend_of(matrix), precision_of(matrix)
     noise = fixed_noise(backend, (), 2 * PROBES, matrix.shape[-1])
     variances, inverse_deviations, drawn = _spreads(matrix, noise)
-    scaled = Scaled(matrix, variances, inverse_deviations)
+    scaled = Correlations(matrix, variances, inverse_deviations)
 
     # 1. A few variables that are independent of each other rule out a low rank at little cost.
     sizes = sorted({min(size, max_rank) for size in (FIRST_DRAW, 4 * MAX_DRAW, max_rank)})
@@ -94,7 +92,7 @@ def low_rank_pairs(matrix: Array, k: int, max_rank: int) -> Eigenpairs | None:
 
 @compiled
 def _spreads(matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
-    """For `Scaled`. Also the variables in a random order, with those that do not vary last."""
+    """For `Correlations`. Also the variables in a random order, with any constant ones last."""
     xp, variances = namespace(matrix), at_least(widened(diagonal(matrix)), 0.0)
     inverses = ratio(xp.ones_like(variances), xp.sqrt(variances))
     return variances, inverses, _draw(xp.astype(variances > 0, noise.dtype), noise[:1, :])
@@ -105,14 +103,14 @@ def _draw(shares: Array, noise: Array) -> Array:
     return namespace(shares).argsort(-shares / (noise * noise), axis=-1, stable=False)[0, :]
 
 
-def _correlations(scaled: Scaled, block: Array, drawn: Array) -> tuple[Array, Array]:
+def _correlations(scaled: Correlations, block: Array, drawn: Array) -> tuple[Array, Array]:
     """A `block` of the `drawn` variables as correlations, and their inverse deviations."""
     inverses = namespace(block).take(scaled.inverse_deviations, drawn, axis=-1)
     return block * inverses * inverses.mT, inverses
 
 
 @compiled
-def _are_independent(scaled: Scaled, drawn: Array, data: Precision) -> Array:
+def _are_independent(scaled: Correlations, drawn: Array, data: Precision) -> Array:
     """A wrong answer here, as from a factorisation that fails silently, costs only time."""
     xp = namespace(drawn)
     block = widened(xp.take(xp.take(scaled.matrix, drawn, axis=0), drawn, axis=1))
@@ -121,7 +119,7 @@ def _are_independent(scaled: Scaled, drawn: Array, data: Precision) -> Array:
     return ~anywhere(~((pivots > PIVOT_ROUNDINGS * data.eps) & (pivots < 2)))
 
 
-def _factor(scaled: Scaled, noise: Array, max_rank: int, data: Precision) -> Array | None:
+def _factor(scaled: Correlations, noise: Array, max_rank: int, data: Precision) -> Array | None:
     backend, size, order = backend_of(noise), FIRST_DRAW, noise.shape[-1]
     factor, left = backend.full((0, order), 0.0, noise.dtype), scaled.variances
     found_so_far = 0
@@ -132,15 +130,14 @@ def _factor(scaled: Scaled, noise: Array, max_rank: int, data: Precision) -> Arr
             return factor if step else None
         if (found_so_far := found_so_far + rank) > max_rank:
             break
-        # Rows of zeros leave a compiler a few shapes to learn, not one for each rank.
-        factor = above(factor, new if backend.compiles else new[:rank, :])
+        factor = above(factor, backend.without_padding(new, rank))
         size = min(2 * size, MAX_DRAW) if rank == size // 2 else FIRST_DRAW
     return None
 
 
 @compiled
 def _pivot(
-    scaled: Scaled, factor: Array, left: Array, noise: Array, size: int, data: Precision
+    scaled: Correlations, factor: Array, left: Array, noise: Array, size: int, data: Precision
 ) -> tuple[Array, Array, Array]:
     """More rows of the factor, the variances `left` after them, and how many are not zero."""
     xp = namespace(factor)
@@ -158,23 +155,23 @@ def _pivot(
 
 def _eigenpairs_of(factor: Array, trace: Array) -> tuple[Array, Array]:
     """Of Fᵀ F, one for each row of F. As data, F keeps the digits of its small components."""
-    backend, length = backend_of(factor), factor.shape[0]
-    factor = factor / trace**0.5
-    if backend.compiles and (length <= MAX_HOST_RANK or not backend.accelerator):
-        # The host needs no compiling, so it can leave out the rows of zeros.
-        on_host: Native = to_numpy(factor)
-        factor = on_host[on_host.any(axis=1)]
-    rank, rows = factor.shape[0], Source.of(with_zero_rows(factor, 2))
-    rows = rows.relayed(rank * rows.columns)
+    length = factor.shape[0]
+    rows = Source.of_factor(factor / trace**0.5)
+    rank = min(length, int(rows.rows))
     question = Question(rank, Costs.of_rows(rows).plan(rank, "eigh"))
     axes = principal_axes(rows, question, center=False, scale=False)
     pairs = with_zero_rows(axes.variances, length), with_zero_rows(axes.components, length)
-    variances, components = transfer(pairs, backend)
+    variances, components = brought_to(pairs, factor)
     return variances * (rows.rows - 1) * trace, components
 
 
 def _judge(
-    scaled: Scaled, factor: Array, values: Array, vectors: Array, noise: Array, data: Precision
+    scaled: Correlations,
+    factor: Array,
+    values: Array,
+    vectors: Array,
+    noise: Array,
+    data: Precision,
 ) -> Array:
     """Whether the remainder E = C - Fᵀ F is null, and whether the `values` meet the contract."""
     backend = backend_of(factor)
@@ -197,7 +194,7 @@ def _unit_rows(rows: Array, axes: Array, matrix: Array) -> Array:
 
 
 @compiled
-def _probes(scaled: Scaled, noise: Array, axes: Array) -> Array:
+def _probes(scaled: Correlations, noise: Array, axes: Array) -> Array:
     """Some that weigh every correlation alike, and then some away from the axes."""
     even = noise[:PROBES, :] * scaled.inverse_deviations * largest(scaled.variances) ** 0.5
     even = widened(backend_of(even).cast(even, scaled.matrix.dtype))
@@ -212,7 +209,7 @@ def _less_explained(images: Array, rows: Array, factor: Array, values: Array) ->
 
 @compiled
 def _verdict(
-    scaled: Scaled, even: Array, away: Array, values: Array, vectors: Array, data: Precision
+    scaled: Correlations, even: Array, away: Array, values: Array, vectors: Array, data: Precision
 ) -> Array:
     xp, top = namespace(values), values[:1, :]
     shares, inverses = values / top, scaled.inverse_deviations

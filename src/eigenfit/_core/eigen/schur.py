@@ -15,19 +15,19 @@ from eigenfit._engine.linalg.exact_products import exact_cross, slice_columns
 from eigenfit._engine.linalg.factorisations import deflate, inverse_cholesky
 from eigenfit._engine.linalg.matrices import diagonal, diagonal_matrix, take_sorted
 from eigenfit._engine.linalg.precision import DOUBLE, SINGLE, Precision, precision_of, widened
+from eigenfit._engine.operators import GivenMatrix
+from eigenfit._engine.operators.iteration import Locked
+from eigenfit._engine.operators.plan import Plan
 
 from .axes import beyond_rounding
 from .eigenpairs import (
     KRYLOV,
     Eigenpairs,
-    Locked,
     joined_pairs,
     orthonormalise,
     places,
     top_eigenpairs,
 )
-from .operators import GivenMatrix
-from .plan import Plan
 
 # Variables count as alike while the first eigenvalue is within this factor of what it would be if
 # all were as quiet as the quietest. Their own rounding then hides about as much as the solver's.
@@ -64,7 +64,7 @@ def complement_pairs(
         more = backend.when(anywhere(live > 0), decompose, nothing)
         return _next_progress(old, axes, more, live, rounding, data)._replace(complement=left)
 
-    return backend.loop(step, start._replace(complement=widened(matrix)))
+    return backend.loop(step, start._replace(complement=widened(matrix)))._replace(complement=None)
 
 
 def _assess(

@@ -12,6 +12,7 @@ from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._engine.backend import Array, backend_of, take_rows, to_numpy
 from eigenfit._engine.linalg.entries import count
 from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.operators.plan import Plan
 from eigenfit._engine.primitives.blocks import Standardisation, times
 from eigenfit._engine.sources import Source
 
@@ -19,7 +20,6 @@ from .axes import Totals
 from .deflation import deflated_pairs, first_deflation, vouched_for
 from .eigenpairs import Eigenpairs
 from .graded import Graded, graded_pairs, is_graded, limits_of, with_recorded_rounding
-from .plan import Plan
 from .standardise import Standardised, rounding_of
 
 

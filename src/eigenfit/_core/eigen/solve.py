@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from eigenfit._core.summary.solve import Summary, summarise
 from eigenfit._engine.backend import DType, backend_of
+from eigenfit._engine.operators.plan import Costs, Plan
 from eigenfit._engine.primitives.sums import MAX_FREE_GRAM
 from eigenfit._engine.sources import Source
 
@@ -16,7 +17,6 @@ from .axes import Axes, as_axes, lose_orthogonality, with_null_components
 from .deflation import any_untrusted, fine_gram
 from .derivative import linearised_axes
 from .eigenpairs import places, reaching, top_eigenpairs
-from .plan import Costs, Plan
 from .small import Found, with_small_pairs
 from .standardise import Standardised, standardised
 from .ties import with_coupling

@@ -6,12 +6,12 @@ from eigenfit._core.summary.solve import Summary, rows_behind
 from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
 from eigenfit._engine.linalg.entries import anywhere, at_least, at_most, largest, nonzero, total
 from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_for
+from eigenfit._engine.operators import DataGram
 from eigenfit._engine.primitives.blocks import Standardisation, times
 from eigenfit._engine.primitives.sums import Sums
 from eigenfit._engine.sources import Source, UnusableDataError
 
 from .axes import Totals
-from .operators import DataGram
 
 # The mean's rounding error enters the variances squared. It is left in only if that square is
 # this small a share of the smallest error that the contract or the null rule could notice.

@@ -43,7 +43,7 @@ NEARLY_INSIDE = 0.99
 CLEARLY_LEFT = 1e-4
 
 
-class Spectrum(NamedTuple):
+class DualSpectrum(NamedTuple):
     """Of K, with the eigenvectors as rows."""
 
     values: Array
@@ -59,7 +59,7 @@ class Dual(NamedTuple):
 
 
 @compiled
-def _spectrum(gram: Array, constant: Array | None) -> Spectrum:
+def _spectrum(gram: Array, constant: Array | None) -> DualSpectrum:
     """Centring makes the unit vector `constant` null. Nothing lies along it, so it is set aside."""
     backend = backend_of(gram)
     trace = backend.xp.linalg.trace(gram)
@@ -68,10 +68,10 @@ def _spectrum(gram: Array, constant: Array | None) -> Spectrum:
     values, vectors = descending_eigh(gram)
     if constant is not None:
         values, vectors = values[1:, :], vectors[1:, :]
-    return Spectrum(at_least(values, 0.0), vectors, precision_of(gram).gram_noise * trace)
+    return DualSpectrum(at_least(values, 0.0), vectors, precision_of(gram).gram_noise * trace)
 
 
-def _solved(spectrum: Spectrum, ridge: Array | float, right: Array) -> Array:
+def _solved(spectrum: DualSpectrum, ridge: Array | float, right: Array) -> Array:
     return spectrum.vectors.mT @ ratio(spectrum.vectors @ right, spectrum.values + ridge)
 
 
@@ -105,7 +105,7 @@ def solve_dual(
     )
 
     # Derivatives and inference need a whitener whatever its size.
-    needed = not penalised or rows.is_differentiated or (backend.compiles and type(rows) is Source)
+    needed = not penalised or rows.may_be_differentiated
     whitens = needed or rows.rows * p <= SMALL_WHITENER
     if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge, whitens)):
         return None
@@ -140,7 +140,7 @@ def solve_dual(
 
 
 @compiled
-def _too_coarse(spectrum: Spectrum, ridge: Array, whitens: bool) -> Array:
+def _too_coarse(spectrum: DualSpectrum, ridge: Array, whitens: bool) -> Array:
     values, noise = spectrum.values, spectrum.noise
     limit = MAX_WHITENER_ERROR if whitens else MAX_CONTRACTION
     coarse = ~(noise < limit * (values + ridge))
@@ -150,7 +150,7 @@ def _too_coarse(spectrum: Spectrum, ridge: Array, whitens: bool) -> Array:
 
 
 @compiled
-def _whitening_mixes(spectrum: Spectrum, ridge: Array, weight: Array) -> Array:
+def _whitening_mixes(spectrum: DualSpectrum, ridge: Array, weight: Array) -> Array:
     values = namespace(ridge).where(spectrum.values > spectrum.noise, spectrum.values, 0.0)
     return ratio(spectrum.vectors, root(values) * root((values + ridge) / weight))
 
@@ -161,7 +161,7 @@ def _solution(
     step: Array,
     mix: Array,
     y: Array,
-    spectrum: Spectrum,
+    spectrum: DualSpectrum,
     ridge: Array,
     equations: Equations,
     tolerances: Tolerances,
@@ -187,7 +187,9 @@ def _solution(
 
 
 @compiled
-def _identified(whitener: Array, spectrum: Spectrum, equations: Equations) -> tuple[Array, Array]:
+def _identified(
+    whitener: Array, spectrum: DualSpectrum, equations: Equations
+) -> tuple[Array, Array]:
     """The terms that independent rows determine, and whether that or the rank needs an SVD.
 
     A slope is identified if its axis lies in the span of the rows, and the intercept if the mean

@@ -47,9 +47,8 @@ def least_squares(
 
 
 def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
-    if small or not rows.device.accelerator or rows.device.widens_freely:
-        # Unless float64 is slow, one pass in it beats the two that float32 sums would usually need.
-        rows = rows.widened()
+    # One pass in float64 beats the two that float32 sums would usually need.
+    rows = rows.widened() if small else rows.widened_unless_slow()
     gram = needs_gram(rows.rows, rows.columns)
     return summarise(rows, center=intercept, gram=gram, min_rows=1 + intercept)
 

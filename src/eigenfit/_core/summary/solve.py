@@ -5,7 +5,7 @@ from typing import NamedTuple
 from eigenfit._engine.backend import Array
 from eigenfit._engine.linalg.entries import anywhere
 from eigenfit._engine.linalg.matrices import beside
-from eigenfit._engine.linalg.precision import SINGLE, precision_for
+from eigenfit._engine.linalg.precision import precision_for
 from eigenfit._engine.linalg.products import SHORT_RUN
 from eigenfit._engine.primitives.blocks import Standardisation
 from eigenfit._engine.primitives.labels import group_sums
@@ -51,8 +51,7 @@ def summarise(
     """
     backend, precision = rows.backend, precision_for(rows.backend.xp, rows.reading.dtype)
     sums, units = rows.sums(None, gram), None
-    limits = SINGLE if _flushes(rows) else precision
-    doubtful = is_doubtful(sums, limits, center, every_column, min_rows)
+    doubtful = is_doubtful(sums, rows.value_range, center, every_column, min_rows)
     ok = ~doubtful
 
     if backend.possibly_any(doubtful):
@@ -79,7 +78,7 @@ def summarise_groups(rows: Source, groups: int) -> Summary:
         rows.reduce(group_sums, merge_sums, groups),
         precision_for(rows.backend.xp, rows.reading.dtype),
     )
-    doubtful = is_doubtful(sums, SINGLE if _flushes(rows) else precision, True, True, 2)
+    doubtful = is_doubtful(sums, rows.value_range, True, True, 2)
     far = sums.mean.low * sums.mean.low * sums.weight > FAR_ANCHOR**2 * abs(sums.squares)
     sums, _, count = finished_sums(sums, None, True)
     # A group's sums may run over all its rows, so their rounding grows with the root of the count.
@@ -88,18 +87,9 @@ def summarise_groups(rows: Source, groups: int) -> Summary:
     return Summary(sums, None, count, None, None, None, *errors, ~(doubtful | anywhere(far)))
 
 
-def _flushes(rows: Source) -> bool:
-    return rows.device.flushes_subnormals and rows.precision is SINGLE
-
-
 def _in_safe_units(rows: Source, sums: Sums, ones: Array, gram: bool) -> tuple[Sums, Array]:
-    sizes, least = rows.magnitudes(), SINGLE.tiny / SINGLE.eps
-    if _flushes(rows) and rows.backend.known_any((sizes[..., :-1] > 0) & (sizes[..., :-1] < least)):
-        raise ValueError(
-            f"The data has a float32 column whose values are all under {least:.0e}, and "
-            f"{rows.device.name} takes the smallest such values for zero. Rescale it, or convert "
-            "the data to float64."
-        )
+    sizes = rows.magnitudes()
+    rows.check_magnitudes(sizes[..., :-1])
     units = safe_units(sizes, precision_for(rows.backend.xp, rows.reading.dtype))
 
     def again() -> Sums:

@@ -35,6 +35,7 @@ __all__ = [
     "backend_of",
     "backend_of_device",
     "backends",
+    "brought_to",
     "cached_property",
     "compiled",
     "eager",
@@ -226,6 +227,11 @@ def transfer(tree: T, target: Backend) -> T:
         moved = origin.download(away) if target is HOST else target.upload([*map(np.asarray, away)])
     arrivals = iter(moved)
     return tree_map(lambda leaf: next(arrivals) if is_away(leaf) else leaf, tree)
+
+
+def brought_to(tree: T, other: Array) -> T:
+    """`tree` where `other` is."""
+    return transfer(tree, backend_of(other))
 
 
 def for_small_matrices(backend: Backend, batch: tuple[int, ...], values: float = 0) -> Backend:

@@ -75,6 +75,10 @@ class ControlFlow(Devices):
 
         return tree_map(pick, trip(state), state) if chosen.ndim else trip(state)
 
+    def without_padding(self, matrix: Array, rows: int) -> Array:
+        """Its first `rows`, if the rest are zeros. A compiler gets them all, for fewer shapes."""
+        return matrix if self.compiles else matrix[:rows, :]
+
     def loop(self, trip: Callable[[State], State], state: State) -> State:
         """Repeat `trip` while any member is pending; the others keep their state."""
         while self.known_any(state.pending):

@@ -22,7 +22,7 @@ from eigenfit._engine.backend import (
 )
 from eigenfit._engine.backend.trees import Call, leaves, tree_map
 from eigenfit._engine.backend.types import Array, DType, P, T
-from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.matrices import beside, with_zero_rows
 from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_for
 from eigenfit._engine.primitives.blocks import (
     Block,
@@ -42,6 +42,8 @@ from .members import on_members
 SMALL_ORDER = 512
 # From this many values on, a pass is worth sharing among threads.
 LONG_PASS_VALUES = 300_000
+# Up to this rank, the host decomposes a factor in less time than a GPU takes to compile for it.
+MAX_HOST_RANK = 1024
 
 Kernel: TypeAlias = Callable[Concatenate[Block, P], T]
 
@@ -108,6 +110,16 @@ class Source:
         """A matrix that is already on its device, in the float type to work in."""
         return cls(Block(x, y), backend_of(x), x.dtype, Reading(x.dtype))
 
+    @classmethod
+    def of_factor(cls, factor: Array) -> Self:
+        """A thin factor, placed where it is soonest decomposed. It may lose its rows of zeros."""
+        backend = backend_of(factor)
+        if backend.compiles and (factor.shape[0] <= MAX_HOST_RANK or not backend.accelerator):
+            # The host needs no compiling, so it can leave out the rows of zeros.
+            on_host: Any = to_numpy(factor)
+            factor = on_host[on_host.any(axis=1)]
+        return cls.of(with_zero_rows(factor, 2)).relayed(math.prod(factor.shape))
+
     @property
     def _x(self) -> Any:
         """x as the kind of array that this source holds."""
@@ -168,6 +180,20 @@ class Source:
         return self.device.is_differentiable(self.data)
 
     @property
+    def may_be_differentiated(self) -> bool:
+        """A tracing library gives a solve plain arrays, whether or not a derivative follows."""
+        return self.is_differentiated or (self.backend.compiles and type(self) is Source)
+
+    @property
+    def _flushes(self) -> bool:
+        return self.device.flushes_subnormals and self.precision is SINGLE
+
+    @property
+    def value_range(self) -> Precision:
+        """That of the narrowest float whose limits its values must stay within."""
+        return SINGLE if self._flushes else precision_for(self.backend.xp, self.reading.dtype)
+
+    @property
     def could_sum_finer(self) -> bool:
         """Whether it is read in a narrower float than it could be at little cost."""
         return self.device.widens_freely and self.reading.dtype != self.backend.widest_float
@@ -196,6 +222,10 @@ class Source:
         # Without compiled kernels, each thin product would make a wider copy of the rows.
         is_free = self.device.widens_freely and (self.device.has_kernels or not thin)
         return self.widened() if is_free else self
+
+    def widened_unless_slow(self) -> Self:
+        is_slow = self.device.accelerator and not self.device.widens_freely
+        return self if is_slow else self.widened()
 
     def projected(self, projection: Projection) -> Self:
         return self.read_with(projections=(*self.reading.projections, projection))
@@ -364,6 +394,16 @@ class Source:
 
     def magnitudes(self) -> Array:
         return self.widened().reduce(magnitudes, merge_magnitudes)
+
+    def check_magnitudes(self, sizes: Array) -> None:
+        """Refuse columns so small that reading them would lose their values."""
+        least = SINGLE.tiny / SINGLE.eps
+        if self._flushes and self.backend.known_any((sizes > 0) & (sizes < least)):
+            raise ValueError(
+                f"The data has a float32 column whose values are all under {least:.0e}, and "
+                f"{self.device.name} takes the smallest such values for zero. Rescale it, or "
+                "convert the data to float64."
+            )
 
     def exact_columns(self) -> Array:
         """Which columns of x hold whole numbers, and have no rounding from before they did."""

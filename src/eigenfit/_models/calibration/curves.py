@@ -21,7 +21,7 @@ WORSE_RMSE, LOST_R2 = 1.2, 0.05
 CHANCE_R2 = 4
 
 
-class Errors(NamedTuple):
+class FoldErrors(NamedTuple):
     """Weighted sums over the folds, with a row for each candidate. Each response is in its unit."""
 
     by_response: Array
@@ -55,11 +55,11 @@ class Curve(NamedTuple):
     """Over each response's variance."""
     mean: np.ndarray
     stderr: np.ndarray
-    """Columns as in `Errors`. The first decides, so that the responses' units do not."""
+    """Columns as in `FoldErrors`. The first decides, so that the responses' units do not."""
     unit: np.ndarray
 
     @classmethod
-    def of(cls, errors: Errors, unit: Array) -> Self:
+    def of(cls, errors: FoldErrors, unit: Array) -> Self:
         pooled, sums, squares, rows, weight, count = (to_numpy(a).astype(float) for a in errors)
         variance = np.maximum(squares / weight - (sums / weight) ** 2, 0)
         stderr = np.sqrt(variance / max(count.item() - 1, 1))

@@ -25,7 +25,7 @@ from eigenfit._engine.primitives.projection import project
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.buckets import in_order_of
 
-from .curves import Curve, Errors
+from .curves import Curve, FoldErrors
 from .leave_one_out import centred_y, complete_path, is_short
 from .paths import Path, response_units
 from .summaries import BATCH_VALUES, Training
@@ -64,14 +64,14 @@ def _fitted(path: Path, vectors: Array) -> Array:
     return xp.moveaxis(xp.reshape(flat, (groups, size, *flat.shape[1:])), 1, 2)
 
 
-def _errors(free: Array, residuals: Array, roots: Array, unit: Array) -> Errors:
+def _errors(free: Array, residuals: Array, roots: Array, unit: Array) -> FoldErrors:
     """From I - H and e, for rows that were multiplied by the `roots` of their shares."""
     backend, sizes = backend_of(free), diagonal(free) ** 0.5
     root = invert_factor(backend.cholesky(free / sizes / sizes.mT).mT) / sizes.mT
     held_out = root @ (root.mT @ (residuals / unit))
     shares = total(roots * roots)
     squares = ratio(backend.xp.sum(held_out**2, axis=-2), shares)
-    return Errors.of(squares, shares / roots.shape[1], shares, unit)
+    return FoldErrors.of(squares, shares / roots.shape[1], shares, unit)
 
 
 def _light_rows(block: Block, path: Path, whole: Training) -> Array:
@@ -84,7 +84,7 @@ def _light_rows(block: Block, path: Path, whole: Training) -> Array:
 
 def _light_errors(
     source: Source, places: np.ndarray, path: Path, whole: Training, center: bool
-) -> tuple[Errors, np.ndarray]:
+) -> tuple[FoldErrors, np.ndarray]:
     """Also which groups are heavy, and so have no part in these errors."""
     backend, k = source.backend, path.filters.shape[0]
     xp, rows = backend.xp, source.in_memory(places.ravel()).gather(_light_rows, path, whole)
@@ -103,7 +103,7 @@ def _light_errors(
     return errors, to_numpy(is_heavy)[:, 0, 0]
 
 
-def _heavy_errors(vectors: Array, roots: Array, complete: Path, unit: Array) -> Errors:
+def _heavy_errors(vectors: Array, roots: Array, complete: Path, unit: Array) -> FoldErrors:
     # I - H is far smaller along the mean of near copies than along their differences. A reflection
     # gives the mean a row of its own, where it keeps its digits, and changes no sum of squares.
     mirror = roots / norm(roots) + backend_of(roots).eye(roots.shape[1], roots.dtype)[:, :1]

@@ -25,7 +25,7 @@ from eigenfit._engine.primitives.projection import project, standardise
 from eigenfit._engine.sources import Source
 from eigenfit._models.regression.sandwich.plain import HEAVY
 
-from .curves import Curve, Errors
+from .curves import Curve, FoldErrors
 from .folds import Splits
 from .paths import Path, response_units
 from .summaries import FoldSummaries, Training, as_triangle
@@ -58,19 +58,19 @@ def _light_residuals(
         yield (y - fitted) / (1 - leverages[:, start - fitted.shape[-2] : start, None])
 
 
-def _joined(parts: list[Errors]) -> Errors:
+def _joined(parts: list[FoldErrors]) -> FoldErrors:
     """From some penalties at a time."""
-    return Errors(*tree_map(above, *(part[:3] for part in parts)), *parts[0][3:])
+    return FoldErrors(*tree_map(above, *(part[:3] for part in parts)), *parts[0][3:])
 
 
 def _block_errors(
     block: Block, path: Path, whole: Training, unit: Array, center: bool
-) -> tuple[Errors, Array]:
+) -> tuple[FoldErrors, Array]:
     """Also the number of heavy rows."""
     scores, leverages = _scores_and_leverages(block, path, whole, center)
     shares = (row_weights(block) / whole.weight)[..., None]
     residuals = _light_residuals(block, path, whole, leverages, scores)
-    parts = [Errors.of((part / unit) ** 2, shares, shares, unit) for part in residuals]
+    parts = [FoldErrors.of((part / unit) ** 2, shares, shares, unit) for part in residuals]
     return _joined(parts), count(largest(leverages, -1) > HEAVY)
 
 
@@ -170,5 +170,5 @@ def leave_one_out(
             return Curve.of(errors, unit)
     shares = (source.gather(row_weights) / whole.weight)[..., None]
     parts = held_out_residuals(source, path, whole, penalties, center)
-    errors = _joined([Errors.of((part / unit) ** 2, shares, shares, unit) for part in parts])
+    errors = _joined([FoldErrors.of((part / unit) ** 2, shares, shares, unit) for part in parts])
     return Curve.of(errors, unit)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from eigenfit._core.eigen.plan import Costs
 from eigenfit._core.eigen.solve import solve_axes
 from eigenfit._core.lstsq.fit import Fit
 from eigenfit._core.lstsq.model import model_of
@@ -17,6 +16,7 @@ from eigenfit._data.options import check_flag
 from eigenfit._engine.backend import Native, backend_of, compiled, eager
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.operators.plan import Costs
 from eigenfit._engine.primitives.blocks import Projection
 from eigenfit._engine.sources import UnusableDataError
 from eigenfit._models.pca import PCAResult

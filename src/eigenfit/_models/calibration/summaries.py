@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigenfit._core.summary.triangle import Triangle, compress, triangle_of
+from eigenfit._core.summary.triangle import Triangle, merge_triangles, triangle_of
 from eigenfit._core.summary.units import is_doubtful
 from eigenfit._engine.backend import (
     Array,
@@ -36,7 +36,7 @@ from eigenfit._engine.linalg.matrices import (
     with_zero_rows,
 )
 from eigenfit._engine.linalg.precision import precision_of
-from eigenfit._engine.primitives.sums import Sums, merge_means, merge_sums
+from eigenfit._engine.primitives.sums import Sums, merge_sums
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.buckets import buckets
 
@@ -91,19 +91,11 @@ class Training(NamedTuple):
         return rows[..., :p], rows[..., p:]
 
 
-@compiled
-def _merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
-    mean, between = merge_means(a.mean, b.mean, a.weight, b.weight)
-    rows = above(a.factor, b.factor, between)
-    factor = compress(rows, p) if rows.shape[-2] > p + 1 else rows
-    return Triangle(factor, two_sum(*mean), a.weight + b.weight)
-
-
 def _merge(p: int, a: Part | None, b: Part | None) -> Part | None:
     if a is None or b is None:
         return a or b
     if isinstance(a.moments, Triangle):
-        return Part(_merge_triangles(a.moments, b.moments, p), a.n + b.n)
+        return Part(merge_triangles(a.moments, b.moments, p), a.n + b.n)
     return Part(backend_of(a.moments.weight).run(merge_sums, a.moments, b.moments), a.n + b.n)
 
 

@@ -18,7 +18,7 @@ from eigenfit._engine.primitives.blocks import Standardisation, add_all
 from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
 
-from .curves import Curve, Errors
+from .curves import Curve, FoldErrors
 from .folds import Splits
 from .paths import Path, response_units
 from .summaries import FoldSummaries, TooCoarseError, Training
@@ -64,10 +64,10 @@ def in_row_space(source: Source, center: bool) -> Source:
 @compiled
 def _fold_errors(
     path: Path, training: Training, folds: Triangle, weights: tuple[Array, Array], unit: Array
-) -> tuple[Errors, Array]:
+) -> tuple[FoldErrors, Array]:
     errors = path.mean_squares(*training.centred(folds), unit)
     growth = largest(path.growth(training, unit, errors))
-    return Errors.of(errors, *weights, unit, each=True), growth
+    return FoldErrors.of(errors, *weights, unit, each=True), growth
 
 
 def is_too_coarse(growth: Array, allowed: float) -> bool:
@@ -76,7 +76,7 @@ def is_too_coarse(growth: Array, allowed: float) -> bool:
 
 def _curves(summaries: FoldSummaries, whole: Training, methods: Sequence[Method]) -> list[Curve]:
     source, unit = summaries.source, response_units(whole)
-    sums: list[list[Errors]] = [[] for _ in methods]
+    sums: list[list[FoldErrors]] = [[] for _ in methods]
     for training, folds, counts in summaries.batches():
         # Folds count equally, but for the mean weight of their rows.
         rows = folds.weight / whole.weight

@@ -19,7 +19,7 @@ from .result import PCAResult
 # A shuffled variance this close to the real one is the same number, as for a single variable.
 TIE_ROUNDINGS = 100
 # A variable is loud above this many times the median variance. Sampling seldom gets that far.
-LOUD = 3
+UNUSUAL_VARIANCE = 3
 # Components hold a variable or a factor once they have this share of it.
 MOSTLY = 0.5
 PERMUTATIONS = 99
@@ -174,7 +174,7 @@ def _has_loud_variable(model: PCAResult) -> bool:
     variances = values @ squares
     if not variances.any():
         return False
-    leading = values > LOUD * np.median(variances[variances > 0])
+    leading = values > UNUSUAL_VARIANCE * np.median(variances[variances > 0])
     return bool(np.any(squares[leading].sum(axis=0) > MOSTLY))
 
 

@@ -26,7 +26,7 @@ from eigenfit._engine.sources.residual import Removed, less
 from eigenfit._models.result import Result, unwrapped
 
 # With less than this share of its variance left, a variable's residuals are measured directly.
-LOUD = 1e-2
+NEARLY_EXPLAINED = 1e-2
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -91,7 +91,7 @@ def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, Doub
     effects = inverse.mT @ (sums.xy.mT / sums.weight / units[:, p:].mT)
     variance = (sums.squares / sums.weight)[:, :p]
     mean = sums.mean.scaled(1 / units).columns(slice(p))
-    loud = to_numpy(total(effects * effects, -2) > (1 - LOUD) * variance)[0]
+    loud = to_numpy(total(effects * effects, -2) > (1 - NEARLY_EXPLAINED) * variance)[0]
     spread, coef = root(variance) / units[:, :p], inverse @ effects / units[:, :p]
     left = root(variance - total(effects * effects, -2)) / units[:, :p]
     fitted, source = Removed(*mean, basis, coef, xp.ones_like(spread)), source.with_data(y=None)

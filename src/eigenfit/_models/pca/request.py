@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NoReturn, get_args
 
 from eigenfit._core.eigen.axes import Axes
-from eigenfit._core.eigen.plan import Costs, Solver, TooLargeError
 from eigenfit._core.eigen.solve import Question
 from eigenfit._data.options import check_choice, check_count, check_fits, check_share
 from eigenfit._engine.backend import backend_of, take_rows, to_numpy
 from eigenfit._engine.linalg.entries import at_most
+from eigenfit._engine.operators.plan import Costs, Solver, TooLargeError
 
 # With `variance=`, Krylov tries this many components first, then this many times more.
 FIRST_GUESS, GUESS_GROWTH = 16, 4

@@ -7,7 +7,6 @@ import numpy as np
 from array_api_compat import is_array_api_obj
 
 from eigenfit._core.eigen.axes import Axes
-from eigenfit._core.eigen.plan import EIGEN_SOLVER_NAMES
 from eigenfit._core.eigen.ties import coupled
 from eigenfit._data import Labels, Origin, Problem
 from eigenfit._data.arrays import swapped
@@ -16,6 +15,7 @@ from eigenfit._data.options import check_choice, check_count
 from eigenfit._engine.backend import Array, Native, backend_of, compiled, to_numpy
 from eigenfit._engine.linalg.entries import ratio, root
 from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.operators.plan import EIGEN_SOLVER_NAMES
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.residual import Removed, less

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigenfit._core.eigen.operators import DataGram
 from eigenfit._core.eigen.standardise import standardisation_of
 from eigenfit._core.summary.solve import summarise
 from eigenfit._engine.backend import Array, cached_property, to_numpy
 from eigenfit._engine.linalg.matrices import beside
 from eigenfit._engine.linalg.precision import precision_for
+from eigenfit._engine.operators import DataGram
 from eigenfit._engine.primitives.blocks import Block, Standardisation
 from eigenfit._engine.primitives.projection import row_squares, standardise
 from eigenfit._engine.sources import Source

@@ -27,7 +27,7 @@ from .sandwich.solve import MIN_GROUP_VALUES
 # A row of the design is within this many times the threshold of rank from its span.
 SPAN_SLACK = 4
 
-Statistic = Literal["internal", "external", "cook"]
+Deletion = Literal["internal", "external", "cook"]
 
 
 class Span(NamedTuple):
@@ -139,7 +139,7 @@ class Scale(NamedTuple):
 
 
 def block_deletion(
-    block: Block, model: Model, scale: Scale, statistic: Statistic, least: float
+    block: Block, model: Model, scale: Scale, statistic: Deletion, least: float
 ) -> Array:
     """The statistic by the usual formulas, and NaN where a difference from one is under `least`.
 
@@ -162,7 +162,7 @@ def _block_pivotal(block: Block, model: Model, directions: Directions) -> Array:
     return namespace(home).any(home, axis=-1, keepdims=True)
 
 
-def _block_held_out(block: Block, model: Model, scale: Scale, statistic: Statistic) -> Array:
+def _block_held_out(block: Block, model: Model, scale: Scale, statistic: Deletion) -> Array:
     """The statistic for a row that the fit behind `model` has left out."""
     xp, odds = namespace(model.spread), block_leverage(block, model)
     residuals = root_weighted(block_residuals(block, model.plane), block.weights)
@@ -175,7 +175,7 @@ def _block_held_out(block: Block, model: Model, scale: Scale, statistic: Statist
 
 
 def deletion_statistic(
-    source: Source, model: Model, scale: Scale, statistic: Statistic, n_samples: Array
+    source: Source, model: Model, scale: Scale, statistic: Deletion, n_samples: Array
 ) -> Array:
     """A statistic that compares each row with the fit that leaves it out.
 

@@ -19,7 +19,7 @@ from eigenfit._models.result import scoped, scoped_property, unwrapped
 from .anova import anova_table
 from .condition import condition_number, wide_ridge_condition
 from .contrasts import Contrast, covariance_matrix, test_contrast
-from .diagnostics import Scale, Statistic, block_half_width, deletion_statistic, leverage_from_rows
+from .diagnostics import Deletion, Scale, block_half_width, deletion_statistic, leverage_from_rows
 from .fields import LeastSquares
 from .model import GRAPH_FIELDS, predictions_in_graph
 from .moderation import adjusted_in_family, moderated
@@ -326,7 +326,7 @@ class OLSResult(LeastSquares):
         self, x: Any, y: Any = None, *, weights: Any = None, external: bool = True, by: Any = None
     ) -> Native:
         """Residuals over their deviations, estimated without their own row if `external`."""
-        statistic: Statistic = "external" if external else "internal"
+        statistic: Deletion = "external" if external else "internal"
         return self._deletion("studentized_residuals", statistic, x, y, weights=weights, by=by)
 
     def cooks_distance(
@@ -355,7 +355,7 @@ class OLSResult(LeastSquares):
             )
         return new_rows(self, x, y, **more)
 
-    def _deletion(self, method: str, statistic: Statistic, x: Any, y: Any, **more: Any) -> Native:
+    def _deletion(self, method: str, statistic: Deletion, x: Any, y: Any, **more: Any) -> Native:
         def values(fit: LeastSquares, source: Source) -> Array:
             inference = fit._unmoderated._inference
             scale = Scale(inference.sigma, inference.df)

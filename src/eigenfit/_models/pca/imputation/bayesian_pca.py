@@ -17,7 +17,7 @@ from eigenfit._engine.linalg.matrices import above, beside, diagonal, with_zero_
 from eigenfit._engine.linalg.precision import precision_of
 
 
-class Table(NamedTuple):
+class GappedTable(NamedTuple):
     values: Array
     """Zero in the gaps."""
     observed: Array
@@ -84,7 +84,7 @@ def _prior(model: Posterior) -> Array:
 
 
 @compiled
-def first_model(table: Table, components: Array, variances: Array) -> Posterior:
+def first_model(table: GappedTable, components: Array, variances: Array) -> Posterior:
     """From the principal components of the table with its means in the gaps."""
     backend, (n, p) = backend_of(components), table.values.shape
     xp, order = backend.xp, components.shape[0] + 1
@@ -100,7 +100,7 @@ def first_model(table: Table, components: Array, variances: Array) -> Posterior:
 
 
 @compiled
-def infer_scores(table: Table, model: Posterior) -> RowPosterior:
+def infer_scores(table: GappedTable, model: Posterior) -> RowPosterior:
     """Each row's scores given its observed cells: a k × k solve for each row."""
     backend = backend_of(table.values)
     xp, (p, order) = backend.xp, model.loadings.shape
@@ -122,7 +122,7 @@ def infer_scores(table: Table, model: Posterior) -> RowPosterior:
 
 
 @compiled
-def fit_loadings(table: Table, model: Posterior, scores: RowPosterior) -> Posterior:
+def fit_loadings(table: GappedTable, model: Posterior, scores: RowPosterior) -> Posterior:
     """Each variable's loadings given the scores: a regression for each column."""
     backend = backend_of(table.values)
     xp, (n, order) = backend.xp, (table.values.shape[0], model.loadings.shape[1])
@@ -147,7 +147,7 @@ def fit_loadings(table: Table, model: Posterior, scores: RowPosterior) -> Poster
 
 
 @compiled
-def predictions(table: Table, model: Posterior, scores: RowPosterior) -> Array:
+def predictions(table: GappedTable, model: Posterior, scores: RowPosterior) -> Array:
     """The fitted cells, shrunk for each variable as far as its own held-out cells call for.
 
     The model gives every variable the same noise, so it trusts the noisier ones too much. Each

@@ -3,15 +3,15 @@
 import math
 from collections import deque
 
-from eigenfit._core.eigen.plan import Costs
 from eigenfit._core.eigen.solve import Question, principal_axes
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.entries import largest, nonzero, ratio, total
 from eigenfit._engine.linalg.factorisations import descending_eigh
 from eigenfit._engine.linalg.precision import precision_of, widened
+from eigenfit._engine.operators.plan import Costs
 from eigenfit._engine.sources import Source
 
-from .bayesian_pca import Table, first_model, fit_loadings, infer_scores, predictions
+from .bayesian_pca import GappedTable, first_model, fit_loadings, infer_scores, predictions
 
 # Earlier steps that each extrapolation combines.
 MEMORY = 5
@@ -55,7 +55,7 @@ def fill_gaps(
 
 
 @compiled
-def _standardise(values: Array, k: int, scale: bool) -> tuple[Table, Array, Array, Array]:
+def _standardise(values: Array, k: int, scale: bool) -> tuple[GappedTable, Array, Array, Array]:
     """The table for the model, its mean and unit, and each gap's weight in the size of a move."""
     backend = backend_of(values)
     xp, eps = backend.xp, precision_of(values).eps
@@ -81,7 +81,7 @@ def _standardise(values: Array, k: int, scale: bool) -> tuple[Table, Array, Arra
         quiet = xp.min(xp.where(ordered[:, : k + 1] > 0, ordered[:, : k + 1], xp.inf))
         unit = xp.maximum(spread / loudest, xp.where(xp.isfinite(quiet), quiet, 1.0))
     least_noise = backend.full((), max(eps**2, precision_of(unit).gram_noise), backend.widest_float)
-    table = Table(deviations(mean) / unit, observed, least_noise)
+    table = GappedTable(deviations(mean) / unit, observed, least_noise)
     return table, mean, unit, (1 - observed) * ratio(unit, spread) / xp.sqrt(total(1 - observed))
 
 

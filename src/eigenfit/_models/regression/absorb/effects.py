@@ -15,8 +15,8 @@ from eigenfit._engine.linalg.precision import DOUBLE, Precision
 from eigenfit._engine.primitives.sparse import row_tiles, sparse_gram_times, sparse_products
 from eigenfit._engine.sources.buckets import in_order_of
 
+from .conjugate_gradients import Solver, conjugate_gradients, quotient, step_cost
 from .elimination import MAX_ENTRIES, Elimination
-from .gradients import Solver, conjugate_gradients, quotient, step_cost
 from .graph import Graph
 
 # S is singular, so each level's diagonal grows by a rounding for each of its rows, which bounds the

@@ -14,7 +14,7 @@ from scipy.sparse.linalg import splu
 
 from eigenfit._engine.backend import cached_property
 
-from .gradients import Solver, conjugate_gradients, quotient, step_cost
+from .conjugate_gradients import Solver, conjugate_gradients, quotient, step_cost
 
 # No matrix here may have more entries than this, which is about a gigabyte.
 MAX_ENTRIES = 2**26

@@ -23,7 +23,7 @@ from eigenfit._engine.primitives.scores import cluster_scores
 from eigenfit._engine.sources import Source
 
 from .pivotal import Directions, at_home, at_zero, block_values
-from .plain import Covariance, Estimator, row_scores
+from .plain import RobustCovariance, SandwichRule, row_scores
 from .serial import Stretch, join_stretches, serial_meat, serial_sums, stretch_of
 
 # Exact slices in a product: enough for all the bits of a double word.
@@ -51,8 +51,8 @@ class ExactScores(NamedTuple):
 
 
 def exact_covariance(
-    rows: Source, model: Model, estimator: Estimator, heavy: Directions | None
-) -> Covariance:
+    rows: Source, model: Model, estimator: SandwichRule, heavy: Directions | None
+) -> RobustCovariance:
     """`heavy` holds the directions of any rows whose leverage is near one."""
     solution = _solve_equations(rows.in_blocks_of().reduce(_block_equations, add, model), model)
     if estimator.lags and not estimator.clusters:
@@ -132,17 +132,17 @@ def _block_stretch(block: Block, model: Model, solution: ExactSolution, lags: in
 
 
 @compiled
-def _serial_covariance(factor: Array, model: Model) -> Covariance:
+def _serial_covariance(factor: Array, model: Model) -> RobustCovariance:
     terms = model.spread.shape[-1] + 1
     variances = namespace(factor).sum(factor[..., :terms] ** 2, axis=-2).mT
-    return Covariance(variances, square_factor(factor[..., terms:]))
+    return RobustCovariance(variances, square_factor(factor[..., terms:]))
 
 
 def _block_scores(
     block: Block,
     model: Model,
     solution: ExactSolution,
-    estimator: Estimator,
+    estimator: SandwichRule,
     heavy: Directions | None,
 ) -> ExactScores:
     influence, rough, plain, weights = _exact_rows(block, model, solution)
@@ -184,19 +184,19 @@ def _balanced(totals: Array) -> Array:
 
 @compiled
 def _covariance(
-    scores: ExactScores, model: Model, estimator: Estimator, heavy: Directions | None
-) -> Covariance:
+    scores: ExactScores, model: Model, estimator: SandwichRule, heavy: Directions | None
+) -> RobustCovariance:
     xp = namespace(scores.terms)
     if scores.weights is not None:
         terms = serial_sums(_balanced(scores.terms), scores.weights > 0, estimator.lags)
         coordinates = serial_sums(scores.coordinates, scores.weights > 0, estimator.lags)
-        return Covariance(xp.sum(terms * terms, axis=-2).mT, square_factor(coordinates))
+        return RobustCovariance(xp.sum(terms * terms, axis=-2).mT, square_factor(coordinates))
     if heavy is None:
-        return Covariance(scores.terms, scores.coordinates)
+        return RobustCovariance(scores.terms, scores.coordinates)
     counted = (heavy.active & ~heavy.is_pivotal).mT
     leak = xp.where(counted, heavy.leak.mT, 1.0)
     residuals = xp.where(counted, scores.heavy, 0.0) / (1 + leak)
     residuals = residuals / (leak / (1 + leak)) ** estimator.leverage_power
     terms = row_scores(at_zero(heavy.terms, heavy.anchor, model).mT, residuals)
     rows = above(scores.coordinates, row_scores(heavy.axes.mT, residuals))
-    return Covariance(scores.terms + xp.sum(terms * terms, axis=-2).mT, square_factor(rows))
+    return RobustCovariance(scores.terms + xp.sum(terms * terms, axis=-2).mT, square_factor(rows))

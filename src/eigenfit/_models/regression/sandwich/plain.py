@@ -38,7 +38,7 @@ from .serial import Stretch, stretch_of
 HEAVY = 1 - 2**-6.5
 
 
-class Estimator(NamedTuple):
+class SandwichRule(NamedTuple):
     leverage_power: float
     """Each residual is divided by this power of one minus its leverage."""
     clusters: int
@@ -48,7 +48,7 @@ class Estimator(NamedTuple):
     """Over which errors may be correlated: in rows, or in clusters, which are then times."""
 
 
-class Covariance(NamedTuple):
+class RobustCovariance(NamedTuple):
     """Before the small-sample correction, and in units of the residuals' root mean square."""
 
     variances: Array
@@ -84,7 +84,7 @@ def block_stretch(block: Block, scoring: Scoring, lags: int) -> Stretch:
     return stretch_of(row_scores(coordinates, residuals), block.weights, lags, False)
 
 
-def meat_of(scores: Scores, estimator: Estimator) -> Array:
+def meat_of(scores: Scores, estimator: SandwichRule) -> Array:
     return cross(scores.products, scores.products) if estimator.clusters else scores.products
 
 
@@ -97,11 +97,11 @@ def term_variances(terms: Array, meat: Array) -> Array:
 def plain_covariance(
     scores: Scores,
     model: Model,
-    estimator: Estimator,
+    estimator: SandwichRule,
     decided: Array,
     pivotal: Array | None,
     n: Array,
-) -> tuple[Covariance, Array]:
+) -> tuple[RobustCovariance, Array]:
     """The covariance from one plain pass, and whether it may miss the contract.
 
     The terms that are `decided` by one row or cluster, along `pivotal`, will be NaN anyway.
@@ -140,4 +140,4 @@ def plain_covariance(
     errors = errors + 2 * whitening_error * lengths * images + (2 * root(variances) + shift) * shift
     misses = ~(errors <= 2 * data.coef_error / SAFETY * variances) & ~decided & (lengths > 0)
     misses = misses if unresolved is None else misses | unresolved
-    return Covariance(variances, factor), anywhere(misses & (model.residual_rms > 0))
+    return RobustCovariance(variances, factor), anywhere(misses & (model.residual_rms > 0))

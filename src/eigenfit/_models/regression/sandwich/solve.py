@@ -32,7 +32,7 @@ from eigenfit._engine.sources import Source
 from . import plain
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows
-from .plain import HEAVY, Covariance, Estimator, plain_covariance
+from .plain import HEAVY, RobustCovariance, SandwichRule, plain_covariance
 from .serial import join_stretches, lags_for, serial_meat, serial_sums
 from .wald import wald_statistic
 
@@ -86,7 +86,7 @@ def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> 
         return _multiway(source, fit, intercept, kind)
     power, clusters = LEVERAGE_POWERS.get(kind.cov_type, 0.0), sum(kind.clusters)
     lags = _lags(source, fit, clusters) if kind.lags is None else kind.lags
-    options = (intercept, kind, Estimator(power, clusters, source.precision, lags))
+    options = (intercept, kind, SandwichRule(power, clusters, source.precision, lags))
 
     def solve(data: Any) -> Robust:
         return _solve(replace(source, data=data[0]).widened(), data[1], *options)
@@ -154,7 +154,9 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
     return Robust(stderr, wald, factor, shared, decided, pivotal, clusters, None, leverage)
 
 
-def _solve(rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: Estimator) -> Robust:
+def _solve(
+    rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: SandwichRule
+) -> Robust:
     backend, whole = rows.backend, model_of(fit, intercept)
     xp, (groups, keep) = backend.xp, _response_groups(rows, fit.whitener.shape[-1] + 1, estimator)
     if len(groups) > 1:
@@ -206,7 +208,7 @@ def _solve(rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: E
     )
 
 
-def _response_groups(rows: Source, order: int, estimator: Estimator) -> tuple[list[slice], bool]:
+def _response_groups(rows: Source, order: int, estimator: SandwichRule) -> tuple[list[slice], bool]:
     """The responses to take together, and whether to keep their covariance factors."""
     m = rows.responses
     if m == 1 or not rows.is_concrete:
@@ -220,7 +222,7 @@ def _response_groups(rows: Source, order: int, estimator: Estimator) -> tuple[li
     return [slice(*span) for span in spans(m, step)], keep
 
 
-def _plain_scores(rows: Source, model: Model, estimator: Estimator) -> Scores:
+def _plain_scores(rows: Source, model: Model, estimator: SandwichRule) -> Scores:
     # Rows whose leverage is closer to one than this either fit themselves or are redone exactly.
     least = estimator.data.eps**0.5
     options = (estimator.clusters, HEAVY, estimator.leverage_power, least)
@@ -253,7 +255,7 @@ def _correction(
 
 @compiled
 def _in_user_units(
-    covariance: Covariance,
+    covariance: RobustCovariance,
     model: Model,
     effects: Array,
     axis: Array,
@@ -267,7 +269,7 @@ def _in_user_units(
 
 
 def _linearised(
-    robust: Robust, rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: Estimator
+    robust: Robust, rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: SandwichRule
 ) -> Robust:
     """The plain formulas at slightly different data. Only their derivatives are used."""
     if robust.factor is None:
@@ -280,7 +282,7 @@ def _linearised(
     inverse = xp.linalg.pinv(old, rtol=estimator.data.gram_noise)
     change = inverse.mT @ (meat - old.mT @ old)
     factor = old + change - change @ inverse @ old / 2
-    covariance = Covariance(plain.term_variances(term_rows(model), meat), factor)
+    covariance = RobustCovariance(plain.term_variances(term_rows(model), meat), factor)
     effects = (fit.effects, fit.constant_axis)
     stderr, wald, factor = _in_user_units(covariance, model, *effects, correction, rows.dtype)
     differs = abs(stderr - robust.stderr) > PLAIN_AGREEMENT * robust.stderr

@@ -1,7 +1,8 @@
-"""Symmetric matrices as the eigen solvers see them: formed on request, or only multiplied by."""
+"""The Gram matrix of a source's rows as an operator."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias, cast
 
 from eigenfit._engine.backend import Array, backend_of, cached_property, compiled, namespace, spans
 from eigenfit._engine.linalg.factorisations import deflate, remainder_of
@@ -22,7 +23,6 @@ from eigenfit._engine.primitives.projection import (
     project,
     row_squares,
     standardise,
-    symmetric_times,
     weighted_rows,
 )
 from eigenfit._engine.primitives.sums import gram_matrix
@@ -35,37 +35,6 @@ PRODUCT_ROWS = 128
 SPARSE_DENSITY, SPARSE_VECTORS = 0.06, 16
 
 RowKernel: TypeAlias = Callable[[Array, Any], Array]
-
-
-class Operator(Protocol):
-    @property
-    def precision(self) -> Precision:
-        """That of its products."""
-
-    @property
-    def order(self) -> int: ...
-
-    def matrix(self, locked: Array | None) -> Array:
-        """The matrix in the widest float, with the `locked` axes projected out."""
-
-    def times(self, vectors: Array) -> Array:
-        """`vectors @ matrix`."""
-
-
-class GivenMatrix(NamedTuple):
-    values: Array
-    precision: Precision
-
-    @property
-    def order(self) -> int:
-        return int(self.values.shape[-1])
-
-    def matrix(self, locked: Array | None) -> Array:
-        # A decomposition in float32 errs by more than a float32 matrix's small eigenvalues allow.
-        return widened(self.values)
-
-    def times(self, vectors: Array) -> Array:
-        return backend_of(vectors).run(symmetric_times, self.values, vectors)
 
 
 @compiled
@@ -137,6 +106,9 @@ class DataGram:
         if self.wide:
             self._long = rows.transposed(self._how)
             self._how = rows.gather(row_weights) if rows.weighted else None
+
+    def sharing_cores(self) -> AbstractContextManager[object]:
+        return self.rows.backend.sharing_cores()
 
     def _sum(self, kernel: RowKernel, operand: Any, removed: Array | None = None) -> Array:
         blocks = self._long.in_blocks_of(None if kernel is _gram else PRODUCT_ROWS)
