@@ -83,10 +83,25 @@ def test_that_rule_can_fail(module, line):
     assert list(forbidden_imports(module, line))
 
 
-def test_only_primitives_and_sources_read_the_values_of_x():
-    for path in SOURCE.rglob("*.py"):
-        if "_engine" not in path.parts and path.name != "linearised.py":
-            assert "block.x" not in path.read_text(encoding="utf-8"), path
+def reads_x(text):
+    """Whether it takes x from a block or from a source's data, by name or by position."""
+
+    def is_block(node):
+        return getattr(node, "id", None) == "block" or getattr(node, "attr", None) == "data"
+
+    for node in ast.walk(ast.parse(text)):
+        is_named = isinstance(node, ast.Attribute) and node.attr == "x" and is_block(node.value)
+        is_indexed = isinstance(node, ast.Subscript) and getattr(node.value, "attr", "") == "data"
+        if is_named or is_indexed:
+            return True
+    return False
+
+
+def test_only_the_engine_reaches_into_a_block_for_x():
+    assert all(map(reads_x, ["block.x", "rows.data.x", "x, y = rows.data[:2]"]))
+    readers = [name for name, text in modules() if reads_x(text) and "_engine" not in name]
+    # A derivative is of all the rows at once.
+    assert readers == ["_core.summary.linearised"]
 
 
 def names_in(text):

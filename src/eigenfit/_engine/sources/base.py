@@ -260,6 +260,10 @@ class Source:
         """All the rows, or those at these ascending places, as arrays on the device."""
         return self._like(self._rows_at(rows))
 
+    def loaded_x(self, rows: np.ndarray | None = None) -> Array:
+        """x itself, not yet read. It is for a model that must hold it whole, as no solver does."""
+        return self._rows_at(rows).x
+
     @property
     def _like(self) -> "Callable[[Block], Source]":
         """Makes a source of other rows in memory. It holds no data, so it can go to a worker."""
@@ -335,6 +339,10 @@ class Source:
         values = math.prod(self.batch) * rows * (columns + self.responses)
         suits = values > LONG_PASS_VALUES and (order or min(rows, columns)) <= SMALL_ORDER
         return self.backend.sharing_cores() if suits and not self.is_lazy else nullcontext()
+
+    def block_rows(self, least: int) -> int:
+        """How many rows of x a block holds, if it must have at least so many."""
+        return self.backend.block_rows(self.data.x, least)
 
     def reduce(
         self, kernel: Kernel[P, T], merge: Callable[[T, T], T], *args: P.args, **kwargs: P.kwargs

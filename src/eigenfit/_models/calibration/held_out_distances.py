@@ -28,11 +28,13 @@ def held_out_distances(
     """Each row's T² and Q, (n, 2), under a model of the used rows in the other folds."""
     source, backend = problem.source, problem.source.backend
     statistics = np.empty((len(folds), 2))
-    xp, step = backend.xp, max(1, BATCH_VALUES // math.prod(source.data.x.shape))
+    xp = backend.xp
+    whole = source.loaded_x(), source.data.y
+    step = max(1, BATCH_VALUES // math.prod(whole[0].shape))
     with backend.scope():
         for start, stop in spans(int(folds.max()) + 1, step):
             held_out = folds == np.arange(start, stop)[:, None]
-            x, y = tree_map(partial(_repeated, stop - start), source.data[:2])
+            x, y = tree_map(partial(_repeated, stop - start), whole)
             weights = (is_used & ~held_out)[..., None].astype(float)
             data = Block(x, y, backend.from_numpy(weights, backend.widest_float))
             models, loadings = refit(

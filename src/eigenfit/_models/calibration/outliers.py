@@ -221,9 +221,10 @@ def limits_of(
     `refit` needs `fewest_rows`, by default one more than there are components.
     """
     level, source = check_share("level", level), problem.source
-    scores = to_numpy(model.transform(source.data.x, whiten=True))
+    x = source.loaded_x()
+    scores = to_numpy(model.transform(x, whiten=True))
     k = _checked(scores.shape[1], problem, codes)
-    own = np.c_[to_numpy(model.t2(source.data.x)), to_numpy(model.q(source.data.x))]
+    own = np.c_[to_numpy(model.t2(x)), to_numpy(model.q(x))]
     distances = partial(held_out_distances, problem, model.scale, refit)
     # The limits are for the model as it is, so these fits keep the outliers.
     held_out = distances(_folds(codes), np.ones(len(codes), bool))
@@ -233,7 +234,7 @@ def limits_of(
         can_refit = sizes.sum() - sizes.max() >= (fewest_rows or k + 1)
         return distances(folds, is_used) if can_refit else held_out
 
-    is_outlier = find_training_outliers(to_numpy(source.data.x), scores, own[:, 1], codes, judged)
+    is_outlier = find_training_outliers(to_numpy(x), scores, own[:, 1], codes, judged)
     sound = held_out[~is_outlier]
     t2, q = (_upper_limit(values, codes[~is_outlier], level) for values in sound.T)
     if source.rows > source.columns:

@@ -180,7 +180,8 @@ def _has_loud_variable(model: PCAResult) -> bool:
 
 def _components_holding(problem: Problem, model: PCAResult, scaled: PCAResult, factors: int) -> int:
     """How many of the model's components it takes to explain most of each scaled factor."""
-    x, models = problem.source.data.x, (replace(m, variables="columns") for m in (model, scaled))
+    x = problem.source.loaded_x()
+    models = (replace(m, variables="columns") for m in (model, scaled))
     own, wanted = (m.transform(x, whiten=True) for m in models)
     with problem.source.backend.scope():
         correlations = to_numpy(own.mT @ wanted[:, :factors]) / (x.shape[0] - 1)
@@ -191,7 +192,9 @@ def _parallel_analysis(
     problem: Problem, model: PCAResult, scale: bool, permutations: int, seed: int
 ) -> int:
     source, generator = problem.source, np.random.default_rng(seed)
-    backend, (n, p) = source.backend, source.data.x.shape
+    backend = source.backend
+    x = source.loaded_x()
+    n, p = x.shape
     variances, k = to_numpy(model.explained_variance), int(model.rank)
     order = np.tile(np.arange(n), (p, 1))
     for _ in range(permutations):
@@ -199,7 +202,7 @@ def _parallel_analysis(
             break
         with backend.scope():
             rows = backend.from_numpy(generator.permuted(order, axis=1))
-            shuffled = backend.xp.take_along_axis(source.data.x.mT, rows, axis=1).mT
+            shuffled = backend.xp.take_along_axis(x.mT, rows, axis=1).mT
         null = replace(problem, source=source.with_data(x=shuffled))
         # A copy can only lower the count, so later ones need fewer components.
         chance = to_numpy(pca_of_problem(null, k, scale=scale, solver="eigh").explained_variance)

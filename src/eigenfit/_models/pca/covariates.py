@@ -48,7 +48,7 @@ class Adjustment(Result):
         labels, fitted = self.labels, (count, (), self._backend, 64)
         given = open_problem(covariates, model=Fitted("covariates", labels, *fitted), centred=True)
         check_indexes({"x": rows.index, "covariates": given.index})
-        z = move(given.source.in_memory().data.x, source.backend, source.backend.widest_float)
+        z = move(given.source.loaded_x(), source.backend, source.backend.widest_float)
         if source.batch or z.shape != (source.rows, count):
             raise ValueError(
                 f"covariates has shape {tuple(z.shape)}. Pass {count} for each of the "

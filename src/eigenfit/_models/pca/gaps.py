@@ -81,7 +81,7 @@ def impute(
     source = problem.source
     xp, n, p = source.backend.xp, int(source.rows), source.columns
     with source.backend.scope():
-        filled = values = source.backend.cast(source.data.x, source.dtype)
+        filled = values = source.backend.cast(source.loaded_x(), source.dtype)
         gaps = xp.isnan(values)
         # With zeros in the gaps, an error can only be about the values that were given.
         given = source.with_data(x=xp.where(gaps, 0.0, values))

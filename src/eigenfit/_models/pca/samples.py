@@ -64,7 +64,7 @@ def _rows_each(source: Source, fingerprints: np.ndarray) -> float:
     furthest in one direction bring their replicates with them.
     """
     tried = np.sort(np.argpartition(fingerprints, -TRIAL_ROWS)[-TRIAL_ROWS:])
-    rows = move(source.in_memory(tried).data.x, HOST, np.float64)
+    rows = move(source.loaded_x(tried), HOST, np.float64)
     sizes = np.bincount(_codes(Source.of(rows), fingerprints[tried]))
     return float(np.sum(sizes**3) / np.sum(sizes**2))
 

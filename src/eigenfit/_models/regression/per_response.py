@@ -171,7 +171,7 @@ class PerResponseResult(Result):
     def _responses(self, x: Any, y: Any, predicted: Native) -> Native:
         y = responses_in(self.fits, x, y)
         check_indexes({"x": sample_labels(x, False), "y": sample_labels(y, False)})
-        given = open_problem(y, wanted=self.labels.responses).source.in_memory().data.x
+        given = open_problem(y, wanted=self.labels.responses).source.loaded_x()
         if given.shape != predicted.shape:
             raise ValueError(f"y has shape {tuple(given.shape)}. Pass {tuple(predicted.shape)}.")
         return move(given, backend_of(predicted), predicted.dtype)

@@ -118,8 +118,8 @@ def absorb(
             if aliasing is None or not backend.known_any(without.rank < fit.rank):
                 return without
             # Every kept term in the new dependence is lost, and not only the last of them.
-            is_kept = backend.cast(fit.identified[:, :-1], source.data.x.dtype)
-            kept_columns = source.with_data(x=source.data.x * is_kept)
+            x = source.loaded_x()
+            kept_columns = source.with_data(x=x * backend.cast(fit.identified[:, :-1], x.dtype))
             return _fit_within(kept_columns, codes, sizes, weights, None).fit
 
         robust = with_decided_terms(robust, within.rows, fit, kind, refit)
@@ -166,9 +166,10 @@ def _fit_within(
         np.add(column, sum(sizes[:j]), out=stacked[:, j], casting="unsafe")
     levelled = source.with_columns(clusters=stacked)
     if units is not None and summary.weight_unit is not None:
-        x, y, scaled = source.data[:3]
-        scaled = tree_map(lambda w: w * summary.weight_unit, scaled)
-        levelled = levelled.with_data(x=x * units[:, :p], y=y * units[:, p:], weights=scaled)
+        x = source.loaded_x() * units[:, :p]
+        y = source.data.y * units[:, p:]
+        scaled = tree_map(lambda w: w * summary.weight_unit, source.data.weights)
+        levelled = levelled.with_data(x=x, y=y, weights=scaled)
         weights = None if scaled is None else to_numpy(scaled)[:, 0].astype(np.float64)
     equations = EffectEquations(Graph.of(codes, sizes, weights), precision_of(sums.weight))
     before = norms_of(sums)

@@ -60,7 +60,8 @@ def demean(rows: Source, equations: EffectEquations, sizes: np.ndarray, null: np
     """
     backend, levels = rows.backend, sum(equations.graph.sizes)
     precision = precision_for(backend.xp, backend.widest_float)
-    effects, (weights, codes) = np.zeros((levels, len(sizes))), rows.data[2:4]
+    effects = np.zeros((levels, len(sizes)))
+    weights, codes = rows.data.weights, rows.data.clusters
     for sweep in range(MAX_SWEEPS):
         sums = to_numpy(rows.in_blocks_of(levels).reduce(level_sums, add_all, levels))
         step = equations.solve(np.asarray(sums, float), precision.gram_noise * sizes)

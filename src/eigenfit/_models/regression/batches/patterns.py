@@ -77,7 +77,8 @@ def fit_responses(
 ) -> tuple[Fit, Robust | None]:
     """A row with a gap in x, its weight or its cluster is missing for every response."""
     source = source.in_memory()
-    backend, (n, p), m = source.backend, source.data.x.shape, source.responses
+    backend = source.backend
+    n, p, m = int(source.rows), source.columns, source.responses
     xp, integer, (x, y, _, clusters, *_) = backend.xp, backend.arange(0).dtype, source.data
     of_x = source.with_data(y=None).read_with(drop_missing=True)
     weights, missing = of_x.host_weights(np.zeros(n, bool))

@@ -216,7 +216,7 @@ def _response_groups(rows: Source, order: int, estimator: SandwichRule) -> tuple
         return [slice(0, m)], True
     values = rows.rows * (rows.columns + m)
     budget = min(max(values / 8, MIN_GROUP_VALUES), MAX_GROUP_VALUES)
-    block = rows.backend.block_rows(rows.data.x, estimator.clusters or gram_rows(rows.columns))
+    block = rows.block_rows(estimator.clusters or gram_rows(rows.columns))
     step = max(1, int(budget / (order * max(min(block, rows.rows), order))))
     keep = m * order**2 <= max(MAX_KEPT_RATIO * values, ALWAYS_KEPT_VALUES)
     return [slice(*span) for span in spans(m, step)], keep
