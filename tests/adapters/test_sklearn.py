@@ -291,3 +291,11 @@ def test_within_scikit_learns_own_machinery(ours, rng):
     for estimator in (ours.PCA(), ours.Ridge()):
         with pytest.raises(ValueError, match="contains NaN.*imputer"):
             estimator.fit(x, y)
+
+
+def test_a_positive_fit_that_is_not_unique_takes_weights_as_repeats(rng):
+    estimator = need("eigenfit.sklearn").LinearRegression(positive=True)
+    for _ in range(10):
+        x, y, weights = rng.random((15, 30)), rng.random(15), rng.integers(0, 5, 15)
+        repeated = estimator.fit(x.repeat(weights, axis=0), y.repeat(weights)).coef_
+        assert_close(estimator.fit(x[::-1], y[::-1], weights[::-1]).coef_, repeated, 1e-7, 1e-9)

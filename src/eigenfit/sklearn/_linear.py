@@ -35,8 +35,10 @@ def _non_negative(summary: Any, intercept: bool, alphas: np.ndarray) -> np.ndarr
     coef = []
     for y, alpha in zip(factor[:, p:].T, np.broadcast_to(alphas, factor.shape[1] - p), strict=True):
         x = np.vstack([factor[:, :p], np.sqrt(alpha) * np.eye(p * bool(alpha), p)])
-        # The solver's tolerance is absolute, so every column gets unit size.
-        sizes, unit = (np.where(a > 0, a, 1.0) for a in (abs(x).max(axis=0), abs(y).max()))
+        # The solver's tolerance is absolute, so every column gets unit length. Unlike their largest
+        # entries, lengths are the same in any factor, and so is the choice among equal fits.
+        lengths = np.hypot.reduce(x, axis=0), np.hypot.reduce(y)
+        sizes, unit = (np.where(a > 0, a, 1.0) for a in lengths)
         found = nnls(x / sizes, np.pad(y / unit, (0, len(x) - len(y))), maxiter=NNLS_STEPS * p)[0]
         coef.append(found * unit / sizes)
     return np.array(coef)
