@@ -254,3 +254,11 @@ def test_gradients_of_inference_without_an_intercept(xp, jax, rng, name):
 
     change = np.sum(np.asarray(jax.grad(value)(xp(x))) * step)
     assert_close(change, (value(x + step) - value(x - step)) / 2, 1e-6)
+
+
+def test_a_fit_by_groups_predicts_under_jit(jax, rng):
+    x, groups = rng.standard_normal((40, 2)).astype(np.float32), np.arange(40) % 2
+    fit = ef.ols(jax.numpy.asarray(x), x[:, 0] ** 2, by=groups)
+    predicted = jax.jit(lambda fit, rows: fit.predict(rows, by=groups))(fit, x)
+    own = x[groups == 1]
+    assert_close(predicted[1::2], ef.ols(own, own[:, 0] ** 2).predict(own), 1e-4, 1e-5)

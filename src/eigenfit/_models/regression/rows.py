@@ -55,7 +55,10 @@ class NewRows(NamedTuple):
         backend = source.backend
         xp, integer, parts, done = backend.xp, backend.arange(0).dtype, [], 0
         places = np.zeros(len(self.groups) if per_row else groups, np.intp)
-        codes = np.where(to_numpy(self.fit.ok)[self.groups], self.groups, -1)
+        codes = self.groups
+        if backend.known_any(~self.fit.ok):
+            # A group with no fit would stop any refit of the others in its batch.
+            codes = np.where(to_numpy(self.fit.ok)[codes], codes, -1)
         # If no row has a fit, they go through the first group's, to be replaced by NaN.
         if has_none := np.all(codes < 0):
             codes = 0 * codes
