@@ -159,7 +159,8 @@ cr, cc = _cubic(False), _cubic(True)
 
 def ns(x: np.ndarray, state: State, df: float = 1, knots: list[float] | None = None) -> Basis:
     """It spans what R's `ns` does: it has the same knots, and is zero at the least x."""
-    if not state:
+    is_learning = not state
+    if is_learning:
         ends = float(x.min()), float(x.max())
         if knots is None:
             knots = splines.knots_within(x, _size("df", df, x, state, spare=1) - 1, *ends)
@@ -171,15 +172,12 @@ def ns(x: np.ndarray, state: State, df: float = 1, knots: list[float] | None = N
         # The values at the knots make a basis only if there are knots, and no two are tied.
         if not 0 < len(knots) == len(set(knots)):
             state["b_spline_knots"] = [ends[0], *sorted(map(float, knots)), ends[1]]
-        else:
-            values, names = cr(x, state, knots=knots, constraints="center")
-            start = values[:, [x.argmin()]]
-            state["start"] = start.tolist()
-            return Basis(values - start, names)
     if "b_spline_knots" in state:
         values = splines.natural(x, state["b_spline_knots"])
         return Basis(values, tuple(str(k + 1) for k in range(len(values))))
     values, names = cr(x, state, knots=knots, constraints="center")
+    if is_learning:
+        state["start"] = values[:, [x.argmin()]].tolist()
     # A design from a file of format 2 is centred instead.
     return Basis(values - state.get("start", 0.0), names)
 

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from eigenfit._engine.backend import Array, DType, backend_of, namespace
 
@@ -12,6 +15,11 @@ def ratio(top: Array, bottom: Array) -> Array:
     """`top / bottom`, and zero where `bottom` is."""
     xp = namespace(bottom)
     return xp.where(bottom == 0, 0.0, top / nonzero(bottom))
+
+
+def quotient(top: Any, bottom: np.ndarray) -> np.ndarray:
+    """The same for code that is written for the host alone."""
+    return np.where(bottom == 0, 0.0, top / np.where(bottom == 0, 1.0, bottom))
 
 
 def nonzero(array: Array) -> Array:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eigenfit._engine.linalg.entries import quotient
 from eigenfit._engine.sources import Source
 
-from .reweighted import Reweighted, Spectrum, quotient
+from .reweighted import Reweighted, Spectrum
 from .samples import find_samples
 
 # The 97.5% point of the Tracy–Widom law. Scaled variables pass it about once in a hundred times.

@@ -7,6 +7,7 @@ import numpy as np
 from eigenfit._core.eigen.standardise import standardisation_of
 from eigenfit._core.summary.solve import summarise
 from eigenfit._engine.backend import Array, cached_property, to_numpy
+from eigenfit._engine.linalg.entries import quotient
 from eigenfit._engine.linalg.matrices import beside
 from eigenfit._engine.linalg.precision import precision_for
 from eigenfit._engine.operators import DataGram
@@ -32,11 +33,6 @@ class Spectrum(NamedTuple):
     def arbitrary_axis(self) -> np.ndarray:
         """A column that follows no pattern that data could have."""
         return np.sin(np.arange(1.0, len(self.values) + 1) ** 2)[:, None]
-
-
-def quotient(values: np.ndarray, divisors: np.ndarray) -> np.ndarray:
-    """Zero for a column that is left out, whose divisor is zero."""
-    return np.asarray(values / np.where(divisors > 0, divisors, np.inf))
 
 
 def _row_sums(block: Block, how: Standardisation, axes: Array, coefficients: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from eigenfit._engine.backend import HOST, move
 from eigenfit._engine.sources import Source
-from eigenfit._models.replicates import find_replicates
+from eigenfit._models.replicates import SKETCH_COLUMNS, find_replicates
 
 from .reweighted import Reweighted
 
@@ -15,8 +15,6 @@ from .reweighted import Reweighted
 TALL = 3
 # This many rows of tall data show how large its sets of replicates are.
 TRIAL_ROWS = 96
-# Random mixes of the components keep the distances between rows to about 6% in this many columns.
-SKETCH_COLUMNS = 128
 # Sets of like rows may be classes if their number is at most this many times their size.
 FEW_SETS = 4
 

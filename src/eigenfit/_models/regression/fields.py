@@ -112,13 +112,16 @@ class LeastSquares(LinearResult):
         return above(self._plane.coef, self._intercept_row)
 
     @property
+    def _is_term(self) -> Native:
+        """Whether the model has each of `_terms`, as it may not the intercept."""
+        p = self.x_mean.shape[-1]
+        return self._backend.arange(p + 1) < p + self.has_intercept
+
+    @property
     def _estimates(self) -> Native:
         """The terms, with NaN for those that the data does not identify."""
-        xp, terms = self._backend.xp, self._terms
-        is_absent = self._backend.arange(terms.shape[-2]) >= terms.shape[-2] - (
-            not self.has_intercept
-        )
-        return xp.where((self.identified | is_absent)[..., None], terms, xp.nan)
+        xp = self._backend.xp
+        return xp.where((self.identified | ~self._is_term)[..., None], self._terms, xp.nan)
 
     def _showing_estimates(self) -> Self:
         """With NaN in `coef`, `intercept` and predictions for whatever cannot be estimated."""
@@ -186,8 +189,8 @@ class LeastSquares(LinearResult):
         absorbed = 0 if self.absorbed is None else self.absorbed.n_parameters
         df = degrees_of_freedom(n, rank, self.has_intercept, constant, clusters, absorbed)
         residual, test = (xp.where(d > 0, d, xp.nan) for d in (df.residual, df.test))
-        is_term = backend.arange(terms.shape[-2]) < terms.shape[-2] - (not self.has_intercept)
-        estimated, robust = (self.identified & is_term)[..., None], (self.robust_stderr, self.wald)
+        estimated = (self.identified & self._is_term)[..., None]
+        robust = self.robust_stderr, self.wald
         whole, tested = (
             Explained(self._response_row(part.r2), self._response_row(part.y_rms))
             for part in (self, self.absorbed or self)

@@ -1,6 +1,6 @@
 """Which rows are measurements of one sample."""
 
 from .near_copies import MOST_COPIES
-from .search import classes_of, find_replicates
+from .search import SKETCH_COLUMNS, classes_of, find_replicates
 
-__all__ = ["MOST_COPIES", "classes_of", "find_replicates"]
+__all__ = ["MOST_COPIES", "SKETCH_COLUMNS", "classes_of", "find_replicates"]

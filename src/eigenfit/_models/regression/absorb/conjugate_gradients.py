@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from eigenfit._engine.linalg.entries import quotient
+
 Operator: TypeAlias = Callable[[np.ndarray], np.ndarray]
 Solver: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -14,11 +16,6 @@ FIRST_REVIEW = 6
 STEPS_PER_UNKNOWN, SPARE_STEPS = 4, 100
 # A step's Python costs as much as this many entries of its matrix, and each unknown as this many.
 STEP_OVERHEAD, UNKNOWN_COST = 2**16, 16
-
-
-def quotient(top: Any, bottom: np.ndarray) -> np.ndarray:
-    """Zero where `bottom` is."""
-    return np.where(bottom == 0, 0.0, top / np.where(bottom == 0, 1.0, bottom))
 
 
 def step_cost(entries: int, unknowns: int) -> int:

@@ -13,8 +13,9 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
 from eigenfit._engine.backend import cached_property
+from eigenfit._engine.linalg.entries import quotient
 
-from .conjugate_gradients import Solver, conjugate_gradients, quotient, step_cost
+from .conjugate_gradients import Solver, conjugate_gradients, step_cost
 
 # No matrix here may have more entries than this, which is about a gigabyte.
 MAX_ENTRIES = 2**26
