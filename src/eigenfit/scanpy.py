@@ -207,7 +207,7 @@ def _mean_and_std(x: Any, covariates: Any, backend: str | None) -> tuple[np.ndar
     with problem.solving(2, FILL_REMEDY):
         if covariates is not None:
             source = regress_out(source, problem.labels)[0]
-        sums = source.widened().sums(None, False)
+        sums = source.widened().sums(gram=False)
         mean = to_numpy(sums.mean.high + sums.mean.low)[0].astype(np.float64)
         squares = to_numpy(sums.squares)[0].astype(np.float64)
         rounding = np.ravel(to_numpy(source.rounding)) * abs(mean)
@@ -247,7 +247,7 @@ def _about_the_mean(model: PCAResult, x: Any, scores: Any) -> tuple[np.ndarray, 
     """Without centring, scanpy still reports the variances of the scores, dividing by n."""
     source = open_problem(x).source
     with source.backend.scope():
-        sums = source.widened().sums(None, False)
+        sums = source.widened().sums(gram=False)
         total = np.sum(to_numpy(sums.squares / sums.weight) / model.scale**2)
     variances = np.asarray(scores.var(axis=0, dtype=np.float64))
     return variances.astype(model.scale.dtype), (variances / total).astype(model.scale.dtype)

@@ -178,7 +178,7 @@ def test_the_fused_sums_in_every_layout(xp, rng, shape, dtype, layout):
     backend = backend_of(xp(x))
     with backend.scope():
         rows = Source.of(LAYOUTS[layout](xp(x)), LAYOUTS[layout](xp(y)))
-        sums = transfer(rows.with_data(weights=xp(weights)).widened().sums(None, True), HOST)
+        sums = transfer(rows.with_data(weights=xp(weights)).widened().sums(gram=True), HOST)
     z = np.nan_to_num(np.c_[x, y].astype(float))
     mean = np.average(z, axis=0, weights=weights[:, 0])
     products = (z - mean).T @ (weights * (z - mean))

@@ -22,7 +22,13 @@ from eigenfit._engine.backend.threads import using_cores
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.native import launch
 from eigenfit._engine.primitives import labels, projection, residuals, scores, sparse, sums
-from eigenfit._engine.primitives.blocks import Block, Projection, Reading, Standardisation
+from eigenfit._engine.primitives.blocks import (
+    Block,
+    Projection,
+    Reading,
+    RowScaling,
+    Standardisation,
+)
 from tests import exact
 from tests.examples import factors, regression
 from tests.libraries import assert_close, need, unavailable
@@ -78,8 +84,8 @@ def stored(request):
     return lambda array: LAYOUTS[layout](array.astype(dtype))
 
 
-def raw(x, y=None, weights=None, clusters=None, **reading):
-    return Block(x, y, weights, clusters, reading=Reading(np.float64, **reading))
+def raw(x, y=None, weights=None, codes=None, row_scaling=None, **reading):
+    return Block(x, y, weights, codes, row_scaling, reading=Reading(np.float64, **reading))
 
 
 def check(primitive, *args, error=ROUNDING):
@@ -104,10 +110,10 @@ def test_shifted_sums(variant, stored, rng, gram):
     for (n, p), m in itertools.product(SHAPES, [0, 1, 3, 20]):
         x, weights = stored(rng.normal(3, 1, (n, p))), stored(weights_for(rng, n))
         y = stored(rng.normal(-2, 1, (n, m))) if m else None
-        check(sums.shifted_sums, raw(x, y), None, gram)
-        check(sums.shifted_sums, raw(x, y, join_y=True), None, gram)
+        check(sums.shifted_sums, raw(x, y), gram)
+        check(sums.shifted_sums, raw(x, y, join_y=True), gram)
         x[weights[:, 0] == 0] = np.inf
-        check(sums.shifted_sums, raw(x, y, weights), None, gram)
+        check(sums.shifted_sums, raw(x, y, weights), gram)
 
 
 def test_dropped_rows(variant, stored, rng):
@@ -116,14 +122,14 @@ def test_dropped_rows(variant, stored, rng):
         for array in arrays:
             array[rng.random(array.shape) < 0.1 / array.shape[1]] = np.nan
         block = raw(*map(stored, arrays[: 2 + weighted]), drop_missing=True)
-        check(sums.shifted_sums, block, None, True)
+        check(sums.shifted_sums, block, True)
 
 
 @pytest.mark.parametrize("batch", [(3,), (2, 3), (700,)])
 def test_batches(variant, stored, rng, batch):
     x, y = (stored(rng.normal(3, 1, (*batch, 37, p))) for p in (3, 1))
     weights = np.broadcast_to(weights_for(rng, 37), y.shape)
-    check(sums.shifted_sums, raw(x, y, weights), None, True)
+    check(sums.shifted_sums, raw(x, y, weights), True)
 
     def terms(rows, columns):
         """Laid out as the fit of a large batch leaves them."""
@@ -139,7 +145,7 @@ def test_batches(variant, stored, rng, batch):
 
 def standardisations(rng, n, p):
     """Blocks and how to read them: by column, and as the transpose of wide data, by row."""
-    by_row = Standardisation(*rng.random((3, n, 1)))
+    by_row = RowScaling(Standardisation(*rng.random((3, n, 1))))
     yield None, Standardisation()
     yield None, Standardisation(*rng.random((3, 1, p)))
     yield by_row, Standardisation()
@@ -150,8 +156,8 @@ def test_products(variant, stored, rng):
         x, vectors = stored(rng.normal(1, 1, (n, p))), rng.standard_normal((k, p))
         for by_row, how in standardisations(rng, n, p):
             onto = Projection(how, vectors.T, rng.random((1, k)))
-            check(projection.project, raw(x, by_row), onto)
-            block = raw(x, by_row, None if by_row else weights_for(rng, n))
+            check(projection.project, raw(x, row_scaling=by_row), onto)
+            block = raw(x, weights=None if by_row else weights_for(rng, n), row_scaling=by_row)
             check(projection.gram_times, block, how, vectors)
             if k == 1:
                 check(sums.gram_matrix, block, how)
@@ -161,7 +167,7 @@ def test_products(variant, stored, rng):
 def test_products_in_float32(variant, rng, p):
     x = rng.normal(3, 1, (300, p)).astype(np.float32)
     for block in (Block(x), Block(np.asfortranarray(x), x[:, :1], abs(x[:, 1:2]))):
-        check(sums.shifted_sums, block, None, True, error=2e-6)
+        check(sums.shifted_sums, block, True, error=2e-6)
     onto = Projection(Standardisation(x[:1]), x[:11].T)
     check(projection.project, Block(x), onto, error=2e-6)
 
@@ -370,7 +376,7 @@ def test_levels_and_groups(variant, stored, rng, weighted):
         if p > 25:
             continue
         y[::5, 1] = np.nan
-        block = block._replace(clusters=block.clusters[:, :1], reading=Reading(np.float64, True))
+        block = block._replace(codes=block.codes[:, :1], reading=Reading(np.float64, True))
         ours, theirs = (f(block, 7) for f in (labels.group_sums, labels.group_sums.__wrapped__))
         for part in (ours, theirs):
             part.mean.high[...] += part.mean.low

@@ -71,7 +71,7 @@ def diagnose(
 ) -> ValueError:
     if (error := _bad_value(source, titles, on_nan, by_rows, rows)) is not None:
         return error
-    usable = to_numpy(source.widened().sums(None, False).tally)[..., 0, 1]
+    usable = to_numpy(source.widened().sums(gram=False).tally)[..., 0, 1]
     if usable.min() < min_rows:
         member = list(np.argwhere(usable < min_rows)[0])
         return ValueError(

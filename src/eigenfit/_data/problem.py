@@ -260,7 +260,7 @@ def open_problem(
         given["weights"] = _per_row(take(weights, "weights", None, axes=axes), first)
     if clusters is not None:
         groups, sizes = read_clusters(clusters, axes > 1)
-        given["clusters"] = _labels(groups, first, missing, len(sizes) == 1)
+        given["codes"] = _labels(groups, first, missing, len(sizes) == 1)
     arguments = list(given.values())
     indexes = {argument.name: argument.row_labels for argument in arguments}
     check_indexes(indexes)

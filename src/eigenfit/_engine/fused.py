@@ -24,10 +24,10 @@ def _fusing(array: Array) -> Fusing:
 def _is_plain(block: Block) -> bool:
     """Whether it is one matrix of floats, which reading would only cast, weight or join."""
     xp, reading = backend_of(block.x).xp, block.reading
-    if reading and (reading.drop_missing or reading.projections or reading.weight_unit is not None):
+    if reading and (reading.drop_missing or reading.steps):
         return False
-    floats = all(array.dtype in (xp.float32, xp.float64) for array in leaves(block[:2]))
-    return floats and block.x.ndim == 2 and 0 not in block.x.shape and not block.is_transposed
+    floats = all(array.dtype in (xp.float32, xp.float64) for array in block.values)
+    return floats and block.x.ndim == 2 and 0 not in block.x.shape and block.row_scaling is None
 
 
 def _joined_gram(x: Array, y: Any, shift: Any, factors: Any, dtype: DType) -> Array:
@@ -37,8 +37,8 @@ def _joined_gram(x: Array, y: Any, shift: Any, factors: Any, dtype: DType) -> Ar
     return cross(rows, rows)
 
 
-def shifted_sums(block: Block, units: Array | None, gram: bool) -> Any:
-    if units is not None or not gram or not _is_plain(block):
+def shifted_sums(block: Block, gram: bool) -> Any:
+    if not gram or not _is_plain(block):
         return NotImplemented
     backend, (x, y, weights), dtype = backend_of(block.x), block[:3], block.dtype
     q = x.shape[-1] + (0 if y is None else y.shape[-1])
@@ -50,7 +50,7 @@ def shifted_sums(block: Block, units: Array | None, gram: bool) -> Any:
     stride = max(x.shape[0] // SAMPLED_ROWS, 1)
     sample = Block(*tree_map(lambda array: array[::stride, :], block[:3]), reading=block.reading)
     sample = sample.read()
-    shift = shift_of(leaves(sample[:2]), sample.weights)
+    shift = shift_of(sample.values, sample.weights)
     tally, _, log_weight = tally_of(block)
     roots = None if weights is None else backend.cast(backend.xp.sqrt(weights), dtype)
     for _ in range(MAX_SHIFTS):
@@ -66,19 +66,21 @@ def shifted_sums(block: Block, units: Array | None, gram: bool) -> Any:
 
 def gram_matrix(block: Block, how: Standardisation) -> Any:
     """Only for rows that each have a factor, as one response's scores do."""
-    by = block.y
-    if not block.is_transposed or leaves(how) or len(leaves(by)) > 1 or by.multiplier is None:
+    scaling = block.row_scaling
+    if scaling is None or leaves(how) or len(leaves(scaling)) > 1:
+        return NotImplemented
+    if (factors := scaling.how.multiplier) is None:
         return NotImplemented
     *batch, rows, p = block.x.shape
-    if by.multiplier.shape != (*batch, rows, 1) or batch != [1] or not rows:
+    if factors.shape != (*batch, rows, 1) or batch != [1] or not rows:
         return NotImplemented
-    x, factors = block.x[0, ...], backend_of(block.x).cast(by.multiplier[0, ...], block.dtype)
+    x, factors = block.x[0, ...], backend_of(block.x).cast(factors[0, ...], block.dtype)
     return _joined_gram(x, None, None, factors, block.dtype)[None, :p, :p]
 
 
 def project(block: Block, projection: Projection) -> Any:
     how, dtype = projection.how, block.dtype
-    if how.shift is None or how.unit is not None or not _is_plain(block):
+    if how.shift is None or not _is_plain(block):
         return NotImplemented
     if block.reading and (block.weights is not None or block.reading.join_y):
         return NotImplemented

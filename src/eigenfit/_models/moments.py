@@ -139,7 +139,7 @@ def _may_hold_whole_numbers(source: Source, summary: Summary) -> bool:
     totals, sizes = n * mean, np.hypot(n * mean, np.sqrt(n * squares))
     doubt = SUM_ROUNDINGS * np.finfo(mean.dtype).eps * sizes
     is_whole = abs(totals - np.round(totals)) <= doubt
-    return source.data.weights is not None or summary.units is not None or bool(is_whole.any())
+    return source.data.weights is not None or not summary.units.are_plain or bool(is_whole.any())
 
 
 def _column_rounding(source: Source, summary: Summary) -> np.ndarray:

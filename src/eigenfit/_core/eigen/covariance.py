@@ -4,7 +4,7 @@ from eigenfit._core.summary.solve import Summary, rows_behind, summarise
 from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
 from eigenfit._engine.linalg.symmetric import exactly_symmetric, symmetric_product
 from eigenfit._engine.operators import scaled_gram
-from eigenfit._engine.primitives.blocks import times
+from eigenfit._engine.primitives.blocks import Units
 from eigenfit._engine.primitives.projection import standardise, weighted_rows
 from eigenfit._engine.sources import Source, UnusableDataError
 
@@ -28,7 +28,7 @@ def solve_covariance(summary: Summary, rows: Source | None, dtype: DType) -> Arr
         return _from_sums(summary.sums.xx, factor, summary.units, dtype)
     # Wide rows are smaller than their product, so all the scaling is done on them.
     rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
-    rows = rows if summary.units is None else rows.widened()
+    rows = rows if summary.units.are_plain else rows.widened()
     how = how._replace(multiplier=multiplier).in_dtype(rows.reading.dtype)
     scaled = rows.gather(weighted_rows, how) if rows.weighted else rows.gather(standardise, how)
     return _from_rows(scaled, dtype)
@@ -38,16 +38,16 @@ def solve_covariance(summary: Summary, rows: Source | None, dtype: DType) -> Arr
 def _factors(summary: Summary, dtype: DType) -> tuple[Array, Array, Array]:
     """What to multiply the sums by, or else the rows, and whether `dtype` can hold the matrix."""
     xp, squares, factor = namespace(summary.n), summary.sums.squares, variance_factor(summary)
-    back = None if summary.units is None else 1 / summary.units
-    ok = summary.ok & representable(times(times(squares * factor, back), back), squares > 0, dtype)
+    units = summary.units.columns
+    ok = summary.ok & representable(squares * factor / units / units, squares > 0, dtype)
     factor = xp.where(ok[..., None, None], factor, xp.nan)
-    return factor, times(xp.sqrt(factor), back), ok
+    return factor, xp.sqrt(factor) / units, ok
 
 
 @compiled
-def _from_sums(xx: Array, factor: Array, units: Array | None, dtype: DType) -> Array:
+def _from_sums(xx: Array, factor: Array, units: Units, dtype: DType) -> Array:
     backend = backend_of(xx)
-    matrix = scaled_gram(xx * factor, None if units is None else 1 / units)
+    matrix = scaled_gram(xx * factor, None if units.are_plain else 1 / units.columns)
     return backend.cast(exactly_symmetric(matrix), dtype)
 
 

@@ -77,7 +77,7 @@ def _offsets(sums: Sums) -> Array:
 @compiled
 def standardisation_of(summary: Summary, scale: bool, dtype: DType) -> tuple[Array | None, Totals]:
     """The multiplier of each variable, and the totals."""
-    sums, xp, units = summary.sums, namespace(summary.n), summary.units
+    sums, xp, units = summary.sums, namespace(summary.n), summary.units.columns
     factor = variance_factor(summary)
     squares, mean, eps = at_least(sums.squares, 0.0), sums.mean, summary.rounding
     multiplier, scales, common = None, xp.ones_like(squares), None
@@ -86,8 +86,8 @@ def standardisation_of(summary: Summary, scale: bool, dtype: DType) -> tuple[Arr
         deviation = xp.sqrt(squares * factor)
         varies = deviation > eps * abs(mean.high)
         multiplier = xp.where(varies, 1 / nonzero(deviation), 0.0)
-        scales = xp.where(varies, deviation if units is None else deviation / units, 1.0)
-    elif units is not None:
+        scales = xp.where(varies, deviation / units, 1.0)
+    elif not summary.units.are_plain:
         # All columns must share their units again: those of the widest.
         rescaled = xp.any(units != 1, axis=-1, keepdims=True)
         common = xp.where(rescaled, nonzero(largest(xp.sqrt(squares * factor) / units)), 1.0)
@@ -96,8 +96,9 @@ def standardisation_of(summary: Summary, scale: bool, dtype: DType) -> tuple[Arr
     total_variance = times(times(trace * factor, common), common)
     ok = summary.ok & representable(total_variance, trace > 0, dtype)
 
-    mean = mean if units is None else mean.scaled(1 / units)
-    return multiplier, Totals(trace, total_variance, mean, scales, sums.tally, None, ok)
+    return multiplier, Totals(
+        trace, total_variance, summary.given_mean, scales, sums.tally, None, ok
+    )
 
 
 @compiled

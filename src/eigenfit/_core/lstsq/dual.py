@@ -87,7 +87,7 @@ def solve_dual(
     tolerances: Tolerances,
 ) -> Dual | None:
     """`None` unless this is one wide problem, and K is fine enough for the contract."""
-    if rows is None or equations.gram is not None or summary.units is not None:
+    if rows is None or equations.gram is not None or not summary.units.are_plain:
         return None
     backend, p = rows.backend, rows.columns
     # The way back to the general solver depends on the values, so those must be known.

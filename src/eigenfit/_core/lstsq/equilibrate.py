@@ -15,7 +15,7 @@ from eigenfit._engine.linalg.double_word import DoubleWord, as_double_word
 from eigenfit._engine.linalg.entries import at_least, at_most, largest, nonzero
 from eigenfit._engine.linalg.matrices import beside, diagonal_matrix
 from eigenfit._engine.linalg.precision import SINGLE, precision_of
-from eigenfit._engine.primitives.blocks import Standardisation, times
+from eigenfit._engine.primitives.blocks import Standardisation
 from eigenfit._engine.sources import Source
 
 # A mean within this many deviations of zero costs the later passes no digits if left in.
@@ -74,8 +74,8 @@ def equilibrate(summary: Summary, ridge: Array | None) -> Equations:
     p, weight = sums.xy.shape[-2], sums.weight
     sizes = spreads = xp.sqrt(at_least(sums.squares, 0.0) / weight)
     if ridge is not None:
-        root_ridge = xp.sqrt(times(ridge, summary.weight_unit) / weight)
-        root_ridge = times(root_ridge * xp.ones_like(spreads), summary.units)[..., :p]
+        root_ridge = xp.sqrt(ridge * summary.units.weight / weight)
+        root_ridge = (root_ridge * xp.ones_like(spreads) * summary.units.columns)[..., :p]
         sizes = beside(xp.hypot(spreads[..., :p], root_ridge), spreads[..., p:])
     multiplier = spread_units(sizes, sums.mean.high)
     x_multiplier, mean = multiplier[..., :p], sums.mean.scaled(multiplier)
@@ -89,7 +89,7 @@ def equilibrate(summary: Summary, ridge: Array | None) -> Equations:
     spread = sizes[..., :p] * x_multiplier
     magnitude = nonzero(xp.hypot(spread, mean.high[..., :p]))
     limits = _rounding_limits(magnitude, summary.rounding, weight)
-    columns = (multiplier, times(multiplier, summary.units), mean, (spreads * multiplier) ** 2)
+    columns = (multiplier, multiplier * summary.units.columns, mean, (spreads * multiplier) ** 2)
     return Equations(*columns, gram, xy, penalty, spread, magnitude, *limits, weight)
 
 

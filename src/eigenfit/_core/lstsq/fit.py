@@ -100,9 +100,7 @@ def in_user_units(
     threshold = at_least(equations.threshold, rank_threshold(precision_for(xp, dtype).eps, p))
     if backend.possibly_any(equations.spread == 0):
         size = xp.where((equations.spread == 0) & (x(equations.mean.high) == 0), 0.0, size)
-    root_weight = xp.sqrt(equations.weight)
-    if summary.weight_unit is not None:
-        root_weight = root_weight / xp.sqrt(summary.weight_unit)
+    root_weight = xp.sqrt(equations.weight) / summary.units.weight**0.5
     integer = summary.sums.tally.dtype
     refined = backend.cast(solution.refined, integer)
 

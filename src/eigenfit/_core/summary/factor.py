@@ -52,7 +52,7 @@ def gram_factor(
 
     def rotate(old: _Progress) -> _Progress:
         rotation = _rotation(old.factor)
-        sums = rows.projected(Projection(how, rotation)).sums(None, True)
+        sums = rows.projected(Projection(how, rotation)).sums(gram=True)
         return _next_factor(old, rotation, sums, added, center)
 
     rows = rows.x_alone()

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array
-from eigenfit._engine.linalg.entries import anywhere
+from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.linalg.entries import anywhere, root
 from eigenfit._engine.linalg.matrices import beside
 from eigenfit._engine.linalg.precision import precision_for
 from eigenfit._engine.linalg.products import SHORT_RUN
-from eigenfit._engine.primitives.blocks import Standardisation
+from eigenfit._engine.primitives.blocks import Standardisation, Units
 from eigenfit._engine.primitives.labels import group_sums
 from eigenfit._engine.primitives.sums import Sums, merge_sums
 from eigenfit._engine.sources import Source, UnusableDataError
@@ -28,9 +29,8 @@ class Summary(NamedTuple):
     """In the second case, the sums about the mean, without the Gram matrix."""
     n: Array
     """The rows of positive weight, as a float."""
-    units: Array | None
-    weight_unit: Array | None
-    """What the columns and the weights were multiplied by before summing, if anything."""
+    units: Units
+    """In which the rows were read, and so in which all of this is."""
     factor: Array | None
     """If the rows are gone: F with Fᵀ F equal to the sums, which solvers read in their place."""
     noise: float
@@ -41,6 +41,17 @@ class Summary(NamedTuple):
     """Whether any of them was given in float32."""
     ok: Array
 
+    @property
+    def given_mean(self) -> DoubleWord:
+        """Of each column, in the units in which it was given."""
+        return self.sums.mean.scaled(1 / self.units.columns)
+
+    @property
+    def given_spread(self) -> Array:
+        """Likewise its root mean square about that."""
+        spread: Array = root(self.sums.squares / self.sums.weight) / self.units.columns
+        return spread
+
 
 def summarise(
     rows: Source, *, center: bool, gram: bool, min_rows: int, every_column: bool = True
@@ -49,23 +60,24 @@ def summarise(
 
     A tiny column is worth a second pass if `every_column` matters, whatever the others' sizes.
     """
-    backend, precision = rows.backend, precision_for(rows.backend.xp, rows.reading.dtype)
-    sums, units = rows.sums(None, gram), None
+    backend = rows.backend
+    sums = rows.sums(gram)
+    units = Units()
     doubtful = is_doubtful(sums, rows.value_range, center, every_column, min_rows)
     ok = ~doubtful
 
     if backend.possibly_any(doubtful):
         ones = backend.xp.ones_like(beside(sums.squares, sums.weight))
-        sums, units = rows.when(doubtful, _in_safe_units, (sums, ones), sums, ones, gram)
-        units = units if backend.possibly_any(units != 1) else None
+        sums, safe = rows.when(doubtful, _in_safe_units, (sums, ones), sums, gram)
+        if backend.possibly_any(safe != 1):
+            units = _as_units(safe)
         ok = is_usable(sums, center, min_rows)
         if backend.known_any(~ok):
             raise UnusableDataError
 
-    sums, centred, count = finished_sums(sums, units, center)
-    units, weight_unit = (None, None) if units is None else (units[..., :-1], units[..., -1:])
-    errors = (precision.gram_noise, rows.rounding, rows.is_coarse)
-    return Summary(sums, centred, count, units, weight_unit, None, *errors, ok)
+    sums, centred, n = finished_sums(sums, units, center)
+    noise = precision_for(backend.xp, rows.reading.dtype).gram_noise
+    return Summary(sums, centred, n, units, None, noise, rows.rounding, rows.is_coarse, ok)
 
 
 def summarise_groups(rows: Source, groups: int) -> Summary:
@@ -80,33 +92,36 @@ def summarise_groups(rows: Source, groups: int) -> Summary:
     )
     doubtful = is_doubtful(sums, rows.value_range, True, True, 2)
     far = sums.mean.low * sums.mean.low * sums.weight > FAR_ANCHOR**2 * abs(sums.squares)
-    sums, _, count = finished_sums(sums, None, True)
+    sums, _, count = finished_sums(sums, Units(), True)
     # A group's sums may run over all its rows, so their rounding grows with the root of the count.
     noise = precision.gram_noise * max(1.0, float(rows.backend.xp.max(count)) / SHORT_RUN) ** 0.5
     errors = (noise, rows.rounding, rows.is_coarse)
-    return Summary(sums, None, count, None, None, None, *errors, ~(doubtful | anywhere(far)))
+    return Summary(sums, None, count, Units(), None, *errors, ~(doubtful | anywhere(far)))
 
 
-def _in_safe_units(rows: Source, sums: Sums, ones: Array, gram: bool) -> tuple[Sums, Array]:
+def _as_units(row: Array) -> Units:
+    return Units(row[..., :-1], row[..., -1:])
+
+
+def _in_safe_units(rows: Source, sums: Sums, gram: bool) -> tuple[Sums, Array]:
+    """Also those units as a row, with that of the weights last."""
     sizes = rows.magnitudes()
     rows.check_magnitudes(sizes[..., :-1])
     units = safe_units(sizes, precision_for(rows.backend.xp, rows.reading.dtype))
 
     def again() -> Sums:
-        return rows.read_with(weight_unit=units[..., -1:]).sums(units[..., :-1], gram)
+        return rows.in_units(_as_units(units)).sums(gram)
 
-    return rows.backend.when(anywhere(units != ones), again, sums), units
+    return rows.backend.when(anywhere(units != 1), again, sums), units
 
 
 def rows_behind(summary: Summary, rows: Source | None, p: int) -> tuple[Source, Standardisation]:
-    """What later passes read, and how they bring it to the summary's units and centre.
+    """What later passes read, in the summary's units, and how they centre it.
 
-    Without the `rows` that is the factor, which is in those units and centred already.
+    Without the `rows` that is the factor, which is centred already.
     """
     if rows is not None:
-        if summary.weight_unit is not None:
-            rows = rows.read_with(weight_unit=summary.weight_unit)
-        return rows, Standardisation(*summary.sums.mean, None, summary.units)
+        return rows.in_units(summary.units), Standardisation(*summary.sums.mean)
     assert summary.factor is not None
     y = None if summary.sums.xy is None else summary.factor[..., p:]
     return Source.of(summary.factor[..., :p], y), Standardisation()

@@ -12,7 +12,7 @@ from eigenfit._engine.linalg.entries import all_finite, anywhere, largest, safe_
 from eigenfit._engine.linalg.matrices import above, beside, diagonal, with_zero_rows
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.linalg.products import column_squares, cross
-from eigenfit._engine.primitives.blocks import Block, Standardisation
+from eigenfit._engine.primitives.blocks import Block, Standardisation, Units
 from eigenfit._engine.primitives.projection import weighted_rows
 from eigenfit._engine.primitives.sums import Sums, merge_means
 from eigenfit._engine.sources import Source
@@ -100,10 +100,9 @@ def _as_triangle(
     xp, sums = namespace(factor), summary.sums
     factor = compress(xp.where(sums.squares > 0, factor, 0.0), p)
     factor = factor * xp.sqrt(sums.weight) if per_weight else factor
-    if summary.units is None or summary.weight_unit is None:
-        return Triangle(factor / multiplier, sums.mean, sums.weight)
-    factor = factor / xp.sqrt(summary.weight_unit) / (multiplier * summary.units)
-    return Triangle(factor, sums.mean.scaled(1 / summary.units), sums.weight / summary.weight_unit)
+    units = summary.units
+    factor = factor / units.weight**0.5 / (multiplier * units.columns)
+    return Triangle(factor, summary.given_mean, sums.weight / units.weight)
 
 
 @compiled
@@ -138,4 +137,4 @@ def summary_of(
     sums, centred = (sums, None) if center else (about_zero(sums), sums._replace(xx=None))
     factor = factor if center else above(factor, mean.high)
     errors = (precision.gram_noise, rounding, coarse, all_finite(factor))
-    return Summary(sums, centred, count, units, 1 / triangle.weight, factor, *errors)
+    return Summary(sums, centred, count, Units(units, 1 / triangle.weight), factor, *errors)

@@ -13,6 +13,7 @@ from eigenfit._engine.linalg.entries import (
     power_of_two,
 )
 from eigenfit._engine.linalg.precision import Precision
+from eigenfit._engine.primitives.blocks import Units
 from eigenfit._engine.primitives.sums import Sums, with_outer_product
 
 
@@ -66,11 +67,11 @@ def safe_units(magnitudes: Array, precision: Precision) -> Array:
 
 
 @compiled
-def finished_sums(sums: Sums, units: Array | None, center: bool) -> tuple[Sums, Sums | None, Array]:
+def finished_sums(sums: Sums, units: Units, center: bool) -> tuple[Sums, Sums | None, Array]:
     """The sums about the model's origin, about the mean if that differs, and the count of rows."""
     count, sums = _count(sums), sums._replace(mean=two_sum(*sums.mean))
-    if units is not None:
-        log_unit = namespace(units).log(units[..., -1:])
+    if not units.are_plain:
+        log_unit = namespace(count).log(units.weight)
         sums = sums._replace(log_weight=sums.log_weight - count * log_unit)
     return (sums, None, count) if center else (about_zero(sums), sums._replace(xx=None), count)
 

@@ -30,7 +30,7 @@ def _labelled(block: Any) -> tuple[Job | None, int]:
     """The job for a block's rows and labels, and the number of columns in [x, y]."""
     job = rows_of(block, with_y=True)
     width = block.x.shape[-1] + (0 if block.y is None else block.y.shape[-1])
-    return job and job.given(indices=labels_of(block.clusters)), width
+    return job and job.given(indices=labels_of(block.codes)), width
 
 
 def _padded_width(width: int) -> int:
@@ -41,7 +41,7 @@ def level_sums(block: Any, levels: int) -> Any:
     job, width = _labelled(block)
     if job is None or job.drop_missing:
         return NotImplemented
-    half, work = _padded_width(width), SCATTER_WORK * block.clusters.shape[-1]
+    half, work = _padded_width(width), SCATTER_WORK * block.codes.shape[-1]
     sums = job.total("level_sums", column_panels(width, PANEL), work, (levels, 2 * half), pad=True)
     return sums[:, :width] + sums[:, half : half + width]
 
@@ -55,7 +55,7 @@ def less_levels(whole: Any, table: Native, may_overwrite: bool) -> Any:
     rest = x if in_place else np.empty((len(x), width))
     job, work = (
         job.given(operand=padded(table), scores=rest),
-        SCATTER_WORK * whole.clusters.shape[-1],
+        SCATTER_WORK * whole.codes.shape[-1],
     )
     return rest, job.total("less_levels", column_panels(width, PANEL), work, (1, width), pad=True)
 
@@ -81,6 +81,6 @@ def group_sums(block: Any, groups: int) -> Any:
     by_group = (_as_sums(part.reshape(groups, q + 3, -1), x.shape[-1], q) for part in parts)
     sums: Any = merge_in_order(merge_sums, by_group)
     if block.missing is not None:
-        lost = block.clusters[block.missing & (block.clusters >= 0)]
+        lost = block.codes[block.missing & (block.codes >= 0)]
         sums.tally[:, 0, 2] = np.bincount(lost, minlength=groups)
     return sums

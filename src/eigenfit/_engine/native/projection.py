@@ -23,7 +23,7 @@ BAND, GROUP = 32, 4
 
 def standardise(block: Any, how: Standardisation) -> Any:
     dtype, shape = np.dtype(block.dtype), block.x.shape
-    if dtype not in THIN or math.prod(shape) < MIN_STANDARDISED or block.is_transposed:
+    if dtype not in THIN or math.prod(shape) < MIN_STANDARDISED or block.row_scaling:
         return NotImplemented
     if (block.reading and block.weights is not None) or not (job := shifted_rows_of(block, how)):
         return NotImplemented
@@ -43,11 +43,11 @@ def project(block: Any, projection: Projection) -> Any:
         return NotImplemented
     offset = None if offset is None else np.broadcast_to(offset, (*offset.shape[:-1], k))
     job, rows = job.given(offset=offset), block.x.shape[-2]
-    if k == 1 and block.x.strides[-1] == block.x.itemsize and not block.is_transposed:
+    if k == 1 and block.x.strides[-1] == block.x.itemsize and not block.row_scaling:
         out = np.empty((*job.batch, rows, 1), dtype)
         return job.given(operand=padded(matrix.mT)).fill("dot_rows", column_panels(p), 1, out)
     job = job.given(operand=padded(matrix))
-    if block.is_transposed:
+    if block.row_scaling:
         return job.fill("project", column_panels(p), k, np.empty((*job.batch, k, rows), dtype).mT)
     return job.fill("project", column_panels(p), k, np.empty((*job.batch, rows, k), dtype))
 

@@ -32,8 +32,6 @@ def residual_products(
     block: Any, x: Standardisation, y: Standardisation, coef: Native, level: Native, depth: int
 ) -> Any:
     p, m = coef.high.shape[-2:]
-    if x.unit is not None or y.unit is not None:
-        return NotImplemented
     if depth > MAX_DEPTH or (depth == 0 and m > MAX_PLAIN_RESPONSES):
         return NotImplemented
     job = rows_of(block, coef.high, with_y=True)

@@ -28,19 +28,20 @@ def job_for(*others: Native, drop_missing: bool = False, **arrays: Native) -> Jo
 
 def rows_of(block: Any, *others: Native, with_y: bool = False) -> Job | None:
     """The block's x and weights, and its y if wanted. `others` may add batch axes."""
-    x, y, weights, clusters, _, reading = block
+    x, y, weights, codes, scaling, reading, _ = block
     if reading is None:
         return job_for(*others, x=x, y=y if with_y else None, weights=weights)
-    if reading.projections or reading.weight_unit is not None:
+    if reading.steps:
         return None
-    if isinstance(y, Standardisation):
-        terms: dict[str, Any] = {"row_shift": y.shift, "row_low": y.low, "row_scale": y.multiplier}
-        return job_for(*others, x=x, **terms) if y.unit is None else None
+    if scaling is not None:
+        shift, low, scale = scaling.how
+        job = job_for(*others, x=x, row_shift=shift, row_low=low, row_scale=scale)
+        return job if scaling.units is None else None
     # A NaN in y or a missing label drops its row too.
     needs_y = reading.drop_missing or reading.join_y
     if needs_y and not with_y:
         return None
-    if reading.drop_missing and clusters is not None and clusters.min(initial=0) < 0:
+    if reading.drop_missing and codes is not None and codes.min(initial=0) < 0:
         return None
     y = y if with_y else None
     return job_for(*others, x=x, y=y, weights=weights, drop_missing=reading.drop_missing)
@@ -48,7 +49,7 @@ def rows_of(block: Any, *others: Native, with_y: bool = False) -> Job | None:
 
 def shifted_rows_of(block: Any, how: Standardisation, *others: Native) -> Job | None:
     """The same for x less `how`'s shift. Its multiplier is left for the caller to apply."""
-    job = rows_of(block, *how, *others) if how.unit is None else None
+    job = rows_of(block, *how, *others)
     return job and job.given(shift=how.shift, low=how.low)
 
 

@@ -32,7 +32,7 @@ def score_sums(
         shift=np.concatenate([how.shift, y_shift], axis=-1),
         operand=operand,
         constants=np.concatenate([1 / root_weight, np.full_like(root_weight, heavy)], axis=-1),
-        indices=labels_of(block.clusters) if clusters else None,
+        indices=labels_of(block.codes) if clusters else None,
     )
     shape, panels = (2 + (clusters or q), q + 2), column_panels(p + 2)
     parts, tallies = job.sums_of_parts("image_sums", panels, 2 * q, shape, pad=True, tally=True)

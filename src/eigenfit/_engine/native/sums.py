@@ -90,8 +90,8 @@ def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sa
     return centred_sums(tally, sums[..., q:], log_weight, shift, *about_shift)
 
 
-def shifted_sums(block: Any, units: Native, gram: bool) -> Any:
-    if units is not None or (job := rows_of(block, with_y=True)) is None:
+def shifted_sums(block: Any, gram: bool) -> Any:
+    if (job := rows_of(block, with_y=True)) is None:
         return NotImplemented
     q = block.x.shape[-1] + (0 if block.y is None else block.y.shape[-1])
     p = q if block.reading is not None and block.reading.join_y else block.x.shape[-1]

@@ -9,14 +9,12 @@ from eigenfit._engine.linalg.precision import widened
 
 
 class Standardisation(NamedTuple):
-    """`(x * unit - shift - low) * multiplier` for each column. A step may be `None`."""
+    """`(x - shift - low) * multiplier` for each column. A step may be `None`."""
 
     shift: Array | None = None
     low: Array | None = None
     """What rounding took from the shift. It matters when the shift dwarfs the spread."""
     multiplier: Array | None = None
-    unit: Array | None = None
-    """A power of two that brings extreme values into a safe range without rounding them."""
 
     def columns(self, which: slice) -> "Standardisation":
         return tree_map(lambda row: row[..., which], self)
@@ -30,8 +28,7 @@ class Standardisation(NamedTuple):
         return tree_map(lambda row: backend_of(row).cast(row, dtype), how)
 
     def shifted(self, values: Array) -> Array:
-        """The first two steps alone. The others can be applied to a product afterwards."""
-        values = times(values, self.unit)
+        """The first step alone. The others can be applied to a product afterwards."""
         return values if self.shift is None else backend_of(values).subtract_row(values, self.shift)
 
     def apply(self, values: Array) -> Array:
@@ -47,12 +44,12 @@ class Projection(NamedTuple):
     offset: Array | None = None
 
     def folded(self) -> "Projection":
-        """The same map with only a unit and a shift, which saves two sweeps over the rows."""
+        """The same map with only a shift, which saves two sweeps over the rows."""
         how, matrix, offset = self
         matrix = matrix if how.multiplier is None else how.multiplier.mT * matrix
         if how.low is not None:
             offset = -(how.low @ matrix) if offset is None else offset - how.low @ matrix
-        return Projection(Standardisation(how.shift, unit=how.unit), matrix, offset)
+        return Projection(Standardisation(how.shift), matrix, offset)
 
     def apply(self, values: Array, column_major: bool = False) -> Array:
         how, matrix, offset = tree_map(lambda a: backend_of(a).cast(a, values.dtype), self).folded()
@@ -61,22 +58,51 @@ class Projection(NamedTuple):
         return product if offset is None else product + offset
 
 
+class Units(NamedTuple):
+    """Powers of two that bring extreme values into a safe range without rounding them.
+
+    Ordinary data is read as it was given, and its units are plain ones.
+    """
+
+    columns: Any = 1.0
+    """A row, for x and then y."""
+    weight: Any = 1.0
+
+    @property
+    def are_plain(self) -> bool:
+        return isinstance(self.columns, float)
+
+    def apply(self, block: "Block") -> "Block":
+        p = block.x.shape[-1]
+        columns = backend_of(block.x).cast(self.columns, block.x.dtype)
+        return block._replace(
+            x=block.x * columns[..., :p],
+            y=None if block.y is None else block.y * columns[..., p:],
+            weights=None if block.weights is None else block.weights * self.weight,
+        )
+
+
+class RowScaling(NamedTuple):
+    """A shift and a scale for each row, as columns: when the rows are variables, or scores."""
+
+    how: Standardisation
+    units: Array | None = None
+    """Applied first."""
+
+
 class Reading(NamedTuple):
     """What is to be done to a raw block before it is used."""
 
     dtype: DType
     drop_missing: bool = False
-    weight_unit: Array | None = None
-    """A power of two that brings extreme weights into a safe range."""
     join_y: bool = False
     """Whether y is read as further columns of x."""
-    projections: tuple[Projection, ...] = ()
-    """After that, x is replaced by its image under each of these in turn."""
+    steps: tuple[Units | Projection, ...] = ()
+    """After that, these are applied in turn. A projection replaces x by its image."""
 
     @property
     def only_casts(self) -> bool:
-        changes = self.drop_missing or self.join_y or self.projections
-        return not changes and self.weight_unit is None
+        return not (self.drop_missing or self.join_y or self.steps)
 
 
 class Block(NamedTuple):
@@ -84,52 +110,70 @@ class Block(NamedTuple):
 
     x: Array
     y: Any = None
-    """The responses, or a `Standardisation` of each row, which reading applies."""
     weights: Array | None = None
-    clusters: Any = None
-    """Codes from zero, a column for each way of labelling. All are -1 where a label is missing."""
-    missing: Array | None = None
-    """Once read: the rows that were dropped for a missing value."""
+    codes: Any = None
+    """Each row's label, from zero, with a column for each way of labelling the rows.
+
+    All are -1 where a label is missing.
+    """
+    row_scaling: RowScaling | None = None
+    """Until it is read: what reading does to each row of x."""
     reading: Reading | None = None
     """Until it is read: how to read it."""
+    missing: Array | None = None
+    """Once read: the rows that were dropped for a missing value."""
+
+    def to_be_read(self, reading: Reading) -> "Block":
+        return Block(self.x, self.y, self.weights, self.codes, self.row_scaling, reading)
 
     def read(self) -> "Block":
         """The block in one float type, with zero weight and zero values in each dropped row."""
         if (reading := self.reading) is None:
             return self
-        backend, dtype, missing = backend_of(self.x), reading.dtype, None
-        xp, x = backend.xp, backend.cast(self.x, dtype)
-        y = tree_map(lambda array: backend.cast(array, dtype), self.y)
-        if isinstance(y, Standardisation):
-            x, y = y.apply(x), None
-        elif reading.join_y and y is not None:
+        backend = backend_of(self.x)
+        xp = backend.xp
+        x, y, scaling = tree_map(
+            lambda array: backend.cast(array, reading.dtype), (self.x, self.y, self.row_scaling)
+        )
+        if scaling is not None:
+            x = scaling.how.apply(times(x, scaling.units))
+        if reading.join_y and y is not None:
             x, y = beside(x, y), None
-        for projection in reading.projections:
-            x = projection.apply(x)
-        weights = None if self.weights is None else widened(self.weights)
+        block = Block(x, y, widened(self.weights), self.codes)
+        for step in reading.steps:
+            if isinstance(step, Units):
+                block = step.apply(block)
+            else:
+                block = block._replace(x=step.apply(block.x))
         if reading.drop_missing:
-            missing = xp.any(xp.isnan(x), axis=-1, keepdims=True)
-            for other in leaves((y, weights)):
-                missing = missing | xp.any(xp.isnan(other), axis=-1, keepdims=True)
-            if self.clusters is not None:
-                missing = missing | (self.clusters[..., :1] < 0)
-            kept = widened(~missing)
-            weights = kept if weights is None else xp.where(missing, 0.0, weights)
-        if weights is not None:
-            dropped = weights == 0
-            x, y = tree_map(lambda array: xp.where(dropped, 0.0, array), (x, y))
-            weights = backend.cast(times(weights, reading.weight_unit), dtype)
-        return Block(x, y, weights, self.clusters, missing)
+            block = block._without_gaps()
+        if block.weights is None:
+            return block
+        is_dropped = block.weights == 0
+        x, y = tree_map(lambda array: xp.where(is_dropped, 0.0, array), (block.x, block.y))
+        return block._replace(x=x, y=y, weights=backend.cast(block.weights, reading.dtype))
+
+    def _without_gaps(self) -> "Block":
+        """With no weight in each row that has a NaN or lacks a label."""
+        xp = namespace(self.x)
+        missing = xp.any(xp.isnan(self.x), axis=-1, keepdims=True)
+        for other in leaves((self.y, self.weights)):
+            missing = missing | xp.any(xp.isnan(other), axis=-1, keepdims=True)
+        if self.codes is not None:
+            missing = missing | (self.codes[..., :1] < 0)
+        if self.weights is None:
+            return self._replace(weights=widened(~missing), missing=missing)
+        return self._replace(weights=xp.where(missing, 0.0, self.weights), missing=missing)
+
+    @property
+    def values(self) -> list[Array]:
+        """x, and y if there is one."""
+        return [self.x] if self.y is None else [self.x, self.y]
 
     @property
     def dtype(self) -> DType:
         """The float type that it has once read."""
         return self.x.dtype if self.reading is None else self.reading.dtype
-
-    @property
-    def is_transposed(self) -> bool:
-        """Whether the rows are variables, each still to be standardised."""
-        return isinstance(self.y, Standardisation)
 
     def ones(self) -> Array:
         """A column of ones, as long as the block."""
@@ -138,7 +182,8 @@ class Block(NamedTuple):
 
 def scaled_rows(rows: Array, factors: Array) -> Block:
     """`rows * factors` as a raw block, for a primitive that may never form the product."""
-    return Block(rows, Standardisation(multiplier=factors), reading=Reading(rows.dtype))
+    scaling = RowScaling(Standardisation(multiplier=factors))
+    return Block(rows, row_scaling=scaling, reading=Reading(rows.dtype))
 
 
 def times(array: Array, factor: Array | None) -> Array:

@@ -1,6 +1,6 @@
 """Sums over the rows that share a label, and taking a value for each label from the rows."""
 
-from eigenfit._engine.backend import Array, Call, DType, backend_of, leaves, namespace, primitive
+from eigenfit._engine.backend import Array, Call, DType, backend_of, namespace, primitive
 from eigenfit._engine.linalg.double_word import two_sum
 from eigenfit._engine.linalg.entries import nonzero
 from eigenfit._engine.linalg.matrices import beside, diagonal
@@ -65,25 +65,25 @@ def _rows_for(table: Array, codes: Array) -> Array:
 def level_sums(block: Block, levels: int) -> Array:
     """Dᵀ W [x, y], for the indicators D of the codes in every column of the block's labels."""
     block = block.read()
-    values = times(beside(*leaves(block[:2])), block.weights)
-    codes = (block.clusters[:, j : j + 1] for j in range(block.clusters.shape[-1]))
+    values = times(beside(*block.values), block.weights)
+    codes = (block.codes[:, j : j + 1] for j in range(block.codes.shape[-1]))
     first, *others = (sums_by_label(values, column, levels) for column in codes)
     return sum(others, first)
 
 
 def _less_levels(block: Block, table: Array, dtype: DType) -> Array:
     block = block._replace(reading=Reading(dtype)).read()
-    values = beside(*leaves(block[:2]))
+    values = beside(*block.values)
     errors = namespace(values).zeros_like(values)
-    for j in range(block.clusters.shape[-1]):
-        values, error = two_sum(values, -_rows_for(table, block.clusters[:, j]))
+    for j in range(block.codes.shape[-1]):
+        values, error = two_sum(values, -_rows_for(table, block.codes[:, j]))
         errors = errors + error
     return namespace(values).where(row_weights(block) == 0, 0.0, values + errors)
 
 
 def _change(rows: tuple[Block, Array]) -> Array:
     block = rows[0]._replace(reading=Reading(rows[1].dtype)).read()
-    return column_squares(root_weighted(beside(*leaves(block[:2])) - rows[1], block.weights))
+    return column_squares(root_weighted(beside(*block.values) - rows[1], block.weights))
 
 
 @primitive
@@ -106,16 +106,16 @@ def group_sums(block: Block, groups: int) -> Sums:
     xp, values, weights = backend.xp, beside(block.x, block.y), row_weights(block)
 
     def by_group(*columns: Array) -> Array:
-        return sums_by_label(beside(*columns), block.clusters, groups)[:, None, :]
+        return sums_by_label(beside(*columns), block.codes, groups)[:, None, :]
 
     dropped = xp.zeros_like(weights > 0) if block.missing is None else block.missing
-    flags = backend.cast(beside(weights > 0, dropped & (block.clusters >= 0)), weights.dtype)
+    flags = backend.cast(beside(weights > 0, dropped & (block.codes >= 0)), weights.dtype)
     firsts = by_group(flags, weights, xp.log(nonzero(weights)), weights * values)
     counts, weight, log_weight = firsts[..., :2], firsts[..., 2:3], firsts[..., 3:4]
     tally = beside(counts[..., :1] + counts[..., 1:], counts)
     shift, q = firsts[..., 4:] / nonzero(weight), values.shape[-1]
 
-    z = values - _rows_for(shift[:, 0, :], block.clusters[:, 0])
+    z = values - _rows_for(shift[:, 0, :], block.codes[:, 0])
     outer = (beside(z, block.ones()) * weights)[:, :, None] * z[:, None, :]
     products = xp.reshape(by_group(xp.reshape(outer, (-1, (q + 1) * q))), (groups, q + 1, q))
     about_shift = (products[:, q:, :], diagonal(products[:, :q, :]), products[:, :p, :p])

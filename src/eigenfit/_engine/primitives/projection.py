@@ -18,7 +18,7 @@ def standardise(block: Block, how: Standardisation) -> Array:
 def project(block: Block, projection: Projection) -> Array:
     """Z V, plus an offset: predictions, scores and whitened coordinates."""
     # The images of variables become components, which are stored as rows.
-    return projection.apply(block.read().x, column_major=block.is_transposed)
+    return projection.apply(block.read().x, column_major=block.row_scaling is not None)
 
 
 @primitive
@@ -40,10 +40,11 @@ def gram_times(block: Block, how: Standardisation, vectors: Array) -> Array:
     If `how` has no `low` part its shift is small, and is taken from the products, not the rows.
     """
     block = block.read()
-    backend, x = backend_of(block.x), times(block.x, how.unit)
+    x = block.x
+    backend = backend_of(x)
     vectors = backend.cast(times(vectors, how.multiplier), x.dtype)
     if how.shift is None or how.low is not None:
-        x = how._replace(multiplier=None, unit=None).apply(x)
+        x = how._replace(multiplier=None).apply(x)
         image = cross(times(backend.matmul(vectors, x.mT).mT, block.weights), x)
     else:
         scores = times((backend.matmul(vectors, x.mT) - vectors @ how.shift.mT).mT, block.weights)

@@ -31,7 +31,6 @@ class Residuals(NamedTuple):
 def _shifted_exactly(
     values: Array, how: Standardisation, weights: Array | None
 ) -> tuple[Array, Any]:
-    values = times(values, how.unit)
     parts = (values, None) if how.shift is None else two_sum(values, -how.shift)
     if weights is None:
         return parts

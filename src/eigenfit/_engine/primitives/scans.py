@@ -26,7 +26,7 @@ def find_faults(block: Block) -> Faults:
     block = block.read()
     backend = backend_of(block.x)
     xp = backend.xp
-    values = beside(*leaves(block[:3]))
+    values = beside(*leaves((*block.values, block.weights)))
     found = xp.stack([xp.isnan(values), xp.isinf(values), values < 0])
     first = xp.argmax(xp.astype(found, xp.int8), axis=-2, keepdims=True)
     return Faults(backend.full((), values.shape[-2], first.dtype), count(found, -2), first)
@@ -41,7 +41,7 @@ def merge_faults(a: Faults, b: Faults) -> Faults:
 def magnitudes(block: Block) -> Array:
     """The largest magnitude in each column of x and y, and last among the weights."""
     block = block.read()
-    sizes = abs(beside(*leaves(block[:2]), row_weights(block)))
+    sizes = abs(beside(*block.values, row_weights(block)))
     return largest(with_zero_rows(sizes, 1), -2)
 
 

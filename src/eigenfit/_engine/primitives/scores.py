@@ -74,8 +74,8 @@ def score_sums(
     is_heavy = leverage > heavy
     if clusters:
         present = backend.cast(row_weights(block) > 0, leverage.dtype)
-        units = sums_by_label(beside(present, leverage), block.clusters, clusters)
-        products = cluster_scores(coordinates, residuals, block.clusters, clusters)
+        units = sums_by_label(beside(present, leverage), block.codes, clusters)
+        products = cluster_scores(coordinates, residuals, block.codes, clusters)
     else:
         counted = backend.cast(is_heavy, leverage.dtype)
         units = beside(total(counted), total(counted * leverage))

@@ -6,7 +6,7 @@ Rows are shifted by a point s near their mean first. With d the mean of x - s, t
 
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, Call, backend_of, leaves, namespace, primitive
+from eigenfit._engine.backend import Array, Call, backend_of, namespace, primitive
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.entries import count, nonzero, total
 from eigenfit._engine.linalg.matrices import above, beside, diagonal, take_sorted
@@ -105,13 +105,10 @@ def tally_of(block: Block) -> tuple[Array, Array, Array]:
 
 
 @primitive
-def shifted_sums(block: Block, units: Array | None, gram: bool) -> Sums:
-    """The sums of [x, y] times `units`. `gram` asks for the products between the columns of x."""
+def shifted_sums(block: Block, gram: bool) -> Sums:
+    """The sums of [x, y]. `gram` asks for the products between the columns of x."""
     block = block.read()
-    backend, p, parts = backend_of(block.x), block.x.shape[-1], leaves(block[:2])
-    if units is not None:
-        units = backend.cast(units, block.x.dtype)
-        parts = [parts[0] * units[..., :p], *(y * units[..., p:] for y in parts[1:])]
+    backend, p, parts = backend_of(block.x), block.x.shape[-1], block.values
     shift, (tally, weight, log_weight) = shift_of(parts, block.weights), tally_of(block)
     roots = None if block.weights is None else backend.xp.sqrt(block.weights)
     # One thin product gives both the sums of x and its products with y.

@@ -28,9 +28,12 @@ from eigenfit._engine.primitives.blocks import (
     Block,
     Projection,
     Reading,
+    RowScaling,
     Standardisation,
+    Units,
     add_all,
     row_weights,
+    times,
 )
 from eigenfit._engine.primitives.projection import project
 from eigenfit._engine.primitives.scans import count_inexact, magnitudes, merge_magnitudes
@@ -66,7 +69,7 @@ class SparseRows(NamedTuple):
 def _in_place(data: Block, reading: Reading, kernel: Callable[..., T], args: Any) -> T:
     """What the backend's replacement for a primitive makes of the raw rows, or `NotImplemented`."""
     faster = kernel in PRIMITIVES and backend_of(data.x).replacement(kernel.__name__)
-    result: T = faster(Block(*data[:4], None, reading), *args) if faster else NotImplemented
+    result: T = faster(data.to_be_read(reading), *args) if faster else NotImplemented
     return result
 
 
@@ -75,15 +78,15 @@ def _on_block(data: Block, reading: Reading, kernel: Callable[..., T], args: Any
     result = _in_place(data, reading, kernel, args)
     if result is not NotImplemented:
         return result
-    block = Block(*data[:4], None, reading)
+    block = data.to_be_read(reading)
     # A replacement that could not use the raw block may yet take it once read.
-    stays_raw = block.is_transposed and kernel in PRIMITIVES
+    stays_raw = block.row_scaling is not None and kernel in PRIMITIVES
     return kernel(block if stays_raw else block.read(), *args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Rows of x with their y, weights and clusters. Kernels see them one block at a time."""
+    """Rows of x with their y, weights and codes. Kernels see them one block at a time."""
 
     data: Block
     backend: Backend
@@ -142,8 +145,10 @@ class Source:
 
     @property
     def columns(self) -> int:
-        projections = self.reading.projections
-        return int((projections[-1].matrix if projections else self.data.x).shape[-1])
+        for step in reversed(self.reading.steps):
+            if isinstance(step, Projection):
+                return step.matrix.shape[-1]
+        return int(self.data.x.shape[-1])
 
     @property
     def responses(self) -> int:
@@ -228,7 +233,10 @@ class Source:
         return self if is_slow else self.widened()
 
     def projected(self, projection: Projection) -> Self:
-        return self.read_with(projections=(*self.reading.projections, projection))
+        return self.read_with(steps=(*self.reading.steps, projection))
+
+    def in_units(self, units: Units) -> Self:
+        return self if units.are_plain else self.read_with(steps=(*self.reading.steps, units))
 
     def with_data(self, **changes: Any) -> Self:
         return replace(self, data=self.data._replace(**changes))
@@ -259,6 +267,11 @@ class Source:
     def in_memory(self, rows: np.ndarray | None = None) -> "Source":
         """All the rows, or those at these ascending places, as arrays on the device."""
         return self._like(self._rows_at(rows))
+
+    def already_read(self) -> Self:
+        """For rows in memory: a copy that needs no more reading."""
+        data = self.data.to_be_read(self.reading).read()
+        return replace(self, data=data, reading=Reading(self.reading.dtype))
 
     def loaded_x(self, rows: np.ndarray | None = None) -> Array:
         """x itself, not yet read. It is for a model that must hold it whole, as no solver does."""
@@ -293,10 +306,15 @@ class Source:
         """With the number of rows known, which may cost a pass."""
         return self
 
-    def transposed(self, carried: Any) -> Self:
-        """A source whose rows are the columns of x, with the rows of `carried` as their y."""
-        carried = carried if self.remote is None else transfer(carried, self.remote)
-        data = Block(self._x_transposed(), tree_map(lambda row: row.mT, carried))
+    def transposed(self, how: Standardisation) -> Self:
+        """A source whose rows are the standardised columns of x, which is not projected."""
+        scaling = RowScaling(how)
+        for step in self.reading.steps:
+            assert isinstance(step, Units)
+            scaling = RowScaling(how, times(step.columns[..., : self.columns], scaling.units))
+        if self.remote is not None:
+            scaling = transfer(scaling, self.remote)
+        data = Block(self._x_transposed(), row_scaling=tree_map(lambda row: row.mT, scaling))
         return replace(self, data=data, reading=Reading(self.reading.dtype))
 
     def relayed(self, values: float) -> Self:
@@ -384,21 +402,16 @@ class Source:
 
     # Primitives over the whole source. A sparse one does these without making its blocks dense.
 
-    def sums(self, units: Array | None, gram: bool) -> Sums:
+    def sums(self, gram: bool) -> Sums:
         if self.remote is not None:
-            return self._on_device(Source.sums, units, gram)
+            return self._on_device(Source.sums, gram)
         dtype, rows, backend = self.data.x.dtype, gram * gram_rows(self.columns), self.backend
-        as_given = (
-            not backend.has_kernels
-            and units is None
-            and self.reading.only_casts
-            and not self.weighted
-        )
+        as_given = not backend.has_kernels and self.reading.only_casts and not self.weighted
         same_library = isinstance(dtype, np.dtype) == (backend is HOST)
         if as_given and same_library and dtype == self.reading.dtype:
             # Reading copies nothing, so a long block costs no memory and saves merges.
             rows = max(rows, backend.tiled_rows(self.data))
-        return self._reduce(self._call(shifted_sums, (units, gram), {}), merge_sums, rows)
+        return self._reduce(self._call(shifted_sums, (gram,), {}), merge_sums, rows)
 
     def magnitudes(self) -> Array:
         return self.widened().reduce(magnitudes, merge_magnitudes)

@@ -23,7 +23,7 @@ from eigenfit._engine.backend import (
     to_numpy,
     tree_map,
 )
-from eigenfit._engine.primitives.blocks import Block
+from eigenfit._engine.primitives.blocks import Block, Standardisation
 
 from .base import Source, gather_in_memory, reduce_in_memory
 from .streamed import SLAB_VALUES, to_device
@@ -182,8 +182,8 @@ class DaskSource(Source):
         )
         return self.backend.stack_rows([part for part in parts if part is not None])
 
-    def transposed(self, carried: Any) -> Self:
-        source = super().transposed(carried)
+    def transposed(self, how: Standardisation) -> Self:
+        source = super().transposed(how)
         return replace(source, data=in_row_blocks(source.data))
 
     def with_columns(self, **columns: Any) -> Self:
@@ -191,7 +191,7 @@ class DaskSource(Source):
 
     def _rows_at(self, rows: np.ndarray | None) -> Block:
         data = self.data if rows is None else tree_map(lambda a: a[rows], self.sized().data)
-        loaded = self._compute(dask.delayed(list(data[:4])))
+        loaded = self._compute(dask.delayed(list(data)))
         return to_device(Block(*loaded), self.backend, self.dtype)
 
     def _x_transposed(self) -> Any:

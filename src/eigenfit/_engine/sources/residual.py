@@ -1,7 +1,7 @@
 """x less its means and a fit of low rank, which for stored or sparse x is never formed whole."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -67,8 +67,8 @@ class ResidualSource(StreamedSource):
     def slab_values(self) -> int:
         return self.whole.slab_values
 
-    def transposed(self, carried: Any) -> Self:
-        whole = self.whole.transposed(carried)
+    def transposed(self, how: Standardisation) -> Self:
+        whole = replace(self.whole, reading=self.reading).transposed(how)
         return replace(
             self, whole=whole, data=whole.data, reading=whole.reading, is_transposed=True
         )
@@ -87,7 +87,8 @@ class ResidualSource(StreamedSource):
     @cached_property
     def _split(self) -> tuple[Source, Array, Sums] | None:
         """The residuals are a sparse source, centred, less its y times a matrix. Also its sums."""
-        if self.loud is None or self.is_transposed or not getattr(self.whole, "_is_plain", False):
+        is_as_given = not (self.is_transposed or self.reading.steps)
+        if self.loud is None or not (is_as_given and getattr(self.whole, "_is_plain", False)):
             return None
         backend, fitted, whole = self.backend, self.fitted, self.whole
         left, right = fitted.covariates, fitted.coef
@@ -102,7 +103,7 @@ class ResidualSource(StreamedSource):
             right = above(backend.xp.where(backend.from_numpy(self.loud), 0.0, right), -picks)
             whole = whole.with_data(x=x.multiply(~self.loud).tocsr())
         whole = whole.with_columns(y=left)
-        return whole, right, whole.sums(None, False)
+        return whole, right, whole.sums(gram=False)
 
     @cached_property
     def _own(self) -> tuple[Array, Array]:
@@ -122,19 +123,19 @@ class ResidualSource(StreamedSource):
     def stored_values(self) -> float:
         return super().stored_values if self._split is None else self.whole.stored_values
 
-    def sums(self, units: Array | None, gram: bool) -> Sums:
-        if self._split is None or units is not None or self.data.y is not None:
-            return super().sums(units, gram)
+    def sums(self, gram: bool) -> Sums:
+        if self._split is None or self.data.y is not None:
+            return super().sums(gram)
         (whole, right, sums), p = self._split, self.columns
         assert sums.xy is not None
         half = sums.xy - right.mT @ self._own[1] / 2
         squares = sums.squares[:, :p] - 2 * total(half.mT * right, -2)
-        xx = whole.with_data(y=None).sums(None, True).xx if gram else None
+        xx = whole.with_data(y=None).sums(gram=True).xx if gram else None
         xx = None if xx is None else xx - (half @ right + (half @ right).mT)
         return sums._replace(mean=as_double_word(0 * squares), squares=squares, xx=xx, xy=None)
 
     def sparse_rows(self, how: Standardisation) -> SparseRows | None:
-        if self._split is None or how.unit is not None:
+        if self._split is None:
             return None
         (whole, right, sums), (left, gram) = self._split, self._own
         centring = Standardisation(*sums.mean).columns(slice(self.columns))

@@ -44,7 +44,7 @@ class SparseSource(StreamedSource):
         return super().slab_values // 8
 
     def _read(self, start: int, stop: int) -> Block:
-        others = take_rows(self.data[1:4], start, stop)
+        others = take_rows(self.data[1:], start, stop)
         dense = Block(self._x[start:stop].toarray(), *others)
         return to_device(dense, self.backend, self.dtype)
 
@@ -68,10 +68,10 @@ class SparseSource(StreamedSource):
     def stored_values(self) -> float:
         return float(self._x.nnz) if self._is_plain else super().stored_values
 
-    def sums(self, units: Array | None, gram: bool) -> Sums:
+    def sums(self, gram: bool) -> Sums:
         too_dense = self._x.nnz > SPARSE_GRAM_DENSITY * self.rows * self.columns
-        if not self._is_plain or units is not None or (gram and too_dense):
-            return super().sums(units, gram)
+        if not self._is_plain or (gram and too_dense):
+            return super().sums(gram)
         with HOST.scope():
             return tree_map(self._to_backend, self._matrix.sums(_on_host(self.data.y), gram))
 
@@ -90,7 +90,7 @@ class SparseSource(StreamedSource):
         return move(product, self.backend, projection.matrix.dtype)
 
     def sparse_rows(self, how: Standardisation) -> SparseRows | None:
-        if not self._is_plain or how.unit is not None:
+        if not self._is_plain:
             return None
         z = StandardisedSparse(self._matrix, _on_host(how))
         roots = np.sqrt(z.weights)

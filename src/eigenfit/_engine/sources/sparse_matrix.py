@@ -81,7 +81,7 @@ class SparseMatrix:
         # The crowded columns and y are an ordinary dense block; the last column keeps it non-empty.
         dense: Native = np.concatenate([self.dense, *([] if y is None else [y]), weights], axis=1)
         dense = np.where(weights == 0, 0.0, dense)
-        known: Any = shifted_sums(Block(dense, None, weights), None, False)
+        known: Any = shifted_sums(Block(dense, None, weights), False)
         dense = dense - known.mean.high - known.mean.low
 
         mean = _transposed_times(tiles, weights).T / nonzero(known.weight)

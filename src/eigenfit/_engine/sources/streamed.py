@@ -77,8 +77,9 @@ def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
         return array if namespace(array) is backend.xp else move(array, backend, dtype)
 
     weights = tree_map(lambda array: move(array, backend, backend.widest_float), block.weights)
-    clusters = tree_map(lambda array: move(array, backend), block.clusters)
-    return Block(moved(block.x), tree_map(moved, block.y), weights, clusters)
+    codes = tree_map(lambda array: move(array, backend), block.codes)
+    x, y, row_scaling = tree_map(moved, (block.x, block.y, block.row_scaling))
+    return Block(x, y, weights, codes, row_scaling)
 
 
 @dataclass(frozen=True, eq=False)

@@ -192,7 +192,8 @@ def _regress_on_scores(problem: Problem, k: Any, scale: bool) -> tuple[PCAResult
 
 @compiled
 def _in_original_variables(scores: Projection, fit: Fit, one_response: bool) -> dict[str, Any]:
-    (shift, low, _, _), (on_scores, _, y_mean) = widened(scores.how), model_of(fit, True).plane
+    shift, low, _ = widened(scores.how)
+    on_scores, _, y_mean = model_of(fit, True).plane
     assert shift is not None and low is not None
     coef, dtype = widened(scores).folded().matrix @ on_scores, fit.coef.dtype
     fields = plane_fields(coef, DoubleWord(shift, low), y_mean, fit.r2, dtype, one_response)

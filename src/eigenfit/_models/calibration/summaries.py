@@ -105,7 +105,7 @@ def _merge_slabs(p: int, a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]
 
 def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
     """For each round and label."""
-    labels, rows, parts = to_numpy(slab.data.clusters), slab.with_data(clusters=None).widened(), {}
+    labels, rows, parts = to_numpy(slab.data.codes), slab.with_data(codes=None).widened(), {}
     most = BATCH_VALUES / (rows.columns + rows.responses)
     for column, codes in enumerate(labels.T):
         for bucket in buckets(codes, np.zeros(codes.max() + 1, int), slab.backend, max_rows=most):
@@ -116,7 +116,7 @@ def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
                 if bucket.rows.shape[1] == 1:
                     moments = moments._replace(factor=moments.factor[:, :0, :])
             else:
-                moments = bucket.of(rows).sums(None, True)
+                moments = bucket.of(rows).sums(gram=True)
                 tally = moments.tally
             for i, count in enumerate(to_numpy(tally)[:, 0, 1].tolist()):
                 if count:
@@ -176,7 +176,7 @@ class _Node(NamedTuple):
 class FoldSummaries:
     def __init__(self, source: Source, splits: Splits, exact: bool, center: bool = True) -> None:
         self.source, self.exact, self.center, p = source, exact, center, source.columns
-        labelled = source.with_columns(clusters=splits.labels)
+        labelled = source.with_columns(codes=splits.labels)
         parts = labelled.reduce_slabs(partial(_slab_parts, exact), partial(_merge_slabs, p))
         self._merge = partial(_merge, p)
         self._rounds = [

@@ -51,7 +51,7 @@ def in_row_space(source: Source, center: bool) -> Source:
     """Wide rows turned into as many columns as there are rows, which changes no distance."""
     rows = source.widened()
     sums = summarise(rows, center=center, gram=False, min_rows=2)
-    if source.columns < WIDE * source.rows or sums.units is not None:
+    if source.columns < WIDE * source.rows or not sums.units.are_plain:
         return source
     x = rows.gather(standardise, Standardisation(*sums.sums.mean).columns(slice(source.columns)))
     turned = source.backend.qr_factor(x.mT).mT

@@ -82,7 +82,7 @@ def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, Doub
     # 2. One pass gives every variable's products with it.
     summary = summarise(source.with_columns(y=basis), center=True, gram=False, min_rows=2)
     sums = summary.sums
-    units = xp.ones_like(sums.squares) if summary.units is None else summary.units
+    units = xp.ones_like(sums.squares) * summary.units.columns
     assert sums.xy is not None
     of_basis = of_z.with_data(x=basis, y=None)
     rows = of_basis.gather(weighted_rows, Standardisation()) / model.root_weight
@@ -90,7 +90,7 @@ def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, Doub
     inverse = inverse_cholesky(cross(rows, rows) + diagonal_matrix(unused))
     effects = inverse.mT @ (sums.xy.mT / sums.weight / units[:, p:].mT)
     variance = (sums.squares / sums.weight)[:, :p]
-    mean = sums.mean.scaled(1 / units).columns(slice(p))
+    mean = summary.given_mean.columns(slice(p))
     loud = to_numpy(total(effects * effects, -2) > (1 - NEARLY_EXPLAINED) * variance)[0]
     spread, coef = root(variance) / units[:, :p], inverse @ effects / units[:, :p]
     left = root(variance - total(effects * effects, -2)) / units[:, :p]
@@ -100,8 +100,7 @@ def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, Doub
     rounding = source.rounding * xp.hypot(spread, mean.high)
     if loud.any():
         rest = summarise(less(source, fitted, loud), center=True, gram=False, min_rows=2)
-        left = root(rest.sums.squares / rest.sums.weight)
-        left = left if rest.units is None else left / rest.units
+        left = rest.given_spread
         arithmetic = summary.noise * norm(model.whitener) * spread
         kept = left > rank_threshold(rounding, z.shape[1]) + arithmetic
         fitted = fitted._replace(kept=backend.cast(kept, left.dtype))

@@ -62,6 +62,7 @@ class Reweighted:
         if weights is not None or kept is not None:
             rows = rows.with_columns(weights=self._for_all_rows(self.weights[:, None]))
         self.summary = summarise(rows, center=True, gram=not self.wide, min_rows=2)
+        self._rows = self.source.in_units(self.summary.units)
         self.squares = to_numpy(self.summary.sums.squares)[0].astype(np.float64)
         """Of each column about its mean."""
 
@@ -95,11 +96,11 @@ class Reweighted:
 
     def _how(self, multiplier: np.ndarray) -> Standardisation:
         row = self._on_backend(multiplier[None, :])
-        return Standardisation(*self.summary.sums.mean, row, self.summary.units)
+        return Standardisation(*self.summary.sums.mean, row)
 
     def _operator(self, multiplier: np.ndarray) -> DataGram:
         """Tall data has the weights in its summary. Wide data takes them after each product."""
-        return DataGram(self.source, self._how(multiplier), self.precision, self.summary.sums.xx)
+        return DataGram(self._rows, self._how(multiplier), self.precision, self.summary.sums.xx)
 
     def spectrum(self, multiplier: np.ndarray) -> Spectrum:
         gram = to_numpy(self._operator(multiplier).matrix(None))
@@ -150,7 +151,7 @@ class Reweighted:
             return np.diag(spectrum.gram), self._short_side(spectrum, coefficients)
         axes = self._on_backend(spectrum.vectors[:, : len(coefficients)])
         how = self._how(spectrum.multiplier)
-        sums = self.source.gather(_row_sums, how, axes, self._on_backend(coefficients))
+        sums = self._rows.gather(_row_sums, how, axes, self._on_backend(coefficients))
         weighted = np.multiply(self._for_kept_rows(sums).T, self.weights, order="C")
         return weighted[0], weighted[1:].T
 
@@ -165,8 +166,7 @@ class Reweighted:
 
         Each row is for what its direction's scores add to those of the ones before.
         """
-        if self.summary.units is not None:
-            directions = directions / to_numpy(self.summary.units).T
+        directions = directions / to_numpy(self.summary.units.columns).T
         if self.wide:
             own = self._times(np.ones(self.p), directions)
             return np.asarray(np.linalg.qr(own)[0].T @ axes)

@@ -121,7 +121,7 @@ def block_half_width(
 def leverage_from_rows(rows: Source, model: Model, ridge: Native, n_samples: Native) -> Array:
     """For a wide ridge fit that kept no whitener, and so needs all its rows again."""
     backend, wide = rows.backend, model.widened()
-    sums, mean = rows.widened().sums(None, False), wide.plane.x_mean.high
+    sums, mean = rows.widened().sums(gram=False), wide.plane.x_mean.high
     drift = abs(sums.mean.high + sums.mean.low - mean) * float(model.has_intercept)
     moved = ~(drift <= rows.precision.coef_error * (wide.spread + abs(mean)))
     if rows.batch or int(sums.tally[0, 1]) != int(n_samples) or backend.known_any(moved):

@@ -49,7 +49,7 @@ def with_decided_terms(
     weights = to_numpy(rows.gather(row_weights))[:, 0].astype(np.float64)
     coordinates = to_numpy(rows.gather(block_coordinates, model_of(fit, False)))
     coordinates = coordinates * (np.sqrt(weights) / float(fit.root_weight[0, 0]))[:, None]
-    labels = to_numpy(rows.data.clusters) if kind.clusters else np.arange(len(weights))[:, None]
+    labels = to_numpy(rows.data.codes) if kind.clusters else np.arange(len(weights))[:, None]
     for bit in range(labels.shape[1].bit_length()):
         for own in _suspects(coordinates, labels[:, 2**bit - 1]):
             if np.count_nonzero(others := np.where(own, 0.0, weights)) < 2:

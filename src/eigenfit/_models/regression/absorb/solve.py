@@ -16,14 +16,14 @@ from eigenfit._core.lstsq.fit import Fit
 from eigenfit._core.lstsq.model import model_of
 from eigenfit._core.lstsq.solve import least_squares
 from eigenfit._core.summary.solve import Summary, summarise
-from eigenfit._engine.backend import Array, backend_of, to_numpy, tree_map
+from eigenfit._engine.backend import Array, backend_of, to_numpy
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.linalg.double_word import as_double_word, narrow
 from eigenfit._engine.linalg.entries import nonzero, norm, power_of_two, root
 from eigenfit._engine.linalg.exact_products import exact_product, slice_columns
 from eigenfit._engine.linalg.matrices import above, beside, diagonal_matrix
 from eigenfit._engine.linalg.precision import DOUBLE, precision_of, widened
-from eigenfit._engine.primitives.blocks import Block, Standardisation, times
+from eigenfit._engine.primitives.blocks import Block, Standardisation
 from eigenfit._engine.primitives.residuals import standardise_exactly
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.nesting import is_nested
@@ -164,12 +164,10 @@ def _fit_within(
     stacked = np.empty((int(source.rows), len(codes)), np.int32)
     for j, column in enumerate(codes):
         np.add(column, sum(sizes[:j]), out=stacked[:, j], casting="unsafe")
-    levelled = source.with_columns(clusters=stacked)
-    if units is not None and summary.weight_unit is not None:
-        x = source.loaded_x() * units[:, :p]
-        y = source.data.y * units[:, p:]
-        scaled = tree_map(lambda w: w * summary.weight_unit, source.data.weights)
-        levelled = levelled.with_data(x=x, y=y, weights=scaled)
+    levelled = source.with_columns(codes=stacked)
+    if not units.are_plain:
+        levelled = levelled.in_units(units).already_read()
+        scaled = levelled.data.weights
         weights = None if scaled is None else to_numpy(scaled)[:, 0].astype(np.float64)
     equations = EffectEquations(Graph.of(codes, sizes, weights), precision_of(sums.weight))
     before = norms_of(sums)
@@ -185,8 +183,9 @@ def _fit_within(
     shrinkage = before[:p] / np.where(is_null, np.inf, after)[:p]
     effects[equations.first] -= to_numpy(sums.mean.high)
     effects[equations.first] -= to_numpy(sums.mean.low)
-    if units is not None:
-        columns, effects = columns / units, effects / to_numpy(units)
+    if not units.are_plain:
+        columns = columns / units.columns
+        effects = effects / to_numpy(units.columns)
 
     rows = source.with_data(x=columns[:, :p], y=columns[:, p:])
     least = residual_rounding(columns)
@@ -194,9 +193,8 @@ def _fit_within(
     aliasing = aliasing and aliasing.scaled(shrinkage, least)
     fit = least_squares(rows, intercept=False, ridge=None, aliasing=aliasing)
 
-    spreads = to_numpy(root(sums.squares))[:, :p]
-    scale = to_numpy(times(root(sums.weight), units))[:, :p]
-    x_slack = (SAFETY * null[:p] + BROKEN * spreads) / scale
+    slack = SAFETY * null + BROKEN * to_numpy(root(sums.squares))
+    x_slack = (slack / to_numpy(root(sums.weight) * units.columns))[:, :p]
     return _WithinFit(fit, rows, effects, summary, levelled, equations, x_slack)
 
 
@@ -229,7 +227,7 @@ def _polished(within: _WithinFit) -> tuple[Fit, Source]:
     q, y_unit = basis.shape[-1], 1 / power_of_two(nonzero(widened(fit.y_rms)))
     responses = beside(backend.full((m, q), 0.0, coef.dtype), diagonal_matrix(y_unit))
     matrix = above(beside(basis, -coef * y_unit), responses)
-    words = levelled.gather(_block_rotated, matrix if units is None else matrix / units.mT)
+    words = levelled.gather(_block_rotated, (matrix.mT / units.columns).mT)
 
     sizes, eps = norms(words, levelled.data.weights), precision_of(words).eps
     words = demean(levelled.with_data(x=words, y=None), within.equations, sizes, eps**2 * sizes)[0]
@@ -245,7 +243,7 @@ def _polished(within: _WithinFit) -> tuple[Fit, Source]:
 
 def _counted(graph: Graph, source: Source, kept: np.ndarray, parameters: int) -> int:
     """The parameters for the clustered correction, where a nested factor counts as one level."""
-    labels = to_numpy(source.data.clusters)
+    labels = to_numpy(source.data.codes)
     labels = labels if kept.all() else labels[kept]
     variables = [labels[:, 2**bit - 1] for bit in range(labels.shape[1].bit_length())]
     crossing = [
@@ -262,11 +260,10 @@ def _counted(graph: Graph, source: Source, kept: np.ndarray, parameters: int) ->
 
 
 def _about_the_means(fit: Fit, summary: Summary, dropped: int) -> Fit:
-    backend, sums, p = backend_of(fit.coef), summary.sums, fit.coef.shape[0]
+    backend, p = backend_of(fit.coef), fit.coef.shape[0]
     xp, dtype = backend.xp, fit.coef.dtype
-    scale = 1.0 if summary.units is None else 1 / summary.units
-    mean = narrow(sums.mean.scaled(scale), dtype)
-    y_rms = (root(sums.squares / sums.weight) * scale)[:, p:]
+    mean = narrow(summary.given_mean, dtype)
+    y_rms = summary.given_spread[:, p:]
     unexplained = (widened(fit.residual_rms) / xp.where(y_rms > 0, y_rms, xp.nan)) ** 2
     return fit._replace(
         x_mean=mean.columns(slice(p)),

@@ -40,11 +40,11 @@ def norms_of(sums: Sums) -> np.ndarray:
 
 
 def norms(columns: Array, weights: Array | None) -> np.ndarray:
-    return norms_of(_source(columns, weights).sums(None, False))
+    return norms_of(_source(columns, weights).sums(gram=False))
 
 
 def _source(columns: Array, weights: Array | None, codes: Array | None = None) -> Source:
-    return Source.of(columns).with_data(weights=weights, clusters=codes)
+    return Source.of(columns).with_data(weights=weights, codes=codes)
 
 
 def residual_rounding(columns: Array) -> float:
@@ -61,7 +61,7 @@ def demean(rows: Source, equations: EffectEquations, sizes: np.ndarray, null: np
     backend, levels = rows.backend, sum(equations.graph.sizes)
     precision = precision_for(backend.xp, backend.widest_float)
     effects = np.zeros((levels, len(sizes)))
-    weights, codes = rows.data.weights, rows.data.clusters
+    weights, codes = rows.data.weights, rows.data.codes
     for sweep in range(MAX_SWEEPS):
         sums = to_numpy(rows.in_blocks_of(levels).reduce(level_sums, add_all, levels))
         step = equations.solve(np.asarray(sums, float), precision.gram_noise * sizes)

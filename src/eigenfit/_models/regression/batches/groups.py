@@ -47,7 +47,7 @@ def fit_groups(
         return tree_map(lambda array: backend.xp.broadcast_to(array, (members, 1, 1)), ridge)
 
     if kind is None and intercept and p + source.responses <= MAX_SUMMED_COLUMNS:
-        summary = summarise_groups(source.with_columns(clusters=codes[:, None]), groups)
+        summary = summarise_groups(source.with_columns(codes=codes[:, None]), groups)
         fit = solve_if_easy(summary, ridges(groups), source.dtype, aliasing is not None)
         tally = to_numpy(fit.tally).astype(np.int64)
         pending = ~to_numpy(fit.ok) | (tally[:, 0, 1] < fewest)
@@ -97,7 +97,7 @@ def _lags(kind: Sandwich | None, source: Source, codes: np.ndarray, sizes: np.nd
     if kind is None:
         return 0
     if kind.lags is None and kind.clusters:
-        times = to_numpy(source.data.clusters)[codes >= 0, 0]
+        times = to_numpy(source.data.codes)[codes >= 0, 0]
         pairs = np.unique(codes[codes >= 0] * np.int64(kind.clusters[0]) + times)
         sizes = np.bincount(pairs // kind.clusters[0], minlength=len(sizes))
     return lags_for(kind.lags, sizes)
@@ -107,10 +107,10 @@ def _with_own_clusters(rows: Source, kind: Sandwich) -> tuple[Source, Sandwich]:
     """Each group's clusters numbered from zero, so that it keeps no sums for the others'."""
     if not kind.clusters:
         return rows, kind
-    labels = to_numpy(rows.data.clusters)
+    labels = to_numpy(rows.data.codes)
     order = np.argsort(labels, axis=1)
     ordered = np.take_along_axis(labels, order, axis=1)
     own = np.empty_like(labels)
     np.put_along_axis(own, order, np.cumsum(np.diff(ordered, 1, 1, ordered[:, :1]) > 0, axis=1), 1)
     counts = np.where(kind.clusters, own.max(axis=(0, 1)) + 1, 0)
-    return rows.with_columns(clusters=own), kind._replace(clusters=tuple(counts.tolist()))
+    return rows.with_columns(codes=own), kind._replace(clusters=tuple(counts.tolist()))

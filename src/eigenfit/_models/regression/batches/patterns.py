@@ -115,7 +115,7 @@ def fit_responses(
             x=shared[0],
             y=xp.reshape(own, (members, -1, n)).mT,
             weights=backend.from_numpy(mask, backend.widest_float),
-            clusters=shared[1],
+            codes=shared[1],
         )
         fit = least_squares(rows, intercept=intercept, ridge=shared[2], aliasing=aliasing)
         if backend.known_any(~fit.ok):

@@ -148,7 +148,7 @@ def _block_scores(
     influence, rough, plain, weights = _exact_rows(block, model, solution)
     xp, coordinates, residuals = namespace(rough), rough @ solution.inverse, plain * weights
     if estimator.clusters:
-        labels = (block.clusters, estimator.clusters)
+        labels = (block.codes, estimator.clusters)
         terms = [cluster_scores(f(influence), f(residuals), *labels) for f in (xp.positive, xp.abs)]
         totals = sums_by_label(row_weights(block), *labels)
         return ExactScores(

@@ -142,7 +142,7 @@ def _mark_clusters(leverage: Array) -> Array:
 
 
 def _marks_of(block: Block, marks: Array) -> Array:
-    backend, codes = backend_of(marks), block.clusters
+    backend, codes = backend_of(marks), block.codes
     codes = backend.cast(backend.xp.where(codes < 0, 0, codes), backend.arange(0).dtype)
     return backend.xp.take_along_axis(marks, codes, axis=-2)
 

@@ -98,7 +98,7 @@ def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> 
 
 
 def _block_time_weights(block: Block, times: int) -> Array:
-    return sums_by_label(row_weights(block), block.clusters, times)
+    return sums_by_label(row_weights(block), block.codes, times)
 
 
 def _lags(source: Source, fit: Fit, times: int) -> int:
@@ -125,7 +125,7 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
     """
     xp, parts = source.backend.xp, {}
     for bits, size in enumerate(kind.clusters, start=1):
-        rows = source.with_data(clusters=source.data.clusters[..., bits - 1 : bits])
+        rows = source.with_data(codes=source.data.codes[..., bits - 1 : bits])
         parts[bits] = robust_errors(rows, fit, intercept, Sandwich("hc0", (size,)))
     ways = [part for bits, part in parts.items() if bits.bit_count() == 1]
     added, taken = ([p for b, p in parts.items() if b.bit_count() % 2 == odd] for odd in (1, 0))
