@@ -84,7 +84,7 @@ def contract_errors(fit, exact):
         errors["sigma"] = abs(float(fit.sigma) - exact.sigma) / max(exact.sigma, rounding)
         if exact.sigma > rounding:
             errors["stderr"] = np.max(np.abs(fit.stderr / exact.stderr - 1))
-        if exact.sigma > rounding and fit.has_intercept:
+        if exact.sigma > rounding and fit._solution.about.intercept:
             errors["intercept_stderr"] = abs(fit.intercept_stderr / exact.intercept_stderr - 1)
     return errors
 

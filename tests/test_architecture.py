@@ -119,6 +119,22 @@ def test_the_core_never_asks_what_it_runs_on():
     assert asked == {}
 
 
+@pytest.mark.skipif(not HOST.has_kernels, reason="The standard pass makes more calls.")
+@pytest.mark.parametrize("rows", [400, 20_000])
+def test_the_easy_path_is_short(rows):
+    script = (
+        "import sys, numpy as np, eigenfit as ef; rng = np.random.default_rng(0);"
+        f"x = rng.standard_normal(({rows}, 5)); y = x[:, 0] + rng.standard_normal({rows});"
+        "ef.ols(x, y); calls = [];"
+        "sys.setprofile(lambda f, kind, _: kind == 'call' and calls.append(f.f_code.co_filename));"
+        "ef.ols(x, y); sys.setprofile(None); print(*calls, sep='\\n')"
+    )
+    # In a process of its own, since importing PyTorch's compiler or JAX adds a few calls.
+    calls = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert 100 < len(calls) <= 350
+    assert len({file for file in calls if Path(file).is_relative_to(SOURCE)}) <= 25
+
+
 def test_no_two_classes_share_a_name():
     names = Counter(re.findall(r"^class ([A-Z]\w*)", "\n".join(dict(modules()).values()), re.M))
     assert [name for name, times in names.items() if times > 1] == []

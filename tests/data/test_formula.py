@@ -91,7 +91,7 @@ def test_the_same_model_as_statsmodels(data, ours, theirs, tmp_path):
     limits = expected.get_prediction(weights=data.w.to_numpy()).conf_int(obs=True)[5:8]
     for model in (fit, ef.load(tmp_path / "fit"), pickle.loads(pickle.dumps(fit))):
         assert_close(model.predict_interval(new), limits, 1e-9)
-    assert fit.design == ef.load(tmp_path / "fit").design
+    assert fit._solution.about == ef.load(tmp_path / "fit")._solution.about
     assert ours in fit.summary()
 
 

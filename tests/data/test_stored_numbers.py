@@ -180,7 +180,7 @@ def test_nanoseconds_in_a_calibration(clock, calibrate, rng):
         limits = ef.outlier_limits(x, 1)
         answers.append([fit.coef, fit.predict(x), fit.t2(x), fit.limits.t2, limits.t2, limits.q])
         assert_close(fit.intercept, clock.y.mean() - x.mean() @ fit.coef, 1e-10)
-        assert_close([fit.limits.mean, limits.mean], [x.mean()] * 2)
+        assert_close([fit.limits._mean, limits._mean], [x.mean()] * 2)
     for large, small in zip(*answers, strict=True):
         assert_close(large, small, 1e-8, 1e-12)
 

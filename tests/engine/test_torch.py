@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 
 import eigenfit as ef
+from eigenfit._models.saving.contents import contents_of
 from tests.libraries import assert_close, need
 
 
@@ -44,10 +45,7 @@ def test_ols(torch, tensors, shapes, intercept):
 
 
 @pytest.mark.parametrize("shape", [(12, 3), (5, 9), (5, 80)])
-@pytest.mark.parametrize("small_whitener", [0, 2**20])
-def test_ridge_and_wide_data(torch, tensors, shape, small_whitener, monkeypatch):
-    monkeypatch.setattr("eigenfit._core.lstsq.dual.SMALL_WHITENER", small_whitener)
-
+def test_ridge_and_wide_data(torch, tensors, shape):
     def fitted(x, y, weights, ridge):
         fit = ef.ols(x, y, weights=weights, ridge=ridge)
         return fit.coef, fit.intercept
@@ -329,7 +327,7 @@ def test_what_has_no_gradient_refuses(torch, tensors, name):
         WITHOUT_GRADIENT[name](x, y)
     with torch.no_grad():
         result = WITHOUT_GRADIENT[name](x, y)
-    values = vars(result).values() if hasattr(result, "ok") else [result]
+    values = contents_of(result)[1].values() if hasattr(result, "ok") else [result]
     assert not any(getattr(value, "requires_grad", False) for value in values)
 
 

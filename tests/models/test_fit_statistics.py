@@ -162,8 +162,43 @@ def test_wide_ridge(xp, meats, ridge):
         left, values, right = np.linalg.svd(z, full_matrices=False)
         coef = right.T @ (values / (values**2 + ridge) * (left.T @ (y - y.mean(dtype=float))))
         assert np.linalg.norm(fit.coef - coef) < rtol * np.linalg.norm(coef)
-        stacked = np.r_[z, np.sqrt(ridge) * np.eye(100)]
-        assert_close(fit.condition, np.linalg.cond(stacked / np.linalg.norm(stacked, axis=0)), 1e-3)
+        assert np.isnan(fit.condition)
+        hat = left**2 @ (values**2 / (values**2 + ridge)) + 1 / len(x)
+        assert_close(fit.leverage(x), hat, 100 * rtol)
+
+
+@pytest.mark.parametrize("p", [9, 12, 64, 65, 300])
+@pytest.mark.parametrize("ridge", [1e-9, 0.5])
+def test_a_wide_ridge_fit_has_one_rule_at_every_size(xp, rng, p, ridge):
+    x = rng.normal(3, 1, (2, 9, p)) * np.geomspace(1, 1e4, p)
+    y = rng.standard_normal((2, 9))
+    hats = [dual_ridge(own, own[:, :1], ridge, np.ones(9), True)[2] for own in x]
+    alone = ef.ols(xp(x[0]), xp(y[0]), ridge=ridge)
+    batch = ef.ols(xp(x), xp(y), ridge=ridge)
+    summed = ef.moments(xp(x[0]), xp(y[0])).ols(ridge=ridge)
+    for fit, rows, hat in ((alone, x[0], hats[0]), (batch, x, hats), (summed, x[0], hats[0])):
+        assert_close(fit.leverage(xp(rows)), hat, 1e-8)
+        assert np.all(np.isnan(host(fit.condition)) == (p > 9))
+        if p > 9:
+            with pytest.raises(ValueError, match="all the rows"):
+                fit.leverage(xp(rows[..., :5, :]))
+        else:
+            stacked = np.r_[x[0] - x[0].mean(axis=0), np.sqrt(ridge) * np.eye(p)]
+            expected = np.linalg.cond(stacked / np.linalg.norm(stacked, axis=0))
+            assert_close(np.ravel(host(fit.condition))[0], expected, 1e-3)
+
+
+def test_wide_ridge_leverage_by_group_and_response(rng):
+    x = rng.standard_normal((14, 80))
+    y = rng.standard_normal((14, 3))
+    groups = np.arange(14) // 8
+    found = ef.ols(x, y[:, 0], ridge=2.0, by=groups).leverage(x, by=groups)
+    for own in (groups == 0, groups == 1):
+        assert_close(found[own], dual_ridge(x[own], y[own], 2.0, np.ones(own.sum()), True)[2], 1e-9)
+    y[:3, 0] = y[1:, 2] = np.nan
+    found = ef.ols(x, y, ridge=2.0, missing="per_response").leverage(x, y)
+    assert_close(found[3:, 0], dual_ridge(x[3:], y[3:, :1], 2.0, np.ones(11), True)[2], 1e-9)
+    assert np.isnan(found[:, 2]).all()
 
 
 @pytest.mark.parametrize("damage", [0.3, 2.0], ids=["crawls", "diverges"])
@@ -213,10 +248,8 @@ def test_a_hard_member_of_a_batch_is_solved_alone(xp, rng, monkeypatch):
     monkeypatch.setattr(precondition, "gram_factor", spy)
     fit = host(ef.ols(xp(x), xp(y)))
     assert batches == [(1,)]
-    assert (
-        np.argwhere(fit.solver_code > 0).tolist()
-        == [[1, 1], [2, 3]][: np.count_nonzero(fit.solver_code)]
-    )
+    solvers = fit._solution.fit.solver
+    assert np.argwhere(solvers > 0).tolist() == [[1, 1], [2, 3]][: np.count_nonzero(solvers)]
     assert_close(fit.coef[2, 3], exact.minimum_norm(x[2, 3], y[2, 3]), 1e-10)
     assert_close(fit.coef[1, 1], [1, 0, 0, 0], 0, 1e-15)
     assert_close(fit.coef[3, 9], exact.least_squares(x[3, 9], y[3, 9]).coef, 1e-10)
@@ -292,10 +325,9 @@ def test_wide_ridge_in_the_dual(rng, kind, intercept):
         assert_close(fit.leverage(given, weights=w), leverage, 1e-8, 1e-12)
         squares = every @ (y - x @ coef - level) ** 2
         assert_close(fit.r2, 1 - squares / (every @ (y - every @ y / every.sum()) ** 2), 1e-8)
-        assert np.isnan(fit.condition) == (kind != "small")
-    if kind != "small":
-        with pytest.raises(ValueError, match="all the rows"):
-            fit.leverage(x[:30], weights=weights[:30])
+        assert np.isnan(fit.condition)
+    with pytest.raises(ValueError, match="all the rows"):
+        fit.leverage(x[:30], weights=weights[:30])
 
 
 def test_wide_ridge_knows_when_its_columns_make_no_constant(rng):

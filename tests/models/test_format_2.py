@@ -100,7 +100,8 @@ def test_a_formula_keeps_the_meaning_it_was_fitted_with(name, tmp_path):
 
 def test_every_kind_of_result_has_a_file():
     def kinds(result):
-        inner = (value for value in vars(result).values() if hasattr(value, "ok"))
+        values = SCHEMAS[type(result).__name__].values(result).values()
+        inner = (value for value in values if hasattr(value, "labels"))
         return {type(result).__name__}.union(*map(kinds, inner))
 
     assert set().union(*(kinds(ef.load(path)) for path in FOLDER.iterdir())) == SCHEMAS.keys()

@@ -138,10 +138,11 @@ def test_many_responses_take_room_in_proportion(xp, rng, size):
     x[:100, 1] = x[:100, 0]
     ys = np.c_[y, x[:, 2] * 1e200, rng.standard_normal((200, 498))]
     summary = sum(in_chunks(xp, size, x, ys))
-    assert summary.factor.shape == (5, 504)
+    assert summary._triangle.factor.shape == (5, 504)
     fit, whole = host(summary.ols()), ef.ols(x, ys)
-    assert_close(fit.coef / whole.y_rms, whole.coef / whole.y_rms, 0, 1e-12)
-    assert_close(fit.sigma / whole.y_rms, whole.sigma / whole.y_rms, 0, 1e-12)
+    y_rms = whole._solution.fit.y_rms[0]
+    assert_close(fit.coef / y_rms, whole.coef / y_rms, 0, 1e-12)
+    assert_close(fit.sigma / y_rms, whole.sigma / y_rms, 0, 1e-12)
 
 
 @pytest.mark.backends("jax")

@@ -1,6 +1,9 @@
 """Results as objects: moving, pickling, saving and reading them."""
 
+import ast
 import dataclasses
+import inspect
+import itertools
 import json
 import pickle
 import re
@@ -10,7 +13,8 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._models.result import Result
+from eigenfit._engine.backend import leaves
+from eigenfit._models.result import KINDS, Record
 from eigenfit._models.saving.schema import SCHEMAS
 from tests.examples import N, regression
 from tests.libraries import assert_close, host, need
@@ -44,12 +48,15 @@ def assert_same(a, b, rtol=0.0):
     assert type(a) is type(b)
     for field in dataclasses.fields(a):
         first, second = getattr(a, field.name), getattr(b, field.name)
-        if field.metadata.get("static") or first is None:
+        if field.metadata.get("static"):
             assert first == second
-        elif dataclasses.is_dataclass(first):
-            assert_same(first, second, rtol)
-        else:
-            assert_close(host(first) * 1, host(second) * 1, rtol, rtol)
+            continue
+        for one, other in zip(leaves(first), leaves(second), strict=True):
+            if dataclasses.is_dataclass(one):
+                assert_same(one, other, rtol)
+            else:
+                assert np.shape(host(one)) == np.shape(host(other))
+                assert_close(host(one) * 1, host(other) * 1, rtol, rtol)
 
 
 @pytest.mark.not_on("jax")
@@ -254,24 +261,39 @@ def test_a_pickle_keeps_any_names(rng):
         assert_close(again.predict(frame), fit.predict(frame), 0)
 
 
-def test_the_schema_lists_every_field():
-    for schema in SCHEMAS.values():
-        saved = {"labels", *map(schema.field, f"{schema.arrays} {schema.static}".split())}
-        lasting = (f for f in dataclasses.fields(schema.kind) if "transient" not in f.metadata)
-        assert saved == {field.name for field in lasting}
+def described(kind):
+    """The names that the reference lists: those of a class and its bases that have a docstring."""
+    for base in kind.__mro__[:-1]:
+        body = ast.parse(inspect.getsource(base)).body[0].body
+        for node, after in itertools.pairwise([*body, None]):
+            if isinstance(node, ast.FunctionDef) and inspect.getdoc(getattr(kind, node.name)):
+                yield node.name
+            elif isinstance(node, ast.AnnAssign) and isinstance(after, ast.Expr):
+                yield node.target.id
 
 
-def test_a_renamed_or_new_field_leaves_the_format_alone(rng, tmp_path, monkeypatch):
+def test_a_result_shows_only_what_the_reference_lists(rng):
+    x, y = regression(rng)
+    fit = ef.ols(x, y)
+    results = [*every_kind(x, y).values(), fit.test("x0"), ef.pls(x, y, 2), ef.ridge_cv(x, y)]
+    results.append(ef.ols(x, np.c_[y, y], missing="per_response"))
+    public = {getattr(ef, name) for name in ef.__all__}
+    assert {*map(type, results)} == public & {*KINDS.values()}
+    for result in results:
+        shown = {name for name in dir(result) if not name.startswith("_")}
+        assert shown == {name for name in described(type(result)) if not name.startswith("_")}
+    assert [*vars(fit)] == ["_solution"]
+
+
+def test_a_new_field_leaves_the_format_alone(rng, tmp_path, monkeypatch):
     limits, schema = ef.outlier_limits(regression(rng)[0], 2), SCHEMAS["OutlierLimits"]
     ef.save(tmp_path / "limits.npz", limits)
-    names = ["t2", "q_limit", "training_outliers", "outlier_statistics", "mean", "scale", "k"]
+    names = ["t2", "q", "training_outliers", "_outlier_statistics", "_mean", "_scale", "k"]
     names += ["level", ("new", int, 7)]
-    later = dataclasses.make_dataclass("Later", names, bases=(Result,), frozen=True, kw_only=True)
-    monkeypatch.setitem(
-        SCHEMAS, "OutlierLimits", schema._replace(kind=later, fields={"q": "q_limit"})
-    )
+    later = dataclasses.make_dataclass("Later", names, bases=(Record,), frozen=True, kw_only=True)
+    monkeypatch.setitem(SCHEMAS, "OutlierLimits", schema._replace(kind=later))
     loaded = ef.load(tmp_path / "limits.npz")
-    assert (loaded.q_limit, loaded.new) == (limits.q, 7)
+    assert (loaded.q, loaded.new) == (limits.q, 7)
 
 
 @pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")

@@ -245,6 +245,8 @@ def _from_anndata(data: Any, name: str, wanted: Names | None, by_rows: bool) -> 
 
 
 def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: int) -> Argument:
+    if type(data) is np.ndarray and data.dtype != object:
+        return Argument(name, data, "memory", HOST)
     if isinstance(data, Argument):
         return data
     if is_anndata(data):
@@ -338,10 +340,12 @@ def read(
             f"{name} holds {kind} ({dtype}). Convert it to numbers, and for categories use a "
             "formula with eigenfit.lm."
         )
-    if not argument.shape:
+    if not argument.values.shape:
         raise ValueError(f"{name} is a single number. Pass an array with one row per sample.")
+    if shifts and getattr(dtype, "kind", None) != "f":
+        return _shifted(argument, by_rows, axes)
     if shifts or argument.origin is None:
-        return _shifted(argument, by_rows, axes) if shifts else argument
+        return argument
     origin = argument.backend.from_numpy(argument.origin)
     return argument._replace(values=argument.values + origin, origin=None)
 
@@ -367,11 +371,15 @@ def as_columns(argument: Argument, is_vector: bool, transpose: bool = False) -> 
         values = DiskArray(values, (-1, None) if is_vector else (-1, -2) if transpose else (-2, -1))
     elif argument.kind == "sparse":
         values = values.reshape((-1, 1)) if is_vector else values.T if transpose else values
+    elif is_vector and argument.backend is HOST:
+        values = values[..., None]
     elif is_vector:
         with argument.backend.scope():
             values = values[..., None]
     elif transpose:
         values = swapped(values)
+    else:
+        return argument
     return argument._replace(values=values)
 
 

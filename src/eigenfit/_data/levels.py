@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from eigenfit._engine.backend import HOST, cached_property
+from eigenfit._engine.backend import HOST, Array, backend_of, cached_property
 
 from .arrays import Argument, is_dask
+from .codes import device_codes, encode, host_codes, host_labels, is_categorical, is_ordered
 from .coordinates import check_indexes
 from .decimals import as_decimals
 from .frames import Names, as_frame, as_names, listing
-from .groups import Groups, encode, host_labels, is_categorical, is_ordered, read_groups, text_codes
 from .options import check_fits
 from .spelling import check_spelling
 
@@ -109,13 +109,25 @@ class Factor(NamedTuple):
     argument: str
     """What the user knows it as."""
     codes: np.ndarray
-    """From zero, and -1 where the label is missing."""
+    """From zero, and -1 where the label is missing. Those of clusters may be in any library."""
     levels: Levels
     row_labels: Any = None
 
-    def groups(self) -> Groups:
-        codes = Argument(self.argument, self.codes, "memory", HOST, row_labels=self.row_labels)
-        return Groups(codes, len(self.levels), int(np.count_nonzero(self.codes < 0)))
+    @property
+    def as_argument(self) -> Argument:
+        if is_dask(self.codes):
+            return Argument(self.argument, self.codes, "dask", HOST)
+        backend = backend_of(cast(Array, self.codes))
+        return Argument(self.argument, self.codes, "memory", backend, row_labels=self.row_labels)
+
+    @property
+    def n_missing(self) -> int:
+        """As far as can be read."""
+        _, codes, _, backend, *_ = self.as_argument
+        if not backend.is_concrete(codes):
+            return 0
+        with backend.scope():
+            return int(backend.xp.count_nonzero(codes < 0))
 
 
 def _plain(distinct: np.ndarray) -> np.ndarray:
@@ -143,17 +155,11 @@ def read_factor(labels: Any, argument: str, name: Any = None) -> Factor:
     if isinstance(labels, Factor):
         return labels
     labels = labels.compute() if is_dask(labels) else labels
-    if (coded := text_codes(labels, argument)) is not None:
-        codes, distinct, index = coded
-        is_string = str(as_frame(labels, argument).dtype) == "String"
-        codes, distinct = _in_order(codes, distinct, is_string)
-    else:
-        values, missing, index = host_labels(labels, argument)
-        if values.ndim != 1:
-            raise ValueError(f"{argument} has shape {values.shape}. Pass a label for each row.")
-        codes, distinct = encode(values, missing)
-        if distinct.dtype == object:
-            codes, distinct = _in_order(codes, distinct, True)
+    codes, distinct, index = host_codes(labels, argument)
+    if codes.ndim != 1:
+        raise ValueError(f"{argument} has shape {codes.shape}. Pass a label for each row.")
+    if distinct.dtype == object or is_categorical(labels):
+        codes, distinct = _in_order(codes, distinct, sort=not is_categorical(labels))
     if name is None and not is_array_api_obj(labels):
         name = getattr(labels, "name", None)
     names = (None,) if name in (None, "") else as_names([name])
@@ -194,7 +200,7 @@ def read_factors(labels: Any, argument: str, batched: bool = False) -> list[Fact
 def spelt_once(factor: Factor, labels: Any) -> Factor:
     """The factor of these `labels`, unless two of its levels look like one written in two ways."""
     name, distinct = factor.levels.names[0], factor.levels.columns[0]
-    if distinct.dtype == object and not (isinstance(labels, Factor) or is_categorical(labels)):
+    if distinct.dtype.kind in "OUT" and not (isinstance(labels, Factor) or is_categorical(labels)):
         check_spelling(distinct.tolist(), factor.argument if name is None else f"Column {name!r}")
     return factor
 
@@ -238,7 +244,23 @@ def crossed(factors: Sequence[Factor]) -> Factor:
     return reduce(_cross, factors)
 
 
-def read_clusters(labels: Any, batched: bool) -> tuple[Groups, tuple[int, ...]]:
+def _one_way(labels: Any) -> Factor:
+    """Clusters need only be told apart, so their labels stay where they are and in any order."""
+    if isinstance(labels, Factor):
+        return labels
+    if is_dask(labels):
+        from eigenfit._engine.sources.dask import encode_lazily
+
+        codes, size = encode_lazily(labels)
+    elif is_array_api_obj(labels) and backend_of(labels) is not HOST:
+        codes, size = device_codes(labels)
+    else:
+        codes, distinct, index = host_codes(labels, "clusters", may_skip=True)
+        return spelt_once(Factor("clusters", codes, Levels((None,), (distinct,)), index), labels)
+    return Factor("clusters", codes, Levels((None,), (np.arange(size),)))
+
+
+def read_clusters(labels: Any, batched: bool) -> tuple[Factor, tuple[int, ...]]:
     """The codes, and at least the number of clusters in each of their columns.
 
     With several variables, column i - 1 crosses those whose bits are set in i. A crossing in which
@@ -246,9 +268,8 @@ def read_clusters(labels: Any, batched: bool) -> tuple[Groups, tuple[int, ...]]:
     """
     columns = label_columns(labels, "clusters", batched)
     if len(columns) == 1:
-        only = columns[0][1]
-        groups = only.groups() if isinstance(only, Factor) else read_groups(only, "clusters")
-        return groups, (groups.size,)
+        factor = _one_way(columns[0][1])
+        return factor, (len(factor.levels),)
     if len(columns) > MAX_CLUSTER_VARIABLES:
         raise ValueError(
             f"clusters has {len(columns)} columns, and the limit is {MAX_CLUSTER_VARIABLES}, since "
@@ -261,9 +282,9 @@ def read_clusters(labels: Any, batched: bool) -> tuple[Groups, tuple[int, ...]]:
     ways = [crossed([f for bit, f in enumerate(factors) if i >> bit & 1]) for i in subsets]
     codes = np.stack([way.codes for way in ways], axis=-1, dtype=np.int32)
     codes[ways[-1].codes < 0] = -1
-    finest = ways[-1].groups()
-    groups = finest._replace(codes=finest.codes._replace(values=codes))
-    is_alone = [len(w.levels.columns) > 1 and len(w.levels) == len(codes) for w in ways]
-    return groups, tuple(
-        0 if alone else len(w.levels) for w, alone in zip(ways, is_alone, strict=True)
-    )
+
+    def count(way: Factor) -> int:
+        is_alone = len(way.levels.columns) > 1 and len(way.levels) == len(codes)
+        return 0 if is_alone else len(way.levels)
+
+    return ways[-1]._replace(codes=codes), tuple(map(count, ways))

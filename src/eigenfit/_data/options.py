@@ -61,3 +61,9 @@ def float_bits(dtype: Any) -> int | None:
     """The size of any library's float type, or of its name; `None` for anything else."""
     found = re.search(r"float(\d+)", str(np.float64 if dtype is float else dtype))
     return None if found is None else int(found[1])
+
+
+def required(y: Any) -> Any:
+    if y is None:
+        raise TypeError("y is None. Pass the response, with one value for each row of x.")
+    return y

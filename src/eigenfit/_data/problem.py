@@ -1,25 +1,36 @@
 """All the data arguments of a call, checked against each other and joined in one source."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from eigenfit._engine.backend import HOST, Backend, DType, backend_of, is_tracked, refuse_tracked
+from eigenfit._engine.backend import (
+    HOST,
+    Backend,
+    DType,
+    backend_named,
+    backend_of,
+    is_tracked,
+    leaves,
+    refuse_tracked,
+)
+from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._engine.primitives.blocks import Block, Reading
-from eigenfit._engine.sources import DiskArray, Source, UnusableDataError
+from eigenfit._engine.sources import DiskArray, Source, StreamedSource, UnusableDataError
+from eigenfit._engine.sources.base import to_device
+from eigenfit._engine.sources.streamed import PaddedSource
 
 from .arrays import Argument, as_columns, in_memory, is_dask, read
 from .coordinates import check_indexes
 from .diagnosis import diagnose
 from .frames import Labels, Names, is_real
-from .groups import Groups
 from .levels import Factor, read_clusters
 from .options import check_choice, check_flag
-from .placement import check_gradients, choose_backend, choose_dtype, make_source, staged
 
 
 class Fitted(NamedTuple):
@@ -123,26 +134,29 @@ class Problem:
             )
 
 
-def _check_rows(x: Argument, other: Argument, shape: tuple[int, ...]) -> None:
-    rows = (x.shape[-2], other.shape[-2])
-    if rows[0] != rows[1] and not any(map(math.isnan, rows)):
+def _check_rows(x_shape: tuple[int, ...], other: Argument, given: tuple[int, ...]) -> None:
+    """`given` is the shape in which the `other` argument came."""
+    *batch, rows, _ = other.values.shape
+    if rows != x_shape[-2] and not (math.isnan(rows) or math.isnan(x_shape[-2])):
         raise ValueError(
-            f"x has {rows[0]} rows but {other.name} has {rows[1]} (shape {shape}). "
+            f"x has {x_shape[-2]} rows but {other.name} has {rows} (shape {given}). "
             "They need one row for each sample."
         )
-    if other.shape[:-2] != x.shape[:-2]:
+    if tuple(batch) != x_shape[:-2]:
         raise ValueError(
-            f"x has batch axes {x.shape[:-2]} but {other.name} has {other.shape[:-2]} "
-            f"(shape {shape}). Broadcast them to match."
+            f"x has batch axes {x_shape[:-2]} but {other.name} has {tuple(batch)} "
+            f"(shape {given}). Broadcast them to match."
         )
 
 
 def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argument:
-    name, shape = argument.name, argument.shape
+    name = argument.name
+    shape = argument.shape
     argument = as_columns(argument, len(shape) == 1, by_rows)
-    if 0 in (*argument.shape[:-2], argument.shape[-1]) and (model is None or model.columns):
+    *batch, _, columns = argument.values.shape
+    if 0 in (*batch, columns) and (model is None or model.columns):
         raise ValueError(f"x has shape {shape}, which holds no variables. Pass at least one.")
-    if math.isnan(argument.shape[-1]):
+    if math.isnan(columns):
         raise ValueError("x has an unknown number of variables. Call x.compute_chunk_sizes().")
     if model is not None and len(shape) == 1 and model.columns != 1:
         raise ValueError(
@@ -162,15 +176,17 @@ def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argu
     return argument
 
 
-def _responses(argument: Argument, x: Argument) -> tuple[Argument, bool]:
-    shape, axes = argument.shape, len(x.shape)
+def _responses(argument: Argument, x_shape: tuple[int, ...]) -> tuple[Argument, bool]:
+    """Also whether there is one, with no axis of its own."""
+    shape = argument.shape
+    axes = len(x_shape)
     if len(shape) not in (axes - 1, axes) or shape[axes - 1 :] == (0,):
         raise ValueError(
-            f"{argument.name} has shape {shape}, but x has {x.shape}. Pass {argument.name} with "
-            f"shape {x.shape[:-1]}, or with a last axis more for several."
+            f"{argument.name} has shape {shape}, but x has {x_shape}. Pass {argument.name} with "
+            f"shape {x_shape[:-1]}, or with a last axis more for several."
         )
     argument = as_columns(argument, len(shape) < axes)
-    _check_rows(x, argument, shape)
+    _check_rows(x_shape, argument, shape)
     return argument, len(shape) < axes
 
 
@@ -186,34 +202,59 @@ def _per_row(argument: Argument, x: Argument, is_vector: bool = True) -> Argumen
         argument = in_memory(argument)
         values = argument.backend.xp.broadcast_to(argument.values, (*x.shape[:-2], *argument.shape))
         argument = argument._replace(values=values)
-    _check_rows(x, argument, shape)
+    _check_rows(x.shape, argument, shape)
     return argument
 
 
-def _labels(groups: Groups, x: Argument, missing: str, is_vector: bool = True) -> Argument:
-    codes = _per_row(groups.codes, x, is_vector)
-    if groups.missing and missing == "raise":
+def _codes(factor: Factor, x: Argument, missing: str, is_vector: bool = True) -> Argument:
+    codes = _per_row(factor.as_argument, x, is_vector)
+    if missing == "raise" and (count := factor.n_missing):
+        count //= codes.shape[-1]
         raise ValueError(
-            f"{codes.name} has {groups.missing} missing labels. Fill them in, or pass "
+            f"{codes.name} has {count} missing labels. Fill them in, or pass "
             'missing="drop" to leave out those rows.'
         )
     return codes
 
 
-def _placement(
-    arguments: list[Argument], name: str | None, model: Fitted | None
-) -> tuple[Backend, DType]:
-    if model is None:
-        backend = choose_backend(arguments, name)
-        # Covariates do not set the float type.
-        return backend, choose_dtype([a for a in arguments if a.name in ("x", "y")], backend)
-    # A model on the host follows its input to a device; otherwise the input comes to the model.
+def _beside_model(arguments: list[Argument], model: Fitted) -> tuple[Backend, DType]:
+    """A model on the host follows its input to a device; otherwise the input comes to the model."""
     backend = choose_backend(arguments, None)
     # Dask can hold only arrays that have NumPy's types.
     movable = arguments[0].kind != "dask" or isinstance(model.backend.widest_float, np.dtype | type)
     if model.backend.name not in ("numpy", backend.name) and movable:
         backend = model.backend
     return backend, backend.xp.float32 if model.float_bits == 32 else backend.widest_float
+
+
+def _check_labels(arguments: list[Argument], factors: Sequence[Factor], missing: str) -> None:
+    """That all agree on which row is which."""
+    indexes = {each.name: each.row_labels for each in arguments if each.row_labels is not None}
+    if len(indexes) > 1:
+        check_indexes(indexes)
+    for factor in factors:
+        codes = _codes(factor, arguments[0], missing)
+        check_indexes(indexes | {codes.name: codes.row_labels})
+
+
+def _block_of(given: dict[str, Argument], target: Backend, model: Fitted | None) -> Block:
+    kind = given["x"].kind
+    tracked = [(each.name, each.values) for each in given.values() if is_tracked(each.values)]
+    if model is not None and model.tracked is not None:
+        tracked.append(("The model", model.tracked))
+    if tracked:
+        check_gradients(tracked, kind, target)
+
+    # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
+    lazy = {"memory": None, "dask": "dask"}.get(kind, "disk")
+    values = {}
+    for key, argument in given.items():
+        if key != "x" and argument.kind not in ("memory", lazy):
+            argument = in_memory(argument)
+        # The backward pass reads them again, and cannot tell if the user has written to them since.
+        is_copied = tracked and argument.backend is HOST
+        values[key] = argument.values.copy() if is_copied else argument.values
+    return Block(**values)
 
 
 def open_problem(
@@ -241,55 +282,143 @@ def open_problem(
     """
     missing = check_choice("missing", missing, ("raise", "drop"))
     by_rows = check_choice("variables", variables, ("columns", "rows")) == "rows"
-    known = Labels(wanted) if model is None else model.labels
+    known_x = wanted if model is None else model.labels.variables
+    known_y = None if model is None else model.labels.responses
 
-    def take(data: Any, name: str, wanted: Names | None, **layout: Any) -> Argument:
-        argument = read(data, name, wanted, **layout)
-        return staged(argument) if chunk else argument
-
-    layout = {"by_rows": by_rows, "shifts": centred}
-    first = take(x, "x" if model is None else model.name, known.variables, **layout)
-    first = _predictors(first, by_rows, model)
-    given, axes = {"x": first}, len(first.shape) - 1
-    one_response, sizes = False, tuple[int, ...]()
+    x_name = "x" if model is None else model.name
+    first = read(x, x_name, known_x, by_rows=by_rows, shifts=centred)
+    first = _predictors(staged(first) if chunk else first, by_rows, model)
+    shape = first.shape
+    axes = len(shape) - 1
+    given = {"x": first}
+    one_response = False
+    sizes: tuple[int, ...] = ()
     if y is not None:
         y = [y] if model is not None and is_real(y) else y
-        responses = take(y, y_name, known.responses, axes=axes, shifts=centred)
-        given["y"], one_response = _responses(responses, first)
+        y = read(y, y_name, known_y, axes=axes, shifts=centred)
+        y, one_response = _responses(staged(y) if chunk else y, shape)
+        given["y"] = y
     if weights is not None:
-        given["weights"] = _per_row(take(weights, "weights", None, axes=axes), first)
+        weights = read(weights, "weights", axes=axes)
+        given["weights"] = _per_row(staged(weights) if chunk else weights, first)
     if clusters is not None:
-        groups, sizes = read_clusters(clusters, axes > 1)
-        given["codes"] = _labels(groups, first, missing, len(sizes) == 1)
+        factor, sizes = read_clusters(clusters, axes > 1)
+        given["codes"] = _codes(factor, first, missing, len(sizes) == 1)
     arguments = list(given.values())
-    indexes = {argument.name: argument.row_labels for argument in arguments}
-    check_indexes(indexes)
-    for factor in factors:
-        codes = _labels(factor.groups(), first, missing if model is None else "drop")
-        check_indexes(indexes | {codes.name: codes.row_labels})
-    target, dtype = _placement(arguments, backend, model)
-    tracked = [(a.name, a.values) for a in arguments if is_tracked(a.values)]
-    tracked += [] if model is None or model.tracked is None else [("The model", model.tracked)]
-    check_gradients(tracked, first.kind, target)
+    _check_labels(arguments, factors, missing if model is None else "drop")
 
-    # Only x decides how the data is read. The rest stays lazy if it can be read the same way.
-    lazy = {"memory": None, "dask": "dask"}.get(first.kind, "disk")
-    given |= {key: in_memory(a) for key, a in given.items() if key != "x" and a.kind != lazy}
-    if tracked:
-        # The backward pass reads them again, and cannot tell if the user has written to them since.
-        on_host = {key: a for key, a in given.items() if a.backend is HOST}
-        given |= {key: a._replace(values=a.values.copy()) for key, a in on_host.items()}
-    data = Block(**{name: argument.values for name, argument in given.items()})
-    reading, progress = Reading(dtype, missing == "drop"), check_flag("progress", progress)
+    if model is None:
+        target = choose_backend(arguments, backend)
+        # Covariates do not set the float type.
+        dtype = choose_dtype([first] if y is None or y_name != "y" else [first, y], target)
+    else:
+        target, dtype = _beside_model(arguments, model)
+    data = _block_of(given, target, model)
+    reading = Reading(dtype, missing == "drop")
     with target.scope():
-        source = make_source(first, data, target, reading, progress, chunk)
-    labels = Labels(first.columns, given["y"].columns if "y" in given else None, first.library)
-    origin = _origin(first, given.get("y"))
+        source = make_source(first, data, target, reading, check_flag("progress", progress), chunk)
+
+    labels = Labels(first.columns, None if y is None else y.columns, first.library)
+    origin = _origin(first.origin, None if y is None else y.origin)
     return Problem(source, labels, one_response, sizes, by_rows, first.row_labels, y_name, origin)
 
 
-def _origin(x: Argument, y: Argument | None) -> Origin | None:
-    origins = (x.origin, None if y is None else y.origin)
-    if origins[0] is None and origins[1] is None:
+def _origin(x: np.ndarray | None, y: np.ndarray | None) -> Origin | None:
+    if x is None and y is None:
         return None
-    return Origin(*(np.zeros(1) if origin is None else origin for origin in origins))
+    return Origin(*(np.zeros(1) if origin is None else origin for origin in (x, y)))
+
+
+# Where the work happens, in which float type, and through which kind of source
+
+
+def choose_backend(arguments: Sequence[Argument], name: str | None) -> Backend:
+    """The named backend, or else that of the data; host data follows the rest."""
+    placed = [argument for argument in arguments if argument.backend is not HOST]
+    if name is not None:
+        named = backend_named(name)
+        placed = [argument for argument in placed if argument.backend.xp is named.xp]
+        if not placed:
+            return named
+    for first, other in pairwise(placed):
+        a, b = first.backend, other.backend
+        if a.xp is not b.xp:
+            raise TypeError(
+                f"{first.name} is a {a.name} array and {other.name} is a {b.name} array. "
+                "Convert one, or say where to work with backend=."
+            )
+        if a.device != b.device and None not in (a.device, b.device) and not a.compiles:
+            raise ValueError(
+                f"{first.name} is on device {a.device} and {other.name} is on {b.device}. "
+                "Move them to the same device."
+            )
+    return placed[0].backend if placed else HOST
+
+
+def check_gradients(tracked: Iterable[tuple[str, Any]], kind: str, target: Backend) -> None:
+    """A gradient can flow only through dense arrays in its own library's memory."""
+    for name, array in tracked:
+        if kind != "memory":
+            refuse_tracked(array, name, "data that is sparse, lazy or on disk")
+        if backend_of(array).xp is not target.xp:
+            refuse_tracked(array, name, f"work that is done in {target.name}")
+
+
+def require_float64(backend: Backend, name: str) -> None:
+    if backend.widest_float != backend.xp.float64:
+        raise ValueError(
+            f"{name} is float64, which {backend.name} cannot hold as it is set up. Either "
+            f"{backend.float64_remedy}, or convert the data to float32."
+        )
+
+
+def choose_dtype(arguments: Sequence[Argument], backend: Backend) -> DType:
+    """float32 if every argument is, and otherwise the widest float of the backend."""
+    is_single = True
+    for argument in arguments:
+        bits = argument.float_bits
+        if bits == 64 and backend is not HOST:
+            require_float64(backend, argument.name)
+        is_single = is_single and bits == 32
+    return backend.xp.float32 if is_single else backend.widest_float
+
+
+def given_eps(x: Argument) -> float | np.ndarray:
+    """The rounding that float32 left in x, or in each of its columns. Widening does not undo it."""
+    own = SINGLE.eps if x.float_bits == 32 else 0.0
+    return own if x.eps is None else np.maximum(x.eps[None, :], own)
+
+
+def make_source(
+    x: Argument, data: Block, backend: Backend, reading: Reading, progress: bool, padded: bool
+) -> Source:
+    fields = (backend, reading.dtype, reading, given_eps(x))
+    if x.kind == "dask":
+        from eigenfit._engine.sources.dask import DaskSource, in_row_blocks
+
+        return DaskSource(in_row_blocks(data), *fields, progress=progress)
+    if x.kind == "sparse":
+        from eigenfit._engine.sources.sparse import SparseSource
+        from eigenfit._engine.sources.sparse_matrix import canonical
+
+        return SparseSource(data._replace(x=canonical(data.x)), *fields, progress=progress)
+    if padded and backend.compiles and all(isinstance(a, np.ndarray) for a in leaves(data)):
+        return PaddedSource(data, *fields)
+    uploads = backend.accelerator and not x.backend.accelerator
+    too_large = uploads and math.prod(x.shape) > backend.block_values
+    streams = (too_large or progress) and all(map(backend.is_concrete, leaves(data)))
+    streams = streams and not is_tracked(data)
+    if x.kind != "memory" or streams:
+        return StreamedSource(data, *fields, progress=progress)
+    return Source(to_device(data, backend, reading.dtype), *fields)
+
+
+def staged(argument: Argument) -> Argument:
+    """For a chunk of a stream: its values on the host, if reshaping them would compile."""
+    backend, values = argument.backend, argument.values
+    if not (backend.compiles and backend.device is not None and backend.is_concrete(values)):
+        return argument
+    if backend.accelerator and math.prod(argument.shape) > backend.block_values:
+        # The round trip would take longer than compiling.
+        return argument
+    return argument._replace(values=backend.to_numpy(values))

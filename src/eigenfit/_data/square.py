@@ -8,7 +8,7 @@ from eigenfit._engine.linalg.matrices import asymmetric_entries
 from .arrays import as_columns, in_memory, read
 from .coordinates import row_index
 from .frames import Labels, as_names
-from .placement import check_gradients, choose_backend, choose_dtype
+from .problem import check_gradients, choose_backend, choose_dtype
 
 
 def open_matrix(

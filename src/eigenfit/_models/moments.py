@@ -11,7 +11,6 @@ import numpy as np
 
 from eigenfit._core.eigen.covariance import solve_covariance
 from eigenfit._core.eigen.solve import solve_axes
-from eigenfit._core.lstsq.fit import degrees_of_freedom
 from eigenfit._core.lstsq.solve import is_small, needs_gram, solve_least_squares
 from eigenfit._core.summary.solve import Summary, rows_behind
 from eigenfit._core.summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
@@ -21,7 +20,6 @@ from eigenfit._data.diagnosis import DROP_REMEDY, out_of_range
 from eigenfit._data.frames import listing
 from eigenfit._data.options import check_fits, check_flag
 from eigenfit._engine.backend import DType, Native, eager, merge_in_order, refuse_tracked, to_numpy
-from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.precision import precision_for, widened
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import Source, UnusableDataError
@@ -31,9 +29,9 @@ from .pca.fit import check_covariance_fits
 from .pca.request import most_components, requested_axes
 from .pca.result import pca_result
 from .regression import OLSResult
-from .regression.assemble import About, regression_result, warn_if_deficient
-from .regression.fit import check_regression_fits, read_ridge
-from .result import Result, on_host, scoped, static, unwrapped
+from .regression.fit import check_regression_fits, read_ridge, result_of
+from .regression.solution import About, Regression
+from .result import Record, mean_plus, on_host, scoped, static, unwrapped
 
 # A column's sum is known to this many roundings of its size.
 SUM_ROUNDINGS = 100
@@ -116,18 +114,18 @@ def _summary(problem: Problem) -> "Moments":
         triangle, summary = triangle_of(source)
         tally = to_numpy(summary.sums.tally).astype(np.int64)
         found = Moments(
-            **_fields_of(triangle),
-            log_weight=unwrapped(summary.sums.log_weight[..., 0, 0]),
+            _triangle=triangle,
+            _log_weight=unwrapped(summary.sums.log_weight[..., 0, 0]),
             n_samples=unwrapped(tally[..., 0, 1]),
             n_dropped=unwrapped(tally[..., 0, 2]),
-            depth=np.int64(1),
-            x_eps=_column_rounding(source, summary),
+            _depth=np.int64(1),
+            _x_eps=_column_rounding(source, summary),
             ok=unwrapped(summary.ok),
             labels=problem.labels,
-            n_variables=p,
-            one_response=problem.one_response,
-            is_weighted=source.data.weights is not None,
-            float_bits=int(source.backend.xp.finfo(source.dtype).bits),
+            _n_variables=p,
+            _one_response=problem.one_response,
+            _is_weighted=source.data.weights is not None,
+            _float_bits=int(source.backend.xp.finfo(source.dtype).bits),
         )
     return found._translated(problem.origin)
 
@@ -151,66 +149,51 @@ def _column_rounding(source: Source, summary: Summary) -> np.ndarray:
     return eps
 
 
-def _fields_of(triangle: Triangle) -> dict[str, Any]:
-    return {
-        "factor": triangle.factor,
-        "mean": triangle.mean.high[..., 0, :],
-        "mean_error": triangle.mean.low[..., 0, :],
-        "weight": unwrapped(triangle.weight[..., 0, 0]),
-    }
-
-
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Moments(Result):
+class Moments(Record):
     """An immutable summary of rows. Add summaries with `+` or `sum`, in any order."""
 
-    # R of the centred, weighted columns of x and y. Floats here are the backend's widest.
-    factor: Native
-    mean: Native
-    mean_error: Native
-    weight: Native
-    log_weight: Native
     n_samples: Any = on_host()
     """The rows of positive weight so far."""
     n_dropped: Any = on_host()
-    # The longest chain of factorisations behind `factor`, which sets its rounding error.
-    depth: Any = on_host()
+    """The rows that `missing="drop"` has left out."""
+    # Of x and y. Floats here are the backend's widest.
+    _triangle: Triangle
+    _log_weight: Native
+    # The longest chain of factorisations behind the triangle, which sets its rounding error.
+    _depth: Any = on_host()
     # For each column of x: the rounding left by rows that came as float32, in root mean square.
-    x_eps: Any = on_host()
-    n_variables: int = static()
-    one_response: bool = static()
-    is_weighted: bool = static()
+    _x_eps: Any = on_host()
+    _n_variables: int = static()
+    _one_response: bool = static()
+    _is_weighted: bool = static()
     # Of the data, and so of the results.
-    float_bits: int = static()
-
-    @property
-    def _triangle(self) -> Triangle:
-        mean = DoubleWord(self.mean[..., None, :], self.mean_error[..., None, :])
-        return widened(Triangle(self.factor, mean, self.weight[..., None, None]))
+    _float_bits: int = static()
 
     def _cast(self, bits: int) -> Self:
         """Only what is computed from it changes type; its own floats stay the widest."""
-        return replace(self, float_bits=bits)
+        return replace(self, _float_bits=bits)
 
     def _with_origin(self, origin: Origin) -> Self:
-        parts = (origin.x + np.zeros(self.n_variables), origin.y + np.zeros(self._n_responses))
-        return replace(self, **self._mean_plus("mean", np.concatenate(parts)))
+        parts = (origin.x + np.zeros(self._n_variables), origin.y + np.zeros(self._n_responses))
+        mean = mean_plus(self._triangle.mean, np.concatenate(parts))
+        return replace(self, _triangle=self._triangle._replace(mean=mean))
 
     @property
     def _n_responses(self) -> int:
-        return int(self.mean.shape[-1]) - self.n_variables
+        return self._triangle.factor.shape[-1] - self._n_variables
 
     def _check_alike(self, other: "Moments") -> None:
         def columns(summary: Moments) -> str:
             names = summary.labels.variables
-            x = f"{summary.n_variables} unnamed" if names is None else listing(names)
+            x = f"{summary._n_variables} unnamed" if names is None else listing(names)
             responses = summary.labels.responses
             y = f"{summary._n_responses} unnamed" if responses is None else listing(responses)
             return f"columns {x}, responses {y} and batch axes {tuple(summary.ok.shape)}"
 
         def layout(summary: Moments) -> tuple[Any, ...]:
             names = summary.labels.variables, summary.labels.responses
-            return *names, summary.n_variables, tuple(summary.mean.shape)
+            return *names, summary._n_variables, tuple(summary._triangle.mean.high.shape)
 
         if layout(self) != layout(other):
             raise ValueError(
@@ -233,14 +216,16 @@ class Moments(Result):
         share = counts[1] / max(sum(counts), 1)
         return replace(
             self,
-            **_fields_of(merge_triangles(self._triangle, other._triangle, self.n_variables)),
-            log_weight=self.log_weight + other.log_weight,
+            _triangle=merge_triangles(
+                *widened((self._triangle, other._triangle)), self._n_variables
+            ),
+            _log_weight=self._log_weight + other._log_weight,
             n_samples=self.n_samples + other.n_samples,
             n_dropped=self.n_dropped + other.n_dropped,
-            depth=max(self.depth, other.depth) + 1,
-            x_eps=np.sqrt((1 - share) * self.x_eps**2 + share * other.x_eps**2),
-            is_weighted=self.is_weighted or other.is_weighted,
-            float_bits=max(self.float_bits, other.float_bits),
+            _depth=max(self._depth, other._depth) + 1,
+            _x_eps=np.sqrt((1 - share) * self._x_eps**2 + share * other._x_eps**2),
+            _is_weighted=self._is_weighted or other._is_weighted,
+            _float_bits=max(self._float_bits, other._float_bits),
         )
 
     def __radd__(self, other: int) -> Self:
@@ -253,23 +238,27 @@ class Moments(Result):
                 f"The summary has too few samples: {fewest}, and at least {min_rows} are needed. "
                 "Add more rows."
             )
-        backend, p, (factor, mean, weight) = self._backend, self.n_variables, self._triangle
+        backend, p, (factor, mean, weight) = (
+            self._backend,
+            self._n_variables,
+            widened(self._triangle),
+        )
         widest, columns = backend.widest_float, slice(None if with_y else p)
         triangle = Triangle(factor[..., columns], mean.columns(columns), weight)
         n = backend.from_numpy(np.array(self.n_samples, np.float64)[..., None, None], widest)
-        log_weight = backend.cast(self.log_weight[..., None, None], widest)
+        log_weight = backend.cast(self._log_weight[..., None, None], widest)
         # Independent roundings add in quadrature: the data's own, and each factorisation's.
         # A regression is solved in the widest float, and so has no other rounding than that.
         own = np.maximum(
-            self.x_eps, precision_for(backend.xp, widest if with_y else self._dtype).eps
+            self._x_eps, precision_for(backend.xp, widest if with_y else self._dtype).eps
         )
-        eps = np.hypot(own, precision_for(backend.xp, widest).eps * math.sqrt(self.depth - 1))
-        rounding = backend.from_numpy(eps[None, :], widest), bool(self.x_eps.any())
+        eps = np.hypot(own, precision_for(backend.xp, widest).eps * math.sqrt(self._depth - 1))
+        rounding = backend.from_numpy(eps[None, :], widest), bool(self._x_eps.any())
         return summary_of(triangle, n, log_weight, *rounding, p, center, gram)
 
     @property
     def _dtype(self) -> DType:
-        return self._backend.xp.float32 if self.float_bits == 32 else self._backend.widest_float
+        return self._backend.xp.float32 if self._float_bits == 32 else self._backend.widest_float
 
     @contextmanager
     def _solving(self) -> Iterator[None]:
@@ -277,7 +266,7 @@ class Moments(Result):
             with self._backend.scope():
                 yield
         except UnusableDataError:
-            raise out_of_range(self.float_bits) from None
+            raise out_of_range(self._float_bits) from None
 
     @property
     def _counts(self) -> dict[str, Any]:
@@ -287,8 +276,8 @@ class Moments(Result):
         """The regression of y on x, as `eigenfit.ols` would fit it from all the rows."""
         if not self._n_responses:
             raise ValueError("This summary has no response. Make it with moments(x, y).")
-        intercept, backend, p = check_flag("intercept", intercept), self._backend, self.n_variables
-        batch, (rows, columns) = tuple(self.ok.shape), self.factor.shape[-2:]
+        intercept, backend, p = check_flag("intercept", intercept), self._backend, self._n_variables
+        batch, (rows, columns) = tuple(self.ok.shape), self._triangle.factor.shape[-2:]
         check_regression_fits(backend, batch, rows, p)
         with self._solving():
             refuse_tracked(ridge, "ridge", "a fit from moments")
@@ -297,10 +286,12 @@ class Moments(Result):
             fit = solve_least_squares(summary, None, penalty, self._dtype, small)
             if backend.known_any(~fit.ok):
                 raise UnusableDataError
-            df = degrees_of_freedom(self.n_samples, to_numpy(fit.rank)[..., 0, 0], intercept)
-            about = About(self.labels, self.one_response, intercept, self.is_weighted, "classical")
-            counts = self._counts | {"df_resid": _plain(df.residual)}
-            return warn_if_deficient(regression_result(fit, about, penalty, **counts))
+            about = About(
+                self.labels, self._one_response, intercept, self._is_weighted, "classical"
+            )
+            longest = int(np.max(self.n_samples))
+            solution = Regression.of(fit._replace(**self._counts), about, None, penalty, longest)
+            return result_of(solution, self.labels)
 
     def pca(
         self,
@@ -315,20 +306,20 @@ class Moments(Result):
         center, scale = check_flag("center", center), check_flag("scale", scale)
         with self._solving():
             summary = self._summary(2, center, False, False)
-            costs = Costs.of_rows(rows_behind(summary, None, self.n_variables)[0])
+            costs = Costs.of_rows(rows_behind(summary, None, self._n_variables)[0])
             solve = partial(solve_axes, summary, None, scale=scale, dtype=self._dtype)
-            most = most_components(int(np.max(self.n_samples)), self.n_variables, center)
+            most = most_components(int(np.max(self.n_samples)), self._n_variables, center)
             axes = requested_axes(solve, costs, most, k, variance, solver)
             return replace(pca_result(axes, self.labels, False), **self._counts)
 
     def covariance(self) -> Native:
         """The covariance matrix of x."""
-        check_covariance_fits(self._backend, tuple(self.ok.shape), self.n_variables)
+        check_covariance_fits(self._backend, tuple(self.ok.shape), self._n_variables)
         with self._solving():
             return solve_covariance(self._summary(2, True, False, True), None, self._dtype)
 
     def _repr(self) -> str:
-        shape = f"variables={self.n_variables}, responses={self._n_responses}"
+        shape = f"variables={self._n_variables}, responses={self._n_responses}"
         return self._described(shape, lambda: f"n_samples={self.n_samples}")
 
 

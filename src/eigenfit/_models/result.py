@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import wraps
 from types import FunctionType
-from typing import Any, Concatenate, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Self, TypeVar
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
 from eigenfit._data import Labels, Origin, Problem, open_problem
 from eigenfit._data.options import float_bits
-from eigenfit._data.placement import require_float64
-from eigenfit._data.problem import Fitted
+from eigenfit._data.problem import Fitted, require_float64
 from eigenfit._engine.backend import (
     HOST,
     LIBRARIES,
@@ -26,6 +25,7 @@ from eigenfit._engine.backend import (
     register_result,
     to_numpy,
     transfer,
+    tree_map,
 )
 from eigenfit._engine.backend.types import Array, Native, P, T
 from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, narrow
@@ -68,7 +68,8 @@ def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P]
 
 
 def scoped_property(method: Callable[[R], Native]) -> Native:
-    return property(scoped(method))
+    """A property that computes, and so stays out of compiled graphs as the methods do."""
+    return property(eager(scoped(method)))
 
 
 def unwrapped(array: Any) -> Any:
@@ -79,7 +80,7 @@ def unwrapped(array: Any) -> Any:
 def _moved(array: Any, target: Backend) -> Any:
     if isinstance(array, Result):
         return array._on(target)
-    if array is None or isinstance(array, int):
+    if isinstance(array, int):
         return array
     origin = backend_of(array)
     if origin.xp is target.xp:
@@ -96,13 +97,14 @@ def _moved(array: Any, target: Backend) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
-    ok: Native
-    """False for a problem with no answer, whose numbers are NaN.
+    """A field holds an array, another result, or a tuple of those, unless it is declared not to."""
 
-    That is a group or response with too few rows, or bad input under `jit` or `vmap`.
-    """
-    labels: Labels = static()
-    """Its `variables` and `responses` are the names that came with the data, or `None`."""
+    if TYPE_CHECKING:
+
+        @property
+        def ok(self) -> Native: ...
+        @property
+        def labels(self) -> Labels: ...
 
     def __init_subclass__(cls) -> None:
         """Its public methods get their parameters described, and stay out of compiled graphs."""
@@ -111,8 +113,6 @@ class Result:
             if isinstance(member, FunctionType):
                 complete(member, OF_METHODS)
                 setattr(cls, name, member if hasattr(member, "compiles") else eager(member))
-            elif isinstance(member, property) and member.fget is not None:
-                setattr(cls, name, property(eager(member.fget)))
 
     def __post_init__(self) -> None:
         register_result(type(self))
@@ -129,11 +129,6 @@ class Result:
     def _movable(self) -> dict[str, Any]:
         names = (f.name for f in fields(self) if not f.metadata or "transient" in f.metadata)
         return {name: getattr(self, name) for name in names}
-
-    @property
-    def _is_affine(self) -> bool:
-        """Whether its maps need nothing but the rows."""
-        return True
 
     @eager
     def to(self, *where: Any, backend: Any = None, device: Any = None, dtype: Any = None) -> Self:
@@ -167,15 +162,26 @@ class Result:
             result = result._mapped(target.put, lambda inner: inner.to(device=device))
         return result._cast(64) if bits == 64 else result
 
+    def _with_leaves(self, change: Callable[[Any], Any]) -> Self:
+        """With each array and each inner result changed."""
+        changed = {name: tree_map(change, value) for name, value in self._movable.items()}
+        return replace(self, **changed)
+
     def _mapped(self, of_array: Callable[[Any], Any], of_result: Callable[[Any], Any]) -> Self:
         """With a function applied to each array in its library, and one to each inner result."""
-        changes, xp = {}, self._backend.xp
-        for name, value in self._movable.items():
-            if isinstance(value, Result):
-                changes[name] = of_result(value)
-            elif is_array_api_obj(value) and backend_of(value).xp is xp:
-                changes[name] = unwrapped(of_array(value))
-        return replace(self, **changes)
+        xp = self._backend.xp
+
+        def change(leaf: Any) -> Any:
+            if isinstance(leaf, Result):
+                return of_result(leaf)
+            is_own = is_array_api_obj(leaf) and backend_of(leaf).xp is xp
+            return unwrapped(of_array(leaf)) if is_own else leaf
+
+        return self._with_leaves(change)
+
+    def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
+        """With each of its own means changed. Two floats keep their digits under large offsets."""
+        return self
 
     def _cast(self, bits: int) -> Self:
         backend, xp = self._backend, self._backend.xp
@@ -192,29 +198,28 @@ class Result:
                 raise ValueError("This result is too large or small for float32. Keep float64.")
             return values
 
+        def with_narrow_error(mean: DoubleWord) -> DoubleWord:
+            return mean._replace(low=narrow(mean, dtype).low)
+
         with backend.scope():
-            # A mean keeps its digits as two floats, which scores need under a large offset.
-            errors: dict[str, Any] = {
-                name: narrow(DoubleWord(getattr(self, name.removesuffix("_error")), low), dtype).low
-                for name, low in vars(self).items()
-                if name.endswith("mean_error") and low is not None
-            }
-            return replace(self, **errors)._mapped(cast, lambda inner: inner._cast(bits))
+            result = self._with_means(with_narrow_error)
+            return result._mapped(cast, lambda inner: inner._cast(bits))
 
     def _on(self, target: Backend) -> Self:
-        if self._backend.xp is target.xp:
+        origin = self._backend
+        if origin.xp is target.xp:
             return self
-        (names, values), origin = zip(*self._movable.items(), strict=True), self._backend
+        names = self._movable.keys()
+        values = tuple(self._movable.values())
         if HOST in (origin, target) and (origin.relays or target.relays):
-            values = tuple(map(unwrapped, transfer(values, target)))
+            values = tree_map(unwrapped, transfer(values, target))
         with target.scope():
-            moved = {name: _moved(value, target) for name, value in zip(names, values, strict=True)}
-        return replace(self, **moved)
+            values = tree_map(lambda leaf: _moved(leaf, target), values)
+        return replace(self, **dict(zip(names, values, strict=True)))
 
     def _members(self, pick: Callable[[Native], Native]) -> Self:
         """The result for part of the batch, which `pick` takes from each array."""
-        arrays = self._movable.items()
-        return replace(self, **{name: pick(a) for name, a in arrays if hasattr(a, "shape")})
+        return self._with_leaves(lambda leaf: pick(leaf) if hasattr(leaf, "shape") else leaf)
 
     def _open(
         self,
@@ -244,18 +249,6 @@ class Result:
 
     def _with_origin(self, origin: Origin) -> Self:
         raise NotImplementedError
-
-    def _mean_plus(self, name: str, origin: np.ndarray) -> dict[str, Native]:
-        """The two fields of a mean, with `origin` added and nothing rounded."""
-        backend, mean = (
-            self._backend,
-            DoubleWord(getattr(self, name), getattr(self, f"{name}_error")),
-        )
-        shift = backend.from_numpy(
-            origin if len(origin) > 1 else origin[0, ...], backend.widest_float
-        )
-        high, low = narrow(add(widened(mean), as_double_word(shift)), mean.high.dtype)
-        return {name: unwrapped(high), f"{name}_error": unwrapped(low)}
 
     def _single(self, what: str) -> Any:
         """This result with NumPy arrays, for output that describes one problem."""
@@ -287,6 +280,26 @@ class Result:
         elif backend.is_concrete(self.ok):
             shape += f", {details()}"
         return f"{type(self).__name__}({shape}, backend={backend.name!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Record(Result):
+    """A result that holds its answers as its own fields."""
+
+    ok: Native
+    """False for a problem with no answer, whose numbers are NaN.
+
+    That is a group or response with too few rows, or bad input under `jit` or `vmap`.
+    """
+    labels: Labels = static()
+    """Its `variables` and `responses` are the names that came with the data, or `None`."""
+
+
+def mean_plus(mean: DoubleWord, origin: np.ndarray) -> DoubleWord:
+    """With nothing rounded."""
+    backend = backend_of(mean.high)
+    shift = backend.from_numpy(origin, backend.widest_float)
+    return narrow(add(widened(mean), as_double_word(shift)), mean.high.dtype)
 
 
 def variable_names(labels: Labels, count: int) -> Sequence[Any]:

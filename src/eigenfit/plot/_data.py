@@ -6,9 +6,9 @@ import numpy as np
 
 from eigenfit._data import open_problem
 from eigenfit._data.arrays import sample_labels
+from eigenfit._data.codes import host_labels
 from eigenfit._data.coordinates import check_indexes, row_index
 from eigenfit._data.frames import Names
-from eigenfit._data.groups import host_labels
 from eigenfit._engine.backend import to_numpy
 from eigenfit._engine.primitives.blocks import Standardisation
 from eigenfit._engine.primitives.projection import standardise

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from eigenfit._data.arrays import sample_labels
+from eigenfit._data.codes import encode, host_labels
 from eigenfit._data.coordinates import row_index
-from eigenfit._data.groups import encode, host_labels
 
 from ._data import host_columns
 

@@ -18,7 +18,16 @@ from ._drawing import (
     points,
 )
 from ._help import CRICKETS, described
-from ._response import Linear, Response, design_of, has_errors, numeric_names, variables_of
+from ._response import (
+    LinearModel,
+    Response,
+    design_of,
+    grouping_of,
+    has_effects,
+    has_errors,
+    numeric_names,
+    variables_of,
+)
 
 # A curve is drawn through this many points, and more curves than this would fill the plot.
 GRID_POINTS, MAX_CURVES = 200, 100
@@ -50,7 +59,7 @@ def _along(along: Any, x: Any, variables: dict[str, Any], count: int) -> tuple[s
 
 @described(CRICKETS, "ef.ols(x, y), x, y")
 def fit(
-    result: Linear,
+    result: LinearModel,
     x: Any,
     y: Any = None,
     *,
@@ -66,7 +75,7 @@ def fit(
     own, variables = Response.of(result, response), variables_of(result, x)
     # Also checks that x and y correspond.
     measured = own.values(result.residuals(x, y)) + own.values(result.predict(x))
-    absorbs = getattr(result, "absorbed", None) is not None
+    absorbs = has_effects(result)
     level = level if has_errors(result) and not absorbs else None
     if along is not None and not (isinstance(along, str) and [along] == numeric_names(variables)):
         if len(numeric_names(variables)) < len(variables):
@@ -81,7 +90,7 @@ def fit(
             f"A line needs one predictor, and this fit has {len(numeric)}. If they are all made "
             "from one variable, pass it as along=; otherwise use plot.predicted."
         )
-    if (absorbs or getattr(result, "grouping", None)) and design_of(result) is None:
+    if (absorbs or grouping_of(result) is not None) and design_of(result) is None:
         raise ValueError(
             "Lines for groups or absorbed levels need a fit from lm. Use plot.predicted."
         )

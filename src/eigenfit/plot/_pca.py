@@ -171,11 +171,11 @@ def _check_limits(model: PCAResult, limits: OutlierLimits) -> None:
     if limits.k != k:
         raise ValueError(f"The limits are for k={limits.k} but the model has {k}. Use the same k.")
     named = None not in names and set(names[0] or ()) != set(names[1] or ())
-    if named or (limits.scale is not None and limits.scale.shape != model.scale.shape):
+    if named or (limits._scale is not None and limits._scale.shape != model.scale.shape):
         raise ValueError("The limits are for other variables than the model's. Use the same data.")
-    if limits.scale is not None and np.all(limits.scale == 1) != np.all(model.scale == 1):
+    if limits._scale is not None and np.all(limits._scale == 1) != np.all(model.scale == 1):
         raise ValueError("Only one of the limits and the model is scaled. Use the same scale=.")
-    if np.any(limits.mean) and not np.any(model.mean):
+    if np.any(limits._mean) and not np.any(model.mean):
         raise ValueError("The limits are for a centred model. Fit it with center=True.")
 
 

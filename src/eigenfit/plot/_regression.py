@@ -24,10 +24,11 @@ from ._drawing import (
 )
 from ._help import CRICKETS, GENES, described
 from ._response import (
-    Linear,
+    LinearModel,
     Response,
     design_of,
-    fits_of,
+    grouping_of,
+    has_effects,
     has_errors,
     numeric_names,
     predictors_of,
@@ -37,7 +38,7 @@ from ._response import (
 
 @described(CRICKETS, "ef.ols(x, y), x, y")
 def residuals(
-    result: Linear, x: Any, y: Any = None, *, response: Any = None, ax: Axes | None = None
+    result: LinearModel, x: Any, y: Any = None, *, response: Any = None, ax: Axes | None = None
 ) -> Axes:
     """Residuals against the predictor, or against the fitted values if there are several."""
     own = Response.of(result, response)
@@ -55,7 +56,7 @@ def residuals(
 
 @described(GENES, "ef.pls(x, y, 2), x, y")
 def predicted(
-    result: Linear, x: Any, y: Any = None, *, response: Any = None, ax: Axes | None = None
+    result: LinearModel, x: Any, y: Any = None, *, response: Any = None, ax: Axes | None = None
 ) -> Axes:
     """Predicted against measured values, with the line on which they are equal."""
     own = Response.of(result, response)
@@ -70,7 +71,7 @@ def predicted(
 
 @described(CRICKETS, "ef.ols(x, y), x, y")
 def qq(
-    result: Linear,
+    result: LinearModel,
     x: Any,
     y: Any = None,
     *,
@@ -83,11 +84,11 @@ def qq(
     For a fit that has none, such as a calibration, the residuals are over their root mean square.
     """
     own = Response.of(result, response)
-    if weights is None and design_of(result) is not None:
-        weights = design_of(result).weights
+    if weights is None and (design := design_of(result)) is not None:
+        weights = design.weights
     weights = Table(x, "x").column(weights) if isinstance(weights, str) else weights
     given = 1.0 if weights is None else host_columns(weights)[:, 0]
-    plain = not has_errors(result) or getattr(result, "absorbed", None) is not None
+    plain = not has_errors(result) or has_effects(result)
     if isinstance(result, Calibration) or plain:
         values, kind = own.values(result.residuals(x, y)) * np.sqrt(given), "standardised"
     else:
@@ -133,7 +134,7 @@ def influence(
 
 @described(GENES, "ef.ols(x[:, :5], y)")
 def coefficients(
-    result: Linear,
+    result: LinearModel,
     *,
     positions: Any = None,
     level: float | None = 0.95,
@@ -145,14 +146,14 @@ def coefficients(
     With `positions`, such as wavelengths, they are drawn as a line.
     """
     own, limits = Response.of(result, response), None
-    if getattr(result, "grouping", None) is not None:
+    if grouping_of(result) is not None:
         raise ValueError("Each group has its own coefficients. Use fit.table().")
     label, values = f"coefficient for {own.name}", own.values(result.coef)
     names, top = names_of(result, len(values)), 5 * (positions is None)
     if has_errors(result) and not isinstance(result, Calibration):
         # A coefficient of minimum norm has no interval, and would look the surest of all.
         each = isinstance(result, PerResponseResult)
-        known = host(fits_of(result).identified)[..., :-1] > 0
+        known = host(result._solution.fit.identified)[..., 0, :-1] > 0
         known = known[own.place] if each else known
         values = np.where(known, values, np.nan)
         notes = np.where(known | (positions is not None), "", " (no estimate)")

@@ -4,16 +4,17 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from eigenfit._data.formula.design import Design
 from eigenfit._data.formula.expression import columns_in
 from eigenfit._data.frames import listing
-from eigenfit._data.levels import Factor
+from eigenfit._data.levels import Factor, Levels
 from eigenfit._data.options import check_count
 from eigenfit._models.calibration.result import Calibration
 from eigenfit._models.regression import OLSResult, PerResponseResult
 
 from ._data import host, host_columns
 
-Linear: TypeAlias = OLSResult | Calibration | PerResponseResult
+LinearModel: TypeAlias = OLSResult | Calibration | PerResponseResult
 
 
 class Response(NamedTuple):
@@ -23,10 +24,13 @@ class Response(NamedTuple):
     place: int
 
     @classmethod
-    def of(cls, result: Linear, wanted: Any) -> Self:
-        if not isinstance(result, Linear):
+    def of(cls, result: LinearModel, wanted: Any) -> Self:
+        if not isinstance(result, LinearModel):
             raise TypeError(f"This plot shows a regression, not a {type(result).__name__}.")
-        is_apart, is_grouped = isinstance(result, PerResponseResult), _grouping(result) is not None
+        is_apart, is_grouped = (
+            isinstance(result, PerResponseResult),
+            grouping_of(result) is not None,
+        )
         if result.ok.ndim and not (is_apart or is_grouped):
             raise ValueError(
                 f"This plot shows one problem, but coef has shape {tuple(result.coef.shape)}. "
@@ -56,34 +60,34 @@ class Response(NamedTuple):
         return values if values.ndim == 2 else values[:, self.place]
 
 
-def fits_of(result: Linear) -> Any:
-    return result.fits if isinstance(result, PerResponseResult) else result
+def grouping_of(result: LinearModel) -> Levels | None:
+    return result._solution.about.grouping if isinstance(result, OLSResult) else None
 
 
-def _grouping(result: Linear) -> Any:
-    return getattr(result, "grouping", None)
+def has_effects(result: LinearModel) -> bool:
+    return isinstance(result, OLSResult) and result._solution.absorbed is not None
 
 
-def predictors_of(result: Linear) -> int:
-    return int(fits_of(result).x_mean.shape[-1])
+def predictors_of(result: LinearModel) -> int:
+    return (result if isinstance(result, Calibration) else result._solution)._n_predictors
 
 
-def design_of(result: Linear) -> Any:
-    return getattr(fits_of(result), "design", None)
+def design_of(result: LinearModel) -> Design | None:
+    return None if isinstance(result, Calibration) else result._solution.about.design
 
 
-def has_errors(result: Linear) -> bool:
+def has_errors(result: LinearModel) -> bool:
     return getattr(result, "cov_type", None) is not None
 
 
-def variables_of(result: Linear, x: Any) -> dict[str, np.ndarray | Factor]:
+def variables_of(result: LinearModel, x: Any) -> dict[str, np.ndarray | Factor]:
     """What the model reads of x: the data columns behind a formula, or else the predictors."""
     if (design := design_of(result)) is None:
         p = predictors_of(result)
         names = result.labels.variables or (["x"] if p == 1 else range(p))
         return dict(zip(map(str, names), host_columns(x, result.labels.variables).T, strict=True))
     table, found = design.table(x, design.inputs), dict[str, np.ndarray | Factor]()
-    if (grouping := _grouping(result)) is not None:
+    if (grouping := grouping_of(result)) is not None:
         found |= {name: table.factor(name) for name in grouping.names if name in table.names}
     for text in (text for factor in design.absorbed for text in factor):
         found |= {name: table.factor(name) for name in columns_in(text, table)}

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_array, check_is_fitted
 
 from eigenfit import pcr, pls
 from eigenfit._engine.backend import to_numpy
-from eigenfit._engine.linalg.entries import ratio
+from eigenfit._engine.linalg.matrices import ratio
 
 from ._base import FLOATS, Regressor, affine, on_device
 
@@ -134,7 +134,10 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         self.coef_, self.intercept_ = self._attributes()
         fit, y = self.result_.to("numpy"), to_numpy(y).reshape(n, -1)
         spread = y.std(axis=0, ddof=1) * self.scale
-        self._y_mean, self._y_std = np.ravel(fit.y_mean), np.where(spread > 0, spread, 1)
+        self._y_mean, self._y_std = (
+            np.ravel(fit._plane.y_mean.high[0, :]),
+            np.where(spread > 0, spread, 1),
+        )
         own = (
             fit.x_weights,
             fit.x_loadings,
@@ -155,11 +158,14 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
     def _attributes(self) -> tuple[np.ndarray, Any]:
         """As in scikit-learn, the intercept is the mean of y, for X about its own."""
         fit = self.result_.to("numpy")
-        return np.atleast_2d(fit.coef.T).copy(), np.ravel(fit.y_mean).copy()
+        return np.atleast_2d(fit.coef.T).copy(), np.ravel(fit._plane.y_mean.high[0, :]).copy()
 
     def _edited_prediction(self, rows: Any) -> Any:
         values = affine(
-            rows, to_numpy(self.result_.x_mean), np.asarray(self.coef_).T, self.intercept_
+            rows,
+            to_numpy(self.result_._plane.x_mean.high[0, :]),
+            np.asarray(self.coef_).T,
+            self.intercept_,
         )
         return values[..., 0] if self.result_._one_response else values
 
@@ -173,7 +179,9 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         if np.array_equal(self.x_rotations_, fit.x_rotations):
             scores = self.result_.transform(rows)
         else:
-            scores = affine(rows, fit.x_mean, self.x_rotations_ / fit.scale[:, None], 0.0)
+            scores = affine(
+                rows, fit._plane.x_mean.high[0, :], self.x_rotations_ / fit.scale[:, None], 0.0
+            )
         if y is None:
             return scores
         y = to_numpy(y) if on_device(y) else check_array(y, ensure_2d=False, dtype=FLOATS)
@@ -186,7 +194,7 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         """The points that have these scores."""
         check_is_fitted(self)
         fit = self.result_.to("numpy")
-        points = affine(X, 0.0, self.x_loadings_.T * fit.scale, fit.x_mean)
+        points = affine(X, 0.0, self.x_loadings_.T * fit.scale, fit._plane.x_mean.high[0, :])
         if y is None:
             return points
         return points, affine(y, 0.0, self.y_loadings_.T * self._y_std, self._y_mean)

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from eigenfit import PCAResult, moments, pca
 from eigenfit._data.arrays import is_sparse
 from eigenfit._engine.backend import backend_of, refuse_tracked, to_numpy
-from eigenfit._engine.linalg.entries import ratio
+from eigenfit._engine.linalg.matrices import ratio
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._models.pca.evidence import most_evident
 
@@ -137,7 +137,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _keep_single(self, row: Any) -> None:
         """One sample has a mean, but no variances."""
         summary = moments(row).to("numpy")
-        self.mean_, count = summary.mean.astype(summary._dtype), int(self.n_components != 0)
+        self.mean_, count = (
+            to_numpy(summary._triangle.mean.high)[0].astype(summary._dtype),
+            int(self.n_components != 0),
+        )
         self.components_ = np.zeros_like(self.mean_, shape=(count, len(self.mean_)))
         for name in ("explained_variance_", "explained_variance_ratio_", "singular_values_"):
             setattr(self, name, np.full_like(self.mean_[:count], np.nan))

@@ -29,9 +29,10 @@ def _non_negative(summary: Any, intercept: bool, alphas: np.ndarray) -> np.ndarr
     """(m, p). The triangular factor has the rows' sums of squares, and is far smaller."""
     from scipy.optimize import nnls
 
-    p, factor = summary.n_variables, summary.factor
+    p = summary._n_variables
+    factor, mean, weight = summary._triangle
     if not intercept:
-        factor = np.vstack([factor, np.sqrt(summary.weight) * summary.mean])
+        factor = np.vstack([factor, np.sqrt(weight) * mean.high])
     coef = []
     for y, alpha in zip(factor[:, p:].T, np.broadcast_to(alphas, factor.shape[1] - p), strict=True):
         x = np.vstack([factor[:, :p], np.sqrt(alpha) * np.eye(p * bool(alpha), p)])
@@ -56,8 +57,9 @@ class _Linear(Regressor):
         summary = moments(X, y, weights=weights).to("numpy")
         if not summary.n_samples:
             raise ValueError("Every sample_weight is zero. Give some rows a positive weight.")
-        p, coef = summary.n_variables, _non_negative(summary, self.fit_intercept, alphas)
-        intercept = (summary.mean[p:] - coef @ summary.mean[:p]) * self.fit_intercept
+        p, coef = summary._n_variables, _non_negative(summary, self.fit_intercept, alphas)
+        mean = summary._triangle.mean.high[0]
+        intercept = (mean[p:] - coef @ mean[:p]) * self.fit_intercept
         coef, intercept = (a.astype(summary._dtype) for a in (coef, intercept))
         self.coef_ = coef[0] if is_vector else coef
         self.intercept_ = intercept[0] if y.ndim == 1 else intercept
@@ -129,10 +131,10 @@ class LinearRegression(_Linear):
         """The singular values of the centred, weighted X."""
         if self.rank_ == 0 and not hasattr(self, "result_"):
             return like(np.zeros(1), self.coef_)
-        fit = self.result_.to("numpy")
-        inverses = np.linalg.svd(fit.whitener / fit.x_spread[:, None], compute_uv=False)
+        fit = self.result_.to("numpy")._solution.fit
+        inverses = np.linalg.svd(fit.whitener / fit.spread.T, compute_uv=False)
         values = np.zeros_like(inverses)
-        values[: self.rank_] = fit.root_weight / inverses[: self.rank_][::-1]
+        values[: self.rank_] = fit.root_weight[0] / inverses[: self.rank_][::-1]
         return like(values[: int(fit.n_samples)], self.coef_)
 
 

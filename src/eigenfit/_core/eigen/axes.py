@@ -4,8 +4,17 @@ from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord, narrow
-from eigenfit._engine.linalg.entries import count, finisher, largest, nonzero, norm, ratio, total
-from eigenfit._engine.linalg.matrices import take_sorted, with_zero_rows
+from eigenfit._engine.linalg.matrices import (
+    count,
+    finisher,
+    largest,
+    nonzero,
+    norm,
+    ratio,
+    take_sorted,
+    total,
+    with_zero_rows,
+)
 from eigenfit._engine.linalg.precision import Precision
 
 from .eigenpairs import Eigenpairs, orthonormalise

@@ -7,7 +7,7 @@ accurate. They are locked, and the Gram matrix of Z (I - Vᵀ V) has the next on
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, compiled
-from eigenfit._engine.linalg.entries import anywhere, count, norm
+from eigenfit._engine.linalg.matrices import anywhere, count, norm
 from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import Precision, precision_for
 from eigenfit._engine.operators import DataGram

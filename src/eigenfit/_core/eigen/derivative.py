@@ -9,9 +9,8 @@ from dataclasses import replace
 from eigenfit._core.summary.linearised import all_rows, in_types_of
 from eigenfit._engine.backend import Array, backend_of, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.entries import nonzero, ratio, root, total
 from eigenfit._engine.linalg.factorisations import remainder_of
-from eigenfit._engine.linalg.matrices import above, beside, diagonal
+from eigenfit._engine.linalg.matrices import above, beside, diagonal, nonzero, ratio, root, total
 from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 

@@ -12,9 +12,8 @@ from eigenfit._engine.backend import (
     take_rows,
     to_numpy,
 )
-from eigenfit._engine.linalg.entries import nonzero
 from eigenfit._engine.linalg.factorisations import deflate, descending_eigh, inverse_cholesky
-from eigenfit._engine.linalg.matrices import diagonal, diagonal_matrix, take_sorted
+from eigenfit._engine.linalg.matrices import diagonal, diagonal_matrix, nonzero, take_sorted
 from eigenfit._engine.linalg.precision import Precision
 from eigenfit._engine.operators import GivenMatrix, Operator
 from eigenfit._engine.operators.iteration import Locked, leading_ritz_pairs

@@ -10,8 +10,15 @@ from eigenfit._engine.backend import (
     compiled,
 )
 from eigenfit._engine.linalg.double_word import as_double_word
-from eigenfit._engine.linalg.entries import anywhere, largest, lower_quartile, norm, total
-from eigenfit._engine.linalg.matrices import asymmetric_entries, take_sorted
+from eigenfit._engine.linalg.matrices import (
+    anywhere,
+    asymmetric_entries,
+    largest,
+    lower_quartile,
+    norm,
+    take_sorted,
+    total,
+)
 from eigenfit._engine.linalg.precision import (
     DOUBLE,
     FACTORISATION_ROUNDINGS,

@@ -8,7 +8,7 @@ own rounding; it is then left out exactly, so that rounding cannot reach the qui
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import (
+from eigenfit._engine.linalg.matrices import (
     anywhere,
     at_least,
     count,

@@ -15,18 +15,21 @@ from eigenfit._engine.backend import (
     namespace,
     to_numpy,
 )
-from eigenfit._engine.linalg.entries import (
+from eigenfit._engine.linalg.factorisations import deflate, descending_eigh, inverse_cholesky
+from eigenfit._engine.linalg.matrices import (
+    above,
     anywhere,
     at_least,
     count,
+    diagonal,
+    diagonal_matrix,
     largest,
     nonzero,
     norm,
     ratio,
     total,
+    with_zero_rows,
 )
-from eigenfit._engine.linalg.factorisations import deflate, descending_eigh, inverse_cholesky
-from eigenfit._engine.linalg.matrices import above, diagonal, diagonal_matrix, with_zero_rows
 from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import DOUBLE, Precision, precision_of, widened
 from eigenfit._engine.operators.plan import Costs

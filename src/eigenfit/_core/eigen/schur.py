@@ -10,10 +10,18 @@ from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.double_word import as_double_word, subtract
-from eigenfit._engine.linalg.entries import anywhere, count, least_positive, norm, total
 from eigenfit._engine.linalg.exact_products import exact_cross, slice_columns
 from eigenfit._engine.linalg.factorisations import deflate, inverse_cholesky
-from eigenfit._engine.linalg.matrices import diagonal, diagonal_matrix, take_sorted
+from eigenfit._engine.linalg.matrices import (
+    anywhere,
+    count,
+    diagonal,
+    diagonal_matrix,
+    least_positive,
+    norm,
+    take_sorted,
+    total,
+)
 from eigenfit._engine.linalg.precision import DOUBLE, SINGLE, Precision, precision_of, widened
 from eigenfit._engine.operators import GivenMatrix
 from eigenfit._engine.operators.iteration import Locked

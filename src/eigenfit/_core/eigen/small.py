@@ -10,7 +10,7 @@ from typing import NamedTuple
 from eigenfit._core.summary.factor import factor_of_sums
 from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._engine.backend import Array, backend_of, take_rows, to_numpy
-from eigenfit._engine.linalg.entries import count
+from eigenfit._engine.linalg.matrices import count
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.operators.plan import Plan
 from eigenfit._engine.primitives.blocks import Standardisation, times

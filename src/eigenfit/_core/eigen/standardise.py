@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from eigenfit._core.summary.solve import Summary, rows_behind
 from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import anywhere, at_least, at_most, largest, nonzero, total
+from eigenfit._engine.linalg.matrices import anywhere, at_least, at_most, largest, nonzero, total
 from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_for
 from eigenfit._engine.operators import DataGram
 from eigenfit._engine.primitives.blocks import Standardisation, times

@@ -12,8 +12,17 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, T, backend_of, namespace, tree_map
-from eigenfit._engine.linalg.entries import at_most, largest, nonzero, norm, ratio, total
-from eigenfit._engine.linalg.matrices import beside, diagonal, with_zero_rows
+from eigenfit._engine.linalg.matrices import (
+    at_most,
+    beside,
+    diagonal,
+    largest,
+    nonzero,
+    norm,
+    ratio,
+    total,
+    with_zero_rows,
+)
 from eigenfit._engine.linalg.precision import Precision
 
 from .axes import Axes

@@ -2,8 +2,7 @@
 
 from eigenfit._engine.backend import Array, backend_of, namespace
 from eigenfit._engine.linalg.aliasing import Aliasing
-from eigenfit._engine.linalg.entries import norm, ratio
-from eigenfit._engine.linalg.matrices import above, beside, diagonal_matrix
+from eigenfit._engine.linalg.matrices import above, beside, diagonal_matrix, norm, ratio
 from eigenfit._engine.linalg.precision import precision_of
 
 from .equilibrate import Equations, rank_threshold

@@ -1,10 +1,13 @@
 """Whether some combination of the columns is constant, by regressing a column of ones on them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, backend_of, compiled
-from eigenfit._engine.linalg.entries import anywhere, norm, total
+from eigenfit._core.iteration import Step, refined
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._engine.linalg.matrices import anywhere, norm, root, total
+from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.linalg.products import column_sums
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation, add_all, times
 from eigenfit._engine.primitives.projection import back_project, project
@@ -13,44 +16,88 @@ from eigenfit._engine.primitives.sums import Sums
 from .accuracy import SAFETY, Tolerances
 from .equilibrate import Equations, Rereader, equilibrate, with_exact_columns
 from .precondition import Preconditioner, precondition
-from .refine import MAX_STEPS
 
 
-class _Search(NamedTuple):
+class Misfit(NamedTuple):
+    """The residuals of the column of ones, per unit of weight."""
+
+    gradient: Array
+    """Their products with x."""
+    mean_square: Array
+
+
+class FittedOnes(NamedTuple):
     coef: Array
+    """Where the next step starts."""
+    misfit: Misfit
+    """Before the last step."""
     found: Array
-    steps: Array
-    pending: Array
+
+
+def fit_ones(
+    misfit_of: Callable[[Array], Misfit],
+    solve: Callable[[Array], Array],
+    coef: Array,
+    possible: Array,
+    equations: Equations,
+) -> FittedOnes:
+    """Refine `coef` until only rounding is left, or what is left is orthogonal to the columns.
+
+    `solve` multiplies by an inverse of XᵀX. Only problems where a constant is `possible` are tried.
+    """
+    xp = namespace(coef)
+
+    def step(old: Step[FittedOnes]) -> Step[FittedOnes]:
+        misfit = misfit_of(old.value.coef)
+        return _corrected(old.value.coef, misfit, solve(misfit.gradient), equations)
+
+    ones = xp.ones_like(equations.weight)
+    start = FittedOnes(coef, Misfit(xp.zeros_like(coef), ones), xp.zeros_like(possible))
+    return refined(step, Step(start, ones, possible)).value
+
+
+@compiled
+def _corrected(coef: Array, misfit: Misfit, step: Array, equations: Equations) -> Step[FittedOnes]:
+    found = misfit.mean_square**0.5 <= _combination_rounding(coef, equations)
+    moved = root(total(step * misfit.gradient))
+    is_orthogonal = moved <= precision_of(moved).gram_noise * misfit.mean_square**0.5
+    return Step(FittedOnes(coef + step, misfit, found), moved, ~(found | is_orthogonal))
+
+
+def _combination_rounding(coef: Array, equations: Equations) -> Array:
+    """What the rounding of the columns leaves of an exact combination, by the rule for rank."""
+    return equations.threshold * norm(coef * equations.size.mT)
 
 
 def spans_constant(reread: Rereader, known: Preconditioner | None, tolerances: Tolerances) -> Array:
     """A flag for each problem, (..., 1, 1). `known` is the preconditioner without any ridge."""
-    summary, backend = reread.summary, backend_of(reread.summary.n)
-    assert summary.centred is not None
-    centred, p = summary.centred, reread.equations.xy.shape[-2]
+    summary = reread.summary
+    centred = summary.centred
+    assert centred is not None
+    backend = backend_of(summary.n)
 
     def search() -> Array:
         again = reread if known else replace(reread, equations=equilibrate(summary, None))
-        equations, (rows, how) = again.equations, again()
+        equations = again.equations
+        rows, how = again()
         w = (known or precondition(equations, again, tolerances)).matrix
-        start = _start(centred.mean.high, equations, w, tolerances.noise)
-
-        if backend.possibly_any(start.pending):
+        coef, possible = _from_summary(centred.mean.high, equations, w, tolerances.noise)
+        if backend.possibly_any(possible):
             equations = with_exact_columns(equations, rows)
 
-        def step(old: _Search) -> _Search:
+        def misfit_of(coef: Array) -> Misfit:
             if how.from_factor:
                 # The last row of an uncentred factor is the mean, and stands for the ones.
                 is_last = backend.arange(int(rows.rows))[:, None] == rows.rows - 1
-                misfit = _misfit(rows.data, how.x, old.coef, backend.cast(is_last, w.dtype))
+                sums = _block_misfit(rows.data, how.x, coef, backend.cast(is_last, w.dtype))
             else:
-                misfit = rows.reduce(_misfit, add_all, how.x, old.coef, 1.0)
-            return _step(old, misfit, equations, w)
+                sums = rows.reduce(_block_misfit, add_all, how.x, coef, 1.0)
+            return Misfit(*(part / equations.weight for part in sums))
 
-        return backend.loop(step, start).found
+        return fit_ones(misfit_of, lambda g: w @ (w.mT @ g), coef, possible, equations).found
 
-    explicit = _has_constant_column(centred, p)
-    return backend.when(~explicit, search, explicit)[..., None, None]
+    explicit = _has_constant_column(centred, reread.equations.xy.shape[-2])
+    return backend.when(~explicit, search, explicit[..., None, None])
 
 
 @compiled
@@ -58,36 +105,20 @@ def _has_constant_column(centred: Sums, p: int) -> Array:
     return anywhere(((centred.squares == 0) & (centred.mean.high != 0))[..., :p])
 
 
-def combination_rounding(coef: Array, equations: Equations) -> Array:
-    """What the rounding of the columns leaves of an exact combination, by the rule for rank."""
-    return equations.threshold * norm(coef * equations.size.mT)
-
-
 @compiled
-def _start(mean: Array, equations: Equations, w: Array, noise: float) -> _Search:
-    """The summary rules out most designs, but it cancels too much to confirm one."""
-    backend, effects = backend_of(w), equations.x(mean * equations.multiplier) @ w
-    coef, squares = w @ effects.mT, 1 - total(effects * effects)
+def _from_summary(mean: Array, equations: Equations, w: Array, noise: float) -> tuple[Array, Array]:
+    """The first coefficients, and whether they might make a constant.
+
+    The summary rules out most designs, but it cancels too much to confirm one.
+    """
+    effects = equations.x(mean * equations.multiplier) @ w
+    coef = w @ effects.mT
+    left = 1 - total(effects * effects)
     error = SAFETY * noise * (1 + equations.spread @ abs(coef)) ** 2
-    possible = anywhere(
-        (squares <= error + combination_rounding(coef, equations) ** 2) & (squares < 0.5)
-    )
-    return _Search(coef, backend.xp.zeros_like(possible), backend.full(possible.shape, 0), possible)
+    return coef, (left <= error + _combination_rounding(coef, equations) ** 2) & (left < 0.5)
 
 
-def _misfit(
-    block: Block, how: Standardisation, coef: Array, ones: Array | float
-) -> tuple[Array, Array]:
-    """The residuals of the column of ones: their products with x, and their sum of squares."""
+def _block_misfit(block: Block, how: Standardisation, coef: Array, ones: Array | float) -> Misfit:
     residuals = ones - project(block, Projection(how, coef))
     weighted = times(residuals, block.weights)
-    return back_project(block, how, weighted), column_sums(weighted * residuals)
-
-
-@compiled
-def _step(old: _Search, misfit: tuple[Array, Array], equations: Equations, w: Array) -> _Search:
-    gradient, squares = (part / equations.weight for part in misfit)
-    step = w.mT @ gradient
-    found = anywhere(squares**0.5 <= combination_rounding(old.coef, equations))
-    improving = anywhere(2 * total(step * step) > squares) & (old.steps < MAX_STEPS)
-    return _Search(old.coef + w @ step, found, old.steps + 1, improving & ~found)
+    return Misfit(back_project(block, how, weighted), column_sums(weighted * residuals))

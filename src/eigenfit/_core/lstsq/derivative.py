@@ -3,7 +3,7 @@
 from eigenfit._core.summary.linearised import Rows, all_rows, in_types_of
 from eigenfit._engine.backend import Array
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.entries import nonzero, ratio, root
+from eigenfit._engine.linalg.matrices import nonzero, ratio, root
 from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
@@ -65,14 +65,14 @@ def linearised_fit(
     squares = new.shares.mT @ (new.y - new.x @ coef) ** 2
     variance = new.shares.mT @ (new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)) ** 2
     axis = xp.where(fit.has_constant, (new.shares.mT @ new.x) @ whitener, 0.0)
+    effects = whitener.mT @ (new.x.mT @ (new.shares * new.y))
     moved = own._replace(
         coef=coef,
         intercept=new.y_mean - new.x_mean @ coef,
         residual_rms=root(squares),
         y_rms=root(variance),
         r2=1 - ratio(squares, variance),
-        effects=whitener.mT @ (new.x.mT @ (new.shares * new.y)),
-        constant_axis=axis,
+        workings=own.workings._replace(effects=effects, constant_axis=axis),
         x_mean=DoubleWord(new.x_mean, fit.x_mean.low),
         y_mean=DoubleWord(new.y_mean, fit.y_mean.low),
         spread=spread,

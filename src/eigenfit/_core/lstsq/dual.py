@@ -8,11 +8,14 @@ ridge this is the fit of minimum norm, which serves only if the rows are clearly
 from typing import NamedTuple
 
 from eigenfit._core.eigen.deflation import fine_gram
+from eigenfit._core.iteration import Step, refined
 from eigenfit._core.summary.solve import Summary
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import (
+from eigenfit._engine.linalg.factorisations import descending_eigh
+from eigenfit._engine.linalg.matrices import (
     anywhere,
     at_least,
+    beside,
     largest,
     nonzero,
     norm,
@@ -20,23 +23,19 @@ from eigenfit._engine.linalg.entries import (
     root,
     total,
 )
-from eigenfit._engine.linalg.factorisations import descending_eigh
-from eigenfit._engine.linalg.matrices import beside
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Block, Standardisation, root_weighted, row_weights
 from eigenfit._engine.sources import Source
 
-from .accuracy import SAFETY, Solution, Tolerances, misses_contract
-from .constant import combination_rounding
+from .accuracy import SAFETY, Estimates, Solution, Tolerances, misses_contract
+from .constant import Misfit, fit_ones
 from .equilibrate import Equations, equilibrate
 from .precondition import Preconditioner
 
 # A step shrinks the error by about the rounding of K over the least eigenvalue of K + λ.
-MAX_CONTRACTION, MAX_STEPS = 1e-2, 8
+MAX_CONTRACTION = 1e-2
 # The whitener comes from K alone, so that ratio is also its error, and must be far smaller.
 MAX_WHITENER_ERROR = 1e-8
-# A whitener is as large as a dense x and costs more than the fit, so only a small one is made.
-SMALL_WHITENER = 2**20
 # A unit vector with more of its square than this in the rows' span may lie wholly there.
 NEARLY_INSIDE = 0.99
 # A smaller residual than this share could lie along a small real direction yet look orthogonal.
@@ -56,6 +55,14 @@ class Dual(NamedTuple):
     solution: Solution
     basis: Preconditioner
     has_constant: Array | None
+
+
+class _Iterate(NamedTuple):
+    mix: Array
+    """a, which combines the rows."""
+    coef: Array
+    """Zᵀ a, in the user's units."""
+    solution: Solution | None = None
 
 
 @compiled
@@ -86,48 +93,56 @@ def solve_dual(
     ridge: Array | None,
     tolerances: Tolerances,
 ) -> Dual | None:
-    """`None` unless this is one wide problem, and K is fine enough for the contract."""
-    if rows is None or equations.gram is not None or not summary.units.are_plain:
+    """`None` unless this is one problem, and K is fine enough for the contract."""
+    if rows is None or not summary.units.are_plain:
         return None
-    backend, p = rows.backend, rows.columns
+    backend = rows.backend
     # The way back to the general solver depends on the values, so those must be known.
     if rows.batch or not backend.is_concrete(summary.n):
         return None
-    if ridge is not None and not backend.known_any(ridge > 0):
+    is_penalised = ridge is not None
+    ridge = 0 * summary.n if ridge is None else ridge
+    if is_penalised and not backend.known_any(ridge > 0):
         return None
-    penalised, ridge = ridge is not None, 0 * summary.n if ridge is None else ridge
+
+    # 1. Decompose K.
+    p = rows.columns
     how = Standardisation(*summary.sums.mean)
     operator = fine_gram(rows, how.columns(slice(p)))
     both = operator.rows.gather(_roots_and_responses, how.columns(slice(p, None)))
-    roots, y = both[:, :1], both[:, 1:]
-    spectrum = _spectrum(
-        operator.matrix(None), roots / norm(roots) if tolerances.intercept else None
-    )
-
-    # Derivatives and inference need a whitener whatever its size.
-    needed = not penalised or rows.may_be_differentiated
-    whitens = needed or rows.rows * p <= SMALL_WHITENER
+    roots = both[:, :1]
+    y = both[:, 1:]
+    constant = roots / norm(roots) if tolerances.intercept else None
+    spectrum = _spectrum(operator.matrix(None), constant)
+    # A whitener is as large as a dense x, and only inference and derivatives need one.
+    whitens = not is_penalised or rows.may_be_differentiated
     if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge, whitens)):
         return None
-    mix = _solved(spectrum, ridge, y)
-    coef = operator.loadings(mix.mT).mT
-    for _ in range(MAX_STEPS):
+
+    # 2. Solve, and refine on the true residuals.
+    def step(old: Step[_Iterate]) -> Step[_Iterate]:
+        mix, coef, _ = old.value
         change = _solved(spectrum, ridge, y - operator.scores(coef) - ridge * mix)
-        step = operator.loadings(change.mT).mT
-        mix, coef = mix + change, coef + step
-        solution = _solution(coef, step, mix, y, spectrum, ridge, equations, tolerances)
-        if not backend.known_any(solution.inaccurate):
-            break
-    else:
+        moved = operator.loadings(change.mT).mT
+        new = _Iterate(mix + change, coef + moved)
+        return _measured(new, moved, y, spectrum, ridge, equations, tolerances)
+
+    mix = _solved(spectrum, ridge, y)
+    first = _Iterate(mix, operator.loadings(mix.mT).mT)
+    size = norm(first.coef, -2)
+    last = refined(step, Step(first, size, backend.full(size.shape, True)))
+    solution = last.value.solution
+    if solution is None or backend.known_any(last.unfinished):
         return None
 
-    whitener = backend.full((p, 0), 0.0, coef.dtype)
+    # 3. What inference needs: the whitener, the rank and the terms that the rows determine.
+    whitener = backend.full((p, 0), 0.0, y.dtype)
     if whitens:
         scaled = fine_gram(rows, operator.how._replace(multiplier=1 / equations.x(equations.units)))
         whitener = scaled.loadings(_whitening_mixes(spectrum, ridge, equations.weight)).mT
-    rank, identified = backend.full((1, 1), p), backend.full((1, p + 1), True)
-    if not penalised:
-        rank = backend.full((1, 1), whitener.shape[-1])
+    rank = backend.full((1, 1), p if is_penalised else whitener.shape[-1])
+    identified = backend.full((1, p + 1), True)
+    if not is_penalised:
         identified, unclear = _identified(whitener, spectrum, equations)
         if backend.known_any(unclear):
             return None
@@ -135,7 +150,7 @@ def solve_dual(
     basis = Preconditioner(whitener, growth, rank > 0, rank, identified, whitener[:, :0])
     if tolerances.intercept:
         return Dual(solution, basis, None)
-    has_constant = _spans(summary, rows, roots)
+    has_constant = _spans_constant(summary, rows, roots)
     return None if has_constant is None else Dual(solution, basis, has_constant)
 
 
@@ -156,34 +171,40 @@ def _whitening_mixes(spectrum: DualSpectrum, ridge: Array, weight: Array) -> Arr
 
 
 @compiled
-def _solution(
-    coef: Array,
-    step: Array,
-    mix: Array,
+def _measured(
+    new: _Iterate,
+    moved: Array,
     y: Array,
     spectrum: DualSpectrum,
     ridge: Array,
     equations: Equations,
     tolerances: Tolerances,
-) -> Solution:
-    """In the solver's units. What the last `step` left is taken to be no larger than itself."""
-    x_units, y_units = equations.x(equations.units), equations.y(equations.units)
-    x_mean, y_mean = equations.x(equations.mean.high), equations.y(equations.mean.high)
-    eps, weight, to_solver = precision_of(coef).eps, equations.weight, y_units / x_units.mT
-    coef, step, length = coef * to_solver, step * to_solver, norm(mix, -2) * y_units
+) -> Step[_Iterate]:
+    """With its solution, in the solver's units. A step leaves no more error than it has `moved`."""
+    x_units = equations.x(equations.units)
+    y_units = equations.y(equations.units)
+    x_mean = equations.x(equations.mean.high)
+    y_mean = equations.y(equations.mean.high)
+    coef = new.coef * (y_units / x_units.mT)
+    step = moved * (y_units / x_units.mT)
+    length = norm(new.mix, -2) * y_units
+    values = Estimates(coef, y_mean - x_mean @ coef, (ridge * length) ** 2 / equations.weight)
+
     # Zᵀ a rounds in proportion to the size of a, partly off the rows' span, where no step sees it.
+    eps = precision_of(coef).eps
     rounding = SAFETY * eps * root(equations.x(equations.variance)) / x_units**2
     cancelling = abs(y_mean) + abs(x_mean) @ abs(coef)
-    errors = (
-        norm(step, -2) + norm(rounding) * length,
-        abs(x_mean @ step) + norm(x_mean * rounding) * length + eps * cancelling,
-        0 * length,
+    errors = Estimates(
+        coef=norm(step, -2) + norm(rounding) * length,
+        intercept=abs(x_mean @ step) + norm(x_mean * rounding) * length + eps * cancelling,
+        mean_square=0 * length,
     )
-    values = (coef, y_mean - x_mean @ coef, (ridge * length) ** 2 / weight)
-    aim = tolerances.data.coef_error
-    misses = anywhere(misses_contract(values, errors, equations, tolerances, aim))
-    shrinkage = root(spectrum.values / (spectrum.values + ridge) / weight)
-    return Solution(*values, shrinkage * (spectrum.vectors @ y) * y_units, misses, misses)
+    misses = misses_contract(values, errors, equations, tolerances, tolerances.data.coef_error)
+
+    shrinkage = root(spectrum.values / (spectrum.values + ridge) / equations.weight)
+    effects = shrinkage * (spectrum.vectors @ y) * y_units
+    solution = Solution(*values, effects, anywhere(misses), anywhere(misses))
+    return Step(new._replace(solution=solution), norm(moved, -2), misses)
 
 
 @compiled
@@ -206,37 +227,49 @@ def _identified(
     return identified, anywhere(unclear | ~independent)
 
 
-def _spans(summary: Summary, rows: Source, roots: Array) -> Array | None:
+def _spans_constant(summary: Summary, rows: Source, roots: Array) -> Array | None:
     """Whether the columns can make a constant, or `None` if that lies beyond what K resolves.
 
     The columns are scaled, so that their units do not decide.
     """
-    backend, equations = rows.backend, equilibrate(summary, None)
+    backend = rows.backend
+    equations = equilibrate(summary, None)
+    weight = equations.weight
     operator = fine_gram(rows, Standardisation(multiplier=equations.x(equations.multiplier)))
     spectrum = _spectrum(operator.matrix(None), None)
-    values = backend.xp.where(
-        spectrum.noise < MAX_CONTRACTION * spectrum.values, spectrum.values, 0.0
-    )
-    squared = spectrum._replace(values=values * values)
-    coef, residuals = backend.xp.zeros_like(equations.size.mT), roots
-    for _ in range(MAX_STEPS):
-        gradient = operator.loadings(residuals.mT).mT
-        found = norm(residuals) <= norm(roots) * combination_rounding(coef, equations)
-        # Or else much is left, and it is orthogonal to every column but for rounding.
-        size = norm(residuals) + norm(roots) * norm(coef)
-        orthogonal = norm(gradient) <= precision_of(coef).gram_noise * size * root(total(values))
-        if backend.known_any(found | (orthogonal & (norm(residuals) > CLEARLY_LEFT * size))):
-            return found
-        coef = coef + operator.loadings(_solved(squared, 0.0, operator.scores(gradient)).mT).mT
+    is_resolved = spectrum.noise < MAX_CONTRACTION * spectrum.values
+    values = backend.xp.where(is_resolved, spectrum.values, 0.0)
+    squared = spectrum._replace(values=values * values / weight)
+
+    def misfit_of(coef: Array) -> Misfit:
         residuals = roots - operator.scores(coef)
-    return None
+        return Misfit(operator.loadings(residuals.mT).mT / weight, total(residuals**2) / weight)
+
+    def solve(gradient: Array) -> Array:
+        # The pseudo-inverse of ZᵀZ is Zᵀ K⁻² Z.
+        return operator.loadings(_solved(squared, 0.0, operator.scores(gradient)).mT).mT
+
+    zeros = backend.xp.zeros_like(equations.size.mT)
+    coef, misfit, found = fit_ones(misfit_of, solve, zeros, weight > 0, equations)
+    # There is none if much is left, and it is orthogonal to every column but for rounding.
+    left = root(misfit.mean_square)
+    size = left + norm(coef)
+    rounding = precision_of(coef).gram_noise * size * root(total(values) / weight)
+    is_absent = (norm(misfit.gradient) <= rounding) & (left > CLEARLY_LEFT * size)
+    return found if backend.known_any(found | is_absent) else None
 
 
-def dual_leverage(rows: Source, how: Standardisation, ridge: Array, intercept: bool) -> Array:
-    """The diagonal of the hat matrix, as a column, from all the rows that were fitted."""
+def dual_leverage(
+    rows: Source, how: Standardisation, ridge: Array, intercept: bool
+) -> Array | None:
+    """The diagonal of a ridge fit's hat matrix, as a column, unless K is too coarse for it."""
     operator = fine_gram(rows, how)
     weights = operator.rows.gather(row_weights)
     shares = weights / total(weights)
     spectrum = _spectrum(operator.matrix(None), root(shares) if intercept else None)
+    if rows.backend.possibly_any(
+        ~(spectrum.noise < MAX_WHITENER_ERROR * (spectrum.values + ridge))
+    ):
+        return None
     kept = spectrum.values / (spectrum.values + ridge)
     return total(kept * spectrum.vectors**2, -2).mT + shares * float(intercept)

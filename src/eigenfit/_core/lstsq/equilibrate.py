@@ -8,12 +8,16 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eigenfit._core.summary.solve import Summary, rows_behind
-from eigenfit._core.summary.units import spread_units
-from eigenfit._engine.backend import Array, compiled, namespace
+from eigenfit._core.summary.solve import Summary, rows_behind, spread_units
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord, as_double_word
-from eigenfit._engine.linalg.entries import at_least, at_most, largest, nonzero
-from eigenfit._engine.linalg.matrices import beside, diagonal_matrix
+from eigenfit._engine.linalg.matrices import (
+    at_most,
+    beside,
+    diagonal_matrix,
+    largest,
+    nonzero,
+)
 from eigenfit._engine.linalg.precision import SINGLE, precision_of
 from eigenfit._engine.primitives.blocks import Standardisation
 from eigenfit._engine.sources import Source
@@ -69,36 +73,56 @@ def rank_threshold(eps: Array | float, columns: int) -> Any:
 
 @compiled
 def equilibrate(summary: Summary, ridge: Array | None) -> Equations:
-    sums, xp = summary.sums, namespace(summary.n)
+    sums = summary.sums
     assert sums.xy is not None
-    p, weight = sums.xy.shape[-2], sums.weight
-    sizes = spreads = xp.sqrt(at_least(sums.squares, 0.0) / weight)
+    backend = backend_of(sums.xy)
+    xp = backend.xp
+    p = sums.xy.shape[-2]
+    weight = sums.weight
+    units = summary.units
+
+    # A penalty counts as part of its column's spread.
+    sizes = spreads = xp.sqrt(backend.at_least(sums.squares, 0.0) / weight)
     if ridge is not None:
-        root_ridge = xp.sqrt(ridge * summary.units.weight / weight)
-        root_ridge = (root_ridge * xp.ones_like(spreads) * summary.units.columns)[..., :p]
+        root_ridge = xp.sqrt(ridge * units.weight / weight)
+        root_ridge = (root_ridge * xp.ones_like(spreads) * units.columns)[..., :p]
         sizes = beside(xp.hypot(spreads[..., :p], root_ridge), spreads[..., p:])
     multiplier = spread_units(sizes, sums.mean.high)
-    x_multiplier, mean = multiplier[..., :p], sums.mean.scaled(multiplier)
+    x_multiplier = multiplier[..., :p]
 
     gram = None if sums.xx is None else sums.xx * (x_multiplier / weight) * x_multiplier.mT
-    xy = sums.xy * (multiplier[..., p:] / weight) * x_multiplier.mT
     penalty = None if ridge is None else ((root_ridge * x_multiplier) ** 2).mT
     if gram is not None and penalty is not None:
         gram = gram + diagonal_matrix(penalty.mT)
 
+    mean = sums.mean.scaled(multiplier)
     spread = sizes[..., :p] * x_multiplier
     magnitude = nonzero(xp.hypot(spread, mean.high[..., :p]))
-    limits = _rounding_limits(magnitude, summary.rounding, weight)
-    columns = (multiplier, multiplier * summary.units.columns, mean, (spreads * multiplier) ** 2)
-    return Equations(*columns, gram, xy, penalty, spread, magnitude, *limits, weight)
+    size, threshold = _rounding_limits(magnitude, summary.rounding)
+    return Equations(
+        multiplier=multiplier,
+        units=multiplier * units.columns,
+        mean=mean,
+        variance=(spreads * multiplier) ** 2,
+        gram=gram,
+        xy=sums.xy * (multiplier[..., p:] / weight) * x_multiplier.mT,
+        penalty=penalty,
+        spread=spread,
+        magnitude=magnitude,
+        size=size,
+        threshold=threshold,
+        weight=weight,
+    )
 
 
-def _rounding_limits(magnitude: Array, eps: Array | float, weight: Array) -> tuple[Array, Array]:
+def _rounding_limits(magnitude: Array, eps: Array | float) -> tuple[Array, Array]:
     """`size` and `threshold`."""
     size = magnitude
     if not isinstance(eps, float):
-        size, eps = size * (eps / largest(eps)), largest(eps)
-    return size, namespace(size).zeros_like(weight) + rank_threshold(eps, size.shape[-1])
+        size = size * (eps / largest(eps))
+        eps = largest(eps)
+    zeros = backend_of(size).full((*size.shape[:-1], 1), 0.0, size.dtype)
+    return size, zeros + rank_threshold(eps, size.shape[-1])
 
 
 def with_exact_columns(equations: Equations, rows: Source) -> Equations:
@@ -113,7 +137,7 @@ def with_exact_columns(equations: Equations, rows: Source) -> Equations:
     share = at_most(2 * equations.spread / equations.magnitude, 1.0)
     arithmetic = precision_of(share).eps * nonzero(share)
     eps = xp.where(rows.exact_columns(), arithmetic, rows.rounding + xp.zeros_like(share))
-    size, threshold = _rounding_limits(equations.magnitude, eps, equations.weight)
+    size, threshold = _rounding_limits(equations.magnitude, eps)
     return equations._replace(size=size, threshold=threshold)
 
 

@@ -1,48 +1,75 @@
 """A least-squares solution in the user's units, and how much of y it explains."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from eigenfit._core.summary.solve import Summary
-from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
+from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord, as_double_word, narrow
-from eigenfit._engine.linalg.entries import all_finite, at_least, finisher, nonzero, total
+from eigenfit._engine.linalg.matrices import all_finite, at_least, nonzero, total
 from eigenfit._engine.linalg.precision import precision_for
+from eigenfit._engine.primitives.sums import Sums
 
 from .accuracy import Solution
 from .equilibrate import Equations, rank_threshold
 from .precondition import Preconditioner
 
 
-class Fit(NamedTuple):
-    coef: Array
+class Span(NamedTuple):
+    """What a deficient design has seen."""
+
+    basis: Array
+    """Orthonormal, for the rows of `(x - x_mean) / size`, among columns of zeros."""
+    size: Array
+    threshold: Array
+    """Of rank, in those units."""
+
+
+class Workings(NamedTuple):
+    """What robust errors and absorbed effects need of a solve, and a result does not."""
+
     coef_error: Array
     """What narrowing to the user's float type took from `coef`."""
+    effects: Array
+    """The whitened coordinates of the fitted values."""
+    constant_axis: Array
+    """Those of a constant among the columns, or zeros."""
+
+
+class Fit(NamedTuple):
+    """Each is a matrix with a column for each variable or response, but for the last four."""
+
+    coef: Array
     intercept: Array
+    x_mean: DoubleWord
+    y_mean: DoubleWord
     residual_rms: Array
     """Weighted root mean square of the residuals."""
     y_rms: Array
     """The same of y: about its mean if the model can fit a constant, and otherwise about zero."""
     r2: Array
-    has_constant: Array
-    effects: Array
-    constant_axis: Array
-    """The whitened coordinates of the fitted values, and of a constant among the columns."""
-    x_mean: DoubleWord
-    y_mean: DoubleWord
     spread: Array
     whitener: Array
     """Makes the columns of `(x - x_mean) / spread` uncorrelated, with unit mean square."""
-    span: Array
-    """An orthonormal basis for the rows of `(x - x_mean) / size`, among columns of zeros."""
-    size: Array
-    threshold: Array
     root_weight: Array
     log_weight: Array
+    has_constant: Array
     rank: Array
     identified: Array
-    tally: Array
+    """For each slope, and last the intercept: whether the data determines it."""
+    span: Any
+    """A `Span`, unless the design is known to have full rank."""
+    workings: Any
+    """`Workings`, which a result does not keep."""
+    n_samples: Any
+    n_dropped: Any
     solver: Array
     ok: Array
+
+
+# The fields that are in the user's float type, and NaN for a problem that is not ok.
+ANSWERS = Fit._fields[: Fit._fields.index("has_constant")]
 
 
 def _explained(
@@ -58,8 +85,37 @@ def _explained(
         direct = direct + total(equations.penalty * solution.coef**2, -2)
     # Subtracting the residuals from the total cancels when little is explained. Summing squared
     # effects does not, but errs with the squared condition number. The smaller error is chosen.
-    little = 4 * direct * preconditioner.inverse_norm**2 < variance * effects.shape[-2] ** 0.5
+    little = 4 * direct * preconditioner.growth**2 < variance * effects.shape[-2] ** 0.5
     return namespace(direct).where(little, direct, variance - solution.mean_square)
+
+
+def _about_constant(
+    solution: Solution, equations: Equations, preconditioner: Preconditioner, centred: Sums
+) -> tuple[Array, Array, Array]:
+    """If the columns make a constant: y's variance, the part explained, and its axis."""
+    assert centred.xy is not None
+    w = preconditioner.matrix
+    multiplier = equations.multiplier
+    variance = equations.y(
+        at_least(centred.squares, 0.0) / centred.weight * multiplier * multiplier
+    )
+    axis = equations.x(centred.mean.high * multiplier) @ w
+    if equations.penalty is not None:
+        # Ridge shrinks the constant too, so its fitted values do not average to y's mean.
+        return variance, variance - solution.mean_square, axis
+    xy = centred.xy * (equations.y(multiplier) / centred.weight) * equations.x(multiplier).mT
+    return variance, _explained(w.mT @ xy, variance, solution, equations, preconditioner), axis
+
+
+def _span(equations: Equations, basis: Array, dtype: DType) -> Span:
+    backend = backend_of(basis)
+    xp = backend.xp
+    is_zero = (equations.spread == 0) & (equations.x(equations.mean.high) == 0)
+    size = xp.where(is_zero, 0.0, equations.span_units / equations.x(equations.units))
+    # The span is kept in `dtype`, so rows are compared with it no more finely than that.
+    least = rank_threshold(precision_for(xp, dtype).eps, size.shape[-1])
+    parts = (basis, size, backend.at_least(equations.threshold, least))
+    return Span(*(backend.cast(part, dtype) for part in parts))
 
 
 @compiled
@@ -72,65 +128,76 @@ def in_user_units(
     dtype: DType,
 ) -> Fit:
     """`has_constant` is `None` for a model with an intercept."""
-    backend, w, x, y = backend_of(equations.xy), preconditioner.matrix, equations.x, equations.y
-    xp, x_units, y_units = backend.xp, x(equations.units), y(equations.units)
-    solution = solution._replace(mean_square=at_least(solution.mean_square, 0.0))
-    variance, axis = y(equations.variance), xp.zeros_like(w[..., :1, :])
+    w = preconditioner.matrix
+    backend = backend_of(w)
+    xp = backend.xp
+    p = w.shape[-2]
+    x_units = equations.x(equations.units)
+    y_units = equations.y(equations.units)
+
+    variance = equations.y(equations.variance)
     explained = _explained(solution.effects, variance, solution, equations, preconditioner)
-    if (centred := summary.centred) is not None:
-        assert centred.xy is not None
-        multiplier = equations.multiplier
-        own = y(at_least(centred.squares, 0.0) / centred.weight * multiplier * multiplier)
-        xy = centred.xy * (y(multiplier) / centred.weight) * x(multiplier).mT
-        # Ridge shrinks the constant too, so its fitted values do not average to y's mean.
-        about_mean = own - solution.mean_square
-        if equations.penalty is None:
-            about_mean = _explained(w.mT @ xy, own, solution, equations, preconditioner)
-        variance = xp.where(has_constant, own, variance)
-        explained = xp.where(has_constant, about_mean, explained)
-        axis = xp.where(has_constant, x(centred.mean.high * multiplier) @ w, 0.0)
+    axis = backend.full((*w.shape[:-2], 1, w.shape[-1]), 0.0, w.dtype)
+    if has_constant is None:
+        has_constant = preconditioner.rank >= 0
+    else:
+        assert summary.centred is not None
+        own = _about_constant(solution, equations, preconditioner, summary.centred)
+        choose = partial(xp.where, has_constant)
+        variance, explained, axis = map(choose, own, (variance, explained, axis))
 
-    spread, p = nonzero(equations.spread), w.shape[-2]
-    coef = narrow(as_double_word(solution.coef * (x_units.mT / y_units)), dtype)
-    ok = summary.ok & ~solution.inaccurate & all_finite(coef.high)
-    final = finisher(ok, dtype)
-    mean = DoubleWord(*map(final, narrow(equations.mean.scaled(1 / equations.units), dtype)))
-    size = equations.span_units / x_units
-    # The span is kept in `dtype`, so rows are compared with it no more finely than that.
-    threshold = at_least(equations.threshold, rank_threshold(precision_for(xp, dtype).eps, p))
-    if backend.possibly_any(equations.spread == 0):
-        size = xp.where((equations.spread == 0) & (x(equations.mean.high) == 0), 0.0, size)
-    root_weight = xp.sqrt(equations.weight) / summary.units.weight**0.5
-    integer = summary.sums.tally.dtype
-    refined = backend.cast(solution.refined, integer)
-
-    return Fit(
-        coef=final(coef.high),
-        coef_error=coef.low,
-        intercept=final(solution.intercept / y_units),
-        residual_rms=final(xp.sqrt(solution.mean_square) / y_units),
-        y_rms=final(xp.sqrt(variance) / y_units),
-        r2=final(explained / xp.where(variance > 0, variance, xp.nan)),
-        has_constant=backend.full(root_weight.shape, True)
-        if has_constant is None
-        else has_constant,
-        effects=solution.effects / y_units,
-        constant_axis=axis,
+    coef = solution.coef * (x_units.mT / y_units)
+    mean = equations.mean.scaled(1 / equations.units)
+    spread = nonzero(equations.spread)
+    tally = summary.sums.tally
+    refined = backend.cast(solution.refined, tally.dtype)
+    # The members of a batch must all have the same parts.
+    has_span = w.ndim > 2 or backend.possibly_any(preconditioner.rank < p)
+    fit = Fit(
+        coef=coef,
+        intercept=solution.intercept / y_units,
         x_mean=mean.columns(slice(p)),
         y_mean=mean.columns(slice(p, None)),
-        spread=final(spread / x_units),
-        whitener=final(w * spread.mT),
-        span=backend.cast(preconditioner.span, dtype),
-        size=backend.cast(size, dtype),
-        threshold=backend.cast(threshold, dtype),
-        root_weight=final(root_weight),
-        log_weight=final(summary.sums.log_weight),
-        rank=backend.cast(preconditioner.rank, integer),
+        residual_rms=xp.sqrt(solution.mean_square) / y_units,
+        y_rms=xp.sqrt(variance) / y_units,
+        r2=explained / xp.where(variance > 0, variance, xp.nan),
+        spread=spread / x_units,
+        whitener=w * spread.mT,
+        root_weight=xp.sqrt(equations.weight) / summary.units.weight**0.5,
+        log_weight=summary.sums.log_weight,
+        has_constant=has_constant,
+        rank=backend.cast(preconditioner.rank, tally.dtype),
         identified=preconditioner.identified,
-        tally=summary.sums.tally,
+        span=_span(equations, preconditioner.span, dtype) if has_span else None,
+        workings=Workings(backend.full(coef.shape, 0.0, dtype), solution.effects / y_units, axis),
+        n_samples=tally[..., 0, 1],
+        n_dropped=tally[..., 0, 2],
         solver=xp.where(preconditioner.from_gram[..., 0, 0], refined, refined + 2),
-        ok=ok,
+        ok=summary.ok & ~solution.inaccurate & all_finite(coef),
     )
+    fit = fit if coef.dtype == dtype else _narrowed(fit, dtype)
+    return _with_failures_blank(fit) if backend.possibly_any(~fit.ok) else fit
+
+
+def _with_answers(fit: Fit, change: Callable[[Array], Array]) -> Fit:
+    return fit._replace(**{name: tree_map(change, getattr(fit, name)) for name in ANSWERS})
+
+
+def _narrowed(fit: Fit, dtype: DType) -> Fit:
+    coef = narrow(as_double_word(fit.coef), dtype)
+    fit = fit._replace(
+        coef=coef.high,
+        x_mean=narrow(fit.x_mean, dtype),
+        y_mean=narrow(fit.y_mean, dtype),
+        workings=fit.workings._replace(coef_error=coef.low),
+        ok=fit.ok & all_finite(coef.high),
+    )
+    return _with_answers(fit, partial(backend_of(coef.high).cast, dtype=dtype))
+
+
+def _with_failures_blank(fit: Fit) -> Fit:
+    xp = namespace(fit.coef)
+    return _with_answers(fit, lambda answer: xp.where(fit.ok[..., None, None], answer, xp.nan))
 
 
 class Freedom(NamedTuple):

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.entries import norm
-from eigenfit._engine.linalg.matrices import above, beside
+from eigenfit._engine.linalg.matrices import above, beside, norm
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation, times
 from eigenfit._engine.primitives.projection import project, row_squares
@@ -44,11 +43,15 @@ class Model(NamedTuple):
         return Model._make((*widened(self[:-1]), self.has_intercept))
 
 
+def model_as_kept(fit: Fit, has_intercept: bool) -> Model:
+    plane = Hyperplane(fit.coef, fit.x_mean, fit.y_mean)
+    return Model(plane, fit.residual_rms, fit.spread, fit.whitener, fit.root_weight, has_intercept)
+
+
 def model_of(fit: Fit, has_intercept: bool) -> Model:
     """In the widest float, with the digits that narrowing took from the coefficients."""
-    coef, error = widened((fit.coef, fit.coef_error))
-    fields = (fit.residual_rms, fit.spread, fit.whitener, fit.root_weight, has_intercept)
-    return Model(Hyperplane(coef + error, fit.x_mean, fit.y_mean), *fields).widened()
+    coef, error = widened((fit.coef, fit.workings.coef_error))
+    return model_as_kept(fit._replace(coef=coef + error), has_intercept).widened()
 
 
 def block_residuals(block: Block, plane: Hyperplane) -> Array:

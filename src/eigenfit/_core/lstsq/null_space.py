@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of
-from eigenfit._engine.linalg.entries import anywhere, at_most, largest, nonzero
+from eigenfit._engine.linalg.matrices import anywhere, at_most, largest, nonzero
 
 # Entries above this share of a typical one are never taken for noise, so a pivot always remains.
 MAX_NOISE = 0.1

@@ -12,14 +12,23 @@ from eigenfit._core.summary.factor import gram_factor
 from eigenfit._core.summary.triangle import compress
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.aliasing import Aliasing
-from eigenfit._engine.linalg.entries import anywhere, count, largest, nonzero, norm, ratio, total
-from eigenfit._engine.linalg.factorisations import inverse_cholesky, invert_factor, revealing_svd
+from eigenfit._engine.linalg.factorisations import (
+    invert_factor,
+    is_sound,
+    revealing_svd,
+)
 from eigenfit._engine.linalg.matrices import (
     above,
     beside,
+    count,
     diagonal,
     diagonal_matrix,
+    largest,
+    nonzero,
+    norm,
+    ratio,
     take_sorted,
+    total,
     with_zero_rows,
 )
 from eigenfit._engine.linalg.precision import precision_of
@@ -31,15 +40,15 @@ from .aliases import leading_whitener
 from .equilibrate import Equations, Rereader, Rereading, rank_threshold, with_exact_columns
 from .null_space import minimum_norm_basis
 
-# A sound factor inverts a probe to eps·κ², far below this wherever it is then used.
-PROBE_ERROR = 1e-2
+# The least singular value must clear the threshold of rank by this factor to be taken on trust.
+RANK_MARGIN = 2
 # Rounding in a leverage or a projection, as a multiple of the rank threshold.
 IDENTIFICATION_SLACK = 16
 
 
 class Preconditioner(NamedTuple):
     matrix: Array
-    inverse_norm: Array
+    growth: Array
     """About ‖X⁺‖, the most by which an error in the fitted values can grow in the coefficients."""
     from_gram: Array
     """True if it comes from the Gram matrix alone, whose errors it magnifies twice."""
@@ -110,40 +119,41 @@ def _omitting(factor: Array, equations: Equations, aliasing: Aliasing) -> Precon
 def from_cholesky(
     equations: Equations, tolerances: Tolerances, omits: bool
 ) -> tuple[Preconditioner, Array]:
-    """W = R⁻¹ for the Gram matrix Rᵀ R, and whether that is in doubt.
-
-    Cholesky can succeed on a singular matrix, and on a GPU it fails without saying so. So the
-    verdict rests on the result alone.
-    """
+    """W = R⁻¹ for the Gram matrix Rᵀ R, and whether that is in doubt."""
     assert equations.gram is not None
-    backend, used, p = backend_of(equations.xy), equations.spread > 0, equations.xy.shape[-2]
-    xp, product, gram = backend.xp, backend.matmul, equations.gram
-    span, size, intercept = backend.eye(p, gram.dtype), equations.size, used[..., :1]
+    backend = backend_of(equations.xy)
+    xp = backend.xp
+    gram = equations.gram
+    size = equations.size
+    identity = backend.eye(gram.shape[-1], gram.dtype)
+
+    # A constant column needs no factorisation to be found, so it is set aside here.
+    used = equations.spread > 0
+    has_intercept = used[..., :1]
     if has_constants := backend.possibly_any(~used):
-        # A constant column needs no factorisation to be found, so it is set aside here.
-        gram, size = xp.where(used & used.mT, gram, span), xp.where(used, size, 0.0)
+        gram = xp.where(used & used.mT, gram, identity)
+        size = xp.where(used, size, 0.0)
         # A model that `omits` it leaves the constant to the intercept.
         is_apart = used | (equations.x(equations.mean.high) == 0) | omits
-        intercept = xp.all(is_apart, axis=-1, keepdims=True)
-    matrix = inverse_cholesky(gram)
-    inverse = product(matrix, matrix.mT)
-    probe = 2 + xp.cos(backend.cast(backend.arange(p), gram.dtype))[:, None]
-    inverts = norm(product(gram, product(inverse, probe)) - probe) < PROBE_ERROR
-    # An error E in the Gram matrix changes the variance cⱼⱼ by cⱼᵀ E cⱼ.
-    variances, squares = diagonal(inverse), total(inverse * inverse, -2)
-    accurate = squares < 2 * tolerances.data.coef_error / SAFETY / tolerances.noise * variances
-    # The smallest singular value is at least trace(inverse)^(-1/2). It must clear the threshold of
-    # rank by a factor of two, which is a quarter here.
-    trace = product(variances, (size * equations.threshold).mT ** 2)
+        has_intercept = xp.all(is_apart, axis=-1, keepdims=True)
+    w = backend.inverse_cholesky(gram)
+
+    # A standard error errs by half the sums' noise over the least eigenvalue.
+    for_accuracy = SAFETY * tolerances.noise / (2 * tolerances.data.coef_error)
+    for_rank = (RANK_MARGIN * equations.threshold * size) ** 2
+    doubtful = ~is_sound(gram, for_accuracy + for_rank)
+
+    w = xp.where(used, w, 0.0) if has_constants else w
+    rank = count(used)
     preconditioner = Preconditioner(
-        xp.where(used, matrix, 0.0) if has_constants else matrix,
-        inverse_norm=total(squares) ** 0.25,
-        from_gram=backend.full(trace.shape, True),
-        rank=count(used),
-        identified=beside(used, intercept),
-        span=span * backend.cast(used, gram.dtype),
+        w,
+        growth=norm(w),
+        from_gram=rank >= 0,
+        rank=rank,
+        identified=beside(used, has_intercept),
+        span=xp.where(used, identity, 0.0),
     )
-    return preconditioner, anywhere(~(accurate & (inverts & (trace < 0.25))))
+    return preconditioner, doubtful
 
 
 def _within(

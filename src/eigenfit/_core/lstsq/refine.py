@@ -1,22 +1,23 @@
 """The steps b ← b + W Wᵀ Xᵀ (y - X b), each with an estimate of the error that it leaves.
 
-The first starts from zero and needs only the summary. Later ones read the residuals at some depth:
-0 is plain arithmetic, and each level above adds one exact slice (Demmel and others 2009).
+They read the residuals at some depth: 0 is plain arithmetic, and each level above adds one exact
+slice (Demmel and others 2009). docs/methods.md derives the estimates.
 """
 
 from functools import partial
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._core.iteration import Step, next_size, refined
+from eigenfit._engine.backend import Array, compiled, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, subtract
-from eigenfit._engine.linalg.entries import anywhere, at_most, largest, nonzero, norm, total
 from eigenfit._engine.linalg.exact_products import exact_product, slice_bits, slice_columns
+from eigenfit._engine.linalg.matrices import anywhere, at_least, norm, total
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Standardisation, times
 from eigenfit._engine.primitives.residuals import Residuals, merge_residuals, residual_products
 from eigenfit._engine.sources import Source
 
-from .accuracy import SAFETY, Solution, Tolerances, misses_contract
+from .accuracy import SAFETY, Estimates, Solution, Tolerances, misses_contract
 from .equilibrate import Equations, Rereader, Rereading
 from .precondition import Preconditioner
 
@@ -25,44 +26,8 @@ DEPTHS = (0, 2, 3, 4)
 # This one reaches the end of a double word. The next only keeps the sums from adding their own
 # rounding, which is worth a pass for the contract, but not for polish.
 FULL_DEPTH = 3
-# A step gains -log10(eps·κ) digits, which at the threshold of rank is about one.
-MAX_STEPS = 30
 # Steps within this factor of the estimated rounding may be rounding, which need not shrink.
 FLOOR_MARGIN = 64
-# Products of mixed sign leave roundings that mostly cancel: this many times less than of one sign.
-NOISE_OF_SMALL_SUMS = 32
-
-
-@compiled
-def first_solution(
-    equations: Equations, preconditioner: Preconditioner, tolerances: Tolerances
-) -> Solution:
-    backend, w, noise = backend_of(equations.xy), preconditioner.matrix, tolerances.noise
-    xp, product = backend.xp, backend.matmul
-    x_mean, y_mean = equations.x(equations.mean.high), equations.y(equations.mean.high)
-    y_variance, effects = equations.y(equations.variance), product(w.mT, equations.xy)
-    coef = product(w, effects)
-    intercept = y_mean - product(x_mean, coef)
-    mean_square = y_variance - total(effects * effects, -2)
-    if equations.penalty is not None:
-        mean_square = mean_square - total(equations.penalty * coef * coef, -2)
-
-    # The error in each equation. A sum of products errs mostly in proportion to its own size.
-    size = sums = xp.sqrt(y_variance) + norm(coef, -2)
-    if equations.gram is not None:
-        terms = product(equations.gram**2, coef**2) + equations.xy**2
-        sums = xp.sqrt(terms) + size / NOISE_OF_SMALL_SUMS
-    cancelling = abs(y_mean) + product(abs(x_mean), abs(coef))
-    extrapolated = norm(product(w, product(x_mean, w).mT) * sums, -2)
-    errors = (
-        noise * preconditioner.inverse_norm**2 * largest(sums, -2),
-        noise * (extrapolated + size) + precision_of(w).eps * cancelling,
-        noise * size**2,
-    )
-    aim = tolerances.data.small_error if tolerances.small else tolerances.data.coef_error
-    values = (coef, intercept, mean_square)
-    misses = anywhere(misses_contract(values, errors, equations, tolerances, aim))
-    return Solution(*values, effects, xp.zeros_like(misses), misses)
 
 
 def refine(
@@ -73,8 +38,6 @@ def refine(
     tolerances: Tolerances,
 ) -> Solution:
     """Afterwards `inaccurate` means that the steps did not converge."""
-    if not backend_of(solution.coef).possibly_any(solution.inaccurate):
-        return solution
     rows, how = reread()
     problem = _Problem(equations, preconditioner, how, tolerances)
     solution = rows.when(solution.inaccurate, _iterate, solution, solution, problem)
@@ -99,20 +62,16 @@ class _Iterate(NamedTuple):
     solution: Solution
     coef: DoubleWord
     level: DoubleWord
-    moved: Array
-    """How far the last step at this depth moved the fitted values; at first, y's spread."""
-    steps: Array
     failed: Array
-    """The steps ran out with an error beyond both the contract and a QR solve's."""
-    pending: Array
-    """Inaccurate, and another step at the same depth would help."""
+    """If the steps stop here, their error is beyond both the contract and a QR solve's."""
 
 
 def _iterate(rows: Source, solution: Solution, problem: _Problem) -> Solution:
-    backend, how = rows.backend, problem.how
+    backend = rows.backend
+    how = problem.how
 
-    def step(depth: int, old: _Iterate) -> _Iterate:
-        model = (how.x, how.y, old.coef, old.level)
+    def step(depth: int, old: Step[_Iterate]) -> Step[_Iterate]:
+        model = (how.x, how.y, old.value.coef, old.value.level)
         sums = rows.reduce(residual_products, merge_residuals, *model, depth)
         return _step(old, sums, problem, depth)
 
@@ -121,7 +80,7 @@ def _iterate(rows: Source, solution: Solution, problem: _Problem) -> Solution:
     state = _start(solution, problem)
     for depth in depths[depths.index(FULL_DEPTH) if problem.tolerances.small else 0 :]:
         if backend.possibly_any(state.solution.inaccurate):
-            state = backend.loop(partial(step, depth), _at_next_depth(state, problem.equations))
+            state = refined(partial(step, depth), _at_next_depth(state, problem.equations)).value
     return state.solution._replace(inaccurate=state.failed)
 
 
@@ -132,17 +91,20 @@ def _left_in(how: Standardisation, like: Array) -> Array:
 
 @compiled
 def _start(solution: Solution, problem: _Problem) -> _Iterate:
-    backend, coef = backend_of(solution.coef), solution.coef
+    coef = solution.coef
     x_mean = _left_in(problem.how.x, problem.equations.spread)
-    level = as_double_word(_left_in(problem.how.y, solution.intercept) - x_mean @ coef)
-    steps = backend.full(solution.refined.shape, 0)
-    return _Iterate(solution, as_double_word(coef), level, level.low, steps, steps < 0, steps < 0)
+    level = _left_in(problem.how.y, solution.intercept) - x_mean @ coef
+    failed = namespace(coef).zeros_like(solution.inaccurate)
+    return _Iterate(solution, as_double_word(coef), as_double_word(level), failed)
 
 
 @compiled
-def _at_next_depth(state: _Iterate, equations: Equations) -> _Iterate:
-    spread = namespace(state.moved).sqrt(equations.y(equations.variance))
-    return state._replace(moved=spread, steps=state.steps * 0, pending=state.solution.inaccurate)
+def _at_next_depth(state: _Iterate, equations: Equations) -> Step[_Iterate]:
+    """A step's size is how far it moves the fitted values. The first solution moved them by y."""
+    xp = namespace(equations.xy)
+    spread = xp.sqrt(equations.y(equations.variance))
+    unfinished = xp.broadcast_to(state.solution.inaccurate[..., None, None], spread.shape)
+    return Step(state, spread, unfinished)
 
 
 def _intercept(coef: DoubleWord, level: DoubleWord, origin: DoubleWord, depth: int) -> Array:
@@ -153,56 +115,87 @@ def _intercept(coef: DoubleWord, level: DoubleWord, origin: DoubleWord, depth: i
     return subtract(add(y, level), exact_product(slice_columns(x, depth), coef)).high
 
 
-@compiled
-def _step(old: _Iterate, sums: Residuals, problem: _Problem, depth: int) -> _Iterate:
-    (equations, preconditioner, how, tolerances), xp = problem, namespace(sums.squares)
-    w, penalty, x_left = preconditioner.matrix, equations.penalty, _left_in(how.x, equations.spread)
-    mean = sums.total.high / equations.weight * float(tolerances.intercept and not how.from_factor)
+class _Correction(NamedTuple):
+    coef: Array
+    level: Array
+    moved: Array
+    """The root mean square of its change to the fitted values."""
+    mean_square: Array
+    """Of the residuals that it leaves."""
+
+
+def _correction(coef: Array, sums: Residuals, problem: _Problem) -> _Correction:
+    equations, preconditioner, how, tolerances = problem
+    w = preconditioner.matrix
+    penalty = equations.penalty
+    x_left = _left_in(how.x, equations.spread)
+
+    has_level = tolerances.intercept and not how.from_factor
+    mean = sums.total.high / equations.weight * float(has_level)
     gradient = sums.gradient.high / equations.weight - x_left.mT * mean
     if penalty is not None:
-        gradient = gradient - penalty * old.coef.high
-    whitened, squares = w.mT @ gradient, sums.squares / equations.weight
-    step, moved = w @ whitened, xp.sqrt(total(whitened * whitened, -2) + mean * mean)
-    mean_square = squares - moved * moved
-    if penalty is not None:
-        mean_square = mean_square - total(penalty * step * (2 * old.coef.high + step), -2)
-    coef = add(old.coef, as_double_word(step))
-    level = add(old.level, as_double_word(mean - x_left @ step))
-    values = (coef.high, _intercept(coef, level, how.origin, depth), mean_square)
+        gradient = gradient - penalty * coef
+    whitened = w.mT @ gradient
+    step = w @ whitened
 
-    # The error that the arithmetic of the residuals leaves. Only a greater depth would shrink it.
-    precision, growth, data = precision_of(step), preconditioner.inverse_norm, tolerances.data
+    moved = namespace(step).sqrt(total(whitened * whitened, -2) + mean * mean)
+    mean_square = sums.squares / equations.weight - moved * moved
+    if penalty is not None:
+        mean_square = mean_square - total(penalty * step * (2 * coef + step), -2)
+    return _Correction(step, mean - x_left @ step, moved, mean_square)
+
+
+@compiled
+def _step(last: Step[_Iterate], sums: Residuals, problem: _Problem, depth: int) -> Step[_Iterate]:
+    equations, preconditioner, how, tolerances = problem
+    xp = namespace(sums.squares)
+    old = last.value
+    step = _correction(old.coef.high, sums, problem)
+    moved = step.moved
+    coef = add(old.coef, as_double_word(step.coef))
+    level = add(old.level, as_double_word(step.level))
+    intercept = _intercept(coef, level, how.origin, depth)
+    values = Estimates(coef.high, intercept, at_least(step.mean_square, 0.0))
+
+    # The floor: what the arithmetic of the residuals leaves. Only a greater depth would shrink it.
+    precision = precision_of(moved)
+    growth = preconditioner.growth
     rounding = max(precision.eps * 2.0 ** (-depth * slice_bits(precision)), precision.eps**2)
-    size, rms = xp.sqrt(equations.y(equations.variance)) + norm(coef.high, -2), xp.sqrt(squares)
+    size = xp.sqrt(equations.y(equations.variance)) + norm(coef.high, -2)
+    rms = xp.sqrt(sums.squares / equations.weight)
     floor = rounding * (size + growth * rms)
-    # The error that an imperfect W leaves of this step. The next step would shrink it.
-    leftover = growth * moved + xp.where(preconditioner.from_gram, growth, 1.0) * norm(step, -2)
-    leftover = tolerances.noise * leftover
+
+    # The leftover: what an imperfect W leaves of this step. The next step would shrink it.
+    step_growth = xp.where(preconditioner.from_gram, growth, 1.0)
+    leftover = tolerances.noise * (growth * moved + step_growth * norm(step.coef, -2))
     # That assumes the steps shrink as they should, so it is checked against how fast they do.
-    observed = moved * at_most(moved / nonzero(old.moved), 1.0)
+    observed = next_size(moved, last.size)
     leftover = xp.where(moved > FLOOR_MARGIN * floor, xp.maximum(leftover, observed), leftover)
 
-    x_mean, y_mean = equations.x(equations.mean.high), equations.y(equations.mean.high)
-    extrapolation, cancelling = 1 + norm(x_mean @ w), abs(y_mean) + abs(x_mean) @ abs(coef.high)
+    x_mean = equations.x(equations.mean.high)
+    extrapolation = 1 + norm(x_mean @ preconditioner.matrix)
+    cancelling = abs(equations.y(equations.mean.high)) + abs(x_mean) @ abs(coef.high)
+    data = tolerances.data
     aim = data.polished_error if tolerances.small else data.coef_error
 
     def misses(fitted_error: Array, square_error: Array | float, aim: float = aim) -> Array:
-        errors = (
-            growth * fitted_error,
-            extrapolation * fitted_error + rounding * cancelling,
-            square_error + (2 * rms + rounding * size) * (rounding * size),
+        errors = Estimates(
+            coef=growth * fitted_error,
+            intercept=extrapolation * fitted_error + rounding * cancelling,
+            mean_square=square_error + (2 * rms + rounding * size) * (rounding * size),
         )
         return misses_contract(values, errors, equations, tolerances, aim)
 
     error = leftover + floor
     inaccurate = misses(error, moved * (2 * error + precision.gram_noise * moved))
-    worth_repeating = (leftover > floor) | (moved > SAFETY * floor) & (moved * moved > mean_square)
+    # A step that moved more than it left has also cancelled the digits of the mean square.
+    has_cancelled = (moved > SAFETY * floor) & (moved * moved > step.mean_square)
+    unfinished = inaccurate & ((leftover > floor) | has_cancelled)
     if depth == 0:
-        worth_repeating = worth_repeating & ~misses(floor, 0.0)
-    harmless = (leftover <= data.eps * size) | (growth * leftover <= data.coef_error * size)
-    spent = old.steps >= MAX_STEPS
+        unfinished = unfinished & ~misses(floor, 0.0)
+
+    is_harmless = (leftover <= data.eps * size) | (growth * leftover <= data.coef_error * size)
+    failed = anywhere(unfinished) & anywhere(inaccurate & ~is_harmless)
     goes_deeper = misses(floor, 0.0, data.coef_error) if depth == FULL_DEPTH else inaccurate
-    solution = Solution(*values, old.solution.effects, old.steps >= 0, anywhere(goes_deeper))
-    failed = spent & anywhere(inaccurate & ~harmless)
-    pending = ~spent & anywhere(inaccurate & worth_repeating)
-    return _Iterate(solution, coef, level, moved, old.steps + 1, failed, pending)
+    solution = Solution(*values, old.solution.effects, xp.ones_like(failed), anywhere(goes_deeper))
+    return Step(_Iterate(solution, coef, level, failed), moved, unfinished)

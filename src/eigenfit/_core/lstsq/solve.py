@@ -9,18 +9,18 @@ import math
 from functools import partial
 
 from eigenfit._core.summary.solve import Summary, summarise
-from eigenfit._engine.backend import Array, DType
+from eigenfit._engine.backend import Array, DType, backend_of
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source
 
-from .accuracy import Tolerances
+from .accuracy import Tolerances, first_solution
 from .constant import spans_constant
 from .derivative import linearised_fit
 from .dual import solve_dual
 from .equilibrate import Rereader, equilibrate
 from .fit import Fit, in_user_units
 from .precondition import from_cholesky, precondition
-from .refine import first_solution, refine
+from .refine import refine
 
 SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement", "dual")
 # Up to this many values, an exact pass costs no more than the Python around it.
@@ -31,17 +31,23 @@ ALWAYS_SQUARE = 64
 
 
 def least_squares(
-    source: Source, *, intercept: bool, ridge: Array | None, aliasing: Aliasing | None = None
+    source: Source,
+    *,
+    intercept: bool,
+    ridge: Array | None,
+    aliasing: Aliasing | None = None,
+    in_dual: bool = True,
 ) -> Fit:
     """Summarise a source and solve. `ridge` is `None` or has shape (..., 1, 1).
 
-    Dependent columns get the coefficients of minimum norm, or with `aliasing` are omitted.
+    Dependent columns get the coefficients of minimum norm, or with `aliasing` are omitted. Wide
+    data is first tried `in_dual` form, which may give a ridge fit no whitener.
     """
     small = is_small(source.batch, source.rows, source.columns + source.responses)
 
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
         summary = summarise_regression(rows, intercept, small)
-        return solve_least_squares(summary, rows, ridge, rows.dtype, small, aliasing)
+        return solve_least_squares(summary, rows, ridge, rows.dtype, small, aliasing, in_dual)
 
     return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
 
@@ -60,6 +66,7 @@ def solve_least_squares(
     dtype: DType,
     small: bool,
     aliasing: Aliasing | None = None,
+    in_dual: bool = True,
 ) -> Fit:
     """The fit in `dtype`, with an intercept if the summary is centred.
 
@@ -73,7 +80,8 @@ def solve_least_squares(
     reread = Rereader(summary, equations, rows)
 
     # A wide problem is smaller in the dual, and comes back here only if that is too coarse.
-    if aliasing is None and (dual := solve_dual(summary, rows, equations, ridge, tolerances)):
+    is_smaller = in_dual and equations.gram is None and aliasing is None
+    if is_smaller and (dual := solve_dual(summary, rows, equations, ridge, tolerances)):
         fit = in_user_units(dual.solution, equations, dual.basis, summary, dual.has_constant, dtype)
         return fit._replace(solver=fit.solver * 0 + SOLVER_NAMES.index("dual"))
 
@@ -81,10 +89,11 @@ def solve_least_squares(
     preconditioner = precondition(equations, reread, tolerances, aliasing)
 
     # 3. Take the first step, which needs only the summary, and estimate its error.
-    solution = first_solution(equations, preconditioner, tolerances)
+    solution = first_solution(equations, preconditioner.matrix, preconditioner.growth, tolerances)
 
     # 4. While the error may miss the contract, take more steps on ever more exact residuals.
-    solution = refine(solution, equations, preconditioner, reread, tolerances)
+    if backend_of(summary.n).possibly_any(solution.inaccurate):
+        solution = refine(solution, equations, preconditioner, reread, tolerances)
 
     # 5. Without an intercept, find whether the columns can make a constant, which R² depends on.
     has_constant = None
@@ -98,7 +107,7 @@ def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType, omits: bo
     """The same for a centred summary alone. A problem that would need its rows again is not ok."""
     tolerances, equations = Tolerances.of(summary, dtype, False), equilibrate(summary, ridge)
     preconditioner, doubtful = from_cholesky(equations, tolerances, omits)
-    solution = first_solution(equations, preconditioner, tolerances)
+    solution = first_solution(equations, preconditioner.matrix, preconditioner.growth, tolerances)
     solution = solution._replace(inaccurate=solution.inaccurate | doubtful)
     return in_user_units(solution, equations, preconditioner, summary, None, dtype)
 

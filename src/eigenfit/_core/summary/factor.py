@@ -10,15 +10,20 @@ import math
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import all_finite, anywhere, at_least, nonzero, norm
-from eigenfit._engine.linalg.factorisations import descending_eigh, reorthonormalised, svd
-from eigenfit._engine.linalg.matrices import diagonal, diagonal_matrix
+from eigenfit._engine.linalg.factorisations import descending_eigh, is_sound, reorthonormalised, svd
+from eigenfit._engine.linalg.matrices import (
+    all_finite,
+    at_least,
+    diagonal,
+    diagonal_matrix,
+    nonzero,
+)
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._engine.primitives.sums import Sums
 from eigenfit._engine.sources import Source
 
-from .units import about_zero, spread_units
+from .solve import about_zero, spread_units
 
 # One rotation resolves about half the digits that are left; this is ample even in float32.
 MAX_ROTATIONS = 5
@@ -88,16 +93,7 @@ def _unit_diagonal(gram: Array) -> Array:
 
 
 def _needs_rotation(unit: Array, least: float) -> Array:
-    """Whether a matrix of correlations has an eigenvalue below `least`.
-
-    If so, it has no Cholesky factor once that is subtracted. Its rounding is relative to each
-    column's own spread, so the columns' units do not matter (Demmel and Veselić 1992).
-    """
-    backend = backend_of(unit)
-    lowered = unit - least * backend.eye(unit.shape[-1], unit.dtype)
-    lower = backend.cholesky(lowered)
-    factored = norm(lower @ lower.mT - lowered) < least / 2
-    return anywhere(~factored) & all_finite(unit)
+    return ~is_sound(unit, least) & all_finite(unit)
 
 
 def _root(gram: Array) -> Array:

@@ -8,7 +8,7 @@ moved, so it need be right only to first order and its values are never used.
 from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, T, backend_of, tree_map
-from eigenfit._engine.linalg.entries import nonzero, total
+from eigenfit._engine.linalg.matrices import nonzero, total
 from eigenfit._engine.primitives.blocks import row_weights
 from eigenfit._engine.sources import Source
 

@@ -1,23 +1,31 @@
 """The summary of a source: one pass, repeated in other units if its sums are out of range."""
 
+import math
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array
-from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.entries import anywhere, root
-from eigenfit._engine.linalg.matrices import beside
-from eigenfit._engine.linalg.precision import precision_for
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace, tree_map
+from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
+from eigenfit._engine.linalg.matrices import (
+    all_finite,
+    anywhere,
+    at_least,
+    beside,
+    largest,
+    nonzero,
+    power_of_two,
+    root,
+)
+from eigenfit._engine.linalg.precision import Precision, precision_for
 from eigenfit._engine.linalg.products import SHORT_RUN
 from eigenfit._engine.primitives.blocks import Standardisation, Units
 from eigenfit._engine.primitives.labels import group_sums
-from eigenfit._engine.primitives.sums import Sums, merge_sums
+from eigenfit._engine.primitives.sums import Sums, merge_sums, with_outer_product
 from eigenfit._engine.sources import Source, UnusableDataError
-
-from .units import finished_sums, is_doubtful, is_usable, safe_units
 
 # A group's rows may be measured from one of them. Beyond this many deviations from the mean, that
 # rounds them by more than the sums' own error.
 FAR_ANCHOR = 16
+AS_GIVEN = Units()
 
 
 class Summary(NamedTuple):
@@ -62,7 +70,7 @@ def summarise(
     """
     backend = rows.backend
     sums = rows.sums(gram)
-    units = Units()
+    units = AS_GIVEN
     doubtful = is_doubtful(sums, rows.value_range, center, every_column, min_rows)
     ok = ~doubtful
 
@@ -92,11 +100,11 @@ def summarise_groups(rows: Source, groups: int) -> Summary:
     )
     doubtful = is_doubtful(sums, rows.value_range, True, True, 2)
     far = sums.mean.low * sums.mean.low * sums.weight > FAR_ANCHOR**2 * abs(sums.squares)
-    sums, _, count = finished_sums(sums, Units(), True)
+    sums, _, count = finished_sums(sums, AS_GIVEN, True)
     # A group's sums may run over all its rows, so their rounding grows with the root of the count.
     noise = precision.gram_noise * max(1.0, float(rows.backend.xp.max(count)) / SHORT_RUN) ** 0.5
     errors = (noise, rows.rounding, rows.is_coarse)
-    return Summary(sums, None, count, Units(), None, *errors, ~(doubtful | anywhere(far)))
+    return Summary(sums, None, count, AS_GIVEN, None, *errors, ~(doubtful | anywhere(far)))
 
 
 def _as_units(row: Array) -> Units:
@@ -125,3 +133,70 @@ def rows_behind(summary: Summary, rows: Source | None, p: int) -> tuple[Source, 
     assert summary.factor is not None
     y = None if summary.sums.xy is None else summary.factor[..., p:]
     return Source.of(summary.factor[..., :p], y), Standardisation()
+
+
+def about_zero(sums: Sums) -> Sums:
+    """Uncentred sums from centred ones. Going this way adds squares, so nothing cancels."""
+    xp, mean = namespace(sums.weight), sums.mean
+    uncentred = with_outer_product(sums, (mean.high + mean.low) * xp.sqrt(sums.weight))
+    return uncentred._replace(mean=tree_map(xp.zeros_like, mean))
+
+
+def _count(sums: Sums) -> Array:
+    return backend_of(sums.weight).cast(sums.tally[..., 1:2], sums.weight.dtype)
+
+
+def _squares_about_zero(sums: Sums) -> Sums:
+    return about_zero(sums._replace(xx=None, xy=None))
+
+
+@compiled
+def is_doubtful(
+    sums: Sums, precision: Precision, center: bool, every_column: bool, min_rows: int
+) -> Array:
+    """Whether the sums may have overflowed or underflowed, hold NaN, or have too few rows."""
+    xp = namespace(sums.weight)
+    rows = _count(sums)
+    sums = sums if center else _squares_about_zero(sums)
+    smallest = precision.tiny / precision.eps**2
+    # Squares that are exactly zero beside a fair-sized mean are a constant column's.
+    size = sums.squares + sums.weight * (precision.eps * sums.mean.high) ** 2
+    if every_column:
+        large_enough = size >= smallest * xp.maximum(rows, sums.weight)
+    else:
+        large_enough = largest(sums.squares, -1) >= smallest * rows
+    moderate_weights = abs(xp.log(sums.weight / rows)) < -0.25 * math.log(precision.tiny)
+    in_range = large_enough & (size < precision.huge * precision.eps)
+    return ~xp.all(in_range & (moderate_weights & (rows >= min_rows)), axis=(-2, -1))
+
+
+@compiled
+def is_usable(sums: Sums, center: bool, min_rows: int) -> Array:
+    rows = _count(sums)
+    squares = (sums if center else _squares_about_zero(sums)).squares
+    return anywhere((rows >= min_rows) & ((sums.weight > 0) == (rows > 0))) & all_finite(squares)
+
+
+@compiled
+def safe_units(magnitudes: Array, precision: Precision) -> Array:
+    """Powers of two that bring extreme magnitudes near one, and ones for the others."""
+    # A value within the fourth root of the limits can be squared, weighted and summed.
+    limit = precision.tiny**0.25
+    extreme = (magnitudes > 0) & ((magnitudes < limit) | (magnitudes > 1 / limit))
+    units = 1 / power_of_two(at_least(magnitudes, precision.tiny))
+    return namespace(units).where(extreme, units, 1.0)
+
+
+@compiled
+def finished_sums(sums: Sums, units: Units, center: bool) -> tuple[Sums, Sums | None, Array]:
+    """The sums about the model's origin, about the mean if that differs, and the count of rows."""
+    count, sums = _count(sums), sums._replace(mean=two_sum(*sums.mean))
+    if not units.are_plain:
+        log_unit = namespace(count).log(units.weight)
+        sums = sums._replace(log_weight=sums.log_weight - count * log_unit)
+    return (sums, None, count) if center else (about_zero(sums), sums._replace(xx=None), count)
+
+
+def spread_units(spread: Array, mean: Array) -> Array:
+    """Powers of two that bring each spread near one, or a constant column's value."""
+    return 1 / power_of_two(nonzero(namespace(spread).where(spread > 0, spread, abs(mean))))

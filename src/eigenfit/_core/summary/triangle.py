@@ -8,8 +8,21 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
-from eigenfit._engine.linalg.entries import all_finite, anywhere, largest, safe_norm
-from eigenfit._engine.linalg.matrices import above, beside, diagonal, with_zero_rows
+from eigenfit._engine.linalg.factorisations import invert_factor, is_sound
+from eigenfit._engine.linalg.matrices import (
+    above,
+    all_finite,
+    anywhere,
+    beside,
+    diagonal,
+    diagonal_matrix,
+    largest,
+    nonzero,
+    root,
+    safe_norm,
+    total,
+    with_zero_rows,
+)
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.linalg.products import column_squares, cross
 from eigenfit._engine.primitives.blocks import Block, Standardisation, Units
@@ -18,11 +31,12 @@ from eigenfit._engine.primitives.sums import Sums, merge_means
 from eigenfit._engine.sources import Source
 
 from .factor import equilibrated, gram_factor
-from .solve import Summary, rows_behind, summarise
-from .units import about_zero, safe_units
+from .solve import Summary, about_zero, is_doubtful, rows_behind, safe_units, summarise
 
 # Up to this many rows per column, a QR decomposition of the rows is the cheaper way to a factor.
 SHORT_ROWS_PER_COLUMN = 4
+# Correlations whose eigenvalues are this many times the noise of their sums have a true factor.
+CLEAR_OF_NOISE = 1e3
 
 
 class Triangle(NamedTuple):
@@ -52,6 +66,46 @@ def triangle_of(source: Source) -> tuple[Triangle, Summary]:
     else:
         factor = rows.in_blocks_of().reduce(_block_factor, _merge_factors, how, p)
     return _as_triangle(factor, summary, multiplier, gram is not None, p), summary
+
+
+@compiled
+def triangle_of_sums(sums: Sums) -> tuple[Triangle, Array]:
+    """From a Cholesky factor, and whether that is in doubt.
+
+    It has the errors of the sums, which its user must hold against what it makes of them.
+    """
+    assert sums.xx is not None and sums.xy is not None
+    backend = backend_of(sums.weight)
+    precision = precision_of(sums.weight)
+    p = sums.xx.shape[-1]
+    x_sizes = root(sums.squares[..., :p])
+    y_sizes = nonzero(root(sums.squares[..., p:]))
+    is_constant = backend.cast(x_sizes == 0, x_sizes.dtype)
+    unit = sums.xx / nonzero(x_sizes) / nonzero(x_sizes).mT + diagonal_matrix(is_constant)
+
+    upper, effects = _factor_with(unit, sums.xy / nonzero(x_sizes).mT / y_sizes)
+    effects = effects * y_sizes
+    residuals = root(sums.squares[..., p:] - total(effects * effects, -2))
+    last = beside(backend.xp.zeros_like(x_sizes), residuals)
+    factor = above(beside(upper * x_sizes, effects), last)
+
+    is_clear = is_sound(unit, CLEAR_OF_NOISE * precision.gram_noise)
+    doubtful = ~is_clear | is_doubtful(sums, precision, True, True, 1)
+    return Triangle(factor, two_sum(*sums.mean), sums.weight), doubtful
+
+
+def _factor_with(gram: Array, products: Array) -> tuple[Array, Array]:
+    """R, where `gram` = RᵀR, and R⁻ᵀ `products`, whose columns must come out no longer than one."""
+    backend = backend_of(gram)
+    p, m = products.shape[-2:]
+    if m > p:
+        upper = backend.cholesky(gram).mT
+        return upper, invert_factor(upper).mT @ products
+    # A border is solved for as part of the factorisation, in a fraction of an inverse's time.
+    # The corner only has to keep the whole matrix definite.
+    corner = diagonal_matrix(backend.xp.full_like(products[..., :1, :], m + 1.0))
+    upper = backend.cholesky(above(beside(gram, products), beside(products.mT, corner))).mT
+    return upper[..., :p, :p], upper[..., :p, p:]
 
 
 def compress(rows: Array, p: int) -> Array:

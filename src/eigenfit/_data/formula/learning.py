@@ -7,10 +7,10 @@ from itertools import chain
 
 import numpy as np
 
+from eigenfit._data.codes import is_categorical
 from eigenfit._data.coordinates import row_named
 from eigenfit._data.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from eigenfit._data.frames import listing
-from eigenfit._data.groups import is_categorical
 from eigenfit._data.levels import Factor
 from eigenfit._data.options import check_fits
 from eigenfit._engine.backend import HOST

@@ -11,10 +11,8 @@ import array_api_compat
 import numpy as np
 
 from ._numpy import NumpyBackend
-from .base import Backend
-from .devices import is_bfloat16
+from .base import Backend, is_bfloat16
 from .forks import cached_property
-from .graphs import eager
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
 
@@ -58,6 +56,9 @@ __all__ = [
 ]
 
 HOST: Backend = NumpyBackend.default()
+# Its arrays, and what reducing one to a flag gives.
+HOST_TYPES = (np.ndarray, np.bool)
+COMPILER = "torch._dynamo"
 PRIMITIVES: set[Callable[..., Any]] = set()
 # Up to about this size the host factors a matrix in the few milliseconds that a device would spend
 # on launches alone.
@@ -96,13 +97,13 @@ def _backend_class(array_type: type) -> type[Backend]:
 def backend_of(array: Array) -> Backend:
     """The library and device that hold `array`."""
     kind: type = type(array)
-    return HOST if kind is np.ndarray else _backend_class(kind).of(array)
+    return HOST if kind in HOST_TYPES else _backend_class(kind).of(array)
 
 
 def namespace(array: Array) -> Namespace:
     """The Array API namespace of `array`."""
     kind: type = type(array)
-    return HOST.xp if kind is np.ndarray else backend_of(array).xp
+    return HOST.xp if kind in HOST_TYPES else backend_of(array).xp
 
 
 def backend_named(name: str) -> Backend:
@@ -188,8 +189,13 @@ def to_numpy(array: Any) -> np.ndarray:
 
 def is_tracked(tree: Any) -> bool:
     """Whether a gradient is being recorded for an array, or for any in a tuple."""
-    recorded = (leaf for leaf in leaves(tree) if getattr(leaf, "requires_grad", False) is True)
-    return any(backend_of(array).tracks(array) for array in recorded)
+    for leaf in tree if isinstance(tree, tuple) else (tree,):
+        if isinstance(leaf, tuple):
+            if is_tracked(leaf):
+                return True
+        elif getattr(leaf, "requires_grad", False) is True and backend_of(leaf).tracks(leaf):
+            return True
+    return False
 
 
 def refuse_tracked(array: Any, name: str, what: str) -> None:
@@ -242,19 +248,32 @@ def for_small_matrices(backend: Backend, batch: tuple[int, ...], values: float =
     return HOST if backend.relays and not batch and values <= MAX_RELAYED_VALUES else backend
 
 
-def _first_backend(tree: Any) -> Backend:
-    while isinstance(tree, tuple):
-        tree = tree[0]
-    return HOST if type(tree) is np.ndarray else backend_of(tree)
-
-
 def compiled(kernel: Callable[P, T]) -> Callable[P, T]:
     """Run a pure function on the backend of its first array, compiled where that helps."""
 
     @wraps(kernel)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        backend = _first_backend(args)
-        return kernel(*args, **kwargs) if backend is HOST else backend.run(kernel, *args, **kwargs)
+        first: Any = args
+        while isinstance(first, tuple):
+            first = first[0]
+        if type(first) is np.ndarray:
+            return kernel(*args, **kwargs)
+        return backend_of(first).run(kernel, *args, **kwargs)
+
+    return run
+
+
+def eager(function: Callable[P, T]) -> Callable[P, T]:
+    """Under `torch.compile`, one graph break around a function that decides by its values."""
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if COMPILER not in sys.modules:
+            return function(*args, **kwargs)
+        from ._torch_compile import outside_graph
+
+        result: T = outside_graph(function, *args, **kwargs)
+        return result
 
     return run
 
@@ -264,7 +283,7 @@ def primitive(default: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(default)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        faster = _first_backend(args).replacement(default.__name__)
+        faster = backend_of(leaves(args)[0]).replacement(default.__name__)
         result: T = NotImplemented if faster is None else faster(*args, **kwargs)
         return default(*args, **kwargs) if result is NotImplemented else result
 

@@ -12,8 +12,7 @@ import cupyx
 import numpy as np
 
 from . import _cuda
-from .base import Backend
-from .devices import without_bfloat16
+from .base import Backend, without_bfloat16
 from .kernels import FUSED_PRIMITIVES
 from .trees import spans
 from .types import DType, Native

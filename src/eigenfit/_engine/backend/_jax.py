@@ -13,8 +13,7 @@ import jax.scipy.linalg
 import numpy as np
 import scipy.linalg  # noqa: F401
 
-from .base import Backend
-from .control import State
+from .base import Backend, State
 from .forks import fork_safe_lock
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map

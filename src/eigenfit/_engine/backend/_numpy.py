@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from operator import attrgetter
 from typing import Any, Self, cast
 
 import numpy as np
@@ -55,8 +56,11 @@ def _are_many(matrices: np.ndarray) -> bool:
     return bool(matrices.size >= DIRECT_INVERSE_ORDER * matrices.shape[-1] ** 2)
 
 
-def _are_tiny(matrices: np.ndarray) -> bool:
-    return matrices.shape[-1] <= NARROW_COLUMNS and _are_many(matrices)
+def _cholesky(matrices: np.ndarray) -> np.ndarray:
+    """Raises or gives NaN where there is none."""
+    if matrices.ndim > 2 and matrices.shape[-1] <= NARROW_COLUMNS and _are_many(matrices):
+        return _factor_by_columns(matrices)
+    return np.linalg.cholesky(matrices)
 
 
 def _batch_last(matrices: np.ndarray) -> np.ndarray:
@@ -97,6 +101,8 @@ class NumpyBackend(Backend):
     name = "numpy"
 
     widest_float = np.float64
+    accelerator = False
+    relays = False
 
     def replacement(self, primitive: str) -> Callable[..., Any] | None:
         return HOST_KERNELS.primitives.get(primitive)
@@ -104,6 +110,10 @@ class NumpyBackend(Backend):
     @property
     def kernels(self) -> str:
         return HOST_KERNELS.name
+
+    @property
+    def has_kernels(self) -> bool:
+        return bool(HOST_KERNELS.primitives)
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         return np.asarray(array, dtype=dtype)
@@ -120,7 +130,12 @@ class NumpyBackend(Backend):
         return np.arange(stop)
 
     def eye(self, order: int, dtype: DType) -> Native:
-        return np.eye(order, dtype=dtype)
+        identity = np.zeros((order, order), dtype)
+        identity.flat[:: order + 1] = 1
+        return identity
+
+    def cast(self, array: Native, dtype: DType) -> Native:
+        return array if array.dtype == dtype else array.astype(dtype)
 
     def matmul(self, a: Native, b: Native) -> Native:
         if a.ndim == b.ndim == 2 and a.shape[0] * b.shape[1] <= MATMUL_UNLOCKS_ABOVE:
@@ -130,11 +145,11 @@ class NumpyBackend(Backend):
             return np.einsum("...ij,...jk->...ik", a, b)
         return a @ b
 
-    def at_least(self, array: Native, floor: float) -> Native:
-        return np.maximum(array, floor)
+    def diagonal(self, matrix: Native) -> Native:
+        return matrix.diagonal(0, -2, -1)
 
-    def at_most(self, array: Native, ceiling: float) -> Native:
-        return np.minimum(array, ceiling)
+    at_least: Any = np.maximum
+    at_most: Any = np.minimum
 
     def pad_rows(self, matrix: Native, rows: int) -> Native:
         # Zeros that are never written take neither time nor memory.
@@ -154,13 +169,15 @@ class NumpyBackend(Backend):
         return np.einsum("...ij,...ij->...j", values, values)[..., None, :]
 
     def cholesky(self, matrix: Native) -> Native:
-        return _factor_by_columns(matrix) if _are_tiny(matrix) else super().cholesky(matrix)
+        try:
+            return _cholesky(matrix)
+        except np.linalg.LinAlgError:
+            return super().cholesky(matrix) if matrix.ndim > 2 else np.zeros_like(matrix)
 
     def inverse_cholesky(self, matrix: Native) -> Native:
         # A factor that LAPACK does not refuse needs no cleaning.
         try:
-            factor = _factor_by_columns if _are_tiny(matrix) else np.linalg.cholesky
-            return self.invert_upper(factor(matrix).mT)
+            return self.invert_upper(_cholesky(matrix).mT)
         except np.linalg.LinAlgError:
             return super().inverse_cholesky(matrix)
 
@@ -168,7 +185,11 @@ class NumpyBackend(Backend):
         # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
         order = upper.shape[-1]
         if order <= DIRECT_INVERSE_ORDER:
-            return _back_substitute(upper) if _are_many(upper) else np.linalg.inv(upper)
+            return (
+                _back_substitute(upper)
+                if upper.ndim > 2 and _are_many(upper)
+                else np.linalg.inv(upper)
+            )
         half = order // 2
         inverse = np.zeros_like(upper)
         inverse[..., :half, :half] = first = self.invert_upper(upper[..., :half, :half])
@@ -183,7 +204,9 @@ class NumpyBackend(Backend):
         return np.linalg.eigh(matrix)
 
     def known_any(self, condition: Native) -> bool:
-        return bool(condition if type(condition) is np.bool else np.count_nonzero(condition))
+        return bool(
+            condition if type(condition) is np.bool else np.logical_or.reduce(condition, None)
+        )
 
     possibly_any = known_any
 
@@ -241,7 +264,7 @@ class NumpyBackend(Backend):
 
     def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
         first, *others = leaves(data)
-        values = sum([array.size for array in others], first.size)
+        values = sum(map(attrgetter("size"), others), first.size)
         order = min(first.shape[-2:])
         in_blas = order > UNTHREADED_ORDER or not self.has_kernels
         if in_blas and values <= 2 * BLOCK_VALUES and values * order in BRIEF_WORK:

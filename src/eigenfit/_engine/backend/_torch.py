@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from . import _torch_autograd as autograd
-from .base import Backend
-from .devices import without_bfloat16
+from .base import Backend, without_bfloat16
 from .forks import fork_safe_lock
 from .kernels import HOST_KERNELS, STANDARD
 from .threads import using_cores

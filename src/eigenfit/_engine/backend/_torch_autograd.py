@@ -5,7 +5,7 @@ from typing import Any, Generic, NoReturn
 
 import torch
 
-from .graphs import eager
+from . import eager
 from .trees import leaves, tree_map
 from .types import Native, T
 

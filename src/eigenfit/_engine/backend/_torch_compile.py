@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-from . import graphs
+from . import eager, graphs
 from .types import Native, T
 
 
@@ -35,4 +35,4 @@ def is_compiling(x: Any) -> bool:
 
 # The wrappers all share this code. Compiled as a frame of its own, it would be a second break, and
 # would be compiled again for each function until the compiler complained.
-skip_code(graphs.eager(outside_graph).__code__)
+skip_code(eager(outside_graph).__code__)

@@ -1,16 +1,478 @@
 """A backend: what the Array API standard lacks, with defaults written in the standard alone."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+
+import array_api_compat
+import numpy as np
 
 from .kernels import STANDARD
-from .linalg import LinearAlgebra
-from .relay import Relay
-from .scheduling import Scheduling
+from .memory import host_memory
+from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
+from .types import Array, DType, Namespace, Native, P, T
+
+FLOAT32_BITS = 24
+# With fewer rows than these, merging the results costs as much as making them.
+MIN_BLOCK_ROWS, MIN_TILE_ROWS = 64, 8
+# Tiles in a block, for a primitive that makes its own.
+TILES_PER_BLOCK = 10
+# Other libraries import an array without a copy only if it starts on such a boundary.
+ALIGNMENT_BYTES = 256
+# Larger arrays travel alone, since packing them would cost more than a trip.
+MAX_PACKED_VALUES = 2**17
+NUMPY_TYPES = ("float64", "float32", "int64", "int32", "int8", "bool")
 
 
-class Backend(LinearAlgebra, Scheduling, Relay):
+@cache
+def _has_float64(xp: Namespace, device: Any) -> bool:
+    return "float64" in xp.__array_namespace_info__().dtypes(device=device)
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """NumPy has it only as a type that JAX and others add."""
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def without_bfloat16(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if is_bfloat16(array.dtype) else array
+
+
+class LoopState(Protocol):
+    """A tuple of arrays that says which members of its batch need another trip."""
+
+    @property
+    def pending(self) -> Array: ...
+
+
+State = TypeVar("State", bound=LoopState)
+
+
+class _Once(NamedTuple):
+    value: Any
+    pending: Array
+
+
+def _width(data: Any) -> int:
+    return max(1, sum([math.prod(a.shape[:-2]) * a.shape[-1] for a in leaves(data)]))
+
+
+def _round_rows(rows: int) -> int:
+    """Round down to a multiple of the runs that kernels sum over, to leave them no remainder."""
+    return rows - rows % next((run for run in (256, 64) if rows >= 4 * run), 1)
+
+
+@cache
+def _accelerator_block_values(backend: "Backend") -> int:
+    """A 32nd of the memory leaves room for temporaries, and 1 GB hides the kernels' launches."""
+    return min(backend.memory() // (32 * 8), 2**27)
+
+
+@dataclass(frozen=True)
+class Backend:
     """One array library on one device. Any conforming library works through the defaults."""
+
+    xp: Namespace
+    device: Any = None
+
+    float64_remedy: ClassVar[str] = "use a device that has float64"
+    flushes_subnormals: ClassVar[bool] = False
+    """Whether float32 arithmetic takes subnormal values for zero, though `cast` keeps them."""
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        """The backend that holds `array`."""
+        return cls(array_api_compat.array_namespace(array), array.device)
+
+    @classmethod
+    def default(cls) -> Self:
+        """The backend on its library's default device; raises if it cannot run."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return str(self.xp.__name__).removeprefix("array_api_compat.").partition(".")[0]
+
+    def devices(self) -> list[str]:
+        return [str(device) for device in self.xp.__array_namespace_info__().devices()]
+
+    @property
+    def device_name(self) -> str:
+        return "the host"
+
+    def on_fastest_device(self) -> Self:
+        """For programs such as the benchmark, in a library whose default device may be the CPU."""
+        return self
+
+    @property
+    def accelerator(self) -> bool:
+        """Whether the device is apart from the host, with its own memory."""
+        return False
+
+    @property
+    def widest_float(self) -> DType:
+        """The widest float that the device has."""
+        return self.xp.float64 if _has_float64(self.xp, self.device) else self.xp.float32
+
+    def float_of(self, significand_bits: int) -> DType:
+        return self.xp.float32 if significand_bits == FLOAT32_BITS else self.xp.float64
+
+    def enable_float64(self) -> None:
+        """For programs such as the demo. The library itself never changes this setting."""
+
+    def memory(self) -> int:
+        """The most that this process may use on the device, in bytes."""
+        return host_memory()
+
+    def release_memory(self) -> None:
+        """Hand back what the library has cached on the device, for another library to use."""
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def accepted(self, array: Array, name: str) -> Array:
+        """The user's array, unless this library can hold it but eigenfit cannot use it."""
+        return array
+
+    def on_device(self, device: Any) -> Self:
+        """The same library on another of its devices."""
+        return self.of(self.xp.zeros(1, device=device))
+
+    def put(self, array: Array) -> Native:
+        """An array of this library, on this backend's device."""
+        return array_api_compat.to_device(array, self.device)
+
+    def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
+        return self.xp.asarray(without_bfloat16(array), dtype=dtype, device=self.device)
+
+    def to_numpy(self, array: Native) -> np.ndarray:
+        return np.from_dlpack(array)
+
+    def compact(self, array: Array) -> Array:
+        """`array` in row-major order without gaps, the one layout that every library imports."""
+        return self.xp.reshape(self.xp.reshape(array, (-1,), copy=True), array.shape)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array if array.dtype == dtype else self.xp.astype(array, dtype)
+
+    @property
+    def _new_on(self) -> Any:
+        return self.device
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
+        return self.xp.full(shape, value, dtype=dtype, device=self._new_on)
+
+    def eye(self, order: int, dtype: DType) -> Array:
+        return self.xp.eye(order, dtype=dtype, device=self._new_on)
+
+    def arange(self, stop: int) -> Array:
+        return self.xp.arange(stop, device=self._new_on)
+
+    def wait(self, array: Array) -> None:
+        """Return once `array` has been computed."""
+
+    def scope(self) -> AbstractContextManager[object]:
+        """Select the device and full precision, and put everything back afterwards."""
+        # Bad values are found by inspecting results, so NumPy's warnings would only be noise.
+        return np.errstate(all="ignore")
+
+    # Control flow and derivatives, which also work where values are traced and cannot be read
+
+    compiles: ClassVar[bool] = False
+    """Whether each new shape costs a compilation."""
+
+    def run(self, kernel: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `kernel`, compiled if the library compiles. Non-arrays are constants."""
+        return kernel(*args, **kwargs)
+
+    def barrier(self, tree: T) -> T:
+        """Hide values from a compiler that would simplify away their rounding."""
+        return tree
+
+    def constant(self, array: Array) -> Array:
+        """`array`, with no derivative."""
+        return array
+
+    def tracks(self, array: Array) -> bool:
+        """Whether a gradient is being recorded for `array`, and a trip to the host would lose it.
+
+        A library that traces hides the values instead: see `is_concrete`.
+        """
+        return False
+
+    def refusing_gradient(self, value: Array, origins: Any, what: str) -> Array:
+        """`value`, which came from `origins` by way of the host and so has no derivative."""
+        return value
+
+    def is_concrete(self, array: Array) -> bool:
+        """Whether the values can be read now, as they cannot under tracing."""
+        return True
+
+    def is_differentiable(self, tree: Any) -> bool:
+        """Whether a gradient may be asked of what is computed from these arrays now."""
+        return any(self.tracks(array) or not self.is_concrete(array) for array in leaves(tree))
+
+    def known_any(self, condition: Array) -> bool:
+        """Whether `condition` is known to hold somewhere. Waits for the device."""
+        return self.is_concrete(condition) and bool(self.xp.any(condition))
+
+    def possibly_any(self, condition: Array) -> bool:
+        """Whether `condition` holds somewhere or cannot be read. Waits for the device."""
+        return not self.is_concrete(condition) or bool(self.xp.any(condition))
+
+    def _advance(self, trip: Callable[[State], State], state: State) -> State:
+        """One trip, whose result is taken only for the members that are pending."""
+        chosen = state.pending
+
+        def pick(a: Array, b: Array) -> Array:
+            return self.xp.where(chosen[(..., *[None] * (a.ndim - chosen.ndim))], a, b)
+
+        return tree_map(pick, trip(state), state) if chosen.ndim else trip(state)
+
+    def without_padding(self, matrix: Array, rows: int) -> Array:
+        """Its first `rows`, if the rest are zeros. A compiler gets them all, for fewer shapes."""
+        return matrix if self.compiles else matrix[:rows, :]
+
+    def loop(self, trip: Callable[[State], State], state: State) -> State:
+        """Repeat `trip` while any member is pending; the others keep their state."""
+        while self.known_any(state.pending):
+            state = self._advance(trip, state)
+        return state
+
+    def when(self, needed: Array, compute: Callable[[], T], otherwise: T) -> T:
+        """A loop of zero or one trips: unlike a branch, it is skipped under vmap too."""
+
+        def trip(state: _Once) -> _Once:
+            return _Once(compute(), self.xp.zeros_like(needed))
+
+        value: T = self.loop(trip, _Once(otherwise, needed)).value
+        return value
+
+    def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
+        """`solve(data)`, with the derivative of `linearised(solution, data, moved_data)`."""
+        return solve(data)
+
+    def reseeded(self, array: Array, reseed: Callable[[Array], Array]) -> Array:
+        """`array`. A backward pass replaces its gradient by `reseed(gradient)`."""
+        return array
+
+    def refuse_if(self, condition: Array, message: str) -> None:
+        """In a backward pass, raise if `condition` is known to hold somewhere."""
+        if self.known_any(condition):
+            raise RuntimeError(message)
+
+    @classmethod
+    def register_result(cls, kind: type) -> None:
+        """Teach the library's transformations to look inside a result class."""
+
+    # Linear algebra that libraries do differently, or faster than the standard can say
+
+    symmetric_gram: ClassVar[bool] = False
+    """Whether `a.mT @ a` is symmetric to the last bit."""
+    max_eigh_order: ClassVar[float] = math.inf
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return a @ b
+
+    def diagonal(self, matrix: Array) -> Array:
+        return self.xp.linalg.diagonal(matrix)
+
+    def at_least(self, array: Array, floor: float) -> Array:
+        return self.xp.where(array < floor, floor, array)
+
+    def at_most(self, array: Array, ceiling: float) -> Array:
+        return self.xp.where(array > ceiling, ceiling, array)
+
+    def pad_rows(self, matrix: Array, rows: int) -> Array:
+        """`matrix` with zeros below it, up to `rows` rows."""
+        *batch, length, width = matrix.shape
+        zeros = self.full((*batch, rows - length, width), 0.0, matrix.dtype)
+        return self.xp.concat([matrix, zeros], axis=-2)
+
+    def subtract_row(self, values: Array, row: Array) -> Array:
+        return values - row
+
+    def column_squares(self, values: Array) -> Array:
+        """The sum of squares of each column, as a row."""
+        return self.xp.sum(values * values, axis=-2, keepdims=True)
+
+    def positive_tally(self, values: Array) -> tuple[Array, Array]:
+        """For each matrix: how many values are above zero, and the sum of their logarithms."""
+        xp, whole = self.xp, {"axis": (-2, -1), "keepdims": True}
+        logarithms = xp.log(xp.where(values == 0, 1.0, values))
+        return xp.sum(xp.astype(values > 0, xp.int32), **whole), xp.sum(logarithms, **whole)
+
+    def cholesky(self, matrix: Array) -> Array:
+        """The lower factor. Never raises: failure gives arbitrary values, so check them."""
+        try:
+            return self.xp.linalg.cholesky(matrix)
+        except np.linalg.LinAlgError:
+            if math.prod(matrix.shape[:-2]) == 1:
+                return self.xp.zeros_like(matrix)
+        # One bad member fails the whole call, so halve the batch until it is alone.
+        stack = self.xp.reshape(matrix, (-1, *matrix.shape[-2:]))
+        half = stack.shape[0] // 2
+        factors = [self.cholesky(stack[:half, ...]), self.cholesky(stack[half:, ...])]
+        return self.xp.reshape(self.xp.concat(factors, axis=0), matrix.shape)
+
+    def invert_upper(self, upper: Array) -> Array:
+        """The inverse of an upper triangular matrix with no zero on its diagonal."""
+        return self.xp.linalg.inv(upper)
+
+    def invert_factor(self, upper: Array) -> Array:
+        """The same for any matrix's upper triangle; meaningless, but no error, if it has none."""
+        xp, index = self.xp, self.arange(upper.shape[-1])
+        upper = xp.where(xp.isfinite(upper) & (index[:, None] <= index), upper, 0.0)
+        return self.invert_upper(xp.where((upper == 0) & (index[:, None] == index), 1.0, upper))
+
+    def inverse_cholesky(self, matrix: Array) -> Array:
+        """R⁻¹, where `matrix` = Rᵀ R. It must be checked unless `matrix` is surely definite."""
+        return self.invert_factor(self.cholesky(matrix).mT)
+
+    def qr(self, matrix: Array) -> tuple[Array, Array]:
+        return self.xp.linalg.qr(matrix)
+
+    def qr_factor(self, matrix: Array) -> Array:
+        """R of the reduced QR decomposition."""
+        return self.qr(matrix)[1]
+
+    def gram_schmidt_factor(self, matrix: Array) -> Array:
+        """The same for a whole batch of tall matrices at once.
+
+        Modified Gram-Schmidt gives an R as accurate as Householder's (Björck and Paige 1992).
+        """
+        xp, order = self.xp, matrix.shape[-1]
+        rows, index = [], self.arange(order)
+        for j in range(order):
+            column = matrix[..., j : j + 1]
+            # Dividing by the largest entry keeps the squares in range.
+            size = xp.max(xp.abs(column), axis=-2, keepdims=True)
+            column = column / xp.where(size == 0, 1.0, size)
+            unit = column / xp.sqrt(self.at_least(self.column_squares(column), 1.0))
+            rows.append(xp.where(index >= j, self.matmul(unit.mT, matrix), 0.0))
+            matrix = matrix - unit * rows[-1]
+        return xp.concat(rows, axis=-2)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array, Array]:
+        return self.xp.linalg.svd(matrix, full_matrices=False)
+
+    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+        return self.xp.linalg.eigh(matrix)
+
+    # Blocks of rows, which may go to different threads, and their tiles, which fit a cache
+
+    @property
+    def block_values(self) -> int:
+        """How many values a block should hold: enough to keep the device busy."""
+        if self.accelerator:
+            return _accelerator_block_values(self)
+        # A compiled block is made in one sweep and need only fit the cache; an eager one must
+        # also pay for starting each operation.
+        return 2**18 if self.compiles else 2**19
+
+    @property
+    def tiles(self) -> bool:
+        """Whether operations run one at a time through a CPU's cache, so that tiles pay."""
+        return not (self.accelerator or self.compiles)
+
+    def block_rows(self, data: Any, min_rows: int = 0) -> int:
+        return _round_rows(max(self.block_values // _width(data), min_rows, MIN_BLOCK_ROWS))
+
+    def tiled_rows(self, data: Any) -> int:
+        """The least rows for a block that will be cut into tiles, and so need not fit the cache."""
+        return TILES_PER_BLOCK * self.block_values // _width(data) if self.tiles else 0
+
+    def each(self, task: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
+        """Yield `task(item)` in order, using several cores if the library does not."""
+        return map(task, items)
+
+    def sharing_cores(self) -> AbstractContextManager[object]:
+        """Wrap many short calls of `each`, so the library's own threads stay out of their way."""
+        return nullcontext()
+
+    def one_core(self) -> AbstractContextManager[object]:
+        """Wrap a task that a scheduler already runs beside others."""
+        return nullcontext()
+
+    def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
+        """Merge `call(block)` over blocks of `rows` rows."""
+        length = leaves(data)[0].shape[-2]
+        if length <= rows:
+            return call(data)
+        return merge_in_order(merge, (call(take_rows(data, *span)) for span in spans(length, rows)))
+
+    def reduce_tiles(
+        self, call: Call[T], merge: Callable[[T, T], T], block: Any, min_rows: int
+    ) -> T:
+        """`call(block)`, merged over tiles if a cache gains by them."""
+        *batch, length, width = block[0].shape
+        rows = max(self.block_values // math.prod(batch, start=width), min_rows, MIN_TILE_ROWS)
+        if length < 2 * rows or not self.tiles:
+            return call(block)
+        return self.reduce_blocks(call, merge, block, _round_rows(rows))
+
+    def map_blocks(self, call: Call[Array], data: Any) -> Array:
+        """Stack `call(block)` over blocks."""
+        blocks = spans(leaves(data)[0].shape[-2], self.block_rows(data))
+        return self.stack_rows(list(self.each(lambda span: call(take_rows(data, *span)), blocks)))
+
+    def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
+        """`solve(data)`, perhaps a slice of the first batch axis at a time."""
+        return solve(data)
+
+    def stack_rows(self, parts: Sequence[Array]) -> Array:
+        return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=-2)
+
+    # Moving many small arrays between the host and a device in one trip
+
+    @property
+    def relays(self) -> bool:
+        """Whether small matrices are better worked on by the host.
+
+        That is so where every operation is a launch, and every decision a wait.
+        """
+        return self.accelerator and not self.compiles and self.widest_float == self.xp.float64
+
+    def numpy_type(self, dtype: Any) -> np.dtype:
+        return np.dtype(next(name for name in NUMPY_TYPES if dtype == getattr(self.xp, name)))
+
+    def download(self, arrays: list[Array]) -> list[np.ndarray]:
+        """With one wait. They travel as float64, which holds any count exactly."""
+        xp, sizes = self.xp, [math.prod(array.shape) for array in arrays]
+        if len(arrays) < 2 or not self.relays or sum(sizes) > 4 * MAX_PACKED_VALUES:
+            return [self.to_numpy(array) for array in arrays]
+        flat = [xp.reshape(self.cast(array, xp.float64), (-1,)) for array in arrays]
+        packed, edges = self.to_numpy(xp.concat(flat)), pairwise(accumulate(sizes, initial=0))
+        return [
+            packed[start:stop].astype(self.numpy_type(array.dtype)).reshape(array.shape)
+            for array, (start, stop) in zip(arrays, edges, strict=True)
+        ]
+
+    def upload(self, arrays: list[np.ndarray]) -> list[Array]:
+        """With one copy for each type. The results are views of it."""
+        moved, packs = {}, dict[np.dtype, list[int]]()
+        for i, array in enumerate(arrays):
+            if self.relays and array.size <= MAX_PACKED_VALUES:
+                packs.setdefault(array.dtype, []).append(i)
+            else:
+                moved[i] = self.from_numpy(array)
+        for dtype, members in packs.items():
+            unit = ALIGNMENT_BYTES // dtype.itemsize
+            room = (math.ceil(arrays[i].size / unit) * unit for i in members)
+            *starts, length = accumulate(room, initial=0)
+            packed = np.zeros(length + 1, dtype)
+            for i, start in zip(members, starts, strict=True):
+                packed[start : start + arrays[i].size] = arrays[i].ravel()
+            there = self.from_numpy(packed)
+            for i, start in zip(members, starts, strict=True):
+                moved[i] = self.xp.reshape(there[start : start + arrays[i].size], arrays[i].shape)
+        return [moved[i] for i in range(len(arrays))]
+
+    # Compiled kernels
 
     def replacement(self, primitive: str) -> Callable[..., Any] | None:
         """A faster version of the function of this name in `_primitives`, if there is one.

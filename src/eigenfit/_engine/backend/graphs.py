@@ -1,29 +1,13 @@
-"""Keeping the solvers out of a graph that PyTorch compiles, and letting projections in."""
+"""Letting projections into a graph that PyTorch compiles."""
 
 import sys
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
-from .types import Native, P, T
+from . import COMPILER
+from .types import Native
 
-COMPILER = "torch._dynamo"
 RECORDED: dict[str, Callable[..., Native]] = {}
-
-
-def eager(function: Callable[P, T]) -> Callable[P, T]:
-    """Under `torch.compile`, one graph break around a function that decides by its values."""
-
-    @wraps(function)
-    def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        if COMPILER not in sys.modules:
-            return function(*args, **kwargs)
-        from ._torch_compile import outside_graph
-
-        result: T = outside_graph(function, *args, **kwargs)
-        return result
-
-    return run
 
 
 def is_compiling(x: Any) -> bool:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from eigenfit._engine.backend import Array, namespace
 
 from .double_word import DoubleWord, add, as_double_word, two_sum
-from .entries import largest, power_of_two
-from .matrices import with_zero_rows
+from .matrices import largest, power_of_two, with_zero_rows
 from .precision import Precision, precision_of
 
 

@@ -2,9 +2,12 @@
 
 from eigenfit._engine.backend import Array, backend_of, namespace
 
-from .entries import anywhere, norm, ratio
-from .matrices import take_sorted, with_zero_rows
+from .matrices import anywhere, norm, ratio, take_sorted, with_zero_rows
 from .precision import precision_of
+
+# A Cholesky factor gives back a diagonal near one to some roundings, even of float32. Where the
+# factorisation has failed, the miss is of the size of the entries.
+FACTORED = 1e-4
 
 
 def descending_eigh(matrix: Array) -> tuple[Array, Array]:
@@ -95,3 +98,19 @@ def deflate(rows: Array, axes: Array | None) -> Array:
 def remainder_of(rows: Array, axes: Array) -> Array:
     """The same, projecting twice. The second projection takes out the rounding of the first."""
     return deflate(deflate(rows, axes), axes)
+
+
+def is_sound(gram: Array, least: Array | float) -> Array:
+    """Whether a Gram matrix with a diagonal near one has no eigenvalue below `least`.
+
+    That is so if it still has a Cholesky factor once `least` is taken from its diagonal, and so
+    `least` may be a row. The rounding of a Gram matrix is relative to each column's own spread, so
+    the units that were scaled away do not matter (Demmel and Veselić 1992).
+    """
+    backend = backend_of(gram)
+    xp = backend.xp
+    lowered = gram - least * backend.eye(gram.shape[-1], gram.dtype)
+    lower = backend.cholesky(lowered)
+    # On a GPU, Cholesky fails without saying so.
+    is_factor = abs(xp.sum(lower * lower, axis=-1) - backend.diagonal(lowered)) < FACTORED
+    return xp.all(is_factor & (backend.diagonal(lower) > 0), axis=-1)

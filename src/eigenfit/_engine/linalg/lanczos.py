@@ -22,9 +22,8 @@ from eigenfit._engine.backend import (
     transfer,
 )
 
-from .entries import anywhere, largest, norm, total
 from .factorisations import descending_eigh, remainder_of
-from .matrices import above, beside, diagonal_matrix
+from .matrices import above, anywhere, beside, diagonal_matrix, largest, norm, total
 from .precision import Precision, precision_of
 
 # Values this many residuals apart could be copies of one eigenvalue.

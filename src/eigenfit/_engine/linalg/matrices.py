@@ -1,13 +1,117 @@
-"""Taking matrices apart and putting them together."""
+"""Small matrices: arithmetic on their entries, reductions that keep their axes, and their parts."""
 
-from eigenfit._engine.backend import Array, backend_of, namespace
+import math
+from collections.abc import Callable
+from typing import Any
 
-from .precision import precision_of
+import numpy as np
+
+from eigenfit._engine.backend import Array, DType, backend_of, namespace
+
+from .precision import precision_for, precision_of
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, and zero where `bottom` is."""
+    xp = namespace(bottom)
+    return xp.where(bottom == 0, 0.0, top / nonzero(bottom))
+
+
+def quotient(top: Any, bottom: np.ndarray) -> np.ndarray:
+    """The same for code that is written for the host alone."""
+    return np.where(bottom == 0, 0.0, top / np.where(bottom == 0, 1.0, bottom))
+
+
+def nonzero(array: Array) -> Array:
+    """`array` with ones for zeros, safe to divide by."""
+    return namespace(array).where(array == 0, 1.0, array)
+
+
+def root(square: Array) -> Array:
+    """A square root whose derivative at zero is zero."""
+    xp = namespace(square)
+    return xp.where(square <= 0, 0.0, xp.sqrt(xp.where(square <= 0, 1.0, square)))
+
+
+def at_least(array: Array, floor: float) -> Array:
+    return backend_of(array).at_least(array, floor)
+
+
+def at_most(array: Array, ceiling: float) -> Array:
+    return backend_of(array).at_most(array, ceiling)
+
+
+def power_of_two(array: Array) -> Array:
+    """The power of two just below each magnitude, kept clear of the float's limits.
+
+    It comes from the gap to the next float, because `2 ** n` is not exact on every device.
+    """
+    backend = backend_of(array)
+    precision = precision_for(backend.xp, array.dtype)
+    safe = backend.at_least(backend.constant(array), 2 * precision.tiny / precision.eps)
+    safe = backend.at_most(safe, precision.huge / 4)
+    return (backend.xp.nextafter(safe, safe + safe) - safe) / precision.eps
+
+
+def total(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    return namespace(array).sum(array, axis=axis, keepdims=True)
+
+
+def largest(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    return namespace(array).max(array, axis=axis, keepdims=True)
+
+
+def least_positive(array: Array) -> Array:
+    """The smallest entry above zero, or infinity."""
+    xp = namespace(array)
+    return xp.min(xp.where(array > 0, array, xp.inf), axis=(-2, -1), keepdims=True)
+
+
+def lower_quartile(row: Array) -> Array:
+    """Of the entries above zero."""
+    xp = namespace(row)
+    ordered = xp.sort(xp.where(row > 0, row, xp.inf), axis=-1)
+    return xp.take_along_axis(ordered, count(row > 0) // 4, axis=-1)
+
+
+def norm(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    xp = namespace(array)
+    return xp.sqrt(xp.sum(array * array, axis=axis, keepdims=True))
+
+
+def count(mask: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    backend = backend_of(mask)
+    return backend.xp.sum(backend.cast(mask, backend.xp.int32), axis=axis, keepdims=True)
+
+
+def anywhere(mask: Array) -> Array:
+    """One flag per problem."""
+    return namespace(mask).any(mask, axis=(-2, -1))
+
+
+def all_finite(array: Array) -> Array:
+    """One flag per problem."""
+    xp = namespace(array)
+    return xp.all(xp.isfinite(array), axis=(-2, -1))
+
+
+def finisher(ok: Array, dtype: DType) -> Callable[[Array], Array]:
+    """A function that casts an answer to `dtype`, and makes it NaN for problems that are not ok."""
+    backend = backend_of(ok)
+    if not backend.possibly_any(~ok):
+        return lambda array: backend.cast(array, dtype)
+    return lambda array: backend.xp.where(ok[..., None, None], backend.cast(array, dtype), math.nan)
+
+
+def safe_norm(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    """`norm`, for entries whose squares may be out of range."""
+    size = nonzero(largest(abs(array), axis))
+    return size * norm(array / size, axis)
 
 
 def diagonal(matrix: Array) -> Array:
     """The diagonal, as a row."""
-    return namespace(matrix).linalg.diagonal(matrix)[..., None, :]
+    return backend_of(matrix).diagonal(matrix)[..., None, :]
 
 
 def diagonal_matrix(row: Array) -> Array:

@@ -8,8 +8,7 @@ from eigenfit._engine.backend import Native, merge_in_order
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.primitives.sums import Sums, merge_sums
 
-from .launch import PAD, READ_WORK, Job, column_panels, padded
-from .rows import job_for, labels_of, rows_of
+from .launch import PAD, READ_WORK, Job, column_panels, job_for, labels_of, padded, rows_of
 from .sums import PANEL
 
 # What adding a value to a place that its label picks costs, in multiply-adds.

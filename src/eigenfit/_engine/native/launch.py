@@ -1,4 +1,4 @@
-"""Cutting a kernel's work into tasks, and running them. The cuts depend on shapes alone."""
+"""A job for a kernel: a block read in place, and cut into tasks that depend on shapes alone."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from eigenfit._engine.backend import Native, spans
 from eigenfit._engine.backend.kernels import HOST_KERNELS
 from eigenfit._engine.backend.threads import allowed_threads
 from eigenfit._engine.linalg.products import add_runs
+from eigenfit._engine.primitives.blocks import Standardisation
 
 try:
     from ._kernels import run, supports
@@ -35,6 +36,7 @@ MAX_PART_ROWS = 2**16
 SAMPLED_ROWS = 32
 # The kernels take these small arrays in one layout only.
 ROWS_OF_DOUBLES = {"shift", "low", "offset", "constants"}
+FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 
 def variants() -> tuple[str, ...]:
@@ -157,3 +159,48 @@ def _flat(array: np.ndarray | None, batch: tuple[int, ...]) -> np.ndarray | None
         return array
     matrix = array.shape[-2:]
     return np.broadcast_to(array, (*batch, *matrix)).reshape(math.prod(batch), *matrix)
+
+
+def job_for(*others: Native, drop_missing: bool = False, **arrays: Native) -> Job | None:
+    """The batch is that of the `arrays` and the `others` together."""
+    if arrays["x"].shape[-1] == 0:
+        return None
+    for array in arrays.values():
+        is_readable = type(array) is np.ndarray and array.dtype in FLOATS and array.flags.aligned
+        if array is not None and not is_readable:
+            return None
+    batches = {array.shape[:-2] for array in (*arrays.values(), *others) if array is not None}
+    batch = np.broadcast_shapes(*batches) if len(batches) > 1 else batches.pop()
+    return Job(batch, arrays, drop_missing)
+
+
+def rows_of(block: Any, *others: Native, with_y: bool = False) -> Job | None:
+    """The block's x and weights, and its y if wanted. `others` may add batch axes."""
+    x, y, weights, codes, scaling, reading, _ = block
+    if reading is None:
+        return job_for(*others, x=x, y=y if with_y else None, weights=weights)
+    if reading.steps:
+        return None
+    if scaling is not None:
+        shift, low, scale = scaling.how
+        job = job_for(*others, x=x, row_shift=shift, row_low=low, row_scale=scale)
+        return job if scaling.units is None else None
+    # A NaN in y or a missing label drops its row too.
+    needs_y = reading.drop_missing or reading.join_y
+    if needs_y and not with_y:
+        return None
+    if reading.drop_missing and codes is not None and codes.min(initial=0) < 0:
+        return None
+    y = y if with_y else None
+    return job_for(*others, x=x, y=y, weights=weights, drop_missing=reading.drop_missing)
+
+
+def shifted_rows_of(block: Any, how: Standardisation, *others: Native) -> Job | None:
+    """The same for x less `how`'s shift. Its multiplier is left for the caller to apply."""
+    job = rows_of(block, *how, *others)
+    return job and job.given(shift=how.shift, low=how.low)
+
+
+def labels_of(codes: Native) -> Native:
+    is_native = codes.dtype in (np.int32, np.int64) and codes.flags.aligned
+    return codes if is_native else codes.astype(np.int64)

@@ -9,8 +9,7 @@ from eigenfit._engine.backend import Native
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Reading, Standardisation, times
 
-from .launch import column_panels, padded, padded_zeros
-from .rows import job_for, shifted_rows_of
+from .launch import column_panels, job_for, padded, padded_zeros, shifted_rows_of
 from .sums import WIDE_PANEL
 
 # With more columns than this in the thin matrix, arithmetic outweighs reading and BLAS is as good.

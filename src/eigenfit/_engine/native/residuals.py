@@ -9,8 +9,7 @@ from eigenfit._engine.linalg.double_word import DoubleWord, add
 from eigenfit._engine.primitives.blocks import Standardisation
 from eigenfit._engine.primitives.residuals import Residuals
 
-from .launch import column_panels
-from .rows import rows_of
+from .launch import column_panels, rows_of
 
 # The multiply-adds that one value of x costs for each response, in double words.
 EXACT_WORK = 32

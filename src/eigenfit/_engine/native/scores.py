@@ -6,8 +6,7 @@ import numpy as np
 
 from eigenfit._engine.primitives.scores import Scores
 
-from .launch import added, column_panels, padded_zeros
-from .rows import labels_of, rows_of
+from .launch import added, column_panels, labels_of, padded_zeros, rows_of
 
 # Beyond this many columns the projection outweighs the sweeps around it, and BLAS does it as well.
 MAX_COLUMNS = 200

@@ -16,8 +16,7 @@ from eigenfit._engine.primitives.sums import (
     far_from_shift,
 )
 
-from .launch import Job, added, as_panels, column_panels, cuts
-from .rows import rows_of, shifted_rows_of
+from .launch import Job, added, as_panels, column_panels, cuts, rows_of, shifted_rows_of
 
 # A panel of products, and the rows that make it, fit a second-level cache. Its width is a
 # multiple of every variant's patch.
@@ -53,7 +52,8 @@ def _gram(
 
 def _in_type_of(block: Any, job: Job, order: int) -> Job:
     """A Gram matrix is summed in float32 only if that was asked for and saves time."""
-    return job._replace(in_floats=order > MAX_FREE_GRAM and block.dtype == np.float32)
+    in_floats = order > MAX_FREE_GRAM and block.dtype == np.float32
+    return job._replace(in_floats=True) if in_floats else job
 
 
 def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sample: bool) -> Sums:

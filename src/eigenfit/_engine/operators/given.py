@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, T, backend_of, compiled, for_small_matrices, transfer
-from eigenfit._engine.linalg.entries import total
-from eigenfit._engine.linalg.matrices import diagonal
+from eigenfit._engine.linalg.matrices import diagonal, total
 from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import Precision, widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from eigenfit._engine.backend import Array, backend_of, compiled, for_small_matrices, transfer
 from eigenfit._engine.linalg import lanczos
-from eigenfit._engine.linalg.entries import nonzero
 from eigenfit._engine.linalg.factorisations import deflate
 from eigenfit._engine.linalg.lanczos import Lanczos, StoppingRule
+from eigenfit._engine.linalg.matrices import nonzero
 from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import Precision
 

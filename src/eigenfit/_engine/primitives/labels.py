@@ -2,8 +2,7 @@
 
 from eigenfit._engine.backend import Array, Call, DType, backend_of, namespace, primitive
 from eigenfit._engine.linalg.double_word import two_sum
-from eigenfit._engine.linalg.entries import nonzero
-from eigenfit._engine.linalg.matrices import beside, diagonal
+from eigenfit._engine.linalg.matrices import beside, diagonal, nonzero
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.linalg.products import column_squares
 

@@ -1,7 +1,7 @@
 """Products with the standardised rows Z, and with a symmetric matrix."""
 
 from eigenfit._engine.backend import Array, backend_of, primitive
-from eigenfit._engine.linalg.entries import total
+from eigenfit._engine.linalg.matrices import total
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.linalg.products import cross
 

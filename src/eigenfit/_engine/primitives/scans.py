@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, leaves, namespace, primitive
-from eigenfit._engine.linalg.entries import count, largest
-from eigenfit._engine.linalg.matrices import beside, with_zero_rows
+from eigenfit._engine.linalg.matrices import beside, count, largest, with_zero_rows
 from eigenfit._engine.linalg.precision import SINGLE
 
 from .blocks import Block, row_weights

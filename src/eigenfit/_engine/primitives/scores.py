@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, namespace, primitive
-from eigenfit._engine.linalg.entries import largest, total
-from eigenfit._engine.linalg.matrices import above, beside
+from eigenfit._engine.linalg.matrices import above, beside, largest, total
 from eigenfit._engine.linalg.products import cross
 
 from .blocks import Block, Projection, Standardisation, add_all, row_weights, scaled_rows, times

@@ -8,8 +8,15 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, Call, backend_of, namespace, primitive
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.entries import count, nonzero, total
-from eigenfit._engine.linalg.matrices import above, beside, diagonal, take_sorted
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    count,
+    diagonal,
+    nonzero,
+    take_sorted,
+    total,
+)
 from eigenfit._engine.linalg.precision import SINGLE, precision_of, widened
 from eigenfit._engine.linalg.products import column_squares, cross
 
@@ -137,7 +144,7 @@ def centred_sums(
     yx: Array | None,
 ) -> Sums:
     """From sums about the `shift` to sums about the mean. `xx` is changed in place."""
-    root_weight = nonzero(namespace(weight).sqrt(weight))
+    root_weight = nonzero(weight) ** 0.5
     excess = sums / root_weight
     squares = squares - excess * excess
     if xx is not None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Concatenate, NamedTuple, Self, TypeAlias
 
@@ -17,6 +17,7 @@ from eigenfit._engine.backend import (
     for_small_matrices,
     is_tracked,
     move,
+    namespace,
     to_numpy,
     transfer,
 )
@@ -102,11 +103,28 @@ class Source:
     is_differentiated: bool = False
     """Whether the solution will be linearised, though these arrays no longer show it."""
 
+    batch: tuple[int, ...] = field(init=False)
+    rows: float = field(init=False)
+    """How many there are, or infinity if only a pass can tell."""
+    columns: int = field(init=False)
+    responses: int = field(init=False)
+
     is_lazy: ClassVar[bool] = False
     """Whether `map` only describes its work."""
     can_relay: ClassVar[bool] = True
     reading_cost: ClassVar[float] = 0
     """Of fetching a value, in multiples of its part in a product with a few vectors."""
+
+    def __post_init__(self) -> None:
+        *batch, rows, columns = self.data.x.shape
+        for step in self.reading.steps:
+            columns = step.matrix.shape[-1] if isinstance(step, Projection) else columns
+        vars(self).update(
+            batch=tuple(batch),
+            rows=math.inf if math.isnan(rows) else rows,
+            columns=columns,
+            responses=0 if self.data.y is None else self.data.y.shape[-1],
+        )
 
     @classmethod
     def of(cls, x: Array, y: Array | None = None) -> Self:
@@ -132,27 +150,6 @@ class Source:
     def device(self) -> Backend:
         """Where the passes run."""
         return self.remote or self.backend
-
-    @property
-    def batch(self) -> tuple[int, ...]:
-        return tuple(self.data.x.shape[:-2])
-
-    @property
-    def rows(self) -> float:
-        """How many rows there are, or infinity if only a pass can tell."""
-        rows = self.data.x.shape[-2]
-        return math.inf if math.isnan(rows) else rows
-
-    @property
-    def columns(self) -> int:
-        for step in reversed(self.reading.steps):
-            if isinstance(step, Projection):
-                return step.matrix.shape[-1]
-        return int(self.data.x.shape[-1])
-
-    @property
-    def responses(self) -> int:
-        return 0 if self.data.y is None else int(self.data.y.shape[-1])
 
     @property
     def stored_values(self) -> float:
@@ -191,7 +188,7 @@ class Source:
 
     @property
     def _flushes(self) -> bool:
-        return self.device.flushes_subnormals and self.precision is SINGLE
+        return self.dtype == self.backend.xp.float32 and self.device.flushes_subnormals
 
     @property
     def value_range(self) -> Precision:
@@ -229,6 +226,8 @@ class Source:
         return self.widened() if is_free else self
 
     def widened_unless_slow(self) -> Self:
+        if self.reading.dtype == self.backend.widest_float:
+            return self
         is_slow = self.device.accelerator and not self.device.widens_freely
         return self if is_slow else self.widened()
 
@@ -405,13 +404,20 @@ class Source:
     def sums(self, gram: bool) -> Sums:
         if self.remote is not None:
             return self._on_device(Source.sums, gram)
-        dtype, rows, backend = self.data.x.dtype, gram * gram_rows(self.columns), self.backend
-        as_given = not backend.has_kernels and self.reading.only_casts and not self.weighted
-        same_library = isinstance(dtype, np.dtype) == (backend is HOST)
-        if as_given and same_library and dtype == self.reading.dtype:
-            # Reading copies nothing, so a long block costs no memory and saves merges.
+        backend = self.backend
+        rows = gram_rows(self.columns) if gram else 0
+        if not backend.has_kernels and self._is_read_in_place:
+            # A long block then costs no memory, and saves merges.
             rows = max(rows, backend.tiled_rows(self.data))
         return self._reduce(self._call(shifted_sums, (gram,), {}), merge_sums, rows)
+
+    @property
+    def _is_read_in_place(self) -> bool:
+        """Whether reading a block copies nothing."""
+        dtype = self.data.x.dtype
+        is_same_library = isinstance(dtype, np.dtype) == (self.backend is HOST)
+        is_as_given = self.reading.only_casts and not self.weighted
+        return is_as_given and is_same_library and bool(dtype == self.reading.dtype)
 
     def magnitudes(self) -> Array:
         return self.widened().reduce(magnitudes, merge_magnitudes)
@@ -477,11 +483,12 @@ class Source:
         if type(self) is not Source or self.remote is not None:
             return solve(self, *arrays)
 
-        tracked = is_tracked((self.data, arrays))
+        tracked = is_tracked((*self.data, *arrays))
 
         def of(data: Block) -> Source:
-            own = data is self.data
-            return self if own else replace(self, data=data, is_differentiated=tracked)
+            if data is self.data:
+                return self
+            return replace(self, data=data, is_differentiated=tracked)
 
         def solve_batch(inputs: Any) -> T:
             return self.backend.map_batch(lambda part: solve(of(part[0]), *part[1]), inputs)
@@ -498,6 +505,23 @@ def _weights_and_gaps(block: Block) -> Array:
     return beside(weights, backend_of(weights).cast(gaps, weights.dtype))
 
 
+def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
+    """Move a block to the backend, for work in `dtype`."""
+
+    def moved(array: Array) -> Array:
+        # An array already in the library is cast later, one small block at a time.
+        return array if namespace(array) is backend.xp else move(array, backend, dtype)
+
+    x, y, weights, codes, row_scaling, *_ = block
+    return Block(
+        moved(x),
+        None if y is None else moved(y),
+        None if weights is None else move(weights, backend, backend.widest_float),
+        None if codes is None else move(codes, backend),
+        row_scaling and tree_map(moved, row_scaling),
+    )
+
+
 def rows_at(data: Block, rows: np.ndarray | None, backend: Backend) -> Block:
     """`rows` may have several axes, which then lead the result's."""
     if rows is None:
@@ -512,17 +536,13 @@ def rows_at(data: Block, rows: np.ndarray | None, backend: Backend) -> Block:
 def reduce_in_memory(
     backend: Backend, call: Call[T], merge: Callable[[T, T], T], min_rows: int, data: Block
 ) -> T:
-    if (whole := _at_once(backend, call, data)) is not NotImplemented:
+    # A compiled kernel copies nothing and makes its own tiles, so it is offered all the rows.
+    whole: T = _in_place(data, *call.args[:3]) if backend.has_kernels else NotImplemented
+    if whole is not NotImplemented:
         return whole
     return backend.reduce_blocks(call, merge, data, backend.block_rows(data, min_rows))
 
 
 def gather_in_memory(backend: Backend, call: Call[Array], data: Block) -> Array:
-    whole = _at_once(backend, call, data)
+    whole: Array = _in_place(data, *call.args[:3]) if backend.has_kernels else NotImplemented
     return backend.map_blocks(call, data) if whole is NotImplemented else whole
-
-
-def _at_once(backend: Backend, call: Call[T], data: Block) -> T:
-    """A compiled kernel copies nothing and makes its own tiles, so it takes all the rows."""
-    whole: T = _in_place(data, *call.args[:3]) if backend.has_kernels else NotImplemented
-    return whole

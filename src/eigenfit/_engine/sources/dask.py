@@ -25,8 +25,8 @@ from eigenfit._engine.backend import (
 )
 from eigenfit._engine.primitives.blocks import Block, Standardisation
 
-from .base import Source, gather_in_memory, reduce_in_memory
-from .streamed import SLAB_VALUES, to_device
+from .base import Source, gather_in_memory, reduce_in_memory, to_device
+from .streamed import SLAB_VALUES
 
 # Summaries merged by one task: few tasks, yet little memory held while they wait.
 FAN_IN = 8
@@ -75,12 +75,10 @@ def _chunk_codes(chunk: np.ndarray, distinct: np.ndarray) -> np.ndarray:
     return np.where(chunk != chunk, -1, np.searchsorted(distinct, chunk))
 
 
-def encode_lazily(labels: Any) -> tuple[Any, int, int]:
-    """Lazy codes for labels, the number of distinct labels, and the number of missing ones."""
-    present = labels == labels
-    distinct, lost = dask.compute(da.unique(labels[present]), (~present).sum())
-    codes = labels.map_blocks(_chunk_codes, distinct=distinct, dtype=np.intp)
-    return codes, len(distinct), int(lost)
+def encode_lazily(labels: Any) -> tuple[Any, int]:
+    """Lazy codes for labels, and the number of distinct ones."""
+    distinct = da.unique(labels[labels == labels]).compute()
+    return labels.map_blocks(_chunk_codes, distinct=distinct, dtype=np.intp), len(distinct)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ import numpy as np
 
 from eigenfit._engine.backend import Array, cached_property, move, tree_map
 from eigenfit._engine.linalg.double_word import as_double_word
-from eigenfit._engine.linalg.entries import total
-from eigenfit._engine.linalg.matrices import above, beside
+from eigenfit._engine.linalg.matrices import above, beside, total
 from eigenfit._engine.linalg.products import cross
 from eigenfit._engine.primitives.blocks import Block, Standardisation, times
 from eigenfit._engine.primitives.projection import standardise, weighted_rows
@@ -45,7 +44,7 @@ def less(source: Source, fitted: Removed, loud: np.ndarray | None = None) -> Sou
     """
     source = source.widened()
     if isinstance(source, StreamedSource):
-        own = {field.name: getattr(source, field.name) for field in fields(source)}
+        own = {field.name: getattr(source, field.name) for field in fields(source) if field.init}
         return ResidualSource(**own, whole=source, fitted=fitted, loud=loud)
     plain = (
         source.with_data(weights=None)

@@ -16,14 +16,13 @@ from eigenfit._engine.backend import (
     to_numpy,
     tree_map,
 )
-from eigenfit._engine.linalg.entries import largest
-from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.matrices import beside, largest
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
 from eigenfit._engine.primitives.sums import Sums
 
-from .base import SparseRows
+from .base import SparseRows, to_device
 from .sparse_matrix import SparseMatrix, StandardisedSparse, canonical
-from .streamed import StreamedSource, to_device
+from .streamed import StreamedSource
 
 # A sparse product does a multiplication some hundred times slower than BLAS, so it forms a Gram
 # matrix faster than dense blocks do only below about this density.

@@ -11,8 +11,7 @@ import scipy.sparse
 
 from eigenfit._engine.backend import HOST, Array, Native, leaves, merge_in_order, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.entries import nonzero
-from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.matrices import beside, nonzero
 from eigenfit._engine.linalg.products import SHORT_RUN, column_sums, cross
 from eigenfit._engine.primitives.blocks import Block, add_all
 from eigenfit._engine.primitives.sparse import TILE_VALUES, Tile, row_tiles, sparse_products

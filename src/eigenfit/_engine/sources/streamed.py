@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from eigenfit._engine.backend import Backend, move, namespace, to_numpy
+from eigenfit._engine.backend import to_numpy
 from eigenfit._engine.backend.trees import Call, merge_in_order, spans, take_rows, tree_map
 from eigenfit._engine.backend.types import Array, DType, T
 from eigenfit._engine.primitives.blocks import Block
 from eigenfit._engine.primitives.sums import gram_rows
 
-from .base import Source, gather_in_memory, reduce_in_memory, rows_at
+from .base import Source, gather_in_memory, reduce_in_memory, rows_at, to_device
 
 # 64 MB of float64: long enough to keep every core busy between reads.
 SLAB_VALUES = 2**23
@@ -67,19 +67,6 @@ class DiskArray:
         if None in self.axes:
             return np.expand_dims(values, self.axes.index(None) - 2)
         return values if self.axes == (-2, -1) else values.mT
-
-
-def to_device(block: Block, backend: Backend, dtype: DType) -> Block:
-    """Move a block to the backend, for work in `dtype`."""
-
-    def moved(array: Array) -> Array:
-        # An array already in the library is cast later, one small block at a time.
-        return array if namespace(array) is backend.xp else move(array, backend, dtype)
-
-    weights = tree_map(lambda array: move(array, backend, backend.widest_float), block.weights)
-    codes = tree_map(lambda array: move(array, backend), block.codes)
-    x, y, row_scaling = tree_map(moved, (block.x, block.y, block.row_scaling))
-    return Block(x, y, weights, codes, row_scaling)
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,7 @@ class ComponentCalibration(Calibration):
     k: int = static()
     """The number of components in use."""
     is_scaled: bool = static()
+    """Whether each variable was divided by its standard deviation."""
     is_chosen: bool = static()
     """Whether cross-validation set k."""
 
@@ -42,12 +43,12 @@ class ComponentCalibration(Calibration):
         why += " for every response" * (self.cv_criterion is not None)
         notes = [f"k = {self.k}{why * self.is_chosen}"]
         if mean is not None and np.argmin(mean) == len(mean) - 1:
-            more = ", so more components may do better" * (len(mean) < len(self.x_mean))
+            more = ", so more components may do better" * (len(mean) < self._n_predictors)
             notes.append(f"The best is the last tried, k = {len(mean)}{more}")
         return notes
 
     def _repr(self) -> str:
-        shape = f"k={self.k}, predictors={self.x_mean.shape[-1]}"
+        shape = f"k={self.k}, predictors={self._n_predictors}"
         return self._described(shape, lambda: f"n_samples={int(self.n_samples)}")
 
 

@@ -7,8 +7,7 @@ import numpy as np
 from eigenfit._data import Problem
 from eigenfit._data.diagnosis import out_of_range
 from eigenfit._engine.backend import Array, namespace, to_numpy
-from eigenfit._engine.linalg.entries import largest
-from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.matrices import beside, largest
 
 from .folds import Folds, independent_rows
 

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from eigenfit._engine.backend import Array, backend_of, merge_in_order, namespace, spans, to_numpy
-from eigenfit._engine.linalg.entries import largest, norm, ratio, total
 from eigenfit._engine.linalg.factorisations import invert_factor
-from eigenfit._engine.linalg.matrices import above, beside, diagonal
+from eigenfit._engine.linalg.matrices import above, beside, diagonal, largest, norm, ratio, total
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import (
     Block,

@@ -11,9 +11,16 @@ from typing import Any
 import numpy as np
 
 from eigenfit._engine.backend import Array, namespace, to_numpy, tree_map
-from eigenfit._engine.linalg.entries import count, largest, norm, ratio
 from eigenfit._engine.linalg.factorisations import graded_svd
-from eigenfit._engine.linalg.matrices import above, beside, with_zero_rows
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    count,
+    largest,
+    norm,
+    ratio,
+    with_zero_rows,
+)
 from eigenfit._engine.primitives.blocks import (
     Block,
     Projection,

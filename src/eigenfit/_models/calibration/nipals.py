@@ -9,8 +9,8 @@ from typing import NamedTuple
 from eigenfit._core.eigen.axes import with_fixed_signs
 from eigenfit._core.lstsq.equilibrate import rank_threshold
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import anywhere, largest, nonzero, norm, ratio, safe_norm
 from eigenfit._engine.linalg.factorisations import descending_eigh, remainder_of
+from eigenfit._engine.linalg.matrices import anywhere, largest, nonzero, norm, ratio, safe_norm
 from eigenfit._engine.linalg.precision import precision_for, precision_of
 
 from .paths import response_units

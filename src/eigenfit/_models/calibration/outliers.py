@@ -14,7 +14,7 @@ from eigenfit._engine.backend import Array, Native, eager, to_numpy
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.replicates import find_replicates
-from eigenfit._models.result import Result, on_host, static, unwrapped
+from eigenfit._models.result import Record, on_host, static, unwrapped
 
 from .folds import group_codes, independent_rows
 from .held_out_distances import Refit, held_out_distances
@@ -35,7 +35,7 @@ MOST_LISTED = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OutlierLimits(Result):
+class OutlierLimits(Record):
     """An ordinary new sample exceeds each limit with probability about `1 - level`."""
 
     t2: Native
@@ -48,25 +48,27 @@ class OutlierLimits(Result):
     They have no part in the limits. It is `None` in limits saved without it.
     """
     # Their T² and Q in the model of all the samples, (outliers, 2), by which they are recognised.
-    outlier_statistics: Native | None
+    _outlier_statistics: Native | None
     # Those of the model that the limits are for; `None` in limits saved without them.
-    mean: Native | None
-    scale: Native | None
+    _mean: Native | None
+    _scale: Native | None
     k: int = static()
     """The number of components that they are for."""
     level: float = static()
     """The share of ordinary samples within each."""
 
     def _with_origin(self, origin: Origin) -> Self:
-        if self.mean is None:
+        if self._mean is None:
             return self
-        return replace(self, mean=self.mean + self._backend.from_numpy(origin.x, self.mean.dtype))
+        return replace(
+            self, _mean=self._mean + self._backend.from_numpy(origin.x, self._mean.dtype)
+        )
 
     def _recognises(self, t2: Native, q: Native, only_hidden: bool = False) -> Native:
         """Whether each sample is one of the training outliers."""
         is_known, t2_limit, q_limit = t2 < 0, float(self.t2), float(self.q)
         known = (
-            () if self.outlier_statistics is None else to_numpy(self.outlier_statistics).tolist()
+            () if self._outlier_statistics is None else to_numpy(self._outlier_statistics).tolist()
         )
         for own_t2, own_q in known:
             if not only_hidden or (own_t2 <= t2_limit and own_q <= q_limit):
@@ -245,9 +247,13 @@ def limits_of(
     with source.backend.scope():
         arrays = {
             name: unwrapped(source.backend.from_numpy(np.asarray(values), source.dtype))
-            for name, values in (("t2", t2), ("q", q), ("outlier_statistics", own[is_outlier]))
+            for name, values in (("t2", t2), ("q", q), ("_outlier_statistics", own[is_outlier]))
         }
-    arrays |= {"mean": mean, "scale": model.scale, "training_outliers": np.flatnonzero(is_outlier)}
+    arrays |= {
+        "_mean": mean,
+        "_scale": model.scale,
+        "training_outliers": np.flatnonzero(is_outlier),
+    }
     return OutlierLimits(**arrays, k=k, level=level, ok=model.ok, labels=problem.labels)
 
 

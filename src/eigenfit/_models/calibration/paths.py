@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 from eigenfit._core.lstsq.model import Hyperplane
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace, spans
 from eigenfit._engine.linalg.double_word import DoubleWord, narrow
-from eigenfit._engine.linalg.entries import largest, nonzero, norm, ratio, safe_norm, total
 from eigenfit._engine.linalg.factorisations import invert_factor
-from eigenfit._engine.linalg.matrices import above, diagonal, diagonal_matrix
+from eigenfit._engine.linalg.matrices import (
+    above,
+    diagonal,
+    diagonal_matrix,
+    largest,
+    nonzero,
+    norm,
+    ratio,
+    safe_norm,
+    total,
+)
 from eigenfit._engine.linalg.precision import precision_for
 from eigenfit._engine.sources import UnusableDataError
-from eigenfit._models.regression.model import hyperplane_fields
 from eigenfit._models.result import unwrapped
 
 from .summaries import BATCH_VALUES, Training
@@ -102,18 +110,24 @@ def fitted_fields(
 def plane_fields(
     coef: Array, x_mean: DoubleWord, y_mean: DoubleWord, r2: Array, dtype: Any, one_response: bool
 ) -> dict[str, Any]:
-    """Those of a `LinearResult` in `dtype`, from the widest float."""
+    """Those of a calibration in `dtype`, from the widest float."""
     cast = backend_of(coef).cast
     intercept = (y_mean.high - x_mean.high @ coef) + (y_mean.low - x_mean.low @ coef)
     plane = Hyperplane(cast(coef, dtype), narrow(x_mean, dtype), narrow(y_mean, dtype))
-    return hyperplane_fields(plane, cast(intercept, dtype), cast(r2, dtype), one_response)
+    responses = 0 if one_response else slice(None)
+    return {
+        "_plane": plane,
+        "intercept": cast(intercept, dtype)[..., 0, responses],
+        "r2": cast(r2, dtype)[..., 0, responses],
+    }
 
 
 def finished(fields: dict[str, Any], training: Training) -> dict[str, Any]:
     """With the count of rows and `ok`, once the answer is known to be within the float's range."""
     backend, n = backend_of(training.x), training.n[..., 0, 0]
     xp = backend.xp
-    if not all(bool(xp.all(xp.isfinite(fields[name]))) for name in ("coef", "intercept", "rmse")):
+    answers = (fields["_plane"].coef, fields["intercept"], fields["rmse"])
+    if not all(bool(xp.all(xp.isfinite(answer))) for answer in answers):
         raise UnusableDataError
     fields = fields | {"n_samples": backend.cast(n, backend.arange(0).dtype), "ok": n > 0}
     return {name: unwrapped(array) for name, array in fields.items()}

@@ -12,7 +12,7 @@ from eigenfit._core.summary.solve import rows_behind, summarise
 from eigenfit._core.summary.triangle import Triangle, summary_of
 from eigenfit._data import Labels, Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
-from eigenfit._data.options import check_flag
+from eigenfit._data.options import check_flag, required
 from eigenfit._engine.backend import Native, backend_of, compiled, eager
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.precision import widened
@@ -23,7 +23,6 @@ from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.pca.request import requested_axes
 from eigenfit._models.pca.result import pca_result
-from eigenfit._models.regression.model import required
 from eigenfit._models.result import unwrapped
 
 from .components import ComponentCalibration, choose_components, is_validated
@@ -148,7 +147,14 @@ def pcr(
         "ok": model.ok,
         "n_samples": model.n_samples,
     } | fields
-    fit = PCRResult(**fields, pca=model, k=int(k), is_scaled=scale, labels=problem.labels)
+    fit = PCRResult(
+        **fields,
+        _one_response=problem.one_response,
+        pca=model,
+        k=int(k),
+        is_scaled=scale,
+        labels=problem.labels,
+    )
     return fit._translated(problem.origin)
 
 

@@ -11,17 +11,17 @@ from eigenfit._core.summary.triangle import triangle_of
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import make_frame
-from eigenfit._data.options import check_choice, check_count, check_fits, check_flag
+from eigenfit._data.options import check_choice, check_count, check_fits, check_flag, required
 from eigenfit._engine.backend import Array, Native, backend_of, eager, to_numpy
-from eigenfit._engine.linalg.entries import count, largest, nonzero, ratio, safe_norm, total
+from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import svd
+from eigenfit._engine.linalg.matrices import count, largest, nonzero, ratio, safe_norm, total
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._models.affine import affine, projected
 from eigenfit._models.distances import Space, Statistic, block_contributions, block_distances
 from eigenfit._models.pca.request import most_components
-from eigenfit._models.regression.model import GRAPH_FIELDS, required
-from eigenfit._models.result import scoped, scoped_property, static, unwrapped, variable_names
+from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
 from .components import ComponentCalibration, choose_components, is_validated
 from .nipals import Scaled, Scaling, pls_weights
@@ -31,8 +31,18 @@ from .summaries import Training
 from .validate import WIDE_COPIES, final_path, one_problem
 
 
-def _scores_in_graph(fit: "PLSResult", x: Native, whiten: bool) -> Native:
-    return projected(x, fit._scores(whiten))
+def _to_scores(
+    mean: DoubleWord, scale: Array, rotations: Array, deviations: Array | None
+) -> Projection:
+    """With their `deviations`, to scores of unit variance."""
+    how = Standardisation(*mean, 1 / scale[..., None, :])
+    return Projection(how, rotations if deviations is None else ratio(rotations, deviations))
+
+
+def _scores_in_graph(x: Native, whiten: bool, *parts: Any) -> Native:
+    _, _, mean, error, _, _, scale, rotations, deviations, k = parts
+    deviations = deviations[..., :k] if whiten else None
+    return projected(x, _to_scores(DoubleWord(mean, error), scale, rotations[..., :k], deviations))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,16 +52,16 @@ class PLSResult(ComponentCalibration):
     scale: Native
     """The divisor of each variable: one without scaling, and for a constant variable."""
     # The rest has a last axis for every component that was found, of which k are in use.
-    all_weights: Native
-    all_rotations: Native
-    all_loadings: Native
-    all_y_loadings: Native
+    _all_weights: Native
+    _all_rotations: Native
+    _all_loadings: Native
+    _all_y_loadings: Native
     # Of the scores.
-    all_deviations: Native
+    _all_deviations: Native
     # The part of the scaled responses' variance that each explains, in any common unit.
-    all_importances: Native
-    all_r2: Native
-    all_rmse: Native
+    _all_importances: Native
+    _all_r2: Native
+    _all_rmse: Native
     is_y_scaled: bool = static()
     """Whether the components were found for responses of unit variance."""
 
@@ -64,64 +74,68 @@ class PLSResult(ComponentCalibration):
     @scoped_property
     def x_weights(self) -> Native:
         """(..., p, k), orthonormal. The first of each column's largest entries is positive."""
-        return self.all_weights[..., : self.k]
+        return self._all_weights[..., : self.k]
 
     @scoped_property
     def x_rotations(self) -> Native:
         """(..., p, k): from centred and scaled rows to their scores."""
-        return self.all_rotations[..., : self.k]
+        return self._all_rotations[..., : self.k]
 
     @scoped_property
     def x_loadings(self) -> Native:
         """(..., p, k): the slope of each variable on each score."""
-        return self.all_loadings[..., : self.k]
+        return self._all_loadings[..., : self.k]
 
     @scoped_property
     def y_loadings(self) -> Native:
         """(..., m, k): the same for the responses, in their own units."""
-        return self.all_y_loadings[..., : self.k]
+        return self._all_y_loadings[..., : self.k]
 
     @scoped_property
     def rank(self) -> Native:
         """How many of the k components are not null, as those are once the fit is least squares."""
-        return unwrapped(count(self.all_deviations[..., : self.k] > 0)[..., 0, 0])
+        return unwrapped(count(self._all_deviations[..., : self.k] > 0)[..., 0, 0])
 
     @scoped_property
     def vip(self) -> Native:
         """Each variable's importance in the projection. Their squares average one."""
-        shares = self.all_importances[..., : self.k]
+        shares = self._all_importances[..., : self.k]
         squares = total(self.x_weights**2 * shares, -1) / total(shares)
-        return self._backend.xp.sqrt(squares * self.x_mean.shape[-1])[..., 0]
+        return self._backend.xp.sqrt(squares * self._n_predictors)[..., 0]
 
     def loadings(self) -> Any:
         """A frame with a row for each variable, a column for each component, and one for VIP."""
         fit = self._single("loadings()")
-        keys = {"variable": list(variable_names(self.labels, len(fit.x_mean)))}
+        keys = {"variable": list(fit._variable_names)}
         columns = {f"LV{i + 1}": column for i, column in enumerate(fit.x_loadings.T)}
         return make_frame(keys, columns | {"VIP": fit.vip}, self.labels.library)
 
     @scoped
     def with_k(self, k: int) -> Self:
         """The model with another number of components, up to all that were found, and no limits."""
-        found, one = self.all_weights.shape[-1], self._one_response
+        found, one = self._all_weights.shape[-1], self._one_response
         k = check_count("k", k, 1, found, f"this fit found {found} components")
-        rotations, loadings, scale = widened((self.all_rotations, self.all_y_loadings, self.scale))
+        rotations, loadings, scale = widened(
+            (self._all_rotations, self._all_y_loadings, self.scale)
+        )
         coef = rotations[..., :k] / scale[..., None] @ loadings[..., :k].mT
-        means, r2 = widened(self._plane[1:]), self.all_r2[..., k - 1 : k].mT
+        means, r2 = widened(self._plane[1:]), self._all_r2[..., k - 1 : k].mT
         fields = plane_fields(coef, *means, r2, self.coef.dtype, one)
-        fields["rmse"] = self.all_rmse[..., 0 if one else slice(None), k - 1]
+        fields["rmse"] = self._all_rmse[..., 0 if one else slice(None), k - 1]
         fields = {name: unwrapped(array) for name, array in fields.items()}
         return replace(self, **fields, k=k, is_chosen=False, limits=None)
 
-    @property
-    def _how(self) -> Standardisation:
-        return Standardisation(*self._plane.x_mean, 1 / self.scale[..., None, :])
-
     def _scores(self, whiten: bool) -> Projection:
-        rotations, deviations = self.x_rotations, self.all_deviations[..., : self.k]
-        return Projection(self._how, ratio(rotations, deviations) if whiten else rotations)
+        deviations = self._all_deviations[..., : self.k] if whiten else None
+        return _to_scores(self._plane.x_mean, self.scale, self.x_rotations, deviations)
 
-    @affine(_scores_in_graph, *GRAPH_FIELDS, "scale", "all_rotations", "all_deviations", "k")
+    @property
+    def _graph_parts(self) -> tuple[Any, ...]:
+        coef, x_mean, y_mean = self._plane
+        of_scores = (self.scale, self._all_rotations, self._all_deviations, self.k)
+        return self._one_response, coef, *x_mean, *y_mean, *of_scores
+
+    @affine(_scores_in_graph)
     def transform(self, x: Any, *, whiten: bool = False) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         fit, rows = self._rows(x)
@@ -130,11 +144,11 @@ class PLSResult(ComponentCalibration):
 
     def _space_for(self, statistic: Statistic) -> Space:
         if statistic == "q":
-            return Space(self._how, self.x_rotations, self.x_loadings.mT)
+            return Space(self._scores(False).how, self.x_rotations, self.x_loadings.mT)
         # The nearest orthonormal axes to the whitening ones, which for a PCA are its components.
-        whitening = self._scores(True).matrix
+        how, whitening, _ = self._scores(True)
         left, _, right = svd(whitening)
-        return Space(self._how, whitening, (left @ right).mT)
+        return Space(how, whitening, (left @ right).mT)
 
     def _distances(self, x: Any, statistic: Statistic) -> Native:
         fit, rows = self._rows(x)
@@ -165,7 +179,7 @@ class PLSResult(ComponentCalibration):
             return models, models.x_loadings
 
         codes = sample_codes(problem, groups, self.fold_codes)
-        limits = limits_of(problem, fit, fit.x_mean, refit, level, codes)
+        limits = limits_of(problem, fit, fit._plane.x_mean.high[0, :], refit, level, codes)
         return replace(fit, limits=limits)._translated(problem.origin)
 
 
@@ -284,18 +298,23 @@ def _result(problem: Problem, training: Training, k: int, found: int, scaled: Sc
     shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
     arrays = {
         "scale": scaling.x[..., 0, :],
-        "all_weights": weights,
-        "all_rotations": path.directions * scaling.x.mT * lengths,
-        "all_loadings": ratio(x.mT @ scores, lengths),
-        "all_y_loadings": ratio(path.effects.mT, lengths),
-        "all_deviations": lengths * xp.sqrt(n / (n - 1)),
-        "all_importances": total(ratio(explained, largest(abs(explained))) ** 2, -1).mT,
-        "all_r2": xp.cumulative_sum(shares, axis=-2).mT,
-        "all_rmse": (xp.sqrt(path.mean_squares(training.x, training.y, unit)) * unit).mT,
+        "_all_weights": weights,
+        "_all_rotations": path.directions * scaling.x.mT * lengths,
+        "_all_loadings": ratio(x.mT @ scores, lengths),
+        "_all_y_loadings": ratio(path.effects.mT, lengths),
+        "_all_deviations": lengths * xp.sqrt(n / (n - 1)),
+        "_all_importances": total(ratio(explained, largest(abs(explained))) ** 2, -1).mT,
+        "_all_r2": xp.cumulative_sum(shares, axis=-2).mT,
+        "_all_rmse": (xp.sqrt(path.mean_squares(training.x, training.y, unit)) * unit).mT,
     }
     fields = {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
     fields |= fitted_fields(path, path.filters[..., k - 1 : k], training, problem.one_response)
     options: dict[str, Any] = {"is_scaled": scaled.x, "is_y_scaled": scaled.y, "is_chosen": False}
     return PLSResult(
-        **finished(fields, training), **options, k=k, fold_codes=None, labels=problem.labels
+        **finished(fields, training),
+        **options,
+        k=k,
+        fold_codes=None,
+        _one_response=problem.one_response,
+        labels=problem.labels,
     )

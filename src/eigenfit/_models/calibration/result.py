@@ -1,31 +1,42 @@
 """What the calibrations share: their errors, their summary, and their outlier limits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from eigenfit._core.lstsq.model import Hyperplane
 from eigenfit._data import Problem
 from eigenfit._data.frames import make_frame
+from eigenfit._data.options import required
 from eigenfit._data.problem import Origin
 from eigenfit._engine.backend import Native
+from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._models.affine import affine
 from eigenfit._models.distances import Statistic
-from eigenfit._models.regression.model import LinearResult
-from eigenfit._models.regression.tables import response_names, row_keys, term_names
+from eigenfit._models.linear import Linear, moved_to, predictions_in_graph
 from eigenfit._models.report import Report
-from eigenfit._models.result import Result, on_host, static
+from eigenfit._models.result import Record, Result, on_host, static, unwrapped
 
 from .outliers import OutlierLimits, listed
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Calibration(LinearResult):
+class Calibration(Linear, Record):
     """A linear model with `coef` and `intercept` in the original variables.
 
     The curves have a row for each candidate, and are `None` without cross-validation.
     """
 
+    _plane: Hyperplane
+    _one_response: bool = static()
+    intercept: Native
+    """The fitted value where every predictor is zero: (...), or (..., m)."""
+    r2: Native
+    """The share of y's variation explained in the training rows, and NaN if it has none."""
+    n_samples: Any
+    """The rows of positive weight."""
     rmse: Native | None
     """Of each response in the training rows."""
     cv_mse: Native | None = None
@@ -49,6 +60,35 @@ class Calibration(LinearResult):
     _title: ClassVar[str]
 
     @property
+    def coef(self) -> Native:
+        """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
+        return self._plane.coef[..., 0] if self._one_response else self._plane.coef
+
+    @affine(predictions_in_graph)
+    def predict(self, x: Any) -> Native:
+        """Fitted values for the rows of `x`. A frame's columns are matched by name."""
+        fit, rows = self._rows(x)
+        with rows.backend.scope():
+            return fit._squeezed(fit._predictions(rows))
+
+    def residuals(self, x: Any, y: Any) -> Native:
+        """`y - predict(x)`."""
+        fit, rows = self._rows(x, required(y))
+        with rows.backend.scope():
+            return fit._squeezed(fit._residuals(rows))
+
+    def score(self, x: Any, y: Any, *, weights: Any = None) -> Native:
+        """R² on these rows, about their own mean, for each response. It can be negative."""
+        fit, rows = self._rows(x, required(y), weights)
+        with rows.backend.scope():
+            return fit._squeezed(fit._score(rows)[..., 0, :])
+
+    @property
+    def _graph_parts(self) -> tuple[Any, ...]:
+        coef, x_mean, y_mean = self._plane
+        return self._one_response, coef, *x_mean, *y_mean
+
+    @property
     def _space(self) -> Any:
         """What has `t2`, `q` and `contributions`."""
         raise NotImplementedError
@@ -63,11 +103,18 @@ class Calibration(LinearResult):
     def _with_origin(self, origin: Origin) -> Self:
         inner = {name: part for name, part in vars(self).items() if isinstance(part, Result)}
         moved: dict[str, Any] = {name: part._with_origin(origin) for name, part in inner.items()}
-        return replace(super()._with_origin(origin), **moved)
+        plane, change = moved_to(self._plane, origin)
+        intercept = self.intercept + self._squeezed(change[..., 0, :])
+        intercept = unwrapped(self._backend.cast(intercept, plane.coef.dtype))
+        return replace(self, _plane=plane, intercept=intercept, **moved)
+
+    def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
+        coef, x_mean, y_mean = self._plane
+        return replace(self, _plane=Hyperplane(coef, change(x_mean), change(y_mean)))
 
     def _training_rows(self, x: Any, y: Any) -> tuple[Self, Problem]:
         """This result beside the rows, which must be those that it was fitted to."""
-        fit, problem = self._open(self.coef, self.x_mean.shape[-1], x, y, centred=True)
+        fit, problem = self._open(self.coef, self._n_predictors, x, y, centred=True)
         self._single("with_limits()")
         source = problem.one_matrix("with_limits").source.sized()
         with source.backend.scope():
@@ -112,7 +159,7 @@ class Calibration(LinearResult):
         fit = self.to("numpy")
         slopes = fit._plane.coef.mT
         terms = np.concat([np.reshape(fit.intercept, (*slopes.shape[:-1], 1)), slopes], axis=-1)
-        keys = row_keys(fit, term_names(fit))
+        keys = fit._row_keys(fit._term_names)
         return make_frame(keys, {"coef": terms.ravel()}, self.labels.library)
 
     def _skill_notes(self, names: Sequence[Any], errors: np.ndarray) -> list[str]:
@@ -127,12 +174,12 @@ class Calibration(LinearResult):
         """Each response's errors, how rows were held out, what was chosen, and any limits."""
         fit, criterion = self._single("summary()"), self._criterion
         names: Sequence[Any] = fit.labels.responses or (
-            ["y"] if fit._one_response else response_names(fit)
+            ["y"] if fit._one_response else fit._response_names
         )
         columns: dict[str, Any] = {"response": [*map(str, names)], "training R²": np.ravel(fit.r2)}
         if fit.rmse is not None:
             columns["training RMSE"] = np.ravel(fit.rmse)
-        notes = [f"{fit.n_samples} samples of {len(fit.x_mean)} variables"]
+        notes = [f"{fit.n_samples} samples of {fit._n_predictors} variables"]
         notes += ["A response that is constant has no R²"] * bool(np.isnan(fit.r2).any())
         notes += [f"Held out: {fit.held_out}"] * (fit.held_out is not None)
         if fit.cv_rmse is not None and np.max(place := fit._candidates()[2]) < len(fit.cv_rmse):

@@ -10,7 +10,7 @@ from eigenfit._core.lstsq.equilibrate import rank_threshold
 from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY, out_of_range
-from eigenfit._data.options import check_flag
+from eigenfit._data.options import check_flag, required
 from eigenfit._engine.backend import (
     Array,
     Native,
@@ -20,14 +20,13 @@ from eigenfit._engine.backend import (
     refuse_tracked,
     to_numpy,
 )
-from eigenfit._engine.linalg.entries import safe_norm
 from eigenfit._engine.linalg.factorisations import graded_svd
+from eigenfit._engine.linalg.matrices import safe_norm
 from eigenfit._engine.linalg.precision import FACTORISATION_ROUNDINGS, precision_of
 from eigenfit._engine.primitives.blocks import row_weights
 from eigenfit._engine.sources import Source
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
-from eigenfit._models.regression.model import required
 from eigenfit._models.replicates import MOST_COPIES, find_replicates
 
 from .folds import Folds, read_folds
@@ -115,7 +114,7 @@ class RidgeResult(Calibration):
         def details() -> str:
             return "per_response" if self.ridge.ndim else f"ridge={float(self.ridge):.4g}"
 
-        return self._described(f"predictors={self.x_mean.shape[-1]}", details)
+        return self._described(f"predictors={self._n_predictors}", details)
 
 
 @eager
@@ -204,7 +203,9 @@ def ridge_cv(
         for name, values in (("penalties", grid.values), ("ridge", grid.values[chosen])):
             fields[name] = target.from_numpy(np.asarray(values), source.dtype)
         fields["effective_df"] = df if is_each else df[0]
-        fit = RidgeResult(**finished(fields, whole), labels=problem.labels)
+        fit = RidgeResult(
+            **finished(fields, whole), _one_response=problem.one_response, labels=problem.labels
+        )
     return fit._translated(problem.origin)
 
 

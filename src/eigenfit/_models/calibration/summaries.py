@@ -14,29 +14,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigenfit._core.summary.triangle import Triangle, merge_triangles, triangle_of
-from eigenfit._core.summary.units import is_doubtful
+from eigenfit._core.summary.triangle import Triangle, merge_triangles, triangle_of, triangle_of_sums
 from eigenfit._engine.backend import (
     Array,
     DType,
     backend_of,
-    compiled,
     namespace,
     to_numpy,
     tree_map,
 )
-from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
-from eigenfit._engine.linalg.entries import anywhere, nonzero, root, total
-from eigenfit._engine.linalg.factorisations import invert_factor
+from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import (
     above,
-    beside,
-    diagonal,
-    diagonal_matrix,
     with_zero_rows,
 )
-from eigenfit._engine.linalg.precision import precision_of
-from eigenfit._engine.primitives.sums import Sums, merge_sums
+from eigenfit._engine.primitives.sums import merge_sums
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.buckets import buckets
 
@@ -44,8 +36,6 @@ from .folds import Splits
 
 # Folds are handled together while they hold no more values than this.
 BATCH_VALUES = 2**22
-# A Cholesky pivot this many times the rounding of the sums shows that the factor is sound.
-CLEAR_PIVOT = 1e3
 
 
 class TooCoarseError(Exception):
@@ -127,42 +117,10 @@ def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
     return parts
 
 
-def _factor_with(gram: Array, products: Array) -> tuple[Array, Array]:
-    """R, where `gram` = RᵀR, and R⁻ᵀ `products`, whose columns must come out no longer than one."""
-    backend, (p, m) = backend_of(gram), products.shape[-2:]
-    if m > p:
-        upper = backend.cholesky(gram).mT
-        return upper, invert_factor(upper).mT @ products
-    # A border is solved for as part of the factorisation, in a fraction of an inverse's time.
-    # The corner only has to keep the whole matrix definite.
-    corner = diagonal_matrix(backend.xp.full_like(products[..., :1, :], m + 1.0))
-    upper = backend.cholesky(above(beside(gram, products), beside(products.mT, corner))).mT
-    return upper[..., :p, :p], upper[..., :p, p:]
-
-
-@compiled
-def _from_sums(sums: Sums) -> tuple[Triangle, Array]:
-    """Also whether it is in doubt."""
-    assert sums.xx is not None and sums.xy is not None
-    backend, p, precision = backend_of(sums.weight), sums.xx.shape[-1], precision_of(sums.weight)
-    xp, sizes = backend.xp, root(sums.squares[..., :p])
-    is_constant = backend.cast(sizes == 0, sizes.dtype)
-    unit = sums.xx / nonzero(sizes) / nonzero(sizes).mT + diagonal_matrix(is_constant)
-    y_sizes = nonzero(root(sums.squares[..., p:]))
-    upper, effects = _factor_with(unit, sums.xy / nonzero(sizes).mT / y_sizes)
-    is_sound = abs(total(upper * upper, -2) - 1) < precision.eps**0.5
-    is_sound = is_sound & (diagonal(upper) ** 2 > CLEAR_PIVOT * precision.gram_noise)
-    effects = effects * y_sizes
-    last = beside(xp.zeros_like(sizes), root(sums.squares[..., p:] - total(effects * effects, -2)))
-    factor = above(beside(upper * sizes, effects), last)
-    doubtful = anywhere(~is_sound) | is_doubtful(sums, precision, True, True, 1)
-    return Triangle(factor, two_sum(*sums.mean), sums.weight), doubtful
-
-
 def as_triangle(part: Part) -> Triangle:
     if isinstance(part.moments, Triangle):
         return part.moments
-    triangle, doubtful = _from_sums(part.moments)
+    triangle, doubtful = triangle_of_sums(part.moments)
     if backend_of(doubtful).known_any(doubtful):
         raise TooCoarseError
     return triangle

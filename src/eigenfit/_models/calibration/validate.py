@@ -12,7 +12,7 @@ from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN, Triangle
 from eigenfit._data import Problem
 from eigenfit._data.options import check_fits
 from eigenfit._engine.backend import Array, backend_of, compiled, merge_in_order, to_numpy
-from eigenfit._engine.linalg.entries import largest, nonzero, safe_norm
+from eigenfit._engine.linalg.matrices import largest, nonzero, safe_norm
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Standardisation, add_all
 from eigenfit._engine.primitives.projection import standardise

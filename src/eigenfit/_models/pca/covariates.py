@@ -1,7 +1,8 @@
 """Regressing covariates out of the variables before a PCA."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,29 +15,33 @@ from eigenfit._data.coordinates import check_indexes
 from eigenfit._data.problem import Fitted
 from eigenfit._engine.backend import Array, Native, move, to_numpy
 from eigenfit._engine.linalg.double_word import DoubleWord, narrow
-from eigenfit._engine.linalg.entries import norm, ratio, root, total
 from eigenfit._engine.linalg.factorisations import inverse_cholesky
-from eigenfit._engine.linalg.matrices import diagonal_matrix
+from eigenfit._engine.linalg.matrices import diagonal_matrix, norm, ratio, root, total
 from eigenfit._engine.linalg.precision import SINGLE, widened
 from eigenfit._engine.linalg.products import cross
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._engine.primitives.projection import weighted_rows
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.residual import Removed, less
-from eigenfit._models.result import Result, unwrapped
+from eigenfit._models.result import Record, mean_plus, unwrapped
 
 # With less than this share of its variance left, a variable's residuals are measured directly.
 NEARLY_EXPLAINED = 1e-2
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Adjustment(Result):
+class Adjustment(Record):
     """The slopes of the variables on the covariates, whose names are `labels.variables`."""
 
     coef: Native
     """(c, p)."""
     mean: Native
-    mean_error: Native
+    """Of the covariates."""
+    _mean_error: Native
+
+    def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
+        mean, error = change(DoubleWord(self.mean, self._mean_error))
+        return replace(self, mean=mean, _mean_error=error)
 
     def _centred(self, covariates: Any, rows: Problem) -> Array:
         """New covariates less their fitted means, checked and placed beside their rows."""
@@ -54,10 +59,10 @@ class Adjustment(Result):
                 f"covariates has shape {tuple(z.shape)}. Pass {count} for each of the "
                 f"{source.rows} rows of one matrix."
             )
-        mean, error = self.mean, self.mean_error
+        mean = DoubleWord(self.mean[None, :], self._mean_error[None, :])
         if given.origin is not None:
-            mean, error = self._mean_plus("mean", -given.origin.x).values()
-        return Standardisation(*widened((mean[None, :], error[None, :]))).apply(z)
+            mean = mean_plus(mean, -given.origin.x)
+        return Standardisation(*widened(mean)).apply(z)
 
     def _repr(self) -> str:
         return f"Adjustment(covariates={self.coef.shape[0]})"
@@ -112,6 +117,6 @@ def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, Doub
     high, low = narrow(model.plane.x_mean, source.dtype)
     slopes, labels = backend.cast(whiten.matrix @ coef, source.dtype), Labels(names.responses)
     adjustment = Adjustment(
-        coef=slopes, mean=high[0, :], mean_error=low[0, :], ok=unwrapped(summary.ok), labels=labels
+        coef=slopes, mean=high[0, :], _mean_error=low[0, :], ok=unwrapped(summary.ok), labels=labels
     )
     return residuals, adjustment, narrow(mean, source.dtype)

@@ -117,7 +117,7 @@ def _adjusted(problem: Problem, fit: Callable[[Problem], PCAResult]) -> PCAResul
         residuals, adjustment, (mean, error) = regress_out(problem.source, problem.labels)
         mean, error = mean[0, :], error[0, :]
     model = fit(replace(problem, source=residuals, labels=replace(problem.labels, responses=None)))
-    return replace(model, mean=mean, mean_error=error, adjustment=adjustment)
+    return replace(model, mean=mean, _mean_error=error, adjustment=adjustment)
 
 
 def pca_of_problem(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eigenfit._engine.linalg.entries import quotient
+from eigenfit._engine.linalg.matrices import quotient
 from eigenfit._engine.sources import Source
 
 from .reweighted import Reweighted, Spectrum

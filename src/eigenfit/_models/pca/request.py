@@ -7,7 +7,7 @@ from eigenfit._core.eigen.axes import Axes
 from eigenfit._core.eigen.solve import Question
 from eigenfit._data.options import check_choice, check_count, check_fits, check_share
 from eigenfit._engine.backend import backend_of, take_rows, to_numpy
-from eigenfit._engine.linalg.entries import at_most
+from eigenfit._engine.linalg.matrices import at_most
 from eigenfit._engine.operators.plan import Costs, Solver, TooLargeError
 
 # With `variance=`, Krylov tries this many components first, then this many times more.

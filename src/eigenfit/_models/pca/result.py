@@ -1,5 +1,6 @@
 """The result of a principal component analysis."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -12,8 +13,9 @@ from eigenfit._data import Labels, Origin, Problem
 from eigenfit._data.arrays import swapped
 from eigenfit._data.frames import as_names, make_frame
 from eigenfit._data.options import check_choice, check_count
-from eigenfit._engine.backend import Array, Native, backend_of, compiled, to_numpy
-from eigenfit._engine.linalg.entries import ratio, root
+from eigenfit._engine.backend import Array, Native, backend_of, compiled, eager, to_numpy
+from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.linalg.matrices import ratio, root
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.operators.plan import EIGEN_SOLVER_NAMES
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
@@ -23,7 +25,8 @@ from eigenfit._models.affine import affine, projected
 from eigenfit._models.distances import Space, Statistic, block_contributions, block_distances
 from eigenfit._models.report import Report
 from eigenfit._models.result import (
-    Result,
+    Record,
+    mean_plus,
     member_keys,
     scoped_property,
     static,
@@ -52,27 +55,36 @@ def _no_coupling(model: "PCAResult") -> Array | None:
     return backend_of(variances).full(shape, 0.0, variances.dtype)
 
 
-GRAPH_FIELDS = [
+GRAPH_FIELDS = (
     "components",
     "explained_variance",
-    "coupling",
+    "_coupling",
     "mean",
-    "mean_error",
+    "_mean_error",
     "scale",
     "variables",
-]
+)
 
 
-def _scores_in_graph(model: "PCAResult", x: Native, whiten: bool) -> Native:
+def _model_in_graph(parts: tuple[Any, ...]) -> "PCAResult":
+    """With only the fields that its affine maps read."""
+    model = object.__new__(PCAResult)
+    vars(model).update(zip(GRAPH_FIELDS, parts, strict=True))
+    return model
+
+
+def _scores_in_graph(x: Native, whiten: bool, *parts: Any) -> Native:
+    model = _model_in_graph(parts)
     return projected(model._as_given(x) if x.ndim > 1 else x, model._projection(whiten))
 
 
-def _points_in_graph(model: "PCAResult", scores: Native, whiten: bool) -> Native:
+def _points_in_graph(scores: Native, whiten: bool, *parts: Any) -> Native:
+    model = _model_in_graph(parts)
     return model._as_given(projected(scores, model._reconstruction(whiten)))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PCAResult(Result):
+class PCAResult(Record):
     """Principal components. The result is frozen and holds no training rows."""
 
     components: Native
@@ -87,7 +99,7 @@ class PCAResult(Result):
     mean: Native | None
     """Zero without centring, and `None` for a covariance matrix given without one."""
     # What rounding took from `mean`; it keeps scores right under large offsets.
-    mean_error: Native | None
+    _mean_error: Native | None
     scale: Native
     """The divisor of each variable: one without scaling, and for a constant variable."""
     rank: Native
@@ -96,12 +108,13 @@ class PCAResult(Result):
     """The rows of positive weight, or `None` for a covariance matrix."""
     n_dropped: Native | None
     """The rows that `missing="drop"` left out."""
-    solver_code: Native
+    _solver_code: Native
     adjustment: Adjustment | None = None
     """With covariates: its `coef` has the variables' slopes on them."""
     # Zeros whose derivative is the correlation between the scores of tied components.
-    coupling: Native | None = transient(_no_coupling)
+    _coupling: Native | None = transient(_no_coupling)
     variables: Literal["columns", "rows"] = static()
+    """How the data was laid out, and so how its methods take and give samples."""
 
     @scoped_property
     def explained_variance_ratio(self) -> Native:
@@ -109,39 +122,40 @@ class PCAResult(Result):
         return ratio(self.explained_variance, self.total_variance[..., None])
 
     @property
+    @eager
     def solver(self) -> str:
         """One of "eigh", "krylov" or "low-rank"; in a batch, "eigh" if any member needed it."""
-        return EIGEN_SOLVER_NAMES[to_numpy(self.solver_code).min()]
+        return EIGEN_SOLVER_NAMES[to_numpy(self._solver_code).min()]
 
     @property
     def _standardisation(self) -> Standardisation:
-        if self.mean is None or self.mean_error is None:
+        if self.mean is None or self._mean_error is None:
             raise ValueError(
                 "This model came from a covariance matrix, so it does not know where the data is "
                 "centred. Pass mean= to pca_from_covariance."
             )
-        rows = (self.mean, self.mean_error, 1 / self.scale)
+        rows = (self.mean, self._mean_error, 1 / self.scale)
         return Standardisation(*(row[..., None, :] for row in rows))
 
     def _projection(self, whiten: bool) -> Projection:
         """From samples to their scores."""
         if not whiten:
             return Projection(self._standardisation, self.components.mT)
-        axes, variances = coupled(self.components, self.explained_variance, self.coupling, -0.5)
+        axes, variances = coupled(self.components, self.explained_variance, self._coupling, -0.5)
         return Projection(self._standardisation, ratio(axes.mT, root(variances[..., None, :])))
 
     def _reconstruction(self, whiten: bool) -> Projection:
         """From scores to the points that have them."""
         axes: Array = self.components
         if whiten:
-            axes, variances = coupled(axes, self.explained_variance, self.coupling, 0.5)
+            axes, variances = coupled(axes, self.explained_variance, self._coupling, 0.5)
             axes = axes * root(variances[..., None])
         axes = axes * self.scale[..., None, :]
         return Projection(Standardisation(), axes, self._standardisation.shift)
 
     @property
-    def _is_affine(self) -> bool:
-        return self.adjustment is None
+    def _graph_parts(self) -> list[Any] | None:
+        return [getattr(self, name) for name in GRAPH_FIELDS] if self.adjustment is None else None
 
     def _rows(self, x: Any) -> tuple[Self, Problem]:
         options: dict[str, Any] = {"variables": self.variables, "centred": self.mean is not None}
@@ -151,8 +165,15 @@ class PCAResult(Result):
         """The covariates take the place of y."""
         adjustment = self.adjustment
         if adjustment is not None:
-            adjustment = replace(adjustment, **adjustment._mean_plus("mean", origin.y))
-        return replace(self, **self._mean_plus("mean", origin.x), adjustment=adjustment)
+            adjustment = adjustment._with_means(lambda mean: mean_plus(mean, origin.y))
+        model = self._with_means(lambda mean: mean_plus(mean, origin.x))
+        return replace(model, adjustment=adjustment)
+
+    def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
+        if self.mean is None or self._mean_error is None:
+            return self
+        mean, error = change(DoubleWord(self.mean, self._mean_error))
+        return replace(self, mean=mean, _mean_error=error)
 
     def _as_given(self, rows: Native) -> Native:
         return rows if self.variables == "columns" else swapped(rows)
@@ -167,7 +188,7 @@ class PCAResult(Result):
             )
         return None
 
-    @affine(_scores_in_graph, *GRAPH_FIELDS)
+    @affine(_scores_in_graph)
     def transform(self, x: Any, *, whiten: bool = False, covariates: Any = None) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         model, problem = self._rows(x)
@@ -180,7 +201,7 @@ class PCAResult(Result):
             scores = scores - fitted[0] @ (fitted[1] @ projection.folded().matrix)
             return _as_type(scores, source)
 
-    @affine(_points_in_graph, *GRAPH_FIELDS)
+    @affine(_points_in_graph)
     def inverse_transform(
         self, scores: Any, *, whiten: bool = False, covariates: Any = None
     ) -> Native:
@@ -291,14 +312,14 @@ def _in_user_shapes(axes: Axes) -> dict[str, Any]:
         "explained_variance": axes.variances[..., 0],
         "total_variance": axes.total_variance[..., 0, 0],
         "mean": None if mean is None else mean.high[..., 0, :],
-        "mean_error": None if mean is None else mean.low[..., 0, :],
+        "_mean_error": None if mean is None else mean.low[..., 0, :],
         "scale": axes.scale[..., 0, :],
         "rank": axes.rank[..., 0, 0],
         "n_samples": None if tally is None else tally[..., 0, 1],
         "n_dropped": None if tally is None else tally[..., 0, 2],
-        "solver_code": axes.solver,
+        "_solver_code": axes.solver,
         "ok": axes.ok,
-        "coupling": axes.coupling,
+        "_coupling": axes.coupling,
     }
 
 

@@ -7,8 +7,7 @@ import numpy as np
 from eigenfit._core.eigen.standardise import standardisation_of
 from eigenfit._core.summary.solve import summarise
 from eigenfit._engine.backend import Array, cached_property, to_numpy
-from eigenfit._engine.linalg.entries import quotient
-from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.matrices import beside, quotient
 from eigenfit._engine.linalg.precision import precision_for
 from eigenfit._engine.operators import DataGram
 from eigenfit._engine.primitives.blocks import Block, Standardisation

@@ -1,8 +1,8 @@
 """Linear regression: the fit, its result, and inference from it."""
 
-from .assemble import RankWarning
 from .compare import compare
 from .contrasts import Contrast
+from .deficiency import RankWarning
 from .fit import ols
 from .lm import lm
 from .nested import anova

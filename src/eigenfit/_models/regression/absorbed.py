@@ -15,7 +15,7 @@ from eigenfit._engine.linalg.matrices import beside
 from eigenfit._engine.primitives.blocks import Block, Standardisation
 from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
-from eigenfit._models.result import Result, static
+from eigenfit._models.result import Record, static
 
 from .absorb.constraints import BROKEN
 
@@ -27,14 +27,14 @@ def _block_combinations(block: Block, how: Standardisation, slopes: Array) -> Ar
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Absorbed(Result):
+class Absorbed(Record):
     table: Native
     """The stacked levels by the responses, about the fit at the means; NaN for a dropped level."""
     links: Native | None
     """For each level and each other factor: its connected set, unless all is connected."""
     r2: Native
     y_rms: Native
-    """These two are of what the effects leave of y."""
+    """These two are rows, of what the effects leave of y."""
     # The parts of any `Constraints`.
     constraint_slopes: Native | None = None
     constraint_effects: Native | None = None

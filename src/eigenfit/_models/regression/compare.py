@@ -1,15 +1,15 @@
 """`compare`: several fits side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from eigenfit._data.options import check_count
 from eigenfit._models.report import Report
 
 from .result import OLSResult
-from .tables import column_keys, errors_name, response_names, table_columns
+from .solution import Regression
+from .summary import errors_name, number
+from .tables import column_keys, table_columns
 
 # More digits than a float holds would be noise.
 MAX_DIGITS = 17
@@ -51,42 +51,44 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
         raise TypeError(
             'compare takes fits of one response from ols or lm, as in compare({"a": a, "b": b}).'
         )
-    models = [fit._single("compare") for fit in fits.values()]
-    if any(fit._plane.coef.shape[-1] > 1 for fit in models):
+    models = [fit._single("compare")._solution for fit in fits.values()]
+    if any(model._n_responses > 1 for model in models):
         raise ValueError("compare shows one response of each fit. Fit the one to show on its own.")
 
-    def number(value: float) -> str:
+    def shown(value: float) -> str:
         return f"{value:#.{digits}g}".rstrip(".")
 
-    cells = [_terms(fit, number) for fit in models]
+    cells = [_terms(model, shown) for model in models]
     rows: list[list[str]] = []
     for term in dict.fromkeys(term for column in cells for term in column):
         names, coef, stderr = zip(*(column.get(term, ("",) * 3) for column in cells), strict=True)
         rows += [[next(filter(None, names), ""), *coef], ["", *stderr]]
-    statistics = [_statistics(fit, number) for fit in models]
+    statistics = [_statistics(model, shown) for model in models]
     footer = ([name, *(own[name] for own in statistics)] for name in statistics[0])
     rows += [row for row in footer if any(row[1:])]
     header, notes = ["", *map(str, fits)], ["Standard errors are in parentheses."]
     return Report.of("Models", notes, header, [*zip(*rows, strict=True)], whole=True)
 
 
-def _terms(fit: Any, number: Any) -> dict[Any, tuple[str, str, str]]:
+def _terms(model: Regression, shown: Callable[[float], str]) -> dict[Any, tuple[str, str, str]]:
     """Each term's name, coefficient and error, by what identifies it across fits."""
-    keys, columns = table_columns(fit, 0.95)
+    keys, columns = table_columns(model, 0.95)
+    has_intercept = model.about.intercept
     names = [*map(str, keys["term"])]
-    own = column_keys(fit) or [frozenset([name]) for name in names[fit.has_intercept :]]
-    errors = [f"({number(error)})" for error in columns.get("stderr", ())] or [""] * len(names)
-    cells = zip(names, map(number, columns["coef"]), errors, strict=True)
-    return dict(zip([None] * fit.has_intercept + own, cells, strict=True))
+    own = column_keys(model) or [frozenset([name]) for name in names[has_intercept:]]
+    errors = [f"({shown(error)})" for error in columns.get("stderr", ())] or [""] * len(names)
+    cells = zip(names, map(shown, columns["coef"]), errors, strict=True)
+    return dict(zip([None] * has_intercept + own, cells, strict=True))
 
 
-def _statistics(fit: Any, number: Any) -> dict[str, str]:
-    absorbed = fit.absorbed
+def _statistics(model: Regression, shown: Callable[[float], str]) -> dict[str, str]:
+    absorbed = model.absorbed
+    fit = model.fit
     return {
-        "response": str(response_names(fit)[0]) if fit.labels.responses else "",
+        "response": str(model._response_names[0]) if model.labels.responses else "",
         "absorbed": "" if absorbed is None else ", ".join(absorbed.titles),
-        "errors": "" if fit.cov_type is None else errors_name(fit),
+        "errors": "" if model.about.cov_type is None else errors_name(model),
         "n": str(fit.n_samples),
-        "R²": number(np.ravel(fit.r2)[0]) + " (uncentred)" * (not fit.has_constant),
-        "within R²": "" if absorbed is None else number(np.ravel(absorbed.r2)[0]),
+        "R²": shown(number(fit.r2)) + " (uncentred)" * (not number(fit.has_constant)),
+        "within R²": "" if absorbed is None else shown(number(absorbed.r2)),
     }

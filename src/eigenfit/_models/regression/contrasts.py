@@ -1,29 +1,39 @@
 """Linear combinations of a fit's coefficients: their covariance, and Wald tests of them."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from eigenfit._engine.backend import Array, Native, backend_of, namespace, tree_map
-from eigenfit._engine.linalg.entries import count, largest, nonzero, norm, ratio, total
-from eigenfit._engine.linalg.matrices import above, beside, diagonal
+from eigenfit._engine.backend import Array, Native, namespace
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    count,
+    diagonal,
+    largest,
+    nonzero,
+    norm,
+    ratio,
+    total,
+)
 from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._models.report import MAX_ROWS, Report
-from eigenfit._models.result import Result, static, unwrapped
+from eigenfit._models.result import Record, scoped_property, static, unwrapped
 
-from .diagnostics import is_known, standard_errors
-from .fields import LeastSquares
+from . import inference
+from .diagnostics import is_in_span, is_off_pivots, standard_errors
 from .hypothesis import independent_rows, read_hypothesis
-from .inference import tail
 from .moderation import adjusted_in_family
+from .sandwich.solve import Robust
 from .sandwich.wald import decorrelated
-
-F = TypeVar("F", bound=LeastSquares)
+from .solution import Regression
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Contrast(Result):
+class Contrast(Record):
     """A test of r linear combinations. With m responses, each array has a last axis for them.
 
     A combination that the data cannot estimate is NaN, and so is the joint test.
@@ -38,10 +48,12 @@ class Contrast(Result):
     pvalue: Native
     """Of the joint test."""
     df_resid: Native
+    """The second degrees of freedom of the F distribution."""
     df_tested: int = static()
     """The combinations that are independent."""
     names: tuple[str, ...] = static()
-    is_grouped: bool = static(False)
+    """Of the combinations."""
+    _is_grouped: bool = static(False)
     """Whether its batch is the groups of `by`."""
 
     @property
@@ -49,17 +61,17 @@ class Contrast(Result):
         """Of the F distribution."""
         return self.df_tested, self.df_resid
 
-    @property
+    @scoped_property
     def adjusted_pvalue(self) -> Native:
         """The false discovery rate at each p-value, among all the responses or else groups."""
         has_responses = self.pvalue.ndim > self.ok.ndim
         pvalues = self.pvalue if has_responses else self.pvalue[..., None]
-        rates = adjusted_in_family(pvalues, self.is_grouped)
+        rates = adjusted_in_family(pvalues, self._is_grouped)
         return rates if has_responses else rates[..., 0]
 
     def _cast(self, bits: int) -> Self:
         """P-values stay in the widest float."""
-        others = Result._cast(replace(self, pvalue=None), bits)
+        others = Record._cast(replace(self, pvalue=None), bits)
         return replace(others, pvalue=self.pvalue)
 
     def summary(self) -> Report:
@@ -95,153 +107,201 @@ class Combinations(NamedTuple):
     estimable: Array
 
 
-def combinations_of(fit: LeastSquares, matrix: Array) -> Combinations:
+def combinations_of(solution: Regression, matrix: Array) -> Combinations:
     """`matrix` has a column for each slope and last the intercept, in the widest float."""
-    model, errors = fit._model.widened(), fit._errors
-    xp, mean, ones = namespace(matrix), model.plane.x_mean, matrix[..., -1:]
+    xp = namespace(matrix)
+    fit = solution.fit
+    model = solution.model.widened()
+    mean = model.plane.x_mean
+    ones = matrix[..., -1:]
     rows = (matrix[..., :-1] - ones * mean.high) - ones * mean.low
     ones = ones + xp.zeros_like(model.root_weight)
-    size = model.spread if errors.span is None else nonzero(widened(errors.span.size))
+    size = model.spread if fit.span is None else nonzero(widened(fit.span.size))
     unit = nonzero(largest(abs(beside(rows / size, ones)), -1))
-    rows, ones = rows / unit, ones / unit
-    coordinates = beside(rows / model.spread @ model.whitener, ones)
-    given = tree_map(lambda array: fit._backend.cast(array, fit.coef.dtype), (rows, coordinates))
-    # Terms that have an estimate each are those of the model without its omitted columns.
-    of_estimates = ~xp.any((matrix != 0) & ~fit.identified[..., None, :], axis=-1, keepdims=True)
-    estimable = of_estimates | is_known(*given, errors._replace(pivotal=None))
-    known = estimable & is_known(*given, errors._replace(span=None))
+    rows = rows / unit
+    coordinates = beside(rows / model.spread @ model.whitener, ones / unit)
+
+    cast = partial(solution._backend.cast, dtype=fit.coef.dtype)
+    estimable = known = xp.ones_like(unit > 0)
+    if fit.span is not None:
+        # Terms that have an estimate each are those of the model without its omitted columns.
+        of_estimates = ~xp.any((matrix != 0) & ~fit.identified, axis=-1, keepdims=True)
+        in_span = is_in_span(cast(rows), cast(coordinates), fit.span, solution.n)
+        estimable = known = of_estimates | in_span
+    if solution.robust is not None and solution.robust.pivotal is not None:
+        known = known & is_off_pivots(cast(coordinates), solution.robust.pivotal)
     return Combinations(coordinates, unit, known, estimable)
 
 
-def with_terms_judged(fit: F, terms: np.ndarray, members: np.ndarray) -> F:
-    """The fit, with these `terms` of these `members` identified only if they lie in its span.
+def _errors_of(solution: Regression, combinations: Combinations) -> Array:
+    """In the widest float, and NaN where they are not known."""
+    coordinates, unit, known, _ = combinations
+    robust, df = widened((solution.robust, inference.freedom(solution).residual))
+    errors = standard_errors(coordinates, robust, df) * unit * inference.residual_rms(solution)
+    return namespace(errors).where(known, errors, math.nan)
+
+
+def with_terms_judged(solution: Regression, terms: np.ndarray, members: np.ndarray) -> Regression:
+    """With these `terms` of these `members` identified only if they lie in the span of the rows.
 
     `terms` has a flag for each slope and last the intercept, and `members` has the batch's shape.
     """
-    backend = fit._backend
-    doubted = backend.from_numpy(terms & members[..., None])
-    unit = backend.eye(len(terms), backend.widest_float)
-    unsure = replace(fit, identified=fit.identified & ~doubted)
-    return replace(fit, identified=combinations_of(unsure, unit).estimable[..., 0] & fit.identified)
+    backend = solution._backend
+    identified = solution.fit.identified
+    doubted = backend.from_numpy(terms & members[..., None, None])
+    unsure = solution.with_fit(identified=identified & ~doubted)
+    estimable = combinations_of(unsure, backend.eye(len(terms), backend.widest_float)).estimable
+    return solution.with_fit(identified=identified & estimable.mT)
 
 
-def with_intercept_measured(fit: F) -> F:
+def with_intercept_measured(solution: Regression) -> Regression:
     """For a fit whose rows were moved: whether its new intercept has an error, and which."""
-    backend, xp, p = fit._backend, fit._backend.xp, fit.x_mean.shape[-1]
-    if fit.cov_type is None or not fit.has_intercept:
-        return fit
+    if solution.about.cov_type is None or not solution.about.intercept:
+        return solution
+    backend = solution._backend
+    p = solution._n_predictors
     is_intercept = np.arange(p + 1) == p
-    if fit.design is None:
-        fit = replace(fit, identified=fit.identified | backend.from_numpy(is_intercept))
-        fit = with_terms_judged(fit, is_intercept, np.array(True))
-    if fit.robust_stderr is None or fit.decided is None:
-        return fit
-    error = xp.full_like(fit.robust_stderr[..., -1:, :], xp.nan)
-    decided = fit.decided[..., -1:]
-    if fit.score_factor is not None:
+    if solution.about.design is None:
+        identified = solution.fit.identified | backend.from_numpy(is_intercept)
+        solution = solution.with_fit(identified=identified)
+        solution = with_terms_judged(solution, is_intercept, np.array(True))
+    if (robust := solution.robust) is None:
+        return solution
+
+    error = backend.xp.full_like(robust.stderr[..., -1:, :], math.nan)
+    decided = robust.decided[..., -1:, :]
+    if robust.factor is not None:
         row = backend.from_numpy(is_intercept[None, :], backend.widest_float)
-        coordinates, unit, known, _ = combinations_of(fit, row)
-        error = standard_errors(coordinates, widened(fit._errors)) * unit * fit._model.residual_rms
-        error = backend.cast(xp.where(known, error, xp.nan), fit.coef.dtype)
-        decided = ~known[..., 0]
-    return replace(
-        fit,
-        robust_stderr=above(fit.robust_stderr[..., :-1, :], error),
-        decided=beside(fit.decided[..., :-1], decided),
+        intercept = combinations_of(solution, row)
+        error = backend.cast(_errors_of(solution, intercept), error.dtype)
+        decided = ~intercept.known
+    robust = robust._replace(
+        stderr=above(robust.stderr[..., :-1, :], error),
+        decided=above(robust.decided[..., :-1, :], decided),
     )
+    return replace(solution, robust=robust)
 
 
-def standard_scores(fit: LeastSquares, coordinates: Array, estimates: Array, robust: bool) -> Array:
+def standard_scores(
+    solution: Regression, coordinates: Array, estimates: Array, robust: Robust | None
+) -> Array:
     """The estimates as uncorrelated ones of unit variance, (..., r, m): see `decorrelated`.
 
     They are in units of the residuals' root mean square. Unless `robust`, so is the answer, whose
     squares are then shares of the residual sum of squares.
     """
-    columns, noise = coordinates.mT, precision_of(fit.coef).gram_noise * norm(coordinates, -1).mT
-    if not robust:
-        return decorrelated(estimates, columns, None, 0 * noise)
-    factor, shared = widened((fit.score_factor, fit.shared_factor))
+    noise = precision_of(solution.fit.coef).gram_noise * norm(coordinates, -1).mT
+    if robust is None:
+        return decorrelated(estimates, coordinates.mT, None, 0 * noise)
+    factor, shared = widened((robust.factor, robust.shared))
     assert factor is not None
-    columns, noise = columns[..., None, :, :], noise[..., None, :, :] * norm(factor)
+    columns = coordinates.mT[..., None, :, :]
+    noise = noise[..., None, :, :] * norm(factor)
     images = factor @ columns, None if shared is None else shared @ columns
     return decorrelated(estimates.mT[..., None], *images, noise)[..., 0].mT
 
 
-def f_statistic(fit: LeastSquares, coordinates: Array, estimates: Array, tested: int) -> Array:
+def f_statistic(solution: Regression, coordinates: Array, estimates: Array, tested: int) -> Array:
     """For the last `tested` of some independent combinations, allowing for the others."""
-    xp, df = namespace(estimates), widened(fit._inference.df[1:])
-    residual, test, order = df[0], df[-1], coordinates.shape[-2]
-    is_robust, rms = fit.score_factor is not None, widened(fit._inference.model.residual_rms)
-    scores = standard_scores(fit, coordinates, estimates / nonzero(rms), is_robust)
-    f = total(scores[..., order - tested :, :] ** 2, -2) / tested * (1 if is_robust else residual)
+    xp = namespace(estimates)
+    robust = solution.robust
+    df, rms = widened((inference.freedom(solution), inference.residual_rms(solution)))
+    order = coordinates.shape[-2]
+    scores = standard_scores(solution, coordinates, estimates / nonzero(rms), robust)
+    f = total(scores[..., order - tested :, :] ** 2, -2) / tested
+    f = f * df.residual if robust is None else f
     f = f * xp.where(rms == 0, xp.inf, xp.ones_like(rms))
     # The scores of G clusters span G - 1 directions at most.
-    clusters = xp.inf if fit.n_clusters is None else fit.n_clusters[..., None, None]
-    return xp.where((test > 0) & (clusters > order), f, xp.nan)
+    clusters = xp.inf if robust is None or robust.n_clusters is None else robust.n_clusters
+    return xp.where((df.test > 0) & (clusters > order), f, xp.nan)
 
 
-def _estimates(fit: LeastSquares, matrix: Array) -> Array:
+def _estimates(solution: Regression, matrix: Array) -> Array:
     """From the intercept or from the means, whichever cancels less."""
-    xp, (coef, x_mean, y_mean) = namespace(matrix), fit._model.widened().plane
-    terms, ones = widened(fit._terms), matrix[..., -1:]
+    coef, x_mean, y_mean = widened(solution._plane)
+    terms = widened(solution.terms)
+    ones = matrix[..., -1:]
     rows = (matrix[..., :-1] - ones * x_mean.high) - ones * x_mean.low
     from_means = rows @ coef + ones * y_mean.low + ones * y_mean.high
     is_better = abs(rows) @ abs(coef) + abs(ones * y_mean.high) < abs(matrix) @ abs(terms)
-    return xp.where(is_better, from_means, matrix @ terms)
+    return namespace(matrix).where(is_better, from_means, matrix @ terms)
 
 
-def test_contrast(fit: LeastSquares, given: Any, value: Any) -> Contrast:
-    backend, inference, dtype = fit._backend, fit._inference, fit.coef.dtype
-    hypothesis, xp = read_hypothesis(fit, given, value), backend.xp
-    matrix, values = (backend.from_numpy(part, backend.widest_float) for part in hypothesis[:2])
-    coordinates, unit, known, estimable = combinations_of(fit, matrix)
-    estimates = _estimates(fit, matrix) - values[:, None]
-    stderr = (
-        standard_errors(coordinates, widened(fit._errors)) * unit * inference.model.residual_rms
-    )
+def _test_df(solution: Regression) -> Native:
+    """A whole number, unless the fit is moderated."""
+    if solution.prior is not None:
+        return unwrapped(inference.freedom(solution).test[..., 0, 0])
+    if solution.robust is None or solution.robust.n_clusters is None:
+        return solution.df_resid
+    backend = solution._backend
+    df = solution.robust.n_clusters[..., 0, 0] - 1
+    if solution.about.cov_type == "hac":
+        df = backend.xp.minimum(df, backend.cast(solution.df_resid, df.dtype))
+    return unwrapped(df)
+
+
+def test_contrast(solution: Regression, given: Any, value: Any) -> Contrast:
+    inference.require_covariance(solution)
+    backend = solution._backend
+    xp = backend.xp
+    hypothesis = read_hypothesis(solution, given, value)
+    matrix = backend.from_numpy(hypothesis.matrix, backend.widest_float)
+    values = backend.from_numpy(hypothesis.values[:, None], backend.widest_float)
+    combinations = combinations_of(solution, matrix)
+    estimates = _estimates(solution, matrix) - values
+
     # A single term has its standard error already, and to more digits if the noise is very unequal.
-    is_single = count(matrix != 0, -1) == 1
-    own = xp.take(inference.stderr, xp.argmax(abs(matrix), axis=-1), axis=inference.stderr.ndim - 2)
-    stderr = xp.where(is_single, own * largest(abs(matrix), -1), xp.where(known, stderr, xp.nan))
+    of_terms = inference.stderr(solution)
+    own = xp.take(of_terms, xp.argmax(abs(matrix), axis=-1), axis=of_terms.ndim - 2)
+    own = own * largest(abs(matrix), -1)
+    stderr = xp.where(count(matrix != 0, -1) == 1, own, _errors_of(solution, combinations))
 
     chosen = backend.from_numpy(independent_rows(hypothesis), backend.arange(0).dtype)
-    some = tree_map(lambda a: xp.take(a, chosen, axis=a.ndim - 2), (coordinates, estimates / unit))
-    if (tested := chosen.shape[0]) == 1:
+    tested = chosen.shape[0]
+    if tested == 1:
         f = (estimates / stderr)[..., :1, :] ** 2
     else:
-        f = xp.where(count(~known) > 0, xp.nan, f_statistic(fit, *some, tested))
-    df = fit.df_resid if fit.n_clusters is None else fit.n_clusters - 1
-    if fit.cov_type == "hac" and fit.n_clusters is not None:
-        df = xp.minimum(df, backend.cast(fit.df_resid, df.dtype))
-    df = df if fit.prior is None else unwrapped(inference.df.test[..., 0, 0])
+        parts = (combinations.coordinates, estimates / combinations.unit)
+        coordinates, scaled = (xp.take(part, chosen, axis=part.ndim - 2) for part in parts)
+        f = f_statistic(solution, coordinates, scaled, tested)
+        f = xp.where(count(~combinations.known) > 0, xp.nan, f)
+    p = inference.tail("fdtrc", xp.full_like(f, tested), inference.freedom(solution).test, f)
+
+    def shown(array: Array) -> Native:
+        return solution._squeezed(backend.cast(array, solution.fit.coef.dtype))
+
     return Contrast(
-        estimate=fit._squeezed(backend.cast(xp.where(estimable, estimates, xp.nan), dtype)),
-        stderr=fit._squeezed(backend.cast(stderr, dtype)),
-        fvalue=fit._last(backend.cast(f, dtype)),
-        pvalue=fit._last(tail("fdtrc", xp.full_like(f, tested), inference.df.test, f)),
-        df_resid=df,
+        estimate=shown(xp.where(combinations.estimable, estimates, xp.nan)),
+        stderr=shown(stderr),
+        fvalue=shown(f[..., 0, :]),
+        pvalue=solution._squeezed(p[..., 0, :]),
+        df_resid=_test_df(solution),
         df_tested=tested,
         names=hypothesis.names,
-        is_grouped=fit.grouping is not None,
-        ok=fit.ok,
-        labels=fit.labels,
+        _is_grouped=solution.about.grouping is not None,
+        ok=solution.ok,
+        labels=solution.labels,
     )
 
 
-def covariance_matrix(fit: LeastSquares) -> Array:
+def covariance_matrix(solution: Regression) -> Array:
     """(..., m, p, p). Its diagonal is the square of `stderr` exactly."""
-    errors, stderr = fit._errors, fit._inference.stderr[..., :-1, :].mT[..., None]
-    whitener: Array = widened(fit.whitener)[..., None, :, :]
+    inference.require_covariance(solution)
+    backend = solution._backend
+    xp = backend.xp
+    robust = solution.robust
+    stderr = inference.stderr(solution)[..., :-1, :].mT[..., None]
+    whitener = widened(solution.fit.whitener)[..., None, :, :]
 
     def products(factor: Array | None) -> Array:
         images = whitener if factor is None else whitener @ widened(factor[..., :-1]).mT
         return images @ images.mT
 
-    matrix = products(errors.factor)
-    matrix = matrix if errors.shared is None else matrix - products(errors.shared)
-    xp, sizes = namespace(matrix), abs(diagonal(matrix)) ** 0.5
-    is_diagonal = backend_of(matrix).eye(matrix.shape[-1], matrix.dtype) > 0
+    matrix = products(None if robust is None else robust.factor)
+    if robust is not None and robust.shared is not None:
+        matrix = matrix - products(robust.shared)
+    sizes = abs(diagonal(matrix)) ** 0.5
+    is_diagonal = backend.eye(matrix.shape[-1], matrix.dtype) > 0
     correlations = xp.where(is_diagonal, 1.0, ratio(matrix, sizes * sizes.mT))
-    return fit._backend.cast((correlations + correlations.mT) / 2, stderr.dtype) * (
-        stderr * stderr.mT
-    )
+    correlations = backend.cast((correlations + correlations.mT) / 2, stderr.dtype)
+    return correlations * (stderr * stderr.mT)

@@ -1,20 +1,25 @@
 """What a fit says about single rows. Only wide data makes an n × n matrix here."""
 
+import math
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from eigenfit._core.lstsq.dual import dual_leverage
-from eigenfit._core.lstsq.fit import Freedom, degrees_of_freedom
+from eigenfit._core.lstsq.fit import Fit, Freedom, Span, degrees_of_freedom
 from eigenfit._core.lstsq.model import (
     Model,
     block_coordinates,
     block_leverage,
     block_residuals,
+    model_as_kept,
     model_of,
 )
 from eigenfit._core.lstsq.solve import least_squares
-from eigenfit._engine.backend import Array, Native, backend_of, namespace, spans
-from eigenfit._engine.linalg.entries import count, nonzero, norm
+from eigenfit._core.summary.solve import is_doubtful
+from eigenfit._engine.backend import Array, backend_of, namespace, spans
 from eigenfit._engine.linalg.factorisations import remainder_of
+from eigenfit._engine.linalg.matrices import anywhere, count, nonzero, norm
 from eigenfit._engine.linalg.precision import precision_for, precision_of, widened
 from eigenfit._engine.primitives.blocks import Block, Standardisation, root_weighted, row_weights
 from eigenfit._engine.primitives.projection import standardise
@@ -22,7 +27,7 @@ from eigenfit._engine.sources import Source
 
 from .sandwich.pivotal import Directions, at_home, block_values, heavy_rows
 from .sandwich.plain import HEAVY
-from .sandwich.solve import MIN_GROUP_VALUES
+from .sandwich.solve import MIN_GROUP_VALUES, Robust
 
 # A row of the design is within this many times the threshold of rank from its span.
 SPAN_SLACK = 4
@@ -30,26 +35,8 @@ SPAN_SLACK = 4
 Deletion = Literal["internal", "external", "cook"]
 
 
-class Span(NamedTuple):
-    """What a deficient design has seen. See `OLSResult.span`."""
-
-    basis: Array
-    size: Array
-    threshold: Array
-
-
-class Errors(NamedTuple):
-    """What the standard error of a fitted value is made from."""
-
-    n: Array
-    df: Array
-    factor: Array | None
-    shared: Array | None
-    pivotal: Array | None
-    span: Span | None
-
-
-def _within(rows: Array, span: Span, length: Array, n: Array) -> Array:
+def is_in_span(rows: Array, coordinates: Array, span: Span, n: Array) -> Array:
+    """Whether a deficient design has an estimate at each centred row."""
     xp = namespace(rows)
     # A column of zeros has no rounding to allow for.
     unseen = xp.any((span.size == 0) & (rows != 0), axis=-1, keepdims=True)
@@ -58,30 +45,23 @@ def _within(rows: Array, span: Span, length: Array, n: Array) -> Array:
     # The span is uncertain in proportion to a row's whitened length: by the rounding of the data,
     # which averages out over the rows, and by that of the decomposition, which does not.
     arithmetic = precision_for(xp, backend_of(n).widest_float).eps / precision_of(n).eps
-    uncertainty = length * (1 / (SPAN_SLACK * xp.sqrt(n)) + SPAN_SLACK * arithmetic)
+    uncertainty = norm(coordinates, -1) * (1 / (SPAN_SLACK * xp.sqrt(n)) + SPAN_SLACK * arithmetic)
     return ~unseen & (distance <= span.threshold * (SPAN_SLACK + norm(rows, -1) + uncertainty))
 
 
-def is_known(rows: Array | None, coordinates: Array, errors: Errors) -> Array:
-    """Whether the fit gives a standard error for its value at each centred row.
-
-    The `rows` are needed only for a deficient design.
-    """
-    xp, length = namespace(coordinates), norm(coordinates, -1)
-    known = xp.ones_like(length > 0)
-    if errors.pivotal is not None:
-        known = norm(coordinates @ errors.pivotal, -1) <= precision_of(length).eps ** 0.5 * length
-    if errors.span is not None and rows is not None:
-        known = known & _within(rows, errors.span, length, errors.n)
-    return known
+def is_off_pivots(coordinates: Array, pivotal: Array) -> Array:
+    """Whether the estimate at each row survives leaving out any one row or cluster."""
+    rounding = math.sqrt(precision_of(coordinates).eps)
+    return norm(coordinates @ pivotal, -1) <= rounding * norm(coordinates, -1)
 
 
 def block_gaps(block: Block, model: Model, span: Span, n: Array) -> Array:
     """NaN for each row at which a deficient design has no estimate, and zero for the others."""
+    xp = namespace(n)
     rows = standardise(block, Standardisation(*model.plane.x_mean))
-    length = norm(block_coordinates(block, model), -1)
-    xp = namespace(length)
-    return xp.where(_within(rows, span, length, n), xp.zeros_like(length), xp.nan)
+    coordinates = block_coordinates(block, model)
+    zeros = xp.zeros_like(coordinates[..., :1])
+    return xp.where(is_in_span(rows, coordinates, span, n), zeros, xp.nan)
 
 
 def _image_lengths(coordinates: Array, factor: Array) -> Array:
@@ -92,45 +72,84 @@ def _image_lengths(coordinates: Array, factor: Array) -> Array:
     return xp.concat(parts, axis=-1)
 
 
-def standard_errors(coordinates: Array, errors: Errors) -> Array:
+def standard_errors(coordinates: Array, robust: Robust | None, df: Array) -> Array:
     """Of the fit's value at these rows, in units of the residuals' root mean square."""
     xp = namespace(coordinates)
-    if errors.factor is None:
-        return norm(coordinates, -1) / xp.sqrt(errors.df)
-    error = _image_lengths(coordinates, errors.factor)
-    if errors.shared is None:
+    if robust is None:
+        return norm(coordinates, -1) / xp.sqrt(df)
+    assert robust.factor is not None
+    error = _image_lengths(coordinates, robust.factor)
+    if robust.shared is None:
         return error
-    return xp.sqrt(error**2 - _image_lengths(coordinates, errors.shared) ** 2)
+    return xp.sqrt(error**2 - _image_lengths(coordinates, robust.shared) ** 2)
+
+
+class Interval(NamedTuple):
+    """What the limits at a row are made from."""
+
+    t: Array
+    sigma: Array | None
+    """For a new value. Without it, they are for the mean."""
+    n: Array
+    df: Array
 
 
 def block_half_width(
-    block: Block, model: Model, errors: Errors, sigma: Array | None, t: Array
+    block: Block, model: Model, robust: Robust | None, span: Span | None, interval: Interval
 ) -> Array:
-    """Half the width of the interval for the mean, or, given `sigma`, for a new value."""
-    xp, coordinates = namespace(model.spread), block_coordinates(block, model)
-    rows = None if errors.span is None else standardise(block, Standardisation(*model.plane.x_mean))
-    error = standard_errors(coordinates, errors) * model.residual_rms
-    if errors.span is not None or errors.pivotal is not None:
-        error = xp.where(is_known(rows, coordinates, errors), error, xp.nan)
-    if sigma is not None:
+    xp = namespace(model.spread)
+    coordinates = block_coordinates(block, model)
+    error = standard_errors(coordinates, robust, interval.df) * model.residual_rms
+    if span is not None:
+        rows = standardise(block, Standardisation(*model.plane.x_mean))
+        error = xp.where(is_in_span(rows, coordinates, span, interval.n), error, xp.nan)
+    if robust is not None and robust.pivotal is not None:
+        error = xp.where(is_off_pivots(coordinates, robust.pivotal), error, xp.nan)
+    if (sigma := interval.sigma) is not None:
         new = sigma if block.weights is None else sigma / xp.sqrt(block.weights)
         error = xp.where(xp.isnan(error), xp.nan, xp.hypot(error, new))
-    return t * error
+    return interval.t * error
 
 
-def leverage_from_rows(rows: Source, model: Model, ridge: Native, n_samples: Native) -> Array:
-    """For a wide ridge fit that kept no whitener, and so needs all its rows again."""
-    backend, wide = rows.backend, model.widened()
-    sums, mean = rows.widened().sums(gram=False), wide.plane.x_mean.high
-    drift = abs(sums.mean.high + sums.mean.low - mean) * float(model.has_intercept)
-    moved = ~(drift <= rows.precision.coef_error * (wide.spread + abs(mean)))
-    if rows.batch or int(sums.tally[0, 1]) != int(n_samples) or backend.known_any(moved):
-        raise ValueError(
-            "A ridge fit of this much wide data finds its leverages from all the rows that were "
-            "fitted, and these are not those. Pass them all, and select from the result."
-        )
-    how, penalty = Standardisation(*wide.plane.x_mean), widened(ridge[None, None])
-    return backend.cast(dual_leverage(rows, how, penalty, model.has_intercept), rows.dtype)
+def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) -> Array:
+    """For a wide ridge fit, which keeps no whitener and so needs all its rows again."""
+    refusal = ValueError(
+        "A ridge fit with more columns than rows finds its leverages from all the rows that were "
+        "fitted, and these are not those. Pass them all, and select from the result."
+    )
+    if source.batch != fit.ok.shape:
+        raise refusal
+    backend = source.backend
+    xp = backend.xp
+    source = source.sized()
+    rows = source.widened()
+    sums = rows.sums(gram=False)
+    if backend.possibly_any(xp.isnan(sums.mean.high)):
+        rows = rows.read_with(drop_missing=True)
+        sums = rows.sums(gram=False)
+
+    model = model_as_kept(fit, intercept).widened()
+    mean = model.plane.x_mean
+    drift = abs(sums.mean.high + sums.mean.low - mean.high) * float(intercept)
+    has_moved = ~(drift <= rows.precision.coef_error * (model.spread + abs(mean.high)))
+    differs = anywhere(has_moved) | (sums.tally[..., 0, 1] != fit.n_samples)
+    if backend.known_any(differs & fit.ok):
+        raise refusal
+
+    ridge = widened(ridge)
+    is_plain = not (rows.batch or rows.is_differentiable or rows.reading.drop_missing)
+    if is_plain and not backend.known_any(is_doubtful(sums, rows.value_range, True, False, 1)):
+        found = dual_leverage(rows, Standardisation(*mean), ridge, intercept)
+        if found is not None:
+            return backend.cast(found, source.dtype)
+    if rows.batch:
+        # A member with no fit must not stop the others'.
+        weights = xp.where(fit.ok[..., None, None], rows.gather(row_weights), 1.0)
+        rows = rows.with_columns(weights=weights).read_with(drop_missing=True)
+    rows = rows.with_columns(y=np.zeros((*rows.batch, int(rows.rows), 1), np.float32))
+    again = least_squares(rows, intercept=intercept, ridge=ridge, in_dual=False)
+    leverage = source.widened().gather(block_leverage, model_of(again, intercept))
+    return xp.where(differs[..., None, None], xp.nan, backend.cast(leverage, source.dtype))
 
 
 class Scale(NamedTuple):

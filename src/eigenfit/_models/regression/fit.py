@@ -2,19 +2,19 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, cast, get_args
 
-from eigenfit._core.lstsq.fit import degrees_of_freedom
+import numpy as np
+
 from eigenfit._core.lstsq.solve import least_squares, needs_gram
-from eigenfit._data import Origin, Problem, open_problem
+from eigenfit._data import Labels, Origin, Problem, open_problem
 from eigenfit._data.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from eigenfit._data.integers import would_blur
-from eigenfit._data.levels import Factor, crossed, read_factors, read_times
-from eigenfit._data.options import check_choice, check_count, check_fits, check_flag
-from eigenfit._data.placement import check_gradients
+from eigenfit._data.levels import Factor, Levels, crossed, read_factors, read_times
+from eigenfit._data.options import check_choice, check_count, check_fits, check_flag, required
+from eigenfit._data.problem import check_gradients
 from eigenfit._engine.backend import (
     Array,
     Backend,
@@ -30,21 +30,20 @@ from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._models.result import unwrapped
 
 from .absorbed import Absorbed
-from .assemble import About, regression_result, warn_if_deficient
 from .batches.groups import fit_groups
 from .batches.patterns import fit_responses
 from .contrasts import with_intercept_measured
-from .model import required
+from .deficiency import warn_if_deficient
 from .per_response import PerResponseResult
 from .result import OLSResult
 from .sandwich.solve import COV_TYPES, LEVERAGE_POWERS, CovType, Robust, Sandwich, robust_errors
+from .solution import About, Regression
 
 # Arrays of size p × min(n, p) that a solve holds at once, at the least.
 SOLVE_COPIES = 5
 
 Missing = Literal["raise", "drop", "per_response"]
 MISSING: tuple[Missing, ...] = get_args(Missing)
-R = TypeVar("R", bound=OLSResult | PerResponseResult)
 
 
 @eager
@@ -116,8 +115,8 @@ def ols(
     equations. If the estimated error is too large, further passes refine the answer on its
     residuals.
 
-    A ridge fit with more columns than rows and over 2²⁰ values keeps nothing as large as x, except
-    on JAX or with a gradient. Its `condition` is NaN, and `leverage` needs all the fitted rows.
+    A ridge fit with more columns than rows keeps nothing as large as x. Its `condition` is NaN, and
+    `leverage` needs all the fitted rows.
 
     With robust errors, each response has its own covariance matrix. Those are not kept if they
     would hold over half a million values and over 2.5 times the input's. The fit then has errors
@@ -137,7 +136,8 @@ def ols(
     kind = read_errors(cov_type, clusters, lags, time)
     missing = check_choice("missing", missing, MISSING)
     intercept = check_flag("intercept", intercept)
-    effects, groups = read_factors(absorb, "absorb"), read_factors(by, "by")
+    effects = [] if absorb is None else read_factors(absorb, "absorb")
+    groups = [] if by is None else read_factors(by, "by")
     opened = partial(
         open_problem,
         x,
@@ -153,8 +153,10 @@ def ols(
     if problem.origin is not None and not (intercept or effects):
         _check_unshifted(problem, problem.origin)
         problem = opened(centred=False)
-    result = regress(problem, intercept, ridge, kind, effects, groups, missing)
-    return warn_if_deficient(finished(result, partial(at_origin, origin=problem.origin)))
+    solution = regress(problem, intercept, ridge, kind, effects, groups, missing)
+    if problem.origin is not None:
+        solution = at_origin(solution, problem.origin)
+    return result_of(solution, problem.labels, fits_apart(missing, problem))
 
 
 def _check_unshifted(problem: Problem, origin: Origin) -> None:
@@ -169,19 +171,23 @@ def _check_unshifted(problem: Problem, origin: Origin) -> None:
         )
 
 
-def finished(result: R, finish: Callable[[OLSResult], OLSResult]) -> R:
-    """With `finish` applied to its fits."""
-    if isinstance(result, PerResponseResult):
-        return replace(result, fits=finish(result.fits))
-    return cast(R, finish(result))
-
-
-def at_origin(fit: OLSResult, origin: Origin | None) -> OLSResult:
+def at_origin(solution: Regression, origin: Origin) -> Regression:
     """For the rows as they were given, from a fit to them less `origin`."""
-    if origin is None:
-        return fit
-    with fit._backend.scope():
-        return with_intercept_measured(fit._translated(origin))
+    with solution._backend.scope():
+        return with_intercept_measured(solution._translated(origin))
+
+
+def result_of(solution: Regression, labels: Labels, is_apart: bool = False) -> OLSResult:
+    """What users get. The responses of a fit that `is_apart` are its batch."""
+    if solution.fit.span is not None:
+        warn_if_deficient(solution)
+    if is_apart:
+        return cast(OLSResult, PerResponseResult(_solution=solution, _responses=labels.responses))
+    return OLSResult(_solution=solution)
+
+
+def fits_apart(missing: Missing, problem: Problem) -> bool:
+    return missing == "per_response" and not problem.one_response
 
 
 def for_rows(missing: Missing) -> str:
@@ -190,7 +196,7 @@ def for_rows(missing: Missing) -> str:
 
 
 def read_errors(cov_type: Any, clusters: Any, lags: Any, time: Any) -> Sandwich:
-    serial = [name for name, value in (("lags", lags), ("time", time)) if value is not None]
+    serial = "lags" if lags is not None else "time" if time is not None else None
     implied = "cluster" if clusters is not None else "hac" if serial else "classical"
     kind: Any = check_choice("cov_type", cov_type, (None, *COV_TYPES)) or implied
     if (kind == "cluster") != (clusters is not None):
@@ -199,7 +205,7 @@ def read_errors(cov_type: Any, clusters: Any, lags: Any, time: Any) -> Sandwich:
             "For clustered standard errors pass clusters alone; otherwise leave it out."
         )
     if kind != "hac" and serial:
-        raise ValueError(f'{serial[0]} is for cov_type="hac", not for {kind} errors. Leave it out.')
+        raise ValueError(f'{serial} is for cov_type="hac", not for {kind} errors. Leave it out.')
     lags = None if lags is None else check_count("lags", lags, 0, math.inf)
     return Sandwich(kind, lags=lags if kind == "hac" else 0)
 
@@ -213,36 +219,30 @@ def regress(
     groups: list[Factor],
     missing: Missing,
     aliasing: Aliasing | None = None,
-) -> OLSResult | PerResponseResult:
-    source, kind = problem.source, kind._replace(clusters=problem.clusters)
-    p, m = source.columns, source.responses
+) -> Regression:
+    kind = Sandwich(kind.cov_type, problem.clusters, kind.lags)
     wanted = None if kind.cov_type == "classical" else kind
-    if is_apart := missing == "per_response" and not problem.one_response:
-        if effects or groups:
-            raise ValueError(
-                'missing="per_response" does not combine with absorb or by. Use "drop".'
-            )
-        source = problem.one_matrix('missing="per_response"').source.read_with(drop_missing=False)
-    elif effects or groups:
-        _check_labelled(problem, kind, bool(effects), bool(groups))
-    elif needs_gram(source.rows, p) and not is_tracked(ridge):
-        source = source.relayed(p * (p + m if wanted is None else m * (p + sum(kind.clusters))))
-    if is_apart or effects or groups or type(source) is not Source:
-        refuse_tracked(ridge, "ridge", "groups, effects, gaps, or data that is read in parts")
-    if kind.lags:
-        length = sum(kind.clusters) or source.rows
-        why = f"x has {length} {'distinct times' if kind.clusters else 'rows'}"
-        check_count("lags", kind.lags, 0, length - 1, why)
-    is_weighted, ways = source.data.weights is not None, (len(kind.clusters) or 1).bit_length()
-    about = About(problem.labels, problem.one_response, intercept, is_weighted, kind.cov_type)
+    is_apart = fits_apart(missing, problem)
+    source = _source_for(problem, kind, ridge, bool(effects), bool(groups), is_apart)
+    backend = source.backend
+    rows = source.rows
+    p = source.columns
+    batch = source.batch
+    about = About(
+        labels=problem.labels,
+        one_response=problem.one_response,
+        intercept=intercept and not effects,
+        is_weighted=source.data.weights is not None,
+        cov_type=kind.cov_type,
+        cluster_ways=(len(kind.clusters) or 1).bit_length(),
+    )
 
-    on_y = RESPONSES_REMEDY if m > 1 and not (effects or groups or source.batch) else None
+    on_y = None if source.responses == 1 or effects or groups or batch else RESPONSES_REMEDY
     with problem.solving(1 + intercept, DROP_REMEDY, on_nan_y=on_y):
-        penalty = read_ridge(ridge, source.backend, source.batch)
+        penalty = read_ridge(ridge, backend, batch)
         # One wide ridge fit holds only n × n matrices.
-        dual = penalty is not None and not source.batch and source.is_concrete
-        columns = int(min(p, source.rows)) if dual else p
-        check_regression_fits(source.backend, source.batch, source.rows, columns)
+        is_dual = penalty is not None and not batch and source.is_concrete
+        check_regression_fits(backend, batch, rows, int(min(p, rows)) if is_dual else p)
         if penalty is not None and wanted is not None:
             raise ValueError(
                 "A ridge fit is biased, so it has no standard errors to make robust. "
@@ -251,26 +251,63 @@ def regress(
         if effects and penalty is not None:
             raise ValueError("ridge does not combine with absorb. Leave out one of them.")
         if effects:
-            about = about._replace(intercept=False)
-            return _absorbing(problem, about, wanted, effects, ways, aliasing)
-        if is_apart:
-            check_regression_fits(source.backend, (m,), source.rows, p)
-            fit, robust = fit_responses(source, intercept, penalty, wanted, aliasing)
-            return PerResponseResult._of(fit, about, penalty, robust, ways)
-        if groups:
-            by = crossed(groups)
-            check_regression_fits(source.backend, (len(by.levels),), p, p)
-            model = (intercept, penalty, wanted, aliasing)
-            fit, robust = fit_groups(source, by.codes, len(by.levels), *model)
-            fields = {"grouping": by.levels, "n_unlabelled": by.groups().missing}
-            return regression_result(fit, about, penalty, robust, cluster_ways=ways, **fields)
+            return _absorbing(source, about, wanted, effects, aliasing)
 
-        fit = least_squares(source, intercept=intercept, ridge=penalty, aliasing=aliasing)
-        if source.backend.known_any(~fit.ok):
-            raise UnusableDataError
-        robust = None if wanted is None else _checked(robust_errors(source, fit, intercept, wanted))
-        result = regression_result(fit, about, penalty, robust, cluster_ways=ways)
-        return result._on(problem.source.backend)
+        model = (intercept, penalty, wanted, aliasing)
+        if is_apart:
+            check_regression_fits(backend, (source.responses,), rows, p)
+            fit, robust = fit_responses(source, *model)
+            about = _by_response(about, source.responses)
+        elif groups:
+            by = crossed(groups)
+            check_regression_fits(backend, (len(by.levels),), p, p)
+            fit, robust = fit_groups(source, by.codes, len(by.levels), *model)
+            about = about._replace(grouping=by.levels, n_unlabelled=by.n_missing)
+        else:
+            fit = least_squares(source, intercept=intercept, ridge=penalty, aliasing=aliasing)
+            if backend.known_any(~fit.ok):
+                raise UnusableDataError
+            robust = _checked(robust_errors(source, fit, intercept, wanted)) if wanted else None
+        solution = Regression.of(fit, about, robust, penalty, rows)
+        return solution if source.remote is None else solution._on(source.remote)
+
+
+def _source_for(
+    problem: Problem, kind: Sandwich, ridge: Any, absorbs: bool, is_grouped: bool, is_apart: bool
+) -> Source:
+    """The rows as the solver will read them, once the options are known to go together."""
+    source = problem.source
+    p = source.columns
+    is_plain = not (is_apart or absorbs or is_grouped)
+    if is_apart:
+        if absorbs or is_grouped:
+            raise ValueError(
+                'missing="per_response" does not combine with absorb or by. Use "drop".'
+            )
+        source = problem.one_matrix('missing="per_response"').source.read_with(drop_missing=False)
+    elif not is_plain:
+        _check_labelled(problem, kind, absorbs, is_grouped)
+    elif source.backend.relays and needs_gram(source.rows, p) and not is_tracked(ridge):
+        m = source.responses
+        width = p + m if kind.cov_type == "classical" else m * (p + sum(kind.clusters))
+        source = source.relayed(p * width)
+    if not is_plain or type(source) is not Source:
+        refuse_tracked(ridge, "ridge", "groups, effects, gaps, or data that is read in parts")
+    if kind.lags:
+        length = sum(kind.clusters) or source.rows
+        why = f"x has {length} {'distinct times' if kind.clusters else 'rows'}"
+        check_count("lags", kind.lags, 0, length - 1, why)
+    return source
+
+
+def _by_response(about: About, responses: int) -> About:
+    """For a batch with a member for each."""
+    names = about.labels.responses or [f"y{i}" for i in range(responses)]
+    return about._replace(
+        labels=replace(about.labels, responses=None),
+        one_response=True,
+        grouping=Levels(("response",), (np.array(names, object),)),
+    )
 
 
 def _check_labelled(problem: Problem, kind: Sandwich, absorbs: bool, is_grouped: bool) -> None:
@@ -307,19 +344,19 @@ def _checked(robust: Robust) -> Robust:
 
 
 def _absorbing(
-    problem: Problem,
+    source: Source,
     about: About,
     kind: Sandwich | None,
     effects: list[Factor],
-    ways: int,
     aliasing: Aliasing | None,
-) -> OLSResult:
+) -> Regression:
     from .absorb.solve import absorb
 
-    backend, factors = problem.source.backend, tuple(factor.levels for factor in effects)
+    backend = source.backend
+    factors = tuple(factor.levels for factor in effects)
     codes = [factor.codes for factor in effects]
-    found = absorb(problem.source, codes, [*map(len, factors)], kind, aliasing)
-    fit, responses = found.fit, 0 if about.one_response else slice(None)
+    found = absorb(source, codes, [*map(len, factors)], kind, aliasing)
+    fit = found.fit
     if backend.known_any(~fit.ok):
         raise UnusableDataError
     constraints = {
@@ -330,8 +367,8 @@ def _absorbing(
         **constraints,
         table=found.effects,
         links=None if found.links is None else backend.from_numpy(found.links),
-        r2=unwrapped(found.within_r2[0, responses]),
-        y_rms=unwrapped(found.within_rms[0, responses]),
+        r2=found.within_r2,
+        y_rms=found.within_rms,
         factors=factors,
         n_parameters=found.parameters.number,
         is_bound=not found.parameters.is_exact,
@@ -339,9 +376,8 @@ def _absorbing(
         ok=unwrapped(fit.ok),
         labels=about.labels,
     )
-    df = degrees_of_freedom(fit.tally[0, 1], fit.rank[0, 0], False, absorbed=absorbed.n_parameters)
-    fields = {"absorbed": absorbed, "df_resid": df.residual, "cluster_ways": ways}
-    return regression_result(fit, about, None, found.robust and _checked(found.robust), **fields)
+    robust = None if found.robust is None else _checked(found.robust)
+    return Regression.of(fit, about, robust, absorbed=absorbed)
 
 
 def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float, p: int) -> None:
@@ -351,7 +387,10 @@ def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float,
 
 
 def read_ridge(ridge: Any, backend: Backend, batch: tuple[int, ...]) -> Array | None:
-    shape, dtype = (*batch, 1, 1), backend.widest_float
+    if type(ridge) is float and ridge == 0:
+        return None
+    shape = (*batch, 1, 1)
+    dtype = backend.widest_float
     if not isinstance(ridge, numbers.Real):
         if getattr(ridge, "shape", None) != ():
             raise TypeError(f"ridge must be a single number, not {ridge!r}.")

@@ -11,9 +11,8 @@ import numpy as np
 from eigenfit._data.frames import as_frame, index_of, listing
 from eigenfit._engine.backend import refuse_tracked, to_numpy
 from eigenfit._engine.linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS
-from eigenfit._models.result import variable_names
 
-from .fields import LeastSquares
+from .solution import Regression
 
 # An interaction of up to four variables can be named in any order.
 MAX_ORDERS = 24
@@ -52,17 +51,17 @@ def _linear(node: ast.expr, width: int) -> np.ndarray:
     raise SyntaxError("it is not linear")
 
 
-def _from_text(fit: LeastSquares, text: str) -> Hypothesis:
-    p = fit.x_mean.shape[-1]
-    labels = [*map(str, variable_names(fit.labels, p)), "intercept"]
+def _from_text(solution: Regression, text: str) -> Hypothesis:
+    p = solution._n_predictors
+    labels = [*map(str, solution._variable_names), "intercept"]
     known: dict[str, list[int]] = {}
-    if (design := fit.design) is not None:
+    if (design := solution.about.design) is not None:
         named = [*design.term_parts(), *design.name_parts]
         for parts, columns in zip(
             named, [*design.term_columns(), *([j] for j in range(p))], strict=True
         ):
             known |= {":".join(order): columns for order in islice(permutations(parts), MAX_ORDERS)}
-    known |= {name: [p] for name in ("intercept", "Intercept") if fit.has_intercept}
+    known |= {name: [p] for name in ("intercept", "Intercept") if solution.about.intercept}
     known |= {name: [j] for j, name in enumerate(labels[:-1])}
     # Names may hold any sign, so they are found whole, the longest first, with any spacing.
     bare = sorted((name for name in known if not re.fullmatch(NUMBER, name)), key=len, reverse=True)
@@ -79,7 +78,7 @@ def _from_text(fit: LeastSquares, text: str) -> Hypothesis:
         if found is None or (group == len(bare) + 1 and word not in known):
             raise ValueError(
                 f"The hypothesis names no coefficient at {text[place:]!r}. The fit has "
-                f"{listing(labels[-1:] * fit.has_intercept + labels[:-1])}."
+                f"{listing(labels[-1:] * solution.about.intercept + labels[:-1])}."
             )
         place, is_sign = found.end(), group == len(bare) + 2
         if is_sign and word == ",":
@@ -111,18 +110,22 @@ def _from_text(fit: LeastSquares, text: str) -> Hypothesis:
     return Hypothesis(np.array(rows)[:, :-1], 0 - np.array(rows)[:, -1], tuple(titles))
 
 
-def _from_matrix(fit: LeastSquares, given: Any, value: Any) -> Hypothesis:
-    p = fit.x_mean.shape[-1]
+def _from_matrix(solution: Regression, given: Any, value: Any) -> Hypothesis:
+    p = solution._n_predictors
     if isinstance(given, Mapping):
-        given = _by_name(fit, list(given), np.array([*given.values()]).T)
+        given = _by_name(solution, list(given), np.array([*given.values()]).T)
     elif (frame := as_frame(given, "hypothesis")) is not None:
         labels = frame.columns if len(frame.shape) > 1 else index_of(frame)
-        given = _by_name(fit, labels, frame.to_numpy())
+        given = _by_name(solution, labels, frame.to_numpy())
     for name, array in (("hypothesis", given), ("value", value)):
         refuse_tracked(array, name, "a hypothesis")
     matrix = np.atleast_2d(np.asarray(to_numpy(given), np.float64))
-    if matrix.ndim > 2 or not len(matrix) or matrix.shape[1] not in (p, p + fit.has_intercept):
-        first = f", or {p + 1} with the intercept first" * fit.has_intercept
+    if (
+        matrix.ndim > 2
+        or not len(matrix)
+        or matrix.shape[1] not in (p, p + solution.about.intercept)
+    ):
+        first = f", or {p + 1} with the intercept first" * solution.about.intercept
         raise ValueError(f"hypothesis has shape {matrix.shape}. Pass rows of {p} values{first}.")
     matrix = np.roll(np.pad(matrix, ((0, 0), (p + 1 - matrix.shape[1], 0))), -1, axis=1)
     values = np.asarray(to_numpy(0.0 if value is None else value), np.float64)
@@ -132,11 +135,9 @@ def _from_matrix(fit: LeastSquares, given: Any, value: Any) -> Hypothesis:
     return Hypothesis(matrix, values * np.ones(len(matrix)), names)
 
 
-def _by_name(fit: LeastSquares, labels: Any, values: np.ndarray) -> np.ndarray:
+def _by_name(solution: Regression, labels: Any, values: np.ndarray) -> np.ndarray:
     """From a dict, a frame or a series. The coefficients that it does not name get zero."""
-    names = ("intercept",) * fit.has_intercept + (
-        *variable_names(fit.labels, fit.x_mean.shape[-1]),
-    )
+    names = [*["intercept"] * solution.about.intercept, *solution._variable_names]
     values = np.atleast_2d(values)
     if labels is None or list(labels) == list(range(values.shape[1])):
         return np.asarray(values)
@@ -147,12 +148,16 @@ def _by_name(fit: LeastSquares, labels: Any, values: np.ndarray) -> np.ndarray:
     return matrix
 
 
-def read_hypothesis(fit: LeastSquares, given: Any, value: Any) -> Hypothesis:
+def read_hypothesis(solution: Regression, given: Any, value: Any) -> Hypothesis:
     if isinstance(given, list | tuple) and given and all(isinstance(g, str) for g in given):
         given = ", ".join(given)
     if isinstance(given, str) and value is not None:
         raise ValueError('value goes with a matrix. In text, write it there, as in "a = 1".')
-    found = _from_text(fit, given) if isinstance(given, str) else _from_matrix(fit, given, value)
+    found = (
+        _from_text(solution, given)
+        if isinstance(given, str)
+        else _from_matrix(solution, given, value)
+    )
     finite = np.isfinite(found.matrix).all() and np.isfinite(found.values).all()
     if not (finite and found.matrix.any(axis=1).all()):
         raise ValueError(

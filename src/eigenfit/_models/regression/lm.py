@@ -1,6 +1,5 @@
 """`lm`: a regression from a formula and a frame."""
 
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -18,14 +17,14 @@ from eigenfit._data.formula.terms import parse
 from eigenfit._data.levels import Factor, crossed, read_factors, read_times
 from eigenfit._data.options import check_choice
 from eigenfit._engine.backend import backend_named, eager, refuse_tracked, to_numpy
-from eigenfit._engine.linalg.entries import norm
+from eigenfit._engine.linalg.matrices import norm
 from eigenfit._engine.linalg.precision import SINGLE
 
-from .assemble import warn_if_deficient
 from .contrasts import with_terms_judged
-from .fit import MISSING, Missing, at_origin, finished, for_rows, read_errors, regress
+from .fit import MISSING, Missing, at_origin, fits_apart, for_rows, read_errors, regress, result_of
 from .result import OLSResult
 from .sandwich.solve import CovType
+from .solution import Regression
 
 
 @eager
@@ -146,19 +145,21 @@ def lm(
         backend=backend,
         centred=design.intercept,
     )
-    result = regress(problem, design.intercept, 0.0, kind, effects, groups, missing, aliasing)
+    solution = regress(problem, design.intercept, 0.0, kind, effects, groups, missing, aliasing)
+    solution = solution.with_about(design=design)
+    if problem.origin is not None:
+        solution = at_origin(solution, problem.origin)
 
     # 4. Whatever cannot be estimated becomes NaN.
-    def finish(fit: OLSResult) -> OLSResult:
-        fit = at_origin(replace(fit, design=design), problem.origin)
-        with fit._backend.scope():
-            if fit.span is not None and fit.grouping is not None:
-                members = _rows_by_member(groups, responses, kept)
-                fit = _without_rebased_terms(fit, design, variables, members)
-            fit = fit if fit.span is None else fit._showing_estimates()
-            return _narrowed(fit) if is_single else fit
-
-    return warn_if_deficient(finished(result, finish))
+    with solution._backend.scope():
+        if solution.fit.span is not None:
+            solution = solution.with_about(omits=True)
+        if solution.about.omits and solution.about.grouping is not None:
+            members = _rows_by_member(groups, responses, kept)
+            solution = _without_rebased_terms(solution, design, variables, members)
+        if is_single:
+            solution = _narrowed(solution)
+    return result_of(solution, problem.labels, fits_apart(missing, problem))
 
 
 def _reads_only_float32(design: Design, table: Table) -> bool:
@@ -173,14 +174,15 @@ def _has_float64(name: str | None) -> bool:
     return bool(backend.widest_float == backend.xp.float64)
 
 
-def _narrowed(fit: OLSResult) -> OLSResult:
+def _narrowed(solution: Regression) -> Regression:
     """In float32, unless its predictions would then cancel too much to meet the contract."""
-    xp = fit._backend.xp
-    sizes = xp.hypot(fit.x_spread, fit.x_mean) / fit.x_spread
-    growth = norm(fit.whitener * sizes[..., None])
-    if fit._backend.known_any(SINGLE.eps * growth > SINGLE.coef_error):
-        return fit
-    return fit._cast(32)
+    backend = solution._backend
+    fit = solution.fit
+    sizes = backend.xp.hypot(fit.spread, fit.x_mean.high) / fit.spread
+    growth = norm(fit.whitener * sizes.mT)
+    if backend.known_any(SINGLE.eps * growth > SINGLE.coef_error):
+        return solution
+    return solution._cast(32)
 
 
 def _rows_by_member(groups: list[Factor], responses: list[Value], kept: np.ndarray) -> Any:
@@ -196,8 +198,8 @@ def _rows_by_member(groups: list[Factor], responses: list[Value], kept: np.ndarr
 
 
 def _without_rebased_terms(
-    fit: OLSResult, design: Design, values: list[Value], members: Any
-) -> OLSResult:
+    solution: Regression, design: Design, values: list[Value], members: Any
+) -> Regression:
     """Where a member lacks a base level, omitting a column would give others a new meaning."""
     lacks_base = np.zeros(members.shape[0], bool)
     for (i, has_contrasts), (matrix, _) in design.codings.items():
@@ -208,7 +210,7 @@ def _without_rebased_terms(
         is_base = ~matrix.any(axis=1)
         for level in np.array(used)[is_base if is_base.any() else slice(None)]:
             lacks_base |= members @ (value.factor.codes == level) == 0
-    return with_terms_judged(fit, np.ones(len(design.names) + 1, bool), lacks_base)
+    return with_terms_judged(solution, np.ones(len(design.names) + 1, bool), lacks_base)
 
 
 def _column(option: Any, table: Table) -> Any:

@@ -7,16 +7,14 @@ are computed on the host.
 
 import math
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from eigenfit._engine.backend import Array, backend_of, to_numpy
 from eigenfit._engine.linalg.precision import DOUBLE, precision_of
 
-from .fields import LeastSquares
-
-F = TypeVar("F", bound=LeastSquares)
+from . import inference
+from .solution import Regression
 
 # Newton's method on 1 / trigamma rises to its root, and has all its digits long before this.
 MAX_STEPS = 50
@@ -55,31 +53,30 @@ def _prior(sigma: np.ndarray, df: np.ndarray) -> tuple[float, float]:
     return 2 * half, float(np.exp((logs.mean() + digamma(half) - np.log(half)) / 2))
 
 
-def moderated(fit: F, across_batch: bool) -> F:
+def moderated(solution: Regression, across_batch: bool) -> Regression:
     """Across the responses of each member, or across a batch of single responses."""
-    if fit.cov_type != "classical":
+    if solution.about.cov_type != "classical":
         raise ValueError(
             "Moderation needs classical errors. Fit without cov_type, clusters, lags or ridge."
         )
-    fit, backend = replace(fit, prior=None), fit._backend
-    batch, inference = tuple(fit.ok.shape), fit._inference
-    y_size = backend.xp.hypot(fit._response_row(fit.y_rms), fit._response_row(fit.y_mean))
-    has_noise = inference.model.residual_rms > EXACT_ROUNDINGS * precision_of(y_size).eps * y_size
-    arrays = np.broadcast_arrays(
-        *map(to_numpy, (inference.sigma, inference.df.residual, has_noise))
-    )
-    members = 1 if across_batch else math.prod(batch)
-    priors = np.full((members, 3), np.nan)
-    for i, (sigma, df, noisy) in enumerate(
-        zip(*(a.reshape(members, -1) for a in arrays), strict=True)
-    ):
-        if (used := noisy & (df > 0)).any() or members == 1:
+    solution = inference.unmoderated(solution)
+    backend = solution._backend
+    fit = solution.fit
+    y_size = backend.xp.hypot(fit.y_rms, fit.y_mean.high)
+    has_noise = fit.residual_rms > EXACT_ROUNDINGS * precision_of(y_size).eps * y_size
+    arrays = (inference.sigma(solution), inference.freedom(solution).residual, has_noise)
+
+    batch = tuple(fit.ok.shape)
+    families = 1 if across_batch else math.prod(batch)
+    by_family = (a.reshape(families, -1) for a in np.broadcast_arrays(*map(to_numpy, arrays)))
+    priors = np.full((families, 3), np.nan)
+    for i, (sigma, df, noisy) in enumerate(zip(*by_family, strict=True)):
+        if (used := noisy & (df > 0)).any() or families == 1:
             priors[i] = *_prior(sigma[used].astype(float), df[used].astype(float)), df[used].sum()
     priors = np.broadcast_to(priors, (math.prod(batch), 3)).reshape(*batch, 3)
     prior = backend.from_numpy(priors, fit.coef.dtype)
-    return replace(
-        fit, prior=backend.refusing_gradient(prior, fit.residual_rms, "moderated variances")
-    )
+    prior = backend.refusing_gradient(prior, fit.residual_rms, "moderated variances")
+    return replace(solution, prior=prior)
 
 
 def has_family(pvalues: Array, is_grouped: bool) -> bool:

@@ -10,12 +10,15 @@ from eigenfit._data.formula.expression import is_linear, parsed
 from eigenfit._data.formula.syntax import as_expression
 from eigenfit._data.formula.table import CONSTANTS
 from eigenfit._data.frames import listing, make_frame
-from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.backend import namespace
+from eigenfit._engine.linalg.matrices import above
+from eigenfit._engine.linalg.precision import precision_of, widened
 
 from .anova import COLUMNS, added_by, residual_squares
-from .inference import tail
+from .inference import require_covariance, tail
 from .result import OLSResult
-from .tables import column_keys, response_names
+from .solution import Regression
+from .tables import column_keys
 
 # Two fits of the same rows agree in their means and spreads to this power of the coarser eps.
 AGREEMENT = 0.75
@@ -62,81 +65,98 @@ def anova(*fits: OLSResult) -> Any:
             "anova takes two or more fits from ols or lm, made without "
             'missing="per_response". For one, use fit.anova().'
         )
-    given = [fit._single("anova") for fit in fits]
+    given = [fit._single("anova")._solution for fit in fits]
     if any(fit.prior is not None for fit in given):
         raise ValueError(
             "anova takes fits that are not moderated. Use the larger one's test method."
         )
     order = sorted(range(len(fits)), key=lambda i: -int(given[i].df_resid))
     models = [given[i] for i in order]
-    largest, m = models[-1], models[-1]._plane.coef.shape[-1]
+    largest, m = models[-1], models[-1]._n_responses
     table = np.full((m, len(fits), 6), np.nan)
     with largest._backend.scope():
         for i, model in enumerate(models):
-            model._errors  # noqa: B018  A fit without inference refuses here.
+            require_covariance(model)
             _check_same_rows(model, largest)
             table[:, i, 0], table[:, i, 1] = model.df_resid, residual_squares(model)
         for i, (small, big) in enumerate(pairwise(models), start=1):
             table[:, i, 2:] = _step(small, big, largest).T
     keys = {"model": np.tile(order, m)}
-    if not largest._one_response:
-        keys = {"response": np.array(response_names(largest), object).repeat(len(fits)), **keys}
+    if not largest.about.one_response:
+        keys = {"response": np.array(largest._response_names, object).repeat(len(fits)), **keys}
     names = ("df_resid", "resid_sum_sq", *COLUMNS)
     return make_frame(
         keys, dict(zip(names, table.reshape(-1, 6).T, strict=True)), largest.labels.library
     )
 
 
-def _eps(*fits: Any) -> float:
-    return max(precision_of(fit.coef).eps for fit in fits)
+def _eps(*models: Regression) -> float:
+    return max(precision_of(model.fit.coef).eps for model in models)
 
 
 def _agree(a: Any, b: Any, scale: Any, eps: float) -> Any:
     return abs(a - b) <= eps**AGREEMENT * scale + 2 * eps * abs(b)
 
 
-def _is_centred(fit: Any) -> bool:
-    return bool(fit.has_intercept or fit.absorbed is not None)
+def _is_centred(model: Regression) -> bool:
+    return model.about.intercept or model.absorbed is not None
 
 
-def _check_same_rows(a: Any, b: Any) -> None:
-    eps, same = _eps(a, b), a.n_samples == b.n_samples and np.size(a.y_rms) == np.size(b.y_rms)
-    if same:
-        pairs = [(a.root_weight, b.root_weight, b.root_weight)]
-        pairs.append((a.log_weight, b.log_weight, b.n_samples + abs(b.log_weight)))
-        if a.has_constant == b.has_constant:
-            pairs.append((a.y_rms, b.y_rms, b.y_rms))
-        if _is_centred(a) and _is_centred(b):
-            pairs.append((a.y_mean, b.y_mean, b.y_rms))
-        elif all(_is_centred(fit) or not fit.has_constant for fit in (a, b)):
-            sizes = [np.hypot(fit.y_mean, fit.y_rms) for fit in (a, b)]
-            pairs.append((sizes[0], sizes[1], sizes[1]))
-        same = all(np.all(_agree(*pair, eps)) for pair in pairs)
-    if not same:
-        counts = f" ({a.n_samples} and {b.n_samples})" * bool(a.n_samples != b.n_samples)
+def _have_same_rows(first: Regression, second: Regression) -> bool:
+    """As far as their counts, weights and responses can show."""
+    a = first.fit
+    b = second.fit
+    if a.n_samples != b.n_samples or a.y_rms.shape != b.y_rms.shape:
+        return False
+    # Each has two values that should agree, and their scale.
+    checks: list[Any] = [
+        (a.root_weight, b.root_weight, b.root_weight),
+        (a.log_weight, b.log_weight, b.n_samples + abs(b.log_weight)),
+    ]
+    if a.has_constant == b.has_constant:
+        checks.append((a.y_rms, b.y_rms, b.y_rms))
+    if _is_centred(first) and _is_centred(second):
+        checks.append((a.y_mean.high, b.y_mean.high, b.y_rms))
+    elif all(_is_centred(model) or not model.fit.has_constant for model in (first, second)):
+        sizes = [namespace(fit.y_rms).hypot(fit.y_mean.high, fit.y_rms) for fit in (a, b)]
+        checks.append((sizes[0], sizes[1], sizes[1]))
+    return all(
+        np.all(_agree(one, other, scale, _eps(first, second))) for one, other, scale in checks
+    )
+
+
+def _check_same_rows(first: Regression, second: Regression) -> None:
+    if not _have_same_rows(first, second):
+        a, b = (int(model.fit.n_samples) for model in (first, second))
+        counts = f" ({a} and {b})" * (a != b)
         raise ValueError(
             f"These fits are of different rows{counts}, responses or weights, so they cannot be "
             "compared. Drop the rows that either model cannot use, and fit both again."
         )
 
 
-def _columns_in(small: Any, big: Any) -> list[int] | None:
+def _means_and_spreads(model: Regression) -> np.ndarray:
+    return np.asarray(above(model.fit.x_mean.high, model.fit.spread))
+
+
+def _columns_in(small: Regression, big: Regression) -> list[int] | None:
     """Where the smaller fit's columns are among the larger's, if all are, as far as can be told."""
-    absorbed = [fit.absorbed and {*fit.absorbed.factors} for fit in (small, big)]
-    if small.has_intercept != big.has_intercept or absorbed[0] != absorbed[1]:
+    absorbed = [model.absorbed and {*model.absorbed.factors} for model in (small, big)]
+    if small.about.intercept != big.about.intercept or absorbed[0] != absorbed[1]:
         return None
     names, others, eps = column_keys(small), column_keys(big), _eps(small, big)
     if small.absorbed is not None:
-        eps = max(eps, precision_of(small.coef).coef_error)
+        eps = max(eps, precision_of(small.fit.coef).coef_error)
     places: list[int] = []
-    for j, (mean, spread) in enumerate(zip(small.x_mean, small.x_spread, strict=True)):
-        alike = _agree(big.x_mean, mean, spread, eps) & _agree(big.x_spread, spread, spread, eps)
+    means, spreads = _means_and_spreads(big)
+    for j, (mean, spread) in enumerate(_means_and_spreads(small).T):
+        alike = _agree(means, mean, spread, eps) & _agree(spreads, spread, spread, eps)
         if names is not None and others is not None:
             if names[j] not in others:
                 return None
             if not alike[others.index(names[j])]:
                 raise ValueError(
-                    f"{small.labels.variables[j]!r} has other values in each fit, so they are of "
+                    f"{small._variable_names[j]!r} has other values in each fit, so they are of "
                     "different rows. Fit both to the same data."
                 )
             places.append(others.index(names[j]))
@@ -147,23 +167,27 @@ def _columns_in(small: Any, big: Any) -> list[int] | None:
     return places
 
 
-def _inputs(fit: Any) -> list[tuple[str, bool, float]]:
+def _inputs(model: Regression) -> list[tuple[str, bool, float]]:
     """Each variable's expression, whether it is a factor, and how many values it has at least."""
-    if fit.design is None:
-        found = [(as_expression(str(name)), False, math.inf) for name in fit.labels.variables or ()]
-        texts = [[as_expression(title)] for title in fit.absorbed.titles] if fit.absorbed else []
+    design = model.about.design
+    absorbed = model.absorbed
+    texts: Any
+    if design is None:
+        names = model.labels.variables or ()
+        found = [(as_expression(str(name)), False, math.inf) for name in names]
+        texts = [[as_expression(title)] for title in absorbed.titles] if absorbed else []
     else:
-        variables, texts = fit.design.variables, fit.design.absorbed
-        found = [(v.expression, v.levels is not None, v.distinct) for v in variables]
-    absorbed = zip(texts, fit.absorbed.factors if fit.absorbed else (), strict=True)
-    return found + [(text, True, len(levels)) for parts, levels in absorbed for text in parts]
+        found = [(v.expression, v.levels is not None, v.distinct) for v in design.variables]
+        texts = design.absorbed
+    factors = zip(texts, absorbed.factors if absorbed else (), strict=True)
+    return found + [(text, True, len(levels)) for parts, levels in factors for text in parts]
 
 
 def _columns(text: str) -> set[str]:
     return {*parsed(text)[1]} - CONSTANTS.keys()
 
 
-def _outside(small: Any, big: Any) -> list[str]:
+def _outside(small: Regression, big: Regression) -> list[str]:
     """The smaller fit's variables that nothing in the larger could span."""
     own, others = _inputs(small), _inputs(big)
     if big.labels.variables is None:
@@ -190,12 +214,12 @@ def _not_nested(why: str) -> ValueError:
     )
 
 
-def _step(small: Any, big: Any, largest: Any) -> np.ndarray:
+def _step(small: Regression, big: Regression, largest: Regression) -> np.ndarray:
     eps, df = _eps(small, big), int(small.df_resid - big.df_resid)
     before, after, last = map(residual_squares, (small, big, largest))
-    whole = (np.ravel(big.y_rms).astype(float) * float(big.root_weight)) ** 2
+    whole = np.asarray(widened(big.fit.y_rms) * big.fit.root_weight)[0] ** 2
     gain, rounding = before - after, ROUNDINGS * eps * (before + np.sqrt(before * whole))
-    doubt = rounding + precision_of(big.coef).coef_error * before
+    doubt = rounding + precision_of(big.fit.coef).coef_error * before
     if not df or np.any(gain < -doubt):
         raise _not_nested(
             "the one with more parameters fits worse" if df else "they are of one size"
@@ -204,7 +228,7 @@ def _step(small: Any, big: Any, largest: Any) -> np.ndarray:
     # Columns that are simply left out are tested on the largest fit, where nothing cancels.
     inner, outer = _columns_in(small, largest), _columns_in(big, largest)
     if inner is not None and outer is not None:
-        unit = np.eye(largest.x_mean.shape[-1])
+        unit = np.eye(largest._n_predictors)
         tested, ignored = sorted({*outer} - {*inner}), sorted({*range(len(unit))} - {*outer})
         found = added_by(largest, unit[tested], unit[ignored])
         if np.all((found[0] == df) & (abs(found[1] - gain) <= doubt)):
@@ -212,7 +236,7 @@ def _step(small: Any, big: Any, largest: Any) -> np.ndarray:
 
     if outside := _outside(small, big):
         raise _not_nested(f"only the smaller has {listing(outside)}")
-    if largest.cov_type != "classical":
+    if largest.about.cov_type != "classical":
         raise ValueError(
             "With robust errors, the smaller fit's columns must be among the larger's. State the "
             "restriction with the larger's test method, or fit with classical errors."

@@ -1,33 +1,30 @@
 """New rows for a fit: coded by its formula, and matched to its groups or absorbed effects."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigenfit._core.lstsq.equilibrate import rank_threshold
 from eigenfit._data.arrays import is_labelled
 from eigenfit._data.formula import coding
 from eigenfit._data.formula.expression import Interpreter
 from eigenfit._data.formula.table import Table
 from eigenfit._data.frames import as_frame, listing
 from eigenfit._data.levels import Factor, Levels, crossed, label_columns, read_factor
+from eigenfit._data.options import required
 from eigenfit._engine.backend import Array, namespace, to_numpy
-from eigenfit._engine.linalg.entries import at_least
 from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.buckets import buckets
 
-from .fields import LeastSquares
-from .model import required
+from .solution import Regression
 
-Compute = Callable[[LeastSquares, Source], Array]
+Compute = Callable[[Regression, Source], Array]
 
 
 class NewRows(NamedTuple):
-    fit: LeastSquares
+    solution: Regression
     """On the backend of the rows."""
     source: Source
     groups: np.ndarray | None
@@ -39,32 +36,34 @@ class NewRows(NamedTuple):
         """The matrix that `compute` gives, with a row for each of these."""
         with self.source.backend.scope():
             return (
-                compute(self.fit, self.source) if self.groups is None else self._by(compute, True)
+                compute(self.solution, self.source)
+                if self.groups is None
+                else self._by(compute, True)
             )
 
     def summarised(self, compute: Compute) -> Array:
         """The same for one that gives a single row: for each group, and NaN if it has no rows."""
         with self.source.backend.scope():
             if self.groups is None:
-                return compute(self.fit, self.source)
+                return compute(self.solution, self.source)
             return self._by(compute, False)[:, None, :]
 
     def _by(self, compute: Compute, per_row: bool) -> Array:
-        assert self.groups is not None and self.fit.grouping is not None
-        source, groups = self.source.in_memory(), len(self.fit.grouping)
+        assert self.groups is not None and self.solution.about.grouping is not None
+        source, groups = self.source.in_memory(), len(self.solution.about.grouping)
         backend = source.backend
         xp, integer, parts, done = backend.xp, backend.arange(0).dtype, [], 0
         places = np.zeros(len(self.groups) if per_row else groups, np.intp)
         codes = self.groups
-        if backend.known_any(~self.fit.ok):
+        if backend.known_any(~self.solution.ok):
             # A group with no fit would stop any refit of the others in its batch.
-            codes = np.where(to_numpy(self.fit.ok)[codes], codes, -1)
+            codes = np.where(to_numpy(self.solution.ok)[codes], codes, -1)
         # If no row has a fit, they go through the first group's, to be replaced by NaN.
         if has_none := np.all(codes < 0):
             codes = 0 * codes
         for bucket in buckets(codes, np.zeros(groups, int), backend):
             index = backend.from_numpy(bucket.groups, integer)
-            members = replace(self.fit, grouping=None)._members(partial(_take, index))
+            members = self.solution.with_about(grouping=None)._members(partial(_take, index))
             values = compute(members, bucket.of(source))
             parts.append(xp.reshape(values, (-1, values.shape[-1])))
             if per_row:
@@ -110,21 +109,21 @@ def _labels(known: Sequence[Levels], given: Any, x: Any, argument: str) -> list[
     return [[next(rest) for _ in levels.names] for levels in known]
 
 
-def _host_float(fit: LeastSquares) -> Any:
-    return np.float32 if fit.coef.dtype == fit._backend.xp.float32 else float
+def _host_float(solution: Regression) -> Any:
+    return np.float32 if solution.fit.coef.dtype == solution._backend.xp.float32 else float
 
 
-def responses_in(fit: LeastSquares, x: Any, y: Any) -> Any:
+def responses_in(solution: Regression, x: Any, y: Any) -> Any:
     """`y`, or else what the fit's formula makes of the frame `x`."""
-    if y is not None or (design := fit.design) is None:
+    if y is not None or (design := solution.about.design) is None:
         return required(y)
     table = design.table(x)
     values = coding.evaluate(design, table, design.responses)
-    return coding.responses(design, table, values, _host_float(fit))
+    return coding.responses(design, table, values, _host_float(solution))
 
 
 def new_rows(
-    fit: LeastSquares,
+    solution: Regression,
     x: Any,
     y: Any = None,
     *,
@@ -139,14 +138,17 @@ def new_rows(
 
     Rows that it `scores` take any weights that the fit named, if their frame has that column.
     """
-    for name, labels, known in (("by", by, fit.grouping), ("absorb", absorb, fit.absorbed)):
+    for name, labels, known in (
+        ("by", by, solution.about.grouping),
+        ("absorb", absorb, solution.absorbed),
+    ):
         if labels is not None and known is None:
             raise ValueError(f"This fit was made without {name}=, so leave it out here too.")
-    frame, factors, y = x, list[Factor](), responses_in(fit, x, y) if with_y else None
-    if (design := fit.design) is not None:
+    frame, factors, y = x, list[Factor](), responses_in(solution, x, y) if with_y else None
+    if (design := solution.about.design) is not None:
         table = design.table(x, design.inputs)
         frame, values = table.frame, coding.evaluate(design, table, design.variables)
-        x = coding.predictors(design, table, values, _host_float(fit))
+        x = coding.predictors(design, table, values, _host_float(solution))
         if any(table.is_single.get(name) for name in design.inputs):
             x = x._replace(eps=np.full(len(design.names), SINGLE.eps))
         weights = design.weights if (weighted or scores) and weights is None else weights
@@ -154,21 +156,25 @@ def new_rows(
             weights = table.series(weights).to_native() if weights in table.names else None
         if absorb is None:
             factors = coding.absorbed_factors(design.absorbed, Interpreter(table, design.learnt))
-    if weighted and fit.is_weighted and weights is None:
+    if weighted and solution.about.is_weighted and weights is None:
         raise ValueError("This fit has weights, so pass weights= for these rows too.")
-    if fit.grouping is not None:
-        factors = [*map(crossed, _labels([fit.grouping], by, frame, "by"))]
-    elif fit.absorbed is not None and not factors:
-        factors = [*map(crossed, _labels(fit.absorbed.factors, absorb, frame, "absorb"))]
+    if solution.about.grouping is not None:
+        factors = [*map(crossed, _labels([solution.about.grouping], by, frame, "by"))]
+    elif solution.absorbed is not None and not factors:
+        factors = [*map(crossed, _labels(solution.absorbed.factors, absorb, frame, "absorb"))]
 
-    fit, source = fit._rows(x, y, weights, factors)
+    solution, source = solution._rows(x, y, weights, factors)
     if factors and source.batch:
         raise ValueError(f"x has batch axes {source.batch}. With labels, pass one matrix.")
     with source.backend.scope():
-        if source.is_coarse and fit.rank_threshold is not None:
-            # These rows may be off the fitted ones' span by their own rounding.
-            threshold = at_least(fit.rank_threshold, rank_threshold(SINGLE.eps, source.columns))
-            fit = replace(fit, rank_threshold=threshold)
-        groups = None if fit.grouping is None else fit.grouping.find(factors[0])
-        effects = None if fit.absorbed is None else fit.absorbed._at(factors, source, fit._plane)
-    return NewRows(fit, source, groups, effects)
+        if source.is_coarse:
+            solution = solution.allowing_float32()
+        groups = (
+            None if solution.about.grouping is None else solution.about.grouping.find(factors[0])
+        )
+        effects = (
+            None
+            if solution.absorbed is None
+            else solution.absorbed._at(factors, source, solution._plane)
+        )
+    return NewRows(solution, source, groups, effects)

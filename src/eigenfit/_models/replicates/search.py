@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eigenfit._engine.backend import Array, backend_of, namespace, to_numpy
-from eigenfit._engine.linalg.entries import largest, ratio, safe_norm
-from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.matrices import beside, largest, ratio, safe_norm
 from eigenfit._engine.primitives.blocks import Block, Standardisation, row_weights
 from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source

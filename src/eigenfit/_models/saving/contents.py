@@ -27,17 +27,18 @@ def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, 
     """The header's entry for a result, whose arrays are added to `arrays`."""
     kind = type(result).__name__
     schema = SCHEMAS[kind]
-    static = {name: getattr(result, schema.field(name)) for name in schema.static.split()}
+    values = schema.values(result)
+    static = {name: values[name] for name in schema.static.split()}
     static["labels"] = asdict(result.labels)
     entry: dict[str, Any] = {"kind": kind, "static": static, "absent": [], "parts": {}}
     for name in schema.arrays.split():
-        value = getattr(result, schema.field(name))
+        value = values[name]
         if value is None:
             entry["absent"].append(name)
         elif isinstance(value, Result):
             entry["parts"][name] = _describe(value, f"{prefix}{name}.", arrays)
         else:
-            arrays[prefix + name] = value
+            arrays[prefix + name] = unwrapped(value)
     return entry
 
 
@@ -57,4 +58,5 @@ def _restore(entry: dict[str, Any], prefix: str, arrays: dict[str, Any], version
         values[name] = values[name] and RESTORERS[name](values[name])
     schema = SCHEMAS[entry["kind"]]
     saved = ("labels", *schema.arrays.split(), *schema.static.split())
-    return schema.kind(**{schema.field(name): unwrapped(values[name]) for name in saved})
+    values = {name: unwrapped(values[name]) for name in saved}
+    return schema.kind(**schema.fields(schema.kind, values))

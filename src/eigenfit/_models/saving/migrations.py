@@ -116,10 +116,14 @@ def _from_format_2(kind: str, old: Fields) -> Fields:
     if kind == "OutlierLimits":
         return old | dict.fromkeys(("training_outliers", "outlier_statistics"))
     if kind == "OLSResult":
-        return old | {"working_terms": None}
+        if old["robust_stderr"] is not None and old["decided"] is None:
+            # Format 1 did not look for terms that one row or cluster decides.
+            old = old | {"decided": np.zeros_like(old["identified"])}
+        return old | {"omits": False}
     if kind == "Absorbed":
         constraints = dict.fromkeys(f"constraint_{of}" for of in ("slopes", "effects", "slack"))
-        return old | constraints | {"is_bound": len(old["factors"]) > 2}
+        rows = {name: np.reshape(old[name], (1, -1)) for name in ("r2", "y_rms")}
+        return old | constraints | rows | {"is_bound": len(old["factors"]) > 2}
     if kind == "Contrast":
         return old | {"is_grouped": False}
     return old

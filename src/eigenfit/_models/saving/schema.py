@@ -1,8 +1,7 @@
 """What a file of today's format holds for each kind of result.
 
-These names are the format, and the results' fields are not. A field that is renamed keeps its name
-here through `Schema.fields`, and a new field with a default need not be listed. Any other change
-needs a new `FORMAT` and a migration.
+These names are the format, and the results' fields are not: `layouts.py` goes between them. Any
+change here needs a new `FORMAT` and a migration.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,6 +17,9 @@ from eigenfit._models.regression import Contrast, OLSResult, PerResponseResult
 from eigenfit._models.regression.absorbed import Absorbed
 from eigenfit._models.result import Result
 
+from . import layouts
+from .layouts import Values
+
 FORMAT = 3
 
 
@@ -27,17 +29,18 @@ class Schema(NamedTuple):
     """Names separated by spaces. Each is an array, `None`, or another result."""
     static: str
     """The same for plain values, which go in the header."""
-    fields: Mapping[str, str] = {}
-    """The field that holds a saved value, where its name differs."""
-
-    def field(self, name: str) -> str:
-        return self.fields.get(name, name)
+    values: Callable[[Any], Values] = layouts.own_values
+    """Those of a result."""
+    fields: Callable[[type[Result], Values], Values] = layouts.own_fields
+    """And back."""
 
 
 _HYPERPLANE = "ok coef intercept r2 x_mean x_mean_error y_mean y_mean_error n_samples"
 _CALIBRATION = (
     f"{_HYPERPLANE} rmse cv_mse cv_stderr cv_rmse cv_criterion chance_rmse fold_codes limits"
 )
+
+_AS_CALIBRATION = (layouts.calibration_values, layouts.calibration_fields)
 
 # What brings back each static value that JSON does not hold as it is.
 RESTORERS: Mapping[str, Callable[[Any], Any]] = {
@@ -61,14 +64,18 @@ SCHEMAS = {
         Moments,
         "ok factor mean mean_error weight log_weight n_samples n_dropped depth x_eps",
         "n_variables one_response is_weighted float_bits",
+        layouts.moments_values,
+        layouts.moments_fields,
     ),
     "OLSResult": Schema(
         OLSResult,
-        f"{_HYPERPLANE} has_constant rank n_dropped df_resid n_clusters residual_rms y_rms "
+        f"{_HYPERPLANE} has_constant rank n_dropped n_clusters residual_rms y_rms "
         "x_spread whitener identified root_weight log_weight solver_code span x_size "
         "rank_threshold ridge robust_stderr wald score_factor shared_factor decided pivotal lags "
-        "absorbed prior working_terms",
-        "cov_type has_intercept is_weighted cluster_ways grouping n_unlabelled design",
+        "absorbed prior",
+        "cov_type has_intercept is_weighted cluster_ways grouping n_unlabelled design omits",
+        layouts.regression_values,
+        layouts.regression_fields,
     ),
     "OutlierLimits": Schema(
         OutlierLimits, "ok t2 q training_outliers outlier_statistics mean scale", "k level"
@@ -79,15 +86,23 @@ SCHEMAS = {
         "n_dropped solver_code adjustment",
         "variables",
     ),
-    "PCRResult": Schema(PCRResult, f"{_CALIBRATION} pca", "held_out k is_scaled is_chosen"),
-    "PerResponseResult": Schema(PerResponseResult, "ok fits", ""),
+    "PCRResult": Schema(
+        PCRResult, f"{_CALIBRATION} pca", "held_out k is_scaled is_chosen", *_AS_CALIBRATION
+    ),
+    "PerResponseResult": Schema(
+        PerResponseResult, "fits", "", layouts.per_response_values, layouts.per_response_fields
+    ),
     "PLSResult": Schema(
         PLSResult,
         f"{_CALIBRATION} scale all_weights all_rotations all_loadings all_y_loadings "
         "all_deviations all_importances all_r2 all_rmse",
         "held_out k is_scaled is_y_scaled is_chosen",
+        *_AS_CALIBRATION,
     ),
     "RidgeResult": Schema(
-        RidgeResult, f"{_CALIBRATION} ridge penalties effective_df pca", "held_out"
+        RidgeResult,
+        f"{_CALIBRATION} ridge penalties effective_df pca",
+        "held_out",
+        *_AS_CALIBRATION,
     ),
 }

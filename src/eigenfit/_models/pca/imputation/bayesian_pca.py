@@ -11,9 +11,17 @@ The mean is held as one more loading, on a score that is always one.
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import at_least, at_most, ratio, total
 from eigenfit._engine.linalg.factorisations import invert_factor
-from eigenfit._engine.linalg.matrices import above, beside, diagonal, with_zero_rows
+from eigenfit._engine.linalg.matrices import (
+    above,
+    at_least,
+    at_most,
+    beside,
+    diagonal,
+    ratio,
+    total,
+    with_zero_rows,
+)
 from eigenfit._engine.linalg.precision import precision_of
 
 

@@ -5,8 +5,8 @@ from collections import deque
 
 from eigenfit._core.eigen.solve import Question, principal_axes
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import largest, nonzero, ratio, total
 from eigenfit._engine.linalg.factorisations import descending_eigh
+from eigenfit._engine.linalg.matrices import largest, nonzero, ratio, total
 from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.operators.plan import Costs
 from eigenfit._engine.sources import Source

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from eigenfit._engine.linalg.entries import quotient
+from eigenfit._engine.linalg.matrices import quotient
 
 Operator: TypeAlias = Callable[[np.ndarray], np.ndarray]
 Solver: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]

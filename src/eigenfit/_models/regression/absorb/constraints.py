@@ -27,7 +27,9 @@ class Constraints(NamedTuple):
     @classmethod
     def of_omitted(cls, fit: Fit, x_effects: np.ndarray, x_slack: np.ndarray) -> Self:
         """For the columns that a fit within the effects omitted, from those effects on x."""
-        span, size = (to_numpy(array).astype(np.float64) for array in (fit.span, fit.size))
+        span, size = (
+            to_numpy(array).astype(np.float64) for array in (fit.span.basis, fit.span.size)
+        )
         is_kept = to_numpy(fit.identified)[0, :-1]
         slopes = np.eye(len(is_kept))[:, ~is_kept]
         slopes[is_kept] = -np.linalg.lstsq(span[is_kept].T, span[~is_kept].T)[0]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from eigenfit._engine.linalg.entries import quotient
+from eigenfit._engine.linalg.matrices import quotient
 from eigenfit._engine.linalg.precision import DOUBLE, Precision
 from eigenfit._engine.primitives.sparse import row_tiles, sparse_gram_times, sparse_products
 from eigenfit._engine.sources.buckets import in_order_of

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
 from eigenfit._engine.backend import cached_property
-from eigenfit._engine.linalg.entries import quotient
+from eigenfit._engine.linalg.matrices import quotient
 
 from .conjugate_gradients import Solver, conjugate_gradients, step_cost
 

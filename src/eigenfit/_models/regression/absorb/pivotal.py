@@ -32,7 +32,7 @@ def _suspects(coordinates: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarra
 
 def _unseen(fit: Fit, without: Fit) -> np.ndarray:
     """The projector, in the fit's whitened coordinates, off all that is known `without` a unit."""
-    arrays = (without.span, without.size, fit.spread, fit.whitener)
+    arrays = (without.span.basis, without.span.size, fit.spread, fit.whitener)
     span, size, spread, whitener = (to_numpy(array).astype(np.float64) for array in arrays)
     known = np.linalg.svd((span.T * (size / spread)) @ whitener, full_matrices=False)[2]
     known = known[: int(without.rank[0, 0])]

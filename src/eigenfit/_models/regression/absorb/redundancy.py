@@ -17,12 +17,12 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order
 
+from eigenfit._core.iteration import Step, refined
 from eigenfit._engine.linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS
 from eigenfit._engine.sources.nesting import partners_of
 
 from .effects import EffectEquations
 from .graph import Graph, sets_of
-from .within import MAX_SWEEPS
 
 # All the smaller factors' levels times those beyond the second factor. Up to this, as with two
 # factors of 4000 levels, the count takes a few seconds. Beyond it the bound is kept.
@@ -58,19 +58,25 @@ def _redundancy(equations: EffectEquations) -> np.ndarray | None:
     graph = equations.graph
     places = [graph.rows_of(f) for f in range(len(graph.sizes))]
     is_used = np.concatenate(graph.totals) > 0
-    effects = (np.random.default_rng(0).standard_normal(len(is_used)) * is_used)[:, None]
-    graph.normalise(effects)
-    for _ in range(MAX_SWEEPS):
-        if (size := abs(effects[is_used]).max()) < VANISHED:
-            return None
+
+    def measured(effects: np.ndarray) -> Step[tuple[np.ndarray, np.ndarray]]:
         rows: Any = sum(effects[at, 0].take(c) for at, c in zip(places, graph.codes, strict=True))
-        if abs(rows).max() < VANISHED * size:
-            break
+        size = abs(effects[is_used]).max()
+        in_rows: Any = abs(rows).max().reshape(1, 1)
+        return Step((effects, rows), in_rows, (in_rows >= VANISHED * size) & (size >= VANISHED))
+
+    def sweep(old: Step[tuple[np.ndarray, np.ndarray]]) -> Step[tuple[np.ndarray, np.ndarray]]:
+        effects, rows = old.value
         weighted = rows if graph.weights is None else rows * graph.weights
         sums = [np.bincount(c, weighted, n) for c, n in zip(graph.codes, graph.sizes, strict=True)]
         negligible = DOUBLE.gram_noise * np.sqrt([rows @ weighted])
-        effects -= equations.solve(np.concatenate(sums)[:, None], negligible)
-    return np.asarray(effects[:, 0] / size)
+        return measured(effects - equations.solve(np.concatenate(sums)[:, None], negligible))
+
+    effects = (np.random.default_rng(0).standard_normal(len(is_used)) * is_used)[:, None]
+    graph.normalise(effects)
+    effects, _ = refined(sweep, measured(effects)).value
+    size = abs(effects[is_used]).max()
+    return None if size < VANISHED else np.asarray(effects[:, 0] / size)
 
 
 def _remaining_gram(graph: Graph) -> np.ndarray:

@@ -18,10 +18,17 @@ from eigenfit._core.lstsq.solve import least_squares
 from eigenfit._core.summary.solve import Summary, summarise
 from eigenfit._engine.backend import Array, backend_of, to_numpy
 from eigenfit._engine.linalg.aliasing import Aliasing
-from eigenfit._engine.linalg.double_word import as_double_word, narrow
-from eigenfit._engine.linalg.entries import nonzero, norm, power_of_two, root
+from eigenfit._engine.linalg.double_word import DoubleWord, as_double_word, narrow
 from eigenfit._engine.linalg.exact_products import exact_product, slice_columns
-from eigenfit._engine.linalg.matrices import above, beside, diagonal_matrix
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    diagonal_matrix,
+    nonzero,
+    norm,
+    power_of_two,
+    root,
+)
 from eigenfit._engine.linalg.precision import DOUBLE, precision_of, widened
 from eigenfit._engine.primitives.blocks import Block, Standardisation
 from eigenfit._engine.primitives.residuals import standardise_exactly
@@ -103,7 +110,7 @@ def absorb(
     fit, residual_rows, residual_fit = within.fit, within.rows, within.fit
     if backend.known_any(_rounding_shows(fit, source)):
         fit, residual_rows = _polished(within)
-        residual_fit = fit._replace(coef=0 * fit.coef, coef_error=0 * fit.coef_error)
+        residual_fit = _with_coef(fit, as_double_word(0 * fit.coef))
 
     # 4. Robust errors, and the terms that rest on one row or cluster once the effects are counted.
     robust = None
@@ -139,6 +146,10 @@ def absorb(
         ties.append(Constraints.of_omitted(fit, within.effects[:, :p], within.x_slack))
     limits = (graph.links(), Constraints.joined(ties))
     return Absorption(whole, robust, fit.r2, fit.y_rms, table, *limits, parameters, singletons)
+
+
+def _with_coef(fit: Fit, coef: DoubleWord) -> Fit:
+    return fit._replace(coef=coef.high, workings=fit.workings._replace(coef_error=coef.low))
 
 
 def _weighted(source: Source, weights: np.ndarray | None) -> tuple[Source, Summary]:
@@ -235,10 +246,10 @@ def _polished(within: _WithinFit) -> tuple[Fit, Source]:
     rotated = replace(rows.with_data(x=columns[:, :q], y=columns[:, q:]), x_eps=0.0)
     rest = least_squares(rotated, intercept=False, ridge=None)
     step = model_of(rest, False).plane.coef
-    high, low = narrow(as_double_word(coef + basis @ step / y_unit), rows.dtype)
+    fit = _with_coef(fit, narrow(as_double_word(coef + basis @ step / y_unit), rows.dtype))
     rms = backend.cast(rest.residual_rms / y_unit, rows.dtype)
     residuals = (columns[:, q:] - columns[:, :q] @ step) / y_unit
-    return fit._replace(coef=high, coef_error=low, residual_rms=rms), rows.with_data(y=residuals)
+    return fit._replace(residual_rms=rms), rows.with_data(y=residuals)
 
 
 def _counted(graph: Graph, source: Source, kept: np.ndarray, parameters: int) -> int:
@@ -271,5 +282,5 @@ def _about_the_means(fit: Fit, summary: Summary, dropped: int) -> Fit:
         y_rms=backend.cast(y_rms, dtype),
         r2=backend.cast(1 - unexplained, dtype),
         has_constant=xp.ones_like(fit.has_constant),
-        tally=beside(fit.tally[:, :2], xp.full_like(fit.tally[:, 2:], dropped)),
+        n_dropped=xp.full_like(fit.n_dropped, dropped),
     )

@@ -4,10 +4,11 @@ Each sweep sums what is left of the columns by level, solves for the effects tha
 sums, and subtracts them. So the verdict rests on the rows themselves, not on the solver's word.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from eigenfit._core.iteration import Step, refined
 from eigenfit._core.lstsq.accuracy import SAFETY
 from eigenfit._engine.backend import Array, to_numpy
 from eigenfit._engine.linalg.precision import precision_for, precision_of
@@ -20,13 +21,14 @@ from .effects import EffectEquations
 
 # A sweep that moves a column by this share of the contract has left it at its rounding.
 SETTLED = 1 / 256
-# A sweep gains about twelve digits. Where it gains under one, the design has no usable answer.
-MAX_SWEEPS = 12
 
 
 class Within(NamedTuple):
-    columns: Array
-    """[x, y] less the effects, in the widest float, and zero in each dropped row."""
+    columns: Any
+    """[x, y] less the effects, in the widest float, and zero in each dropped row.
+
+    It is `None` before the first sweep.
+    """
     effects: np.ndarray
     """The levels of every factor, by the columns."""
     sizes: np.ndarray
@@ -58,24 +60,31 @@ def demean(rows: Source, equations: EffectEquations, sizes: np.ndarray, null: np
 
     A column is left alone once its norm is under `null`.
     """
-    backend, levels = rows.backend, sum(equations.graph.sizes)
+    backend = rows.backend
+    levels = sum(equations.graph.sizes)
     precision = precision_for(backend.xp, backend.widest_float)
-    effects = np.zeros((levels, len(sizes)))
-    weights, codes = rows.data.weights, rows.data.codes
-    for sweep in range(MAX_SWEEPS):
-        sums = to_numpy(rows.in_blocks_of(levels).reduce(level_sums, add_all, levels))
-        step = equations.solve(np.asarray(sums, float), precision.gram_noise * sizes)
+    weights = rows.data.weights
+
+    def sweep(old: Step[Within]) -> Step[Within]:
+        is_copy = old.value.columns is not None
+        left = _source(old.value.columns, weights, rows.data.codes) if is_copy else rows
+        sums = to_numpy(left.in_blocks_of(levels).reduce(level_sums, add_all, levels))
+        step = equations.solve(np.asarray(sums, float), precision.gram_noise * old.value.sizes)
         table = backend.from_numpy(step, backend.widest_float)
-        columns, squares = less_levels(rows.data, table, sweep > 0)
-        effects += to_numpy(table)
-        rows, sizes = _source(columns, weights, codes), norms(columns, weights)
-        moved = np.where(sizes <= null, 0.0, np.sqrt(to_numpy(squares)[0]))
-        if np.all(moved <= SAFETY * residual_rounding(columns) * sizes):
-            break
-    if not np.all(moved <= precision.coef_error / SAFETY * sizes):
+        columns, squares = less_levels(left.data, table, is_copy)
+        sizes = norms(columns, weights)
+        moved: Any = np.where(sizes <= null, 0.0, np.sqrt(to_numpy(squares)))
+        new = Within(columns, old.value.effects + to_numpy(table), sizes)
+        is_settled: Any = moved <= SAFETY * residual_rounding(columns) * sizes
+        return Step(new, moved, ~is_settled)
+
+    whole: Any = sizes[None, :]
+    start = Within(None, np.zeros((levels, len(sizes))), sizes)
+    within, moved, _ = refined(sweep, Step(start, whole, whole >= 0))
+    if not np.all(moved <= precision.coef_error / SAFETY * within.sizes):
         raise RuntimeError(
             "The absorbed effects did not converge: some levels are too weakly connected to the "
             "rest for this float type. Drop the rows of negligible weight that link them, or "
             "absorb fewer factors."
         )
-    return Within(columns, effects, sizes)
+    return within

@@ -18,7 +18,7 @@ from eigenfit._engine.sources.buckets import buckets
 from eigenfit._models.regression.sandwich.serial import lags_for
 from eigenfit._models.regression.sandwich.solve import Robust, Sandwich, robust_errors
 
-from .parts import Part, alike, assembled
+from .parts import Part, alike, assembled, with_counts
 
 # With more columns than this, a matrix product for each group beats adding up its rows one by one.
 MAX_SUMMED_COLUMNS = 16
@@ -49,7 +49,7 @@ def fit_groups(
     if kind is None and intercept and p + source.responses <= MAX_SUMMED_COLUMNS:
         summary = summarise_groups(source.with_columns(codes=codes[:, None]), groups)
         fit = solve_if_easy(summary, ridges(groups), source.dtype, aliasing is not None)
-        tally = to_numpy(fit.tally).astype(np.int64)
+        tally = to_numpy(summary.sums.tally).astype(np.int64)
         pending = ~to_numpy(fit.ok) | (tally[:, 0, 1] < fewest)
         if not pending.any():
             return fit, None
@@ -87,8 +87,7 @@ def fit_groups(
             f"Each group needs at least {fewest} rows, and the largest has {sizes.max(initial=0)}. "
             "Use fewer predictors or coarser groups."
         )
-    fit = assembled(fits, groups, backend)
-    fit = fit._replace(tally=backend.from_numpy(tally, fit.tally.dtype))
+    fit = with_counts(assembled(fits, groups, backend), sizes, tally[:, 0, 2])
     return fit, assembled(alike(robusts), groups, backend) if robusts else None
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from eigenfit._engine.backend import Array, Backend, T, namespace, tree_map
+from eigenfit._core.lstsq.fit import Fit
+from eigenfit._engine.backend import Array, Backend, T, backend_of, namespace, tree_map
 from eigenfit._engine.linalg.matrices import with_zero_rows
 from eigenfit._models.regression.sandwich.solve import Robust
 
@@ -45,3 +46,12 @@ def assembled(parts: Sequence[tuple[np.ndarray, T]], groups: int, backend: Backe
         return xp.take(xp.concat(pieces, axis=0), index, axis=0)
 
     return tree_map(join, *(part for _, part in parts))
+
+
+def with_counts(fit: Fit, samples: np.ndarray, dropped: np.ndarray) -> Fit:
+    """With the rows of every member, also of those that could not be fitted."""
+    backend = backend_of(fit.ok)
+    return fit._replace(
+        n_samples=backend.from_numpy(samples, fit.rank.dtype),
+        n_dropped=backend.from_numpy(dropped, fit.rank.dtype),
+    )

@@ -19,7 +19,7 @@ from eigenfit._engine.sources.buckets import buckets
 from eigenfit._models.regression.sandwich.serial import lags_for
 from eigenfit._models.regression.sandwich.solve import Robust, Sandwich, robust_errors
 
-from .parts import Part, alike, assembled
+from .parts import Part, alike, assembled, with_counts
 
 # A response costs far less than a call does, so a batch's patterns may differ this much in number.
 GROWTH = 24
@@ -52,9 +52,12 @@ def _by_response(solution: Any, pattern: Array, place: Array) -> Any:
             return xp.take(xp.reshape(array, (-1, 1, *array.shape[-2:])), place, axis=0)
         return xp.take(array, pattern, axis=0)
 
-    return solution._make(
-        tree_map(partial(pick, name), v) for name, v in solution._asdict().items()
-    )
+    def each(name: str, value: Any) -> Any:
+        if name == "workings":
+            return value._make(map(each, value._fields, value))
+        return tree_map(partial(pick, name), value)
+
+    return solution._make(map(each, solution._fields, solution))
 
 
 def _lags(kind: Sandwich | None, times: Array | None, observed: np.ndarray) -> Any:
@@ -128,7 +131,5 @@ def fit_responses(
             robust = robust_errors(rows, fit, intercept, errors)
             robusts.append((fits[-1][0], _by_response(robust, pattern, place)))
 
-    fit = assembled(fits, m, backend)
-    tally = np.stack([np.full(m, n), counts, gaps.sum(axis=0)], axis=-1)[:, None]
-    fit = fit._replace(tally=backend.from_numpy(tally, fit.tally.dtype))
+    fit = with_counts(assembled(fits, m, backend), counts, gaps.sum(axis=0))
     return fit, assembled(alike(robusts), m, backend) if robusts else None

@@ -8,13 +8,23 @@ and solved in twice the precision.
 
 from typing import NamedTuple
 
+from eigenfit._core.iteration import Step, next_size, refined
 from eigenfit._core.lstsq.model import Model, shares, term_rows, unused_axes, with_constant
 from eigenfit._engine.backend import Array, compiled, namespace, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, multiply, subtract
-from eigenfit._engine.linalg.entries import nonzero, power_of_two, ratio, total
 from eigenfit._engine.linalg.exact_products import exact_cross, exact_product, slice_columns
 from eigenfit._engine.linalg.factorisations import inverse_cholesky, square_factor
-from eigenfit._engine.linalg.matrices import above, beside, diagonal_matrix
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    diagonal_matrix,
+    nonzero,
+    norm,
+    power_of_two,
+    ratio,
+    total,
+)
+from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.linalg.products import cross
 from eigenfit._engine.primitives.blocks import Block, Standardisation, add_all, row_weights, times
 from eigenfit._engine.primitives.labels import sums_by_label
@@ -28,8 +38,6 @@ from .serial import Stretch, join_stretches, serial_meat, serial_sums, stretch_o
 
 # Exact slices in a product: enough for all the bits of a double word.
 DEPTH = 3
-# A Newton step gains -log10(eps·κ) digits, so these reach double words within the contract.
-NEWTON_STEPS = 4
 
 
 class ExactSolution(NamedTuple):
@@ -92,7 +100,7 @@ def _block_equations(block: Block, model: Model) -> DoubleWord:
 
 @compiled
 def _solve_equations(equations: DoubleWord, model: Model) -> ExactSolution:
-    xp, order, x_unit = namespace(model.spread), equations.high.shape[-2], _units(model)[0]
+    order, x_unit = equations.high.shape[-2], _units(model)[0]
     gram = slice_columns(equations.columns(slice(order)), DEPTH)
     rescale = with_constant(x_unit * model.spread, model)
     basis = ratio(term_rows(model, model.plane.x_mean.high), rescale.mT)
@@ -105,10 +113,19 @@ def _solve_equations(equations: DoubleWord, model: Model) -> ExactSolution:
     origin = with_constant(-model.plane.x_mean.high * x_unit, model).mT
     terms = as_double_word(beside(diagonal_matrix(rescale)[..., :-1], origin))
     right = tree_map(beside, terms, equations.columns(slice(order, None)))
-    solved = as_double_word(xp.zeros_like(right.high))
-    for _ in range(NEWTON_STEPS):
-        residual = subtract(right, exact_product(gram, solved)).high
-        solved = add(solved, as_double_word(basis @ (inverse @ (basis.mT @ residual))))
+
+    def solve(sums: Array) -> Array:
+        return basis @ (inverse @ (basis.mT @ sums))
+
+    def step(old: Step[DoubleWord]) -> Step[DoubleWord]:
+        change = solve(subtract(right, exact_product(gram, old.value)).high)
+        size = norm(change, -2)
+        unfinished = next_size(size, old.size) > precision_of(size).eps ** 2 * first_size
+        return Step(add(old.value, as_double_word(change)), size, unfinished)
+
+    first = solve(right.high)
+    first_size = norm(first, -2)
+    solved = refined(step, Step(as_double_word(first), first_size, first_size > 0)).value
     influence, coef = solved.columns(slice(order)), solved.columns(slice(order, None))
     return ExactSolution(tree_map(beside, influence, as_double_word(basis), coef), inverse)
 

@@ -12,6 +12,7 @@ distances from it keep their digits however far away an outlier has pulled the m
 import math
 from typing import Any, NamedTuple
 
+from eigenfit._core.iteration import Step, refined
 from eigenfit._core.lstsq.equilibrate import rank_threshold
 from eigenfit._core.lstsq.model import (
     Model,
@@ -23,13 +24,18 @@ from eigenfit._core.lstsq.model import (
     with_constant,
 )
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace, to_numpy, tree_map
-from eigenfit._engine.linalg.entries import anywhere, at_most, count, nonzero, norm, ratio, total
 from eigenfit._engine.linalg.factorisations import descending_eigh, inverse_cholesky
 from eigenfit._engine.linalg.matrices import (
     above,
+    at_most,
     beside,
+    count,
     diagonal_matrix,
+    nonzero,
+    norm,
+    ratio,
     take_sorted,
+    total,
     with_zero_rows,
 )
 from eigenfit._engine.linalg.precision import Precision, precision_of
@@ -39,9 +45,6 @@ from eigenfit._engine.primitives.projection import back_project, standardise
 from eigenfit._engine.sources import Source
 
 from .plain import HEAVY
-
-# Each step gains as many digits as the whitener has, so this spans the range of the floats.
-MAX_POWER_STEPS = 12
 
 
 class Directions(NamedTuple):
@@ -55,8 +58,6 @@ class Directions(NamedTuple):
     is_pivotal: Array
     leak: Array
     """Relative to the sum of squares at home: (1 - h) / h for a row of leverage h."""
-    steps: Array
-    pending: Array
 
 
 class Leak(NamedTuple):
@@ -79,12 +80,13 @@ def _slots(needed: Array, most: int) -> int:
 def _settle(source: Source, model: Model, found: Any, marks: Array | None) -> Directions:
     eps = source.rounding
 
-    def step(old: Directions) -> Directions:
-        leak = source.reduce(_block_leak, add_all, model, old, marks, eps)
-        return _improve(old, leak, model)
+    def step(old: Step[Directions]) -> Step[Directions]:
+        leak = source.reduce(_block_leak, add_all, model, old.value, marks, eps)
+        return _improve(old.value, leak, model)
 
     light = source.reduce(_block_anchor, add_all, model)
-    return source.backend.loop(step, _start(found, light, model))
+    start = _start(found, light, model)
+    return refined(step, Step(start, start.leak, start.active)).value
 
 
 def heavy_rows(source: Source, model: Model, how_many: Array) -> Directions:
@@ -189,7 +191,7 @@ def _start(
 ) -> Directions:
     (axes, homes, active), backend = found, backend_of(model.whitener)
     xp, anchor = backend.xp, ratio(*light) * float(model.has_intercept)
-    axes, pending = xp.where(active, axes, 0.0), anywhere(active)
+    axes = xp.where(active, axes, 0.0)
     return Directions(
         axes=axes,
         terms=term_rows(model, anchor) @ axes,
@@ -198,8 +200,6 @@ def _start(
         active=active,
         is_pivotal=xp.zeros_like(active),
         leak=xp.full_like(axes[..., :1, :], xp.inf),
-        steps=backend.full(pending.shape, 0),
-        pending=pending,
     )
 
 
@@ -255,7 +255,7 @@ def _block_leak(
 
 
 @compiled
-def _improve(old: Directions, sums: Leak, model: Model) -> Directions:
+def _improve(old: Directions, sums: Leak, model: Model) -> Step[Directions]:
     """A step of the power method on the home's Gram matrix, written through the rows outside it.
 
     Those rows' values are small and have full relative accuracy, which the step passes on.
@@ -275,11 +275,9 @@ def _improve(old: Directions, sums: Leak, model: Model) -> Directions:
         pairs = leakier & (old.homes == old.homes.mT) & moving & moving.mT
         mixing = xp.where(pairs, ratio(sums.overlaps, sums.outside.mT) * scale / scale.mT, 0.0)
         axes, terms = axes - axes @ mixing, terms - terms @ mixing
-    steps = old.steps + 1
-    pending = anywhere(moving & (2 * leak < old.leak)) & (steps < MAX_POWER_STEPS)
-    return old._replace(
-        axes=axes, terms=terms, is_pivotal=is_pivotal, leak=leak, steps=steps, pending=pending
-    )
+    new = old._replace(axes=axes, terms=terms, is_pivotal=is_pivotal, leak=leak)
+    # A leak that no longer halves is the direction's own.
+    return Step(new, leak, moving & (2 * leak < old.leak))
 
 
 def at_zero(terms: Array, anchor: Array, model: Model) -> Array:

@@ -14,18 +14,20 @@ from eigenfit._core.lstsq.model import (
     unused_axes,
 )
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.entries import (
+from eigenfit._engine.linalg.factorisations import square_factor
+from eigenfit._engine.linalg.matrices import (
     anywhere,
     at_most,
+    beside,
     count,
+    diagonal,
+    diagonal_matrix,
     largest,
     nonzero,
     norm,
     root,
     total,
 )
-from eigenfit._engine.linalg.factorisations import square_factor
-from eigenfit._engine.linalg.matrices import beside, diagonal, diagonal_matrix
 from eigenfit._engine.linalg.precision import Precision, precision_of
 from eigenfit._engine.linalg.products import cross
 from eigenfit._engine.primitives.blocks import Block, Projection

@@ -15,9 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace, tree_map
-from eigenfit._engine.linalg.entries import count
 from eigenfit._engine.linalg.factorisations import square_factor
-from eigenfit._engine.linalg.matrices import above, take_sorted, with_zero_rows
+from eigenfit._engine.linalg.matrices import above, count, take_sorted, with_zero_rows
 from eigenfit._engine.linalg.products import cross
 
 

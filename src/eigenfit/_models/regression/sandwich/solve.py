@@ -8,7 +8,7 @@ follow where that falls short.
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
-from eigenfit._core.lstsq.fit import Fit, degrees_of_freedom
+from eigenfit._core.lstsq.fit import Fit, Workings, degrees_of_freedom
 from eigenfit._core.lstsq.model import Model, model_of, term_rows, term_spreads
 from eigenfit._engine.backend import (
     Array,
@@ -20,8 +20,15 @@ from eigenfit._engine.backend import (
     to_numpy,
     tree_map,
 )
-from eigenfit._engine.linalg.entries import all_finite, anywhere, count, largest, nonzero, root
-from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.linalg.matrices import (
+    all_finite,
+    anywhere,
+    beside,
+    count,
+    largest,
+    nonzero,
+    root,
+)
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, add_all, row_weights
 from eigenfit._engine.primitives.labels import sums_by_label
@@ -64,8 +71,8 @@ class Robust(NamedTuple):
     """The directions of that kind, in whitened coordinates, among columns of zeros."""
     n_clusters: Array | None
     lags: Array | None
-    leverage: Array
-    """The largest of any row, or summed over any cluster."""
+    leverage: Any = None
+    """The largest of any row, or summed over any cluster. A result does not keep it."""
 
 
 class Sandwich(NamedTuple):
@@ -102,7 +109,7 @@ def _block_time_weights(block: Block, times: int) -> Array:
 
 
 def _lags(source: Source, fit: Fit, times: int) -> int:
-    length = fit.tally[..., 0, 1]
+    length = fit.n_samples
     if times:
         weights = source.widened().in_blocks_of(times).reduce(_block_time_weights, add_all, times)
         length = count(weights > 0)
@@ -145,7 +152,7 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
             for side in (added, taken)
         )
         wide, model = widened((factor, shared)), model_of(fit, intercept)
-        statistic = wald_statistic(*wide, fit.effects, fit.constant_axis, model)
+        statistic = wald_statistic(*wide, fit.workings, model)
         statistic = source.backend.cast(statistic, wald.dtype)
         wald = xp.where(testable & ~xp.any(decided, axis=-2, keepdims=True), statistic, wald)
     directions = [way.pivotal for way in ways if way.pivotal is not None]
@@ -181,7 +188,7 @@ def _solve(
 
     # 3. For each group of responses, form the covariance, exactly if the plain one is in doubt.
     correction, testable = _correction(fit, clusters, intercept, kind)
-    n = widened(fit.tally[..., 1:2])
+    n = widened(fit.n_samples[..., None, None])
     unwanted = decided | ~fit.identified.mT
 
     def of_group(which: slice) -> tuple[Array, Array, Array | None]:
@@ -190,8 +197,8 @@ def _solve(
         covariance, doubtful = plain_covariance(scores, model, estimator, unwanted, pivotal, n)
         needed = (doubtful | outlying) & fit.ok & all_finite(correction)
         covariance = own.when(needed, exact_covariance, covariance, model, estimator, heavy)
-        effects = (fit.effects[..., which], fit.constant_axis)
-        stderr, wald, factor = _in_user_units(covariance, model, *effects, correction, rows.dtype)
+        workings = fit.workings._replace(effects=fit.workings.effects[..., which])
+        stderr, wald, factor = _in_user_units(covariance, model, workings, correction, rows.dtype)
         return stderr, wald, factor if keep else None
 
     stderr, wald, factors = zip(*map(of_group, groups), strict=True)
@@ -244,7 +251,8 @@ def _correction(
     fit: Fit, clusters: Array | None, intercept: bool, kind: Sandwich
 ) -> tuple[Array, Array]:
     """The small-sample factor on a standard error, and whether there is enough for a Wald test."""
-    n, rank, constant, groups = widened((fit.tally[..., 1:2], fit.rank, fit.has_constant, clusters))
+    counts = (fit.n_samples[..., None, None], fit.rank, fit.has_constant, clusters)
+    n, rank, constant, groups = widened(counts)
     xp, df = namespace(n), degrees_of_freedom(n, rank, intercept, constant, groups, kind.absorbed)
     factor = n / df.residual if kind.cov_type in ("hc1", "hac") else xp.ones_like(n)
     if kind.cov_type == "cluster":
@@ -257,13 +265,12 @@ def _correction(
 def _in_user_units(
     covariance: RobustCovariance,
     model: Model,
-    effects: Array,
-    axis: Array,
+    workings: Workings,
     correction: Array,
     dtype: DType,
 ) -> tuple[Array, Array, Array]:
     stderr = root(covariance.variances) * correction * model.residual_rms / term_spreads(model)
-    wald = wald_statistic(covariance.factor, None, effects, axis, model) / correction**2
+    wald = wald_statistic(covariance.factor, None, workings, model) / correction**2
     answers = (stderr, wald, covariance.factor * correction[..., None])
     return tree_map(lambda array: backend_of(array).cast(array, dtype), answers)
 
@@ -283,8 +290,7 @@ def _linearised(
     change = inverse.mT @ (meat - old.mT @ old)
     factor = old + change - change @ inverse @ old / 2
     covariance = RobustCovariance(plain.term_variances(term_rows(model), meat), factor)
-    effects = (fit.effects, fit.constant_axis)
-    stderr, wald, factor = _in_user_units(covariance, model, *effects, correction, rows.dtype)
+    stderr, wald, factor = _in_user_units(covariance, model, fit.workings, correction, rows.dtype)
     differs = abs(stderr - robust.stderr) > PLAIN_AGREEMENT * robust.stderr
     stderr = stderr * xp.where(differs, xp.nan, xp.ones_like(stderr))
     return robust._replace(stderr=stderr, wald=wald, factor=factor)

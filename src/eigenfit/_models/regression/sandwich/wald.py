@@ -1,10 +1,19 @@
 """Wald statistics from the factors of a covariance matrix, which is never formed."""
 
+from eigenfit._core.lstsq.fit import Workings
 from eigenfit._core.lstsq.model import Model, unused_axes, with_constant
 from eigenfit._engine.backend import Array, backend_of, namespace
-from eigenfit._engine.linalg.entries import count, norm, ratio, total
 from eigenfit._engine.linalg.factorisations import invert_factor, square_factor
-from eigenfit._engine.linalg.matrices import above, diagonal, diagonal_matrix, with_zero_rows
+from eigenfit._engine.linalg.matrices import (
+    above,
+    count,
+    diagonal,
+    diagonal_matrix,
+    norm,
+    ratio,
+    total,
+    with_zero_rows,
+)
 from eigenfit._engine.linalg.precision import precision_of
 
 
@@ -28,16 +37,15 @@ def decorrelated(estimates: Array, factor: Array, shared: Array | None, noise: A
     return backend.xp.where(count(pivots > noise) == order, scores, backend.xp.nan)
 
 
-def wald_statistic(
-    factor: Array, shared: Array | None, effects: Array, constant_axis: Array, model: Model
-) -> Array:
+def wald_statistic(factor: Array, shared: Array | None, workings: Workings, model: Model) -> Array:
     """For the hypothesis that the fit is constant, or zero if it cannot be: (..., 1, m)."""
-    axis = with_constant(constant_axis, model)
+    axis = with_constant(workings.constant_axis, model)
     axis = ratio(axis, norm(axis))
     untested = (axis.mT @ axis + diagonal_matrix(unused_axes(model)))[..., None, :, :]
     tested = backend_of(factor).eye(axis.shape[-1], axis.dtype) - untested
     size, xp = norm(factor), namespace(factor)
-    effects = with_zero_rows(ratio(effects, model.residual_rms), axis.shape[-1]).mT[..., None]
+    effects = ratio(workings.effects, model.residual_rms)
+    effects = with_zero_rows(effects, axis.shape[-1]).mT[..., None]
     factors = above(factor @ tested, size * untested), None if shared is None else shared @ tested
     scores = decorrelated(tested @ effects, *factors, precision_of(factor).gram_noise * size)
     return xp.squeeze(total(scores * scores), axis=-1).mT

@@ -1,17 +1,16 @@
-"""Labels of any type, for clusters or folds, as integer codes."""
+"""Labels of any type, as integer codes: from zero, and -1 where a label is missing."""
 
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from eigenfit._engine.backend import HOST, backend_of, merge_in_order, spans, to_numpy
+from eigenfit._engine.backend import backend_of, merge_in_order, spans, to_numpy
 
-from .arrays import Argument, is_dask, is_labelled
+from .arrays import is_labelled
 from .coordinates import Coordinates, Listed, is_xarray, selected_by
 from .frames import as_frame, index_of, is_text, series_values
-from .spelling import check_spelling
 
 # With this many rows for each possible code, sums for the unused ones are too small to matter.
 ROWS_PER_CODE = 100
@@ -20,14 +19,6 @@ STRETCH = 2**15
 CODE_TYPES = (np.int32, np.int64)
 
 Encoded = tuple[np.ndarray, np.ndarray]
-
-
-class Groups(NamedTuple):
-    codes: Argument
-    """From zero, and -1 where the label is missing."""
-    size: int
-    """At least the number of distinct labels."""
-    missing: int
 
 
 def _is_missing(label: object) -> bool:
@@ -133,7 +124,8 @@ def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
     return values, _missing(values), None
 
 
-def _device_groups(labels: Any, name: str) -> Groups:
+def device_codes(labels: Any) -> tuple[Any, int]:
+    """Codes that stay with their labels, and at least the number of distinct ones."""
     backend = backend_of(labels)
     xp = backend.xp
     with backend.scope():
@@ -142,14 +134,12 @@ def _device_groups(labels: Any, name: str) -> Groups:
         if xp.isdtype(flat.dtype, "bool"):
             flat = xp.astype(flat, xp.int8)
         # Under tracing the number of labels is unknown, so every row may be a group.
-        concrete = backend.is_concrete(labels)
-        distinct = xp.sort(xp.unique_values(flat) if concrete else flat)
+        distinct = xp.sort(xp.unique_values(flat) if backend.is_concrete(labels) else flat)
         codes = xp.where(missing, -1, xp.reshape(xp.searchsorted(distinct, flat), labels.shape))
-        lost = int(xp.count_nonzero(missing)) if concrete else 0
-    return Groups(Argument(name, codes, "memory", backend), distinct.shape[0], lost)
+    return codes, distinct.shape[0]
 
 
-def text_codes(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any] | None:
+def _text_codes(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any] | None:
     """For a frame's column of text or categories: codes, their labels, and the index.
 
     Its own library finds them many times faster than a loop over Python strings. Categories keep
@@ -187,27 +177,16 @@ def is_ordered(labels: Any) -> bool:
     return bool(getattr(dtype, "ordered", False)) or str(dtype).startswith("Enum")
 
 
-def read_groups(labels: Any, name: str) -> Groups:
-    if (coded := text_codes(labels, name)) is not None:
-        if not is_categorical(labels):
-            check_spelling(coded[1].tolist(), name)
-        argument = Argument(name, coded[0], "memory", HOST, row_labels=coded[2])
-        return Groups(argument, len(coded[1]), int(np.count_nonzero(coded[0] < 0)))
-    if is_dask(labels):
-        from eigenfit._engine.sources.dask import encode_lazily
-
-        lazy, size, lost = encode_lazily(labels)
-        return Groups(Argument(name, lazy, "dask", HOST), size, lost)
-    if is_array_api_obj(labels) and backend_of(labels) is not HOST:
-        return _device_groups(labels, name)
+def host_codes(
+    labels: Any, name: str, may_skip: bool = False
+) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Codes, the label of each, and the index. If it `may_skip`, some codes may have no row."""
+    if (coded := _text_codes(labels, name)) is not None:
+        return coded
     values, missing, index = host_labels(labels, name)
-    if values.dtype in CODE_TYPES and values.ndim and values.size and not missing.any():
+    if may_skip and values.dtype in CODE_TYPES and values.size > 1 and not missing.any():
         # Small whole numbers are codes already. Using them saves a copy.
         size = int(values.max()) + 1
         if values.min() >= 0 and size <= values.shape[-1] // ROWS_PER_CODE:
-            return Groups(Argument(name, values, "memory", HOST, row_labels=index), size, 0)
-    codes, distinct = encode(values, missing)
-    if distinct.dtype.kind in "OUT" and not is_categorical(labels):
-        check_spelling(distinct.tolist(), name)
-    argument = Argument(name, codes, "memory", HOST, row_labels=index)
-    return Groups(argument, len(distinct), int(np.count_nonzero(missing)))
+            return values, np.arange(size), index
+    return *encode(values, missing), index
