@@ -5,7 +5,8 @@ from functools import cache
 
 import numpy as np
 
-ORDER, VALUES = 2000, 50_000_000
+ORDER = 2000
+VALUES = 50_000_000
 
 
 def _fastest(function):

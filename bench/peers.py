@@ -9,7 +9,8 @@ from .problems import installed
 SKLEARN_SOLVERS = ("auto", "full", "covariance_eigh", "arpack", "randomized")
 BY_HAND = "NumPy by hand"
 # Beyond these multiplications a full decomposition takes many seconds, and cannot be the best.
-MAX_SVD_WORK, MAX_EIGH_ORDER = 10**10, 2000
+MAX_SVD_WORK = 10**10
+MAX_EIGH_ORDER = 2000
 
 
 def sklearn_pca(x, k, solvers=SKLEARN_SOLVERS):
@@ -52,7 +53,8 @@ def host_pca(x, k):
 
 def normal_equations(x, y, ridge=0.0):
     """Centred, through the smaller of the two Gram matrices, for one problem or a batch."""
-    z, y = x - x.mean(axis=-2, keepdims=True), (y - y.mean(axis=-1, keepdims=True))[..., None]
+    z = x - x.mean(axis=-2, keepdims=True)
+    y = (y - y.mean(axis=-1, keepdims=True))[..., None]
     if x.shape[-2] > x.shape[-1]:
         return np.linalg.solve(z.mT @ z, z.mT @ y)[..., 0]
     # Adding a constant fills the null direction that centring leaves, and changes no answer.

@@ -27,8 +27,12 @@ def time_limit():
 
 class Referee:
     def __init__(self, benchmark, lane):
-        self.benchmark, self.lane, self.quick, self.size = benchmark, lane, lane.quick, lane.size
-        self.budget, self.info = None, benchmark.extra_info
+        self.benchmark = benchmark
+        self.lane = lane
+        self.quick = lane.quick
+        self.size = lane.size
+        self.budget = None
+        self.info = benchmark.extra_info
         self.info.update(targets=[], notes={})
 
     def target(self, peers, speedup, dtype="float64"):

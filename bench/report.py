@@ -56,7 +56,8 @@ def table(header, rows):
 
 
 def race_row(info):
-    ours, everyone = info["contestants"][OURS], info["contestants"]
+    ours = info["contestants"][OURS]
+    everyone = info["contestants"]
     rivals = [name for name in everyone if name != OURS]
     peer, speedup = best_peer(info) or (None, None)
     outcome = "" if not peer else relative(speedup) if speedup >= 1 else f"**{relative(speedup)}**"
@@ -81,11 +82,13 @@ def draw_shapes(cells, path):
     figure = Figure(figsize=(5.6 * len(dtypes), 3.8 * len(works)), layout="constrained")
     grid = figure.subplots(len(works), len(dtypes), squeeze=False, sharex=True, sharey=True)
     for (i, work), (j, dtype) in product(enumerate(works), enumerate(dtypes)):
-        ax, speeds = grid[i, j], [[math.nan] * len(columns) for _ in rows]
+        ax = grid[i, j]
+        speeds = [[math.nan] * len(columns) for _ in rows]
         for info in cells:
             peer, speedup = best_peer(info) or (None, None)
             if (info["work"], info["dtype"]) == (work, dtype) and peer:
-                row, column = rows.index(info["cell"][0]), columns.index(info["cell"][1])
+                row = rows.index(info["cell"][0])
+                column = columns.index(info["cell"][1])
                 speeds[row][column] = speedup
                 name = peer.removeprefix("scikit-learn")[peer.startswith("scikit-learn") :]
                 ax.text(column, row - 0.1, f"{speedup:.2g}×", ha="center", va="center")

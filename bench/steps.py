@@ -20,7 +20,8 @@ TESTS = ("--gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
 def steps():
     """Each step's name, and its arguments for pytest."""
     for backend in ("cupy", "torch", "jax"):
-        name, on = f"gpu-{backend}", ("--backend", backend)
+        name = f"gpu-{backend}"
+        on = ("--backend", backend)
         yield f"{name}-tests-core", ("tests", *TESTS, *on, "-m", "everywhere")
         yield f"{name}-tall", (TALL, TOP_K, "--gpu", *on)
         for dtype in ("float64", "float32"):

@@ -17,12 +17,15 @@ def test_many_responses(race):
     import statsmodels.api as sm
 
     table, name = spellman()
-    genes, design = table.expression[:, : race.size(None, 100)], sm.add_constant(table.time)
+    genes = table.expression[:, : race.size(None, 100)]
+    design = sm.add_constant(table.time)
     reference = np.array([scipy.stats.linregress(table.time, gene).pvalue for gene in genes.T])
 
     def vectorised():
-        t, z = table.time - table.time.mean(), genes - genes.mean(axis=0)
-        slope, df = t @ z / (t @ t), len(t) - 2
+        t = table.time - table.time.mean()
+        z = genes - genes.mean(axis=0)
+        slope = t @ z / (t @ t)
+        df = len(t) - 2
         squares = ((z - t[:, None] * slope) ** 2).sum(axis=0)
         return 2 * scipy.special.stdtr(df, -abs(slope) / np.sqrt(squares / df / (t @ t)))
 
@@ -47,8 +50,10 @@ def test_cross_validated_pcr(race):
     from sklearn.model_selection import GridSearchCV
     from sklearn.pipeline import make_pipeline
 
-    meats, max_k = read("meats.csv"), race.size(20, 3)
-    x, y = meats.filter(like="x_").to_numpy(), meats["fat"].to_numpy()
+    meats = read("meats.csv")
+    max_k = race.size(20, 3)
+    x = meats.filter(like="x_").to_numpy()
+    y = meats["fat"].to_numpy()
 
     def search():
         grid = {"pca__n_components": range(1, max_k + 1)}
@@ -59,7 +64,8 @@ def test_cross_validated_pcr(race):
     def by_hand():
         errors = []
         for held in np.array_split(np.arange(len(x)), 10):
-            a, b = np.delete(x, held, axis=0), np.delete(y, held)
+            a = np.delete(x, held, axis=0)
+            b = np.delete(y, held)
             left, values, right = np.linalg.svd(a - a.mean(axis=0), full_matrices=False)
             terms = (x[held] - a.mean(axis=0)) @ right[:max_k].T * (b @ left / values)[:max_k]
             errors.append(((terms.cumsum(axis=1) + b.mean() - y[held, None]) ** 2).mean(axis=0))
@@ -76,7 +82,8 @@ def test_cross_validated_pcr(race):
 
 
 def test_number_of_components(race):
-    (n, p), rng = race.size((1200, 2100), (120, 210)), np.random.default_rng(0)
+    n, p = race.size((1200, 2100), (120, 210))
+    rng = np.random.default_rng(0)
     scores = rng.standard_normal((n, 4)) * [100, 10, 3, 1]
     x = scores @ rng.standard_normal((4, p)) + 0.5 * rng.standard_normal((n, p))
 
@@ -97,7 +104,8 @@ def test_gaps(race):
     full = read("spellman_with_gaps.csv", index_col=0).to_numpy()[: race.size(None, 1000)]
     hidden = (np.random.default_rng(0).random(full.shape) < 0.05) & ~np.isnan(full)
     kept = (~np.isnan(full) & ~hidden).sum(axis=1) >= 10
-    full, hidden = full[kept], hidden[kept]
+    full = full[kept]
+    hidden = hidden[kept]
     x = np.where(hidden, np.nan, full)
 
     def fill_em():

@@ -19,10 +19,16 @@ def tall(race):
 
 def pls_errors(x, y, held, max_k):
     """One response's PLS is least squares in a Krylov space, here kept orthonormal."""
-    a, b = np.delete(x, held, axis=0), np.delete(y, held)
-    rows, values = x[held] - a.mean(axis=0), y[held] - b.mean()
-    a, b = a - a.mean(axis=0), b - b.mean()
-    gram, products, basis, errors = a.T @ a, a.T @ b, np.empty((x.shape[1], 0)), []
+    a = np.delete(x, held, axis=0)
+    b = np.delete(y, held)
+    rows = x[held] - a.mean(axis=0)
+    values = y[held] - b.mean()
+    a = a - a.mean(axis=0)
+    b = b - b.mean()
+    gram = a.T @ a
+    products = a.T @ b
+    basis = np.empty((x.shape[1], 0))
+    errors = []
     direction = products
     for _ in range(max_k):
         basis = np.linalg.qr(np.c_[basis, direction])[0]
@@ -33,7 +39,8 @@ def pls_errors(x, y, held, max_k):
 
 
 def test_pls(race):
-    (x, y), max_k = tall(race), race.size(20, 5)
+    x, y = tall(race)
+    max_k = race.size(20, 5)
     folds = np.arange(len(x)) * FOLDS // len(x)
     reference = np.mean([pls_errors(x, y, folds == i, max_k) for i in range(FOLDS)], axis=0)
 
@@ -63,7 +70,8 @@ def test_pls(race):
 def test_leave_one_out_ridge(race):
     from sklearn.linear_model import RidgeCV
 
-    (x, y), penalties = tall(race), np.geomspace(1e-2, 1e6, 30)
+    x, y = tall(race)
+    penalties = np.geomspace(1e-2, 1e6, 30)
     left, values, _ = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)
     shares = values[:, None] ** 2 / (values[:, None] ** 2 + penalties)
     residuals = (y - y.mean())[:, None] - left @ (shares * (left.T @ y)[:, None])
@@ -90,7 +98,8 @@ def moderated_pvalues(x, genes):
 
     fits = []
     for gene in genes.T:
-        design, y = np.c_[np.ones(len(x)), x][~np.isnan(gene)], gene[~np.isnan(gene)]
+        design = np.c_[np.ones(len(x)), x][~np.isnan(gene)]
+        y = gene[~np.isnan(gene)]
         coef, squares = np.linalg.lstsq(design, y)[:2]
         fits.append((coef[1], np.linalg.inv(design.T @ design)[1, 1], squares[0], len(y) - 2))
     slope, unscaled, squares, df = np.array(fits).T
@@ -104,10 +113,12 @@ def moderated_pvalues(x, genes):
 @pytest.mark.parametrize("series", ["cdc15_", ""], ids=["cdc15", "all"])
 def test_genes_with_gaps(race, series):
     table = read("spellman_with_gaps.csv", index_col=0).filter(regex=f"^{series}")
-    genes, x = table.to_numpy().T[:, : race.size(None, 300)], np.arange(table.shape[1])
+    genes = table.to_numpy().T[:, : race.size(None, 300)]
+    x = np.arange(table.shape[1])
     gaps = np.isnan(genes)
     whole = np.where(gaps, np.random.default_rng(0).normal(0, 0.4, gaps.shape), genes)
-    patterns, has_residuals = np.unique(gaps, axis=1).shape[1], (~gaps).sum(axis=0) > 2
+    patterns = np.unique(gaps, axis=1).shape[1]
+    has_residuals = (~gaps).sum(axis=0) > 2
 
     def analysis(y, **options):
         fit = ef.ols(x, y, **options).moderated()

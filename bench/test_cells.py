@@ -7,14 +7,17 @@ from .problems import each_error
 
 pytestmark = pytest.mark.lanes(backends=["numpy"], dtypes=["float32"])
 
-PROGRAMS, DENSITY, CHUNK = 60, 0.1, 5000
+PROGRAMS = 60
+DENSITY = 0.1
+CHUNK = 5000
 
 
 def cells(n, genes):
     """Logarithms of counts, from programs of falling strength and genes of unequal abundance."""
     import scipy.sparse
 
-    rng, parts = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    parts = []
     programs = rng.standard_normal((PROGRAMS, genes)) / (2 + np.arange(PROGRAMS))[:, None]
     abundance = rng.standard_normal(genes)
     for start in range(0, n, CHUNK):
@@ -29,9 +32,12 @@ def test_cells(race):
     sc = pytest.importorskip("scanpy")
     import eigenfit.scanpy
 
-    x, k = cells(race.size(90_000, 1000), race.size(2000, 200)), 50
-    adata, (n, p) = sc.AnnData(x), x.shape
-    mean, gram = np.asarray(x.astype(float).mean(axis=0)), np.zeros((p, p))
+    x = cells(race.size(90_000, 1000), race.size(2000, 200))
+    k = 50
+    adata = sc.AnnData(x)
+    n, p = x.shape
+    mean = np.asarray(x.astype(float).mean(axis=0))
+    gram = np.zeros((p, p))
     for start in range(0, n, CHUNK):
         rows = x[start : start + CHUNK].toarray() - mean
         gram += rows.T @ rows

@@ -33,7 +33,8 @@ pytestmark = pytest.mark.lanes(backends=["numpy"], dtypes=["float64"])
 def test_file(race, tmp_path, analysis, gigabytes):
     # The file repeats one block, so the block alone gives the reference answer.
     block = factor_data(race.size(100_000, 500), 100)
-    target, copies = response(block), round(gigabytes / 0.08)
+    target = response(block)
+    copies = round(gigabytes / 0.08)
     for name, part in (("x", block), ("y", target)):
         with (tmp_path / name).open("wb") as file:
             for _ in range(copies):
@@ -42,10 +43,18 @@ def test_file(race, tmp_path, analysis, gigabytes):
     x = np.memmap(tmp_path / "x", np.float64, "r", shape=(rows, 100))
     y = np.memmap(tmp_path / "y", np.float64, "r", shape=(rows,))
     if analysis == "ols":
-        fit, error = (lambda: ef.ols(x, y).coef), norm_error(slopes(block, target))
+
+        def fit():
+            return ef.ols(x, y).coef
+
+        error = norm_error(slopes(block, target))
     else:
         variances = top_variances(block, K) * (len(block) - 1) * copies / (rows - 1)
-        fit, error = (lambda: ef.pca(x, K).explained_variance), each_error(variances)
+
+        def fit():
+            return ef.pca(x, K).explained_variance
+
+        error = each_error(variances)
     try:
         race.info["notes"]["allocated"] = f"{peak_allocation(fit) / 1e6:.0f} MB"
         race.run(
@@ -74,10 +83,12 @@ def test_stream(race, lane):
 
     def by_hand():
         first = chunks[0].mean(axis=0)
-        sums, products = 0, 0
+        sums = 0
+        products = 0
         for chunk in chunks:
             z = chunk - first
-            sums, products = sums + z.sum(axis=0), products + z.T @ z
+            sums = sums + z.sum(axis=0)
+            products = products + z.T @ z
         return top_eigenvalues(products - np.outer(sums, sums) / len(x), K) / (len(x) - 1)
 
     race.target(["IncrementalPCA"], 8)

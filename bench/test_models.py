@@ -10,14 +10,16 @@ from .problems import each_error, installed, norm_error, peak_allocation
 pytestmark = pytest.mark.lanes(backends=["numpy"], dtypes=["float64"])
 
 PANEL = "y ~ x0 + x1 + x2 + x3 + x4 | worker + firm + year"
-ROWS_PER_FIRM, ROWS_PER_GROUP = 230, 200
+ROWS_PER_FIRM = 230
+ROWS_PER_GROUP = 200
 
 
 def frame_with_factor(n):
     import pandas as pd
 
     rng = np.random.default_rng(0)
-    (x1, x2, noise), level = rng.standard_normal((3, n)), rng.integers(10, size=n)
+    x1, x2, noise = rng.standard_normal((3, n))
+    level = rng.integers(10, size=n)
     g = np.array([f"level {i}" for i in range(10)])[level]
     return pd.DataFrame({"y": x1 * level + x2 + noise, "x1": x1, "x2": x2, "g": g})
 
@@ -25,7 +27,9 @@ def frame_with_factor(n):
 def panel(n, is_easy):
     import pandas as pd
 
-    rng, rows, firms = np.random.default_rng(0), np.arange(n), n // ROWS_PER_FIRM
+    rng = np.random.default_rng(0)
+    rows = np.arange(n)
+    firms = n // ROWS_PER_FIRM
     firm = rng.integers(firms, size=n) if is_easy else rows % firms
     factors = {"worker": rows // 10, "firm": firm, "year": rows % 10}
     effects = sum(rng.standard_normal((f.max() + 1, 6))[f] for f in factors.values())
@@ -38,7 +42,8 @@ def shuffled_groups(n):
     import polars as pl
 
     rng = np.random.default_rng(0)
-    values, g = rng.standard_normal((5, n)), rng.integers(n // ROWS_PER_GROUP, size=n)
+    values = rng.standard_normal((5, n))
+    g = rng.integers(n // ROWS_PER_GROUP, size=n)
     columns = {f"x{j}": values[j] for j in range(4)}
     return pl.DataFrame(columns | {"y": values.sum(axis=0) + g % 7, "g": g})
 
@@ -78,20 +83,24 @@ def demeaned_errors(data):
     import scipy.sparse
     from scipy.sparse.linalg import splu
 
-    n, labels = len(data), [data[name].to_numpy() for name in ("worker", "firm", "year")]
+    n = len(data)
+    labels = [data[name].to_numpy() for name in ("worker", "firm", "year")]
     worker, firm, year = (scipy.sparse.csc_array((np.ones(n), (np.arange(n), f))) for f in labels)
     others = scipy.sparse.hstack([firm[:, 1:], year[:, 1:]], format="csc")
-    cross, values = worker.T @ others, data.iloc[:, :6].to_numpy()
+    cross = worker.T @ others
+    values = data.iloc[:, :6].to_numpy()
     schur = (others.T @ others - cross.T @ cross / 10).tocsc()
     solve = splu(schur + 1e-9 * scipy.sparse.eye_array(schur.shape[0], format="csc")).solve
     for _ in range(4):
         values = values - worker @ (worker.T @ values) / 10
         values = values - others @ solve(others.T @ values)
     values = values - worker @ (worker.T @ values) / 10
-    x, y = values[:, :5], values[:, 5]
+    x = values[:, :5]
+    y = values[:, 5]
     bread = np.linalg.inv(x.T @ x)
     scores = firm.T @ (x * (y - x @ (bread @ (x.T @ y)))[:, None]) @ bread
-    groups, k = firm.shape[1], 5 + worker.shape[1] + 10 - 1
+    groups = firm.shape[1]
+    k = 5 + worker.shape[1] + 10 - 1
     return np.sqrt((scores**2).sum(axis=0) * groups / (groups - 1) * (n - 1) / (n - k))
 
 
@@ -115,7 +124,8 @@ def pyfixest_solvers(data):
 @pytest.mark.parametrize("kind", ["easy", "difficult"])
 def test_absorbed(race, kind):
     data = panel(race.size(1_000_000, 10_000), kind == "easy")
-    peers, used = pyfixest_solvers(data), data.memory_usage(index=False).sum()
+    peers = pyfixest_solvers(data)
+    used = data.memory_usage(index=False).sum()
     absorbing(data)
     race.info["notes"]["memory"] = (
         f"{peak_allocation(lambda: absorbing(data)) / used:.1f}× the columns"
@@ -131,7 +141,8 @@ def test_absorbed(race, kind):
 
 
 def test_groups(race):
-    data, names = shuffled_groups(race.size(2_000_000, 10_000)), [f"x{j}" for j in range(4)]
+    data = shuffled_groups(race.size(2_000_000, 10_000))
+    names = [f"x{j}" for j in range(4)]
     parts = data.sort("g").partition_by("g", include_key=False)
     rows = (np.c_[np.ones(len(part)), part.to_numpy()] for part in parts)
     reference = np.array([np.linalg.lstsq(a[:, :-1], a[:, -1])[0][1:] for a in rows])
@@ -165,8 +176,10 @@ GROWING = {
 @pytest.mark.parametrize("work", GROWING)
 def test_ten_times_the_rows(race, work):
     """The races above check the answers. Here each must agree with that of its rows reversed."""
-    (make, fit), n = GROWING[work], race.size(10_000_000, 20_000)
-    large, small = make(n), make(n // 10)
+    make, fit = GROWING[work]
+    n = race.size(10_000_000, 20_000)
+    large = make(n)
+    small = make(n // 10)
     reference = fit(large[::-1])
     growth = peak_allocation(lambda: fit(large)) / peak_allocation(lambda: fit(small))
     race.info["notes"]["memory"] = f"{growth:.1f}× that of a tenth"

@@ -8,7 +8,9 @@ import eigenfit as ef
 from . import peers
 from .problems import centred, each_error, factor_data, norm_error, response, slopes
 
-COLUMNS, CLUSTERS, K = 20, 5000, 5
+COLUMNS = 20
+CLUSTERS = 5000
+K = 5
 
 pytestmark = pytest.mark.lanes(backends=["numpy"], dtypes=["float64"])
 
@@ -29,7 +31,9 @@ def test_ols(race, lane, table, option):
     import pandas as pd
 
     x, y, generator = table
-    given, options, weights = x, {}, np.ones(len(x))
+    given = x
+    options = {}
+    weights = np.ones(len(x))
     if option == "weighted":
         weights = options["weights"] = generator.uniform(0.5, 2, len(x))
         by_hand = lambda: weighted_slopes(x, y, weights)  # noqa: E731
@@ -37,7 +41,8 @@ def test_ols(race, lane, table, option):
         given = pd.DataFrame(x).add_prefix("x")
         by_hand = lambda: peers.normal_equations(given.to_numpy(), y)  # noqa: E731
     else:
-        given, options["missing"] = x.copy(), "drop"
+        given = x.copy()
+        options["missing"] = "drop"
         weights[generator.random(len(x)) < 0.01] = 0
         given[weights == 0, 3] = np.nan
 
@@ -65,15 +70,19 @@ def test_robust_errors(race, lane, table, errors):
     import statsmodels.api as sm
 
     x, y, generator = table
-    (n, p), labels = x.shape, generator.integers(race.size(CLUSTERS, 50), size=len(x))
-    ours, theirs = {"cov_type": "hc1"}, {"cov_type": "HC1"}
+    n, p = x.shape
+    labels = generator.integers(race.size(CLUSTERS, 50), size=len(x))
+    ours = {"cov_type": "hc1"}
+    theirs = {"cov_type": "HC1"}
     if errors != "HC1":
-        ours, theirs = {"clusters": labels}, {"cov_type": "cluster", "cov_kwds": {"groups": labels}}
+        ours = {"clusters": labels}
+        theirs = {"cov_type": "cluster", "cov_kwds": {"groups": labels}}
 
     def by_hand():
         z = centred(x)
         bread = np.linalg.inv(z.T @ z)
-        scores, factor = z * (y - y.mean() - z @ (bread @ (z.T @ y)))[:, None], n / (n - p - 1)
+        scores = z * (y - y.mean() - z @ (bread @ (z.T @ y)))[:, None]
+        factor = n / (n - p - 1)
         if errors != "HC1":
             scores = np.column_stack([np.bincount(labels, column) for column in scores.T])
             factor = len(scores) / (len(scores) - 1) * (n - 1) / (n - p - 1)
@@ -99,7 +108,8 @@ def test_robust_errors(race, lane, table, errors):
 
 def test_predict(race, lane, table):
     x, y, _ = table
-    fit, coef = ef.ols(x, y), slopes(x, y)
+    fit = ef.ols(x, y)
+    coef = slopes(x, y)
     race.target(["x @ coef"], 1)
     race.one_pass(None, x, 2 * x.size)
     race.run(
@@ -116,8 +126,10 @@ def test_transform(race, lane, table):
     from sklearn.decomposition import PCA
 
     x = table[0]
-    ours, theirs = ef.pca(x, K), PCA(K).fit(x)
-    axes, error = ours.components.T.copy(), norm_error((centred(x) @ theirs.components_.T).ravel())
+    ours = ef.pca(x, K)
+    theirs = PCA(K).fit(x)
+    axes = ours.components.T.copy()
+    error = norm_error((centred(x) @ theirs.components_.T).ravel())
 
     def by_hand():
         scores = x @ axes

@@ -8,7 +8,8 @@ import eigenfit as ef
 from . import peers
 from .problems import centred, each_error, factor_data, norm_error, response, slopes, top_variances
 
-MAX_VALUES, QUICK_VALUES = 10**8, 10**4
+MAX_VALUES = 10**8
+QUICK_VALUES = 10**4
 SHAPES = [
     (rows, columns)
     for rows in (100, 1000, 10_000, 100_000, 1_000_000)
@@ -39,7 +40,8 @@ def test_ols(race, lane, shape):
     if min(shape) > 1000:
         pytest.skip("minutes for each contestant")
     x = data(race, *shape)
-    y, z = response(x), centred(x)
+    y = response(x)
+    z = centred(x)
     reference = (
         slopes(x, y)
         if len(x) > x.shape[1]

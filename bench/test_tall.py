@@ -87,7 +87,8 @@ def test_hard_regression(race, lane):
     block = exact.with_spectrum(generator, 1000, np.logspace(0, -8, columns)) * np.sqrt(1000)
     target = block @ generator.standard_normal(columns) + 1e-3 * generator.standard_normal(1000)
     order = generator.permutation(rows) % 1000
-    x, y = block[order], target[order]
+    x = block[order]
+    y = target[order]
     design = np.column_stack([x, np.ones(rows)])
     race.target(["lstsq"], 2.5)
     race.run(
@@ -104,7 +105,8 @@ def test_batch_of_small_regressions(race, lane):
     data = lane.rounded(factor_data(count * 200, 5)).reshape(count, 200, 5)
     target = response(data)
     designs = np.concatenate([data, np.ones_like(data[..., :1])], axis=-1)
-    x, y = lane.put(data), lane.put(target)
+    x = lane.put(data)
+    y = lane.put(target)
 
     def loop():
         return np.array(

@@ -43,7 +43,8 @@ def test_given_matrix(race, lane, kind):
 
 
 def test_spellman(race, lane):
-    shared, rivals = cases.spellman_table(lane), {}
+    shared = cases.spellman_table(lane)
+    rivals = {}
     if lane.name == "numpy":
         x = lane.rounded(spellman()[0].expression)
         rivals = peers.sklearn_pca(x, K, ["auto", "full", "arpack", "randomized"])
@@ -56,9 +57,11 @@ def test_spellman(race, lane):
 @pytest.mark.parametrize("shape", ["square", "wide"])
 def test_data(race, lane, shape):
     if shape == "square":
-        x, speedup = factor_data(*race.size((5000, SPELLMAN_GENES), (900, 800))), 1.4
+        x = factor_data(*race.size((5000, SPELLMAN_GENES), (900, 800)))
+        speedup = 1.4
     else:
-        x, speedup = factor_data(*race.size((500, 50_000), (50, 5000))), 2.5
+        x = factor_data(*race.size((500, 50_000), (50, 5000)))
+        speedup = 2.5
     x = lane.rounded(x)
     rivals = peers.host_pca(x, K)
     if shape == "square":

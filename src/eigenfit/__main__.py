@@ -17,7 +17,8 @@ class Gallery:
     """Writes each picture to a folder, if Matplotlib is installed."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.can_draw = folder, find_spec("matplotlib") is not None
+        self._folder = folder
+        self.can_draw = find_spec("matplotlib") is not None
 
     def draw(self, name: str, *args: Any, **text: str) -> None:
         if not self.can_draw:
@@ -37,10 +38,14 @@ class Gallery:
 def regression(backend: str, download: bool, gallery: Gallery) -> None:
     try:
         x, y = datasets.load_penguins(download=download)[:2]
-        title, x_name, y_name = "Macaroni penguins", "heart rate", "VO2"
+        title = "Macaroni penguins"
+        x_name = "heart rate"
+        y_name = "VO2"
     except FileNotFoundError:
         x, y = datasets.load_crickets()
-        title, x_name, y_name = "Crickets", "chirps per second", "temperature (°F)"
+        title = "Crickets"
+        x_name = "chirps per second"
+        y_name = "temperature (°F)"
         print("The penguin file is not in EIGENFIT_DATA, so the crickets stand in. See --download.")
     fit = ols(x, y, backend=backend)
     print(f"{title}: {y_name} on {x_name}, {len(x)} measurements")
@@ -52,9 +57,11 @@ def regression(backend: str, download: bool, gallery: Gallery) -> None:
 
 def expression(backend: str, download: bool, gallery: Gallery) -> None:
     try:
-        table, title = datasets.load_spellman(download=download), "Spellman yeast genes"
+        table = datasets.load_spellman(download=download)
+        title = "Spellman yeast genes"
     except FileNotFoundError:
-        table, title = datasets.simulate_spellman(), "Spellman-like matrix (simulated)"
+        table = datasets.simulate_spellman()
+        title = "Spellman-like matrix (simulated)"
     model = pca(table.expression, backend=backend)
     given = pca_from_covariance(covariance(table.expression, backend=backend), 10)
     n, p = table.expression.shape
@@ -68,7 +75,8 @@ def expression(backend: str, download: bool, gallery: Gallery) -> None:
 def crickets(backend: str, download: bool, gallery: Gallery) -> None:
     data = np.column_stack(datasets.load_crickets())
     model = pca(data, backend=backend).to("numpy")
-    (across, up), (first, second) = model.components[0], model.explained_variance
+    across, up = model.components[0]
+    first, second = model.explained_variance
     print(f"Crickets: principal axes of {len(data)} measurements")
     print(f"  variances {first:.8f} and {second:.8f}")
     print(f"  first axis ({across:.8f}, {up:.8f}), slope {up / across:.6f}")

@@ -28,7 +28,9 @@ SHA256 = {
     ),
 }
 # The simulator's factors fall off as 1 / sqrt(j), over noise, much as the real table's do.
-SIMULATED_FACTORS, SIMULATED_SIGNAL, SIMULATED_NOISE = 12, 0.21, 0.2
+SIMULATED_FACTORS = 12
+SIMULATED_SIGNAL = 0.21
+SIMULATED_NOISE = 0.2
 
 
 class Crickets(NamedTuple):

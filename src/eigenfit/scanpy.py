@@ -133,7 +133,8 @@ def pca(
     model = model.to("numpy")
     scores = model.transform(x, covariates=z)
     scores = scores if is_dask(scores) else to_numpy(scores)
-    variances, shares = model.explained_variance, model.explained_variance_ratio
+    variances = model.explained_variance
+    shares = model.explained_variance_ratio
     if not zero_center:
         variances, shares = _about_the_mean(model, x, scores)
     scores = scores.astype(dtype)
@@ -151,7 +152,8 @@ def pca(
     more = {"layer": layer, "covariates": _names(covariates), "scale": scale}
     params |= {name: value for name, value in more.items() if value}
     in_obsm, in_varm, in_uns = ("X_pca", "PCs", "pca") if key_added is None else [key_added] * 3
-    adata.obsm[in_obsm], adata.varm[in_varm] = scores, loadings
+    adata.obsm[in_obsm] = scores
+    adata.varm[in_varm] = loadings
     adata.uns[in_uns] = {"params": params, "variance": variances, "variance_ratio": shares}
     return adata if copy else None
 

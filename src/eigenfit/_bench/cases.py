@@ -17,21 +17,29 @@ from .lanes import Lane, host
 from .problems import SPELLMAN_GENES, Covariance, each_error, factor_data
 from .timing import Race, Runner
 
-K, SAMPLES, QUICK_SAMPLES = 10, 500, 40
+K = 10
+SAMPLES = 500
+QUICK_SAMPLES = 40
 ORDERS = tuple(round(multiple * SPELLMAN_GENES) for multiple in (0.25, 0.5, 1, 2, 4))
 QUICK_ORDERS = (420, 600)
 # Above these orders, a full decomposition of a matrix of full rank takes minutes.
-MAX_EIGH_ORDER, MAX_GPU_EIGH_ORDER = ORDERS[2], ORDERS[3]
+MAX_EIGH_ORDER = ORDERS[2]
+MAX_GPU_EIGH_ORDER = ORDERS[3]
 # The matrices that a race holds at once, counted in float64, with and without `eigh`.
-EIGH_COPIES, COPIES = 6, 3
+EIGH_COPIES = 6
+COPIES = 3
 # A tall problem repeats one block of rows, so that the host need never hold the whole.
-TALL_VALUES, GPU_TALL_VALUES, QUICK_TALL_VALUES = 5 * 10**7, 10**9, 10**6
+TALL_VALUES = 5 * 10**7
+GPU_TALL_VALUES = 10**9
+QUICK_TALL_VALUES = 10**6
 # Fitting by hand copies x twice.
 TALL_COPIES = 4
 # An entry of a covariance matrix may be off by this many roundings of the largest.
 ENTRY_ROUNDINGS = 100
 
-LOW_RANK, SOME_RANK, FULL_RANK = "Spellman-like", "{} samples", "full rank"
+LOW_RANK = "Spellman-like"
+SOME_RANK = "{} samples"
+FULL_RANK = "full rank"
 
 
 class Case(NamedTuple):
@@ -143,7 +151,9 @@ def leading_error(reference: np.ndarray) -> problems.Error:
 
 def forming(lane: Lane, order: int) -> Race:
     data = lane.rounded(_samples(lane, order))
-    x, z, some = lane.put(data), problems.centred(data), slice(None, None, max(1, order // 50))
+    x = lane.put(data)
+    z = problems.centred(data)
+    some = slice(None, None, max(1, order // 50))
     reference = z[:, some].T @ z / (len(z) - 1)
     return Race(
         f"forming the covariance matrix of {len(data)} samples",
@@ -171,7 +181,8 @@ def top_ten(lane: Lane, kind: str, order: int) -> Race:
 def every_component(lane: Lane, kind: str, order: int) -> Race:
     """Where not all the eigenvalues are known, their sum and that of their squares are."""
     known = _covariance(lane, kind, order)
-    matrix, sums = lane.put(known.matrix(lane.dtype)), known.power_sums()
+    matrix = lane.put(known.matrix(lane.dtype))
+    sums = known.power_sums()
     leading = known.top_eigenvalues(K if kind == FULL_RANK else order)
     leading = leading[leading > lane.contract.variance_range * leading[0]]
 
@@ -209,7 +220,8 @@ def tall_problem(lane: Lane, columns: int) -> tuple[Native, Native, np.ndarray]:
     block = lane.rounded(factor_data(lane.size(TALL_VALUES, QUICK_TALL_VALUES) // columns, columns))
     wanted = GPU_TALL_VALUES if backend.accelerator and not lane.quick else block.size
     copies = max(min(wanted, backend.memory() // (TALL_COPIES * block.itemsize)) // block.size, 1)
-    x, y = lane.put(block), lane.put(problems.response(block))
+    x = lane.put(block)
+    y = lane.put(problems.response(block))
     with backend.scope():
         x, y = (backend.xp.concat([part] * copies) if copies > 1 else part for part in (x, y))
     return x, y, block

@@ -80,7 +80,8 @@ def _obstacle(lane: Lane, case: Case) -> str | None:
     places = ((lane.backend, case.bytes), (HOST, 2 * 8 * (case.order or 0) ** 2))
     for place, size in places:
         if size > place.memory():
-            needs, has = size / 1e9, place.memory() / 1e9
+            needs = size / 1e9
+            has = place.memory() / 1e9
             return f"it needs {needs:.3g} GB, and {place.device_name} has {has:.3g} GB"
     return None
 
@@ -89,7 +90,9 @@ class Log:
     """What has been measured, kept on disk in the form that pytest-benchmark writes."""
 
     def __init__(self, path: Path, machine: results.Record) -> None:
-        self.path, self.records, self.failed = path, list[results.Record](), False
+        self.path = path
+        self.records = list[results.Record]()
+        self.failed = False
         self._left_out: list[results.Record] = []
         self._head = {"datetime": datetime.now(UTC).isoformat(), "machine_info": machine}
         self._write()
@@ -133,8 +136,10 @@ def main(arguments: Sequence[str]) -> None:
     try:
         chosen = _backends(options.backend)
         options.out.mkdir(parents=True, exist_ok=True)
-        (path, picture), machine = next(_unused_paths(options.out)), results.machine(chosen)
-        log, hardware = Log(path, machine), machine["hardware"]
+        path, picture = next(_unused_paths(options.out))
+        machine = results.machine(chosen)
+        log = Log(path, machine)
+        hardware = machine["hardware"]
     except ValueError as error:
         sys.exit(f"eigenfit: {error}")
     except OSError as error:
@@ -144,7 +149,8 @@ def main(arguments: Sequence[str]) -> None:
         print("There will be no picture without matplotlib: pip install matplotlib.")
 
     lanes = [Lane(backend, dtype, options.quick) for backend in chosen for dtype in options.dtype]
-    todo, status = [(lane, case) for lane in lanes for case in cases(lane, options.max_order)], 0
+    todo = [(lane, case) for lane in lanes for case in cases(lane, options.max_order)]
+    status = 0
     try:
         for done, (lane, case) in enumerate(todo, start=1):
             what = f"{lane.name} {lane.dtype}, {case.name}" + f", {case.order}" * bool(case.order)

@@ -12,8 +12,11 @@ from eigenfit import datasets
 
 from .lanes import host
 
-SPELLMAN_GENES, SPELLMAN_TIMES = 4381, 23
-FACTORS, NOISE, MEAN = 50, 0.3, 3.0
+SPELLMAN_GENES = 4381
+SPELLMAN_TIMES = 23
+FACTORS = 50
+NOISE = 0.3
+MEAN = 3.0
 # The variances that make a matrix of full rank are spread evenly over this range.
 OWN_VARIANCES = (0.05, 0.15)
 

@@ -77,7 +77,8 @@ def best_peer(record: Record) -> tuple[str, float] | None:
 
 
 def comparison(record: Record) -> str:
-    ours, parts = record["contestants"][OURS], []
+    ours = record["contestants"][OURS]
+    parts = []
     for name, peer in record["contestants"].items():
         outcome = "wrong" if peer["wrong"] else relative(peer["median"] / ours["median"])
         parts += [f"{name}: {outcome}"] * (name != OURS)
@@ -87,7 +88,8 @@ def comparison(record: Record) -> str:
 def table(records: Sequence[Record], hardware: str) -> str:
     rows = [["work", "backend", "time", "error", "eigenfit against its peers"]]
     for record in records:
-        ours, lane = record["contestants"][OURS], f"{record['backend']} {record['dtype']}"
+        ours = record["contestants"][OURS]
+        lane = f"{record['backend']} {record['dtype']}"
         error = f"{ours['error']:.0e}" + " WRONG" * ours["wrong"]
         rows.append([title(record), lane, seconds(ours["median"]), error, comparison(record)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -113,7 +115,8 @@ def draw_scaling(records: Sequence[Record], hardware: str, path: Path) -> bool:
     if not curves:
         return False
     dtypes, works, backends, names = ([*dict.fromkeys(keys)] for keys in zip(*curves, strict=True))
-    across, sizes = min(len(works), 3), sorted({record["variables"] for record in records})
+    across = min(len(works), 3)
+    sizes = sorted({record["variables"] for record in records})
     down = -(-len(works) // across)
     figure = Figure(
         figsize=(max(4 * across, 8), 2.9 * down * len(dtypes) + 1), layout="constrained"

@@ -14,7 +14,10 @@ from .problems import Error
 
 OURS = "eigenfit"
 # Seconds of repetitions for each contestant, within these numbers of rounds.
-BUDGET, GPU_BUDGET, MIN_ROUNDS, MAX_ROUNDS = 1.5, 0.5, 3, 9
+BUDGET = 1.5
+GPU_BUDGET = 0.5
+MIN_ROUNDS = 3
+MAX_ROUNDS = 9
 # A call that is briefer than this is repeated, so that waking up after a pause does not count.
 BRIEF = 0.05
 # After a call this long, warming up would make no difference.
@@ -23,7 +26,8 @@ SLOW = 3
 FAR_BEHIND = 5
 # A BLAS's idle threads spin for a moment, and would slow whoever runs next. The process is watched
 # for this long at a time until it rests.
-WATCH, MAX_WATCHES = 0.02, 15
+WATCH = 0.02
+MAX_WATCHES = 15
 # A peer's answer is wrong if it has fewer correct digits than this allows.
 WRONG = {"float64": 1e-3, "float32": 1e-2}
 
@@ -118,7 +122,8 @@ def measure(
 ) -> dict[str, Any]:
     """The race's record. `run_rounds` times eigenfit, and `guard` may stop a peer's first calls."""
     budget = budget or (GPU_BUDGET if lane.backend.accelerator else BUDGET)
-    us, notes = Contestant(lane, race.ours, race.error), {}
+    us = Contestant(lane, race.ours, race.error)
+    notes = {}
     others = {name: Contestant(lane, run, race.error) for name, run in race.peers.items()}
     others |= {name: Contestant(lane, run, None) for name, run in race.baselines.items()}
     gc.collect()

@@ -36,9 +36,11 @@ class StoredColumns:
         return dtype
 
     def __getitem__(self, key: tuple[slice, slice]) -> np.ndarray:
-        (start, stop, _), columns = key[0].indices(self.shape[0]), self.columns[key[1]]
+        start, stop, _ = key[0].indices(self.shape[0])
+        columns = self.columns[key[1]]
         # The stored rows may be far wider than those that are wanted.
-        step, parts = max(SLAB_VALUES // self.stored.shape[1], 1), []
+        step = max(SLAB_VALUES // self.stored.shape[1], 1)
+        parts = []
         for first in range(start, max(stop, start + 1), step):
             part = self.stored[first : min(first + step, stop)][:, columns]
             parts.append(part.toarray() if hasattr(part, "toarray") else part)
@@ -49,7 +51,8 @@ def with_columns(matrix: Any, columns: np.ndarray | None) -> Any:
     """The matrix of an AnnData, or some of its columns, still on disk if it was and can be."""
     if is_backed_sparse(matrix):
         # Each slab of rows from CSC, or of columns from CSR, would read the whole file.
-        n, p = matrix.shape[0], matrix.shape[1] if columns is None else len(columns)
+        n = matrix.shape[0]
+        p = matrix.shape[1] if columns is None else len(columns)
         if matrix.format == "csr" and n >= p:
             return StoredColumns(matrix, np.arange(p) if columns is None else columns)
         matrix = matrix.to_memory()
@@ -69,7 +72,8 @@ def _by_rows(chunk: Any) -> Any:
 
 def in_dense_slabs(data: Any) -> Any:
     """A Dask array with sparse chunks, each made dense a slab at a time when it is needed."""
-    rows, width = data.chunks[0], max(data.chunks[1])
+    rows = data.chunks[0]
+    width = max(data.chunks[1])
     if not any(map(math.isnan, rows)):
         step = max(SLAB_VALUES // width, 1)
         cuts = tuple(min(step, n - i) for n in rows for i in range(0, max(n, 1), step))

@@ -42,7 +42,8 @@ class Argument(NamedTuple):
     @property
     def float_bits(self) -> int | None:
         """32 or 64, or `None` for integers and booleans."""
-        xp, dtype = self.backend.xp, self.values.dtype
+        xp = self.backend.xp
+        dtype = self.values.dtype
         if self.backend is HOST:
             is_float = dtype.kind == "f" or is_bfloat16(dtype)
             return None if not is_float else 32 if dtype.itemsize <= 4 else 64
@@ -176,14 +177,16 @@ def _stacked_series(
     parts = [read(piece, name, axes=ndim) for piece in pieces]
     if ndim <= axes:
         # Each is a member of a batch, or a single number.
-        members, rows = selected_by(pieces), tuple(part.row_labels for part in parts)
+        members = selected_by(pieces)
+        rows = tuple(part.row_labels for part in parts)
         return _joined(parts, Listed(rows, members) if ndim > 1 else members)._replace(columns=None)
     # Each is a variable, labelled by its samples.
     for i, part in enumerate(parts[1:], start=1):
         check_indexes({f"{name}[0]": parts[0].row_labels, f"{name}[{i}]": part.row_labels})
     names = None if (titles := _titles(pieces)) is None else as_names(titles)
     if wanted is not None and names is not None:
-        parts, names = [parts[i] for i in positions(wanted, names, name)], wanted
+        parts = [parts[i] for i in positions(wanted, names, name)]
+        names = wanted
     return _joined(parts, parts[0].row_labels)._replace(columns=names)
 
 
@@ -205,9 +208,11 @@ def as_dict(row: Any) -> dict[Any, Any]:
 
 def _from_mapping(data: Any, name: str, wanted: Names | None, by_rows: bool) -> Argument:
     """Variables by name. A single number serves every sample."""
-    names, columns = as_names(data.keys()), list(data.values())
+    names = as_names(data.keys())
+    columns = list(data.values())
     if wanted is not None:
-        names, columns = wanted, [columns[i] for i in positions(wanted, names, name)]
+        columns = [columns[i] for i in positions(wanted, names, name)]
+        names = wanted
     parts = [
         read([column] if is_real(column) else column, f"{name}[{key!r}]", shifts=not by_rows)
         for key, column in zip(names, columns, strict=True)
@@ -237,9 +242,11 @@ def _from_anndata(data: Any, name: str, wanted: Names | None, by_rows: bool) -> 
             f"{name} is an AnnData, which is read through its X, with a row for each observation. "
             "Pass the matrix itself for a layer or another layout."
         )
-    names, columns = as_names(data.var_names), None
+    names = as_names(data.var_names)
+    columns = None
     if wanted is not None and names != wanted:
-        names, columns = wanted, np.array(positions(wanted, names, name))
+        columns = np.array(positions(wanted, names, name))
+        names = wanted
     inner = _recognise(with_columns(data.X, columns), name, None, False, 1)
     return inner._replace(columns=names, row_labels=data.obs_names, library="pandas")
 
@@ -289,7 +296,9 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
 
 def _shifted(argument: Argument, by_rows: bool, axes: int) -> Argument:
     """An array of large integers as floats, less one origin for each variable."""
-    values, backend, ndim = argument.values, argument.backend, len(argument.shape)
+    values = argument.values
+    backend = argument.backend
+    ndim = len(argument.shape)
     is_wide = str(values.dtype).endswith("int64") and argument.kind != "sparse"
     if not (is_wide and math.prod(argument.shape) > 0 and backend.is_concrete(values)):
         return argument
@@ -326,7 +335,8 @@ def read(
     argument = _recognise(data, name, wanted, by_rows, axes)
     dtype = argument.values.dtype
     if isinstance(dtype, np.dtype) and argument.backend is HOST:
-        is_complex, is_number = dtype.kind == "c", dtype.kind in "biuf" or is_bfloat16(dtype)
+        is_complex = dtype.kind == "c"
+        is_number = dtype.kind in "biuf" or is_bfloat16(dtype)
     else:
         is_complex = argument.backend.xp.isdtype(dtype, "complex floating")
         is_number = not is_complex

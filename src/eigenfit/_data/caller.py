@@ -8,7 +8,9 @@ OWN = ("eigenfit.", "torch._dynamo.")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith(OWN):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, category, stacklevel=level)

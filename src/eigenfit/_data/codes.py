@@ -52,7 +52,8 @@ def _encode_by_table(labels: np.ndarray, lowest: int, extent: int) -> Encoded:
 
 def _encode_by_search(labels: np.ndarray, missing: np.ndarray) -> Encoded:
     """A stretch at a time, since sorting them all at once takes six times the labels' memory."""
-    flat, present = labels.reshape(-1), ~missing.reshape(-1)
+    flat = labels.reshape(-1)
+    present = ~missing.reshape(-1)
     stretches = [slice(*span) for span in spans(flat.size, STRETCH)]
     distinct = merge_in_order(np.union1d, (np.unique(flat[s][present[s]]) for s in stretches))
     codes = np.full(flat.shape, -1, dtype=np.int32)
@@ -84,8 +85,10 @@ def _with_nulls(present: np.ndarray, null: np.ndarray) -> tuple[np.ndarray, np.n
     """
     if present.size == null.size:
         return present.reshape(null.shape), _missing(present).reshape(null.shape)
-    values, missing = np.zeros(null.shape, present.dtype), null.copy()
-    values[~null], missing[~null] = present, _missing(present)
+    values = np.zeros(null.shape, present.dtype)
+    missing = null.copy()
+    values[~null] = present
+    missing[~null] = _missing(present)
     return values, missing
 
 

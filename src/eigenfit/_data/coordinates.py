@@ -135,7 +135,8 @@ def read_xarray(
     dim = array.dims[axis]
     names = _names_along(array, dim, wanted)
     if wanted is not None and names is not None and names != wanted:
-        array, names = array.isel({dim: positions(wanted, names, name)}), wanted
+        array = array.isel({dim: positions(wanted, names, name)})
+        names = wanted
     return array.data, names, Coordinates.of(array, dim)
 
 

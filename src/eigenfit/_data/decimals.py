@@ -20,7 +20,8 @@ def as_decimals(values: np.ndarray) -> np.ndarray:
     """
     found = values.astype(np.float64)
     for start, stop in spans(len(values), STRETCH):
-        own, wide = values[start:stop], found[start:stop]
+        own = values[start:stop]
+        wide = found[start:stop]
         exponents = np.floor(np.log10(abs(wide))).astype(np.intp)
         powers = (POWERS.take(digits - 1 - exponents, mode="clip") for digits in DIGITS)
         for decimals in [np.rint(wide * power) / power for power in powers]:

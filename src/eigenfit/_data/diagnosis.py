@@ -27,8 +27,11 @@ def _bad_value(
     source: Source, titles: tuple[Labels, str], on_nan: tuple[str, str], by_rows: bool, rows: Any
 ) -> ValueError | None:
     faults = source.widened().reduce(find_faults, merge_faults)
-    counts, first_rows = to_numpy(faults.counts)[..., 0, :], to_numpy(faults.first_rows)[..., 0, :]
-    (labels, y_name), p, m = titles, source.columns, source.responses
+    counts = to_numpy(faults.counts)[..., 0, :]
+    first_rows = to_numpy(faults.first_rows)[..., 0, :]
+    labels, y_name = titles
+    p = source.columns
+    m = source.responses
     row, column = ("column", "row") if by_rows else ("row", "column")
     parts = (
         ("weights", slice(p + m, None), None),

@@ -143,7 +143,8 @@ def _check_columns(frame: Any, name: str) -> None:
         if dtype.is_numeric() or dtype == nw.Boolean:
             continue
         # pandas keeps booleans with gaps, and the columns of a transposed frame, as objects.
-        series, is_untyped = frame.get_column(column), dtype in (nw.Object, nw.Unknown)
+        series = frame.get_column(column)
+        is_untyped = dtype in (nw.Object, nw.Unknown)
         if not (is_untyped and all(map(is_real, series.drop_nulls().to_list()))):
             raise refuse_column(series, name)
 
@@ -152,7 +153,9 @@ def numbers_in(frame: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     """The frame's values as floats, with NaN for nulls, and the rounding of any that it widened."""
     import narwhals as nw
 
-    is_pandas, native, typical = frame.implementation.is_pandas(), frame.to_native(), frame
+    is_pandas = frame.implementation.is_pandas()
+    native = frame.to_native()
+    typical = frame
     if is_pandas:
         # Looking at thousands of columns one by one would take far longer than their PCA.
         dtypes = native.dtypes
@@ -188,7 +191,8 @@ def shifted_columns(frame: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndar
         if (own := origin_at(present[:1])) is None:
             continue
         if origin is None:
-            values, origin = values.copy(order="K"), np.zeros(values.shape[1])
+            origin = np.zeros(values.shape[1])
+            values = values.copy(order="K")
         values[~np.isnan(values[:, j]), j] = less_origin(present, own)
         origin[j] = own[0]
     return values, origin
@@ -212,7 +216,8 @@ def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Fr
     """The numbers in a frame or series; with `wanted`, those variables in that order."""
     import narwhals as nw
 
-    library, index = frame.implementation.name.lower(), index_of(frame)
+    library = frame.implementation.name.lower()
+    index = index_of(frame)
     if isinstance(frame, nw.Series):
         label = None if frame.name in (None, "") else as_names([frame.name])
         if wanted is not None and label is not None and len(wanted) == 1:
@@ -221,13 +226,16 @@ def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Fr
         values, origin = shifted_columns(column, numbers_in(column, name)[0])
         return Framed(values[:, 0], label, index, library, None, origin)
     if by_rows:
-        values, names = numbers_in(frame, name)[0], None if index is None else as_names(index)
+        values = numbers_in(frame, name)[0]
+        names = None if index is None else as_names(index)
         if wanted is not None and names is not None and names != wanted:
-            values, names = values[positions(wanted, names, name)], wanted
+            values = values[positions(wanted, names, name)]
+            names = wanted
         return Framed(values, names, None if index is None else frame.to_native().columns, library)
     names = as_names(frame.columns)
     if wanted is not None and names != wanted:
-        frame, names = frame[:, positions(wanted, names, name)], wanted
+        frame = frame[:, positions(wanted, names, name)]
+        names = wanted
     values, eps = numbers_in(frame, name)
     values, origin = shifted_columns(frame, values)
     return Framed(values, names, index, library, eps, origin)

@@ -30,7 +30,8 @@ def would_blur(origin: Any, extent: Any) -> Any:
 
 def less_origin(integers: Any, origin: Any) -> Any:
     """As float64. Taking the halves apart keeps the subtraction from overflowing."""
-    xp, low = array_namespace(integers), integers % HALF
+    xp = array_namespace(integers)
+    low = integers % HALF
     return (xp.astype(integers - low, xp.float64) - origin) + xp.astype(low, xp.float64)
 
 

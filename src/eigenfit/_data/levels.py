@@ -199,7 +199,8 @@ def read_factors(labels: Any, argument: str, batched: bool = False) -> list[Fact
 
 def spelt_once(factor: Factor, labels: Any) -> Factor:
     """The factor of these `labels`, unless two of its levels look like one written in two ways."""
-    name, distinct = factor.levels.names[0], factor.levels.columns[0]
+    name = factor.levels.names[0]
+    distinct = factor.levels.columns[0]
     if distinct.dtype.kind in "OUT" and not (isinstance(labels, Factor) or is_categorical(labels)):
         check_spelling(distinct.tolist(), factor.argument if name is None else f"Column {name!r}")
     return factor

@@ -91,7 +91,8 @@ class Problem:
                 yield
             except UnusableDataError as error:
                 source = error.args[0] if error.args else self.source
-                remedies, names = (on_nan, on_nan_y or on_nan), (self.labels, self.y_name)
+                remedies = (on_nan, on_nan_y or on_nan)
+                names = (self.labels, self.y_name)
                 raise diagnose(
                     source, names, min_rows, remedies, self.by_rows, self.index
                 ) from None
@@ -341,7 +342,8 @@ def choose_backend(arguments: Sequence[Argument], name: str | None) -> Backend:
         if not placed:
             return named
     for first, other in pairwise(placed):
-        a, b = first.backend, other.backend
+        a = first.backend
+        b = other.backend
         if a.xp is not b.xp:
             raise TypeError(
                 f"{first.name} is a {a.name} array and {other.name} is a {b.name} array. "
@@ -415,7 +417,8 @@ def make_source(
 
 def staged(argument: Argument) -> Argument:
     """For a chunk of a stream: its values on the host, if reshaping them would compile."""
-    backend, values = argument.backend, argument.values
+    backend = argument.backend
+    values = argument.values
     if not (backend.compiles and backend.device is not None and backend.is_concrete(values)):
         return argument
     if backend.accelerator and math.prod(argument.shape) > backend.block_values:

@@ -23,7 +23,8 @@ def _fusing(array: Array) -> Fusing:
 
 def _is_plain(block: Block) -> bool:
     """Whether it is one matrix of floats, which reading would only cast, weight or join."""
-    xp, reading = backend_of(block.x).xp, block.reading
+    xp = backend_of(block.x).xp
+    reading = block.reading
     if reading and (reading.drop_missing or reading.steps):
         return False
     floats = all(array.dtype in (xp.float32, xp.float64) for array in block.values)
@@ -40,7 +41,9 @@ def _joined_gram(x: Array, y: Any, shift: Any, factors: Any, dtype: DType) -> Ar
 def shifted_sums(block: Block, gram: bool) -> Any:
     if not gram or not _is_plain(block):
         return NotImplemented
-    backend, (x, y, weights), dtype = backend_of(block.x), block[:3], block.dtype
+    backend = backend_of(block.x)
+    x, y, weights = block[:3]
+    dtype = block.dtype
     q = x.shape[-1] + (0 if y is None else y.shape[-1])
     p = q if block.reading and block.reading.join_y else x.shape[-1]
     if q > 2 * p + 1:
@@ -55,9 +58,18 @@ def shifted_sums(block: Block, gram: bool) -> Any:
     roots = None if weights is None else backend.cast(backend.xp.sqrt(weights), dtype)
     for _ in range(MAX_SHIFTS):
         products = _joined_gram(x, y, shift, roots, dtype)
-        squares, mixed = diagonal(products)[:, :q], products[p:q, :p] if q > p else None
-        about_shift = (widened(shift), products[q:, :q], squares, products[:p, :p], mixed)
-        sums = centred_sums(tally, products[q:, q:], log_weight, *about_shift)
+        squares = diagonal(products)[:, :q]
+        mixed = products[p:q, :p] if q > p else None
+        sums = centred_sums(
+            tally=tally,
+            weight=products[q:, q:],
+            log_weight=log_weight,
+            shift=widened(shift),
+            sums=products[q:, :q],
+            squares=squares,
+            xx=products[:p, :p],
+            yx=mixed,
+        )
         if not backend.known_any(far_from_shift(sums)):
             break
         shift = backend.cast(sums.mean.high + sums.mean.low, dtype)
@@ -74,12 +86,14 @@ def gram_matrix(block: Block, how: Standardisation) -> Any:
     *batch, rows, p = block.x.shape
     if factors.shape != (*batch, rows, 1) or batch != [1] or not rows:
         return NotImplemented
-    x, factors = block.x[0, ...], backend_of(block.x).cast(factors[0, ...], block.dtype)
+    x = block.x[0, ...]
+    factors = backend_of(block.x).cast(factors[0, ...], block.dtype)
     return _joined_gram(x, None, None, factors, block.dtype)[None, :p, :p]
 
 
 def project(block: Block, projection: Projection) -> Any:
-    how, dtype = projection.how, block.dtype
+    how = projection.how
+    dtype = block.dtype
     if how.shift is None or not _is_plain(block):
         return NotImplemented
     if block.reading and (block.weights is not None or block.reading.join_y):

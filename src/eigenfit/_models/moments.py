@@ -132,9 +132,11 @@ def _summary(problem: Problem) -> "Moments":
 
 def _may_hold_whole_numbers(source: Source, summary: Summary) -> bool:
     """Whole numbers have a whole sum. Most float32 data has none, which saves a pass."""
-    sums, p = summary.sums, source.columns
+    sums = summary.sums
+    p = source.columns
     n, mean, squares = (to_numpy(a)[..., :p] for a in (summary.n, sums.mean.high, sums.squares))
-    totals, sizes = n * mean, np.hypot(n * mean, np.sqrt(n * squares))
+    totals = n * mean
+    sizes = np.hypot(n * mean, np.sqrt(n * squares))
     doubt = SUM_ROUNDINGS * np.finfo(mean.dtype).eps * sizes
     is_whole = abs(totals - np.round(totals)) <= doubt
     return source.data.weights is not None or not summary.units.are_plain or bool(is_whole.any())
@@ -200,7 +202,8 @@ class Moments(Record):
                 f"These summaries cannot merge: one has {columns(self)}; the other has "
                 f"{columns(other)}. Summarise the same columns in the same order."
             )
-        mine, theirs = self._backend, other._backend
+        mine = self._backend
+        theirs = other._backend
         if mine.xp is not theirs.xp or mine.device != theirs.device:
             raise TypeError(
                 f"These summaries are on different backends or devices ({mine.name} and "
@@ -238,12 +241,11 @@ class Moments(Record):
                 f"The summary has too few samples: {fewest}, and at least {min_rows} are needed. "
                 "Add more rows."
             )
-        backend, p, (factor, mean, weight) = (
-            self._backend,
-            self._n_variables,
-            widened(self._triangle),
-        )
-        widest, columns = backend.widest_float, slice(None if with_y else p)
+        backend = self._backend
+        p = self._n_variables
+        factor, mean, weight = widened(self._triangle)
+        widest = backend.widest_float
+        columns = slice(None if with_y else p)
         triangle = Triangle(factor[..., columns], mean.columns(columns), weight)
         n = backend.from_numpy(np.array(self.n_samples, np.float64)[..., None, None], widest)
         log_weight = backend.cast(self._log_weight[..., None, None], widest)
@@ -253,8 +255,16 @@ class Moments(Record):
             self._x_eps, precision_for(backend.xp, widest if with_y else self._dtype).eps
         )
         eps = np.hypot(own, precision_for(backend.xp, widest).eps * math.sqrt(self._depth - 1))
-        rounding = backend.from_numpy(eps[None, :], widest), bool(self._x_eps.any())
-        return summary_of(triangle, n, log_weight, *rounding, p, center, gram)
+        return summary_of(
+            triangle,
+            n,
+            log_weight,
+            backend.from_numpy(eps[None, :], widest),
+            bool(self._x_eps.any()),
+            p,
+            center,
+            gram,
+        )
 
     @property
     def _dtype(self) -> DType:
@@ -276,12 +286,16 @@ class Moments(Record):
         """The regression of y on x, as `eigenfit.ols` would fit it from all the rows."""
         if not self._n_responses:
             raise ValueError("This summary has no response. Make it with moments(x, y).")
-        intercept, backend, p = check_flag("intercept", intercept), self._backend, self._n_variables
-        batch, (rows, columns) = tuple(self.ok.shape), self._triangle.factor.shape[-2:]
+        intercept = check_flag("intercept", intercept)
+        backend = self._backend
+        p = self._n_variables
+        batch = tuple(self.ok.shape)
+        rows, columns = self._triangle.factor.shape[-2:]
         check_regression_fits(backend, batch, rows, p)
         with self._solving():
             refuse_tracked(ridge, "ridge", "a fit from moments")
-            penalty, small = read_ridge(ridge, backend, batch), is_small(batch, rows, columns)
+            penalty = read_ridge(ridge, backend, batch)
+            small = is_small(batch, rows, columns)
             summary = self._summary(1 + intercept, intercept, True, needs_gram(rows, p))
             fit = solve_least_squares(summary, None, penalty, self._dtype, small)
             if backend.known_any(~fit.ok):
@@ -303,7 +317,8 @@ class Moments(Record):
         solver: Solver = "auto",
     ) -> PCAResult:
         """The principal components of x, as `eigenfit.pca` would find them from all the rows."""
-        center, scale = check_flag("center", center), check_flag("scale", scale)
+        center = check_flag("center", center)
+        scale = check_flag("scale", scale)
         with self._solving():
             summary = self._summary(2, center, False, False)
             costs = Costs.of_rows(rows_behind(summary, None, self._n_variables)[0])

@@ -49,7 +49,9 @@ class Report(str):
             for row in rows
         ]
         report = cls("\n".join([title, "", *lines, "", *notes]))
-        report._title, report._rows, report._notes = title, rows, [*map(_cell, notes)]
+        report._title = title
+        report._rows = rows
+        report._notes = [*map(_cell, notes)]
         return report
 
     def __repr__(self) -> str:

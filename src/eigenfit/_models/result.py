@@ -184,7 +184,8 @@ class Result:
         return self
 
     def _cast(self, bits: int) -> Self:
-        backend, xp = self._backend, self._backend.xp
+        backend = self._backend
+        xp = self._backend.xp
         if bits == 64:
             require_float64(backend, "The result asked for")
         dtype = xp.float32 if bits == 32 else xp.float64
@@ -233,7 +234,8 @@ class Result:
     ) -> tuple[Self, Problem]:
         """New rows as a source, and this result beside them. `sample` is one of its floats."""
         backend = self._backend
-        bits, labels = backend.xp.finfo(sample.dtype).bits, labels or self.labels
+        bits = backend.xp.finfo(sample.dtype).bits
+        labels = labels or self.labels
         tracked = sample if is_tracked(sample) else None
         fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits, tracked)
         problem = open_problem(x, y, model=fitted, **more)

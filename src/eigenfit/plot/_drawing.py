@@ -24,12 +24,16 @@ except ImportError as error:
 
 __all__ = ["Axes", "LogLocator"]
 
-POINTS, ACCENT, GUIDE = "#33668f", "#c8502a", "#666666"
+POINTS = "#33668f"
+ACCENT = "#c8502a"
+GUIDE = "#666666"
 # Beyond this many points, only one is drawn in each cell of a grid this fine.
-MANY_POINTS, GRID = 10_000, 220
+MANY_POINTS = 10_000
+GRID = 220
 # Colours and markers can tell this many groups apart; a legend has room for no more.
 MAX_LEGEND = 30
-MARKERS, MARKER_COLOURS = "o^s", 10
+MARKERS = "o^s"
+MARKER_COLOURS = 10
 # Up to this many variables get a bar and a name each.
 MAX_BARS = 30
 # A user's text is shown as written, never typeset.
@@ -66,7 +70,8 @@ def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | Non
     # Shuffled, so that a cell's colour is a fair draw from the groups in it.
     shown = np.random.default_rng(0).permutation(shown)
     cells = _cells(x[shown], y[shown])
-    delegate, counts = np.zeros(GRID * GRID, np.intp), np.bincount(cells, minlength=GRID * GRID)
+    delegate = np.zeros(GRID * GRID, np.intp)
+    counts = np.bincount(cells, minlength=GRID * GRID)
     delegate[cells] = shown
     order = np.flatnonzero(counts)[np.argsort(counts[counts > 0], kind="stable")]
     return delegate[order], counts[order]
@@ -132,10 +137,12 @@ def name_points(
 ) -> None:
     """Label points in order of importance, moving each label clear of the earlier ones."""
     ax.autoscale_view()
-    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    left, right = ax.get_xlim()
+    bottom, top = ax.get_ylim()
     taken: list[tuple[float, float]] = []
     for x_i, y_i, name in zip(x, y, names, strict=True):
-        across, up = (x_i - left) / (right - left), (y_i - bottom) / (top - bottom)
+        across = (x_i - left) / (right - left)
+        up = (y_i - bottom) / (top - bottom)
         inward = -1 if up > 0.5 else 1
         place = up
         while any(
@@ -170,7 +177,8 @@ def key(ax: Axes, mark: Any) -> None:
 
 def _places(positions: Any, names: list[str]) -> np.ndarray:
     """A series that is indexed by the variables is put in their order."""
-    at, index = host_columns(positions)[:, 0], row_index(sample_labels(positions, False))
+    at = host_columns(positions)[:, 0]
+    index = row_index(sample_labels(positions, False))
     order = {} if index is None else {str(label): i for i, label in enumerate(index)}
     return at[[order[name] for name in names]] if order.keys() == set(names) else at
 

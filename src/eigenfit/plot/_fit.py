@@ -30,7 +30,8 @@ from ._response import (
 )
 
 # A curve is drawn through this many points, and more curves than this would fill the plot.
-GRID_POINTS, MAX_CURVES = 200, 100
+GRID_POINTS = 200
+MAX_CURVES = 100
 
 
 def _draw_fit(
@@ -72,7 +73,8 @@ def fit(
 
     A formula's one numeric variable may have any curve, with one for each level of its factors.
     """
-    own, variables = Response.of(result, response), variables_of(result, x)
+    own = Response.of(result, response)
+    variables = variables_of(result, x)
     # Also checks that x and y correspond.
     measured = own.values(result.residuals(x, y)) + own.values(result.predict(x))
     absorbs = has_effects(result)
@@ -94,14 +96,17 @@ def fit(
         raise ValueError(
             "Lines for groups or absorbed levels need a fit from lm. Use plot.predicted."
         )
-    name, across = numeric[0], np.asarray(variables.pop(numeric[0]))
+    name = numeric[0]
+    across = np.asarray(variables.pop(numeric[0]))
     codes, levels = _cells(variables, len(across))
     is_coloured = 1 < len(levels) <= MARKER_COLOURS
     names = np.array([", ".join(map(str, cell.values())) for cell in levels], object)
     order = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
-    ax, level = canvas(ax, name, own.name), level if len(levels) <= MARKER_COLOURS else None
+    ax = canvas(ax, name, own.name)
+    level = level if len(levels) <= MARKER_COLOURS else None
     points(ax, across[order], measured[order], names[codes[order]] if is_coloured else None)
-    shown, band = np.isfinite(across + measured), None
+    shown = np.isfinite(across + measured)
+    band = None
     for code, cell in enumerate(levels):
         if len(seen := across[shown & (codes == code)]):
             grid = np.linspace(seen.min(), seen.max(), GRID_POINTS)

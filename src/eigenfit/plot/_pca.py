@@ -53,8 +53,10 @@ def scree(model: PCAResult | PCRResult, *, log: bool | None = None, ax: Axes | N
     if isinstance(space := _components_of(model), PLSResult):
         raise TypeError("PLS does not order its components by variance. Use plot.cv_curve.")
     shares = space._single("A plot").explained_variance_ratio
-    numbers, few = np.arange(1, len(shares) + 1), len(shares) <= MAX_SCREE_BARS
-    ax, real = canvas(ax, "principal component", "fraction of variance"), shares[shares > 0]
+    numbers = np.arange(1, len(shares) + 1)
+    few = len(shares) <= MAX_SCREE_BARS
+    ax = canvas(ax, "principal component", "fraction of variance")
+    real = shares[shares > 0]
     if log is None:
         log = len(real) > 2 and real[0] > STEEP * real[2]
     if log:
@@ -133,7 +135,8 @@ def loadings(
 ) -> Axes:
     """One component's loadings, with the `top` largest named, or as a line over `positions`."""
     space = _components_of(model)
-    label, values = f"loading on {_title(space, component)}", _loadings(space)[component]
+    label = f"loading on {_title(space, component)}"
+    values = _loadings(space)[component]
     return profile(
         ax, values, names_of(model, len(values)), label, positions, top * (positions is None)
     )
@@ -167,7 +170,8 @@ def biplot(
 
 
 def _check_limits(model: PCAResult, limits: OutlierLimits) -> None:
-    k, names = len(model.components), (model.labels.variables, limits.labels.variables)
+    k = len(model.components)
+    names = (model.labels.variables, limits.labels.variables)
     if limits.k != k:
         raise ValueError(f"The limits are for k={limits.k} but the model has {k}. Use the same k.")
     named = None not in names and set(names[0] or ()) != set(names[1] or ())
@@ -207,12 +211,14 @@ def outliers(
         _check_limits(space, limits.to("numpy"))
     check_labels(x, by := getattr(space, "variables", "columns"), groups)
     options: dict[str, Any] = {} if covariates is None else {"covariates": covariates}
-    t2, q = host(model.t2(x, **options)), host(model.q(x, **options))
+    t2 = host(model.t2(x, **options))
+    q = host(model.q(x, **options))
     ax = canvas(ax, f"Hotelling's T² (within {k} components)", "Q (distance from the model)")
     points(ax, t2, q, groups)
     ax.update_datalim([(0, 0)])
     if limits is not None:
-        t2_limit, q_limit = float(limits.t2), float(limits.q)
+        t2_limit = float(limits.t2)
+        q_limit = float(limits.q)
         ax.axvline(t2_limit, color=ACCENT, lw=1.2, ls="--")
         ax.axhline(q_limit, color=ACCENT, lw=1.2, ls="--")
         ax.update_datalim([(t2_limit, q_limit)])

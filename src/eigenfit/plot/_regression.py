@@ -47,7 +47,8 @@ def residuals(
     if len(variables) == len(numeric_names(variables)) == 1:
         [(name, across)] = ((name, np.asarray(column)) for name, column in variables.items())
     else:
-        across, name = own.values(result.predict(x)), f"fitted {own.name}"
+        across = own.values(result.predict(x))
+        name = f"fitted {own.name}"
     ax = canvas(ax, name, f"residual of {own.name}")
     points(ax, across, own.values(result.residuals(x, y)))
     ax.axhline(0, color=ACCENT, lw=1.5)
@@ -60,7 +61,8 @@ def predicted(
 ) -> Axes:
     """Predicted against measured values, with the line on which they are equal."""
     own = Response.of(result, response)
-    deviations, fitted = own.values(result.residuals(x, y)), own.values(result.predict(x))
+    deviations = own.values(result.residuals(x, y))
+    fitted = own.values(result.predict(x))
     ax = canvas(ax, f"measured {own.name}", f"predicted {own.name}")
     points(ax, fitted + deviations, fitted)
     middle = float(np.nanmean(fitted))
@@ -90,7 +92,8 @@ def qq(
     given = 1.0 if weights is None else host_columns(weights)[:, 0]
     plain = not has_errors(result) or has_effects(result)
     if isinstance(result, Calibration) or plain:
-        values, kind = own.values(result.residuals(x, y)) * np.sqrt(given), "standardised"
+        values = own.values(result.residuals(x, y)) * np.sqrt(given)
+        kind = "standardised"
     else:
         values = own.values(result.studentized_residuals(x, y, weights=weights))
         kind = "studentised"
@@ -145,11 +148,14 @@ def coefficients(
 
     With `positions`, such as wavelengths, they are drawn as a line.
     """
-    own, limits = Response.of(result, response), None
+    own = Response.of(result, response)
+    limits = None
     if grouping_of(result) is not None:
         raise ValueError("Each group has its own coefficients. Use fit.table().")
-    label, values = f"coefficient for {own.name}", own.values(result.coef)
-    names, top = names_of(result, len(values)), 5 * (positions is None)
+    label = f"coefficient for {own.name}"
+    values = own.values(result.coef)
+    names = names_of(result, len(values))
+    top = 5 * (positions is None)
     if has_errors(result) and not isinstance(result, Calibration):
         # A coefficient of minimum norm has no interval, and would look the surest of all.
         each = isinstance(result, PerResponseResult)
@@ -168,10 +174,12 @@ def cv_curve(result: Calibration, *, ax: Axes | None = None) -> Axes:
     """Cross-validated error against the number of components or the penalty, with the choice."""
     if (criterion := getattr(result, "_criterion", None)) is None:
         raise ValueError('This fit has no cross-validation curve. Fit with pcr(x, y, k="cv").')
-    (mse, stderr), (name, values, chosen) = criterion, result._candidates()
+    mse, stderr = criterion
+    name, values, chosen = result._candidates()
     what = "mean squared error" if result.cv_criterion is None else "error, over each variance"
     ax = canvas(ax, name, f"cross-validated {what}")
-    best, order = np.argmin(mse), np.argsort(values)
+    best = np.argmin(mse)
+    order = np.argsort(values)
     is_ridge = name == "penalty"
     if is_ridge:
         ax.plot(values[order], mse[order], color=POINTS)

@@ -27,10 +27,8 @@ class Response(NamedTuple):
     def of(cls, result: LinearModel, wanted: Any) -> Self:
         if not isinstance(result, LinearModel):
             raise TypeError(f"This plot shows a regression, not a {type(result).__name__}.")
-        is_apart, is_grouped = (
-            isinstance(result, PerResponseResult),
-            grouping_of(result) is not None,
-        )
+        is_apart = isinstance(result, PerResponseResult)
+        is_grouped = grouping_of(result) is not None
         if result.ok.ndim and not (is_apart or is_grouped):
             raise ValueError(
                 f"This plot shows one problem, but coef has shape {tuple(result.coef.shape)}. "
@@ -86,7 +84,8 @@ def variables_of(result: LinearModel, x: Any) -> dict[str, np.ndarray | Factor]:
         p = predictors_of(result)
         names = result.labels.variables or (["x"] if p == 1 else range(p))
         return dict(zip(map(str, names), host_columns(x, result.labels.variables).T, strict=True))
-    table, found = design.table(x, design.inputs), dict[str, np.ndarray | Factor]()
+    table = design.table(x, design.inputs)
+    found = dict[str, np.ndarray | Factor]()
     if (grouping := grouping_of(result)) is not None:
         found |= {name: table.factor(name) for name in grouping.names if name in table.names}
     for text in (text for factor in design.absorbed for text in factor):

@@ -163,7 +163,8 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def predict(self, X: Any) -> Any:
         """Fitted values for the rows of X."""
-        rows, own = self._new_rows(X), map(to_numpy, (self.coef_, self.intercept_))
+        rows = self._new_rows(X)
+        own = map(to_numpy, (self.coef_, self.intercept_))
         self._refuse_elsewhere(X, self.coef_, "predict")
         if hasattr(self, "result_") and all(map(np.array_equal, own, self._attributes())):
             # The result also knows the data's mean, which keeps digits under large offsets.

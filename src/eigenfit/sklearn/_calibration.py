@@ -123,7 +123,8 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
     def fit(self, X: Any, y: Any) -> Self:
         """Find the components, and fit y on them."""
         X, y = self._training_rows(X, y)
-        (n, p), k = X.shape, self.n_components
+        n, p = X.shape
+        k = self.n_components
         if not (isinstance(k, numbers.Integral) and 1 <= int(k) <= min(n, p)):
             raise ValueError(
                 f"n_components={k!r} is impossible with n_samples={n} and n_features={p}. "
@@ -132,12 +133,11 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         # scikit-learn allows n components of n samples. The last is null.
         self.result_ = pls(X, y, max(1, min(k, n - 1)), scale=self.scale)
         self.coef_, self.intercept_ = self._attributes()
-        fit, y = self.result_.to("numpy"), to_numpy(y).reshape(n, -1)
+        fit = self.result_.to("numpy")
+        y = to_numpy(y).reshape(n, -1)
         spread = y.std(axis=0, ddof=1) * self.scale
-        self._y_mean, self._y_std = (
-            np.ravel(fit._plane.y_mean.high[0, :]),
-            np.where(spread > 0, spread, 1),
-        )
+        self._y_mean = np.ravel(fit._plane.y_mean.high[0, :])
+        self._y_std = np.where(spread > 0, spread, 1)
         own = (
             fit.x_weights,
             fit.x_loadings,
@@ -175,7 +175,8 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
 
     def transform(self, X: Any, y: Any = None, copy: bool = True) -> Any:
         """The scores of X, and with `y` also those of y."""
-        rows, fit = self._new_rows(X), self.result_.to("numpy")
+        rows = self._new_rows(X)
+        fit = self.result_.to("numpy")
         if np.array_equal(self.x_rotations_, fit.x_rotations):
             scores = self.result_.transform(rows)
         else:

@@ -98,7 +98,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _solve(self, X: Any) -> tuple[PCAResult, int]:
         """A model, and the number of components to report."""
-        (n, p), solver = X.shape, SOLVERS.get(self.svd_solver, "auto")
+        n, p = X.shape
+        solver = SOLVERS.get(self.svd_solver, "auto")
         # ARPACK cannot find the last component, so scikit-learn leaves it out by default.
         every = min(n, p) - (self.svd_solver in ("arpack", *["auto"] * is_sparse(X)))
         wanted: Any = every if self.n_components is None else self.n_components
@@ -119,7 +120,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """Find the components of X. y is ignored."""
         self._start_fit()
         rows = as_precise_as(X, self._checked(X, reset=True, ensure_all_finite=False))
-        (n, p), wanted = rows.shape, self.n_components
+        n, p = rows.shape
+        wanted = self.n_components
         if wanted == "mle" and n < p:
             raise ValueError("n_components='mle' is only supported if n_samples >= n_features.")
         if isinstance(wanted, numbers.Integral) and int(wanted) > min(n, p):
@@ -131,16 +133,15 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             self._keep_single(rows)
         else:
             self._keep(*self._solve(rows), rows)
-        self.n_samples_, self.n_components_ = n, len(self.components_)
+        self.n_components_ = len(self.components_)
+        self.n_samples_ = n
         return self._placed_beside(X)
 
     def _keep_single(self, row: Any) -> None:
         """One sample has a mean, but no variances."""
         summary = moments(row).to("numpy")
-        self.mean_, count = (
-            to_numpy(summary._triangle.mean.high)[0].astype(summary._dtype),
-            int(self.n_components != 0),
-        )
+        count = int(self.n_components != 0)
+        self.mean_ = to_numpy(summary._triangle.mean.high)[0].astype(summary._dtype)
         self.components_ = np.zeros_like(self.mean_, shape=(count, len(self.mean_)))
         for name in ("explained_variance_", "explained_variance_ratio_", "singular_values_"):
             setattr(self, name, np.full_like(self.mean_[:count], np.nan))
@@ -148,7 +149,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _keep(self, model: PCAResult, count: int, rows: Any) -> None:
         self.result_ = model if count == model.components.shape[0] else _with_count(model, count)
-        (n, p), host = rows.shape, self.result_.to("numpy")
+        n, p = rows.shape
+        host = self.result_.to("numpy")
         self.components_, self.mean_, self.explained_variance_ = map(np.copy, self._attributes())
         self.explained_variance_ratio_ = host.explained_variance_ratio
         self.singular_values_ = np.sqrt(host.explained_variance * (n - 1))
@@ -160,7 +162,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _little_left(self, rows: Any, count: int) -> Any:
         """The variance beyond `count` components, where taking theirs from the total cancels."""
-        n, model = rows.shape[0], self.result_
+        n = rows.shape[0]
+        model = self.result_
         if count >= n - 1:
             return 0.0
         left = to_numpy(model.q(rows)).sum() / (n - 1)
@@ -212,7 +215,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def _covariance(self) -> np.ndarray:
         check_is_fitted(self)
-        (components, _, variances), noise = self._own, float(self.noise_variance_)
+        components, _, variances = self._own
+        noise = float(self.noise_variance_)
         signal = (components.T * np.maximum(variances - noise, 0)) @ components
         return np.asarray(signal + noise * np.eye(len(signal), dtype=signal.dtype))
 
@@ -243,7 +247,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         if not self._follows_result:
             return like(np.linalg.inv(self._covariance()), self.components_)
         # Forming the covariance would round away its small variances, which dominate the inverse.
-        (components, _, variances), noise = self._own, float(self.noise_variance_)
+        components, _, variances = self._own
+        noise = float(self.noise_variance_)
         precision = (components.T / np.maximum(variances, noise)) @ components
         if len(components) < len(precision):
             outside = np.eye(len(precision), dtype=precision.dtype) - components.T @ components
@@ -269,7 +274,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return np.sum(centred @ precision * centred, axis=1) - np.linalg.slogdet(precision)[1]
 
     def _deviance(self, rows: Any) -> Any:
-        model, noise = self.result_, float(self.noise_variance_)
+        model = self.result_
+        noise = float(self.noise_variance_)
         rank = int(model.rank)
         deviance = to_numpy(model.t2(rows)) + np.log(self._own[2][:rank]).sum()
         if not (unexplained := self.n_features_in_ - rank):

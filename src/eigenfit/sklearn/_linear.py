@@ -57,7 +57,8 @@ class _Linear(Regressor):
         summary = moments(X, y, weights=weights).to("numpy")
         if not summary.n_samples:
             raise ValueError("Every sample_weight is zero. Give some rows a positive weight.")
-        p, coef = summary._n_variables, _non_negative(summary, self.fit_intercept, alphas)
+        p = summary._n_variables
+        coef = _non_negative(summary, self.fit_intercept, alphas)
         mean = summary._triangle.mean.high[0]
         intercept = (mean[p:] - coef @ mean[:p]) * self.fit_intercept
         coef, intercept = (a.astype(summary._dtype) for a in (coef, intercept))
@@ -151,7 +152,8 @@ class _Penalised(_Linear):
 
     def _fit_penalties(self, X: Any, y: Any, weights: Any, alpha: Any) -> Self:
         """With one penalty, or one for each response."""
-        alphas, m = np.ravel(to_numpy(alpha)), y.shape[1] if y.ndim > 1 else 1
+        alphas = np.ravel(to_numpy(alpha))
+        m = y.shape[1] if y.ndim > 1 else 1
         if len(alphas) not in (1, m):
             raise ValueError(
                 f"There are {len(alphas)} penalties for {m} targets. Pass one, or {m}."
@@ -222,7 +224,8 @@ class Ridge(_Penalised):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit y on X, with an optional weight for each row."""
         X, y = self._training_rows(X, y)
-        self.n_iter_, self.solver_ = 1, "cholesky" if self.solver == "auto" else self.solver
+        self.solver_ = "cholesky" if self.solver == "auto" else self.solver
+        self.n_iter_ = 1
         return self._fit_penalties(X, y, _weights(sample_weight, X), self.alpha)._placed_beside(X)
 
 
@@ -292,12 +295,14 @@ class RidgeCV(_Penalised):
         if params and self.cv is None:
             raise TypeError(f"{', '.join(params)} is for a splitter. Pass cv=, or leave it out.")
         rows, y = self._training_rows(X, y)
-        weights, alphas = _weights(sample_weight, rows), np.ravel(to_numpy(self.alphas))
+        weights = _weights(sample_weight, rows)
+        alphas = np.ravel(to_numpy(self.alphas))
         if self.cv is not None:
             self._search(X, y, weights, alphas, params)
         else:
             scores = self._leave_one_out(rows, y, weights, alphas)
-            self.alpha_, self.best_score_ = alphas[scores.argmax(axis=0)], scores.max(axis=0)
+            self.alpha_ = alphas[scores.argmax(axis=0)]
+            self.best_score_ = scores.max(axis=0)
         return self._fit_penalties(rows, y, weights, self.alpha_)._placed_beside(X)
 
     def _search(self, X: Any, y: Any, weights: Any, alphas: np.ndarray, params: Any) -> None:
@@ -311,7 +316,8 @@ class RidgeCV(_Penalised):
             ridge.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
         search = GridSearchCV(ridge, {"alpha": alphas}, **options)
         search.fit(X, y, **params, **({} if weights is None else {"sample_weight": weights}))
-        self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
+        self.alpha_ = search.best_params_["alpha"]
+        self.best_score_ = search.best_score_
 
     def _leave_one_out(self, X: Any, y: Any, weights: Any, alphas: np.ndarray) -> np.ndarray:
         """The score of each penalty, for each target if they choose their own."""
@@ -329,7 +335,8 @@ class RidgeCV(_Penalised):
         else:
             from sklearn.metrics import get_scorer
 
-            results, scorer = y.reshape(len(y), 1, -1) - residuals, get_scorer(self.scoring)
+            results = y.reshape(len(y), 1, -1) - residuals
+            scorer = get_scorer(self.scoring)
             score = partial(
                 scorer, _Identity(), **({} if weights is None else {"sample_weight": w})
             )

@@ -21,16 +21,19 @@ from .eigenpairs import Eigenpairs, orthonormalise
 
 # What rounding can make of a component: half a unit in every variable, all in the same direction,
 # and a few independent roundings more from the arithmetic that produced the data.
-ROUNDINGS_IN_STEP, INDEPENDENT_ROUNDINGS = 0.5, 2
+ROUNDINGS_IN_STEP = 0.5
+INDEPENDENT_ROUNDINGS = 2
 # Components are orthonormal to about this many roundings, as those of a large decomposition are.
 LOADING_ROUNDINGS = 64
 
 
 def with_fixed_signs(components: Array, tie: float) -> Array:
     """Make the first of each row's largest loadings positive."""
-    backend, xp = backend_of(components), namespace(components)
+    backend = backend_of(components)
+    xp = namespace(components)
     # Large temporaries would cost more than the arithmetic, so there are only masks.
-    highest, lowest = largest(components, -1), xp.min(components, axis=-1, keepdims=True)
+    highest = largest(components, -1)
+    lowest = xp.min(components, axis=-1, keepdims=True)
     least = (1 - tie) * xp.maximum(highest, -lowest)
     negative = highest < least
     if backend.possibly_any(~negative & (lowest <= -least) & (least > 0)):
@@ -84,11 +87,13 @@ class Totals(NamedTuple):
 
 def beyond_rounding(pairs: Eigenpairs, rounding: Array, tiny: Array) -> Array:
     """A component is null if it is `tiny` and its own variables' rounding could have made it."""
-    xp, values = namespace(pairs.values), pairs.values
+    xp = namespace(pairs.values)
+    values = pairs.values
     loadings = xp.abs(pairs.vectors)
     loadings = ratio(loadings, largest(loadings, -1))
     loadings = ratio(loadings, norm(loadings, -1))
-    in_step, independent = loadings @ rounding.mT, norm(loadings * rounding, -1)
+    in_step = loadings @ rounding.mT
+    independent = norm(loadings * rounding, -1)
     floor = (ROUNDINGS_IN_STEP * in_step + INDEPENDENT_ROUNDINGS * independent) ** 2
     # A constant variable has no rounding, and no variance either.
     varies = total(xp.where(rounding > 0, loadings * loadings, 0.0), -1) > 0.5
@@ -104,8 +109,10 @@ def as_axes(
     With a `null_share` of zero, every positive value is taken to be real.
     """
     backend = backend_of(pairs.values)
-    xp, vectors = backend.xp, pairs.vectors
-    real, top = pairs.values > 0, pairs.values[..., :1, :]
+    xp = backend.xp
+    vectors = pairs.vectors
+    real = pairs.values > 0
+    top = pairs.values[..., :1, :]
     may_be_null = null_share and backend.possibly_any(pairs.values <= null_share * top)
     if may_be_null:
         real = beyond_rounding(pairs, totals.rounding, null_share * top)
@@ -138,5 +145,6 @@ def as_axes(
 
 
 def with_null_components(axes: Axes, k: int) -> Axes:
-    components, variances = with_zero_rows(axes.components, k), with_zero_rows(axes.variances, k)
+    components = with_zero_rows(axes.components, k)
+    variances = with_zero_rows(axes.variances, k)
     return axes._replace(components=components, variances=variances)

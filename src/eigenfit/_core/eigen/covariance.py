@@ -37,7 +37,9 @@ def solve_covariance(summary: Summary, rows: Source | None, dtype: DType) -> Arr
 @compiled
 def _factors(summary: Summary, dtype: DType) -> tuple[Array, Array, Array]:
     """What to multiply the sums by, or else the rows, and whether `dtype` can hold the matrix."""
-    xp, squares, factor = namespace(summary.n), summary.sums.squares, variance_factor(summary)
+    xp = namespace(summary.n)
+    squares = summary.sums.squares
+    factor = variance_factor(summary)
     units = summary.units.columns
     ok = summary.ok & representable(squares * factor / units / units, squares > 0, dtype)
     factor = xp.where(ok[..., None, None], factor, xp.nan)

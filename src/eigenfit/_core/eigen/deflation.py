@@ -26,7 +26,8 @@ from .eigenpairs import (
 
 # This many probes put the norm of an error under a third of its size about once in a thousand
 # times, and then only if it lies along one direction. The bound itself is seldom near.
-ERROR_PROBES, ERROR_MARGIN = 8, 3
+ERROR_PROBES = 8
+ERROR_MARGIN = 3
 
 
 class Deflation(NamedTuple):
@@ -40,7 +41,8 @@ def _lock(
     pairs: Eigenpairs, before: Array, top: Array, sums: Precision, data: Precision
 ) -> Deflation:
     """Accept the values near `top`, the largest of a Gram matrix summed in precision `sums`."""
-    values, place = pairs.values, places(pairs.values)
+    values = pairs.values
+    place = places(pairs.values)
     locked = count((place < before) | (values >= sums.trusted_share * top))
     at_worst = abs(values) + sums.trusted_share * sums.variance_error * top
     may_be_real = (place >= locked) & (at_worst > data.null_share * values[..., :1, :])
@@ -60,7 +62,8 @@ def first_deflation(pairs: Eigenpairs, sums: Precision) -> Deflation:
 
 @compiled
 def locked_axes(state: Deflation, data: Precision) -> Locked:
-    values, vectors = state.pairs.values, state.pairs.vectors
+    values = state.pairs.values
+    vectors = state.pairs.vectors
     floor = data.variance_error * data.variance_range * values[..., :1, :]
     axes = orthonormalise(vectors, places(values) < state.locked)
     return Locked(axes, values.shape[-2] - state.locked, floor)
@@ -87,7 +90,8 @@ def vouched_for(
     No eigenvalue moves by more than the Frobenius norm of the error E (Weyl), and its square is
     the mean of ‖E r‖² for standard normal r. Exact products with a few r cost one thin pass.
     """
-    backend, values = operator.rows.backend, state.pairs.values
+    backend = operator.rows.backend
+    values = state.pairs.values
     probes = fixed_noise(backend, values.shape[:-2], ERROR_PROBES, operator.order)
     error = fine_gram(operator.rows, how).times(probes) - probes @ operator.matrix(None)
     bound = ERROR_MARGIN * norm(error) / ERROR_PROBES**0.5
@@ -97,7 +101,8 @@ def vouched_for(
 def deflated_pairs(
     rows: Source, how: Standardisation, start: Deflation, trace: Array, plan: Plan, data: Precision
 ) -> Deflation:
-    operator, k = fine_gram(rows, how), start.pairs.values.shape[-2]
+    operator = fine_gram(rows, how)
+    k = start.pairs.values.shape[-2]
 
     def step(old: Deflation) -> Deflation:
         locked = locked_axes(old, data)

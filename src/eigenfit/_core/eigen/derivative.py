@@ -23,19 +23,25 @@ NEAR = 0.5
 
 def _gaps(own: Array, others: Array, tie: float) -> Array:
     """From a column of variances to a row of them; zero within a relative distance of `tie`."""
-    xp, gaps = namespace(own), own - others
+    xp = namespace(own)
+    gaps = own - others
     return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
 
 
 def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
     """First-order perturbation theory, in the widest float. `times` is by the moved covariance."""
-    backend, basis, others = backend_of(trace), every.components, every.variances.mT
+    backend = backend_of(trace)
+    basis = every.components
+    others = every.variances.mT
     coupling = widened(every.coupling)
     if coupling is not None:
         variances, coupling = accounted(others[..., 0, :], coupling)
         others = variances[..., None, :]
-    xp, own, tie = backend.xp, widened(axes.variances), precision_of(axes.variances).residual
-    k, places = own.shape[-2], backend.arange(others.shape[-1])
+    xp = backend.xp
+    own = widened(axes.variances)
+    tie = precision_of(axes.variances).residual
+    k = own.shape[-2]
+    places = backend.arange(others.shape[-1])
     itself = (places[:k, None] == places) & (own > 0)
     exact = total(xp.where(itself, others, 0.0), -1)
 
@@ -47,7 +53,8 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
 
     # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
     # differ by a rounding over the gap, and that difference would be divided by the gap again.
-    products, gaps = residuals @ components.mT, _gaps(own, own.mT, tie)
+    products = residuals @ components.mT
+    gaps = _gaps(own, own.mT, tie)
     is_kept = xp.any(itself, axis=-2, keepdims=True)
     beyond = xp.where(is_kept, 0.0, _gaps(exact, others, tie))
     mixing = ratio(residuals @ basis.mT, beyond)
@@ -75,11 +82,14 @@ def linearised_axes(
     center: bool,
     scale: bool,
 ) -> Axes:
-    own, rows = axes, all_rows(moved_source, center)
-    shares, x = rows.shares * rows.unbias, rows.x
+    own = axes
+    rows = all_rows(moved_source, center)
+    shares = rows.shares * rows.unbias
+    x = rows.x
     if scale:
         deviations = nonzero(root(shares.mT @ x**2))
-        x, axes = x / deviations, axes._replace(scale=deviations)
+        x = x / deviations
+        axes = axes._replace(scale=deviations)
     assert axes.mean is not None
     axes = axes._replace(mean=DoubleWord(rows.x_mean, axes.mean.low))
     every = all_axes(replace(source.widened(), dtype=x.dtype))
@@ -94,7 +104,8 @@ def linearised_given_axes(
     *,
     all_axes: Callable[[Array], Axes],
 ) -> Axes:
-    own, (matrix, mean) = axes, widened(moved)
+    own = axes
+    matrix, mean = widened(moved)
     if axes.mean is not None and mean is not None:
         axes = axes._replace(mean=DoubleWord(mean, axes.mean.low))
     every = all_axes(inputs[0])

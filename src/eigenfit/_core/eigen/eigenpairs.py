@@ -19,7 +19,9 @@ from eigenfit._engine.operators import GivenMatrix, Operator
 from eigenfit._engine.operators.iteration import Locked, leading_ritz_pairs
 from eigenfit._engine.operators.plan import Plan
 
-EIGH, KRYLOV, LOW_RANK = 0, 1, 2
+EIGH = 0
+KRYLOV = 1
+LOW_RANK = 2
 
 
 class Eigenpairs(NamedTuple):
@@ -70,10 +72,16 @@ def top_eigenpairs(
 
 @compiled
 def _decompose(matrix: Array, k: int) -> Eigenpairs:
-    backend, batch = backend_of(matrix), matrix.shape[:-2]
+    backend = backend_of(matrix)
+    batch = matrix.shape[:-2]
     values, vectors = descending_eigh(matrix)
-    flags = backend.full(batch, EIGH), backend.full(batch, True)
-    return Eigenpairs(values[..., :k, :], vectors[..., :k, :], values[..., -1:, :], *flags)
+    return Eigenpairs(
+        values=values[..., :k, :],
+        vectors=vectors[..., :k, :],
+        lowest=values[..., -1:, :],
+        solver=backend.full(batch, EIGH),
+        ok=backend.full(batch, True),
+    )
 
 
 def reaching(pairs: Eigenpairs, trace: Array, share: float | None, data: Precision) -> Eigenpairs:
@@ -93,19 +101,22 @@ def places(values: Array) -> Array:
 
 def joined_pairs(old: Eigenpairs, locked: Array, axes: Array, more: Eigenpairs) -> Eigenpairs:
     """The `locked` old values with their `axes`, then as many of `more` as there is room for."""
-    xp, place = namespace(axes), places(old.values) - locked
+    xp = namespace(axes)
+    place = places(old.values) - locked
 
     def joined(kept: Array, new: Array) -> Array:
         return xp.where(place < 0, kept, take_sorted(new, xp.where(place < 0, 0, place), -2))
 
-    vectors, solver = joined(axes, deflate(more.vectors, axes)), xp.minimum(old.solver, more.solver)
+    vectors = joined(axes, deflate(more.vectors, axes))
+    solver = xp.minimum(old.solver, more.solver)
     return Eigenpairs(joined(old.values, more.values), vectors, old.lowest, solver, more.ok)
 
 
 def orthonormalise(rows: Array, used: Array) -> Array:
     """Make nearly orthogonal rows orthonormal, moving the later ones; unused rows become zero."""
     backend = backend_of(rows)
-    xp, gram = backend.xp, rows @ rows.mT
+    xp = backend.xp
+    gram = rows @ rows.mT
     lengths = xp.sqrt(diagonal(gram))
     inverses = xp.where(used.mT & (lengths > 0), 1 / nonzero(lengths), 0.0)
     gram = gram * inverses * inverses.mT + diagonal_matrix(backend.cast(inverses == 0, rows.dtype))

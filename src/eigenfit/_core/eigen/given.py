@@ -134,7 +134,8 @@ def _checked(
     variances: Array, images: Array, probes: Array, mean: Array | None, precision: Precision
 ) -> tuple[Totals, Array]:
     """Also whether the matrix needs a closer look."""
-    backend, trace = backend_of(variances), total(variances)
+    backend = backend_of(variances)
+    trace = total(variances)
     xp = backend.xp
     images = images / xp.where(trace > 0, trace, 1.0)
     small = cross(images.mT, probes.mT)

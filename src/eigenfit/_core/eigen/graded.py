@@ -76,8 +76,11 @@ def graded_pairs(
     rows: Source, how: Standardisation, start: Graded, limits: Limits, plan: Plan, data: Precision
 ) -> Graded:
     """Deflate as usual, but down to each variable's own rounding."""
-    backend, whole, k = rows.backend, fine_gram(rows, how), start.deflation.pairs.values.shape[-2]
-    xp, data = backend.xp, data._replace(null_share=0.0)
+    backend = rows.backend
+    whole = fine_gram(rows, how)
+    k = start.deflation.pairs.values.shape[-2]
+    xp = backend.xp
+    data = data._replace(null_share=0.0)
 
     def measure(left: Remainder) -> Remainder:
         return _measured(left, RemainderGram(whole, left.axes, left.live).squares(), limits)
@@ -119,7 +122,8 @@ def with_recorded_rounding(totals: Totals, squares: Array) -> Totals:
     Files are often written so, and an exact dependence then shows as a component near 1e-16 of the
     first. Loud variables get no more allowance than ordinary ones, so they cannot hide anything.
     """
-    xp, spreads = namespace(squares), namespace(squares).sqrt(at_least(squares, 0.0))
+    xp = namespace(squares)
+    spreads = namespace(squares).sqrt(at_least(squares, 0.0))
     recorded = RECORDED_ROUNDING * xp.minimum(spreads, LOUD * lower_quartile(spreads))
     return totals._replace(rounding=xp.maximum(totals.rounding, recorded))
 
@@ -129,7 +133,8 @@ def limits_of(
     squares: Array, totals: Totals, first: Array, null_share: float, data: Precision
 ) -> Limits:
     """From each variable's whole sum of `squares`, and the `first` eigenvalue."""
-    xp, rounding = namespace(squares), totals.rounding**2
+    xp = namespace(squares)
+    rounding = totals.rounding**2
     # Leaving variables out must not move any variance that the contract covers.
     unnoticed = data.variance_error * data.variance_range * first / squares.shape[-1]
     arithmetic = (PROJECTION_ROUNDINGS * precision_of(squares).eps) ** 2 * squares
@@ -142,7 +147,8 @@ def limits_of(
 
 @compiled
 def _first_remainder(axes: Array, spent_at: Array) -> Remainder:
-    backend, batch = backend_of(axes), axes.shape[:-2]
+    backend = backend_of(axes)
+    batch = axes.shape[:-2]
     squares = backend.full(spent_at.shape, backend.xp.inf, axes.dtype)
     live = spent_at == axes.shape[-2]
     return Remainder(axes, live, squares, backend.full(batch, 0), backend.full(batch, True))
@@ -151,7 +157,9 @@ def _first_remainder(axes: Array, spent_at: Array) -> Remainder:
 @compiled
 def _measured(old: Remainder, squares: Array, limits: Limits) -> Remainder:
     """Another correction is due while the last one still halved what is left of some variable."""
-    xp, live, steps = namespace(squares), old.live & (squares > limits.spent), old.steps + 1
+    xp = namespace(squares)
+    live = old.live & (squares > limits.spent)
+    steps = old.steps + 1
     squares = xp.where(live, squares, 0.0)
     live = live & ((count(squares > limits.rounding) > 0) | (total(squares) > limits.null))
     pending = anywhere(live & (2 * squares < old.squares)) & (steps < MAX_CORRECTIONS)

@@ -41,15 +41,18 @@ from .solve import Question, principal_axes
 
 # The variables drawn at a step. Only half as many directions are kept, the strongest, because
 # pivoting on every one would magnify the matrix's rounding by the square of the rank.
-FIRST_DRAW, MAX_DRAW = 64, 256
+FIRST_DRAW = 64
+MAX_DRAW = 256
 # A direction among the drawn variables is real if its variance, in correlations, is this many
 # roundings, and this many times the negative values that show how large the rounding has grown.
-PIVOT_ROUNDINGS, NEGATIVE_MARGIN = 64, 4
+PIVOT_ROUNDINGS = 64
+NEGATIVE_MARGIN = 4
 # The most by which Fᵀ F may differ from the matrix, as a root mean square over its correlations.
 REMAINDER_ROUNDINGS = 64
 # Four probes put a norm under a third of its size about once in fifty times, and then only if the
 # error lies along one direction. The bounds made from it are seldom near.
-PROBES, ERROR_MARGIN = 4, 3
+PROBES = 4
+ERROR_MARGIN = 3
 
 
 class Correlations(NamedTuple):
@@ -66,7 +69,8 @@ def low_rank_pairs(matrix: Array, k: int, max_rank: int) -> Eigenpairs | None:
 
     `None` if the rank is above `max_rank`, or the pairs cannot be shown to meet the contract.
     """
-    backend, data = backend_of(matrix), precision_of(matrix)
+    backend = backend_of(matrix)
+    data = precision_of(matrix)
     noise = fixed_noise(backend, (), 2 * PROBES, matrix.shape[-1])
     variances, inverse_deviations, drawn = _spreads(matrix, noise)
     scaled = Correlations(matrix, variances, inverse_deviations)
@@ -82,21 +86,28 @@ def low_rank_pairs(matrix: Array, k: int, max_rank: int) -> Eigenpairs | None:
 
     # 3. Its principal axes are the matrix's, if what it leaves is null. A step of the power method
     # mends any that the pivots' rounding has made coarse.
-    trace, k = total(scaled.variances), min(k, factor.shape[0])
+    trace = total(scaled.variances)
+    k = min(k, factor.shape[0])
     values, vectors = _eigenpairs_of(factor, trace)
     is_null, is_accurate = to_numpy(_judge(scaled, factor, values[:k, :], vectors, noise, data))
     if not is_null:
         return None
     if not is_accurate:
         values, vectors = _eigenpairs_of(_powered(matrix, values, vectors), trace)
-    flags = backend.full((), LOW_RANK), backend.full((), True)
-    return Eigenpairs(values[:k, :], vectors[:k, :], 0 * trace, *flags)
+    return Eigenpairs(
+        values=values[:k, :],
+        vectors=vectors[:k, :],
+        lowest=0 * trace,
+        solver=backend.full((), LOW_RANK),
+        ok=backend.full((), True),
+    )
 
 
 @compiled
 def _spreads(matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
     """For `Correlations`. Also the variables in a random order, with any constant ones last."""
-    xp, variances = namespace(matrix), at_least(widened(diagonal(matrix)), 0.0)
+    xp = namespace(matrix)
+    variances = at_least(widened(diagonal(matrix)), 0.0)
     inverses = ratio(xp.ones_like(variances), xp.sqrt(variances))
     return variances, inverses, _draw(xp.astype(variances > 0, noise.dtype), noise[:1, :])
 
@@ -123,8 +134,11 @@ def _are_independent(scaled: Correlations, drawn: Array, data: Precision) -> Arr
 
 
 def _factor(scaled: Correlations, noise: Array, max_rank: int, data: Precision) -> Array | None:
-    backend, size, order = backend_of(noise), FIRST_DRAW, noise.shape[-1]
-    factor, left = backend.full((0, order), 0.0, noise.dtype), scaled.variances
+    backend = backend_of(noise)
+    size = FIRST_DRAW
+    order = noise.shape[-1]
+    factor = backend.full((0, order), 0.0, noise.dtype)
+    left = scaled.variances
     found_so_far = 0
     for step in range(max_rank + 1):
         row = step % noise.shape[0]
@@ -145,11 +159,13 @@ def _pivot(
     """More rows of the factor, the variances `left` after them, and how many are not zero."""
     xp = namespace(factor)
     drawn = _draw(abs(left) * scaled.inverse_deviations * scaled.inverse_deviations, noise)[:size]
-    rows, known = widened(xp.take(scaled.matrix, drawn, axis=0)), xp.take(factor, drawn, axis=1)
+    rows = widened(xp.take(scaled.matrix, drawn, axis=0))
+    known = xp.take(factor, drawn, axis=1)
     block, inverses = _correlations(scaled, xp.take(rows, drawn, axis=1) - known.mT @ known, drawn)
     values, vectors = descending_eigh(block)
     floor = at_least(-NEGATIVE_MARGIN * values[-1:, :], PIVOT_ROUNDINGS * data.eps)
-    values, vectors = values[: size // 2, :], vectors[: size // 2, :]
+    values = values[: size // 2, :]
+    vectors = vectors[: size // 2, :]
     real = values > floor
     mix = xp.where(real, vectors / xp.sqrt(xp.where(real, values, 1.0)), 0.0) * inverses
     new = mix @ rows - (mix @ known.mT) @ factor
@@ -214,8 +230,10 @@ def _less_explained(images: Array, rows: Array, factor: Array, values: Array) ->
 def _verdict(
     scaled: Correlations, even: Array, away: Array, values: Array, vectors: Array, data: Precision
 ) -> Array:
-    xp, top = namespace(values), values[:1, :]
-    shares, inverses = values / top, scaled.inverse_deviations
+    xp = namespace(values)
+    top = values[:1, :]
+    shares = values / top
+    inverses = scaled.inverse_deviations
     hidden = largest(norm(deflate(away, vectors), -1))
     # The Frobenius norm of E in correlations, which bounds how far it moves each eigenvalue.
     error = norm(even * (inverses * (top / largest(scaled.variances) ** 0.5))) / PROBES**0.5

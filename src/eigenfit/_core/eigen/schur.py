@@ -61,12 +61,15 @@ def complement_pairs(
     matrix: Array, start: Progress, variances: Array, rounding: Array, plan: Plan, data: Precision
 ) -> Progress:
     """Find the eigenvalues that are not locked again, as those of a Schur complement."""
-    backend, k = backend_of(matrix), start.pairs.values.shape[-2]
+    backend = backend_of(matrix)
+    k = start.pairs.values.shape[-2]
 
     def step(old: Progress) -> Progress:
         left, axes, live, floor = _complement(old, variances, data)
-        pairs, locked = old.pairs, Locked(axes, k - old.locked, floor)
-        operator, size = GivenMatrix(left, precision_of(left)), total(abs(diagonal(left)))
+        pairs = old.pairs
+        locked = Locked(axes, k - old.locked, floor)
+        operator = GivenMatrix(left, precision_of(left))
+        size = total(abs(diagonal(left)))
         decompose = partial(top_eigenpairs, operator, k, size, plan, locked)
         nothing = pairs._replace(values=0 * pairs.values, lowest=0 * pairs.lowest)
         more = backend.when(anywhere(live > 0), decompose, nothing)
@@ -79,7 +82,9 @@ def _assess(
     pairs: Eigenpairs, before: Array, top: Array, single: Array, variances: Array, data: Precision
 ) -> Progress:
     """`single` says if the solver ran in float32, and `variances` are of the live variables."""
-    xp, values, place = namespace(top), pairs.values, places(pairs.values)
+    xp = namespace(top)
+    values = pairs.values
+    place = places(pairs.values)
     resolution = xp.where(single, SINGLE.gram_noise * top, DOUBLE.given_null_share * top)
     trusted = xp.where(single, SINGLE.trusted_share * top, DOUBLE.trusted_share * top)
     locked = count((place < before) | (values >= trusted))
@@ -102,8 +107,10 @@ def _complement(
     old: Progress, variances: Array, data: Precision
 ) -> tuple[Array, Array, Array, Array]:
     """The complement, the locked axes, the live variables' variances, and a harmless error."""
-    backend, (pairs, before, locked, *_) = backend_of(variances), old
-    xp, place = backend.xp, places(pairs.values)
+    backend = backend_of(variances)
+    pairs, before, locked, *_ = old
+    xp = backend.xp
+    place = places(pairs.values)
     is_new = (place >= before) & (place < locked)
     vectors = xp.where(is_new, pairs.vectors, 0.0)
     images = vectors @ old.complement
@@ -121,7 +128,9 @@ def _complement(
         matrix = old.complement - factor.mT @ factor
     matrix = (matrix + matrix.mT) / 2
 
-    first, left, rounding = pairs.values[..., :1, :], diagonal(matrix), data.gram_noise * variances
+    first = pairs.values[..., :1, :]
+    left = diagonal(matrix)
+    rounding = data.gram_noise * variances
     # Leaving variables out must not move any variance that the contract covers.
     unnoticed = data.variance_error * data.variance_range * first / variances.shape[-1]
     uncovered = norm(matrix / first) <= data.given_null_share
@@ -137,7 +146,8 @@ def _complement(
 def _next_progress(
     old: Progress, axes: Array, more: Eigenpairs, variances: Array, rounding: Array, data: Precision
 ) -> Progress:
-    xp, top = namespace(axes), more.values[..., :1, :]
+    xp = namespace(axes)
+    top = more.values[..., :1, :]
     more = more._replace(vectors=xp.where(variances > 0, more.vectors, 0.0))
     # The complement's rounding has eigenvectors too, largely along the locked axes. They are
     # judged now, because with those parts taken out they would pass for quiet components.
@@ -156,6 +166,7 @@ def _next_progress(
 @compiled
 def resolved_pairs(progress: Progress) -> Eigenpairs:
     """With zeros for the values that were not told from zero."""
-    xp, values = namespace(progress.resolution), progress.pairs.values
+    xp = namespace(progress.resolution)
+    values = progress.pairs.values
     known = (places(values) < progress.locked) | (values > progress.resolution)
     return progress.pairs._replace(values=xp.where(known, values, 0.0))

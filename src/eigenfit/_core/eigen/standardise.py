@@ -77,10 +77,16 @@ def _offsets(sums: Sums) -> Array:
 @compiled
 def standardisation_of(summary: Summary, scale: bool, dtype: DType) -> tuple[Array | None, Totals]:
     """The multiplier of each variable, and the totals."""
-    sums, xp, units = summary.sums, namespace(summary.n), summary.units.columns
+    sums = summary.sums
+    xp = namespace(summary.n)
+    units = summary.units.columns
     factor = variance_factor(summary)
-    squares, mean, eps = at_least(sums.squares, 0.0), sums.mean, summary.rounding
-    multiplier, scales, common = None, xp.ones_like(squares), None
+    squares = at_least(sums.squares, 0.0)
+    mean = sums.mean
+    eps = summary.rounding
+    multiplier = None
+    scales = xp.ones_like(squares)
+    common = None
     if scale:
         # A spread within the rounding of the values is no spread.
         deviation = xp.sqrt(squares * factor)
@@ -104,7 +110,8 @@ def standardisation_of(summary: Summary, scale: bool, dtype: DType) -> tuple[Arr
 @compiled
 def rounding_of(summary: Summary, multiplier: Array | None) -> Array:
     """For `Totals.rounding`."""
-    xp, sums = namespace(summary.n), summary.sums
+    xp = namespace(summary.n)
+    sums = summary.sums
     size = xp.hypot(xp.sqrt(at_least(sums.squares, 0.0)), _offsets(sums))
     return times(size * summary.rounding, multiplier)
 

@@ -63,8 +63,10 @@ def accounted(variances: Array, coupling: Array) -> tuple[Array, Array]:
 
     The variances gain its diagonal, so that the slopes there show the formula's part in theirs.
     """
-    backend, k = backend_of(coupling), variances.shape[-1]
-    coupling, eye = coupling[..., :k, :k], backend.eye(k, coupling.dtype)
+    backend = backend_of(coupling)
+    k = variances.shape[-1]
+    eye = backend.eye(k, coupling.dtype)
+    coupling = coupling[..., :k, :k]
     return variances + backend.xp.sum(coupling * eye, axis=-1), coupling * (1 - eye)
 
 
@@ -116,8 +118,10 @@ def _noise(axes: Axes, eps: float) -> Array:
 
 def _reseed(ties: Ties, noise: Array, tolerance: float, seeds: Array) -> Array:
     """The loss's derivatives, with those by the products that turn tied axes if it needs them."""
-    backend, (k, order) = backend_of(ties.gaps), ties.gaps.shape[-2:]
-    xp, p = backend.xp, ties.directions.shape[-1]
+    backend = backend_of(ties.gaps)
+    k, order = ties.gaps.shape[-2:]
+    xp = backend.xp
+    p = ties.directions.shape[-1]
     by_axes, by_variances, by_coupling = _parts(seeds, p)
     turns = by_axes @ ties.directions.mT
 
@@ -150,10 +154,12 @@ def _reseed(ties: Ties, noise: Array, tolerance: float, seeds: Array) -> Array:
 
 def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> Axes:
     """Axes that were moved without mixing at ties, completed. `residuals` are C vᵢ - λᵢ vᵢ."""
-    backend, k = backend_of(residuals), residuals.shape[-2]
+    backend = backend_of(residuals)
+    k = residuals.shape[-2]
     if moved.coupling is None or not backend.possibly_any(ties.is_tied):
         return moved
-    xp, products = backend.xp, residuals @ ties.directions.mT
+    xp = backend.xp
+    products = residuals @ ties.directions.mT
     coupling = ratio(xp.where(ties.is_tied, products, 0.0)[..., :k], ties.variances)
     # Tied variances part like |t| at zero. This is such a zero, with no derivative, so that second
     # derivatives are NaN and not some other number.

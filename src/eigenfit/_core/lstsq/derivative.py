@@ -23,11 +23,15 @@ def linearised_fit(
     *,
     intercept: bool,
 ) -> Fit:
-    backend, own = source.backend, fit
-    xp, fit = backend.xp, fit._replace(**{name: widened(getattr(fit, name)) for name in USED})
-    old, new = all_rows(source, intercept), all_rows(moved_source, intercept)
+    backend = source.backend
+    own = fit
+    xp = backend.xp
+    fit = fit._replace(**{name: widened(getattr(fit, name)) for name in USED})
+    old = all_rows(source, intercept)
+    new = all_rows(moved_source, intercept)
     given = [0.0 if r is None else r for r in (*ridges, *moved_ridges)]
-    old_ridge, ridge = given[0] / old.weight, given[1] / new.weight
+    old_ridge = given[0] / old.weight
+    ridge = given[1] / new.weight
     old_whitener = fit.whitener / fit.spread.mT
 
     def inverse(columns: Array) -> Array:
@@ -59,7 +63,8 @@ def linearised_fit(
         floor = precision_of(scores).gram_noise * backend.eye(scores.shape[-1], scores.dtype)
         products = scores.mT @ (old.shares * scores) + floor
         mixing = scores @ xp.linalg.solve(products, old_whitener.mT @ old_whitener)
-        coef, whitener = coef + outside(mix), whitener + outside(mixing)
+        coef = coef + outside(mix)
+        whitener = whitener + outside(mixing)
 
     spread = nonzero(root(new.shares.mT @ new.x**2 + ridge))
     squares = new.shares.mT @ (new.y - new.x @ coef) ** 2

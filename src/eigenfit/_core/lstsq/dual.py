@@ -74,7 +74,8 @@ def _spectrum(gram: Array, constant: Array | None) -> DualSpectrum:
         gram = gram + 2 * nonzero(trace) * constant * constant.mT
     values, vectors = descending_eigh(gram)
     if constant is not None:
-        values, vectors = values[1:, :], vectors[1:, :]
+        values = values[1:, :]
+        vectors = vectors[1:, :]
     return DualSpectrum(at_least(values, 0.0), vectors, precision_of(gram).gram_noise * trace)
 
 
@@ -156,7 +157,8 @@ def solve_dual(
 
 @compiled
 def _too_coarse(spectrum: DualSpectrum, ridge: Array, whitens: bool) -> Array:
-    values, noise = spectrum.values, spectrum.noise
+    values = spectrum.values
+    noise = spectrum.noise
     limit = MAX_WHITENER_ERROR if whitens else MAX_CONTRACTION
     coarse = ~(noise < limit * (values + ridge))
     # The whitener has a unit vector along each direction, however little the data varies there.
@@ -216,8 +218,10 @@ def _identified(
     A slope is identified if its axis lies in the span of the rows, and the intercept if the mean
     does. With far more columns than rows, that is only an intercept at a mean of zero.
     """
-    xp, units = namespace(whitener), equations.x(equations.units)
-    values, mean = spectrum.values / equations.weight, equations.x(equations.mean.high) / units
+    xp = namespace(whitener)
+    units = equations.x(equations.units)
+    values = spectrum.values / equations.weight
+    mean = equations.x(equations.mean.high) / units
     inside = whitener**2 @ values * units.mT**2
     mean_inside = (mean * units @ whitener) ** 2 @ values
     sizes = xp.where(equations.spread > 0, equations.size / units, 0.0)

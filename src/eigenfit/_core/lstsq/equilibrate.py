@@ -155,14 +155,18 @@ class Rereading(NamedTuple):
 @compiled
 def _rereading(equations: Equations, how: Standardisation) -> tuple[Rereading, Array]:
     """Also which columns of x need their shift."""
-    xp, origin, p = namespace(equations.xy), equations.mean, equations.xy.shape[-2]
+    xp = namespace(equations.xy)
+    origin = equations.mean
+    p = equations.xy.shape[-2]
     far = abs(origin.high) > SMALL_OFFSET * xp.sqrt(equations.variance)
     if how.shift is not None:
-        shift, low = xp.where(far, how.shift, 0.0), xp.where(far, how.low, how.shift)
+        shift = xp.where(far, how.shift, 0.0)
+        low = xp.where(far, how.low, how.shift)
         how = how._replace(shift=shift, low=low)
         origin = as_double_word(xp.where(far, origin.high, 0.0))
     how = how._replace(multiplier=equations.multiplier)
-    x, y = how.columns(slice(p)), how.columns(slice(p, None))
+    x = how.columns(slice(p))
+    y = how.columns(slice(p, None))
     return Rereading(x, y, origin, False), far[..., :p]
 
 

@@ -67,7 +67,8 @@ def with_constant(rows: Array, model: Model) -> Array:
 
 def term_rows(model: Model, origin: Array | float = 0.0) -> Array:
     """The coordinates of each slope times its column's spread, and last of the fit at `origin`."""
-    mean, zeros = model.plane.x_mean, namespace(model.spread).zeros_like(model.spread.mT)
+    mean = model.plane.x_mean
+    zeros = namespace(model.spread).zeros_like(model.spread.mT)
     offset = ((origin - mean.high) - mean.low) / model.spread @ model.whitener
     return above(beside(model.whitener, zeros), with_constant(offset, model))
 
@@ -79,7 +80,8 @@ def term_spreads(model: Model) -> Array:
 
 def coordinate_map(model: Model) -> Projection:
     """To a basis with uncorrelated columns of unit mean square; the constant comes last."""
-    how, zeros = Standardisation(*model.plane.x_mean, 1 / model.spread), 0 * model.spread
+    how = Standardisation(*model.plane.x_mean, 1 / model.spread)
+    zeros = 0 * model.spread
     # The constant is the product's offset, which saves copying the other columns beside it.
     offset = with_constant(zeros @ model.whitener, model)
     return Projection(how, beside(model.whitener, zeros.mT), offset)

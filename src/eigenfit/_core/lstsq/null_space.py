@@ -34,10 +34,12 @@ def minimum_norm_basis(
     pivot j, or zero.
     """
     backend = backend_of(null)
-    xp, order = backend.xp, null.shape[-1]
+    xp = backend.xp
+    order = null.shape[-1]
     if backend.is_concrete(nullity):
         null = null[..., order - max(1, int(xp.max(nullity))) :]
-    index, slots = backend.arange(order)[:, None], backend.arange(null.shape[-1])
+    index = backend.arange(order)[:, None]
+    slots = backend.arange(null.shape[-1])
     noise = at_most(noise, MAX_NOISE / math.sqrt(order))
 
     def eliminate(old: _Elimination) -> _Elimination:
@@ -50,10 +52,12 @@ def minimum_norm_basis(
         vector = xp.where(abs(vector) > noise, vector, 0.0) / nonzero(pivot.mT @ vector)
         slot = backend.cast(slots == backend.cast(old.found, slots.dtype), null.dtype)
         echelon = old.echelon + vector * (slot - pivot.mT @ old.echelon)
-        found, pivots = old.found + 1, old.pivots + pivot * slot
+        found = old.found + 1
+        pivots = old.pivots + pivot * slot
         return _Elimination(remaining, echelon, pivots, found, anywhere(found < nullity))
 
-    zeros, pending = xp.zeros_like(null), anywhere(nullity > 0)
+    zeros = xp.zeros_like(null)
+    pending = anywhere(nullity > 0)
     done = backend.loop(eliminate, _Elimination(null, zeros, zeros, nullity * 0, pending))
     echelon = done.echelon @ done.pivots.mT
     significant = abs(echelon) > noise * largest(abs(echelon), -2)

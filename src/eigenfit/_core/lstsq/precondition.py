@@ -87,7 +87,8 @@ def _by_rank(
 
 def _factor(rows: Source, how: Rereading, equations: Equations, center: bool) -> Array:
     """F with Fᵀ F = `gram`: square, or the rows themselves if they are wide."""
-    gram, penalty = equations.gram, equations.penalty
+    gram = equations.gram
+    penalty = equations.penalty
     if gram is None:
         return rows.gather(weighted_rows, how.x) / equations.weight**0.5
     if not how.from_factor:
@@ -223,7 +224,8 @@ def _from_wide_rows(rows: Array, equations: Equations, is_uneven: bool) -> Preco
     span = xp.where(kept.mT, rows.mT @ left, 0.0) * scale
     basis = xp.where(kept.mT & (equations.spread.mT > 0), _sorted_orthonormal(span) * scale, 0.0)
     basis = ratio(basis, largest(xp.abs(basis), -2))
-    images, rank = rows @ basis, count(kept)
+    images = rows @ basis
+    rank = count(kept)
     right = _span(rows, rank, equations).mT if is_uneven else xp.where(kept, right, 0.0)
     share = equations.x(equations.mean.high) / equations.span_units
     slack = IDENTIFICATION_SLACK * equations.threshold + precision_of(rows).gram_noise
@@ -232,5 +234,6 @@ def _from_wide_rows(rows: Array, equations: Equations, is_uneven: bool) -> Preco
     if equations.penalty is not None:
         images = xp.concat([images, xp.sqrt(equations.penalty) * basis], axis=-2)
         penalised = largest(equations.penalty) > 0
-        rank, identified = xp.where(penalised, rows.shape[-1], rank), identified | penalised
+        rank = xp.where(penalised, rows.shape[-1], rank)
+        identified = identified | penalised
     return _within(images, basis, kept.mT, rank, identified, right.mT)

@@ -71,8 +71,9 @@ def _iterate(rows: Source, solution: Solution, problem: _Problem) -> Solution:
     how = problem.how
 
     def step(depth: int, old: Step[_Iterate]) -> Step[_Iterate]:
-        model = (how.x, how.y, old.value.coef, old.value.level)
-        sums = rows.reduce(residual_products, merge_residuals, *model, depth)
+        sums = rows.reduce(
+            residual_products, merge_residuals, how.x, how.y, old.value.coef, old.value.level, depth
+        )
         return _step(old, sums, problem, depth)
 
     # Under tracing every depth is compiled whether or not it runs, so only two are used.
@@ -109,7 +110,8 @@ def _at_next_depth(state: _Iterate, equations: Equations) -> Step[_Iterate]:
 
 def _intercept(coef: DoubleWord, level: DoubleWord, origin: DoubleWord, depth: int) -> Array:
     p = coef.high.shape[-2]
-    x, y = origin.columns(slice(p)), origin.columns(slice(p, None))
+    x = origin.columns(slice(p))
+    y = origin.columns(slice(p, None))
     if depth == 0:
         return y.high + level.high - x.high @ coef.high
     return subtract(add(y, level), exact_product(slice_columns(x, depth), coef)).high

@@ -105,7 +105,8 @@ def solve_least_squares(
 
 def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType, omits: bool) -> Fit:
     """The same for a centred summary alone. A problem that would need its rows again is not ok."""
-    tolerances, equations = Tolerances.of(summary, dtype, False), equilibrate(summary, ridge)
+    tolerances = Tolerances.of(summary, dtype, False)
+    equations = equilibrate(summary, ridge)
     preconditioner, doubtful = from_cholesky(equations, tolerances, omits)
     solution = first_solution(equations, preconditioner.matrix, preconditioner.growth, tolerances)
     solution = solution._replace(inaccurate=solution.inaccurate | doubtful)

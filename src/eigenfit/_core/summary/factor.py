@@ -86,7 +86,8 @@ def factor_of_sums(
 
 def _unit_diagonal(gram: Array) -> Array:
     """With a floor under the diagonal, so that a column of mere rounding counts as independent."""
-    xp, floor = namespace(gram), gram.shape[-1] * precision_of(gram).gram_noise ** 2
+    xp = namespace(gram)
+    floor = gram.shape[-1] * precision_of(gram).gram_noise ** 2
     floored = gram + diagonal_matrix(xp.full_like(diagonal(gram), floor))
     size = xp.sqrt(diagonal(floored))
     return floored / size / size.mT

@@ -38,7 +38,8 @@ def all_rows(source: Source, center: bool) -> Rows:
     xp = source.backend.xp
     # A row of zero weight is not read, so nothing is known of what a little weight would do.
     weights = xp.where(row_weights(block) == 0, 0.0, row_weights(block))
-    shares, count = weights / total(weights), total(xp.astype(weights > 0, weights.dtype))
+    shares = weights / total(weights)
+    count = total(xp.astype(weights > 0, weights.dtype))
 
     def centred(values: Array) -> tuple[Array, Array]:
         if not center:
@@ -49,5 +50,6 @@ def all_rows(source: Source, center: bool) -> Rows:
 
     x, x_mean = centred(block.x)
     y, y_mean = (None, None) if block.y is None else centred(block.y)
-    weight, log_weight = total(weights), total(xp.log(nonzero(weights)))
+    weight = total(weights)
+    log_weight = total(xp.log(nonzero(weights)))
     return Rows(x, y, x_mean, y_mean, shares, weight, log_weight, count / (count - 1))

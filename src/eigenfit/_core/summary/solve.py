@@ -94,17 +94,24 @@ def summarise_groups(rows: Source, groups: int) -> Summary:
     A group whose sums are in any doubt is not ok, and should be summarised on its own.
     """
     rows = rows.widened().in_blocks_of(groups)
-    sums, precision = (
-        rows.reduce(group_sums, merge_sums, groups),
-        precision_for(rows.backend.xp, rows.reading.dtype),
-    )
+    sums = rows.reduce(group_sums, merge_sums, groups)
+    precision = precision_for(rows.backend.xp, rows.reading.dtype)
     doubtful = is_doubtful(sums, rows.value_range, True, True, 2)
     far = sums.mean.low * sums.mean.low * sums.weight > FAR_ANCHOR**2 * abs(sums.squares)
     sums, _, count = finished_sums(sums, AS_GIVEN, True)
     # A group's sums may run over all its rows, so their rounding grows with the root of the count.
     noise = precision.gram_noise * max(1.0, float(rows.backend.xp.max(count)) / SHORT_RUN) ** 0.5
-    errors = (noise, rows.rounding, rows.is_coarse)
-    return Summary(sums, None, count, AS_GIVEN, None, *errors, ~(doubtful | anywhere(far)))
+    return Summary(
+        sums=sums,
+        centred=None,
+        n=count,
+        units=AS_GIVEN,
+        factor=None,
+        noise=noise,
+        rounding=rows.rounding,
+        coarse=rows.is_coarse,
+        ok=~(doubtful | anywhere(far)),
+    )
 
 
 def _as_units(row: Array) -> Units:
@@ -137,7 +144,8 @@ def rows_behind(summary: Summary, rows: Source | None, p: int) -> tuple[Source, 
 
 def about_zero(sums: Sums) -> Sums:
     """Uncentred sums from centred ones. Going this way adds squares, so nothing cancels."""
-    xp, mean = namespace(sums.weight), sums.mean
+    xp = namespace(sums.weight)
+    mean = sums.mean
     uncentred = with_outer_product(sums, (mean.high + mean.low) * xp.sqrt(sums.weight))
     return uncentred._replace(mean=tree_map(xp.zeros_like, mean))
 
@@ -190,7 +198,8 @@ def safe_units(magnitudes: Array, precision: Precision) -> Array:
 @compiled
 def finished_sums(sums: Sums, units: Units, center: bool) -> tuple[Sums, Sums | None, Array]:
     """The sums about the model's origin, about the mean if that differs, and the count of rows."""
-    count, sums = _count(sums), sums._replace(mean=two_sum(*sums.mean))
+    count = _count(sums)
+    sums = sums._replace(mean=two_sum(*sums.mean))
     if not units.are_plain:
         log_unit = namespace(count).log(units.weight)
         sums = sums._replace(log_weight=sums.log_weight - count * log_unit)

@@ -51,7 +51,9 @@ class Triangle(NamedTuple):
 
 
 def triangle_of(source: Source) -> tuple[Triangle, Summary]:
-    p, m, source = source.columns, source.responses, source.widened().read_with(join_y=True)
+    p = source.columns
+    m = source.responses
+    source = source.widened().read_with(join_y=True)
     short = source.rows <= SHORT_ROWS_PER_COLUMN * (p + min(m, 1))
     # A joint Gram matrix would grow with the square of the number of responses.
     summary = summarise(source, center=True, gram=m <= p and not short, min_rows=0)
@@ -151,7 +153,8 @@ def _merge_factors(a: Array, b: Array) -> Array:
 def _as_triangle(
     factor: Array, summary: Summary, multiplier: Array, per_weight: bool, p: int
 ) -> Triangle:
-    xp, sums = namespace(factor), summary.sums
+    xp = namespace(factor)
+    sums = summary.sums
     factor = compress(xp.where(sums.squares > 0, factor, 0.0), p)
     factor = factor * xp.sqrt(sums.weight) if per_weight else factor
     units = summary.units
@@ -179,16 +182,35 @@ def summary_of(
 ) -> Summary:
     """A triangle as the solvers want it: per unit of weight, with its columns in a safe range."""
     backend = backend_of(count)
-    xp, precision = backend.xp, precision_of(count)
+    xp = backend.xp
+    precision = precision_of(count)
     factor = triangle.factor / xp.sqrt(triangle.weight)
     units = safe_units(largest(abs(above(factor, triangle.mean.high)), -2), precision)
-    factor, mean = factor * units, triangle.mean.scaled(units)
-    x, y = factor[..., :p], factor[..., p:]
-    products = (cross(x, x) if gram else None, cross(x, y) if y.shape[-1] else None)
+    factor = factor * units
+    mean = triangle.mean.scaled(units)
+    x = factor[..., :p]
+    y = factor[..., p:]
     # The counts may not fit the device's integers, so the caller keeps them.
     tally = backend.full((*count.shape[:-1], 3), 0)
-    sums = Sums(tally, xp.ones_like(count), log_weight, mean, column_squares(factor), *products)
+    sums = Sums(
+        tally=tally,
+        weight=xp.ones_like(count),
+        log_weight=log_weight,
+        mean=mean,
+        squares=column_squares(factor),
+        xx=cross(x, x) if gram else None,
+        xy=cross(x, y) if y.shape[-1] else None,
+    )
     sums, centred = (sums, None) if center else (about_zero(sums), sums._replace(xx=None))
     factor = factor if center else above(factor, mean.high)
-    errors = (precision.gram_noise, rounding, coarse, all_finite(factor))
-    return Summary(sums, centred, count, Units(units, 1 / triangle.weight), factor, *errors)
+    return Summary(
+        sums=sums,
+        centred=centred,
+        n=count,
+        units=Units(units, 1 / triangle.weight),
+        factor=factor,
+        noise=precision.gram_noise,
+        rounding=rounding,
+        coarse=coarse,
+        ok=all_finite(factor),
+    )

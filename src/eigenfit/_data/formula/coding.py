@@ -33,7 +33,8 @@ def as_numbers(value: Value) -> Value:
 
 def evaluate(design: Design, table: Table, variables: Sequence[Variable]) -> list[Value]:
     """For new rows."""
-    interpreter, values = Interpreter(table, design.learnt), list[Value]()
+    interpreter = Interpreter(table, design.learnt)
+    values = list[Value]()
     for variable in variables:
         text = variable.expression
         is_number = variable.levels is None
@@ -67,7 +68,8 @@ class _Rows:
         out = np.empty((self.shape[1], last - first), self.dtype)
 
         def fill(span: tuple[int, int]) -> None:
-            rows, start = slice(first + span[0], first + span[1]), 0
+            rows = slice(first + span[0], first + span[1])
+            start = 0
             for parts in self.products:
                 own = (
                     v[:, rows] if codes is None else v.take(codes[rows], 1) for v, codes in parts
@@ -104,7 +106,8 @@ def design_rows(
     }
 
     def part_of(part: tuple[int, bool]) -> tuple[np.ndarray, np.ndarray | None]:
-        variable, coding = design.variables[part[0]], design.codings[part][0]
+        variable = design.variables[part[0]]
+        coding = design.codings[part][0]
         if coding is None or variable.levels is None:
             return as_rows(values[part[0]]), None
         # A missing level takes the last column, and is NaN like one that was in no fitted row.

@@ -36,8 +36,10 @@ class Variable(NamedTuple):
     def coding(self, reduced: bool) -> tuple[np.ndarray, list[str]]:
         """The columns for each level that is used, and their names."""
         assert self.levels is not None and self.used is not None
-        (kind, args, options), label = self.contrast, label_of(self.expression)
-        every_key, places = self.levels.keys(), self.levels.places
+        kind, args, options = self.contrast
+        label = label_of(self.expression)
+        every_key = self.levels.keys()
+        places = self.levels.places
 
         def as_key(given: Any) -> Any:
             """A float32 level may be given as its decimal or in full."""
@@ -182,7 +184,8 @@ class Design:
         the bases. So a margin that two terms share belongs to both, whichever was coded with it.
         """
         rows: dict[frozenset[Any], int] = {frozenset(): -1} if self.intercept else {}
-        matrix, start = np.zeros((len(self.names) + 1, len(self.names))), 0
+        matrix = np.zeros((len(self.names) + 1, len(self.names)))
+        start = 0
 
         absorbed = [{*map(self._identity, margin)} for margin in self.margins]
 
@@ -204,7 +207,8 @@ class Design:
         return matrix[: len(rows) - self.intercept], spans
 
     def _in_sum_basis(self, part: tuple[int, bool]) -> tuple[list[set[Any]], np.ndarray]:
-        (coding, names), name = self.codings[part], self._identity(part[0])
+        coding, names = self.codings[part]
+        name = self._identity(part[0])
         if coding is None:
             return [{(name, j)} for j in range(len(names))], np.eye(len(names))
         coding = coding[np.argsort(self.variables[part[0]].used or [])]

@@ -239,7 +239,8 @@ class Interpreter:
             return ARITHMETIC[op](*map(self._numbers, operands))
         if _is_text_test(op, operands):
             column, level = sorted(operands, key=lambda value: not isinstance(value, Categories))
-            codes, keys = column.factor.codes, column.factor.levels.keys()
+            codes = column.factor.codes
+            keys = column.factor.levels.keys()
             flags = np.array([*(LOGIC[op](key, level) for key in keys), False])
             return Categories.of_flags(flags[codes], codes < 0)
         values = [np.broadcast_to(self._numbers(value), self.table.rows) for value in operands]
@@ -310,13 +311,15 @@ class Interpreter:
         sizes = [*others, *(options[name] for name in options.keys() & {"df", "degree"})]
         has_only_sizes = len(sizes) == len(others) + len(options)
         x = self._from_origin(call, value, has_only_sizes and all(type(s) is int for s in sizes))
-        usable, state = self._usable(x), self._state(call)
+        usable = self._usable(x)
+        state = self._state(call)
         # New rows must leave what was learnt as it is.
         state = state if self.fitted is not None else deepcopy(state)
         result = transform(x[usable], state, *others, **options)
         values = result.values if isinstance(result, Basis) else result
         whole = np.empty((*values.shape[:-1], len(x)))
-        whole[...], whole[..., usable] = np.where(np.isinf(x), x, np.nan), values
+        whole[...] = np.where(np.isinf(x), x, np.nan)
+        whole[..., usable] = values
         return Basis(whole, result.names) if isinstance(result, Basis) else whole
 
 

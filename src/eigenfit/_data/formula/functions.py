@@ -115,14 +115,17 @@ def bs(
     upper_bound: float | None = None,
     extrapolation: str = "raise",
 ) -> Basis:
-    df, degree = _size("df", df, x, state), _size("degree", degree, x, state)
+    df = _size("df", df, x, state)
+    degree = _size("degree", degree, x, state)
     if df and knots is None and not state and df > degree + include_intercept:
         ends = (
             x.min() if lower_bound is None else lower_bound,
             x.max() if upper_bound is None else upper_bound,
         )
-        df, knots = None, splines.knots_within(x, df - degree - include_intercept, *ends)
-    low, high = state.get("lower_bound", -np.inf), state.get("upper_bound", np.inf)
+        knots = splines.knots_within(x, df - degree - include_intercept, *ends)
+        df = None
+    low = state.get("lower_bound", -np.inf)
+    high = state.get("upper_bound", np.inf)
     if extrapolation == "raise" and len(outside := x[(x < low) | (x > high)]):
         raise ValueError(
             f"{outside[0]:g} lies outside the range that was fitted, {low:g} to {high:g}. Use ns, "
@@ -143,7 +146,8 @@ def _cubic(cyclic: bool) -> Callable[..., Basis]:
         upper_bound: float | None = None,
         constraints: str | None = None,
     ) -> Basis:
-        df, bounds = _size("df", df, x, state), (lower_bound, upper_bound)
+        df = _size("df", df, x, state)
+        bounds = (lower_bound, upper_bound)
         if state.get("constraints") is not None:
             state["constraints"] = np.array(state["constraints"])
         cubic_spline = formulaic().cubic_spline.cubic_spline
@@ -154,7 +158,8 @@ def _cubic(cyclic: bool) -> Callable[..., Basis]:
     return spline
 
 
-cr, cc = _cubic(False), _cubic(True)
+cr = _cubic(False)
+cc = _cubic(True)
 
 
 def ns(x: np.ndarray, state: State, df: float = 1, knots: list[float] | None = None) -> Basis:

@@ -64,8 +64,10 @@ def _variable(
         names = list(value.names) if isinstance(value, Basis) else None
         return Variable(text, names, distinct=len(np.unique(as_rows(value)[0, sample])))
     value.check_not_numbers()
-    codes, levels = value.factor.codes, value.factor.levels
-    levels, keys = type(levels)((label,), levels.columns), levels.keys()
+    codes = value.factor.codes
+    levels = value.factor.levels
+    keys = levels.keys()
+    levels = type(levels)((label,), levels.columns)
     used = np.flatnonzero(np.bincount(codes if kept.all() else codes[kept])).tolist()
     if (order := value.order) is not None:
         order = [levels.places.get(key) for key in order]
@@ -85,7 +87,8 @@ def _complete_rows(
 ) -> tuple[Interpreter, list[Value], np.ndarray]:
     """What the responses and the variables learn from the `kept` rows that have them all."""
     everything = [*formula.responses, *texts]
-    m, drop = len(formula.responses), missing != "raise"
+    m = len(formula.responses)
+    drop = missing != "raise"
     # With per_response, a gap in one of several responses leaves its row to the others.
     shared = dict.fromkeys(texts if missing == "per_response" and m > 1 else everything)
     of_x = {name for text in texts for name in columns_in(text, table)}
@@ -96,7 +99,8 @@ def _complete_rows(
     for _ in range(2):
         if not kept.any():
             raise ValueError("data has no complete row of positive weight. Pass some.")
-        interpreter, before = Interpreter(table, {}, kept), kept
+        interpreter = Interpreter(table, {}, kept)
+        before = kept
         values = [*map(interpreter.variable, everything)]
         for expression, value in zip(everything, values, strict=True):
             if label_of(expression) not in table.read and expression in shared:
@@ -133,7 +137,8 @@ def _absorber(
 
     @cache
     def is_within(variable: int, factor: int) -> bool:
-        value, (_, codes, levels, _) = values[variable], effects[factor]
+        value = values[variable]
+        _, codes, levels, _ = effects[factor]
         columns = [value.factor.codes] if isinstance(value, Categories) else as_rows(value)
         return all(is_nested(codes[kept], len(levels), column[kept]) for column in columns)
 
@@ -157,10 +162,12 @@ def learn(
     """
     places = {text: i for i, text in enumerate(dict.fromkeys(chain(*formula.terms)))}
     interpreter, values, kept = _complete_rows(formula, [*places], table, kept, missing)
-    m, sample = len(formula.responses), sample_of(kept)
+    m = len(formula.responses)
+    sample = sample_of(kept)
     described = zip([*formula.responses, *places], values, strict=True)
     found = [_variable(table, *pair, kept, sample) for pair in described]
-    responses, variables = found[:m], found[m:]
+    responses = found[:m]
+    variables = found[m:]
     terms = [[places[text] for text in term] for term in formula.terms]
     # Only an intercept can take the origin of large integers, and only in a term of their own.
     is_uncentred = not (formula.intercept or effects) and len(terms) > 1

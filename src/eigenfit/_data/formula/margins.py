@@ -24,7 +24,8 @@ def products_of(
     hold altogether keeps its own piece, to be reported as aliased.
     """
     spanned = {frozenset[int]()} if intercept else set()
-    coded, margins = [], []
+    coded = []
+    margins = []
     for term in terms:
         choices = ([(v,), ()] if is_factor[v] else [(v,)] for v in term)
         pieces = []

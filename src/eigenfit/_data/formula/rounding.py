@@ -44,8 +44,11 @@ def _moved(table: Table, eps: dict[str, float], rows: np.ndarray, seed: int) -> 
 
     Some splines refuse to leave that range. And two such tables lie on one side of any step.
     """
-    moved, rng = copy(table), np.random.default_rng(seed)
-    moved.frame, moved.rows, moved.read = table.frame[rows], len(rows), {}
+    moved = copy(table)
+    rng = np.random.default_rng(seed)
+    moved.frame = table.frame[rows]
+    moved.rows = len(rows)
+    moved.read = {}
     for name in eps:
         column = table.exact(name)
         if isinstance(column, Categories):
@@ -65,7 +68,8 @@ def aliasing_of(
     design: Design, table: Table, values: Sequence[Value], kept: np.ndarray
 ) -> Aliasing:
     """For a design made in float64 from its variables' `values`, in the rows that are `kept`."""
-    p, numeric = len(design.names), [v.expression for v in design.variables if v.levels is None]
+    p = len(design.names)
+    numeric = [v.expression for v in design.variables if v.levels is None]
     eps = {name: _eps_of(name, table, kept) for text in numeric for name in columns_in(text, table)}
     coarsest = max(eps.values(), default=DOUBLE.eps)
     own = np.full((1, max(p, 1)), DOUBLE.eps)

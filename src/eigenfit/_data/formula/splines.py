@@ -22,9 +22,11 @@ def natural(x: np.ndarray, knots: list[float]) -> np.ndarray:
     """
     from scipy.interpolate import BSpline
 
-    ends, padded = [knots[0], knots[-1]], np.pad(knots, CUBIC, mode="edge")
+    ends = [knots[0], knots[-1]]
+    padded = np.pad(knots, CUBIC, mode="edge")
     each = np.eye(len(padded) - CUBIC - 1)[:, 1:]
     curvatures = BSpline(padded, each, CUBIC)(ends, nu=2)
     straight = np.linalg.qr(curvatures.T, mode="complete")[0][:, len(ends) :]
-    spline, inside = BSpline(padded, each @ straight, CUBIC), np.clip(x, ends[0], ends[1])
+    spline = BSpline(padded, each @ straight, CUBIC)
+    inside = np.clip(x, ends[0], ends[1])
     return np.asarray(spline(inside).T + spline(inside, nu=1).T * (x - inside))

@@ -146,7 +146,9 @@ class Table:
                 f"{name} is a {type(data).__name__}, and a formula needs named columns. Pass a "
                 "pandas, polars or Arrow frame, or a dict."
             )
-        self.name, self.rows, self.index = name, len(self.frame), index_of(self.frame)
+        self.name = name
+        self.rows = len(self.frame)
+        self.index = index_of(self.frame)
         self.library: str = self.frame.implementation.name.lower()
         self.names = {str(column): column for column in self.frame.columns}
         self.constants = CONSTANTS.keys() - self.names if constants is None else set(constants)
@@ -196,10 +198,12 @@ class Table:
         import narwhals as nw
 
         series = self.series(name)
-        dtype, is_empty = series.dtype, not self.rows or series.null_count() == self.rows
+        dtype = series.dtype
+        is_empty = not self.rows or series.null_count() == self.rows
         if is_empty:
             return np.full(self.rows, np.nan)
-        is_number, are_dates = dtype.is_numeric(), dtype.is_temporal()
+        is_number = dtype.is_numeric()
+        are_dates = dtype.is_temporal()
         if not (is_number or is_text(series) or dtype == nw.Boolean or are_dates):
             present = series.drop_nulls().to_list()
             is_number = all(map(is_real, present)) and not isinstance(present[0], bool | np.bool_)

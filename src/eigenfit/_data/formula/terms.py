@@ -54,7 +54,8 @@ def _tokens(text: str) -> Iterator[str]:
     """Its operators, numbers and dots, and its variables as expressions."""
     place = 0
     while found := TOKEN.match(text, place):
-        word, place = found[1], found.end()
+        word = found[1]
+        place = found.end()
         if word in (*OPERATORS, "**", ".") or NUMBER.fullmatch(word):
             yield "^" if word == "**" else word
         elif word[-1] in "({":

@@ -167,9 +167,13 @@ def backends() -> dict[str, BackendInfo]:
     for name in LIBRARIES:
         try:
             backend = backend_named(name)
-            devices, problem, kernels = tuple(backend.devices()), None, backend.kernels
+            devices = tuple(backend.devices())
+            problem = None
+            kernels = backend.kernels
         except ValueError as error:
-            devices, problem, kernels = (), str(error), None
+            devices = ()
+            problem = str(error)
+            kernels = None
         version = getattr(sys.modules.get(name), "__version__", None)
         report[name] = BackendInfo(problem is None, version, devices, problem, kernels)
     return report

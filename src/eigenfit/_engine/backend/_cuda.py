@@ -46,17 +46,20 @@ _logarithms = cupy.ReductionKernel(
 )
 
 # A tile takes 32 kB of shared memory in float64, and a patch of sums 32 registers.
-TILE_VALUES, PATCH = 4096, 4
+TILE_VALUES = 4096
+PATCH = 4
 # With more columns than this the arithmetic outweighs the reading, and cuBLAS does it better.
 MAX_JOINED_COLUMNS = 128
 # That takes 17 warps, which get registers as if they were 20. With more than this many for each
 # thread, the block could not be launched.
 MAX_REGISTERS = 96
 # Enough threads in a block, and blocks in a launch, to fill a large device.
-THREADS, BLOCKS = 256, 1024
+THREADS = 256
+BLOCKS = 1024
 # The rows in one chain of additions, for each column: more would let rounding build up, and fewer
 # would write nearly as much as they read.
-MIN_CHAIN, MAX_CHAIN = 8, 16
+MIN_CHAIN = 8
+MAX_CHAIN = 16
 
 
 def widened(array: Native) -> Native:
@@ -73,7 +76,8 @@ def positive_tally(values: Native) -> tuple[Native, Native]:
 
 
 def joined_rows(x: Native, y: Native, shift: Native, factors: Native, dtype: DType) -> Native:
-    p, m = x.shape[1], 0 if y is None else y.shape[1]
+    p = x.shape[1]
+    m = 0 if y is None else y.shape[1]
     rows = cupy.empty((len(x), p + m + 1), dtype)
     factors = rows.dtype.type(1) if factors is None else factors
     for values, columns in ((x, slice(p)), (y, slice(p, p + m))):
@@ -110,7 +114,8 @@ def joined_grams(x: Native, y: Native, shift: Native, factors: Native, dtype: DT
     if columns > MAX_JOINED_COLUMNS:
         return None
     side = math.ceil(columns / PATCH)
-    width, patches = side * PATCH, side * (side + 1) // 2
+    width = side * PATCH
+    patches = side * (side + 1) // 2
     groups = max(THREADS // patches, 1)
     chain = min(max(len(x) // (BLOCKS * groups), MIN_CHAIN * width), MAX_CHAIN * width)
     blocks = math.ceil(len(x) / (chain * groups))
@@ -138,11 +143,14 @@ def stacked_product(a: Native, b: Native) -> Native:
     alike = a.ndim == b.ndim == 3 and len(a) == len(b) and a.dtype == b.dtype
     if not (alike and a.dtype in C_TYPES and a.size and b.size and a.shape[2] == b.shape[1]):
         return a @ b
-    left, right = _as_operand(a), _as_operand(b)
+    left = _as_operand(a)
+    right = _as_operand(b)
     if left is None or right is None:
         return a @ b
-    cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
-    (count, rows, depth), columns = a.shape, b.shape[2]
+    cublas = cupy.cuda.cublas
+    runtime = cupy.cuda.runtime
+    count, rows, depth = a.shape
+    columns = b.shape[2]
     out, one, zero = cupy.empty((count, rows, columns), a.dtype), *np.array([[1], [0]], a.dtype)
     kind = runtime.CUDA_R_64F if a.dtype == np.float64 else runtime.CUDA_R_32F
     # cuBLAS is column-major, so it is asked for bᵀ aᵀ.

@@ -87,7 +87,8 @@ class CupyBackend(Backend):
     def replacement(self, primitive: str) -> Callable[..., Any] | None:
         return FUSED_PRIMITIVES.get(primitive)
 
-    joined_rows, joined_grams = staticmethod(_cuda.joined_rows), staticmethod(_cuda.joined_grams)
+    joined_rows = staticmethod(_cuda.joined_rows)
+    joined_grams = staticmethod(_cuda.joined_grams)
 
     def row_squares(self, values: Native) -> Native:
         return _cuda.squares(values, -1)

@@ -39,7 +39,8 @@ def _register_pytree(kind: type) -> None:
     blanks = {field.name: field.metadata.get("transient") for field in fields(kind)}
 
     def child(result: Any, name: str) -> Any:
-        value, blank = getattr(result, name), blanks[name]
+        value = getattr(result, name)
+        blank = blanks[name]
         return blank(result) if value is None and blank else value
 
     def flatten(result: Any) -> tuple[Any, Any]:

@@ -71,7 +71,8 @@ def _back_substitute(upper: np.ndarray) -> np.ndarray:
     """Invert many small matrices a row at a time, with the batch as the fast axis."""
     rows = _batch_last(upper)
     for i in reversed(range(len(rows))):
-        rest, rows[i, i] = slice(i + 1, None), 1 / rows[i, i]
+        rest = slice(i + 1, None)
+        rows[i, i] = 1 / rows[i, i]
         rows[i, rest] = np.einsum("j...,jk...->k...", rows[i, rest], rows[rest, rest]) * -rows[i, i]
     return np.moveaxis(rows, (0, 1), (-2, -1))
 
@@ -240,7 +241,8 @@ class NumpyBackend(Backend):
                 pool.shutdown(cancel_futures=True)
 
     def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
-        in_turn, first = super().reduce_blocks, leaves(data)[0]
+        in_turn = super().reduce_blocks
+        first = leaves(data)[0]
         length = first.shape[-2]
         if length <= 2 * rows or first.size // length * rows > MAX_THREADED_BLOCK_VALUES:
             return in_turn(call, merge, data, rows)

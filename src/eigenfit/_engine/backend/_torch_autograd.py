@@ -39,7 +39,9 @@ class _Rule(Generic[T]):
         self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any, scope: Any
     ) -> None:
         self.scope = scope
-        self._solve, self._linearised, self._data = solve, linearised, _outline(data)
+        self._solve = solve
+        self._linearised = linearised
+        self._data = _outline(data)
 
     def solve(self, inputs: Iterable[Native]) -> tuple[Native, ...]:
         solution = self._solve(_refilled(self._data, inputs))
@@ -83,8 +85,11 @@ class _Implicit(torch.autograd.Function):
 
     @staticmethod
     def _backward(context: Any, gradients: tuple[Native, ...]) -> tuple[Native, ...]:
-        saved, count = context.saved_tensors, len(context.needs_input_grad) - 1
-        inputs, outputs, again = saved[:count], saved[count:], torch.is_grad_enabled()
+        saved = context.saved_tensors
+        count = len(context.needs_input_grad) - 1
+        inputs = saved[:count]
+        outputs = saved[count:]
+        again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Only these aliases are varied. The inputs and the solution keep their own history,
             # which is what makes a derivative of this derivative right too.

@@ -18,7 +18,8 @@ from .types import Array, DType, Namespace, Native, P, T
 
 FLOAT32_BITS = 24
 # With fewer rows than these, merging the results costs as much as making them.
-MIN_BLOCK_ROWS, MIN_TILE_ROWS = 64, 8
+MIN_BLOCK_ROWS = 64
+MIN_TILE_ROWS = 8
 # Tiles in a block, for a primitive that makes its own.
 TILES_PER_BLOCK = 10
 # Other libraries import an array without a copy only if it starts on such a boundary.
@@ -302,7 +303,8 @@ class Backend:
 
     def positive_tally(self, values: Array) -> tuple[Array, Array]:
         """For each matrix: how many values are above zero, and the sum of their logarithms."""
-        xp, whole = self.xp, {"axis": (-2, -1), "keepdims": True}
+        xp = self.xp
+        whole = {"axis": (-2, -1), "keepdims": True}
         logarithms = xp.log(xp.where(values == 0, 1.0, values))
         return xp.sum(xp.astype(values > 0, xp.int32), **whole), xp.sum(logarithms, **whole)
 
@@ -325,7 +327,8 @@ class Backend:
 
     def invert_factor(self, upper: Array) -> Array:
         """The same for any matrix's upper triangle; meaningless, but no error, if it has none."""
-        xp, index = self.xp, self.arange(upper.shape[-1])
+        xp = self.xp
+        index = self.arange(upper.shape[-1])
         upper = xp.where(xp.isfinite(upper) & (index[:, None] <= index), upper, 0.0)
         return self.invert_upper(xp.where((upper == 0) & (index[:, None] == index), 1.0, upper))
 
@@ -345,8 +348,10 @@ class Backend:
 
         Modified Gram-Schmidt gives an R as accurate as Householder's (Björck and Paige 1992).
         """
-        xp, order = self.xp, matrix.shape[-1]
-        rows, index = [], self.arange(order)
+        xp = self.xp
+        order = matrix.shape[-1]
+        rows = []
+        index = self.arange(order)
         for j in range(order):
             column = matrix[..., j : j + 1]
             # Dividing by the largest entry keeps the squares in range.
@@ -442,11 +447,13 @@ class Backend:
 
     def download(self, arrays: list[Array]) -> list[np.ndarray]:
         """With one wait. They travel as float64, which holds any count exactly."""
-        xp, sizes = self.xp, [math.prod(array.shape) for array in arrays]
+        xp = self.xp
+        sizes = [math.prod(array.shape) for array in arrays]
         if len(arrays) < 2 or not self.relays or sum(sizes) > 4 * MAX_PACKED_VALUES:
             return [self.to_numpy(array) for array in arrays]
         flat = [xp.reshape(self.cast(array, xp.float64), (-1,)) for array in arrays]
-        packed, edges = self.to_numpy(xp.concat(flat)), pairwise(accumulate(sizes, initial=0))
+        packed = self.to_numpy(xp.concat(flat))
+        edges = pairwise(accumulate(sizes, initial=0))
         return [
             packed[start:stop].astype(self.numpy_type(array.dtype)).reshape(array.shape)
             for array, (start, stop) in zip(arrays, edges, strict=True)
@@ -454,7 +461,8 @@ class Backend:
 
     def upload(self, arrays: list[np.ndarray]) -> list[Array]:
         """With one copy for each type. The results are views of it."""
-        moved, packs = {}, dict[np.dtype, list[int]]()
+        moved = {}
+        packs = dict[np.dtype, list[int]]()
         for i, array in enumerate(arrays):
             if self.relays and array.size <= MAX_PACKED_VALUES:
                 packs.setdefault(array.dtype, []).append(i)

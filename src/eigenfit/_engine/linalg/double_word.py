@@ -63,6 +63,7 @@ def _halves(array: Array) -> DoubleWord:
 
 
 def multiply(number: DoubleWord, factor: Array) -> DoubleWord:
-    a, b = _halves(number.high), _halves(factor)
+    a = _halves(number.high)
+    b = _halves(factor)
     product = add(two_sum(a.high * b.high, a.high * b.low), two_sum(a.low * b.high, a.low * b.low))
     return two_sum(product.high, product.low + number.low * factor)

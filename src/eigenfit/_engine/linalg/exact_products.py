@@ -34,7 +34,8 @@ def slice_columns(matrix: tuple[Array, Array | None], depth: int) -> Sliced:
 
     `matrix` is a double word, whose low part may be `None`.
     """
-    (high, low), xp = matrix, namespace(matrix[0])
+    high, low = matrix
+    xp = namespace(matrix[0])
     step = 2.0 ** slice_bits(precision_of(high))
     scale = power_of_two(largest(xp.abs(high), -2) / step) * 2
     inverse: Array | float = 1 / scale
@@ -56,7 +57,8 @@ def slice_columns(matrix: tuple[Array, Array | None], depth: int) -> Sliced:
 def _split_rows(array: Array, run: int) -> Array:
     """Split the rows into runs along a new axis, padding with zeros."""
     *batch, rows, width = array.shape
-    runs, run = -(-rows // run), min(rows, run)
+    runs = -(-rows // run)
+    run = min(rows, run)
     return namespace(array).reshape(with_zero_rows(array, runs * run), (*batch, runs, run, width))
 
 
@@ -72,9 +74,11 @@ def _add_exactly(integers: Array) -> DoubleWord:
 
 def exact_cross(a: tuple[Array, ...], b: Sliced) -> DoubleWord:
     """`a.mT @ b` for a matrix `a` given by its slices alone."""
-    xp, precision = namespace(b.scale), precision_of(b.scale)
+    xp = namespace(b.scale)
+    precision = precision_of(b.scale)
     step = 2.0 ** -slice_bits(precision)
-    width, depth = b.scale.shape[-1], len(b.slices) - 1
+    width = b.scale.shape[-1]
+    depth = len(b.slices) - 1
     joined = _split_rows(xp.concat(b.slices, axis=-1), precision.exact_terms)
     # The products of slices i and j belong to level i + j, and those below `depth` are exact.
     levels: dict[int, Array] = {}

@@ -30,7 +30,8 @@ from .precision import Precision, precision_of
 REPEAT_RESIDUALS = 1000
 # Progress is first judged after this share of the steps allowed. Lanczos speeds up as it goes, so
 # it is given up only if it is this many times too slow to finish.
-FIRST_VERDICT, ACCELERATION = 0.3, 2
+FIRST_VERDICT = 0.3
+ACCELERATION = 2
 # Projecting out less than this many times the root of eps leaves a block orthonormal.
 NEGLIGIBLE_LEAK = 0.1
 
@@ -73,7 +74,9 @@ def _orthonormal(rows: Array) -> tuple[Array, Array]:
 @compiled
 def start(noise: Array, rows: int) -> Lanczos:
     """The state before any step, with `rows` placeholders in the basis. `noise` is orthonormal."""
-    backend, batch, order = backend_of(noise), noise.shape[:-2], noise.shape[-1]
+    backend = backend_of(noise)
+    batch = noise.shape[:-2]
+    order = noise.shape[-1]
     near = for_small_matrices(backend, batch)
 
     def zeros(place: Backend, *shape: int) -> Array:
@@ -97,7 +100,9 @@ def start(noise: Array, rows: int) -> Lanczos:
 
 def _expand(state: Lanczos, product: Array, drop: int) -> tuple[Lanczos, Array, Array]:
     """The work on long vectors. Also the new rows of T, and R."""
-    backend, near, eps = backend_of(product), backend_of(state.values), precision_of(product).eps
+    backend = backend_of(product)
+    near = backend_of(state.values)
+    eps = precision_of(product).eps
     basis = above(state.basis[..., drop:, :], state.next_block)
     overlap = product @ basis.mT
     remainder = product - overlap @ basis
@@ -120,7 +125,8 @@ def _expand(state: Lanczos, product: Array, drop: int) -> tuple[Lanczos, Array, 
 
 def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
     """Whether residuals that are `worst` times too large fall too slowly for the steps allowed."""
-    backend, tolerance = backend_of(worst), rule.precision.residual
+    backend = backend_of(worst)
+    tolerance = rule.precision.residual
     spent = backend.cast(steps, worst.dtype) / rule.max_steps
     needed = backend.xp.exp(spent * (math.log(tolerance) / ACCELERATION))
     return (spent > FIRST_VERDICT) & (worst * tolerance > needed)
@@ -130,10 +136,12 @@ def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
 def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     """Add the next block, whose image under the operator is `product`."""
     backend = backend_of(state.values)
-    xp, width = backend.xp, product.shape[-2]
+    xp = backend.xp
+    width = product.shape[-2]
     drop = width if state.basis.shape[-2] == rule.capacity else 0
     state, overlap, coupling = _expand(state, product, drop)
-    rows, filled = state.basis.shape[-2], state.filled + width
+    rows = state.basis.shape[-2]
+    filled = state.filled + width
     upper = beside(state.projected[..., drop:, drop:], overlap[..., : rows - width].mT)
     projected = above(upper, overlap)
     projected = (projected + projected.mT) / 2
@@ -154,9 +162,20 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     stalled = (steps >= rule.max_steps) | _is_hopeless(worst, steps, rule)
     pending = ~converged & (~stalled | anywhere(filled < rule.k))
     full = pending & anywhere(filled == rule.capacity)
-    status = (filled, steps, lowest, converged, full, pending)
-    vectors = (state.next_block, state.noise)
-    return Lanczos(state.basis, projected, values, ritz_coefficients, *vectors, *status)
+    return Lanczos(
+        basis=state.basis,
+        projected=projected,
+        values=values,
+        ritz_coefficients=ritz_coefficients,
+        next_block=state.next_block,
+        noise=state.noise,
+        filled=filled,
+        steps=steps,
+        lowest=lowest,
+        converged=converged,
+        full=full,
+        pending=pending,
+    )
 
 
 def _ritz_vectors(state: Lanczos, k: int) -> Array:
@@ -186,7 +205,9 @@ def ritz_pairs(state: Lanczos, rule: StoppingRule) -> tuple[Array, Array, Array]
     show the ones it missed.
     """
     backend = backend_of(state.values)
-    xp, k, width = backend.xp, rule.k, state.next_block.shape[-2]
+    xp = backend.xp
+    k = rule.k
+    width = state.next_block.shape[-2]
     values = state.values[..., :k, :]
     floor = rule.precision.gram_noise * values[..., :1, :] + rule.floor
     blur = REPEAT_RESIDUALS * rule.precision.residual * xp.abs(values) + floor

@@ -135,7 +135,8 @@ def with_zero_rows(matrix: Array, rows: int) -> Array:
 
 def take_sorted(matrix: Array, order: Array, axis: int) -> Array:
     """The rows or the columns of `matrix`, in the `order` that `argsort` gave for them."""
-    xp, shape = namespace(matrix), list(matrix.shape)
+    xp = namespace(matrix)
+    shape = list(matrix.shape)
     shape[axis] = order.shape[axis]
     return xp.take_along_axis(matrix, xp.broadcast_to(order, tuple(shape)), axis=axis)
 

@@ -15,7 +15,8 @@ SHORT_RUN = 256
 # It cuts a large product into such runs itself, but a GPU library need not.
 LONG_RUN = 2048
 # A product with at most this many entries, or columns on one side, is thin.
-THIN_ENTRIES, THIN_COLUMNS = 1024, 4
+THIN_ENTRIES = 1024
+THIN_COLUMNS = 4
 # Runs are added this many at a time.
 FAN_IN = 16
 
@@ -34,7 +35,8 @@ def add_runs(parts: Array) -> Array:
 
 def _in_runs(reduce: Callable[..., Array], run: int, *arrays: Array) -> Array:
     """`reduce(*arrays)`, a sum over rows, in the widest float."""
-    backend, rows = backend_of(arrays[0]), arrays[0].shape[-2]
+    backend = backend_of(arrays[0])
+    rows = arrays[0].shape[-2]
     if rows < 2 * run:
         return widened(reduce(*arrays))
     whole = rows - rows % run
@@ -48,7 +50,8 @@ def _in_runs(reduce: Callable[..., Array], run: int, *arrays: Array) -> Array:
 
 def cross(a: Array, b: Array) -> Array:
     """`a.mT @ b`, in the widest float."""
-    backend, widths = backend_of(a), (a.shape[-1], b.shape[-1])
+    backend = backend_of(a)
+    widths = (a.shape[-1], b.shape[-1])
     is_thin = widths[0] * widths[1] <= THIN_ENTRIES or min(widths) <= THIN_COLUMNS
     # The runs' results must not outgrow the rows they come from.
     run = SHORT_RUN if is_thin else max(LONG_RUN, 2 * min(widths))

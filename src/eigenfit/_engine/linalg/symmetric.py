@@ -6,7 +6,9 @@ from .matrices import above, beside
 
 # Panels save arithmetic but must be copied together. That pays with this many rows, and while the
 # matrix is small enough for the copies to need no fresh pages of memory.
-PANELS, MIN_PANEL_ROWS, MAX_PANELLED = 4, 128, 2500
+PANELS = 4
+MIN_PANEL_ROWS = 128
+MAX_PANELLED = 2500
 
 
 def exactly_symmetric(gram: Array) -> Array:

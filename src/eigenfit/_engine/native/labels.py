@@ -20,7 +20,8 @@ GROUP_ROOM = 16
 def sums_by_label(values: Native, codes: Native, labels: int) -> Any:
     if (job := job_for(codes, x=values)) is None:
         return NotImplemented
-    job, width = job.given(indices=labels_of(codes)), values.shape[-1]
+    job = job.given(indices=labels_of(codes))
+    width = values.shape[-1]
     panels = column_panels(width, PANEL)
     return job.total("sums_by_label", panels, SCATTER_WORK, (labels, width), pad=True)
 
@@ -40,7 +41,8 @@ def level_sums(block: Any, levels: int) -> Any:
     job, width = _labelled(block)
     if job is None or job.drop_missing:
         return NotImplemented
-    half, work = _padded_width(width), SCATTER_WORK * block.codes.shape[-1]
+    half = _padded_width(width)
+    work = SCATTER_WORK * block.codes.shape[-1]
     sums = job.total("level_sums", column_panels(width, PANEL), work, (levels, 2 * half), pad=True)
     return sums[:, :width] + sums[:, half : half + width]
 
@@ -52,10 +54,8 @@ def less_levels(whole: Any, table: Native, may_overwrite: bool) -> Any:
     x = whole.x
     in_place = may_overwrite and whole.y is None and x.flags.carray and x.dtype == np.float64
     rest = x if in_place else np.empty((len(x), width))
-    job, work = (
-        job.given(operand=padded(table), scores=rest),
-        SCATTER_WORK * whole.codes.shape[-1],
-    )
+    job = job.given(operand=padded(table), scores=rest)
+    work = SCATTER_WORK * whole.codes.shape[-1]
     return rest, job.total("less_levels", column_panels(width, PANEL), work, (1, width), pad=True)
 
 
@@ -65,7 +65,8 @@ def _as_sums(part: Native, p: int, q: int) -> Sums:
     weight, kept, dropped, logarithm, product = (part[:, :1, j : j + 1].copy() for j in range(5))
     tally: Native = np.concatenate([kept + dropped, kept, dropped], axis=-1).astype(np.int64)
     log_weight = logarithm + np.log(np.where(kept > 0, product, 1.0))
-    mean, products = DoubleWord(rest[:, :1], rest[:, 1:2]), rest[:, 2:]
+    mean = DoubleWord(rest[:, :1], rest[:, 1:2])
+    products = rest[:, 2:]
     squares = products.diagonal(0, -2, -1)[:, None, :].copy("F")
     return Sums(tally, weight, log_weight, mean, squares, products[:, :p, :p], products[:, :p, p:])
 
@@ -74,7 +75,8 @@ def group_sums(block: Any, groups: int) -> Any:
     job, q = _labelled(block)
     if job is None:
         return NotImplemented
-    x, shape = block.x, (groups * (q + 3), _padded_width(q))
+    x = block.x
+    shape = (groups * (q + 3), _padded_width(q))
     size = (float(x.shape[0] * q * (SCATTER_WORK * q + READ_WORK)), GROUP_ROOM * x.nbytes)
     parts = job.sums_of_parts("group_sums", column_panels(q + 1), 0, shape, pad=True, size=size)[0]
     by_group = (_as_sums(part.reshape(groups, q + 3, -1), x.shape[-1], q) for part in parts)

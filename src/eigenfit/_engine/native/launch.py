@@ -25,11 +25,13 @@ PAD = 8
 # Work is counted in multiply-adds. Reading a value from memory costs about this many.
 READ_WORK = 24
 # A task should take some tens of microseconds, and starting a thread pays after a few tasks.
-TASK_WORK, THREAD_WORK = 2**21, 2**22
+TASK_WORK = 2**21
+THREAD_WORK = 2**22
 # Enough tasks to even out the threads' speeds.
 MAX_TASKS = 128
 # The parts' separate sums take at most this share of the input's memory, or too little to matter.
-SUMS_SHARE, SMALL_SUMS_BYTES = 1 / 64, 2**20
+SUMS_SHARE = 1 / 64
+SMALL_SUMS_BYTES = 2**20
 # Room allowing, a part adds up at most this many rows, which keeps its chains of additions short.
 MAX_PART_ROWS = 2**16
 # About as many rows as a kernel's sample has.
@@ -89,7 +91,8 @@ class Job(NamedTuple):
         return Job(self.batch, self.arrays | arrays, *self[2:])
 
     def _work(self, per_value: float) -> float:
-        x, y = self.arrays["x"], self.arrays.get("y")
+        x = self.arrays["x"]
+        y = self.arrays.get("y")
         columns = x.shape[-1] + (0 if y is None else y.shape[-1])
         return float(math.prod(self.batch) * x.shape[-2] * columns * (per_value + READ_WORK))
 
@@ -102,7 +105,8 @@ class Job(NamedTuple):
         return 1 << int(math.log2(max(min(wanted, most), 1)))
 
     def _run(self, kernel: str, work: float, parts: int, **more: Any) -> None:
-        arrays, batch = self.arrays, self.batch
+        arrays = self.arrays
+        batch = self.batch
         if len(batch) > 1:
             arrays = {name: _flat(array, batch) for name, array in arrays.items()}
         threads = min(allowed_threads(), int(work / THREAD_WORK)) if work >= 2 * THREAD_WORK else 1
@@ -111,7 +115,8 @@ class Job(NamedTuple):
 
     def fill(self, kernel: str, panels: np.ndarray, per_value: float, out: np.ndarray) -> Native:
         """For a kernel that writes its own rows of `out`, with `per_value` multiply-adds."""
-        work, flat = self._work(per_value), out.reshape(math.prod(self.batch), *out.shape[-2:])
+        work = self._work(per_value)
+        flat = out.reshape(math.prod(self.batch), *out.shape[-2:])
         self._run(kernel, work, self._parts(work, panels), panels=panels, out=flat)
         return out
 
@@ -136,7 +141,8 @@ class Job(NamedTuple):
         `size` is the work and the input's bytes, if x does not show them.
         """
         work, given = size or (self._work(per_value), self.arrays["x"].nbytes)
-        members, room = math.prod(self.batch), max(given * SUMS_SHARE, SMALL_SUMS_BYTES)
+        members = math.prod(self.batch)
+        room = max(given * SUMS_SHARE, SMALL_SUMS_BYTES)
         parts = self._parts(work, panels, room / max(8 * members * math.prod(shape), 1))
         slots = members * parts
         out = padded_zeros(slots, *shape)[..., : shape[1]] if pad else np.zeros((slots, *shape))

@@ -17,11 +17,13 @@ THIN = {np.dtype(np.float64): 64, np.dtype(np.float32): 24}
 # With fewer values than this, NumPy's separate sweeps take less time than setting up the kernel.
 MIN_STANDARDISED = 2**14
 # As in c/symmetric.h.
-BAND, GROUP = 32, 4
+BAND = 32
+GROUP = 4
 
 
 def standardise(block: Any, how: Standardisation) -> Any:
-    dtype, shape = np.dtype(block.dtype), block.x.shape
+    dtype = np.dtype(block.dtype)
+    shape = block.x.shape
     if dtype not in THIN or math.prod(shape) < MIN_STANDARDISED or block.row_scaling:
         return NotImplemented
     if (block.reading and block.weights is not None) or not (job := shifted_rows_of(block, how)):
@@ -33,7 +35,8 @@ def standardise(block: Any, how: Standardisation) -> Any:
 
 
 def project(block: Any, projection: Projection) -> Any:
-    dtype, (p, k) = np.dtype(block.dtype), projection.matrix.shape[-2:]
+    dtype = np.dtype(block.dtype)
+    p, k = projection.matrix.shape[-2:]
     if not 0 < k <= THIN.get(dtype, 0) or (block.reading and block.weights is not None):
         return NotImplemented
     folded: Any = widened(projection).folded()
@@ -41,7 +44,8 @@ def project(block: Any, projection: Projection) -> Any:
     if (job := shifted_rows_of(block, how, matrix, offset)) is None:
         return NotImplemented
     offset = None if offset is None else np.broadcast_to(offset, (*offset.shape[:-1], k))
-    job, rows = job.given(offset=offset), block.x.shape[-2]
+    job = job.given(offset=offset)
+    rows = block.x.shape[-2]
     if k == 1 and block.x.strides[-1] == block.x.itemsize and not block.row_scaling:
         out = np.empty((*job.batch, rows, 1), dtype)
         return job.given(operand=padded(matrix.mT)).fill("dot_rows", column_panels(p), 1, out)

@@ -38,17 +38,20 @@ def residual_products(
         return NotImplemented
 
     multiplier = 1.0 if x.multiplier is None else x.multiplier
-    shift, model = np.zeros((*job.batch, 1, p + m)), np.zeros((*job.batch, m, 2, p + 2))
+    shift = np.zeros((*job.batch, 1, p + m))
+    model = np.zeros((*job.batch, m, 2, p + 2))
     shift[..., :p], shift[..., p:] = (0.0 if how.shift is None else how.shift for how in (x, y))
     for word in (0, 1):
         model[..., word, :p] = -coef[word].mT * multiplier
         model[..., word, p : p + 1] = -level[word].mT
     model[..., 0, p + 1 :] = 1.0 if y.multiplier is None else y.multiplier.mT
     job = job.given(shift=shift, operand=model.reshape(*job.batch, m, -1))
-    panels, work = column_panels(m, RESPONSES_PER_TASK), EXACT_WORK * m * p / (p + m)
+    panels = column_panels(m, RESPONSES_PER_TASK)
+    work = EXACT_WORK * m * p / (p + m)
     parts = job.sums_of_parts("residual_products", panels, work, (m, 2 * (p + 2)))[0]
 
     sums = _added_exactly(DoubleWord(parts[..., : p + 2], parts[..., p + 2 :]))
     gradient = sums.columns(slice(p)).scaled(multiplier)
-    total, squares = sums.columns(slice(p, p + 1)), sums.high[..., p + 1 :]
+    total = sums.columns(slice(p, p + 1))
+    squares = sums.high[..., p + 1 :]
     return tree_map(lambda array: array.mT, Residuals(gradient, total, squares))

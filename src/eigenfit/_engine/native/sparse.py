@@ -24,7 +24,8 @@ def sparse_gram_times(right: Native, matrix: Any, weights: Native) -> Any:
 
 
 def _products(scores: Native, matrix: Any, right: Native, weights: Native, back: bool) -> Any:
-    (rows, columns), k = matrix.shape, (right if scores is None else scores).shape[1]
+    rows, columns = matrix.shape
+    k = (right if scores is None else scores).shape[1]
     if matrix.indices.dtype != np.int32 or matrix.dtype not in (np.float32, np.float64) or not k:
         return NotImplemented
     scores = None if scores is None else padded(scores)
@@ -38,7 +39,8 @@ def _products(scores: Native, matrix: Any, right: Native, weights: Native, back:
         "scores": scores,
     }
     size = (float(SCATTER_WORK * matrix.nnz * max(k, PAD)), ROOM * 12 * matrix.nnz)
-    job, shape = Job((), arrays), (columns * back, k)
+    job = Job((), arrays)
+    shape = (columns * back, k)
     parts = job.sums_of_parts(
         "sparse_products", column_panels(columns), 0, shape, pad=True, size=size
     )

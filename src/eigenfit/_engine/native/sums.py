@@ -20,7 +20,8 @@ from .launch import Job, added, as_panels, column_panels, cuts, rows_of, shifted
 
 # A panel of products, and the rows that make it, fit a second-level cache. Its width is a
 # multiple of every variant's patch.
-PANEL, PATCH = 240, 48
+PANEL = 240
+PATCH = 48
 # Sums of single columns go in wider panels, which are longer stretches of memory.
 WIDE_PANEL = 512
 # With this many columns for each row, writing a Gram matrix is its cost, and BLAS does that faster.
@@ -45,7 +46,8 @@ def _triangle_panels(columns: int) -> np.ndarray:
 def _gram(
     job: Job, columns: int, tally: bool = False, kernel: str = "cross"
 ) -> tuple[Native, Native]:
-    panels, shape = _triangle_panels(columns), (columns, columns)
+    panels = _triangle_panels(columns)
+    shape = (columns, columns)
     parts, counts = job.sums_of_parts(kernel, panels, columns / 2, shape, tally=tally)
     return added(parts), counts
 
@@ -58,22 +60,29 @@ def _in_type_of(block: Any, job: Job, order: int) -> Job:
 
 def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sample: bool) -> Sums:
     """About the job's shift, which is first found if `sample`. x is the first p columns."""
-    shift, rows = job.arrays["shift"][..., :-1], job.arrays["x"].shape[-2]
-    q, weighted = shift.shape[-1], job.drop_missing or job.arrays["weights"] is not None
+    shift = job.arrays["shift"][..., :-1]
+    rows = job.arrays["x"].shape[-2]
+    q = shift.shape[-1]
+    weighted = job.drop_missing or job.arrays["weights"] is not None
     together = sample and jointly and rows * q <= SMALL_MEMBER and q < PANEL // 2
     if sample and not together:
         job.once("centres", column_panels(q + 1, PANEL))
     if jointly:
         products, counts = _gram(job, q + 1, weighted, "centred_cross" if together else "cross")
         if math.prod(job.batch) > MANY_MEMBERS * q:
-            products, shift = np.asfortranarray(products), np.asfortranarray(shift)
-        sums, squares = products[..., q:, :], products.diagonal(0, -2, -1)[..., None, :]
-        xx, yx = products[..., :p, :p], products[..., p:q, :p]
+            products = np.asfortranarray(products)
+            shift = np.asfortranarray(shift)
+        sums = products[..., q:, :]
+        squares = products.diagonal(0, -2, -1)[..., None, :]
+        xx = products[..., :p, :p]
+        yx = products[..., p:q, :p]
     else:
         panels = column_panels(q + 1, WIDE_PANEL)
         parts, counts = job.sums_of_parts("column_sums", panels, 2, (2, q + 1), tally=weighted)
         both = added(parts)
-        sums, squares, xx = both[..., :1, :], both[..., 1:, :], _gram(job, p)[0] if gram else None
+        sums = both[..., :1, :]
+        squares = both[..., 1:, :]
+        xx = _gram(job, p)[0] if gram else None
         if q > p:
             pairs = [y + x for y in cuts(p, q - p, PANEL, PATCH) for x in cuts(0, p, PANEL, PATCH)]
             yx = job.total("cross", as_panels(pairs), p * (q - p) / q, (q - p, p))
@@ -83,11 +92,20 @@ def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sa
     tally[..., :2] = rows
     if weighted:
         counts = added(counts)
-        tally[..., 1:], log_weight = counts[..., :2], counts[..., 2:]
+        tally[..., 1:] = counts[..., :2]
+        log_weight = counts[..., 2:]
     if missing is not None:
         tally[..., 2] = missing.sum(axis=-2)
-    about_shift = (sums[..., :q], squares[..., :q], xx, yx if q > p else None)
-    return centred_sums(tally, sums[..., q:], log_weight, shift, *about_shift)
+    return centred_sums(
+        tally=tally,
+        weight=sums[..., q:],
+        log_weight=log_weight,
+        shift=shift,
+        sums=sums[..., :q],
+        squares=squares[..., :q],
+        xx=xx,
+        yx=yx if q > p else None,
+    )
 
 
 def shifted_sums(block: Any, gram: bool) -> Any:

@@ -32,7 +32,8 @@ from eigenfit._engine.sources.base import SparseRows
 # Rows per block for a product with a few vectors, whose result is as large as that many rows.
 PRODUCT_ROWS = 128
 # Below this density, sparse products form ZZᵀ faster than dense slabs, this many columns at a time.
-SPARSE_DENSITY, SPARSE_VECTORS = 0.06, 16
+SPARSE_DENSITY = 0.06
+SPARSE_VECTORS = 16
 
 RowKernel: TypeAlias = Callable[[Array, Any], Array]
 
@@ -97,8 +98,12 @@ class DataGram:
     def __init__(
         self, rows: Source, how: Standardisation, precision: Precision, known: Array | None = None
     ) -> None:
-        self.rows, self.how, self.precision, self.known = rows, how, precision, known
-        self.wide, self.order = rows.columns > rows.rows, int(min(rows.rows, rows.columns))
+        self.rows = rows
+        self.how = how
+        self.precision = precision
+        self.known = known
+        self.wide = rows.columns > rows.rows
+        self.order = int(min(rows.rows, rows.columns))
         # Passes run along the long side. It is set up now, because arrays first made inside a
         # traced loop could not be used outside it.
         self._long = rows
@@ -177,9 +182,11 @@ class RemainderGram(DataGram):
     """
 
     def __init__(self, whole: DataGram, axes: Array, live: Array) -> None:
-        how, kept = whole.how, backend_of(axes).cast(live, axes.dtype)
+        how = whole.how
+        kept = backend_of(axes).cast(live, axes.dtype)
         # A wide variable is a row, and is dropped as it is read. A tall one is dropped afterwards.
-        self.axes, self.kept = axes, None if whole.wide else kept
+        self.axes = axes
+        self.kept = None if whole.wide else kept
         how = how._replace(multiplier=times(kept, how.multiplier)) if whole.wide else how
         super().__init__(whole.rows, how, whole.precision)
 

@@ -11,7 +11,8 @@ EIGEN_SOLVER_NAMES = ("eigh", "krylov", "low-rank")
 
 # Costs in multiplications of a large matrix product, measured with OpenBLAS; only their ratios
 # matter. A full decomposition costs this much times the order cubed, and squared:
-EIGH_WORK, EIGH_SQUARE_WORK = 4, 4000
+EIGH_WORK = 4
+EIGH_SQUARE_WORK = 4000
 # A thin product is bound by memory, and costs per stored value as if it had this many more rows:
 THIN_PRODUCT_ROWS = 24
 # The compiled kernels read the data once for two products.
@@ -31,7 +32,8 @@ MIN_LOW_RANK_ORDER = 400
 # Its factor beats a full decomposition up to this share of the order...
 MAX_RANK_SHARE = 1 / 3
 # ...and beats Lanczos while it has about this many rows, and this many more for each component.
-KRYLOV_RANK, RANK_PER_COMPONENT = 44, 2
+KRYLOV_RANK = 44
+RANK_PER_COMPONENT = 2
 
 
 class TooLargeError(Exception):
@@ -104,7 +106,9 @@ class Costs(NamedTuple):
         return plan._replace(max_rank=int(min(MAX_RANK_SHARE * self.order, most)))
 
     def _full_rank_plan(self, k: int, solver: Solver) -> Plan:
-        backend, order, full = self.backend, self.order, self.forming + self._decomposing
+        backend = self.backend
+        order = self.order
+        full = self.forming + self._decomposing
         if solver != "krylov" and full < STEP_WORK and not self.batch:
             return Plan((), 0, True)
         fits = order <= backend.max_eigh_order and self.eigh_bytes <= backend.memory()
@@ -118,13 +122,16 @@ class Costs(NamedTuple):
         if solver == "krylov" or not fits:
             return Plan(widths, PATIENT_STEPS, fits)
 
-        step, expected = self._step(k, width), 10 + 3 * k / width
-        formed, rival = None, WORTH_TRYING * full
+        step = self._step(k, width)
+        expected = 10 + 3 * k / width
+        formed = None
+        rival = WORTH_TRYING * full
         # Where every step is compiled or launched, a second solver costs more than it saves.
         if self.forming and backend.tiles and not self.batch:
             matrix = self._replace(forming=0.0, product=order**2)
             if (plan := matrix._full_rank_plan(k, solver)).widths:
-                formed, rival = plan, self.forming + expected * matrix._step(k, width)
+                formed = plan
+                rival = self.forming + expected * matrix._step(k, width)
         if not expected * step < rival:
             return Plan((), 0, fits, formed)
         return Plan(widths, int(max(WORTH_WASTING * full / step, 1.5 * expected)), fits)

@@ -138,7 +138,8 @@ class Block(NamedTuple):
         if scaling is not None:
             x = scaling.how.apply(times(x, scaling.units))
         if reading.join_y and y is not None:
-            x, y = beside(x, y), None
+            x = beside(x, y)
+            y = None
         block = Block(x, y, widened(self.weights), self.codes)
         for step in reading.steps:
             if isinstance(step, Units):

@@ -18,7 +18,8 @@ def sums_by_label(values: Array, codes: Array, labels: int) -> Array:
     """
     # The standard has no scatter, so this sorts the rows and sums each stretch.
     backend = backend_of(values)
-    xp, (*batch, rows, width) = backend.xp, values.shape
+    xp = backend.xp
+    *batch, rows, width = values.shape
     members = xp.reshape(codes, (-1, rows)).shape[0]
     offsets = backend.arange(members)[:, None] * labels
     codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))
@@ -34,7 +35,8 @@ def _stretch_sums(values: Array, start: Array, stop: Array, longest: int) -> Arr
 
     Differences of running sums would let the rounding of one large stretch into all the later ones.
     """
-    backend, xp = backend_of(values), namespace(values)
+    backend = backend_of(values)
+    xp = namespace(values)
     sums = backend.full((start.shape[0], values.shape[-1]), 0.0, values.dtype)
     if longest and backend.is_concrete(start):
         longest = int(xp.max(stop - start))
@@ -46,11 +48,9 @@ def _stretch_sums(values: Array, start: Array, stop: Array, longest: int) -> Arr
                 taken[:, None], xp.take(values, xp.where(taken, row, 0), axis=0), 0.0
             )
         paired = values.shape[0] // 2 * 2
-        values, start, stop = (
-            values[0:paired:2, :] + values[1:paired:2, :],
-            (start + 1) // 2,
-            stop // 2,
-        )
+        values = values[0:paired:2, :] + values[1:paired:2, :]
+        start = (start + 1) // 2
+        stop = stop // 2
     return sums
 
 
@@ -101,8 +101,11 @@ def less_levels(whole: Block, table: Array, may_overwrite: bool) -> tuple[Array,
 def group_sums(block: Block, groups: int) -> Sums:
     """The sums of the rows with each label, about their own mean, as a batch."""
     block = block.read()
-    backend, p = backend_of(block.x), block.x.shape[-1]
-    xp, values, weights = backend.xp, beside(block.x, block.y), row_weights(block)
+    backend = backend_of(block.x)
+    p = block.x.shape[-1]
+    xp = backend.xp
+    values = beside(block.x, block.y)
+    weights = row_weights(block)
 
     def by_group(*columns: Array) -> Array:
         return sums_by_label(beside(*columns), block.codes, groups)[:, None, :]
@@ -110,13 +113,24 @@ def group_sums(block: Block, groups: int) -> Sums:
     dropped = xp.zeros_like(weights > 0) if block.missing is None else block.missing
     flags = backend.cast(beside(weights > 0, dropped & (block.codes >= 0)), weights.dtype)
     firsts = by_group(flags, weights, xp.log(nonzero(weights)), weights * values)
-    counts, weight, log_weight = firsts[..., :2], firsts[..., 2:3], firsts[..., 3:4]
+    counts = firsts[..., :2]
+    weight = firsts[..., 2:3]
+    log_weight = firsts[..., 3:4]
     tally = beside(counts[..., :1] + counts[..., 1:], counts)
-    shift, q = firsts[..., 4:] / nonzero(weight), values.shape[-1]
+    shift = firsts[..., 4:] / nonzero(weight)
+    q = values.shape[-1]
 
     z = values - _rows_for(shift[:, 0, :], block.codes[:, 0])
     outer = (beside(z, block.ones()) * weights)[:, :, None] * z[:, None, :]
     products = xp.reshape(by_group(xp.reshape(outer, (-1, (q + 1) * q))), (groups, q + 1, q))
-    about_shift = (products[:, q:, :], diagonal(products[:, :q, :]), products[:, :p, :p])
     tally = backend.cast(tally, backend.arange(0).dtype)
-    return centred_sums(tally, weight, log_weight, shift, *about_shift, products[:, p:q, :p])
+    return centred_sums(
+        tally=tally,
+        weight=weight,
+        log_weight=log_weight,
+        shift=shift,
+        sums=products[:, q:, :],
+        squares=diagonal(products[:, :q, :]),
+        xx=products[:, :p, :p],
+        yx=products[:, p:q, :p],
+    )

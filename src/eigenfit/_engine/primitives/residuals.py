@@ -63,13 +63,16 @@ def residual_products(
     depth: int,
 ) -> Residuals:
     """For the residuals r = y - x coef - level, with x and y as `standardise_exactly` has them."""
-    block, multiplier = block.read(), 1.0 if x.multiplier is None else x.multiplier.mT
-    weights, coef = block.weights, coef.scaled(multiplier)
+    block = block.read()
+    multiplier = 1.0 if x.multiplier is None else x.multiplier.mT
+    weights = block.weights
+    coef = coef.scaled(multiplier)
     if depth == 0:
         rows = x.shifted(block.x)
         plain = times(y.shifted(block.y), y.multiplier) - (rows @ coef.high + level.high)
         weighted = times(plain, weights)
-        gradient, sums = cross(rows, weighted) * multiplier, column_sums(weighted)
+        gradient = cross(rows, weighted) * multiplier
+        sums = column_sums(weighted)
         squares = column_sums(weighted * plain)
         return Residuals(as_double_word(gradient), as_double_word(sums), squares)
     sliced = slice_columns(_shifted_exactly(block.x, x, weights), depth)

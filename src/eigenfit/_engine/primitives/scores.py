@@ -41,7 +41,8 @@ class Scores(NamedTuple):
 
 def cluster_scores(rows: Array, residuals: Array, codes: Array, clusters: int) -> Array:
     """Each row times its weighted residuals, summed over each cluster: (..., m, G, width)."""
-    xp, scores = namespace(rows), rows[..., None, :] * residuals[..., None]
+    xp = namespace(rows)
+    scores = rows[..., None, :] * residuals[..., None]
     totals = sums_by_label(xp.reshape(scores, (*scores.shape[:-2], -1)), codes, clusters)
     return xp.moveaxis(xp.reshape(totals, (*totals.shape[:-1], *scores.shape[-2:])), -2, -3)
 
@@ -66,8 +67,10 @@ def score_sums(
 
     Each residual is divided by this `power` of 1 - h, and left out if 1 - h is under `least`.
     """
-    block, backend = block.read(), backend_of(scoring.y_shift)
-    xp, (coordinates, probed, share, residuals) = backend.xp, scored_rows(block, scoring)
+    block = block.read()
+    backend = backend_of(scoring.y_shift)
+    xp = backend.xp
+    coordinates, probed, share, residuals = scored_rows(block, scoring)
     leverage = share * row_squares(coordinates)
     checks = cross(above((share * probed).mT, residuals.mT).mT, coordinates).mT
     is_heavy = leverage > heavy

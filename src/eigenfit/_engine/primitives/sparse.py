@@ -17,12 +17,14 @@ Tile = tuple[slice, Any]
 
 def row_tiles(matrix: Any, count: float) -> list[Tile]:
     """About `count` runs of rows, sharing the matrix's memory."""
-    rows, tiles = matrix.shape[0], []
+    rows = matrix.shape[0]
+    tiles = []
     for start, stop in spans(rows, max(1, int(rows / max(count, 1)))):
         tile = scipy.sparse.csr_array((stop - start, matrix.shape[1]), dtype=matrix.dtype)
         stored = slice(matrix.indptr[start], matrix.indptr[stop])
         # The constructor would copy a slice of a much larger array.
-        tile.data, tile.indices = matrix.data[stored], matrix.indices[stored]
+        tile.data = matrix.data[stored]
+        tile.indices = matrix.indices[stored]
         tile.indptr = matrix.indptr[start : stop + 1] - matrix.indptr[start]
         tiles.append((slice(start, stop), tile))
     return tiles

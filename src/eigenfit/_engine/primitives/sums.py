@@ -34,7 +34,8 @@ GRAM_ROWS = 2048
 MAX_FREE_GRAM = 128
 # A replacement may take its shift from a small sample. Taking out an error of two deviations costs
 # two bits. A worse shift is replaced by the mean that it gave, which gains a float's digits.
-MAX_SQUARED_ERROR, MAX_SHIFTS = 4, 4
+MAX_SQUARED_ERROR = 4
+MAX_SHIFTS = 4
 
 
 def gram_rows(columns: int) -> int:
@@ -65,14 +66,16 @@ def _weighted_shift(values: Array, weights: Array) -> Array:
 
 def shift_of(parts: list[Array], weights: Array | None) -> Array:
     """A point near the mean. It starts from a real row, so a constant column cancels exactly."""
-    backend, rows = backend_of(parts[0]), parts[0].shape[-2]
+    backend = backend_of(parts[0])
+    rows = parts[0].shape[-2]
     if rows == 0:
         return total(beside(*parts), -2)
     if weights is not None:
         return beside(*[_weighted_shift(part, weights) for part in parts])
     stride = min(SHIFT_STRIDE, 1 + rows // SHIFT_STRIDE)
     sample = beside(*[part[..., ::stride, :] for part in parts])
-    anchor, count = sample[..., :1, :], sample.shape[-2]
+    anchor = sample[..., :1, :]
+    count = sample.shape[-2]
     centre = anchor + backend.full((1, count), 1 / count, sample.dtype) @ (sample - anchor)
     if precision_of(sample) is not SINGLE:
         return centre
@@ -87,7 +90,8 @@ def _tile_products(
 ) -> tuple[Array, Array]:
     """The products of the shifted x with itself, and with the tile's other columns."""
     values, others, root_weights = tile
-    backend, p = backend_of(values), values.shape[-1]
+    backend = backend_of(values)
+    p = values.shape[-1]
     x = times(backend.subtract_row(values, shift), root_weights)
     if gram and backend.compiles and others.shape[-1] <= p <= x.shape[-2] // GRAM_ROWS_PER_COLUMN:
         # A compiler shifts, transposes and joins in one sweep, for one product in its best layout.
@@ -99,7 +103,9 @@ def _tile_products(
 
 def tally_of(block: Block) -> tuple[Array, Array, Array]:
     backend = backend_of(block.x)
-    shape, length, widest = (*block.x.shape[:-2], 1, 1), block.x.shape[-2], backend.widest_float
+    shape = (*block.x.shape[:-2], 1, 1)
+    length = block.x.shape[-2]
+    widest = backend.widest_float
     rows = backend.full(shape, length)
     if block.weights is None:
         weight = backend.full(shape, length, widest)
@@ -115,8 +121,11 @@ def tally_of(block: Block) -> tuple[Array, Array, Array]:
 def shifted_sums(block: Block, gram: bool) -> Sums:
     """The sums of [x, y]. `gram` asks for the products between the columns of x."""
     block = block.read()
-    backend, p, parts = backend_of(block.x), block.x.shape[-1], block.values
-    shift, (tally, weight, log_weight) = shift_of(parts, block.weights), tally_of(block)
+    backend = backend_of(block.x)
+    p = block.x.shape[-1]
+    parts = block.values
+    shift = shift_of(parts, block.weights)
+    tally, weight, log_weight = tally_of(block)
     roots = None if block.weights is None else backend.xp.sqrt(block.weights)
     # One thin product gives both the sums of x and its products with y.
     others = ones = block.ones() if roots is None else roots
@@ -126,11 +135,21 @@ def shifted_sums(block: Block, gram: bool) -> Sums:
     call = Call(_tile_products, (shift[..., :p], gram))
     own, mixed = backend.reduce_tiles(call, add_all, (parts[0], others, roots), gram * gram_rows(p))
 
-    sums, squares = mixed[..., :1, :], diagonal(own) if gram else own
+    sums = mixed[..., :1, :]
+    squares = diagonal(own) if gram else own
     if block.y is not None:
-        sums, squares = beside(sums, cross(ones, y)), beside(squares, column_squares(y))
-    products = (own if gram else None, None if block.y is None else mixed[..., 1:, :])
-    return centred_sums(tally, weight, log_weight, widened(shift), sums, squares, *products)
+        sums = beside(sums, cross(ones, y))
+        squares = beside(squares, column_squares(y))
+    return centred_sums(
+        tally=tally,
+        weight=weight,
+        log_weight=log_weight,
+        shift=widened(shift),
+        sums=sums,
+        squares=squares,
+        xx=own if gram else None,
+        yx=None if block.y is None else mixed[..., 1:, :],
+    )
 
 
 def centred_sums(
@@ -172,7 +191,8 @@ def gram_matrix(block: Block, how: Standardisation) -> Array:
 
 def with_outer_product(sums: Sums, row: Array) -> Sums:
     """`sums` with the products of one more weighted row."""
-    xx, xy = sums.xx, sums.xy
+    xx = sums.xx
+    xy = sums.xy
     if xx is not None:
         x = row[..., : xx.shape[-1]]
         xx = x.mT * x + xx

@@ -327,7 +327,8 @@ class Source:
             return self
         if is_tracked(self.data):
             return self
-        dtype, reading = device.numpy_type(self.dtype), transfer(self.reading, HOST)
+        dtype = device.numpy_type(self.dtype)
+        reading = transfer(self.reading, HOST)
         reading = reading._replace(dtype=device.numpy_type(reading.dtype))
         return replace(self, backend=HOST, remote=device, dtype=dtype, reading=reading)
 
@@ -352,7 +353,8 @@ class Source:
 
         Once woken for a small matrix, BLAS's threads would spin through the next pass.
         """
-        rows, columns = self.rows, self.columns
+        rows = self.rows
+        columns = self.columns
         values = math.prod(self.batch) * rows * (columns + self.responses)
         suits = values > LONG_PASS_VALUES and (order or min(rows, columns)) <= SMALL_ORDER
         return self.backend.sharing_cores() if suits and not self.is_lazy else nullcontext()
@@ -526,7 +528,8 @@ def rows_at(data: Block, rows: np.ndarray | None, backend: Backend) -> Block:
     """`rows` may have several axes, which then lead the result's."""
     if rows is None:
         return data
-    xp, places = backend.xp, backend.from_numpy(rows.ravel(), backend.arange(0).dtype)
+    xp = backend.xp
+    places = backend.from_numpy(rows.ravel(), backend.arange(0).dtype)
     return tree_map(
         lambda array: xp.reshape(xp.take(array, places, axis=0), (*rows.shape, array.shape[-1])),
         data,

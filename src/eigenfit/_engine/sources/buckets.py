@@ -13,7 +13,8 @@ from .base import Source, rows_at
 
 # A batch's longest group is at most this many times its shortest, which bounds the padding.
 # Where each new shape costs a compilation, fewer batches are worth more of it.
-GROWTH, COMPILED_GROWTH = 2, 16
+GROWTH = 2
+COMPILED_GROWTH = 16
 
 
 class Bucket(NamedTuple):
@@ -24,7 +25,8 @@ class Bucket(NamedTuple):
 
     def of(self, source: Source) -> Source:
         """These rows of a source in memory, with no weight in the padding."""
-        backend, (first, last) = source.backend, self.rows[0, [0, -1]].tolist()
+        backend = source.backend
+        first, last = self.rows[0, [0, -1]].tolist()
         if self.rows.size == last - first + 1 == self.is_real.sum() and len(self.rows) == 1:
             # Consecutive rows need no copy.
             return replace(
@@ -61,17 +63,18 @@ def buckets(
     Only groups of one kind share a bucket, and those of a negative kind are left out. A bucket
     of several groups has at most `max_groups`, and `max_rows` in all.
     """
-    order, sizes = (
-        in_order_of(codes + 1, len(kinds) + 1),
-        np.bincount(codes + 1, None, len(kinds) + 1),
-    )
-    starts, sizes = np.cumsum(sizes)[:-1], sizes[1:]
-    growth, waiting = COMPILED_GROWTH if backend.compiles else growth, (kinds >= 0) & (sizes > 0)
+    order = in_order_of(codes + 1, len(kinds) + 1)
+    sizes = np.bincount(codes + 1, None, len(kinds) + 1)
+    starts = np.cumsum(sizes)[:-1]
+    sizes = sizes[1:]
+    growth = COMPILED_GROWTH if backend.compiles else growth
+    waiting = (kinds >= 0) & (sizes > 0)
     while waiting.any():
         longest = np.argmax(sizes * waiting)
         length = max(sizes[longest], min_rows)
         fits = (np.maximum(sizes, min_rows) * growth >= length) & (kinds == kinds[longest])
-        groups, steps = np.flatnonzero(waiting & fits), np.arange(length)
+        groups = np.flatnonzero(waiting & fits)
+        steps = np.arange(length)
         groups = groups[: max(1, int(min(max_rows / length, max_groups, len(groups))))]
         own = sizes[groups, None]
         yield Bucket(groups, order[starts[groups, None] + np.minimum(steps, own - 1)], steps < own)

@@ -127,7 +127,9 @@ def _on_slab(task: Callable[[Source], T], as_source: Callable[[Block], Source], 
 @dataclass(frozen=True, eq=False)
 class DaskSource(Source):
     progress: bool = False
-    is_lazy, can_relay, reading_cost = True, False, 4
+    is_lazy = True
+    can_relay = False
+    reading_cost = 4
 
     def _over_chunks(self, action: Callable[[Block], Any], if_empty: Any, **output: Any) -> Any:
         arrays = leaves(self.data)

@@ -38,7 +38,8 @@ def on_members(
     backend: Backend, needed: np.ndarray, compute: Callable[[Any], T], tree: Any, otherwise: T
 ) -> T:
     """`otherwise`, but with `compute` of their part of `tree` for the `needed` members."""
-    flags, members = needed.ravel(), np.flatnonzero(needed)
+    flags = needed.ravel()
+    members = np.flatnonzero(needed)
     places = np.where(flags, len(flags) + np.cumsum(flags) - 1, np.arange(len(flags)))
     if backend.compiles:
         # Repeating members up to a power of two leaves few shapes to compile for.

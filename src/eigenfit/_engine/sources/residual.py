@@ -89,10 +89,14 @@ class ResidualSource(StreamedSource):
         is_as_given = not (self.is_transposed or self.reading.steps)
         if self.loud is None or not (is_as_given and getattr(self.whole, "_is_plain", False)):
             return None
-        backend, fitted, whole = self.backend, self.fitted, self.whole
-        left, right = fitted.covariates, fitted.coef
+        backend = self.backend
+        fitted = self.fitted
+        whole = self.whole
+        left = fitted.covariates
+        right = fitted.coef
         if len(loud := np.flatnonzero(self.loud)):
-            x, place = whole._x, backend.from_numpy(loud)
+            x = whole._x
+            place = backend.from_numpy(loud)
             own = tree_map(
                 lambda row: backend.xp.take(row, place, axis=1), (*fitted[:2], *fitted[3:])
             )
@@ -125,7 +129,8 @@ class ResidualSource(StreamedSource):
     def sums(self, gram: bool) -> Sums:
         if self._split is None or self.data.y is not None:
             return super().sums(gram)
-        (whole, right, sums), p = self._split, self.columns
+        whole, right, sums = self._split
+        p = self.columns
         assert sums.xy is not None
         half = sums.xy - right.mT @ self._own[1] / 2
         squares = sums.squares[:, :p] - 2 * total(half.mT * right, -2)
@@ -136,11 +141,13 @@ class ResidualSource(StreamedSource):
     def sparse_rows(self, how: Standardisation) -> SparseRows | None:
         if self._split is None:
             return None
-        (whole, right, sums), (left, gram) = self._split, self._own
+        whole, right, sums = self._split
+        left, gram = self._own
         centring = Standardisation(*sums.mean).columns(slice(self.columns))
         z = whole.sparse_rows(centring._replace(multiplier=how.multiplier))
         assert z is not None and sums.xy is not None
-        right, mixed = times(right, how.multiplier), times(sums.xy.mT, how.multiplier)
+        right = times(right, how.multiplier)
+        mixed = times(sums.xy.mT, how.multiplier)
 
         def gram_times(vectors: Array) -> Array:
             taken = right @ vectors

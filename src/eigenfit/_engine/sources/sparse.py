@@ -35,7 +35,8 @@ def _on_host(arrays: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class SparseSource(StreamedSource):
-    can_relay, reading_cost = False, 0
+    can_relay = False
+    reading_cost = 0
 
     @property
     def slab_values(self) -> int:

@@ -73,7 +73,9 @@ class SparseMatrix:
         return merge_in_order(add_all, map(product, tiles))
 
     def sums(self, y: np.ndarray | None, gram: bool) -> Sums:
-        crowded, weights, width = self.crowded, self.weights, self.dense.shape[1]
+        crowded = self.crowded
+        weights = self.weights
+        width = self.dense.shape[1]
         # Tiles this short keep each column's sum within one run, as the dense kernels do.
         tiles = row_tiles(self.matrix, self.lengths[~crowded].max(initial=0) / SHORT_RUN)
 
@@ -114,7 +116,9 @@ class StandardisedSparse:
     """The standardised matrix Z, which is never formed."""
 
     def __init__(self, sparse: SparseMatrix, how: Any) -> None:
-        self.matrix, self.crowded, self.weights = sparse.matrix, sparse.crowded, sparse.weights
+        self.matrix = sparse.matrix
+        self.crowded = sparse.crowded
+        self.weights = sparse.weights
         self.mean = np.where(self.crowded[None, :], 0.0, sum(leaves((how.shift, how.low))))
         self.multiplier = 1.0 if how.multiplier is None else how.multiplier.T
         # The dense part ends in a column of ones, which carries the others' means.

@@ -24,7 +24,8 @@ MAX_SLAB_GROWTH = 2
 SLAB_ROWS = 4
 # Padded slabs have this many rows times a power of the growth. Padding costs at most that factor
 # in arithmetic on one slab, which is far less than compiling for another length.
-MIN_PADDED_ROWS, PADDING_GROWTH = 256, 4
+MIN_PADDED_ROWS = 256
+PADDING_GROWTH = 4
 
 
 @dataclass(frozen=True)

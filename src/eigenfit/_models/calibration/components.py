@@ -75,10 +75,14 @@ def choose_components(
     *paths: Callable[..., Path],
 ) -> Choice:
     """The last of the `paths` decides k, and gives way to the first if that does as well there."""
-    source, folds = problem.source, read_folds(folds, problem)
+    source = problem.source
+    folds = read_folds(folds, problem)
     splits = folds.splits
-    fewest, p, is_chosen = splits.fewest_training_rows, source.columns, isinstance(k, str)
-    limit, why = min(fewest - 1, p), f"the smallest training set has {fewest} rows of {p} variables"
+    fewest = splits.fewest_training_rows
+    p = source.columns
+    is_chosen = isinstance(k, str)
+    limit = min(fewest - 1, p)
+    why = f"the smallest training set has {fewest} rows of {p} variables"
     least = 1 if is_chosen else check_count("k", k, 1, limit, why)
     is_capped = is_chosen and max_k is None and limit > DEFAULT_MAX_K
     default = min(DEFAULT_MAX_K, max(limit, 1)) if is_chosen else least
@@ -88,7 +92,8 @@ def choose_components(
     # The folds' small factorisations are slower on BLAS's threads than side by side without them.
     with source.backend.sharing_cores() if p <= SMALL_ORDER else nullcontext():
         validated = cross_validate(source, splits, lambda _: methods, scale=scale)
-    usual, judge = validated.curves[0], validated.curves[-1].by_skill()
+    usual = validated.curves[0]
+    judge = validated.curves[-1].by_skill()
     if is_capped and judge.mean[:, 0].argmin() == most - 1:
         advice = f"More may do better: raise max_k, up to {limit}."
         warn(f"The best of {most} components is the last. {advice}")

@@ -15,7 +15,8 @@ from .folds import Folds, independent_rows
 EXACT = 1e-12
 # Sound models of like responses differ by some percent. One that neglects a response has this many
 # times the error for it, or explains this much less of its variance.
-WORSE_RMSE, LOST_R2 = 1.2, 0.05
+WORSE_RMSE = 1.2
+LOST_R2 = 0.05
 # On n samples of noise, the best candidate's held-out R² seldom exceeds this over n.
 CHANCE_R2 = 4
 
@@ -38,7 +39,8 @@ class FoldErrors(NamedTuple):
         cls, errors: Array, weights: Array, rows: Array, unit: Array, each: bool = False
     ) -> Self:
         """From mean squares, (folds, candidates, m), and the folds' two weights, (folds, 1, 1)."""
-        xp, relative = namespace(errors), (unit / largest(unit)) ** 2
+        xp = namespace(errors)
+        relative = (unit / largest(unit)) ** 2
         errors = xp.where(weights > 0, errors, 0.0)
         averages = errors @ beside(xp.ones_like(unit).mT, relative.mT) / unit.shape[-1]
         averages = beside(averages, errors) if each and unit.shape[-1] > 1 else averages
@@ -66,10 +68,12 @@ class Curve(NamedTuple):
 
     def by_skill(self) -> Self:
         """With each response counting by its best R², so that noise cannot move the minimum."""
-        each, errors = self.mean[:, 2:], self.stderr[:, 2:]
+        each = self.mean[:, 2:]
+        errors = self.stderr[:, 2:]
         if not (skills := np.maximum(1 - each.min(axis=0), 0)).any():
             return self
-        mean, stderr = self.mean.copy(), self.stderr.copy()
+        mean = self.mean.copy()
+        stderr = self.stderr.copy()
         mean[:, 0], stderr[:, 0] = (np.average(a, 1, skills) for a in (each, errors))
         return self._replace(mean=mean, stderr=stderr)
 
@@ -84,7 +88,8 @@ class Curve(NamedTuple):
 
     def neglects_any(self, other: Self, candidate: int) -> bool:
         """Whether it predicts some response clearly worse there than `other` does."""
-        own, others = self.by_response[candidate], other.by_response[candidate]
+        own = self.by_response[candidate]
+        others = other.by_response[candidate]
         return bool(np.any(own > np.minimum(WORSE_RMSE**2 * others + EXACT, others + LOST_R2)))
 
     def _chance_rmse(self, problem: Problem, folds: Folds, rows: float) -> np.ndarray:
@@ -98,7 +103,9 @@ class Curve(NamedTuple):
     ) -> dict[str, Any]:
         """Those of a calibration. `judge` is the curve that decided, if it was another."""
         source = problem.source
-        backend, unit, precision = source.backend, self.unit.max(), source.precision
+        backend = source.backend
+        unit = self.unit.max()
+        precision = source.precision
         with np.errstate(all="ignore"):
             mse, stderr = (curve[:, 1] * unit * unit for curve in (self.mean, self.stderr))
         if self.mean.any() and not precision.tiny <= mse.max() <= precision.huge:

@@ -42,11 +42,14 @@ def _dealt_runs(y: np.ndarray, samples: np.ndarray) -> np.ndarray:
 def default_folds(y: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, str]:
     """A fold for each row, given the code of its sample; and how they were made, in words."""
     sizes = np.bincount(samples)
-    order, classes = in_order_of(samples, len(sizes)), classes_of(y)
+    order = in_order_of(samples, len(sizes))
+    classes = classes_of(y)
     if classes is None:
-        folds, how = _dealt_runs(y[order], samples[order]), "of short runs of rows"
+        folds = _dealt_runs(y[order], samples[order])
+        how = "of short runs of rows"
     else:
-        folds, how = _stratified(classes[order]), "that share out each class"
+        folds = _stratified(classes[order])
+        how = "that share out each class"
     # Each sample goes where its first row does.
     distinct, folds = np.unique(folds[np.cumsum(sizes) - sizes], return_inverse=True)
     return folds[samples], f"{len(distinct)} folds {how}"

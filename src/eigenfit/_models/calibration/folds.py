@@ -75,7 +75,8 @@ def _from_pairs(pairs: Iterable[Any], rows: int) -> Splits:
     """Splits that are each other's complements share a round, and so share their summaries."""
     rounds: list[np.ndarray] = []
     folds: list[int] = []
-    free, unused = -2, -1
+    free = -2
+    unused = -1
     for pair in pairs:
         train, test = (np.arange(rows)[np.asarray(part)] for part in pair)
         times = np.bincount(np.concatenate([train, test]), minlength=rows)
@@ -101,7 +102,8 @@ def _is_pair(item: Any) -> bool:
 
 def read_folds(folds: Any, problem: Problem) -> Folds:
     """By default, from "loo", a count of consecutive runs, a splitter, its splits, or labels."""
-    source, rows = problem.source, int(problem.source.rows)
+    source = problem.source
+    rows = int(problem.source.rows)
     if folds is None:
         return Folds.dealt(source.host_responses(), find_replicates(source))
     if isinstance(folds, str):
@@ -130,9 +132,11 @@ def read_folds(folds: Any, problem: Problem) -> Folds:
 
 def independent_rows(values: np.ndarray, codes: np.ndarray) -> float:
     """How many independent rows `values` is worth in these groups: n over Kish's design effect."""
-    n, sizes = len(codes), np.bincount(codes)
+    n = len(codes)
+    sizes = np.bincount(codes)
     centred = values - values.mean(axis=0, dtype=np.float64)
-    squares, groups = float(np.sum(centred**2)), np.count_nonzero(sizes)
+    squares = float(np.sum(centred**2))
+    groups = np.count_nonzero(sizes)
     if groups == n or not squares > 0:
         return n
     divisors = np.maximum(sizes, 1)

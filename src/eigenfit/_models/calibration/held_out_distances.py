@@ -26,7 +26,8 @@ def held_out_distances(
     problem: Problem, scale: Array, refit: Refit, folds: np.ndarray, is_used: np.ndarray
 ) -> np.ndarray:
     """Each row's T² and Q, (n, 2), under a model of the used rows in the other folds."""
-    source, backend = problem.source, problem.source.backend
+    source = problem.source
+    backend = problem.source.backend
     statistics = np.empty((len(folds), 2))
     xp = backend.xp
     whole = source.loaded_x(), source.data.y

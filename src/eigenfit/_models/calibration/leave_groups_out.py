@@ -36,7 +36,8 @@ LOST_DIGITS = 1 / 3
 def _batches(codes: np.ndarray, width: int) -> Iterator[np.ndarray]:
     """Places in `codes`, (groups, size), for a few groups of one size at a time."""
     sizes = np.bincount(codes)
-    order, starts = in_order_of(codes, len(sizes)), np.cumsum(sizes) - sizes
+    order = in_order_of(codes, len(sizes))
+    starts = np.cumsum(sizes) - sizes
     for size in np.unique(sizes[sizes > 0]).tolist():
         own = starts[sizes == size]
         for start, stop in spans(len(own), max(1, BATCH_VALUES // (size * size * width))):
@@ -51,21 +52,24 @@ def _taken(rows: Array, places: np.ndarray) -> Array:
 
 def _blocks(vectors: Array, filters: Array) -> Array:
     """V diag(f) Vᵀ for each group's rows V and each column f: (groups, penalties, size, size)."""
-    xp, (groups, size, k) = namespace(vectors), vectors.shape
+    xp = namespace(vectors)
+    groups, size, k = vectors.shape
     pairs = xp.reshape(vectors[:, :, None, :] * vectors[:, None, :, :], (-1, k))
     return xp.moveaxis(xp.reshape(pairs @ filters, (groups, size, size, -1)), -1, 1)
 
 
 def _fitted(path: Path, vectors: Array) -> Array:
     """(groups, penalties, size, m)."""
-    xp, (groups, size, k) = namespace(vectors), vectors.shape
+    xp = namespace(vectors)
+    groups, size, k = vectors.shape
     flat = xp.concat([*path.fitted(xp.reshape(vectors, (-1, k)))], axis=1)
     return xp.moveaxis(xp.reshape(flat, (groups, size, *flat.shape[1:])), 1, 2)
 
 
 def _errors(free: Array, residuals: Array, roots: Array, unit: Array) -> FoldErrors:
     """From I - H and e, for rows that were multiplied by the `roots` of their shares."""
-    backend, sizes = backend_of(free), diagonal(free) ** 0.5
+    backend = backend_of(free)
+    sizes = diagonal(free) ** 0.5
     root = invert_factor(backend.cholesky(free / sizes / sizes.mT).mT) / sizes.mT
     held_out = root @ (root.mT @ (residuals / unit))
     shares = total(roots * roots)
@@ -85,8 +89,10 @@ def _light_errors(
     source: Source, places: np.ndarray, path: Path, whole: Training, center: bool
 ) -> tuple[FoldErrors, np.ndarray]:
     """Also which groups are heavy, and so have no part in these errors."""
-    backend, k = source.backend, path.filters.shape[0]
-    xp, rows = backend.xp, source.in_memory(places.ravel()).gather(_light_rows, path, whole)
+    backend = source.backend
+    k = path.filters.shape[0]
+    xp = backend.xp
+    rows = source.in_memory(places.ravel()).gather(_light_rows, path, whole)
     rows = xp.reshape(rows, (*places.shape, -1))
     constant = xp.full_like(path.filters[:1, :], float(center))
     inverses = above(ratio(path.filters, path.lengths), constant)
@@ -114,9 +120,11 @@ def leave_groups_out(
     source: Source, codes: np.ndarray, path: Path, whole: Training, penalties: Array, center: bool
 ) -> Curve:
     """For a source in memory, and a code from zero for each row's group."""
-    source, unit = source.widened(), response_units(whole)
+    source = source.widened()
+    unit = response_units(whole)
     is_heavy = to_numpy(source.gather(row_weights))[:, 0] > 0
-    residual_width, parts = penalties.shape[1] * unit.shape[1], []
+    residual_width = penalties.shape[1] * unit.shape[1]
+    parts = []
     if not is_short(source, whole):
         used = np.flatnonzero(is_heavy)
         for places in _batches(codes[used], max(source.columns, residual_width)):

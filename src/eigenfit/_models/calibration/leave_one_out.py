@@ -59,7 +59,8 @@ def _light_residuals(
     block: Block, path: Path, whole: Training, leverages: Array, scores: Array
 ) -> Iterator[Array]:
     """(rows, some penalties, m)."""
-    y, start = centred_y(block, whole)[:, None, :], 0
+    y = centred_y(block, whole)[:, None, :]
+    start = 0
     for fitted in path.fitted(scores):
         start += fitted.shape[-2]
         yield (y - fitted) / (1 - leverages[:, start - fitted.shape[-2] : start, None])
@@ -103,7 +104,8 @@ def complete_path(
     source: Source, is_heavy: np.ndarray, whole: Training, penalties: Array, center: bool
 ) -> tuple[Path, Array, Array]:
     """A path whose fitted values are residuals, the heavy rows' scores, and their shares' roots."""
-    backend, p = source.backend, source.columns
+    backend = source.backend
+    p = source.columns
     matrix = rows = source.in_memory(np.flatnonzero(is_heavy)).gather(_rows, whole)
     if rows.shape[0] < float(whole.n[0, 0]):
         matrix = above(rows, _standing_for(source, is_heavy, whole))
@@ -112,7 +114,8 @@ def complete_path(
         # A reflection takes the constant to the first axis, so the others span the centred rows.
         mirror = matrix[:, -1:] / norm(matrix[:, -1:]) + basis[:, :1]
         basis = (basis - mirror * mirror.mT / mirror[:1, :])[:, 1:]
-    x, y = basis.mT @ matrix[:, :p], basis.mT @ matrix[:, p:-1]
+    x = basis.mT @ matrix[:, :p]
+    y = basis.mT @ matrix[:, p:-1]
     left, values, _ = graded_svd(with_zero_rows(x.mT, x.shape[0]).mT)
     penalties = penalties / whole.weight
     kept = penalties / (values * values + penalties)
@@ -120,7 +123,8 @@ def complete_path(
 
 
 def _heavy_residuals(complete: Path, vectors: Array, roots: Array) -> Iterator[Array]:
-    free, start = (vectors * vectors) @ complete.filters * roots, 0
+    free = (vectors * vectors) @ complete.filters * roots
+    start = 0
     for part in complete.fitted(vectors):
         start += part.shape[-2]
         yield part / free[:, start - part.shape[-2] : start, None]
@@ -145,8 +149,11 @@ def held_out_residuals(
     source: Source, path: Path, whole: Training, penalties: Array, center: bool
 ) -> Iterator[Array]:
     """(n, some penalties, m), for each row as predicted without it."""
-    source, backend = source.widened(), source.backend
-    xp, m, n = backend.xp, source.responses, int(source.rows)
+    backend = source.backend
+    source = source.widened()
+    xp = backend.xp
+    m = source.responses
+    n = int(source.rows)
     if is_short(source, whole):
         is_heavy = to_numpy(source.gather(row_weights))[:, 0] > 0
     else:
@@ -155,10 +162,12 @@ def held_out_residuals(
         # Any row may be treated so, and one saves a special case.
         is_heavy[np.argmax(to_numpy(source.gather(row_weights)))] = True
     places = backend.from_numpy(np.maximum(np.cumsum(is_heavy) - 1, 0), backend.arange(0).dtype)
-    mask, start = backend.from_numpy(is_heavy[:, None, None]), 0
+    mask = backend.from_numpy(is_heavy[:, None, None])
+    start = 0
     for part in _heavy_residuals(*complete_path(source, is_heavy, whole, penalties, center)):
         width = part.shape[-2]
-        some, start = path._replace(filters=path.filters[:, start : start + width]), start + width
+        some = path._replace(filters=path.filters[:, start : start + width])
+        start = start + width
         light: Any = 0.0
         if not is_short(source, whole):
             light = xp.reshape(source.gather(_block_residuals, some, whole, center), (n, width, m))
@@ -168,7 +177,8 @@ def held_out_residuals(
 def leave_one_out(
     source: Source, path: Path, whole: Training, penalties: Array, center: bool
 ) -> Curve:
-    source, unit = source.widened(), response_units(whole)
+    source = source.widened()
+    unit = response_units(whole)
     if not is_short(source, whole):
         errors, heavy = source.in_blocks_of().reduce(
             _block_errors, add_all, path, whole, unit, center

@@ -37,9 +37,12 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(cls, training: Training, scaled: Scaled) -> "Scaling":
-        xp, p, n = namespace(training.x), training.x.shape[-1], training.n
+        xp = namespace(training.x)
+        p = training.x.shape[-1]
+        n = training.n
         unbias = xp.sqrt(n / (n - 1))
-        x, y = safe_norm(training.x, -2) * unbias, response_units(training) * unbias
+        x = safe_norm(training.x, -2) * unbias
+        y = response_units(training) * unbias
         varies = x > training.rounding * abs(training.mean.high[..., :p])
         y = y if scaled.y else xp.ones_like(y)
         return cls(xp.where(varies, x, 1.0) if scaled.x else xp.ones_like(x), y, varies)
@@ -67,8 +70,11 @@ def _step(
     old: _State, x: Array, sizes: tuple[Array, Array, Array], slot: Array
 ) -> tuple[_State, Array]:
     """Also whether the component is real."""
-    xp, eps, (x_sizes, y_sizes, rounding) = namespace(x), precision_of(x).eps, sizes
-    products, left = old.y.mT @ x, norm(old.y, -2).mT
+    xp = namespace(x)
+    eps = precision_of(x).eps
+    x_sizes, y_sizes, rounding = sizes
+    products = old.y.mT @ x
+    left = norm(old.y, -2).mT
     # A response is finished once it is fitted exactly, or by least squares.
     noise = ORTHOGONAL_ROUNDINGS * eps
     is_open = xp.any(abs(products) > noise * left * x_sizes, axis=-1, keepdims=True)
@@ -85,11 +91,15 @@ def _step(
 
 def pls_weights(training: Training, scaling: Scaling, k: int) -> Array:
     """(..., p, k), for the scaled variables. Columns are zero once nothing is left to fit."""
-    backend, (*batch, rows, p) = backend_of(training.x), training.x.shape
-    xp, dtype = backend.xp, training.x.dtype
-    x, y = xp.where(scaling.varies, training.x / scaling.x, 0.0), training.y / scaling.y
+    backend = backend_of(training.x)
+    *batch, rows, p = training.x.shape
+    xp = backend.xp
+    dtype = training.x.dtype
+    x = xp.where(scaling.varies, training.x / scaling.x, 0.0)
+    y = training.y / scaling.y
     unit = nonzero(largest(abs(x)))
-    x, y = x / unit, ratio(y, largest(abs(y)))
+    x = x / unit
+    y = ratio(y, largest(abs(y)))
     uncentred = xp.hypot(norm(x, -2), training.mean.high[..., :p] / scaling.x / unit)
     sizes = norm(x, -2), norm(y, -2), rank_threshold(training.rounding, p) * uncentred
     weights, scores = (backend.full((*batch, k, width), 0.0, dtype) for width in (p, rows))

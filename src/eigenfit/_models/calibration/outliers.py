@@ -21,12 +21,14 @@ from .held_out_distances import Refit, held_out_distances
 from .training_outliers import find_training_outliers
 
 # Up to this many samples or groups each is held out alone; beyond, a twentieth is hardly missed.
-LEAVE_ONE_OUT_ROWS, FOLDS = 64, 20
+LEAVE_ONE_OUT_ROWS = 64
+FOLDS = 20
 # With this many held-out values beyond it, their own quantile is steady enough to be the limit.
 ENOUGH_IN_TAIL = 5
 # Tall data keeps the F limit while its mean held-out T² is within this share of what F expects,
 # and so many or so few held-out samples would be beyond the limit with at least this chance.
-F_TOLERANCE, F_CHANCE = 0.1, 0.02
+F_TOLERANCE = 0.1
+F_CHANCE = 0.02
 # A sample is a known training outlier if both its statistics agree to this share of the limits,
 # which allows for a model that has since been cast to float32.
 SAME_SAMPLE = 1e-4
@@ -66,7 +68,9 @@ class OutlierLimits(Record):
 
     def _recognises(self, t2: Native, q: Native, only_hidden: bool = False) -> Native:
         """Whether each sample is one of the training outliers."""
-        is_known, t2_limit, q_limit = t2 < 0, float(self.t2), float(self.q)
+        is_known = t2 < 0
+        t2_limit = float(self.t2)
+        q_limit = float(self.q)
         known = (
             () if self._outlier_statistics is None else to_numpy(self._outlier_statistics).tolist()
         )
@@ -192,7 +196,8 @@ def most_distinct_components(codes: np.ndarray) -> int:
 
 
 def _checked(k: int, problem: Problem, codes: np.ndarray) -> int:
-    n, p = problem.source.rows, problem.source.columns
+    n = problem.source.rows
+    p = problem.source.columns
     why = f"x has {n} samples of {p} variables, and some samples are held out"
     return check_count("k", k, 1, most_held_out_components(problem, codes), why)
 
@@ -222,7 +227,8 @@ def limits_of(
 
     `refit` needs `fewest_rows`, by default one more than there are components.
     """
-    level, source = check_share("level", level), problem.source
+    level = check_share("level", level)
+    source = problem.source
     x = source.loaded_x()
     scores = to_numpy(model.transform(x, whiten=True))
     k = _checked(scores.shape[1], problem, codes)
@@ -274,7 +280,8 @@ def _f_limit(
     df = count - rank
     limit = rank * (count + 1) / df * (n - 1) / n * scipy.special.fdtri(rank, df, level)
     expected = rank * (training + 1) / (training - rank - 2) * (n - 1) / n
-    beyond, trials = np.count_nonzero(held_out > limit), len(held_out)
+    beyond = np.count_nonzero(held_out > limit)
+    trials = len(held_out)
     as_few = scipy.special.bdtr(beyond, trials, 1 - level)
     as_many = scipy.special.bdtr(trials - beyond, trials, level)
     holds = abs(held_out.mean() / expected - 1) <= F_TOLERANCE and min(as_few, as_many) >= F_CHANCE

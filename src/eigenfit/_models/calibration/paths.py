@@ -43,7 +43,8 @@ class Path(NamedTuple):
 
     def fitted(self, scores: Array) -> Iterator[Array]:
         """For rows with these scores, a few candidates at a time: (..., rows, candidates, m)."""
-        xp, (k, m) = namespace(scores), self.effects.shape[-2:]
+        xp = namespace(scores)
+        k, m = self.effects.shape[-2:]
         values = m * max(math.prod(scores.shape[:-1]), math.prod(self.effects.shape[:-1]))
         for start, stop in spans(self.filters.shape[-1], max(1, BATCH_VALUES // values)):
             coef = self.filters[..., start:stop, None] * self.effects[..., None, :]
@@ -52,7 +53,8 @@ class Path(NamedTuple):
 
     def mean_squares(self, x: Array, y: Array, unit: Array) -> Array:
         """(..., candidates, m), of the residuals over `unit`, for a factor of some rows."""
-        xp, fits = namespace(x), self.fitted(x @ self.directions)
+        xp = namespace(x)
+        fits = self.fitted(x @ self.directions)
         errors = (((y[..., None, :] - fit) / unit[..., None, :]) ** 2 for fit in fits)
         return xp.concat([xp.sum(squares, axis=-3) for squares in errors], axis=-2)
 
@@ -72,12 +74,16 @@ def nested_path(directions: Array, training: Training) -> tuple[Path, Array, Arr
 
     Also the orthonormal scores, and what each direction's own had left after those before it.
     """
-    backend, scores = backend_of(directions), training.x @ directions
-    xp, k, dtype = backend.xp, directions.shape[-1], directions.dtype
+    backend = backend_of(directions)
+    scores = training.x @ directions
+    xp = backend.xp
+    k = directions.shape[-1]
+    dtype = directions.dtype
     is_null = backend.cast(norm(scores, -2) == 0, dtype)
     q, r = backend.qr(above(scores, diagonal_matrix(is_null)))
     signs = (1 - is_null) * (1 - 2 * backend.cast(diagonal(r) < 0, dtype))
-    q, index = q[..., :-k, :] * signs, backend.arange(k)
+    q = q[..., :-k, :] * signs
+    index = backend.arange(k)
     filters = backend.cast(index[:, None] <= index, dtype) * (1 - is_null.mT)
     path = Path(directions @ invert_factor(r) * signs, 1 - is_null.mT, filters, q.mT @ training.y)
     return path, q, xp.abs(diagonal(r)) * (1 - is_null)
@@ -85,7 +91,8 @@ def nested_path(directions: Array, training: Training) -> tuple[Path, Array, Arr
 
 def response_units(training: Training) -> Array:
     """Each response's spread; or if that is only rounding its size, beside which it is nothing."""
-    xp, spread = namespace(training.y), safe_norm(training.y, -2)
+    xp = namespace(training.y)
+    spread = safe_norm(training.y, -2)
     size = abs(training.mean.high[..., training.x.shape[-1] :])
     rounding = CONSTANT_ROUNDINGS * precision_for(xp, training.dtype).eps * size
     return nonzero(xp.where((spread > 0) & (spread <= rounding), size, spread))
@@ -96,13 +103,18 @@ def fitted_fields(
     path: Path, filters: Array, training: Training, one_response: bool
 ) -> dict[str, Any]:
     """Those of a calibration, with these `filters` for all the responses or for each."""
-    backend, dtype, p = backend_of(filters), training.dtype, training.x.shape[-1]
-    xp, spread = backend.xp, safe_norm(training.y, -2)
-    coef, shrinkage = path.directions @ (filters * path.effects), filters * path.lengths
+    backend = backend_of(filters)
+    dtype = training.dtype
+    p = training.x.shape[-1]
+    xp = backend.xp
+    spread = safe_norm(training.y, -2)
+    coef = path.directions @ (filters * path.effects)
+    shrinkage = filters * path.lengths
     shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
     r2 = total(shares * shrinkage * (2 - shrinkage), -2)
     rmse = safe_norm(training.y - training.x @ coef, -2)
-    x_mean, y_mean = training.mean.columns(slice(p)), training.mean.columns(slice(p, None))
+    x_mean = training.mean.columns(slice(p))
+    y_mean = training.mean.columns(slice(p, None))
     fields = plane_fields(coef, x_mean, y_mean, r2, dtype, one_response)
     return fields | {"rmse": backend.cast(rmse, dtype)[..., 0, 0 if one_response else slice(None)]}
 
@@ -124,7 +136,8 @@ def plane_fields(
 
 def finished(fields: dict[str, Any], training: Training) -> dict[str, Any]:
     """With the count of rows and `ok`, once the answer is known to be within the float's range."""
-    backend, n = backend_of(training.x), training.n[..., 0, 0]
+    backend = backend_of(training.x)
+    n = training.n[..., 0, 0]
     xp = backend.xp
     answers = (fields["_plane"].coef, fields["intercept"], fields["rmse"])
     if not all(bool(xp.all(xp.isfinite(answer))) for answer in answers):

@@ -159,8 +159,10 @@ def pcr(
 
 
 def _components(training: Training, k: int, scale: bool, labels: Labels) -> PCAResult:
-    backend, p = backend_of(training.x), training.x.shape[-1]
-    ones, count = backend.xp.ones_like(training.weight), training.n
+    backend = backend_of(training.x)
+    p = training.x.shape[-1]
+    ones = backend.xp.ones_like(training.weight)
+    count = training.n
     triangle = Triangle(training.x, training.mean.columns(slice(p)), ones)
     summary = summary_of(
         triangle, count, 0 * ones, training.rounding, training.coarse, p, True, False
@@ -183,7 +185,8 @@ def _along(model: PCAResult, training: Training) -> Path:
 
 def _regress_on_scores(problem: Problem, k: Any, scale: bool) -> tuple[PCAResult, dict[str, Any]]:
     """From the rows themselves, which may be too many and too wide for any summary."""
-    source, of_x = problem.source, replace(problem, source=problem.source.with_data(y=None))
+    source = problem.source
+    of_x = replace(problem, source=problem.source.with_data(y=None))
     model = pca_of_problem(of_x, k, scale=scale, on_nan=FILL_REMEDY)
     with problem.solving(2, FILL_REMEDY):
         # The PCA has judged the rank already, so the rounding of x is not held against the scores.
@@ -201,6 +204,7 @@ def _in_original_variables(scores: Projection, fit: Fit, one_response: bool) -> 
     shift, low, _ = widened(scores.how)
     on_scores, _, y_mean = model_of(fit, True).plane
     assert shift is not None and low is not None
-    coef, dtype = widened(scores).folded().matrix @ on_scores, fit.coef.dtype
+    coef = widened(scores).folded().matrix @ on_scores
+    dtype = fit.coef.dtype
     fields = plane_fields(coef, DoubleWord(shift, low), y_mean, fit.r2, dtype, one_response)
     return fields | {"rmse": fit.residual_rms[..., 0, 0 if one_response else slice(None)]}

@@ -113,13 +113,15 @@ class PLSResult(ComponentCalibration):
     @scoped
     def with_k(self, k: int) -> Self:
         """The model with another number of components, up to all that were found, and no limits."""
-        found, one = self._all_weights.shape[-1], self._one_response
+        found = self._all_weights.shape[-1]
+        one = self._one_response
         k = check_count("k", k, 1, found, f"this fit found {found} components")
         rotations, loadings, scale = widened(
             (self._all_rotations, self._all_y_loadings, self.scale)
         )
         coef = rotations[..., :k] / scale[..., None] @ loadings[..., :k].mT
-        means, r2 = widened(self._plane[1:]), self._all_r2[..., k - 1 : k].mT
+        means = widened(self._plane[1:])
+        r2 = self._all_r2[..., k - 1 : k].mT
         fields = plane_fields(coef, *means, r2, self.coef.dtype, one)
         fields["rmse"] = self._all_rmse[..., 0 if one else slice(None), k - 1]
         fields = {name: unwrapped(array) for name, array in fields.items()}
@@ -276,7 +278,8 @@ def _nested(training: Training, scaling: Scaling, weights: Array) -> tuple[Path,
 
 
 def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
-    source, p = problem.source, problem.source.columns
+    source = problem.source
+    p = problem.source.columns
     if not source.is_concrete:
         raise TypeError("pls decides by the values, so it cannot be traced. Call it eagerly.")
     size = 8.0 * WIDE_COPIES * math.prod(source.batch) * p * min(p, source.rows)
@@ -288,8 +291,11 @@ def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
 
 
 def _result(problem: Problem, training: Training, k: int, found: int, scaled: Scaled) -> PLSResult:
-    backend, scaling, n = backend_of(training.x), Scaling.of(training, scaled), training.n
-    xp, weights = backend.xp, pls_weights(training, scaling, found)
+    backend = backend_of(training.x)
+    scaling = Scaling.of(training, scaled)
+    n = training.n
+    xp = backend.xp
+    weights = pls_weights(training, scaling, found)
     spread = safe_norm(training.y, -2)
     unit = nonzero(spread)
     path, scores, lengths = _nested(training, scaling, weights)

@@ -142,7 +142,9 @@ class Calibration(Linear, Record):
         """Whether each sample is beyond either limit, has a gap, or is a training outlier."""
         if self.limits is None:
             raise ValueError("This calibration has no limits. Add them with fit.with_limits(x, y).")
-        t2, q, limits = self.t2(x), self.q(x), self.limits
+        t2 = self.t2(x)
+        q = self.q(x)
+        limits = self.limits
         with self._backend.scope():
             return limits._flags(t2, q)
 
@@ -172,7 +174,8 @@ class Calibration(Linear, Record):
 
     def summary(self) -> Report:
         """Each response's errors, how rows were held out, what was chosen, and any limits."""
-        fit, criterion = self._single("summary()"), self._criterion
+        fit = self._single("summary()")
+        criterion = self._criterion
         names: Sequence[Any] = fit.labels.responses or (
             ["y"] if fit._one_response else fit._response_names
         )

@@ -47,7 +47,8 @@ from .validate import Method, Validated, cross_validate, final_path, is_too_coar
 # which takes the fit from least squares to a constant, each to within a thousandth.
 MARGIN = 1e3
 # The error changes little within a factor of two, so there are this many for each factor of ten.
-PER_DECADE, MAX_PENALTIES = 4, 100
+PER_DECADE = 4
+MAX_PENALTIES = 100
 # Up to this many groups, refitting without each takes little time.
 FEW_GROUPS = 32
 # Leaving out each of more groups needs the rows in memory, which is done up to this many values.
@@ -96,11 +97,14 @@ class RidgeResult(Calibration):
         return replace(fit, pca=model, limits=limits)._translated(problem.origin)
 
     def _candidates(self) -> tuple[str, np.ndarray, Any]:
-        penalties, ridge = to_numpy(self.penalties), to_numpy(self.ridge)
+        penalties = to_numpy(self.penalties)
+        ridge = to_numpy(self.ridge)
         return "penalty", penalties, np.argmax(penalties == ridge[..., None], axis=-1)
 
     def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
-        low, high, df = np.min(self.ridge), np.max(self.ridge), np.max(self.effective_df)
+        low = np.min(self.ridge)
+        high = np.max(self.ridge)
+        df = np.max(self.effective_df)
         notes = [f"Penalty {low:.4g}, with {df:.3g} effective degrees of freedom"]
         if low < high:
             notes = [f"Penalties from {low:.4g} to {high:.4g}"]
@@ -176,7 +180,8 @@ def ridge_cv(
     center = check_flag("intercept", intercept)
     problem = open_problem(x, required(y), weights=weights, backend=backend, centred=center)
     problem = one_problem(problem, "ridge_cv")
-    source, grid = problem.source, Grid(_read_penalties(penalties))
+    source = problem.source
+    grid = Grid(_read_penalties(penalties))
     with problem.solving(2 + center, FILL_REMEDY):
         folds = _default_folds(problem) if folds is None else read_folds(folds, problem)
         (curve,), whole, is_exact = _validate(source, folds, grid, center)
@@ -184,7 +189,8 @@ def ridge_cv(
         chosen = curve.by_response.argmin(axis=0) if is_each else curve.mean[:, 0].argmin()
         path, whole = final_path(source, whole, is_exact, grid.path, chosen, center)
 
-        target, xp = source.backend, source.backend.xp
+        target = source.backend
+        xp = source.backend.xp
         filters = xp.take(
             path.filters, target.from_numpy(np.ravel(chosen), target.arange(0).dtype), axis=1
         )
@@ -231,7 +237,8 @@ def _suit_the_formula(sizes: np.ndarray, source: Source) -> bool:
 
 def _validate(source: Source, folds: Folds, grid: "Grid", center: bool) -> Validated:
     """Single rows and many small groups are left out by formula, and other folds by refitting."""
-    codes, (count, *other_rounds) = folds.splits.labels[:, 0], folds.splits.folds
+    codes = folds.splits.labels[:, 0]
+    count, *other_rounds = folds.splits.folds
     is_partition = not other_rounds and codes.max() < count
     if is_partition and count == source.rows:
         whole, is_exact = grid.fine_enough(source, center)
@@ -250,7 +257,8 @@ def leave_one_out_residuals(
 ) -> np.ndarray:
     """(n, penalties, m), on the host."""
     problem = one_problem(open_problem(x, y, weights=weights, centred=intercept), "RidgeCV")
-    source, grid = problem.source, Grid(_read_penalties(penalties))
+    source = problem.source
+    grid = Grid(_read_penalties(penalties))
     with problem.solving(2 + intercept, FILL_REMEDY):
         whole = grid.fine_enough(source, intercept)[0]
         parts = held_out_residuals(source, grid.path(whole), whole, grid.row(whole), intercept)
@@ -291,7 +299,8 @@ class Grid:
     def methods_for(self, whole: Training) -> list[Method]:
         """Sets any default penalties from all the rows."""
         if self.given is None:
-            spectrum, xp = self._decomposed(whole), backend_of(whole.x).xp
+            spectrum = self._decomposed(whole)
+            xp = backend_of(whole.x).xp
             sizes = xp.hypot(safe_norm(whole.x, -2), whole.mean.high[:, : whole.x.shape[-1]])
             # A null singular value has the decomposition's rounding as well as the data's.
             eps = whole.rounding + FACTORISATION_ROUNDINGS * precision_of(sizes).eps
@@ -324,7 +333,8 @@ class Grid:
             with suppress(TooCoarseError):
                 whole = FoldSummaries.without_folds(source, False, center).whole
                 self.methods_for(whole)
-                path, unit = self.path(whole), response_units(whole)
+                path = self.path(whole)
+                unit = response_units(whole)
                 growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
                 if not is_too_coarse(growth, source.precision.variance_error):
                     return whole, False

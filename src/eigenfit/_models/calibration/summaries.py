@@ -67,17 +67,29 @@ class Training(NamedTuple):
 
     @classmethod
     def of(cls, triangle: Triangle, count: Array, source: Source, center: bool) -> "Training":
-        xp, mean, p = namespace(count), triangle.mean, source.columns
+        xp = namespace(count)
+        mean = triangle.mean
+        p = source.columns
         factor = triangle.factor / xp.sqrt(triangle.weight)
         if not center:
-            factor, mean = above(factor, mean.high + mean.low), tree_map(xp.zeros_like, mean)
-        given = (source.rounding, source.is_coarse, source.dtype)
-        return cls(factor[..., :p], factor[..., p:], mean, triangle.weight, count, *given)
+            factor = above(factor, mean.high + mean.low)
+            mean = tree_map(xp.zeros_like, mean)
+        return cls(
+            x=factor[..., :p],
+            y=factor[..., p:],
+            mean=mean,
+            weight=triangle.weight,
+            n=count,
+            rounding=source.rounding,
+            coarse=source.is_coarse,
+            dtype=source.dtype,
+        )
 
     def centred(self, other: Triangle) -> tuple[Array, Array]:
         """x and y of rows that stand for `other`: they have its mean squares about `mean`."""
         gap = (other.mean.high - self.mean.high) + (other.mean.low - self.mean.low)
-        rows, p = above(other.factor / other.weight**0.5, gap), self.x.shape[-1]
+        rows = above(other.factor / other.weight**0.5, gap)
+        p = self.x.shape[-1]
         return rows[..., :p], rows[..., p:]
 
 
@@ -95,7 +107,9 @@ def _merge_slabs(p: int, a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]
 
 def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
     """For each round and label."""
-    labels, rows, parts = to_numpy(slab.data.codes), slab.with_data(codes=None).widened(), {}
+    labels = to_numpy(slab.data.codes)
+    rows = slab.with_data(codes=None).widened()
+    parts = {}
     most = BATCH_VALUES / (rows.columns + rows.responses)
     for column, codes in enumerate(labels.T):
         for bucket in buckets(codes, np.zeros(codes.max() + 1, int), slab.backend, max_rows=most):
@@ -133,7 +147,10 @@ class _Node(NamedTuple):
 
 class FoldSummaries:
     def __init__(self, source: Source, splits: Splits, exact: bool, center: bool = True) -> None:
-        self.source, self.exact, self.center, p = source, exact, center, source.columns
+        self.source = source
+        self.exact = exact
+        self.center = center
+        p = source.columns
         labelled = source.with_columns(codes=splits.labels)
         parts = labelled.reduce_slabs(partial(_slab_parts, exact), partial(_merge_slabs, p))
         self._merge = partial(_merge, p)
@@ -144,7 +161,8 @@ class FoldSummaries:
             )
             for i, folds in enumerate(splits.folds)
         ]
-        (tree, always), never = self._rounds[0], parts.get((0, splits.folds[0] + 1))
+        tree, always = self._rounds[0]
+        never = parts.get((0, splits.folds[0] + 1))
         self.first_fold = parts.get((0, 0))
         self.all = self._merge(self._merge(tree.part, always), never)
 
@@ -185,7 +203,8 @@ class FoldSummaries:
     def batches(self) -> Iterator[tuple[Training, Triangle, np.ndarray]]:
         """Training sets, the folds that they leave out, and those folds' numbers of rows."""
         pairs = (pair for tree, always in self._rounds for pair in self._held_out(tree, always))
-        p, m = self.source.columns, self.source.responses
+        p = self.source.columns
+        m = self.source.responses
         size = max(1, int(BATCH_VALUES // (min(self.source.rows, p + 1) * (p + m))))
         while batch := list(islice(pairs, size)):
             rest, folds = zip(*batch, strict=True)
@@ -195,6 +214,7 @@ class FoldSummaries:
 
 def _stacked(parts: Sequence[Part]) -> Triangle:
     triangles = [*map(as_triangle, parts)]
-    xp, rows = namespace(triangles[0].weight), max(t.factor.shape[-2] for t in triangles)
+    xp = namespace(triangles[0].weight)
+    rows = max(t.factor.shape[-2] for t in triangles)
     padded = (t._replace(factor=with_zero_rows(t.factor, rows)) for t in triangles)
     return tree_map(lambda *arrays: xp.stack(arrays), *padded)

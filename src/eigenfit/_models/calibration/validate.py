@@ -75,7 +75,8 @@ def is_too_coarse(growth: Array, allowed: float) -> bool:
 
 
 def _curves(summaries: FoldSummaries, whole: Training, methods: Sequence[Method]) -> list[Curve]:
-    source, unit = summaries.source, response_units(whole)
+    source = summaries.source
+    unit = response_units(whole)
     sums: list[list[FoldErrors]] = [[] for _ in methods]
     for training, folds, counts in summaries.batches():
         # Folds count equally, but for the mean weight of their rows.
@@ -134,7 +135,8 @@ def final_path(
     """For all the rows, which are read again if the `chosen` candidates might miss the contract."""
     path = method(whole)
     if not is_exact:
-        unit, xp = response_units(whole), source.backend.xp
+        unit = response_units(whole)
+        xp = source.backend.xp
         growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
         index = source.backend.from_numpy(np.unique(chosen), source.backend.arange(0).dtype)
         if is_too_coarse(xp.take(growth, index, axis=0), source.precision.coef_error):

@@ -26,7 +26,8 @@ PERMUTATIONS = 99
 # Matrices of the Gram matrix's size that exist at once: two spectra, and the next decomposition.
 GRAM_COPIES = 10
 # This many more components than factors are found first, then this many times more if need be.
-SPARE_COMPONENTS, GROWTH = 16, 4
+SPARE_COMPONENTS = 16
+GROWTH = 4
 
 
 @eager
@@ -170,7 +171,8 @@ def _leading_run(real: np.ndarray, chance: np.ndarray, problem: Problem) -> int:
 
 def _has_loud_variable(model: PCAResult) -> bool:
     """Whether a variable of unusual variance has a component to itself, ahead of ordinary ones."""
-    squares, values = to_numpy(model.components) ** 2, to_numpy(model.explained_variance)
+    squares = to_numpy(model.components) ** 2
+    values = to_numpy(model.explained_variance)
     variances = values @ squares
     if not variances.any():
         return False
@@ -191,11 +193,13 @@ def _components_holding(problem: Problem, model: PCAResult, scaled: PCAResult, f
 def _parallel_analysis(
     problem: Problem, model: PCAResult, scale: bool, permutations: int, seed: int
 ) -> int:
-    source, generator = problem.source, np.random.default_rng(seed)
+    source = problem.source
+    generator = np.random.default_rng(seed)
     backend = source.backend
     x = source.loaded_x()
     n, p = x.shape
-    variances, k = to_numpy(model.explained_variance), int(model.rank)
+    variances = to_numpy(model.explained_variance)
+    k = int(model.rank)
     order = np.tile(np.arange(n), (p, 1))
     for _ in range(permutations):
         if k == 0:

@@ -49,9 +49,21 @@ class Adjustment(Record):
             raise ValueError(
                 "This model regressed out covariates. Pass covariates= for these rows too."
             )
-        count, source = self.coef.shape[0], rows.source.sized()
-        labels, fitted = self.labels, (count, (), self._backend, 64)
-        given = open_problem(covariates, model=Fitted("covariates", labels, *fitted), centred=True)
+        count = self.coef.shape[0]
+        source = rows.source.sized()
+        labels = self.labels
+        given = open_problem(
+            covariates,
+            model=Fitted(
+                name="covariates",
+                labels=labels,
+                columns=count,
+                batch=(),
+                backend=self._backend,
+                float_bits=64,
+            ),
+            centred=True,
+        )
         check_indexes({"x": rows.index, "covariates": given.index})
         z = move(given.source.loaded_x(), source.backend, source.backend.widest_float)
         if source.batch or z.shape != (source.rows, count):
@@ -71,8 +83,10 @@ class Adjustment(Record):
 def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, DoubleWord]:
     """For a source whose y holds the covariates: its residuals, the slopes, and the means of x."""
     source = source.sized().widened()
-    backend, p = source.backend, source.columns
-    xp, weights = backend.xp, source.host_weights(np.zeros(int(source.rows), bool))[0]
+    backend = source.backend
+    p = source.columns
+    xp = backend.xp
+    weights = source.host_weights(np.zeros(int(source.rows), bool))[0]
     given = source.host_responses()
     z = backend.from_numpy(given, backend.widest_float)
     column = None if weights is None else backend.from_numpy(weights[:, None], z.dtype)
@@ -97,9 +111,11 @@ def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, Doub
     variance = (sums.squares / sums.weight)[:, :p]
     mean = summary.given_mean.columns(slice(p))
     loud = to_numpy(total(effects * effects, -2) > (1 - NEARLY_EXPLAINED) * variance)[0]
-    spread, coef = root(variance) / units[:, :p], inverse @ effects / units[:, :p]
+    spread = root(variance) / units[:, :p]
+    coef = inverse @ effects / units[:, :p]
     left = root(variance - total(effects * effects, -2)) / units[:, :p]
-    fitted, source = Removed(*mean, basis, coef, xp.ones_like(spread)), source.with_data(y=None)
+    fitted = Removed(*mean, basis, coef, xp.ones_like(spread))
+    source = source.with_data(y=None)
 
     # 3. A variable with only its rounding left is constant, and must not be scaled back up.
     rounding = source.rounding * xp.hypot(spread, mean.high)
@@ -115,7 +131,8 @@ def regress_out(source: Source, names: Labels) -> tuple[Source, Adjustment, Doub
     )
 
     high, low = narrow(model.plane.x_mean, source.dtype)
-    slopes, labels = backend.cast(whiten.matrix @ coef, source.dtype), Labels(names.responses)
+    slopes = backend.cast(whiten.matrix @ coef, source.dtype)
+    labels = Labels(names.responses)
     adjustment = Adjustment(
         coef=slopes, mean=high[0, :], _mean_error=low[0, :], ok=unwrapped(summary.ok), labels=labels
     )

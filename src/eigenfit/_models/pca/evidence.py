@@ -10,13 +10,16 @@ def most_evident(variances: np.ndarray, n: int) -> int:
     """From all p `variances` of n samples, in descending order. It is under p."""
     from scipy.special import gammaln
 
-    p, rank = len(variances), int(np.count_nonzero(variances))
+    p = len(variances)
+    rank = int(np.count_nonzero(variances))
     if rank == 0 or p == 1:
         return 0
     values = variances.astype(np.float64) / variances[0]
-    k, earlier = np.arange(1, p), np.triu(np.ones((p, p), bool), 1)
+    k = np.arange(1, p)
+    earlier = np.triu(np.ones((p, p), bool), 1)
     noise = np.maximum(np.cumsum(values[::-1])[-2::-1] / (p - k), DOUBLE.null_share)
-    angles, halves = p * k - k * (k + 1) / 2, (p - k + 1) / 2
+    angles = p * k - k * (k + 1) / 2
+    halves = (p - k + 1) / 2
 
     def sums(gaps: np.ndarray, mask: np.ndarray, axis: int) -> np.ndarray:
         return np.asarray(np.log(np.where(mask, gaps, 1.0)).sum(axis=axis))

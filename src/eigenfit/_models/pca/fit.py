@@ -115,7 +115,8 @@ def _adjusted(problem: Problem, fit: Callable[[Problem], PCAResult]) -> PCAResul
     """`fit` of the residuals, for a problem whose y holds the covariates."""
     with problem.one_matrix("pca with covariates").solving(2, GAPS_REMEDY):
         residuals, adjustment, (mean, error) = regress_out(problem.source, problem.labels)
-        mean, error = mean[0, :], error[0, :]
+        mean = mean[0, :]
+        error = error[0, :]
     model = fit(replace(problem, source=residuals, labels=replace(problem.labels, responses=None)))
     return replace(model, mean=mean, _mean_error=error, adjustment=adjustment)
 
@@ -130,10 +131,12 @@ def pca_of_problem(
     solver: Solver = "auto",
     on_nan: str = GAPS_REMEDY,
 ) -> PCAResult:
-    center, scale = check_flag("center", center), check_flag("scale", scale)
+    center = check_flag("center", center)
+    scale = check_flag("scale", scale)
     if problem.source.columns > ASSUME_TALL_COLUMNS:
         problem = replace(problem, source=problem.source.sized())
-    source, p = problem.source, problem.source.columns
+    source = problem.source
+    p = problem.source.columns
     order = min(source.rows, p)
     source = source.relayed(max(order**2, p * (k if isinstance(k, int) else order)))
     with problem.solving(2, on_nan):
@@ -253,7 +256,8 @@ def pca_from_covariance(
     order = matrix.shape[-1]
     if variance is not None and not target.is_concrete(matrix):
         raise TypeError(VARIANCE_NEEDS_VALUES)
-    solve, most = partial(axes_of_matrix, matrix, mean), (order, f"c has {order} variables")
+    solve = partial(axes_of_matrix, matrix, mean)
+    most = (order, f"c has {order} variables")
     with target.scope():
         try:
             axes = requested_axes(solve, Costs.of_matrix(matrix), most, k, variance, solver)

@@ -75,11 +75,14 @@ def impute(
     >>> print(impute(x, 1)[5].round(1))
     [ 5. 10. 15.]
     """
-    tolerance, scale = check_share("tolerance", tolerance), check_flag("scale", scale)
+    tolerance = check_share("tolerance", tolerance)
+    scale = check_flag("scale", scale)
     max_iterations = check_count("max_iterations", max_iterations, 1, np.inf)
     problem = open_problem(x, variables=variables, backend=backend).whole_matrix("impute")
     source = problem.source
-    xp, n, p = source.backend.xp, int(source.rows), source.columns
+    xp = source.backend.xp
+    n = int(source.rows)
+    p = source.columns
     with source.backend.scope():
         filled = values = source.backend.cast(source.loaded_x(), source.dtype)
         gaps = xp.isnan(values)

@@ -30,9 +30,11 @@ VERY_TALL = 1000
 # √(p / n) of the edge.
 ROWS_REACH = 64
 # A second pass only corrects the first, so it is spared sooner, and reaches less far.
-TALL_AGAIN, REACH_AGAIN = 100, 8
+TALL_AGAIN = 100
+REACH_AGAIN = 8
 # A row that has less than this weight, and yet more than this leverage, has a component to itself.
-LIGHT_ROW, OWN_LEVERAGE = 0.5, 0.9
+LIGHT_ROW = 0.5
+OWN_LEVERAGE = 0.9
 # No variable's noise is taken to be under this many roundings of its values.
 NOISE_ROUNDINGS = 4
 # Two columns are the same if their fingerprints agree to this many times the rounding of a sum.
@@ -49,7 +51,8 @@ class Edge(NamedTuple):
     @classmethod
     def of_rows(cls, variances: np.ndarray, p: float) -> "Edge":
         """Less the spread that a variance of only p normal values has by chance."""
-        squares, mean = variances * variances, variances.mean()
+        squares = variances * variances
+        mean = variances.mean()
         second = max(1.0, squares.mean() / mean**2 / (1 + 2 / p))
         third = squares @ variances / len(variances) / mean**3 / (1 + 2 / p) / (1 + 4 / p)
         return cls(second, max(second**2, third))

@@ -11,7 +11,8 @@ from eigenfit._engine.linalg.matrices import at_most
 from eigenfit._engine.operators.plan import Costs, Solver, TooLargeError
 
 # With `variance=`, Krylov tries this many components first, then this many times more.
-FIRST_GUESS, GUESS_GROWTH = 16, 4
+FIRST_GUESS = 16
+GUESS_GROWTH = 4
 VARIANCE_NEEDS_VALUES = (
     "variance= makes the number of components depend on the values, which a batch or a traced "
     "function cannot allow. Pass k instead."
@@ -65,7 +66,8 @@ def requested_axes(
         raise ValueError("k and variance both say how many components to keep. Pass only one.")
     if costs.batch:
         raise TypeError(VARIANCE_NEEDS_VALUES)
-    share, guess = check_share("variance", variance, may_be_one=True), FIRST_GUESS
+    share = check_share("variance", variance, may_be_one=True)
+    guess = FIRST_GUESS
     while share < 1 and guess < limit and costs.plan(guess, solver).widths:
         axes = checked(guess, share)
         if axes.variances.shape[-2] < guess:
@@ -77,7 +79,8 @@ def requested_axes(
 
 
 def _refuse_decomposition(costs: Costs) -> NoReturn:
-    what, backend = f"A full decomposition of order {costs.order:,}", costs.backend
+    what = f"A full decomposition of order {costs.order:,}"
+    backend = costs.backend
     alternative = 'Ask for a few leading components with k=, and leave solver="auto".'
     check_fits(backend, costs.eigh_bytes, what, alternative)
     raise ValueError(

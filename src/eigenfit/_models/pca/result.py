@@ -193,7 +193,8 @@ class PCAResult(Record):
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         model, problem = self._rows(x)
         with model._backend.scope():
-            source, projection = problem.source, model._projection(whiten)
+            source = problem.source
+            projection = model._projection(whiten)
             if (fitted := model._covariates(covariates, problem)) is None:
                 return source.project(projection)
             projection = widened(projection)
@@ -221,7 +222,8 @@ class PCAResult(Record):
     def _per_sample(self, x: Any, covariates: Any, statistic: Statistic, summed: bool) -> Native:
         model, problem = self._rows(x)
         with model._backend.scope():
-            rows, axes = problem.source, model.components
+            rows = problem.source
+            axes = model.components
             to_scores = model._projection(True).matrix if statistic == "t2" else axes.mT
             space = Space(model._standardisation, to_scores, axes)
             if (fitted := model._covariates(covariates, problem)) is not None:
@@ -270,7 +272,8 @@ class PCAResult(Record):
     def table(self) -> Any:
         """A frame of the variances and their shares, for each member of a batch and component."""
         model = self.to("numpy")
-        shares, k = model.explained_variance_ratio, model.components.shape[-2]
+        shares = model.explained_variance_ratio
+        k = model.components.shape[-2]
         keys = {title: places.repeat(k) for title, places in member_keys(model.ok.shape).items()}
         keys["component"] = np.tile(np.array(_component_names(k), object), model.ok.size)
         columns = {
@@ -283,7 +286,8 @@ class PCAResult(Record):
     def summary(self) -> Report:
         """The variance of each component, as text that a notebook shows as HTML."""
         model = self._single("summary()")
-        shares, (k, p) = model.explained_variance_ratio, model.components.shape
+        shares = model.explained_variance_ratio
+        k, p = model.components.shape
         names = variable_names(self.labels, p)
         tops = [str(names[abs(row).argmax()]) if row.any() else "" for row in model.components]
         dropped = f" ({model.n_dropped} more dropped for missing values)" * bool(model.n_dropped)
@@ -306,7 +310,8 @@ class PCAResult(Record):
 
 @compiled
 def _in_user_shapes(axes: Axes) -> dict[str, Any]:
-    mean, tally = axes.mean, axes.tally
+    mean = axes.mean
+    tally = axes.tally
     return {
         "components": axes.components,
         "explained_variance": axes.variances[..., 0],

@@ -60,7 +60,8 @@ class Absorbed(Record):
                 f"absorb has {len(factors)} columns, and the fit absorbed {len(self.factors)}. "
                 "Pass the same ones, in the same order."
             )
-        backend, codes = self._backend, [*map(Levels.find, self.factors, factors)]
+        backend = self._backend
+        codes = [*map(Levels.find, self.factors, factors)]
         known = np.all([column >= 0 for column in codes], axis=0)
         places = [
             np.maximum(c, 0) + start for c, (start, _) in zip(codes, self._spans, strict=True)
@@ -69,7 +70,8 @@ class Absorbed(Record):
             links = to_numpy(self.links)
             for f, g in combinations(range(len(places)), 2):
                 known &= links[places[f], g] == links[places[g], f]
-        xp, integer = backend.xp, backend.arange(0).dtype
+        xp = backend.xp
+        integer = backend.arange(0).dtype
         indexes = [backend.from_numpy(place, integer) for place in places]
         effects = sum(xp.take(self.table, index, axis=0) for index in indexes)
         is_known = backend.from_numpy(known[:, None])
@@ -78,23 +80,27 @@ class Absorbed(Record):
         return xp.where(is_known, effects, xp.nan)
 
     def _meets_constraints(self, indexes: list[Array], rows: Source, plane: Hyperplane) -> Array:
-        xp, how = self._backend.xp, Standardisation(*plane.x_mean)
+        xp = self._backend.xp
+        how = Standardisation(*plane.x_mean)
         assert self.constraint_slopes is not None
         # A formula with no columns was fitted with one of zeros.
         slopes = self.constraint_slopes[: rows.columns, :]
         own = rows.x_alone().gather(_block_combinations, how, slopes)
         count = own.shape[-1] // 2
-        miss, size = own[:, :count], own[:, count:]
+        miss = own[:, :count]
+        size = own[:, count:]
         for index in indexes:
             effects = xp.take(self.constraint_effects, index, axis=0)
-            miss, size = miss - effects, size + abs(effects)
+            miss = miss - effects
+            size = size + abs(effects)
         own_rounding = (rows.rounding * abs(plane.x_mean.high)) @ abs(slopes)
         allowed = BROKEN * size + self.constraint_slack + own_rounding
         return xp.all(abs(miss) <= allowed, axis=-1, keepdims=True)
 
     def _frames(self, level: np.ndarray, names: Sequence[Any]) -> dict[str, Any]:
         """The factor with most levels takes the overall `level` of each response."""
-        table, frames = to_numpy(self.table), {}
+        table = to_numpy(self.table)
+        frames = {}
         largest = max(range(len(self.factors)), key=lambda i: len(self.factors[i]))
         for i, (factor, span) in enumerate(zip(self.factors, self._spans, strict=True)):
             effects = table[slice(*span)] + level.astype(table.dtype) * (i == largest)

@@ -87,9 +87,11 @@ def _terms(
     spans = [{j} for j in range(p)]
     factors: Sequence[set[Any]] = spans
     if design is not None:
-        labels, factors = [*map(":".join, design.term_parts())], design.term_variables()
+        labels = [*map(":".join, design.term_parts())]
+        factors = design.term_variables()
         matrix, spans = design.to_sum_coding()
-    tested, ignored = [], []
+    tested = []
+    ignored = []
     for i, own in enumerate(spans):
         before = (
             range(i) if kind == 1 else (j for j, f in enumerate(factors) if not factors[i] <= f)

@@ -66,7 +66,8 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
     statistics = [_statistics(model, shown) for model in models]
     footer = ([name, *(own[name] for own in statistics)] for name in statistics[0])
     rows += [row for row in footer if any(row[1:])]
-    header, notes = ["", *map(str, fits)], ["Standard errors are in parentheses."]
+    header = ["", *map(str, fits)]
+    notes = ["Standard errors are in parentheses."]
     return Report.of("Models", notes, header, [*zip(*rows, strict=True)], whole=True)
 
 

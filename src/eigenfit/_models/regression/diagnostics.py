@@ -65,7 +65,8 @@ def block_gaps(block: Block, model: Model, span: Span, n: Array) -> Array:
 
 
 def _image_lengths(coordinates: Array, factor: Array) -> Array:
-    xp, (m, order) = namespace(factor), factor.shape[-3:-1]
+    xp = namespace(factor)
+    m, order = factor.shape[-3:-1]
     groups = spans(m, max(1, MIN_GROUP_VALUES // max(order * coordinates.shape[-2], 1)))
     rows = coordinates[..., None, :, :]
     parts = [norm(rows @ factor[..., a:b, :, :].mT, -1)[..., 0].mT for a, b in groups]
@@ -164,7 +165,8 @@ def block_deletion(
 
     They take from one both the leverage and the row's share of the residual sum of squares.
     """
-    xp, leverage = namespace(model.spread), block_leverage(block, model)
+    xp = namespace(model.spread)
+    leverage = block_leverage(block, model)
     free = xp.where(1 - leverage > least, 1 - leverage, xp.nan)
     residuals = root_weighted(block_residuals(block, model.plane), block.weights)
     internal = residuals / (scale.sigma * xp.sqrt(free))
@@ -183,7 +185,8 @@ def _block_pivotal(block: Block, model: Model, directions: Directions) -> Array:
 
 def _block_held_out(block: Block, model: Model, scale: Scale, statistic: Deletion) -> Array:
     """The statistic for a row that the fit behind `model` has left out."""
-    xp, odds = namespace(model.spread), block_leverage(block, model)
+    xp = namespace(model.spread)
+    odds = block_leverage(block, model)
     residuals = root_weighted(block_residuals(block, model.plane), block.weights)
     if statistic == "cook":
         return xp.divide((residuals / scale.sigma) ** 2 * (1 - 1 / (1 + odds)), scale.df.parameters)
@@ -201,7 +204,8 @@ def deletion_statistic(
     Where the usual formulas cancel, the fit is made again without the row. That takes the values
     of all the fitted rows; without them the statistic is NaN once half its digits are gone.
     """
-    backend, eps = source.backend, source.precision.eps
+    backend = source.backend
+    eps = source.precision.eps
     xp = backend.xp
     values = source.map(source.responses, block_deletion, model, scale, statistic, eps**0.5)
     can_refit = source.batch == model.plane.coef.shape[:-2] and not source.is_lazy
@@ -214,7 +218,8 @@ def deletion_statistic(
     doubtful = xp.any(cancels & has_answer, axis=-1, keepdims=True)
     if not backend.known_any(doubtful):
         return values
-    weights, wide = rows.gather(row_weights), rows.widened()
+    weights = rows.gather(row_weights)
+    wide = rows.widened()
     all_given = backend.cast(count(weights > 0), n_samples.dtype) == n_samples
     doubtful = doubtful & (weights > 0) & all_given
     if backend.known_any(heavy := doubtful & (rows.gather(block_leverage, model) > HEAVY)):
@@ -231,5 +236,6 @@ def deletion_statistic(
         rank = backend.cast(fit.rank, values.dtype)
         df = degrees_of_freedom(n_samples, rank, model.has_intercept).residual
         exact = xp.where(df <= scale.df.residual, backend.cast(exact, values.dtype), xp.nan)
-        values, doubtful = xp.where(row, exact, values), doubtful & ~row
+        values = xp.where(row, exact, values)
+        doubtful = doubtful & ~row
     return values

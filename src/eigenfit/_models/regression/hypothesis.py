@@ -41,7 +41,8 @@ def _linear(node: ast.expr, width: int) -> np.ndarray:
         case ast.UnaryOp(ast.USub() | ast.UAdd() as op, operand):
             return -_linear(operand, width) if isinstance(op, ast.USub) else _linear(operand, width)
         case ast.BinOp(left, op, right):
-            a, b = _linear(left, width), _linear(right, width)
+            a = _linear(left, width)
+            b = _linear(right, width)
             if isinstance(op, ast.Add | ast.Sub):
                 return np.asarray(a + b if isinstance(op, ast.Add) else a - b)
             if isinstance(op, ast.Mult) and not (a[:-1].any() and b[:-1].any()):
@@ -80,15 +81,18 @@ def _from_text(solution: Regression, text: str) -> Hypothesis:
                 f"The hypothesis names no coefficient at {text[place:]!r}. The fit has "
                 f"{listing(labels[-1:] * solution.about.intercept + labels[:-1])}."
             )
-        place, is_sign = found.end(), group == len(bare) + 2
+        place = found.end()
+        is_sign = group == len(bare) + 2
         if is_sign and word == ",":
             equations.append([])
         else:
             equations[-1].append((word, None if is_sign else known[word]))
 
-    rows, titles = [], []
+    rows = []
+    titles = []
     for words in equations:
-        title, terms = " ".join(word for word, _ in words), [c for _, c in words if c is not None]
+        title = " ".join(word for word, _ in words)
+        terms = [c for _, c in words if c is not None]
         is_zero = [word for word, _ in words[1:]] in ([], ["=", "0"], ["==", "0"])
         if terms and is_zero and len(terms[0]) > 1:
             rows += [_unit(p + 2, j) for j in terms[0]]

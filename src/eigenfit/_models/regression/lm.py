@@ -96,7 +96,8 @@ def lm(
     ('x', 'g[T.b]') [16.]
     """
     missing = check_choice("missing", missing, MISSING)
-    kind, table = read_errors(cov_type, clusters, lags, time), Table(data, "data")
+    kind = read_errors(cov_type, clusters, lags, time)
+    table = Table(data, "data")
     options = (weights, clusters, by, time)
     terms = parse(formula, [*table.names], [name for o in options for name in _names(o, table)])
     if not (terms.terms or terms.intercept):
@@ -124,7 +125,8 @@ def lm(
     expressions = chain(*terms.terms, *terms.absorbed)
     for name in dict.fromkeys(name for text in expressions for name in columns_in(text, table)):
         table.check_spelling(name)
-    responses, variables = values[: len(design.responses)], values[len(design.responses) :]
+    responses = values[: len(design.responses)]
+    variables = values[len(design.responses) :]
 
     # 3. The columns are made in float64 wherever there is one, so that they add no rounding.
     is_single = _reads_only_float32(design, table)
@@ -203,7 +205,8 @@ def _without_rebased_terms(
     """Where a member lacks a base level, omitting a column would give others a new meaning."""
     lacks_base = np.zeros(members.shape[0], bool)
     for (i, has_contrasts), (matrix, _) in design.codings.items():
-        value, used = values[i], design.variables[i].used
+        value = values[i]
+        used = design.variables[i].used
         if not has_contrasts or matrix is None or not isinstance(value, Categories):
             continue
         # A coding with no base level measures from all the levels together.

@@ -72,13 +72,15 @@ def anova(*fits: OLSResult) -> Any:
         )
     order = sorted(range(len(fits)), key=lambda i: -int(given[i].df_resid))
     models = [given[i] for i in order]
-    largest, m = models[-1], models[-1]._n_responses
+    largest = models[-1]
+    m = models[-1]._n_responses
     table = np.full((m, len(fits), 6), np.nan)
     with largest._backend.scope():
         for i, model in enumerate(models):
             require_covariance(model)
             _check_same_rows(model, largest)
-            table[:, i, 0], table[:, i, 1] = model.df_resid, residual_squares(model)
+            table[:, i, 0] = model.df_resid
+            table[:, i, 1] = residual_squares(model)
         for i, (small, big) in enumerate(pairwise(models), start=1):
             table[:, i, 2:] = _step(small, big, largest).T
     keys = {"model": np.tile(order, m)}
@@ -144,7 +146,9 @@ def _columns_in(small: Regression, big: Regression) -> list[int] | None:
     absorbed = [model.absorbed and {*model.absorbed.factors} for model in (small, big)]
     if small.about.intercept != big.about.intercept or absorbed[0] != absorbed[1]:
         return None
-    names, others, eps = column_keys(small), column_keys(big), _eps(small, big)
+    names = column_keys(small)
+    others = column_keys(big)
+    eps = _eps(small, big)
     if small.absorbed is not None:
         eps = max(eps, precision_of(small.fit.coef).coef_error)
     places: list[int] = []
@@ -189,7 +193,8 @@ def _columns(text: str) -> set[str]:
 
 def _outside(small: Regression, big: Regression) -> list[str]:
     """The smaller fit's variables that nothing in the larger could span."""
-    own, others = _inputs(small), _inputs(big)
+    own = _inputs(small)
+    others = _inputs(big)
     if big.labels.variables is None:
         return []
     # Factors that the smaller fit lacks may be a finer version of its variables.
@@ -215,10 +220,12 @@ def _not_nested(why: str) -> ValueError:
 
 
 def _step(small: Regression, big: Regression, largest: Regression) -> np.ndarray:
-    eps, df = _eps(small, big), int(small.df_resid - big.df_resid)
+    eps = _eps(small, big)
+    df = int(small.df_resid - big.df_resid)
     before, after, last = map(residual_squares, (small, big, largest))
     whole = np.asarray(widened(big.fit.y_rms) * big.fit.root_weight)[0] ** 2
-    gain, rounding = before - after, ROUNDINGS * eps * (before + np.sqrt(before * whole))
+    gain = before - after
+    rounding = ROUNDINGS * eps * (before + np.sqrt(before * whole))
     doubt = rounding + precision_of(big.fit.coef).coef_error * before
     if not df or np.any(gain < -doubt):
         raise _not_nested(
@@ -226,10 +233,12 @@ def _step(small: Regression, big: Regression, largest: Regression) -> np.ndarray
         )
 
     # Columns that are simply left out are tested on the largest fit, where nothing cancels.
-    inner, outer = _columns_in(small, largest), _columns_in(big, largest)
+    inner = _columns_in(small, largest)
+    outer = _columns_in(big, largest)
     if inner is not None and outer is not None:
         unit = np.eye(largest._n_predictors)
-        tested, ignored = sorted({*outer} - {*inner}), sorted({*range(len(unit))} - {*outer})
+        tested = sorted({*outer} - {*inner})
+        ignored = sorted({*range(len(unit))} - {*outer})
         found = added_by(largest, unit[tested], unit[ignored])
         if np.all((found[0] == df) & (abs(found[1] - gain) <= doubt)):
             return found

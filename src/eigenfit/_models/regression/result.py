@@ -187,11 +187,18 @@ class OLSResult(LeastSquares):
                 n=solution.n,
                 df=inference.freedom(solution).residual,
             )
-            known = (model, solution.robust, solution.fit.span, interval)
-            return source.map(solution._n_responses, block_half_width, *known)
+            return source.map(
+                solution._n_responses,
+                block_half_width,
+                model,
+                solution.robust,
+                solution.fit.span,
+                interval,
+            )
 
         width = self._per_row(rows, half_widths)
-        centre, backend = self._per_row(rows, Regression._predictions), rows.source.backend
+        centre = self._per_row(rows, Regression._predictions)
+        backend = rows.source.backend
         with backend.scope():
             signs = backend.from_numpy(np.array([-1.0, 1.0]), rows.solution.fit.coef.dtype)
             return centre[..., None] + width[..., None] * signs

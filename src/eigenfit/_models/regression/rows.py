@@ -50,9 +50,13 @@ class NewRows(NamedTuple):
 
     def _by(self, compute: Compute, per_row: bool) -> Array:
         assert self.groups is not None and self.solution.about.grouping is not None
-        source, groups = self.source.in_memory(), len(self.solution.about.grouping)
+        source = self.source.in_memory()
+        groups = len(self.solution.about.grouping)
         backend = source.backend
-        xp, integer, parts, done = backend.xp, backend.arange(0).dtype, [], 0
+        xp = backend.xp
+        integer = backend.arange(0).dtype
+        parts = []
+        done = 0
         places = np.zeros(len(self.groups) if per_row else groups, np.intp)
         codes = self.groups
         if backend.known_any(~self.solution.ok):
@@ -144,10 +148,13 @@ def new_rows(
     ):
         if labels is not None and known is None:
             raise ValueError(f"This fit was made without {name}=, so leave it out here too.")
-    frame, factors, y = x, list[Factor](), responses_in(solution, x, y) if with_y else None
+    frame = x
+    factors = list[Factor]()
+    y = responses_in(solution, x, y) if with_y else None
     if (design := solution.about.design) is not None:
         table = design.table(x, design.inputs)
-        frame, values = table.frame, coding.evaluate(design, table, design.variables)
+        frame = table.frame
+        values = coding.evaluate(design, table, design.variables)
         x = coding.predictors(design, table, values, _host_float(solution))
         if any(table.is_single.get(name) for name in design.inputs):
             x = x._replace(eps=np.full(len(design.names), SINGLE.eps))

@@ -68,8 +68,10 @@ class _Neighbours(NamedTuple):
 
     @classmethod
     def of(cls, points: Points, leaves: list[np.ndarray]) -> "_Neighbours":
-        n, width = len(points.coordinates), min(len(points.coordinates), 2 * MOST_COPIES)
-        nearest, unlike = np.empty((n, width)), np.empty((n, 1))
+        n = len(points.coordinates)
+        width = min(len(points.coordinates), 2 * MOST_COPIES)
+        nearest = np.empty((n, width))
+        unlike = np.empty((n, 1))
         for leaf, distances in _distances(points, leaves):
             nearest[leaf] = np.sort(distances, axis=1)[:, :width]
             is_alike = points.tags[leaf] == points.tags[leaf, None]
@@ -79,7 +81,8 @@ class _Neighbours(NamedTuple):
     def sets_apart(self, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each point and size for which that many of its nearest stand apart, in that order."""
         largest = min(MOST_COPIES, len(most) // REACH)
-        inner, outer = self.nearest[:, 1:largest], self.nearest[:, 2 : max(largest, 1) + 1]
+        inner = self.nearest[:, 1:largest]
+        outer = self.nearest[:, 2 : max(largest, 1) + 1]
         is_allowed = (np.arange(2, largest + 1) <= most[:, None]) | (inner < self.unlike)
         point, column = np.nonzero((inner < APART * outer) & is_allowed)
         return point, column + 2
@@ -106,15 +109,18 @@ def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
     n, columns = points.coordinates.shape
     point, size = neighbours.sets_apart(points.most)
     is_tight = neighbours.nearest[point, size - 1] < APART * neighbours.spacing(point, size)
-    point, size = point[is_tight], size[is_tight]
-    inner, outer = neighbours.nearest[point, size - 1], neighbours.nearest[point, size]
+    point = point[is_tight]
+    size = size[is_tight]
+    inner = neighbours.nearest[point, size - 1]
+    outer = neighbours.nearest[point, size]
     # Two sets that happen to be close are one coincidence, however many points each has.
     within = np.where(point == np.r_[-1, point[:-1]], np.r_[1, size[:-1]], 1)
     coincidences = np.maximum(size / within - 1, 1)
     dimension = np.minimum(neighbours.dimension(size), columns)
     chance = (inner / outer) ** (coincidences * dimension / 2)
 
-    ordered, radii = np.sort(chance), np.full(n, np.nan)
+    ordered = np.sort(chance)
+    radii = np.full(n, np.nan)
     clear = ordered[ordered <= FALSE_SETS * np.arange(1, len(ordered) + 1) / n]
     if len(clear):
         is_clear = chance <= clear[-1]
@@ -137,7 +143,8 @@ def near_copies(points: Points) -> np.ndarray:
     if not crowds:
         return codes
     # More points of one tag than a set may have are one set if a few of them are.
-    rng, is_kept = np.random.default_rng(0), np.ones(len(codes), bool)
+    rng = np.random.default_rng(0)
+    is_kept = np.ones(len(codes), bool)
     for crowd in crowds:
         is_kept[rng.permutation(crowd)[FROM_A_CROWD:]] = False
     coordinates, resolution, most, tags = points
@@ -149,7 +156,8 @@ def near_copies(points: Points) -> np.ndarray:
 
 
 def _small_sets(points: Points) -> np.ndarray:
-    rng, places = np.random.default_rng(0), np.arange(len(points.coordinates))
+    rng = np.random.default_rng(0)
+    places = np.arange(len(points.coordinates))
     trees = [_leaves(points.coordinates, rng)]
     neighbours = _Neighbours.of(points, trees[0])
     if np.isnan(radii := _radii(points, neighbours)).all():

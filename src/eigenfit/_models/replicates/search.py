@@ -22,7 +22,8 @@ SPECTRUM_COLUMNS = 32
 CLEARLY_MORE = 1.2
 # Rows are first tried this many at a time, or this many times the root of their number. If they
 # come in pairs, that catches about 32 pairs.
-TRIAL_ROWS, TRIAL_ROWS_PER_ROOT = 2048, 8
+TRIAL_ROWS = 2048
+TRIAL_ROWS_PER_ROOT = 8
 # With this many rows for each column, a row has too little say in a fit to give away its copies.
 HARMLESS_ROWS = 1000
 # This many columns, evenly spread, show how coarsely x is recorded.
@@ -52,7 +53,8 @@ def _set_sizes(source: Source) -> tuple[np.ndarray, np.ndarray]:
     """The `most` and the `tags` of `Points`, which tell replicates from classes and clusters."""
     rows = int(source.rows)
     # A set with more rows than there could be such sets is a cluster.
-    most, tags = np.full(rows, math.isqrt(rows)), np.full(rows, np.nan)
+    most = np.full(rows, math.isqrt(rows))
+    tags = np.full(rows, np.nan)
     if not source.responses:
         return most, tags
     y = source.host_responses()
@@ -77,7 +79,8 @@ class View(NamedTuple):
 def _sketch(block: Block, how: Standardisation, baseline: Array | None) -> Array:
     """With the weights as a last column."""
     z = standardise(block, how)
-    xp, (n, p) = namespace(z), z.shape
+    xp = namespace(z)
+    n, p = z.shape
     if baseline is not None:
         z = z - z @ baseline.mT @ baseline
     if p > SKETCH_COLUMNS:
@@ -103,13 +106,15 @@ def _resolution(x: Array, unit: Array) -> float:
 
 def _baselines(mean: Array) -> Array:
     """Scans of one sample differ by an offset, a slope, and a gain along the `mean` spectrum."""
-    backend, p = backend_of(mean), mean.shape[1]
+    backend = backend_of(mean)
+    p = mean.shape[1]
     lines = backend.from_numpy(np.vander(np.linspace(-1, 1, p), 2), mean.dtype)
     return backend.qr(beside(lines, ratio(mean, largest(abs(mean))).mT))[0].mT
 
 
 def _views(trial: Source) -> list[View]:
-    backend, p = trial.backend, trial.columns
+    backend = trial.backend
+    p = trial.columns
     x = trial.gather(standardise, Standardisation())
     shift = backend.xp.mean(x, axis=0, keepdims=True)
     x = x - shift
@@ -155,12 +160,14 @@ def find_replicates(source: Source) -> np.ndarray:
         has_weight = np.flatnonzero(to_numpy(trial.gather(row_weights)) > 0)
         if len(has_weight) < 2:
             return alone
-        tried, trial = tried[has_weight], trial.in_memory(has_weight)
+        tried = tried[has_weight]
+        trial = trial.in_memory(has_weight)
 
     views = _views(trial)
     found = [_samples(trial, view, most[tried], tags[tried]) for view in views]
     best = len(found) - 1 if _copies(found[-1]) > CLEARLY_MORE * _copies(found[0]) else 0
-    firsts, view = found[best], views[best]
+    firsts = found[best]
+    view = views[best]
     if not _copies(firsts):
         return alone
     if len(tried) < rows:

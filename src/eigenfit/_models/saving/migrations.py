@@ -13,17 +13,21 @@ SINGULAR_ROUNDINGS = 16
 
 def _span(old: Fields) -> Fields:
     """Coefficients of minimum norm are combinations of the rows, so the whitener spans the rows."""
-    whitener, spread = old["whitener"].astype(np.float64), old["x_spread"].astype(np.float64)
-    p, eps = whitener.shape[-2], np.finfo(old["coef"].dtype).eps
+    whitener = old["whitener"].astype(np.float64)
+    spread = old["x_spread"].astype(np.float64)
+    p = whitener.shape[-2]
+    eps = np.finfo(old["coef"].dtype).eps
     size = np.hypot(np.where(whitener.any(axis=-1), spread, 0.0), old["x_mean"])
-    span, threshold = np.zeros_like(whitener), np.full(np.shape(old["ok"]), 4 * eps * p**0.5)
+    span = np.zeros_like(whitener)
+    threshold = np.full(np.shape(old["ok"]), 4 * eps * p**0.5)
     for member in np.argwhere(old["ok"]):
         at = tuple(member)
         free = np.flatnonzero(old["identified"][at][:-1])
         tied = np.flatnonzero(~old["identified"][at][:-1] & whitener[at].any(axis=-1))
         span[at][free, np.arange(len(free))] = 1
         if rank := int(old["rank"][at]) - len(free):
-            spreads, sizes = spread[at][tied, None], size[at][tied, None]
+            spreads = spread[at][tied, None]
+            sizes = size[at][tied, None]
             units = spreads / spreads.max() * (sizes / sizes.max())
             left, values, _ = np.linalg.svd(whitener[at][tied] / units, full_matrices=False)
             span[at][tied, len(free) : len(free) + rank] = left[:, :rank]
@@ -43,9 +47,11 @@ def _effects(old: Fields) -> np.ndarray:
 
 def _robust(old: Fields, effects: np.ndarray) -> Fields:
     """From the meat, which format 1 kept, to the errors and the test that it gave."""
-    meat, whitener = old["meat"].astype(np.float64), old["whitener"].astype(np.float64)
+    meat = old["meat"].astype(np.float64)
+    whitener = old["whitener"].astype(np.float64)
     rms = np.reshape(old["residual_rms"], (*meat.shape[:-3], 1, -1))
-    spread, one = old["x_spread"][..., None, :], np.ones((*meat.shape[:-3], 1, 1))
+    spread = old["x_spread"][..., None, :]
+    one = np.ones((*meat.shape[:-3], 1, 1))
     intercept = np.concatenate([-(old["x_mean"][..., None, :] / spread) @ whitener, one], axis=-1)
     slopes = np.concatenate([whitener, np.zeros_like(spread.mT)], axis=-1)
     terms = np.concatenate([slopes, intercept], axis=-2)[..., None, :, :]
@@ -67,8 +73,10 @@ def _robust(old: Fields, effects: np.ndarray) -> Fields:
 
 
 def _regression(old: Fields) -> Fields:
-    dtype, (p, q) = old["coef"].dtype, old["whitener"].shape[-2:]
-    effects, y_rms = _effects(old), np.where(old["y_rms"] > 0, old["y_rms"], np.nan)
+    dtype = old["coef"].dtype
+    p, q = old["whitener"].shape[-2:]
+    effects = _effects(old)
+    y_rms = np.where(old["y_rms"] > 0, old["y_rms"], np.nan)
     r2 = 1 - (old["residual_rms"] / y_rms) ** 2
     if old["cov_type"] is not None:
         # A small R² has cancelled in the subtraction, but not in the coefficients.
@@ -99,7 +107,8 @@ def _from_format_1(kind: str, old: Fields) -> Fields:
     if kind == "PCAResult":
         return old | {"adjustment": None}
     if kind == "PCRResult":
-        is_chosen, is_one = old["cv_mse"] is not None, old["coef"].ndim == old["x_mean"].ndim
+        is_chosen = old["cv_mse"] is not None
+        is_one = old["coef"].ndim == old["x_mean"].ndim
         new = dict.fromkeys(("rmse", "cv_criterion", "limits"))
         new["cv_rmse"] = np.sqrt(old["cv_mse"]) if is_chosen and is_one else None
         return (

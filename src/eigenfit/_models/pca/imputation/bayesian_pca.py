@@ -62,7 +62,8 @@ def _outer(rows: Array) -> Array:
 
 def _masked_sums(mask: Array, matrices: Array) -> Array:
     """For each row of `mask`, the sum of the matrices that it selects."""
-    xp, (count, *shape) = namespace(mask), matrices.shape
+    xp = namespace(mask)
+    count, *shape = matrices.shape
     return xp.reshape(mask @ xp.reshape(matrices, (count, -1)), (-1, *shape))
 
 
@@ -87,15 +88,18 @@ def _inverse(matrices: Array) -> tuple[Array, Array]:
 
 def _prior(model: Posterior) -> Array:
     """The best covariance for the prior: the mean second moment of the loadings."""
-    xp, loadings = namespace(model.noise), model.loadings[:, :-1]
+    xp = namespace(model.noise)
+    loadings = model.loadings[:, :-1]
     return loadings.mT @ loadings / loadings.shape[0] + xp.mean(model.covariances, axis=0)[:-1, :-1]
 
 
 @compiled
 def first_model(table: GappedTable, components: Array, variances: Array) -> Posterior:
     """From the principal components of the table with its means in the gaps."""
-    backend, (n, p) = backend_of(components), table.values.shape
-    xp, order = backend.xp, components.shape[0] + 1
+    backend = backend_of(components)
+    n, p = table.values.shape
+    xp = backend.xp
+    order = components.shape[0] + 1
     residuals = (table.values - table.values @ components.mT @ components) * table.observed
     noise = xp.maximum(xp.sum(residuals**2) / xp.sum(table.observed), table.least_noise)
     loadings = (components * xp.sqrt(variances)).mT
@@ -111,15 +115,18 @@ def first_model(table: GappedTable, components: Array, variances: Array) -> Post
 def infer_scores(table: GappedTable, model: Posterior) -> RowPosterior:
     """Each row's scores given its observed cells: a k × k solve for each row."""
     backend = backend_of(table.values)
-    xp, (p, order) = backend.xp, model.loadings.shape
+    xp = backend.xp
+    p, order = model.loadings.shape
     second = (_outer(model.loadings) + model.covariances) / model.noise
     moments = _masked_sums(table.observed, second[:, :-1, :-1])
     covariances, log_determinant = _inverse(moments + backend.eye(order - 1, moments.dtype))
     evidence = table.values @ (model.loadings / model.noise) - table.observed @ second[:, -1, :]
     means = (covariances @ evidence[:, :-1, None])[..., 0]
 
-    scores, cells = _with_constant(means), xp.sum(table.observed)
-    fitted, seen = scores @ model.loadings.mT, _masked_sums(table.observed.mT, _outer(scores))
+    scores = _with_constant(means)
+    cells = xp.sum(table.observed)
+    fitted = scores @ model.loadings.mT
+    seen = _masked_sums(table.observed.mT, _outer(scores))
     squares = xp.sum((table.values - fitted * table.observed) ** 2)
     squares = squares + xp.sum(seen * model.covariances)
     energy = squares / model.noise + cells * xp.log(model.noise) + xp.sum(means * means)
@@ -133,7 +140,8 @@ def infer_scores(table: GappedTable, model: Posterior) -> RowPosterior:
 def fit_loadings(table: GappedTable, model: Posterior, scores: RowPosterior) -> Posterior:
     """Each variable's loadings given the scores: a regression for each column."""
     backend = backend_of(table.values)
-    xp, (n, order) = backend.xp, (table.values.shape[0], model.loadings.shape[1])
+    xp = backend.xp
+    n, order = (table.values.shape[0], model.loadings.shape[1])
     # Scores and loadings can trade any linear map. Taking the best one, which whitens the scores,
     # saves the hundreds of steps that the updates would spend on it (Luttinen and Ilin 2010).
     means = scores.means - (centre := xp.mean(scores.means, axis=0, keepdims=True))
@@ -162,7 +170,8 @@ def predictions(table: GappedTable, model: Posterior, scores: RowPosterior) -> A
     observed cell is predicted from the rest of its row, and the slope of the cells on those
     predictions, kept between zero and one, is the shrinkage. Zero leaves the column's mean.
     """
-    xp, (n, p) = namespace(table.values), table.values.shape
+    xp = namespace(table.values)
+    n, p = table.values.shape
     products = xp.reshape(_outer(model.loadings[:, :-1]), (p, -1))
     leverage = xp.reshape(scores.covariances, (n, -1)) @ products.mT / model.noise
     free = at_least(1 - leverage, precision_of(leverage).gram_noise)

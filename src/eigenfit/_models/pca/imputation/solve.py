@@ -30,13 +30,15 @@ def fill_gaps(
     question = Question(k, Costs.of_rows(start).plan(k, "auto"))
     axes = principal_axes(start, question, center=True, scale=False)
     model = first_model(table, axes.components, axes.variances)
-    scores, move = infer_scores(table, model), math.inf
+    scores = infer_scores(table, model)
+    move = math.inf
     rounding = precision_of(unit).gram_noise
     tolerance = max(tolerance, rounding)
 
     history: deque[tuple[Array, Array]] = deque(maxlen=MEMORY + 1)
     for _ in range(max_steps):
-        old, plain = scores, fit_loadings(table, model, scores)
+        old = scores
+        plain = fit_loadings(table, model, scores)
         history.append((plain.loadings, plain.loadings - model.loadings))
         # Only a plain step can show convergence: an extrapolation may be short by chance.
         leaps = len(history) > 1 and move > tolerance
@@ -47,7 +49,8 @@ def fill_gaps(
                 history.clear()
                 leaps = False
         if not leaps:
-            model, scores = plain, infer_scores(table, plain)
+            model = plain
+            scores = infer_scores(table, plain)
         move = float(_distance(scores.fitted, old.fitted, weights))
         if move <= tolerance and not leaps:
             return mean + unit * predictions(table, model, scores), move
@@ -58,10 +61,12 @@ def fill_gaps(
 def _standardise(values: Array, k: int, scale: bool) -> tuple[GappedTable, Array, Array, Array]:
     """The table for the model, its mean and unit, and each gap's weight in the size of a move."""
     backend = backend_of(values)
-    xp, eps = backend.xp, precision_of(values).eps
+    xp = backend.xp
+    eps = precision_of(values).eps
     gaps = xp.isnan(values)
     observed = widened(~gaps)
-    counts, values = total(observed, -2), widened(values)
+    counts = total(observed, -2)
+    values = widened(values)
 
     def deviations(mean: Array) -> Array:
         return xp.where(gaps, 0.0, values - mean)

@@ -13,9 +13,11 @@ Solver: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # The rate of convergence is first judged after this many steps, and then whenever they double.
 FIRST_REVIEW = 6
 # In exact arithmetic there would be one step for each unknown at most. Rounding delays that.
-STEPS_PER_UNKNOWN, SPARE_STEPS = 4, 100
+STEPS_PER_UNKNOWN = 4
+SPARE_STEPS = 100
 # A step's Python costs as much as this many entries of its matrix, and each unknown as this many.
-STEP_OVERHEAD, UNKNOWN_COST = 2**16, 16
+STEP_OVERHEAD = 2**16
+UNKNOWN_COST = 16
 
 
 def step_cost(entries: int, unknowns: int) -> int:
@@ -34,17 +36,21 @@ def conjugate_gradients(
     Now and then `better` is told about how many steps the whole solve would take. If it answers
     with another solver, that one finishes the work.
     """
-    solution, direction = np.zeros_like(residual), np.zeros_like(residual)
+    solution = np.zeros_like(residual)
+    direction = np.zeros_like(residual)
     energy: Any = 0 * goal
-    distances, review = [], FIRST_REVIEW
+    distances = []
+    review = FIRST_REVIEW
     for step in range(STEPS_PER_UNKNOWN * len(residual) + SPARE_STEPS):
         scaled = precondition(residual)
-        energy, before = np.einsum("ij,ij->j", residual, scaled), energy
+        before = energy
+        energy = np.einsum("ij,ij->j", residual, scaled)
         if not (pending := abs(energy) > goal).any():
             break
         distances.append(float(np.log(abs(energy[pending]) / goal[pending]).max()))
         if step == review and better is not None:
-            review, gain = 2 * step, (distances[step // 2] - distances[-1]) / (step // 2)
+            review = 2 * step
+            gain = (distances[step // 2] - distances[-1]) / (step // 2)
             if solver := better(step + (distances[-1] / gain if gain > 0 else review)):
                 solution += solver(residual, goal)
                 break

@@ -49,13 +49,15 @@ def _cross_table(rows: np.ndarray, size: int, columns: np.ndarray, width: int, w
 
 class EffectEquations:
     def __init__(self, graph: Graph, precision: Precision) -> None:
-        self.graph, (first, *others) = graph, graph.order
+        self.graph = graph
+        first, *others = graph.order
         self.first = graph.rows_of(first)
         self.inverse = quotient(1.0, graph.totals[first][:, None])
         self.rest = np.r_[(*map(graph.rows_of, others), slice(0))]
         if not others:
             return
-        size, starts = len(self.rest), np.cumsum([0, *(graph.sizes[f] for f in others)])
+        size = len(self.rest)
+        starts = np.cumsum([0, *(graph.sizes[f] for f in others)])
         codes = np.empty((len(graph.codes[0]), len(others)), np.int32)
         for j, f in enumerate(others):
             np.add(graph.codes[f], starts[j], out=codes[:, j], casting="unsafe")

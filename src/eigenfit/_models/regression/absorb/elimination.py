@@ -44,7 +44,8 @@ def _hubs(matrix: Any) -> np.ndarray:
 
 def _removable(matrix: Any, is_hub: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Nodes of low degree, no two of them neighbours: those that draw the lowest lot around."""
-    starts, neighbours = matrix.indptr[:-1], matrix.indices
+    starts = matrix.indptr[:-1]
+    neighbours = matrix.indices
     degrees = np.add.reduceat((~is_hub)[neighbours], starts, dtype=np.int32) - 1
     lots = np.where((degrees <= MAX_DEGREE) & ~is_hub, degrees + rng.random(len(degrees)), np.inf)
     return np.asarray(np.isfinite(lots) & (lots == np.minimum.reduceat(lots[neighbours], starts)))
@@ -59,18 +60,24 @@ def _with_diagonal(matrix: Any) -> Any:
 class Elimination:
     def __init__(self, matrix: Any) -> None:
         self.rounds: list[_Round] = []
-        matrix, is_hub, rng = _with_diagonal(matrix), _hubs(matrix), np.random.default_rng(0)
+        is_hub = _hubs(matrix)
+        matrix = _with_diagonal(matrix)
+        rng = np.random.default_rng(0)
         while True:
             is_gone = _removable(matrix, is_hub, rng)
-            gone, kept = np.flatnonzero(is_gone), np.flatnonzero(~is_gone)
+            gone = np.flatnonzero(is_gone)
+            kept = np.flatnonzero(~is_gone)
             if len(gone) < MIN_ELIMINATED * len(is_gone) or not len(kept):
                 break
-            inverse, rows = quotient(1.0, matrix.diagonal()[gone]), matrix[gone][:, kept]
+            inverse = quotient(1.0, matrix.diagonal()[gone])
+            rows = matrix[gone][:, kept]
             multipliers = scipy.sparse.diags_array(inverse) @ rows
             matrix = _with_diagonal(matrix[kept][:, kept] - rows.T.tocsr() @ multipliers)
             self.rounds.append(_Round(gone, kept, inverse[:, None], multipliers))
             is_hub = is_hub[kept]
-        self.core, self.is_hub, self.diagonal = matrix, is_hub, abs(matrix.diagonal())[:, None]
+        self.core = matrix
+        self.is_hub = is_hub
+        self.diagonal = abs(matrix.diagonal())[:, None]
         self.factored: Solver | None = None
 
     def solve(self, right: np.ndarray, goal: np.ndarray) -> np.ndarray:
@@ -81,7 +88,8 @@ class Elimination:
         solution = (self.factored or self._iterate)(right, goal)
         for (gone, kept, _, multipliers), part in zip(self.rounds[::-1], parts[::-1], strict=True):
             whole = np.empty((len(gone) + len(kept), solution.shape[1]))
-            whole[kept], whole[gone] = solution, part - multipliers @ solution
+            whole[kept] = solution
+            whole[gone] = part - multipliers @ solution
             solution = whole
         return solution
 
@@ -93,7 +101,8 @@ class Elimination:
     @cached_property
     def _envelope(self) -> tuple[np.ndarray, np.ndarray]:
         """An order that keeps the entries near the diagonal, and how far each row then reaches."""
-        core, ordinary = self.core, np.flatnonzero(~self.is_hub)
+        core = self.core
+        ordinary = np.flatnonzero(~self.is_hub)
         if len(ordinary):
             ordinary = ordinary[reverse_cuthill_mckee(core[ordinary][:, ordinary], True)]
         order = np.concatenate([ordinary, np.flatnonzero(self.is_hub)])
@@ -101,13 +110,15 @@ class Elimination:
         return order, (places - np.minimum.reduceat(places[core.indices], core.indptr[:-1]))[order]
 
     def _factor(self, steps: float) -> Solver | None:
-        (order, reach), size = self._envelope, self.core.shape[0]
+        order, reach = self._envelope
+        size = self.core.shape[0]
         # A row fills no further than it reaches, and a column as far as the rows that reach it.
         heights = np.cumsum(np.bincount(np.arange(size) - reach, minlength=size) - 1)
         is_dear = FACTORING_COST * np.sum(heights**2.0) > steps * step_cost(self.core.nnz, size)
         if is_dear or reach.sum() > MAX_ENTRIES:
             return None
-        permuted, places = self.core[order][:, order].tocsc(), np.argsort(order)
+        permuted = self.core[order][:, order].tocsc()
+        places = np.argsort(order)
         try:
             factor = splu(permuted, "NATURAL", 0.0, options={"SymmetricMode": True})
         except RuntimeError:

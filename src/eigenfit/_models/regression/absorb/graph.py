@@ -35,7 +35,8 @@ def without_singletons(
     while any(map(len, suspects)):
         lone = (m[s[c[s] == 1]] for m, s, c in zip(marks, suspects, counts, strict=True))
         gone = np.unique(np.concatenate([*lone]))
-        kept[gone], suspects = False, [column[gone] for column in codes]
+        kept[gone] = False
+        suspects = [column[gone] for column in codes]
         for mark, levels, count in zip(marks, suspects, counts, strict=True):
             np.subtract.at(count, levels, 1)
             np.bitwise_xor.at(mark, levels, gone)
@@ -56,7 +57,8 @@ def _connected_sets(
     sample = np.random.default_rng(0).integers(len(a), size=min(SAMPLED_EDGES * b_size, len(a)))
     sets = sets_of(b[sample], ends[sample], b_size)
     if sets.any():
-        start, end = sets.take(b), sets.take(ends)
+        start = sets.take(b)
+        end = sets.take(ends)
         sets = sets_of(start[start != end], end[start != end], b_size)[sets]
     return sets[partners], sets
 
@@ -78,7 +80,8 @@ class Graph(NamedTuple):
     ) -> Self:
         if weights is not None and not weights.all():
             used = np.flatnonzero(weights)
-            codes, weights = [column[used] for column in codes], weights[used]
+            codes = [column[used] for column in codes]
+            weights = weights[used]
         both = zip(codes, sizes, strict=True)
         totals = [np.bincount(column, weights, size).astype(float) for column, size in both]
         graph = cls(codes, sizes, weights, totals, {})
@@ -115,7 +118,8 @@ class Graph(NamedTuple):
         for i in reversed(range(1, len(order))):
             f = order[i]
             g = max(order[:i], key=lambda g: self.count_sets(f, g))
-            sets, size = self.sets[f, g], self.sizes[f]
+            sets = self.sets[f, g]
+            size = self.sizes[f]
             weights = np.bincount(sets, self.totals[f], size)
             shares = self.totals[f] / np.where(weights > 0, weights, 1.0)[sets]
             averaging = scipy.sparse.csc_array((shares, sets, np.arange(size + 1)), (size, size))

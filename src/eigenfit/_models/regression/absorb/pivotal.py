@@ -43,7 +43,8 @@ def with_decided_terms(
     robust: Robust, rows: Source, fit: Fit, kind: Sandwich, refit: Callable[[np.ndarray], Fit]
 ) -> Robust:
     """`rows` are the demeaned ones, and `refit` makes the whole fit again with other weights."""
-    backend, xp = rows.backend, rows.backend.xp
+    backend = rows.backend
+    xp = rows.backend.xp
     if not backend.known_any(robust.leverage > SUSPECT_LEVERAGE):
         return robust
     weights = to_numpy(rows.gather(row_weights))[:, 0].astype(np.float64)

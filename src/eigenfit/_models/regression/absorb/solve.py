@@ -82,7 +82,8 @@ def absorb(
 ) -> Absorption:
     """`codes` has each factor's level for each row, or -1, and `sizes` their numbers of levels."""
     source = source.in_memory().widened()
-    backend, p = source.backend, source.columns
+    backend = source.backend
+    p = source.columns
 
     # 1. Leave out the rows that are missing, and those that their own effects would fit exactly.
     weights, missing = source.host_weights(np.any([column < 0 for column in codes], axis=0))
@@ -107,7 +108,9 @@ def absorb(
     parameters = count_parameters(within.equations)
 
     # 3. Where the rounding of those columns would show, repeat that in a better basis.
-    fit, residual_rows, residual_fit = within.fit, within.rows, within.fit
+    fit = within.fit
+    residual_rows = within.rows
+    residual_fit = within.fit
     if backend.known_any(_rounding_shows(fit, source)):
         fit, residual_rows = _polished(within)
         residual_fit = _with_coef(fit, as_double_word(0 * fit.coef))
@@ -144,8 +147,17 @@ def absorb(
         ties.append(Constraints.of_redundancy(parameters.redundancy, p))
     if aliasing is not None and int(fit.rank[0, 0]) < p:
         ties.append(Constraints.of_omitted(fit, within.effects[:, :p], within.x_slack))
-    limits = (graph.links(), Constraints.joined(ties))
-    return Absorption(whole, robust, fit.r2, fit.y_rms, table, *limits, parameters, singletons)
+    return Absorption(
+        fit=whole,
+        robust=robust,
+        within_r2=fit.r2,
+        within_rms=fit.y_rms,
+        effects=table,
+        links=graph.links(),
+        constraints=Constraints.joined(ties),
+        parameters=parameters,
+        singletons=singletons,
+    )
 
 
 def _with_coef(fit: Fit, coef: DoubleWord) -> Fit:
@@ -167,9 +179,11 @@ def _fit_within(
     weights: np.ndarray | None,
     aliasing: Aliasing | None,
 ) -> _WithinFit:
-    backend, p = source.backend, source.columns
+    backend = source.backend
+    p = source.columns
     source, summary = _weighted(source, weights)
-    sums, units = summary.sums, summary.units
+    sums = summary.sums
+    units = summary.units
 
     # The sweeps work in the summary's units, where squares neither overflow nor underflow.
     stacked = np.empty((int(source.rows), len(codes)), np.int32)
@@ -211,10 +225,13 @@ def _fit_within(
 
 def _rounding_shows(fit: Fit, source: Source) -> Array:
     """By the usual bound for least squares whose columns each have a small relative error."""
-    model, allowed = model_of(fit, False), source.precision.coef_error / SAFETY
-    noise, growth = precision_of(model.whitener).gram_noise, norm(model.whitener)
+    model = model_of(fit, False)
+    allowed = source.precision.coef_error / SAFETY
+    noise = precision_of(model.whitener).gram_noise
+    growth = norm(model.whitener)
     unit = nonzero(widened(fit.y_rms))
-    size, rms = 1 + norm(model.plane.coef * (model.spread.mT / unit), -2), model.residual_rms / unit
+    size = 1 + norm(model.plane.coef * (model.spread.mT / unit), -2)
+    rms = model.residual_rms / unit
     coef_error = noise * growth * (size + growth * rms)
     return (fit.y_rms > 0) & ((coef_error > allowed * size) | (noise * size > allowed * rms))
 
@@ -232,15 +249,23 @@ def _polished(within: _WithinFit) -> tuple[Fit, Source]:
     The whitened columns and the residuals are formed exactly before the effects are taken out.
     Their regression is well conditioned, and gives the error of the coefficients.
     """
-    fit, rows, levelled, units = within.fit, within.rows, within.levelled, within.summary.units
-    backend, model, m = rows.backend, model_of(fit, False), rows.responses
-    coef, basis = model.plane.coef, model.whitener / model.spread.mT
-    q, y_unit = basis.shape[-1], 1 / power_of_two(nonzero(widened(fit.y_rms)))
+    fit = within.fit
+    rows = within.rows
+    levelled = within.levelled
+    units = within.summary.units
+    backend = rows.backend
+    model = model_of(fit, False)
+    m = rows.responses
+    coef = model.plane.coef
+    basis = model.whitener / model.spread.mT
+    q = basis.shape[-1]
+    y_unit = 1 / power_of_two(nonzero(widened(fit.y_rms)))
     responses = beside(backend.full((m, q), 0.0, coef.dtype), diagonal_matrix(y_unit))
     matrix = above(beside(basis, -coef * y_unit), responses)
     words = levelled.gather(_block_rotated, (matrix.mT / units.columns).mT)
 
-    sizes, eps = norms(words, levelled.data.weights), precision_of(words).eps
+    sizes = norms(words, levelled.data.weights)
+    eps = precision_of(words).eps
     words = demean(levelled.with_data(x=words, y=None), within.equations, sizes, eps**2 * sizes)[0]
     columns = words[:, : q + m] + words[:, q + m :]
     rotated = replace(rows.with_data(x=columns[:, :q], y=columns[:, q:]), x_eps=0.0)
@@ -271,8 +296,10 @@ def _counted(graph: Graph, source: Source, kept: np.ndarray, parameters: int) ->
 
 
 def _about_the_means(fit: Fit, summary: Summary, dropped: int) -> Fit:
-    backend, p = backend_of(fit.coef), fit.coef.shape[0]
-    xp, dtype = backend.xp, fit.coef.dtype
+    backend = backend_of(fit.coef)
+    p = fit.coef.shape[0]
+    xp = backend.xp
+    dtype = fit.coef.dtype
     mean = narrow(summary.given_mean, dtype)
     y_rms = summary.given_spread[:, p:]
     unexplained = (widened(fit.residual_rms) / xp.where(y_rms > 0, y_rms, xp.nan)) ** 2

@@ -37,11 +37,13 @@ def fit_groups(
 
     Newey-West errors with `lags=None` take the default for each group's length.
     """
-    backend, p = source.backend, source.columns
+    backend = source.backend
+    p = source.columns
     fewest = intercept + (p if ridge is None else 1)
     fits: list[Part] = []
     robusts: list[Part] = []
-    tally, pending = np.zeros((groups, 1, 3), np.int64), np.ones(groups, bool)
+    tally = np.zeros((groups, 1, 3), np.int64)
+    pending = np.ones(groups, bool)
 
     def ridges(members: int) -> Array | None:
         return tree_map(lambda array: backend.xp.broadcast_to(array, (members, 1, 1)), ridge)
@@ -56,7 +58,8 @@ def fit_groups(
         fits.append((np.where(pending, -1, np.arange(groups)), fit))
 
     places = None if pending.all() else np.flatnonzero(np.append(pending, False)[codes])
-    source, codes = source.in_memory(places), codes if places is None else codes[places]
+    source = source.in_memory(places)
+    codes = codes if places is None else codes[places]
     weights, missing = source.host_weights(codes < 0)
     used = codes if weights is None else np.where(weights == 0, -1, codes)
     counts = (np.bincount(some + 1, None, groups + 1)[1:] for some in (codes, used, codes[missing]))

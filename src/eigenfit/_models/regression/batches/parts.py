@@ -39,7 +39,8 @@ def assembled(parts: Sequence[tuple[np.ndarray, T]], groups: int, backend: Backe
     members = np.concatenate([members for members, _ in parts])
     places = np.full(groups + 1, len(members))
     places[members] = np.arange(len(members))
-    xp, index = backend.xp, backend.from_numpy(places[:-1], backend.arange(0).dtype)
+    xp = backend.xp
+    index = backend.from_numpy(places[:-1], backend.arange(0).dtype)
 
     def join(first: Array, *others: Array) -> Array:
         pieces = [first, *(backend.cast(a, first.dtype) for a in others), _blank(first[:1, ...])]

@@ -81,8 +81,12 @@ def fit_responses(
     """A row with a gap in x, its weight or its cluster is missing for every response."""
     source = source.in_memory()
     backend = source.backend
-    n, p, m = int(source.rows), source.columns, source.responses
-    xp, integer, (x, y, _, clusters, *_) = backend.xp, backend.arange(0).dtype, source.data
+    n = int(source.rows)
+    p = source.columns
+    m = source.responses
+    xp = backend.xp
+    integer = backend.arange(0).dtype
+    x, y, _, clusters, *_ = source.data
     of_x = source.with_data(y=None).read_with(drop_missing=True)
     weights, missing = of_x.host_weights(np.zeros(n, bool))
     assert weights is not None

@@ -83,7 +83,8 @@ def _units(model: Model) -> tuple[Array, Array, Array]:
 
 def _rows(block: Block, model: Model) -> tuple[DoubleWord, DoubleWord, Array]:
     """x with its constant, y, and the weights: shifted and scaled without rounding."""
-    (x_unit, y_unit, weight_unit), (_, x_mean, y_mean) = _units(model), model.plane
+    x_unit, y_unit, weight_unit = _units(model)
+    _, x_mean, y_mean = model.plane
     how = Standardisation(x_mean.high, None, x_unit), Standardisation(y_mean.high, None, y_unit)
     x, y = standardise_exactly(block, *how)
     x = DoubleWord(with_constant(x.high, model), beside(x.low, 0 * x.low[..., :1]))
@@ -93,14 +94,16 @@ def _rows(block: Block, model: Model) -> tuple[DoubleWord, DoubleWord, Array]:
 def _block_equations(block: Block, model: Model) -> DoubleWord:
     """Xᵀ W [X, y]."""
     x, y, weights = _rows(block, model)
-    joint, sliced = tree_map(beside, x, y), slice_columns(x, DEPTH)
+    joint = tree_map(beside, x, y)
+    sliced = slice_columns(x, DEPTH)
     joint = joint.scaled(weights) if block.weights is None else multiply(joint, weights)
     return exact_cross(sliced.slices, slice_columns(joint, DEPTH)).scaled(sliced.scale.mT)
 
 
 @compiled
 def _solve_equations(equations: DoubleWord, model: Model) -> ExactSolution:
-    order, x_unit = equations.high.shape[-2], _units(model)[0]
+    order = equations.high.shape[-2]
+    x_unit = _units(model)[0]
     gram = slice_columns(equations.columns(slice(order)), DEPTH)
     rescale = with_constant(x_unit * model.spread, model)
     basis = ratio(term_rows(model, model.plane.x_mean.high), rescale.mT)
@@ -126,7 +129,8 @@ def _solve_equations(equations: DoubleWord, model: Model) -> ExactSolution:
     first = solve(right.high)
     first_size = norm(first, -2)
     solved = refined(step, Step(as_double_word(first), first_size, first_size > 0)).value
-    influence, coef = solved.columns(slice(order)), solved.columns(slice(order, None))
+    influence = solved.columns(slice(order))
+    coef = solved.columns(slice(order, None))
     return ExactSolution(tree_map(beside, influence, as_double_word(basis), coef), inverse)
 
 
@@ -135,7 +139,8 @@ def _exact_rows(
 ) -> tuple[Array, Array, Array, Array]:
     """Each row's influence on the terms, its rough coordinates, its residuals and its weight."""
     x, y, weights = _rows(block, model)
-    order, end = x.high.shape[-1], x.high.shape[-1] + solution.inverse.shape[-1]
+    order = x.high.shape[-1]
+    end = x.high.shape[-1] + solution.inverse.shape[-1]
     products = exact_product(slice_columns(x, DEPTH), solution.columns)
     residuals = subtract(y, products.columns(slice(end, None))).high
     residuals = residuals / (nonzero(model.residual_rms) * _units(model)[1])
@@ -163,7 +168,9 @@ def _block_scores(
     heavy: Directions | None,
 ) -> ExactScores:
     influence, rough, plain, weights = _exact_rows(block, model, solution)
-    xp, coordinates, residuals = namespace(rough), rough @ solution.inverse, plain * weights
+    xp = namespace(rough)
+    coordinates = rough @ solution.inverse
+    residuals = plain * weights
     if estimator.clusters:
         labels = (block.codes, estimator.clusters)
         terms = [cluster_scores(f(influence), f(residuals), *labels) for f in (xp.positive, xp.abs)]
@@ -172,14 +179,16 @@ def _block_scores(
             beside(*terms), cluster_scores(coordinates, residuals, *labels), None, totals
         )
 
-    free, heavy_residuals = 1 - weights * total(rough * coordinates, -1), None
+    free = 1 - weights * total(rough * coordinates, -1)
+    heavy_residuals = None
     if heavy is not None:
         # Residuals are orthogonal to every direction, so a heavy row's balances all the others'.
         values = block_values(block, model, heavy)[1]
         home = at_home(values)
         heavy_residuals = cross(xp.where(home, 0.0, values), plain * shares(block, model) ** 0.5)
         is_heavy = xp.any(home, axis=-1, keepdims=True)
-        residuals, free = xp.where(is_heavy, 0.0, residuals), xp.where(is_heavy, 1.0, free)
+        residuals = xp.where(is_heavy, 0.0, residuals)
+        free = xp.where(is_heavy, 1.0, free)
     residuals = residuals / free**estimator.leverage_power
     factor = square_factor(row_scores(coordinates, residuals))
     return ExactScores(cross(influence * influence, residuals * residuals), factor, heavy_residuals)
@@ -192,8 +201,10 @@ def _merge_row_scores(a: ExactScores, b: ExactScores) -> ExactScores:
 
 def _balanced(totals: Array) -> Array:
     """Scores sum to zero, so a cluster in which most cancels gets its score from the others."""
-    xp, order = namespace(totals), totals.shape[-1] // 2
-    scores, sizes = totals[..., :order], totals[..., order:]
+    xp = namespace(totals)
+    order = totals.shape[-1] // 2
+    scores = totals[..., :order]
+    sizes = totals[..., order:]
     # Two thirds, so that no two clusters can both qualify.
     dominant = 3 * sizes > 2 * total(sizes, -2)
     return xp.where(dominant, -total(xp.where(dominant, 0.0, scores), -2), scores)

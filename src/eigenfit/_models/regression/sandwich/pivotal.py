@@ -98,7 +98,8 @@ def heavy_rows(source: Source, model: Model, how_many: Array) -> Directions:
 
 def heavy_clusters(source: Source, model: Model, leverage: Array) -> Directions:
     """The directions that lie almost wholly within one cluster."""
-    marks, source = _mark_clusters(leverage), source.in_blocks_of()
+    marks = _mark_clusters(leverage)
+    source = source.in_blocks_of()
     grams = source.reduce(_block_marked_gram, add_all, model, marks)
     sorted_by_home = _marked_axes(grams, model)
     overlaps = source.reduce(_block_overlaps, add_all, model, marks, *sorted_by_home)
@@ -144,7 +145,8 @@ def _mark_clusters(leverage: Array) -> Array:
 
 
 def _marks_of(block: Block, marks: Array) -> Array:
-    backend, codes = backend_of(marks), block.codes
+    backend = backend_of(marks)
+    codes = block.codes
     codes = backend.cast(backend.xp.where(codes < 0, 0, codes), backend.arange(0).dtype)
     return backend.xp.take_along_axis(marks, codes, axis=-2)
 
@@ -189,8 +191,10 @@ def _cluster_axes(axes: Array, homes: Array, overlaps: Array) -> tuple[Array, Ar
 def _start(
     found: tuple[Array, Array | None, Array], light: tuple[Array, Array], model: Model
 ) -> Directions:
-    (axes, homes, active), backend = found, backend_of(model.whitener)
-    xp, anchor = backend.xp, ratio(*light) * float(model.has_intercept)
+    axes, homes, active = found
+    backend = backend_of(model.whitener)
+    xp = backend.xp
+    anchor = ratio(*light) * float(model.has_intercept)
     axes = xp.where(active, axes, 0.0)
     return Directions(
         axes=axes,
@@ -232,13 +236,15 @@ def at_home(values: Array) -> Array:
 def _block_leak(
     block: Block, model: Model, directions: Directions, marks: Array | None, eps: Array | float
 ) -> Leak:
-    xp, (rows, values) = namespace(model.spread), block_values(block, model, directions)
+    xp = namespace(model.spread)
+    rows, values = block_values(block, model, directions)
     home = at_home(values) if marks is None else _marks_of(block, marks) == directions.homes
 
     def away(array: Array) -> Array:
         return xp.where(home, 0.0, array)
 
-    outside, noise = away(values), _noise(model)
+    outside = away(values)
+    noise = _noise(model)
     cleaned = _significant(directions, model, noise)
     # The rule for rank, with the columns measured outside the home alone.
     given = abs(standardise(block, Standardisation(multiplier=1 / model.spread)))
@@ -261,20 +267,24 @@ def _improve(old: Directions, sums: Leak, model: Model) -> Step[Directions]:
     Those rows' values are small and have full relative accuracy, which the step passes on.
     """
     backend = backend_of(old.axes)
-    xp, basis = backend.xp, term_rows(model, old.anchor)
+    xp = backend.xp
+    basis = term_rows(model, old.anchor)
     is_pivotal = old.is_pivotal | (old.active & (sums.cleaned <= sums.rounding))
-    moving, leak = old.active & ~is_pivotal, ratio(sums.outside, sums.inside)
+    moving = old.active & ~is_pivotal
+    leak = ratio(sums.outside, sums.inside)
     step = xp.where(moving, basis.mT @ sums.gradient, 0.0)
     # The step shortens a direction by its leak, and this puts its size at home back to one.
     scale = xp.where(moving, 1 + leak, 1.0) / nonzero(xp.sqrt(sums.inside))
-    axes, terms = (old.axes - step) * scale, (old.terms - basis @ step) * scale
+    axes = (old.axes - step) * scale
+    terms = (old.terms - basis @ step) * scale
     if sums.overlaps is not None and old.homes is not None:
         # A pivotal direction can be mixed with a leakier one of the same home. Take that out.
         index = backend.arange(leak.shape[-1])
         leakier = (leak.mT > leak) | ((leak.mT == leak) & (index[:, None] < index))
         pairs = leakier & (old.homes == old.homes.mT) & moving & moving.mT
         mixing = xp.where(pairs, ratio(sums.overlaps, sums.outside.mT) * scale / scale.mT, 0.0)
-        axes, terms = axes - axes @ mixing, terms - terms @ mixing
+        axes = axes - axes @ mixing
+        terms = terms - terms @ mixing
     new = old._replace(axes=axes, terms=terms, is_pivotal=is_pivotal, leak=leak)
     # A leak that no longer halves is the direction's own.
     return Step(new, leak, moving & (2 * leak < old.leak))

@@ -65,7 +65,8 @@ def row_scores(rows: Array, residuals: Array) -> Array:
 
 
 def _probe(model: Model) -> Array:
-    backend, unused = backend_of(model.whitener), unused_axes(model).mT
+    backend = backend_of(model.whitener)
+    unused = unused_axes(model).mT
     index = backend.cast(backend.arange(unused.shape[-2]), unused.dtype)[:, None]
     return (1 - unused) * (1 + backend.xp.cos(index) / 2)
 
@@ -73,7 +74,9 @@ def _probe(model: Model) -> Array:
 @compiled
 def scoring_of(model: Model) -> Scoring:
     """One projection gives the rows' coordinates, those times the probe, and the fit."""
-    plane, probe, axes = model.plane, _probe(model), coordinate_map(model).folded()
+    plane = model.plane
+    probe = _probe(model)
+    axes = coordinate_map(model).folded()
     fitted = plane.prediction()._replace(offset=plane.y_mean.low).folded()
     assert axes.offset is not None and fitted.offset is not None
     matrix = beside(axes.matrix, axes.matrix @ probe, fitted.matrix)
@@ -109,16 +112,22 @@ def plain_covariance(
     The terms that are `decided` by one row or cluster, along `pivotal`, will be NaN anyway.
     """
     backend = backend_of(scores.products)
-    xp, sums, terms = backend.xp, precision_of(scores.products), term_rows(model)
-    meat, data = meat_of(scores, estimator), estimator.data
+    xp = backend.xp
+    sums = precision_of(scores.products)
+    terms = term_rows(model)
+    meat = meat_of(scores, estimator)
+    data = estimator.data
     loudest = largest(diagonal(meat))
     if estimator.clusters:
-        factor, unresolved = square_factor(scores.products), None
+        factor = square_factor(scores.products)
+        unresolved = None
         variances = xp.sum((terms[..., None, :, :] @ factor.mT) ** 2, axis=-1).mT
         units = backend.cast(count(scores.units[..., :1] > 0), meat.dtype)
         leverage = at_most(largest(scores.units[..., 1:]), 1.0)
     else:
-        variances, units, leverage = term_variances(terms, meat), n, scores.leverage
+        variances = term_variances(terms, meat)
+        units = n
+        leverage = scores.leverage
         # No score lies along these directions, so they get a variance that nothing will read.
         empty = diagonal_matrix(unused_axes(model))
         empty = empty if pivotal is None else empty + pivotal @ pivotal.mT
@@ -131,7 +140,8 @@ def plain_covariance(
     # First-order errors of each variance, from the whitener, the residuals, and the sums.
     amplification = (1 - scores.leverage) ** -estimator.leverage_power
     whitening_error = amplification * norm(scores.image - _probe(model))
-    lengths, images = norm(terms, -1), norm(terms[..., None, :, :] @ meat, -1)[..., 0].mT
+    lengths = norm(terms, -1)
+    images = norm(terms[..., None, :, :] @ meat, -1)[..., 0].mT
     size = 1 + norm(model.plane.coef * model.spread.mT / nonzero(model.residual_rms), -2)
     shift = amplification * (norm(scores.gradient, -2) + sums.eps * size)
     shift = (

@@ -41,7 +41,10 @@ class Stretch(NamedTuple):
 
 def _moving_sums(rows: Array, width: int) -> Array:
     """By doubling, since differences of running sums would spread a loud row's rounding."""
-    windows, sums, start, span = rows.shape[-2] - width + 1, [], 0, 1
+    windows = rows.shape[-2] - width + 1
+    sums = []
+    start = 0
+    span = 1
     while span <= width:
         if width & span:
             sums.append(rows[..., start : start + windows, :])
@@ -72,8 +75,10 @@ def serial_sums(scores: Array, is_present: Array, lags: int) -> Array:
 
 
 def stretch_of(scores: Array, weights: Array | None, lags: int, factored: bool) -> Stretch:
-    backend, rows = backend_of(scores), scores.shape[-2]
-    xp, length = backend.xp, backend.full((*scores.shape[:-3], 1, 1, 1), rows)
+    backend = backend_of(scores)
+    rows = scores.shape[-2]
+    xp = backend.xp
+    length = backend.full((*scores.shape[:-3], 1, 1, 1), rows)
     if weights is not None:
         dropped = (weights == 0)[..., None, :, :]
         scores = take_sorted(scores, xp.argsort(xp.astype(dropped, xp.int8), axis=-2), -2)
@@ -88,8 +93,11 @@ def stretch_of(scores: Array, weights: Array | None, lags: int, factored: bool) 
 
 
 def join_stretches(a: Stretch, b: Stretch) -> Stretch:
-    backend, lags = backend_of(a.head), a.head.shape[-2]
-    xp, start, zeros = backend.xp, backend.arange(lags)[:, None], backend.xp.zeros_like(a.head)
+    backend = backend_of(a.head)
+    lags = a.head.shape[-2]
+    xp = backend.xp
+    start = backend.arange(lags)[:, None]
+    zeros = backend.xp.zeros_like(a.head)
     sums = _moving_sums(above(a.tail, b.head), lags + 1)
     sums = xp.where((start >= lags - a.length) & (start < b.length), sums, 0.0)
     length = a.length + b.length
@@ -105,7 +113,8 @@ def join_stretches(a: Stretch, b: Stretch) -> Stretch:
 @compiled
 def serial_meat(whole: Stretch) -> Array:
     """The meat of all the rows, or its factor if that is what the stretch holds."""
-    xp, lags = namespace(whole.head), whole.head.shape[-2]
+    xp = namespace(whole.head)
+    lags = whole.head.shape[-2]
     beyond = tree_map(xp.zeros_like, whole)._replace(length=xp.full_like(whole.length, lags))
     gram, factor = join_stretches(join_stretches(beyond, whole), beyond)[-2:]
     if gram is not None:

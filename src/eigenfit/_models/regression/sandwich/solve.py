@@ -49,10 +49,12 @@ LEVERAGE_POWERS = {"hc2": 0.5, "hc3": 1.0}
 
 # Responses are taken a group at a time, whose scores hold an eighth as many values as the input,
 # within these limits: fewer would be all overhead, and more gain nothing.
-MIN_GROUP_VALUES, MAX_GROUP_VALUES = 2**16, 2**23
+MIN_GROUP_VALUES = 2**16
+MAX_GROUP_VALUES = 2**23
 # The responses' covariance factors are kept if they hold at most this many times the input's
 # values, or too few to matter.
-MAX_KEPT_RATIO, ALWAYS_KEPT_VALUES = 2.5, 2**19
+MAX_KEPT_RATIO = 2.5
+ALWAYS_KEPT_VALUES = 2**19
 # The plain formula gives the derivative of a standard error only if it gives its value this well.
 PLAIN_AGREEMENT = 1e-3
 
@@ -91,7 +93,8 @@ class Sandwich(NamedTuple):
 def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robust:
     if len(kind.clusters) > 1:
         return _multiway(source, fit, intercept, kind)
-    power, clusters = LEVERAGE_POWERS.get(kind.cov_type, 0.0), sum(kind.clusters)
+    power = LEVERAGE_POWERS.get(kind.cov_type, 0.0)
+    clusters = sum(kind.clusters)
     lags = _lags(source, fit, clusters) if kind.lags is None else kind.lags
     options = (intercept, kind, SandwichRule(power, clusters, source.precision, lags))
 
@@ -130,7 +133,8 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
     One correction serves all, for the variable with the fewest clusters. A variance that comes
     out negative is NaN.
     """
-    xp, parts = source.backend.xp, {}
+    xp = source.backend.xp
+    parts = {}
     for bits, size in enumerate(kind.clusters, start=1):
         rows = source.with_data(codes=source.data.codes[..., bits - 1 : bits])
         parts[bits] = robust_errors(rows, fit, intercept, Sandwich("hc0", (size,)))
@@ -145,13 +149,16 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
     variance: Any = plus - minus
     stderr = xp.where(variance >= 0, root(variance) * unit * correction, xp.nan)
     decided = xp.any(xp.stack([way.decided for way in ways]), axis=0)
-    factor, shared, wald = None, None, xp.full_like(ways[0].wald, xp.nan)
+    factor = None
+    shared = None
+    wald = xp.full_like(ways[0].wald, xp.nan)
     if all(part.factor is not None for part in parts.values()):
         factor, shared = (
             xp.concat([part.factor for part in side], axis=-2) * correction[..., None]
             for side in (added, taken)
         )
-        wide, model = widened((factor, shared)), model_of(fit, intercept)
+        wide = widened((factor, shared))
+        model = model_of(fit, intercept)
         statistic = wald_statistic(*wide, fit.workings, model)
         statistic = source.backend.cast(statistic, wald.dtype)
         wald = xp.where(testable & ~xp.any(decided, axis=-2, keepdims=True), statistic, wald)
@@ -164,8 +171,10 @@ def _multiway(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> Robu
 def _solve(
     rows: Source, fit: Fit, intercept: bool, kind: Sandwich, estimator: SandwichRule
 ) -> Robust:
-    backend, whole = rows.backend, model_of(fit, intercept)
-    xp, (groups, keep) = backend.xp, _response_groups(rows, fit.whitener.shape[-1] + 1, estimator)
+    backend = rows.backend
+    whole = model_of(fit, intercept)
+    xp = backend.xp
+    groups, keep = _response_groups(rows, fit.whitener.shape[-1] + 1, estimator)
     if len(groups) > 1:
         rows = rows.with_rows_settled()
 
@@ -175,7 +184,9 @@ def _solve(
     clusters = count(first.units[..., :1] > 0) if estimator.clusters else None
 
     # 2. Where a leverage nears one, find the terms that the one row or cluster decides.
-    heavy, pivotal, outlying = None, None, xp.zeros_like(fit.ok)
+    heavy = None
+    pivotal = None
+    outlying = xp.zeros_like(fit.ok)
     decided = xp.zeros_like(fit.identified.mT)
     if backend.possibly_any(first.units[..., 1:] > HEAVY):
         x = rows.x_alone()
@@ -192,7 +203,8 @@ def _solve(
     unwanted = decided | ~fit.identified.mT
 
     def of_group(which: slice) -> tuple[Array, Array, Array | None]:
-        own, model = rows.some_responses(which), whole.some_responses(which)
+        own = rows.some_responses(which)
+        model = whole.some_responses(which)
         scores = _plain_scores(own, model, estimator) if which.start else first
         covariance, doubtful = plain_covariance(scores, model, estimator, unwanted, pivotal, n)
         needed = (doubtful | outlying) & fit.ok & all_finite(correction)
@@ -253,7 +265,8 @@ def _correction(
     """The small-sample factor on a standard error, and whether there is enough for a Wald test."""
     counts = (fit.n_samples[..., None, None], fit.rank, fit.has_constant, clusters)
     n, rank, constant, groups = widened(counts)
-    xp, df = namespace(n), degrees_of_freedom(n, rank, intercept, constant, groups, kind.absorbed)
+    xp = namespace(n)
+    df = degrees_of_freedom(n, rank, intercept, constant, groups, kind.absorbed)
     factor = n / df.residual if kind.cov_type in ("hc1", "hac") else xp.ones_like(n)
     if kind.cov_type == "cluster":
         factor = (df.test + 1) / df.test * (n - 1) / df.residual
@@ -281,7 +294,8 @@ def _linearised(
     """The plain formulas at slightly different data. Only their derivatives are used."""
     if robust.factor is None:
         raise ValueError("Robust errors of this many responses have no gradient. Fit fewer.")
-    xp, model = namespace(fit.coef), model_of(fit, intercept)
+    xp = namespace(fit.coef)
+    model = model_of(fit, intercept)
     correction = _correction(fit, robust.n_clusters, intercept, kind)[0]
     meat = plain.meat_of(_plain_scores(rows, model, estimator), estimator)
     # With P the projector on the rows of F, the change F⁺ᵀ dM (I - P/2) changes FᵀF by dM.

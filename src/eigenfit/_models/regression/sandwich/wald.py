@@ -23,9 +23,11 @@ def decorrelated(estimates: Array, factor: Array, shared: Array | None, noise: A
     Each takes out only those above it, so the squares of the first few add up to their Wald
     statistic. All are NaN if the covariance is not definite beyond the factor's `noise`.
     """
-    backend, order = backend_of(factor), factor.shape[-1]
+    backend = backend_of(factor)
+    order = factor.shape[-1]
     upper = square_factor(factor)
-    inverse, pivots = invert_factor(upper), abs(diagonal(upper))
+    inverse = invert_factor(upper)
+    pivots = abs(diagonal(upper))
     scores = inverse.mT @ estimates
     if shared is not None:
         taken = shared @ inverse
@@ -33,7 +35,8 @@ def decorrelated(estimates: Array, factor: Array, shared: Array | None, noise: A
         lower = backend.cholesky(left)
         rounding = precision_of(left).eps ** 0.5
         sound = (norm(lower @ lower.mT - left) < rounding) & (diagonal(lower) ** 2 > rounding)
-        scores, pivots = invert_factor(lower.mT).mT @ scores, backend.xp.where(sound, pivots, 0.0)
+        scores = invert_factor(lower.mT).mT @ scores
+        pivots = backend.xp.where(sound, pivots, 0.0)
     return backend.xp.where(count(pivots > noise) == order, scores, backend.xp.nan)
 
 
@@ -43,7 +46,8 @@ def wald_statistic(factor: Array, shared: Array | None, workings: Workings, mode
     axis = ratio(axis, norm(axis))
     untested = (axis.mT @ axis + diagonal_matrix(unused_axes(model)))[..., None, :, :]
     tested = backend_of(factor).eye(axis.shape[-1], axis.dtype) - untested
-    size, xp = norm(factor), namespace(factor)
+    size = norm(factor)
+    xp = namespace(factor)
     effects = ratio(workings.effects, model.residual_rms)
     effects = with_zero_rows(effects, axis.shape[-1]).mT[..., None]
     factors = above(factor @ tested, size * untested), None if shared is None else shared @ tested
