@@ -483,7 +483,7 @@ class Backend:
     # Compiled kernels
 
     def replacement(self, primitive: str) -> Callable[..., Any] | None:
-        """A faster version of the function of this name in `_primitives`, if there is one.
+        """A faster version of the function of this name in `primitives`, if there is one.
 
         It takes the same arguments, and may return `NotImplemented` to leave a case to the default.
         """

@@ -1,4 +1,4 @@
-"""The replacements for the primitives. `_native` and `_fused` put theirs here."""
+"""The replacements for the primitives. `native` and `fused.py` put theirs here."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
