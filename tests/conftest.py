@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import eigenfit as ef
 from . import libraries
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Linux allows 65,530 by default.
+MAX_MAPPINGS = 45_000
 
 
 def pytest_generate_tests(metafunc):
@@ -25,6 +28,14 @@ def pytest_generate_tests(metafunc):
     if option("backend"):
         names = [name for name in names if name.partition("-")[0] in option("backend").split(",")]
     metafunc.parametrize("xp", names, indirect=True)
+
+
+def pytest_runtest_teardown(item):
+    """Each program that JAX compiles stays mapped, and a process crashes at Linux's limit."""
+    maps = Path("/proc/self/maps")
+    uses_jax = "jax" in item.nodeid and "jax" in sys.modules
+    if uses_jax and maps.exists() and maps.read_bytes().count(b"\n") > MAX_MAPPINGS:
+        sys.modules["jax"].clear_caches()
 
 
 def pytest_collection_modifyitems(config, items):

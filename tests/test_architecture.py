@@ -135,8 +135,9 @@ def test_the_easy_path_is_short(rows):
     assert len({file for file in calls if Path(file).is_relative_to(SOURCE)}) <= 25
 
 
-def test_no_two_classes_share_a_name():
-    names = Counter(re.findall(r"^class ([A-Z]\w*)", "\n".join(dict(modules()).values()), re.M))
+def test_no_two_classes_or_constants_share_a_name():
+    source = "\n".join(dict(modules()).values())
+    names = Counter(re.findall(r"^class (\w+)|^([A-Z][A-Z_]+) =", source, re.M))
     assert [name for name, times in names.items() if times > 1] == []
 
 

@@ -195,7 +195,7 @@ def test_age_period_and_cohort(rng, tmp_path, monkeypatch):
     assert fit.df_resid == 60 - 1 - (6 + 5 + 10 - 3)
     impossible = {"age": 2, "period": 3, "cohort": [1, 0], "x": 0}
     assert np.isnan(fit.predict(impossible)).tolist() == [False, True]
-    monkeypatch.setattr("eigenfit._models.regression.absorb.redundancy.MAX_ENTRIES", 3)
+    monkeypatch.setattr("eigenfit._models.regression.absorb.redundancy.MAX_COUNTED_ENTRIES", 3)
     bounded = ef.lm("y ~ x | age + period + cohort", data)
     assert bounded.df_resid == fit.df_resid - 1
     assert "upper bound" in bounded.summary()

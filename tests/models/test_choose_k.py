@@ -173,7 +173,7 @@ class TestReplicates:
         )
         assert ef.choose_k(repeat(rng, planted(rng, 20_000, 12, []))) == 0
         assert ef.choose_k(repeat(rng, planted(rng, 20_000, 12, [100, 0.1]))) == 2
-        assert searched == [samples.TRIAL_ROWS] * 2
+        assert searched == [samples.FINGERPRINT_ROWS] * 2
 
     @pytest.mark.parametrize("shape", [(40, 300), (40, 60), (300, 20)])
     def test_every_backend(self, xp, rng, shape):

@@ -188,6 +188,28 @@ def test_a_wide_ridge_fit_has_one_rule_at_every_size(xp, rng, p, ridge):
             assert_close(np.ravel(host(fit.condition))[0], expected, 1e-3)
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+def test_wide_ridge_leverage_knows_its_own_rows(xp, meats, intercept):
+    own, other = (scale(meats[0][rows]) for rows in (slice(30), slice(30, 60)))
+    weights = 1.0 + np.arange(30) % 3
+    y = xp(meats[1][:30])
+    weighted = ef.ols(xp(own), y, ridge=0.1, weights=weights, intercept=intercept)
+    wrong = [(weighted, own, 2 * weights), (weighted, other, weights)]
+    wrong += [(ef.ols(xp(own), y, ridge=0.1), other, None)]
+    for fit, rows, given in wrong:
+        with pytest.raises(ValueError, match="all the rows"):
+            fit.leverage(xp(rows), weights=given)
+    own[4, 7] = np.nan
+    fit = ef.ols(xp(own), y, ridge=0.1, intercept=intercept, missing="drop")
+    kept = np.delete(own, 4, axis=0)
+    hat = dual_ridge(kept, kept[:, :1], 0.1, np.ones(29), intercept)[2]
+    assert_close(fit.leverage(xp(own)), np.insert(hat, 4, np.nan), 1e-8)
+
+
+def scale(x):
+    return (x - x.mean(axis=0)) / x.std(axis=0)
+
+
 def test_wide_ridge_leverage_by_group_and_response(rng):
     x = rng.standard_normal((14, 80))
     y = rng.standard_normal((14, 3))
@@ -195,6 +217,7 @@ def test_wide_ridge_leverage_by_group_and_response(rng):
     found = ef.ols(x, y[:, 0], ridge=2.0, by=groups).leverage(x, by=groups)
     for own in (groups == 0, groups == 1):
         assert_close(found[own], dual_ridge(x[own], y[own], 2.0, np.ones(own.sum()), True)[2], 1e-9)
+    assert np.isnan(ef.ols(x[:, :7], y[:, 0], ridge=2.0, by=groups).condition).tolist() == [0, 1]
     y[:3, 0] = y[1:, 2] = np.nan
     found = ef.ols(x, y, ridge=2.0, missing="per_response").leverage(x, y)
     assert_close(found[3:, 0], dual_ridge(x[3:], y[3:, :1], 2.0, np.ones(11), True)[2], 1e-9)

@@ -173,3 +173,26 @@ def test_a_short_group_that_lacks_most_levels(rng):
     with pytest.warns(ef.RankWarning, match="group True"):
         fit = ef.lm("y ~ C(level)", data, by="g")
     assert_close(fit.predict(data), data.groupby(["g", "level"]).y.transform("mean"), 1e-10)
+
+
+def test_categories_outside_a_series(rng):
+    pd = need("pandas")
+    x, y = rng.standard_normal((2, 60))
+    labels = 5 - np.arange(60) % 6
+    assert ef.ols(x, y, by=pd.Categorical(labels)).groups.tolist() == [*range(6)]
+    places = rng.permutation(60)
+    names = rng.permutation(60).astype(str)
+    time = pd.Categorical(names[places], names, ordered=True)
+    expected = ef.ols(x, y, lags=3).stderr
+    for given in (time, pd.CategoricalIndex(time), pd.Series(time)):
+        assert_close(ef.ols(x[places], y[places], time=given, lags=3).stderr, expected, 1e-10)
+
+
+def test_lazy_cluster_labels(rng):
+    da = need("dask.array")
+    x, y = rng.standard_normal((2, 60))
+    labels = np.arange(60.0) % 6
+    lazy = ef.ols(x, y, clusters=da.from_array(labels, 25))
+    assert_close(lazy.stderr, ef.ols(x, y, clusters=labels).stderr, 1e-12)
+    with pytest.raises(ValueError, match="has 10 missing labels"):
+        ef.ols(x, y, clusters=da.from_array(np.where(labels, labels, np.nan), 25))

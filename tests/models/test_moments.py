@@ -154,7 +154,7 @@ def test_a_stream_of_any_lengths_compiles_a_few_kernels(xp, rng, caplog):
         summary = sum(ef.moments(*chunk) for chunk in chunks)
     assert sum(r.getMessage().startswith("Compiling") for r in caplog.records) <= 36
     whole = ef.ols(*(np.concatenate([a[:n] for n in lengths]) for a in (x, y)))
-    assert (summary.n_samples, xp.holds(summary.factor)) == (lengths.sum(), True)
+    assert (summary.n_samples, xp.holds(summary._triangle.factor)) == (lengths.sum(), True)
     for name in ("coef", "stderr", "aic"):
         assert_close(getattr(summary.ols(), name), getattr(whole, name), 1e-10)
 

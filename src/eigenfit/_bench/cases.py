@@ -26,7 +26,7 @@ QUICK_ORDERS = (420, 600)
 MAX_EIGH_ORDER = ORDERS[2]
 MAX_GPU_EIGH_ORDER = ORDERS[3]
 # The matrices that a race holds at once, counted in float64, with and without `eigh`.
-EIGH_COPIES = 6
+PEER_COPIES = 6
 COPIES = 3
 # A tall problem repeats one block of rows, so that the host need never hold the whole.
 TALL_VALUES = 5 * 10**7
@@ -35,9 +35,9 @@ QUICK_TALL_VALUES = 10**6
 # Fitting by hand copies x twice.
 TALL_COPIES = 4
 # An entry of a covariance matrix may be off by this many roundings of the largest.
-ENTRY_ROUNDINGS = 100
+ALLOWED_ROUNDINGS = 100
 
-LOW_RANK = "Spellman-like"
+SPELLMAN_LIKE = "Spellman-like"
 SOME_RANK = "{} samples"
 FULL_RANK = "full rank"
 
@@ -55,11 +55,11 @@ def cases(lane: Lane, max_order: float = math.inf) -> Iterator[Case]:
     yield Case("tall ols", None, 0, lambda: tall_ols(lane, *tall_problem(lane, 100)))
     orders = [order for order in lane.size(ORDERS, QUICK_ORDERS) if order <= max_order]
     for order in orders or [int(max_order)]:
-        size = 8 * order**2 * (EIGH_COPIES if affords_eigh(lane, order) else COPIES)
+        size = 8 * order**2 * (PEER_COPIES if affords_eigh(lane, order) else COPIES)
         yield Case("forming", order, size, partial(forming, lane, order))
-        for kind in (LOW_RANK, FULL_RANK):
+        for kind in (SPELLMAN_LIKE, FULL_RANK):
             yield Case(f"top 10, {kind}", order, size, partial(top_ten, lane, kind, order))
-        for kind in (LOW_RANK, SOME_RANK, FULL_RANK)[: 2 + affords_eigh(lane, order)]:
+        for kind in (SPELLMAN_LIKE, SOME_RANK, FULL_RANK)[: 2 + affords_eigh(lane, order)]:
             yield Case(
                 f"all, {_called(lane, kind)}",
                 order,
@@ -81,7 +81,7 @@ def _samples(lane: Lane, order: int) -> np.ndarray:
 
 
 def _covariance(lane: Lane, kind: str, order: int) -> Covariance:
-    if kind == LOW_RANK:
+    if kind == SPELLMAN_LIKE:
         return Covariance.of(problems.spellman(order)[0].expression)
     return Covariance.of(_samples(lane, order), kind == FULL_RANK)
 
@@ -160,7 +160,7 @@ def forming(lane: Lane, order: int) -> Race:
         lambda: covariance(x),
         {"centre and multiply": lane.peer(_centre_and_multiply, x)},
         lambda c: np.abs(host(c[some, :]) - reference).max() / reference.max(),
-        ENTRY_ROUNDINGS * lane.contract.eps,
+        ALLOWED_ROUNDINGS * lane.contract.eps,
         variables=order,
     )
 

@@ -9,7 +9,7 @@ DIGITS = (7, 6)
 # Powers of ten up to this one are exact in float64, so that scaling by one rounds only once.
 POWERS = 10.0 ** np.arange(23)
 # Values are taken this many at a time, which stay in the cache.
-STRETCH = 2**14
+CONVERTED_AT_ONCE = 2**14
 
 
 @np.errstate(all="ignore")
@@ -19,7 +19,7 @@ def as_decimals(values: np.ndarray) -> np.ndarray:
     Whole numbers are left as they are, however large.
     """
     found = values.astype(np.float64)
-    for start, stop in spans(len(values), STRETCH):
+    for start, stop in spans(len(values), CONVERTED_AT_ONCE):
         own = values[start:stop]
         wide = found[start:stop]
         exponents = np.floor(np.log10(abs(wide))).astype(np.intp)

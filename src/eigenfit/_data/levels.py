@@ -123,7 +123,9 @@ class Factor(NamedTuple):
     @property
     def n_missing(self) -> int:
         """As far as can be read."""
-        _, codes, _, backend, *_ = self.as_argument
+        _, codes, kind, backend, *_ = self.as_argument
+        if kind == "dask":
+            return int((codes < 0).sum())
         if not backend.is_concrete(codes):
             return 0
         with backend.scope():
@@ -151,15 +153,16 @@ def _in_order(codes: np.ndarray, distinct: np.ndarray, sort: bool) -> tuple[np.n
 
 
 def read_factor(labels: Any, argument: str, name: Any = None) -> Factor:
-    """One column of labels. Categories keep their order, and other labels are sorted."""
+    """One column of labels. A frame's categories keep their order, and other labels are sorted."""
     if isinstance(labels, Factor):
         return labels
     labels = labels.compute() if is_dask(labels) else labels
     codes, distinct, index = host_codes(labels, argument)
     if codes.ndim != 1:
         raise ValueError(f"{argument} has shape {codes.shape}. Pass a label for each row.")
-    if distinct.dtype == object or is_categorical(labels):
-        codes, distinct = _in_order(codes, distinct, sort=not is_categorical(labels))
+    is_declared = is_categorical(labels) and as_frame(labels, argument) is not None
+    if distinct.dtype == object or is_declared:
+        codes, distinct = _in_order(codes, distinct, sort=not is_declared)
     if name is None and not is_array_api_obj(labels):
         name = getattr(labels, "name", None)
     names = (None,) if name in (None, "") else as_names([name])
@@ -208,6 +211,11 @@ def spelt_once(factor: Factor, labels: Any) -> Factor:
 
 def read_times(labels: Any) -> Factor:
     """Codes that count the distinct times in order."""
+    if hasattr(labels, "categories"):
+        import pandas as pd
+
+        # Outside a series, pandas's categories would be read without their order.
+        labels = pd.Series(labels)
     factor = read_factor(labels, "time")
     if is_categorical(labels):
         if is_ordered(labels):

@@ -14,7 +14,7 @@ from .primitives.blocks import Block, Projection, Standardisation
 from .primitives.sums import MAX_SHIFTS, centred_sums, far_from_shift, shift_of, tally_of
 
 # The shift is the mean of about this many rows, and is checked afterwards.
-SAMPLED_ROWS = 256
+SHIFT_ROWS = 256
 
 
 def _fusing(array: Array) -> Fusing:
@@ -50,7 +50,7 @@ def shifted_sums(block: Block, gram: bool) -> Any:
         # Most of the products would be between responses.
         return NotImplemented
 
-    stride = max(x.shape[0] // SAMPLED_ROWS, 1)
+    stride = max(x.shape[0] // SHIFT_ROWS, 1)
     sample = Block(*tree_map(lambda array: array[::stride, :], block[:3]), reading=block.reading)
     sample = sample.read()
     shift = shift_of(sample.values, sample.weights)

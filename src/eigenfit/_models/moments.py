@@ -34,7 +34,7 @@ from .regression.solution import About, Regression
 from .result import Record, mean_plus, on_host, scoped, static, unwrapped
 
 # A column's sum is known to this many roundings of its size.
-SUM_ROUNDINGS = 100
+TOTAL_ROUNDINGS = 100
 
 
 @eager
@@ -137,7 +137,7 @@ def _may_hold_whole_numbers(source: Source, summary: Summary) -> bool:
     n, mean, squares = (to_numpy(a)[..., :p] for a in (summary.n, sums.mean.high, sums.squares))
     totals = n * mean
     sizes = np.hypot(n * mean, np.sqrt(n * squares))
-    doubt = SUM_ROUNDINGS * np.finfo(mean.dtype).eps * sizes
+    doubt = TOTAL_ROUNDINGS * np.finfo(mean.dtype).eps * sizes
     is_whole = abs(totals - np.round(totals)) <= doubt
     return source.data.weights is not None or not summary.units.are_plain or bool(is_whole.any())
 

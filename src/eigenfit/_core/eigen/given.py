@@ -45,7 +45,7 @@ ENTRY_ROUNDINGS = 4
 # of float64. A mean summed in float32 is allowed only the noise of a short sum.
 MEAN_ROUNDINGS = 1000
 # For a symmetric matrix, u C v = v C u for this many vectors.
-PROBES = 2
+SYMMETRY_PROBES = 2
 
 
 def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axes:
@@ -69,7 +69,9 @@ def _solve(question: Question, arrays: tuple[Array, Array | None]) -> Axes:
 
     # 1. Check that the matrix is finite and symmetric, by a probe and only if need be in full.
     # Lanczos's first block can be the probes, which saves reading the matrix once.
-    probe, mean = given.probe(PROBES, plan.widths[0] if concrete and plan.widths else None, mean)
+    probe, mean = given.probe(
+        SYMMETRY_PROBES, plan.widths[0] if concrete and plan.widths else None, mean
+    )
     totals, suspect = _checked(probe.variances, probe.images, probe.vectors, mean, data)
     ok = backend.when(suspect, lambda: given.run(_is_symmetric), totals.ok)
     if backend.known_any(~ok):

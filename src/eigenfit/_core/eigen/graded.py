@@ -7,6 +7,7 @@ own rounding; it is then left out exactly, so that rounding cannot reach the qui
 
 from typing import NamedTuple
 
+from eigenfit._core.refinement import Step, refined
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.matrices import (
     anywhere,
@@ -28,8 +29,6 @@ from .axes import Totals
 from .deflation import Deflation, fine_gram, locked_axes, next_deflation
 from .eigenpairs import Eigenpairs, orthonormalise, places, top_eigenpairs
 
-# A correction gains as many digits as the variances have, so this spans the range of the floats.
-MAX_CORRECTIONS = 24
 # Projecting the locked axes out of a row leaves up to this many roundings of it.
 PROJECTION_ROUNDINGS = 8
 # The typical relative error of a value that has been through float32.
@@ -55,8 +54,6 @@ class Remainder(NamedTuple):
     live: Array
     squares: Array
     """Of each variable that is not spent."""
-    steps: Array
-    pending: Array
 
 
 class Limits(NamedTuple):
@@ -82,18 +79,19 @@ def graded_pairs(
     xp = backend.xp
     data = data._replace(null_share=0.0)
 
-    def measure(left: Remainder) -> Remainder:
+    def measure(left: Remainder) -> Step[Remainder]:
         return _measured(left, RemainderGram(whole, left.axes, left.live).squares(), limits)
 
     def step(state: Graded) -> Graded:
         old, spent_at = state
         axes, wanted, _ = locked_axes(old, data)
 
-        def correct(left: Remainder) -> Remainder:
+        def correct(last: Step[Remainder]) -> Step[Remainder]:
+            left = last.value
             leak = RemainderGram(whole, left.axes, left.live).leak()
             return measure(left._replace(axes=_corrected(left.axes, leak, old)))
 
-        left = backend.loop(correct, measure(_first_remainder(axes, spent_at)))
+        left = refined(correct, measure(_first_remainder(axes, spent_at))).value
 
         def decompose() -> Eigenpairs:
             operator = RemainderGram(whole, left.axes, left.live)
@@ -148,22 +146,19 @@ def limits_of(
 @compiled
 def _first_remainder(axes: Array, spent_at: Array) -> Remainder:
     backend = backend_of(axes)
-    batch = axes.shape[:-2]
     squares = backend.full(spent_at.shape, backend.xp.inf, axes.dtype)
     live = spent_at == axes.shape[-2]
-    return Remainder(axes, live, squares, backend.full(batch, 0), backend.full(batch, True))
+    return Remainder(axes, live, squares)
 
 
 @compiled
-def _measured(old: Remainder, squares: Array, limits: Limits) -> Remainder:
+def _measured(old: Remainder, squares: Array, limits: Limits) -> Step[Remainder]:
     """Another correction is due while the last one still halved what is left of some variable."""
     xp = namespace(squares)
     live = old.live & (squares > limits.spent)
-    steps = old.steps + 1
     squares = xp.where(live, squares, 0.0)
     live = live & ((count(squares > limits.rounding) > 0) | (total(squares) > limits.null))
-    pending = anywhere(live & (2 * squares < old.squares)) & (steps < MAX_CORRECTIONS)
-    return Remainder(old.axes, live, squares, steps, pending)
+    return Step(Remainder(old.axes, live, squares), squares, live & (2 * squares < old.squares))
 
 
 @compiled

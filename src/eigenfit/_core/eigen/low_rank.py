@@ -52,7 +52,7 @@ REMAINDER_ROUNDINGS = 64
 # Four probes put a norm under a third of its size about once in fifty times, and then only if the
 # error lies along one direction. The bounds made from it are seldom near.
 PROBES = 4
-ERROR_MARGIN = 3
+PROBE_MARGIN = 3
 
 
 class Correlations(NamedTuple):
@@ -244,7 +244,7 @@ def _verdict(
     separate = hidden * xp.minimum(hidden / nonzero(shares), xp.ones_like(shares)) <= allowed
     separate = separate | (shares < data.variance_range)
     is_null = (hidden <= data.given_null_share) & (error <= rounding) & separate
-    is_accurate = ERROR_MARGIN * error * own_variances <= allowed
+    is_accurate = PROBE_MARGIN * error * own_variances <= allowed
     return xp.stack([xp.all(is_null), xp.all(is_accurate)])
 
 

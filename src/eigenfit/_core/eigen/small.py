@@ -46,6 +46,7 @@ def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan) -> Found:
         limits = limits_of(squares, totals, pairs.values[..., :1, :], z.null_share, z.contract)
         start = Graded(state, backend.full(squares.shape, pairs.values.shape[-2]))
         rows, how = _fewest_rows(z, state.pending)
+        # The members that are not pending keep their start.
         end = rows.when(state.pending, graded_pairs, start, how, start, limits, plan, z.contract)
         return Found(end.deflation.pairs, totals, True, end.spent_at)
 
@@ -76,7 +77,7 @@ def _fewest_rows(z: Standardised, needed: Array) -> tuple[Source, Standardisatio
     # eigenvalue of the factor. Sums in a narrower float can only guide the rotation.
     widest = precision_of(sums.xx)
     least = widest.trusted_share if z.summary.noise == widest.gram_noise else math.inf
-    center = z.summary.centred is None
+    center = z.summary.is_centred
     rows = z.rows.widened()
     factor = rows.when(needed, factor_of_sums, 0 * sums.xx, z.how, sums, center, least)
     return Source.of(factor), Standardisation(multiplier=z.how.multiplier)

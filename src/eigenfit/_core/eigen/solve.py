@@ -80,6 +80,7 @@ def solve_axes(
         found = _as_loadings(z, found)
 
     # 5. Zero the components that rounding could have made, and fix the signs.
+    # Only a search down to each variable's rounding leaves values that may be nothing else.
     null_share = 0.0 if found.spent_at is None else z.null_share
     tie = z.contract.sign_tie
     axes = as_axes(found.pairs, found.totals, null_share, tie, found.needs_polish, dtype)

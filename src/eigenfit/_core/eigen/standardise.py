@@ -45,7 +45,7 @@ def standardised(summary: Summary, rows: Source | None, scale: bool, dtype: DTyp
         raise UnusableDataError
     rows, how = rows_behind(summary, rows, summary.sums.squares.shape[-1])
     how = how._replace(multiplier=multiplier)
-    if summary.centred is not None:
+    if not summary.is_centred:
         how = how._replace(shift=None, low=None)
 
     contract = precision_for(backend.xp, dtype)

@@ -29,7 +29,7 @@ class Tolerances(NamedTuple):
     @classmethod
     def of(cls, summary: Summary, dtype: DType, small: bool) -> Self:
         data = precision_for(namespace(summary.n), dtype)
-        return cls(data, summary.noise, small, summary.centred is None)
+        return cls(data, summary.noise, small, summary.is_centred)
 
 
 class Solution(NamedTuple):

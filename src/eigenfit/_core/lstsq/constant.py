@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from eigenfit._core.iteration import Step, refined
+from eigenfit._core.refinement import Step, refined
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.matrices import anywhere, norm, root, total
 from eigenfit._engine.linalg.precision import precision_of
@@ -72,7 +72,7 @@ def _combination_rounding(coef: Array, equations: Equations) -> Array:
 def spans_constant(reread: Rereader, known: Preconditioner | None, tolerances: Tolerances) -> Array:
     """A flag for each problem, (..., 1, 1). `known` is the preconditioner without any ridge."""
     summary = reread.summary
-    centred = summary.centred
+    centred = summary.about_mean
     assert centred is not None
     backend = backend_of(summary.n)
 

@@ -8,7 +8,7 @@ ridge this is the fit of minimum norm, which serves only if the rows are clearly
 from typing import NamedTuple
 
 from eigenfit._core.eigen.deflation import fine_gram
-from eigenfit._core.iteration import Step, refined
+from eigenfit._core.refinement import Step, refined
 from eigenfit._core.summary.solve import Summary
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.factorisations import descending_eigh
@@ -57,7 +57,7 @@ class Dual(NamedTuple):
     has_constant: Array | None
 
 
-class _Iterate(NamedTuple):
+class _DualIterate(NamedTuple):
     mix: Array
     """a, which combines the rows."""
     coef: Array
@@ -121,15 +121,15 @@ def solve_dual(
         return None
 
     # 2. Solve, and refine on the true residuals.
-    def step(old: Step[_Iterate]) -> Step[_Iterate]:
+    def step(old: Step[_DualIterate]) -> Step[_DualIterate]:
         mix, coef, _ = old.value
         change = _solved(spectrum, ridge, y - operator.scores(coef) - ridge * mix)
         moved = operator.loadings(change.mT).mT
-        new = _Iterate(mix + change, coef + moved)
+        new = _DualIterate(mix + change, coef + moved)
         return _measured(new, moved, y, spectrum, ridge, equations, tolerances)
 
     mix = _solved(spectrum, ridge, y)
-    first = _Iterate(mix, operator.loadings(mix.mT).mT)
+    first = _DualIterate(mix, operator.loadings(mix.mT).mT)
     size = norm(first.coef, -2)
     last = refined(step, Step(first, size, backend.full(size.shape, True)))
     solution = last.value.solution
@@ -174,14 +174,14 @@ def _whitening_mixes(spectrum: DualSpectrum, ridge: Array, weight: Array) -> Arr
 
 @compiled
 def _measured(
-    new: _Iterate,
+    new: _DualIterate,
     moved: Array,
     y: Array,
     spectrum: DualSpectrum,
     ridge: Array,
     equations: Equations,
     tolerances: Tolerances,
-) -> Step[_Iterate]:
+) -> Step[_DualIterate]:
     """With its solution, in the solver's units. A step leaves no more error than it has `moved`."""
     x_units = equations.x(equations.units)
     y_units = equations.y(equations.units)

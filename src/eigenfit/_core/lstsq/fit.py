@@ -141,8 +141,8 @@ def in_user_units(
     if has_constant is None:
         has_constant = preconditioner.rank >= 0
     else:
-        assert summary.centred is not None
-        own = _about_constant(solution, equations, preconditioner, summary.centred)
+        assert summary.about_mean is not None
+        own = _about_constant(solution, equations, preconditioner, summary.about_mean)
         choose = partial(xp.where, has_constant)
         variance, explained, axis = map(choose, own, (variance, explained, axis))
 
@@ -221,6 +221,7 @@ def degrees_of_freedom(
     Any `absorbed` parameters include that constant.
     """
     parameters = rank + int(intercept) + absorbed
+    # This is the greater of the difference and zero, for plain numbers and arrays alike.
     residual = (n - parameters + abs(n - parameters)) // 2
     test = residual if clusters is None else clusters - 1
     explanatory = parameters - constant

@@ -7,7 +7,7 @@ slice (Demmel and others 2009). docs/methods.md derives the estimates.
 from functools import partial
 from typing import NamedTuple
 
-from eigenfit._core.iteration import Step, next_size, refined
+from eigenfit._core.refinement import Step, next_size, refined
 from eigenfit._engine.backend import Array, compiled, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, subtract
 from eigenfit._engine.linalg.exact_products import exact_product, slice_bits, slice_columns

@@ -9,7 +9,7 @@ import math
 from functools import partial
 
 from eigenfit._core.summary.solve import Summary, summarise
-from eigenfit._engine.backend import Array, DType, backend_of
+from eigenfit._engine.backend import Array, DType, backend_of, namespace
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source
 
@@ -83,7 +83,9 @@ def solve_least_squares(
     is_smaller = in_dual and equations.gram is None and aliasing is None
     if is_smaller and (dual := solve_dual(summary, rows, equations, ridge, tolerances)):
         fit = in_user_units(dual.solution, equations, dual.basis, summary, dual.has_constant, dtype)
-        return fit._replace(solver=fit.solver * 0 + SOLVER_NAMES.index("dual"))
+        return fit._replace(
+            solver=namespace(fit.coef).full_like(fit.solver, SOLVER_NAMES.index("dual"))
+        )
 
     # 2. Find W: by Cholesky, or by an SVD if the rank or the accuracy is in doubt.
     preconditioner = precondition(equations, reread, tolerances, aliasing)
@@ -97,7 +99,7 @@ def solve_least_squares(
 
     # 5. Without an intercept, find whether the columns can make a constant, which R² depends on.
     has_constant = None
-    if summary.centred is not None:
+    if not summary.is_centred:
         has_constant = spans_constant(reread, preconditioner if ridge is None else None, tolerances)
 
     return in_user_units(solution, equations, preconditioner, summary, has_constant, dtype)

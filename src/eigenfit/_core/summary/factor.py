@@ -29,7 +29,7 @@ from .solve import about_zero, spread_units
 MAX_ROTATIONS = 5
 
 
-class _Progress(NamedTuple):
+class _Rotating(NamedTuple):
     factor: Array
     rotations: Array
     pending: Array
@@ -55,7 +55,7 @@ def gram_factor(
     aside = backend.cast(is_constant, gram.dtype)
     added = aside.mT if penalty is None else aside.mT + penalty
 
-    def rotate(old: _Progress) -> _Progress:
+    def rotate(old: _Rotating) -> _Rotating:
         rotation = _rotation(old.factor)
         sums = rows.projected(Projection(how, rotation)).sums(gram=True)
         return _next_factor(old, rotation, sums, added, center)
@@ -106,15 +106,15 @@ def _root(gram: Array) -> Array:
 
 
 @compiled
-def _first_factor(gram: Array, least: float) -> _Progress:
+def _first_factor(gram: Array, least: float) -> _Rotating:
     backend = backend_of(gram)
     rotations = backend.full(gram.shape[:-2], 0)
     if least == math.inf:
-        return _Progress(_root(gram), rotations, rotations == 0)
+        return _Rotating(_root(gram), rotations, rotations == 0)
     unit = _unit_diagonal(gram)
     pending = _needs_rotation(unit, least)
     cholesky = backend.cholesky(unit).mT * backend.xp.sqrt(at_least(diagonal(gram), 0.0))
-    return _Progress(backend.when(pending, lambda: _root(gram), cholesky), rotations, pending)
+    return _Rotating(backend.when(pending, lambda: _root(gram), cholesky), rotations, pending)
 
 
 @compiled
@@ -125,11 +125,11 @@ def _rotation(factor: Array) -> Array:
 
 @compiled
 def _next_factor(
-    old: _Progress, rotation: Array, sums: Sums, penalty: Array, center: bool
-) -> _Progress:
+    old: _Rotating, rotation: Array, sums: Sums, penalty: Array, center: bool
+) -> _Rotating:
     products = (sums if center else about_zero(sums)).xx
     assert products is not None
     gram = products / nonzero(sums.weight) + rotation.mT @ (penalty * rotation)
     rotations = old.rotations + 1
     is_blurred = _needs_rotation(_unit_diagonal(gram), precision_of(gram).well_conditioned)
-    return _Progress(_root(gram) @ rotation.mT, rotations, is_blurred & (rotations < MAX_ROTATIONS))
+    return _Rotating(_root(gram) @ rotation.mT, rotations, is_blurred & (rotations < MAX_ROTATIONS))

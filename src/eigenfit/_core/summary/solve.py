@@ -33,7 +33,7 @@ class Summary(NamedTuple):
 
     sums: Sums
     """About the mean, or about zero for a model that is not centred."""
-    centred: Sums | None
+    about_mean: Sums | None
     """In the second case, the sums about the mean, without the Gram matrix."""
     n: Array
     """The rows of positive weight, as a float."""
@@ -48,6 +48,10 @@ class Summary(NamedTuple):
     coarse: bool
     """Whether any of them was given in float32."""
     ok: Array
+
+    @property
+    def is_centred(self) -> bool:
+        return self.about_mean is None
 
     @property
     def given_mean(self) -> DoubleWord:
@@ -103,7 +107,7 @@ def summarise_groups(rows: Source, groups: int) -> Summary:
     noise = precision.gram_noise * max(1.0, float(rows.backend.xp.max(count)) / SHORT_RUN) ** 0.5
     return Summary(
         sums=sums,
-        centred=None,
+        about_mean=None,
         n=count,
         units=AS_GIVEN,
         factor=None,

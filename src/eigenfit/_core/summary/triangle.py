@@ -205,7 +205,7 @@ def summary_of(
     factor = factor if center else above(factor, mean.high)
     return Summary(
         sums=sums,
-        centred=centred,
+        about_mean=centred,
         n=count,
         units=Units(units, 1 / triangle.weight),
         factor=factor,

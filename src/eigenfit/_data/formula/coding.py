@@ -20,11 +20,11 @@ from .syntax import label_of
 from .table import Categories, Table
 
 # The design is filled this many values at a time, which stay in the cache.
-TILE_VALUES = 2**19
+CODED_AT_ONCE = 2**19
 # A larger design than this is never held whole: each pass makes it again, a slab at a time.
 MAX_HELD_VALUES = 2**26
 # About this many rows stand for all, where only a rough figure is needed.
-SAMPLED_ROWS = 1000
+TRIED_ROWS = 1000
 
 
 def as_numbers(value: Value) -> Value:
@@ -78,7 +78,7 @@ class _Rows:
                 out[start : start + len(block), slice(*span)] = block
                 start += len(block)
 
-        tiles = spans(last - first, max(TILE_VALUES // max(self.shape[1], 1), 1))
+        tiles = spans(last - first, max(CODED_AT_ONCE // max(self.shape[1], 1), 1))
         with HOST.scope():
             list(HOST.each(fill, tiles if last > first else []))
         return out.T[:, key[1]]
@@ -92,7 +92,7 @@ def as_rows(value: Any) -> np.ndarray:
 def sample_of(kept: np.ndarray) -> np.ndarray:
     """Evenly spaced places among the rows that are `kept`."""
     rows = np.flatnonzero(kept)
-    return rows[:: max(1, len(rows) // SAMPLED_ROWS)]
+    return rows[:: max(1, len(rows) // TRIED_ROWS)]
 
 
 def design_rows(

@@ -15,7 +15,7 @@ from eigenfit._engine.backend import spans
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.linalg.precision import DOUBLE, SINGLE
 
-from .coding import TILE_VALUES, design_rows, sample_of
+from .coding import CODED_AT_ONCE, design_rows, sample_of
 from .design import Design
 from .expression import Interpreter, Value, columns_in
 from .large import Shifted
@@ -95,7 +95,7 @@ def in_float32(
     """The same for a design that is narrowed, which rounds every column that it changes."""
     rows = design_rows(design, values, len(kept), np.float64, shifts=True)[0]
     own = aliasing.own.copy()
-    for start, stop in spans(len(kept), 1 + TILE_VALUES // own.size):
+    for start, stop in spans(len(kept), 1 + CODED_AT_ONCE // own.size):
         tile = rows[start:stop, :][kept[start:stop]]
         is_changed = np.any(abs(tile - tile.astype(np.float32)) > 0, axis=0)
         own[0, np.flatnonzero(is_changed)] = SINGLE.eps

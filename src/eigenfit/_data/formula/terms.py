@@ -19,7 +19,7 @@ Terms = dict[frozenset[str], Term]
 # Every term has a column or more, and a solve holds several matrices of that number squared.
 MAX_TERMS = 10_000
 # Brackets nest no deeper than this, which keeps well within Python's limit on recursion.
-MAX_DEPTH = 50
+MAX_NESTING = 50
 OPERATORS = ("~", "|", "+", "-", "*", "/", "%in%", ":", "^", "(", ")")
 TOKEN = re.compile(r"""\s*(\*\*|%in%|`[^`]*`|[^\s~|+\-*/:^(){}\[\]`%,=<>!&"']+(?:\s*\()?|\S)""")
 NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE]\d+)?")
@@ -177,8 +177,8 @@ class _Side:
         word = self.words.pop() if self.words else "its end"
         if word == "(":
             self.depth += 1
-            if self.depth > MAX_DEPTH:
-                raise _unreadable(self.text, f"its brackets nest over {MAX_DEPTH} deep")
+            if self.depth > MAX_NESTING:
+                raise _unreadable(self.text, f"its brackets nest over {MAX_NESTING} deep")
             terms = self._sum()
             if not self._takes(")"):
                 raise _unreadable(self.text, "a bracket is not closed")

@@ -38,7 +38,7 @@ MAX_PART_ROWS = 2**16
 SAMPLED_ROWS = 32
 # The kernels take these small arrays in one layout only.
 ROWS_OF_DOUBLES = {"shift", "low", "offset", "constants"}
-FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+READABLE_TYPES = (np.dtype(np.float64), np.dtype(np.float32))
 
 
 def variants() -> tuple[str, ...]:
@@ -172,7 +172,9 @@ def job_for(*others: Native, drop_missing: bool = False, **arrays: Native) -> Jo
     if arrays["x"].shape[-1] == 0:
         return None
     for array in arrays.values():
-        is_readable = type(array) is np.ndarray and array.dtype in FLOATS and array.flags.aligned
+        is_readable = (
+            type(array) is np.ndarray and array.dtype in READABLE_TYPES and array.flags.aligned
+        )
         if array is not None and not is_readable:
             return None
     batches = {array.shape[:-2] for array in (*arrays.values(), *others) if array is not None}

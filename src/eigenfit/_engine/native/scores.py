@@ -9,7 +9,7 @@ from eigenfit._engine.primitives.scores import Scores
 from .launch import added, column_panels, labels_of, padded_zeros, rows_of
 
 # Beyond this many columns the projection outweighs the sweeps around it, and BLAS does it as well.
-MAX_COLUMNS = 200
+MAX_SCORED_COLUMNS = 200
 
 
 def score_sums(
@@ -18,7 +18,7 @@ def score_sums(
     (how, matrix, offset), y_shift, y_scale, root_weight = scoring
     p = matrix.shape[-2]
     q = matrix.shape[-1] - 2
-    if power or block.y.shape[-1] > 1 or p > MAX_COLUMNS or block.dtype != np.float64:
+    if power or block.y.shape[-1] > 1 or p > MAX_SCORED_COLUMNS or block.dtype != np.float64:
         return NotImplemented
     if (job := rows_of(block, matrix, with_y=True)) is None:
         return NotImplemented

@@ -9,7 +9,7 @@ from eigenfit._engine.backend import Native
 from .launch import PAD, Job, added, column_panels, padded
 
 # What a stored value costs for each column of a product, in multiply-adds of a dense one.
-SCATTER_WORK = 4
+STORED_WORK = 4
 # The parts' images may take this many times their usual room, or they would keep to one thread.
 ROOM = 4
 
@@ -38,7 +38,7 @@ def _products(scores: Native, matrix: Any, right: Native, weights: Native, back:
         "weights": weights,
         "scores": scores,
     }
-    size = (float(SCATTER_WORK * matrix.nnz * max(k, PAD)), ROOM * 12 * matrix.nnz)
+    size = (float(STORED_WORK * matrix.nnz * max(k, PAD)), ROOM * 12 * matrix.nnz)
     job = Job((), arrays)
     shape = (columns * back, k)
     parts = job.sums_of_parts(

@@ -21,7 +21,7 @@ from .launch import Job, added, as_panels, column_panels, cuts, rows_of, shifted
 # A panel of products, and the rows that make it, fit a second-level cache. Its width is a
 # multiple of every variant's patch.
 PANEL = 240
-PATCH = 48
+PANEL_UNIT = 48
 # Sums of single columns go in wider panels, which are longer stretches of memory.
 WIDE_PANEL = 512
 # With this many columns for each row, writing a Gram matrix is its cost, and BLAS does that faster.
@@ -38,7 +38,7 @@ MANY_MEMBERS = 64
 @lru_cache(maxsize=64)
 def _triangle_panels(columns: int) -> np.ndarray:
     """Those on the diagonal are half the work, so they come last to even out the threads."""
-    pieces = cuts(0, columns, PANEL, PATCH)
+    pieces = cuts(0, columns, PANEL, PANEL_UNIT)
     below = [left + right for i, left in enumerate(pieces) for right in pieces[:i]]
     return as_panels(below + [piece + piece for piece in pieces])
 
@@ -84,7 +84,11 @@ def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sa
         squares = both[..., 1:, :]
         xx = _gram(job, p)[0] if gram else None
         if q > p:
-            pairs = [y + x for y in cuts(p, q - p, PANEL, PATCH) for x in cuts(0, p, PANEL, PATCH)]
+            pairs = [
+                y + x
+                for y in cuts(p, q - p, PANEL, PANEL_UNIT)
+                for x in cuts(0, p, PANEL, PANEL_UNIT)
+            ]
             yx = job.total("cross", as_panels(pairs), p * (q - p) / q, (q - p, p))
 
     tally: Native = np.zeros((*job.batch, 1, 3), np.int64)

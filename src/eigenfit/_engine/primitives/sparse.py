@@ -10,7 +10,7 @@ from eigenfit._engine.backend import HOST, Native, merge_in_order, primitive, sp
 from .blocks import add_all, times
 
 # Stored values per tile of a product: enough to pay for a thread, and tiles to share out.
-TILE_VALUES = 2**20
+STORED_PER_TILE = 2**20
 
 Tile = tuple[slice, Any]
 
@@ -43,7 +43,7 @@ def sparse_products(
             own = times(own + part @ right, None if weights is None else weights[rows])
         return own, part.T @ own if back else None
 
-    tiles = row_tiles(matrix, matrix.nnz / TILE_VALUES)
+    tiles = row_tiles(matrix, matrix.nnz / STORED_PER_TILE)
     parts, images = zip(*HOST.each(products, tiles), strict=True)
     return HOST.stack_rows(parts), merge_in_order(add_all, images)
 

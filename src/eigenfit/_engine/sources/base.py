@@ -456,7 +456,7 @@ class Source:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
-        """`compute(source, *args)` for the members of the batch that need it.
+        """`compute(source, *args)` for the members of the batch that need it, and else `otherwise`.
 
         If those are few they are taken out first, so that a hard member costs only its own time.
         """

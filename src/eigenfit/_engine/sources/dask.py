@@ -29,7 +29,7 @@ from .base import Source, gather_in_memory, reduce_in_memory, to_device
 from .streamed import SLAB_VALUES
 
 # Summaries merged by one task: few tasks, yet little memory held while they wait.
-FAN_IN = 8
+MERGED_AT_ONCE = 8
 
 
 def _rows_unknown(array: Any) -> bool:
@@ -164,7 +164,10 @@ class DaskSource(Source):
     def _merged(self, parts: list[Any], merge: Callable[[T, T], T]) -> T:
         merge_task = partial(dask.delayed(merge_summaries), partial(_merge, self.backend, merge))
         while len(parts) > 1:
-            parts = [merge_task(*parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
+            parts = [
+                merge_task(*parts[i : i + MERGED_AT_ONCE])
+                for i in range(0, len(parts), MERGED_AT_ONCE)
+            ]
         result: T | None = self._compute(parts[0])
         if result is None:
             raise ValueError("x has no rows. Check the filter that made it.")

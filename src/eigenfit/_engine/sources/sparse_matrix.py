@@ -14,7 +14,7 @@ from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import beside, nonzero
 from eigenfit._engine.linalg.products import SHORT_RUN, column_sums, cross
 from eigenfit._engine.primitives.blocks import Block, add_all
-from eigenfit._engine.primitives.sparse import TILE_VALUES, Tile, row_tiles, sparse_products
+from eigenfit._engine.primitives.sparse import STORED_PER_TILE, Tile, row_tiles, sparse_products
 from eigenfit._engine.primitives.sums import Sums, shifted_sums
 
 
@@ -51,7 +51,7 @@ class SparseMatrix:
             self.matrix.indices = np.asarray(matrix.indices, np.int32)
             self.matrix.indptr = np.asarray(matrix.indptr, np.int32)
         self.weights: Native = np.ones((matrix.shape[0], 1)) if weights is None else weights
-        tiles = row_tiles(self.matrix, matrix.nnz / TILE_VALUES)
+        tiles = row_tiles(self.matrix, matrix.nnz / STORED_PER_TILE)
         self.lengths = stored = _transposed_times(tiles, np.ones(matrix.shape[0]), power=0)
         if weights is not None:
             stored = _transposed_times(tiles, weights[:, 0], power=0)

@@ -18,7 +18,7 @@ GROSS_SPREADS = 50
 # Q over many variables can be nearly constant, so an outlier is also this many times the median.
 LEAST_RATIO = 10
 # A gross outlier shows under a rougher model than the limits need.
-FOLDS = 10
+SCREENING_FOLDS = 10
 # The verdict settles in two or three rounds, unless a borderline sample goes in and out.
 MOST_ROUNDS = 6
 
@@ -30,7 +30,7 @@ def find_training_outliers(
     x: np.ndarray, scores: np.ndarray, q: np.ndarray, codes: np.ndarray, distances: Distances
 ) -> np.ndarray:
     """Whether each row is one. `scores` and `q` are from the model of all the rows."""
-    folds = codes % FOLDS
+    folds = codes % SCREENING_FOLDS
     levels = _rare_levels(x)
     is_aside = _suspects(x, scores, q)
     for _ in range(MOST_ROUNDS):

@@ -27,7 +27,7 @@ PERMUTATIONS = 99
 GRAM_COPIES = 10
 # This many more components than factors are found first, then this many times more if need be.
 SPARE_COMPONENTS = 16
-GROWTH = 4
+TRIAL_GROWTH = 4
 
 
 @eager
@@ -141,7 +141,7 @@ def _noise_edge(problem: Problem, scale: bool) -> int:
             count = _holding(data.correlations(directions, spectrum, axes))
         if count <= rank or rank < k or k == most:
             return min(count, rank)
-        k = min(GROWTH * k, most)
+        k = min(TRIAL_GROWTH * k, most)
 
 
 def _check_decomposable(source: Source) -> None:

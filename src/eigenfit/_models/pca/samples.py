@@ -14,7 +14,7 @@ from .reweighted import Reweighted
 # the regressions fit the noise that they share, and a single pair can make a component.
 TALL = 3
 # This many rows of tall data show how large its sets of replicates are.
-TRIAL_ROWS = 96
+FINGERPRINT_ROWS = 96
 # Sets of like rows may be classes if their number is at most this many times their size.
 FEW_SETS = 4
 
@@ -34,7 +34,7 @@ def find_samples(data: Reweighted) -> Samples:
     scores = data.scores(spectrum, spectrum.gram @ axis if data.wide else axis)[:, 0]
     # Rounded, the scores of exact copies are equal.
     fingerprints = scores.astype(np.float32)
-    if data.n > max(TRIAL_ROWS, TALL * data.p):
+    if data.n > max(FINGERPRINT_ROWS, TALL * data.p):
         rows_each = _rows_each(data.source, fingerprints)
         if data.n > TALL * data.p * rows_each:
             return Samples(rows_each=rows_each)
@@ -61,7 +61,7 @@ def _rows_each(source: Source, fingerprints: np.ndarray) -> float:
     Searching every row would take many times as long as a PCA. Unlike random rows, those that go
     furthest in one direction bring their replicates with them.
     """
-    tried = np.sort(np.argpartition(fingerprints, -TRIAL_ROWS)[-TRIAL_ROWS:])
+    tried = np.sort(np.argpartition(fingerprints, -FINGERPRINT_ROWS)[-FINGERPRINT_ROWS:])
     rows = move(source.loaded_x(tried), HOST, np.float64)
     sizes = np.bincount(_codes(Source.of(rows), fingerprints[tried]))
     return float(np.sum(sizes**3) / np.sum(sizes**2))

@@ -14,7 +14,6 @@ class RankWarning(UserWarning):
 
 
 def warn_if_deficient(solution: Regression) -> None:
-    """For a solution that has kept its span, as one does that may be deficient."""
     fit = solution.fit
     with solution._backend.scope():
         is_deficient = (fit.rank[..., 0, 0] < solution._n_predictors) & fit.ok

@@ -19,10 +19,17 @@ from eigenfit._core.lstsq.solve import least_squares
 from eigenfit._core.summary.solve import is_doubtful
 from eigenfit._engine.backend import Array, backend_of, namespace, spans
 from eigenfit._engine.linalg.factorisations import remainder_of
-from eigenfit._engine.linalg.matrices import anywhere, count, nonzero, norm
+from eigenfit._engine.linalg.matrices import all_finite, anywhere, count, nonzero, norm, total
 from eigenfit._engine.linalg.precision import precision_for, precision_of, widened
-from eigenfit._engine.primitives.blocks import Block, Standardisation, root_weighted, row_weights
+from eigenfit._engine.primitives.blocks import (
+    Block,
+    Projection,
+    Standardisation,
+    root_weighted,
+    row_weights,
+)
 from eigenfit._engine.primitives.projection import standardise
+from eigenfit._engine.primitives.sums import Sums
 from eigenfit._engine.sources import Source
 
 from .sandwich.pivotal import Directions, at_home, block_values, heavy_rows
@@ -112,11 +119,43 @@ def block_half_width(
     return interval.t * error
 
 
+def _are_other_rows(rows: Source, sums: Sums, fit: Fit, intercept: bool, ridge: Array) -> Array:
+    """Whether their count, weight, means, spreads or fitted values differ from a ridge fit's."""
+    xp = rows.backend.xp
+    model = model_as_kept(fit, intercept).widened()
+    penalty = ridge / sums.weight
+    tolerance = math.sqrt(rows.precision.coef_error)
+
+    def differs(found: Array, expected: Array, scale: Array) -> Array:
+        return anywhere(abs(found - expected) > tolerance * scale)
+
+    mean = sums.mean.high + sums.mean.low
+    spread = xp.sqrt(sums.squares / sums.weight + penalty)
+    spread = spread if intercept else xp.hypot(spread, mean)
+    spread = xp.where(xp.isfinite(spread) & (spread > 0), spread, model.spread)
+    other: Array = (sums.tally[..., 0, 1] != fit.n_samples) | ~all_finite(mean)
+    other = other | differs(xp.sqrt(sums.weight), model.root_weight, model.root_weight)
+    other = other | differs(spread, model.spread, model.spread)
+    if not intercept:
+        return other
+
+    # Standardised tables agree in all those. By the normal equations, y's variance is that of the
+    # fitted values and the residuals, and twice the penalty.
+    coef, x_mean, _ = model.plane
+    y_rms = nonzero(widened(fit.y_rms))
+    scores = rows.projected(Projection(Standardisation(*x_mean), coef / y_rms))
+    fitted = scores.sums(gram=False).squares / sums.weight
+    expected = 1 - (model.residual_rms / y_rms) ** 2 - 2 * penalty * total((coef / y_rms) ** 2, -2)
+    other = other | differs(mean, x_mean.high, model.spread + abs(x_mean.high))
+    return other | differs(fitted, xp.where(fit.y_rms > 0, expected, 0.0), xp.ones_like(fitted))
+
+
 def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) -> Array:
     """For a wide ridge fit, which keeps no whitener and so needs all its rows again."""
     refusal = ValueError(
         "A ridge fit with more columns than rows finds its leverages from all the rows that were "
-        "fitted, and these are not those. Pass them all, and select from the result."
+        "fitted, with their weights, and these are not those. Pass them all, but for any whose y "
+        "was missing, and select from the result."
     )
     if source.batch != fit.ok.shape:
         raise refusal
@@ -125,22 +164,17 @@ def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) 
     source = source.sized()
     rows = source.widened()
     sums = rows.sums(gram=False)
-    if backend.possibly_any(xp.isnan(sums.mean.high)):
+    if backend.possibly_any(xp.isnan(sums.mean.low)):
         rows = rows.read_with(drop_missing=True)
         sums = rows.sums(gram=False)
-
-    model = model_as_kept(fit, intercept).widened()
-    mean = model.plane.x_mean
-    drift = abs(sums.mean.high + sums.mean.low - mean.high) * float(intercept)
-    has_moved = ~(drift <= rows.precision.coef_error * (model.spread + abs(mean.high)))
-    differs = anywhere(has_moved) | (sums.tally[..., 0, 1] != fit.n_samples)
+    ridge = widened(ridge)
+    differs = _are_other_rows(rows, sums, fit, intercept, ridge)
     if backend.known_any(differs & fit.ok):
         raise refusal
 
-    ridge = widened(ridge)
     is_plain = not (rows.batch or rows.is_differentiable or rows.reading.drop_missing)
     if is_plain and not backend.known_any(is_doubtful(sums, rows.value_range, True, False, 1)):
-        found = dual_leverage(rows, Standardisation(*mean), ridge, intercept)
+        found = dual_leverage(rows, Standardisation(*widened(fit.x_mean)), ridge, intercept)
         if found is not None:
             return backend.cast(found, source.dtype)
     if rows.batch:
@@ -150,7 +184,9 @@ def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) 
     rows = rows.with_columns(y=np.zeros((*rows.batch, int(rows.rows), 1), np.float32))
     again = least_squares(rows, intercept=intercept, ridge=ridge, in_dual=False)
     leverage = source.widened().gather(block_leverage, model_of(again, intercept))
-    return xp.where(differs[..., None, None], xp.nan, backend.cast(leverage, source.dtype))
+    return xp.where(
+        (differs | ~fit.ok)[..., None, None], xp.nan, backend.cast(leverage, source.dtype)
+    )
 
 
 class Scale(NamedTuple):

@@ -179,7 +179,7 @@ def at_origin(solution: Regression, origin: Origin) -> Regression:
 
 def result_of(solution: Regression, labels: Labels, is_apart: bool = False) -> OLSResult:
     """What users get. The responses of a fit that `is_apart` are its batch."""
-    if solution.fit.span is not None:
+    if solution.fit.span is not None or solution.wide_ridge is not None:
         warn_if_deficient(solution)
     if is_apart:
         return cast(OLSResult, PerResponseResult(_solution=solution, _responses=labels.responses))

@@ -16,7 +16,7 @@ from .solution import Regression
 
 # An interaction of up to four variables can be named in any order.
 MAX_ORDERS = 24
-NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NUMERAL = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 class Hypothesis(NamedTuple):
@@ -65,10 +65,12 @@ def _from_text(solution: Regression, text: str) -> Hypothesis:
     known |= {name: [p] for name in ("intercept", "Intercept") if solution.about.intercept}
     known |= {name: [j] for j, name in enumerate(labels[:-1])}
     # Names may hold any sign, so they are found whole, the longest first, with any spacing.
-    bare = sorted((name for name in known if not re.fullmatch(NUMBER, name)), key=len, reverse=True)
+    bare = sorted(
+        (name for name in known if not re.fullmatch(NUMERAL, name)), key=len, reverse=True
+    )
     spaced = (re.escape(name).replace(r"\ ", r"\s*") for name in bare)
     names = "|".join(rf"({pattern})(?![\w.\[:])" for pattern in spaced)
-    token = re.compile(rf"\s*(?:{names}{'|' * bool(names)}`([^`]*)`|({NUMBER}|==?|[-+*/(),]))\s*")
+    token = re.compile(rf"\s*(?:{names}{'|' * bool(names)}`([^`]*)`|({NUMERAL}|==?|[-+*/(),]))\s*")
 
     equations: list[list[tuple[str, list[int] | None]]] = [[]]
     place = 0

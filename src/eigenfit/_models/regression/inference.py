@@ -201,4 +201,8 @@ def condition(solution: Regression) -> Array:
     values = svd(fit.whitener)[1]
     is_full = (fit.rank == p) & (count(values > 0) == p)
     ratio = xp.where(is_full, largest(values) / values[..., -1:, :], xp.inf)
-    return xp.where(fit.ok, ratio[..., 0, 0], xp.nan)
+    is_known = fit.ok
+    if solution.about.cov_type is None:
+        # A group may be wide where the whole table is not.
+        is_known = is_known & (solution.n[..., 0, 0] >= p)
+    return xp.where(is_known, ratio[..., 0, 0], xp.nan)

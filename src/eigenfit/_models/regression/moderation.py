@@ -17,7 +17,7 @@ from . import inference
 from .solution import Regression
 
 # Newton's method on 1 / trigamma rises to its root, and has all its digits long before this.
-MAX_STEPS = 50
+MAX_NEWTON_STEPS = 50
 # Residuals within this many roundings of y show a constant or exact response, not its noise.
 EXACT_ROUNDINGS = 4
 
@@ -26,7 +26,7 @@ def _inverse_trigamma(value: float) -> float:
     from scipy.special import polygamma
 
     root = 0.5 + 1 / value
-    for _ in range(MAX_STEPS):
+    for _ in range(MAX_NEWTON_STEPS):
         trigamma = polygamma(1, root)
         step = trigamma * (1 - trigamma / value) / polygamma(2, root)
         root += step

@@ -179,7 +179,7 @@ def _other_gaps(solution: Regression) -> list[str]:
         solution, "The response is constant, and so has no R² or F", fit.y_rms == 0, True
     )
     if solution.about.cov_type is None:
-        is_wide = is_single and solution.wide_ridge is not None
+        is_wide = is_single and bool(fit.n_samples < solution._n_predictors)
         return notes + ["A ridge fit with more columns than rows has no condition number"] * is_wide
 
     is_own = solution.prior is None

@@ -22,9 +22,9 @@ Values: TypeAlias = dict[str, Any]
 MATRIX = (...,)
 ROW = (..., 0, slice(None))
 COLUMN = (..., 0)
-NUMBER = (..., 0, 0)
+SCALAR = (..., 0, 0)
 # The same for a matrix or a row whose columns are the responses, by whether there is only one.
-BY_RESPONSE = {False: (MATRIX, ROW), True: (COLUMN, NUMBER)}
+BY_RESPONSE = {False: (MATRIX, ROW), True: (COLUMN, SCALAR)}
 
 Shapes: TypeAlias = Mapping[str, tuple[Any, ...]]
 
@@ -106,7 +106,7 @@ def _regression_shapes(one_response: bool) -> Shapes:
         **_plane_shapes(one_response),
         **dict.fromkeys(("intercept", "r2", "residual_rms", "y_rms"), row),
         **dict.fromkeys(("x_spread", "x_size", "identified"), ROW),
-        **dict.fromkeys((*numbers, "ridge", "n_clusters", "lags"), NUMBER),
+        **dict.fromkeys((*numbers, "ridge", "n_clusters", "lags"), SCALAR),
         "decided": COLUMN,
     }
 
@@ -154,7 +154,7 @@ def per_response_fields(_: type[Result], values: Values) -> Values:
 
 # Moments
 
-TRIANGLE_SHAPES = {"mean": ROW, "mean_error": ROW, "weight": NUMBER}
+TRIANGLE_SHAPES = {"mean": ROW, "mean_error": ROW, "weight": SCALAR}
 
 
 def moments_values(summary: Moments) -> Values:

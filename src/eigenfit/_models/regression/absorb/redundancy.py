@@ -17,7 +17,7 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.csgraph import breadth_first_order
 
-from eigenfit._core.iteration import Step, refined
+from eigenfit._core.refinement import Step, refined
 from eigenfit._engine.linalg.precision import DOUBLE, FACTORISATION_ROUNDINGS
 from eigenfit._engine.sources.nesting import partners_of
 
@@ -26,7 +26,7 @@ from .graph import Graph, sets_of
 
 # All the smaller factors' levels times those beyond the second factor. Up to this, as with two
 # factors of 4000 levels, the count takes a few seconds. Beyond it the bound is kept.
-MAX_ENTRIES = 2**25
+MAX_COUNTED_ENTRIES = 2**25
 # Of random effects of size one, a redundant part is far larger than this, and a solve's error less.
 VANISHED = 1e-7
 
@@ -47,7 +47,7 @@ def count_parameters(equations: EffectEquations) -> Parameters:
         return Parameters(bound, True)
     first, second, *rest = graph.order
     beyond = sum(graph.sizes[f] for f in rest)
-    if (graph.sizes[second] + beyond) * beyond > MAX_ENTRIES:
+    if (graph.sizes[second] + beyond) * beyond > MAX_COUNTED_ENTRIES:
         return Parameters(bound, False, redundancy)
     number = graph.most_parameters([first, second]) + _rank(_remaining_gram(graph))
     return Parameters(number, True, redundancy if number < bound else None)

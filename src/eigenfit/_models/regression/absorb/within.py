@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigenfit._core.iteration import Step, refined
 from eigenfit._core.lstsq.accuracy import SAFETY
+from eigenfit._core.refinement import Step, refined
 from eigenfit._engine.backend import Array, to_numpy
 from eigenfit._engine.linalg.precision import precision_for, precision_of
 from eigenfit._engine.primitives.blocks import add_all

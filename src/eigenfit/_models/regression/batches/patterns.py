@@ -22,13 +22,13 @@ from eigenfit._models.regression.sandwich.solve import Robust, Sandwich, robust_
 from .parts import Part, alike, assembled, with_counts
 
 # A response costs far less than a call does, so a batch's patterns may differ this much in number.
-GROWTH = 24
+PATTERN_GROWTH = 24
 # A batch holds about this many values of the designs, and as many of the responses.
-BATCH_VALUES = 2**22
+PATTERN_VALUES = 2**22
 # The fields that have a column for each response, and those that have a matrix.
-COLUMNS = {"coef", "coef_error", "intercept", "residual_rms", "y_rms", "r2", "effects", "y_mean"}
-COLUMNS |= {"stderr", "wald"}
-MATRICES = {"factor", "shared"}
+BY_COLUMN = {"coef", "coef_error", "intercept", "residual_rms", "y_rms", "r2", "effects", "y_mean"}
+BY_COLUMN |= {"stderr", "wald"}
+BY_MATRIX = {"factor", "shared"}
 
 
 def _patterns(observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,9 +46,9 @@ def _by_response(solution: Any, pattern: Array, place: Array) -> Any:
     xp = namespace(place)
 
     def pick(name: str, array: Array) -> Array:
-        if name in COLUMNS:
+        if name in BY_COLUMN:
             return xp.take(xp.reshape(array.mT, (-1, array.shape[-2], 1)), place, axis=0)
-        if name in MATRICES:
+        if name in BY_MATRIX:
             return xp.take(xp.reshape(array, (-1, 1, *array.shape[-2:])), place, axis=0)
         return xp.take(array, pattern, axis=0)
 
@@ -108,9 +108,9 @@ def fit_responses(
     fits: list[Part] = []
     robusts: list[Part] = []
     kinds = np.where(sizes > intercept, _lags(kind, clusters, observed[:, first]), -1)
-    most = BATCH_VALUES / (n * p)
+    most = PATTERN_VALUES / (n * p)
     for bucket in buckets(
-        codes, kinds, backend, max_rows=BATCH_VALUES / n, max_groups=most, growth=GROWTH
+        codes, kinds, backend, max_rows=PATTERN_VALUES / n, max_groups=most, growth=PATTERN_GROWTH
     ):
         members = len(bucket.groups)
         own = xp.take(y, backend.from_numpy(bucket.rows.ravel(), integer), axis=0)

@@ -8,8 +8,8 @@ and solved in twice the precision.
 
 from typing import NamedTuple
 
-from eigenfit._core.iteration import Step, next_size, refined
 from eigenfit._core.lstsq.model import Model, shares, term_rows, unused_axes, with_constant
+from eigenfit._core.refinement import Step, next_size, refined
 from eigenfit._engine.backend import Array, compiled, namespace, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, multiply, subtract
 from eigenfit._engine.linalg.exact_products import exact_cross, exact_product, slice_columns

@@ -12,7 +12,6 @@ distances from it keep their digits however far away an outlier has pulled the m
 import math
 from typing import Any, NamedTuple
 
-from eigenfit._core.iteration import Step, refined
 from eigenfit._core.lstsq.equilibrate import rank_threshold
 from eigenfit._core.lstsq.model import (
     Model,
@@ -23,6 +22,7 @@ from eigenfit._core.lstsq.model import (
     unused_axes,
     with_constant,
 )
+from eigenfit._core.refinement import Step, refined
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace, to_numpy, tree_map
 from eigenfit._engine.linalg.factorisations import descending_eigh, inverse_cholesky
 from eigenfit._engine.linalg.matrices import (
