@@ -3,7 +3,7 @@
 import pytest
 
 from eigenfit._bench import cases
-from eigenfit._bench.cases import FULL_RANK, LOW_RANK, ORDERS, SOME_RANK
+from eigenfit._bench.cases import FULL_RANK, ORDERS, SOME_RANK, SPELLMAN_LIKE
 
 from .problems import SPELLMAN_GENES
 
@@ -22,7 +22,7 @@ def test_forming(race, lane, sized):
     race.enter(cases.forming(lane, sized))
 
 
-@pytest.mark.parametrize("kind", [LOW_RANK, FULL_RANK], ids=["low", "full"])
+@pytest.mark.parametrize("kind", [SPELLMAN_LIKE, FULL_RANK], ids=["low", "full"])
 def test_top_ten(race, lane, sized, kind):
     if kind == FULL_RANK:
         for peer in ("eigsh", "tuned eigsh"):
@@ -32,10 +32,10 @@ def test_top_ten(race, lane, sized, kind):
     race.enter(cases.top_ten(lane, kind, sized))
 
 
-@pytest.mark.parametrize("kind", [LOW_RANK, SOME_RANK, FULL_RANK], ids=["low", "some", "full"])
+@pytest.mark.parametrize("kind", [SPELLMAN_LIKE, SOME_RANK, FULL_RANK], ids=["low", "some", "full"])
 def test_every_component(race, lane, sized, kind):
     if kind == FULL_RANK and not cases.affords_eigh(lane, sized):
         pytest.skip("a full decomposition of this size takes too long")
     if lane.name == "numpy" and (kind == FULL_RANK or sized == SPELLMAN_GENES):
-        race.target(["eigh"], {LOW_RANK: 100, SOME_RANK: 20, FULL_RANK: 1 / 1.1}[kind])
+        race.target(["eigh"], {SPELLMAN_LIKE: 100, SOME_RANK: 20, FULL_RANK: 1 / 1.1}[kind])
     race.enter(cases.every_component(lane, kind, sized))

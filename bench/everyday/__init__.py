@@ -1,0 +1,1 @@
+"""Ordinary calls on real tables, each beside the library that a user would otherwise pick."""
