@@ -13,6 +13,7 @@ import numpy as np
 from bench.conftest import PEERS
 from eigenfit._bench import results
 
+from .large import LARGE
 from .races import CALLS
 from .report import print_worst
 from .tables import random_tables, real_tables, simulated
@@ -49,6 +50,12 @@ def run(options):
                 if re.search(options.only, name) and (race := make(own)):
                     about = {"call": call, "table": table.name, "part": part, "form": own.form}
                     yield about | {"shape": own.shape} | measure(race, *own.given)
+
+    for call, (make, target) in LARGE.items():
+        if re.search(options.only, f"{call} | large"):
+            table, race = make(np.random.default_rng(options.seed))
+            about = {"call": call, "table": table.name, "part": "large", "form": table.form}
+            yield about | {"shape": table.shape, "target": target} | measure(race, *table.given)
 
 
 def main():

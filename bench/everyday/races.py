@@ -38,9 +38,12 @@ class Race(NamedTuple):
     """`None` where no other library has the same method, and the call is only timed."""
 
 
-def call(name):
+def call(name, is_unpenalised=False):
     def register(function):
-        CALLS[name] = function
+        def if_covered(table):
+            return None if table.is_beyond_float32 else function(table)
+
+        CALLS[name] = if_covered if is_unpenalised else function
         return function
 
     return register
@@ -75,13 +78,13 @@ def _statsmodels(x, y, **options):
     return sm.OLS(y, sm.add_constant(x, has_constant="add")).fit(**options)
 
 
-@call("ols")
+@call("ols", is_unpenalised=True)
 def ols(table):
     peers = _linear_regression() | {f"lstsq, {name}": _lstsq(name) for name in ("gelsd", "gelsy")}
     return Race(lambda x, y: ef.ols(x, y).coef, peers, _slope_error(table))
 
 
-@call("ols, weights")
+@call("ols, weights", is_unpenalised=True)
 def weighted(table):
     weights = table.weights
     error = _slope_error(table, weights=weights)
@@ -112,34 +115,34 @@ def _with_errors(table, kind, own, theirs):
     return Race(lambda x, y: ef.ols(x, y, **own).stderr, peers, right.each_error(reference))
 
 
-@call("ols, standard errors")
+@call("ols, standard errors", is_unpenalised=True)
 def classical(table):
     return _with_errors(table, "classical", {}, {})
 
 
-@call("ols, HC1")
+@call("ols, HC1", is_unpenalised=True)
 def hc1(table):
     return _with_errors(table, "hc1", {"cov_type": "hc1"}, {"cov_type": "HC1"})
 
 
-@call("ols, HC3")
+@call("ols, HC3", is_unpenalised=True)
 def hc3(table):
     return _with_errors(table, "hc3", {"cov_type": "hc3"}, {"cov_type": "HC3"})
 
 
-@call("ols, clusters")
+@call("ols, clusters", is_unpenalised=True)
 def clustered(table):
     theirs = {"cov_type": "cluster", "cov_kwds": {"groups": table.groups}}
     return _with_errors(table, "cluster", {"clusters": table.groups}, theirs)
 
 
-@call("ols, Newey–West")
+@call("ols, Newey–West", is_unpenalised=True)
 def serial(table):
     theirs = {"cov_type": "HAC", "cov_kwds": {"maxlags": LAGS, "use_correction": True}}
     return _with_errors(table, "hac", {"lags": LAGS}, theirs)
 
 
-@call("ols, predict")
+@call("ols, predict", is_unpenalised=True)
 def predict(table):
     x, y = table.exact
     reference = right.centred(x) @ right.slopes(x, y) + y.mean()
@@ -164,7 +167,7 @@ def _feols(formula, data):
     return pyfixest.feols(formula, data, vcov="iid", collin_tol=1e-14).se().to_numpy()
 
 
-@call("lm")
+@call("lm", is_unpenalised=True)
 def by_formula(table):
     if (formula := _formula(table)) is None:
         return None
@@ -175,7 +178,7 @@ def by_formula(table):
     return Race(lambda x, y: ef.lm(formula, x.assign(y=y)).stderr, peers, error)
 
 
-@call("lm, anova")
+@call("lm, anova", is_unpenalised=True)
 def anova(table):
     if (formula := _formula(table)) is None:
         return None
@@ -190,7 +193,7 @@ def anova(table):
     return Race(own, {"statsmodels": theirs}, right.each_error(t**2, 1e-3))
 
 
-@call("lm, absorbed")
+@call("lm, absorbed", is_unpenalised=True)
 def absorbed(table):
     groups = table.groups
     x, y = (right.within(values, groups) for values in table.exact)
@@ -212,7 +215,7 @@ def absorbed(table):
     return Race(lambda x, y: ef.lm(f"{formula} | g", data(x, y)).stderr, peers, error)
 
 
-@call("ols, by")
+@call("ols, by", is_unpenalised=True)
 def by_groups(table):
     groups = np.arange(len(table.x)) % 7
     x, y = table.exact
@@ -473,7 +476,7 @@ def leave_one_out(table):
 # The estimators
 
 
-@call("LinearRegression")
+@call("LinearRegression", is_unpenalised=True)
 def linear_estimator(table):
     def own(x, y):
         return ours.LinearRegression().fit(x, y).coef_

@@ -17,11 +17,11 @@ def _spreads(z):
 
 
 def slopes(x, y, weights=None, ridge=0.0):
-    """Of minimum norm. Tall columns are scaled first, which changes no answer."""
+    """Of minimum norm. Independent columns are scaled first, which changes no answer."""
     roots = 1.0 if weights is None else np.sqrt(weights)
     z = (centred(x, weights).T * roots).T
     target = centred(y, weights) * roots
-    if ridge or len(z) <= z.shape[1]:
+    if ridge or condition(x) > 1 / NULL:
         left, values, right = np.linalg.svd(z, full_matrices=False)
         filters = np.where(values > NULL * values[0], values / (values**2 + ridge + 1e-300), 0)
         return right.T @ (filters * (left.T @ target))
@@ -29,10 +29,18 @@ def slopes(x, y, weights=None, ridge=0.0):
     return np.linalg.lstsq(z / spreads, target, NULL)[0] / spreads
 
 
-def has_full_rank(x):
+def condition(x):
+    """Of the centred and scaled columns that vary."""
     z = centred(x)
+    z = z[:, z.any(axis=0)]
+    if len(z) <= z.shape[1]:
+        return np.inf
     values = np.linalg.svd(z / _spreads(z), compute_uv=False)
-    return len(x) > x.shape[1] and values[-1] > 1e-7 * values[0]
+    return values[0] / values[-1] if values[-1] else np.inf
+
+
+def has_full_rank(x):
+    return bool(np.ptp(x, axis=0).all()) and condition(x) < 1e7
 
 
 def standard_errors(x, y, kind, clusters=None, lags=0, absorbed=0):

@@ -10,6 +10,10 @@ import pandas as pd
 import eigenfit as ef
 from eigenfit._engine.backend import cached_property
 
+from . import references
+
+# The contract for float32 coefficients ends at this condition number.
+FLOAT32_CONDITION = 1e4
 TILED_ROWS = 50_000
 # A wide table is tiled to fewer rows, so that no race takes the suite's whole time.
 TILED_VALUES = 2_000_000
@@ -61,6 +65,12 @@ class Table:
     def exact(self):
         """The same values in float64."""
         return self.x.astype(float), self.y.astype(float)
+
+    @cached_property
+    def is_beyond_float32(self):
+        """Whether float32's rounding decides its regression, which then has no answer to check."""
+        condition = self.x.dtype == np.float32 and references.condition(self.exact[0])
+        return bool(FLOAT32_CONDITION < condition < 1 / references.NULL)
 
     @cached_property
     def weights(self):

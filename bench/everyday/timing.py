@@ -85,4 +85,7 @@ def speedup(record):
 
 
 def is_lost(record):
+    """A race that has its own target is lost by missing that."""
+    if record.get("target"):
+        return speedup(record) < record["target"]
     return record["seconds"] > LOST_FACTOR * record["peer_seconds"] + LOST_MARGIN

@@ -25,6 +25,7 @@ class Step(NamedTuple, Generic[T]):
 class _Progress(NamedTuple):
     last: Step[Any]
     size_before: Array
+    gains: Array
     steps: Array
     pending: Array
 
@@ -39,15 +40,15 @@ def refined(step: Callable[[Step[T]], Step[T]], start: Step[T]) -> Step[T]:
     def trip(old: _Progress) -> _Progress:
         new = step(old.last)
         steps = old.steps + 1
-        gains = LEAST_GAIN * new.size < old.size_before
+        # Rounding goes up and down, so a column that has once stalled is not asked again.
+        gains = old.gains & ((LEAST_GAIN * new.size < old.size_before) | ~old.last.unfinished)
         pending = anywhere(new.unfinished & gains) & (steps < MAX_STEPS)
-        return _Progress(new, old.last.size, steps, pending)
+        return _Progress(new, old.last.size, gains, steps, pending)
 
     pending = anywhere(start.unfinished)
     unknown = backend.xp.full_like(start.size, backend.xp.inf)
-    return backend.loop(
-        trip, _Progress(start, unknown, backend.full(pending.shape, 0), pending)
-    ).last
+    first = _Progress(start, unknown, unknown > 0, backend.full(pending.shape, 0), pending)
+    return backend.loop(trip, first).last
 
 
 def next_size(size: Array, before: Array) -> Array:

@@ -16,7 +16,16 @@ from eigenfit._engine.sources import DiskArray
 
 from .annotated import in_dense_slabs, is_anndata, is_backed_sparse, with_columns
 from .coordinates import Coordinates, Listed, check_indexes, is_xarray, read_xarray, selected_by
-from .frames import Names, as_frame, as_names, index_of, is_real, positions, read_frame
+from .frames import (
+    Names,
+    as_frame,
+    as_names,
+    index_of,
+    is_real,
+    plain_pandas,
+    positions,
+    read_frame,
+)
 from .integers import StoredIntegers, less_origin, origin_at
 
 Kind = Literal["memory", "mapped", "disk", "dask", "sparse"]
@@ -260,6 +269,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         return _from_anndata(data, name, wanted, by_rows)
     if _is_one_sample(data, wanted):
         data = as_dict(data.to_series() if is_xarray(data) else data)
+    if not by_rows and (plain := plain_pandas(data, wanted)) is not None:
+        return Argument(name, plain.values, "memory", HOST, *plain[1:])
     if isinstance(data, Mapping) and not is_sparse(data):
         return _from_mapping(data, name, wanted, by_rows)
     if is_backed_sparse(data):

@@ -3,6 +3,7 @@
 import decimal
 import importlib.util
 import numbers
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse
@@ -22,6 +23,7 @@ CATEGORY_REMEDY = (
     "them with get_dummies (polars: to_dummies)"
 )
 
+WITHIN_FLOAT64 = {*map(np.dtype, ("f8", "i8", "i4", "i2", "i1", "u4", "u2", "u1", "bool"))}
 Names = tuple[Hashable, ...]
 
 
@@ -210,6 +212,30 @@ def positions(wanted: Names, present: Names, name: str) -> list[int]:
     if len(position) < len(present):
         raise ValueError(f"{name} has repeated names, so they cannot be matched. Pass an array.")
     return [position[label] for label in wanted]
+
+
+def plain_pandas(data: Any, wanted: Names | None = None) -> Framed | None:
+    """A pandas frame or series of ordinary numbers, in the order wanted; or else `None`.
+
+    It needs none of the care of `read_frame`, which takes longer than a small fit.
+    """
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(data, pandas.DataFrame | pandas.Series):
+        return None
+    if data.ndim == 1:
+        types = {data.dtype}
+        names = None if data.name is None or data.name == "" else as_names([data.name])
+    else:
+        types = set(data.dtypes.tolist())
+        names = as_names(data.columns)
+    is_single = types == {np.dtype(np.float32)}
+    is_ordered = names is None or (wanted in (None, names) and len({*names}) == len(names))
+    if not (types and is_ordered and (is_single or types <= WITHIN_FLOAT64)):
+        return None
+    values = data.to_numpy(np.float32 if is_single else np.float64)
+    if np.dtype(np.int64) in types and not (abs(values[:1]) < LARGE).all():
+        return None
+    return Framed(values, names, data.index, "pandas")
 
 
 def read_frame(frame: Any, name: str, wanted: Names | None, by_rows: bool) -> Framed:

@@ -201,6 +201,13 @@ class NumpyBackend(Backend):
     def qr_factor(self, matrix: Native) -> Native:
         return np.linalg.qr(matrix, mode="r")
 
+    def svd(self, matrix: Native) -> tuple[Native, Native, Native]:
+        if matrix.shape[-2] >= matrix.shape[-1]:
+            return np.linalg.svd(matrix, full_matrices=False)
+        # LAPACK works down columns, and takes several times as long over a wide matrix.
+        right, values, left = np.linalg.svd(matrix.mT, full_matrices=False)
+        return left.mT, values, right.mT
+
     def eigh(self, matrix: Native) -> tuple[Native, Native]:
         return np.linalg.eigh(matrix)
 

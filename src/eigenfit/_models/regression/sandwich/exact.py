@@ -18,6 +18,7 @@ from eigenfit._engine.linalg.matrices import (
     above,
     beside,
     diagonal_matrix,
+    largest,
     nonzero,
     norm,
     power_of_two,
@@ -122,13 +123,14 @@ def _solve_equations(equations: DoubleWord, model: Model) -> ExactSolution:
 
     def step(old: Step[DoubleWord]) -> Step[DoubleWord]:
         change = solve(subtract(right, exact_product(gram, old.value)).high)
-        size = norm(change, -2)
-        unfinished = next_size(size, old.size) > precision_of(size).eps ** 2 * first_size
+        size = largest(ratio(norm(change, -2), lengths))
+        unfinished = next_size(size, old.size) > precision_of(size).eps ** 2
         return Step(add(old.value, as_double_word(change)), size, unfinished)
 
     first = solve(right.high)
-    first_size = norm(first, -2)
-    solved = refined(step, Step(as_double_word(first), first_size, first_size > 0)).value
+    lengths = norm(first, -2)
+    whole = largest(ratio(lengths, lengths))
+    solved = refined(step, Step(as_double_word(first), whole, whole > 0)).value
     influence = solved.columns(slice(order))
     coef = solved.columns(slice(order, None))
     return ExactSolution(tree_map(beside, influence, as_double_word(basis), coef), inverse)
