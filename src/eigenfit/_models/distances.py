@@ -34,8 +34,12 @@ def block_contributions(block: Block, space: Space, statistic: Statistic) -> Arr
     return left**2 * backend_of(left).cast(is_incomplete, left.dtype)
 
 
+def block_t2(block: Block, whitening: Projection) -> Array:
+    return total(project(block, whitening) ** 2, -1)
+
+
 def block_distances(block: Block, space: Space, statistic: Statistic) -> Array:
     """Their sum, as a column."""
     if statistic == "t2":
-        return total(project(block, Projection(space.how, space.to_scores)) ** 2, -1)
+        return block_t2(block, Projection(space.how, space.to_scores))
     return total(block_contributions(block, space, statistic), -1)

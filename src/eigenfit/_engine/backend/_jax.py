@@ -188,6 +188,9 @@ class JaxBackend(Backend):
     def wait(self, array: Native) -> None:
         array.block_until_ready()
 
+    def with_rows(self, matrix: Native, start: int, rows: Native) -> Native:
+        return jax.lax.dynamic_update_slice_in_dim(matrix, rows, start, axis=matrix.ndim - 2)
+
     def invert_upper(self, upper: Native) -> Native:
         identity = jnp.broadcast_to(self.eye(upper.shape[-1], upper.dtype), upper.shape)
         return jax.scipy.linalg.solve_triangular(upper, identity)

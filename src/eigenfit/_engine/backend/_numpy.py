@@ -158,6 +158,10 @@ class NumpyBackend(Backend):
         padded[..., : matrix.shape[-2], :] = matrix
         return padded
 
+    def with_rows(self, matrix: Native, start: int, rows: Native) -> Native:
+        matrix[..., start : start + rows.shape[-2], :] = rows
+        return matrix
+
     def subtract_row(self, values: Native, row: Native) -> Native:
         alike = row.shape == (*values.shape[:-2], 1, values.shape[-1]) and row.dtype == values.dtype
         if not (alike and 1 < values.shape[-1] <= NARROW_COLUMNS and values.flags.c_contiguous):
@@ -165,6 +169,9 @@ class NumpyBackend(Backend):
         # Broadcasting starts a loop for every row, which costs more than a short row does.
         repeated = np.repeat(row, values.shape[-2], axis=-2)
         return np.subtract(values, repeated, out=repeated)
+
+    def row_squares(self, values: Native) -> Native:
+        return np.vecdot(values, values)[..., None]
 
     def column_squares(self, values: Native) -> Native:
         return np.einsum("...ij,...ij->...j", values, values)[..., None, :]

@@ -236,7 +236,12 @@ class Backend:
 
     def without_padding(self, matrix: Array, rows: int) -> Array:
         """Its first `rows`, if the rest are zeros. A compiler gets them all, for fewer shapes."""
-        return matrix if self.compiles else matrix[:rows, :]
+        return matrix if self.compiles else matrix[..., :rows, :]
+
+    def with_rows(self, matrix: Array, start: int, rows: Array) -> Array:
+        """`matrix` with these `rows` from `start` on. It may be changed in place."""
+        after = matrix[..., start + rows.shape[-2] :, :]
+        return self.xp.concat([matrix[..., :start, :], rows, after], axis=-2)
 
     def loop(self, trip: Callable[[State], State], state: State) -> State:
         """Repeat `trip` while any member is pending; the others keep their state."""
@@ -296,6 +301,10 @@ class Backend:
 
     def subtract_row(self, values: Array, row: Array) -> Array:
         return values - row
+
+    def row_squares(self, values: Array) -> Array:
+        """The sum of squares of each row, as a column."""
+        return self.xp.sum(values * values, axis=-1, keepdims=True)
 
     def column_squares(self, values: Array) -> Array:
         """The sum of squares of each column, as a row."""

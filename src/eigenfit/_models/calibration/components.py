@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +14,9 @@ from eigenfit._engine.backend import Native
 from eigenfit._engine.sources.base import SMALL_ORDER
 from eigenfit._models.result import static
 
-from .folds import read_folds
-from .paths import Path
+from .folds import Splits, read_folds
 from .result import Calibration
-from .validate import Validated, cross_validate
+from .validate import Validated
 
 DEFAULT_MAX_K = 200
 
@@ -56,7 +54,7 @@ class Choice(NamedTuple):
     k: int
     max_k: int
     taken: int
-    """Which of the paths."""
+    """Which of the curves."""
     validated: Validated
     fields: dict[str, Native]
 
@@ -69,12 +67,14 @@ def is_validated(k: Any, folds: Any) -> bool:
 def choose_components(
     problem: Problem,
     k: Any,
-    scale: bool,
     folds: Any,
     max_k: int | None,
-    *paths: Callable[..., Path],
+    validate: Callable[[Splits, int], Validated],
 ) -> Choice:
-    """The last of the `paths` decides k, and gives way to the first if that does as well there."""
+    """`validate` gives one or more curves, up to some number of components.
+
+    The last decides k, and gives way to the first if that does as well there.
+    """
     source = problem.source
     folds = read_folds(folds, problem)
     splits = folds.splits
@@ -87,17 +87,16 @@ def choose_components(
     is_capped = is_chosen and max_k is None and limit > DEFAULT_MAX_K
     default = min(DEFAULT_MAX_K, max(limit, 1)) if is_chosen else least
     most = check_count("max_k", default if max_k is None else max_k, least, limit, why)
-    methods = [partial(path, k=most) for path in paths]
 
     # The folds' small factorisations are slower on BLAS's threads than side by side without them.
     with source.backend.sharing_cores() if p <= SMALL_ORDER else nullcontext():
-        validated = cross_validate(source, splits, lambda _: methods, scale=scale)
+        validated = validate(splits, most)
     usual = validated.curves[0]
     judge = validated.curves[-1].by_skill()
     if is_capped and judge.mean[:, 0].argmin() == most - 1:
         advice = f"More may do better: raise max_k, up to {limit}."
         warn(f"The best of {most} components is the last. {advice}")
     k = 1 + judge.within_one_error() if is_chosen else least
-    taken = len(paths) - 1 if usual.neglects_any(judge, k - 1) else 0
+    taken = len(validated.curves) - 1 if usual.neglects_any(judge, k - 1) else 0
     fields = validated.curves[taken].fields(problem, folds, validated.whole.n, judge)
     return Choice(k, most, taken, validated, fields | {"is_chosen": is_chosen})

@@ -28,6 +28,11 @@ class Splits(NamedTuple):
         return cls(codes[:, None], (int(codes.max()) + 1,))
 
     @property
+    def is_partition(self) -> bool:
+        """Whether each row is held out once, and is otherwise fitted."""
+        return len(self.folds) == 1 and bool(self.labels.max() < self.folds[0])
+
+    @property
     def fewest_training_rows(self) -> int:
         sizes = [np.bincount(column, minlength=f + 1) for column, f in self.rounds()]
         return min(

@@ -1,7 +1,7 @@
 """T² and Q of training samples, each under a model that was fitted without it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,12 +14,29 @@ from eigenfit._engine.primitives.blocks import Block
 
 from .summaries import BATCH_VALUES
 
-# From a batch of training sets to their models, and those models' loadings as columns.
-Refit: TypeAlias = Callable[[Problem], tuple[Any, Array]]
+# From each row's fold, and whether it may be fitted, to a few folds at a time: the folds, a batch
+# of models that were fitted without them, and those models' loadings as columns.
+Refit: TypeAlias = Callable[[np.ndarray, np.ndarray], Iterator[tuple[np.ndarray, Any, Array]]]
 
 
 def _repeated(copies: int, array: Array) -> Array:
     return namespace(array).broadcast_to(array, (copies, *array.shape))
+
+
+def weighted_out(
+    problem: Problem, folds: np.ndarray, is_used: np.ndarray
+) -> Iterator[tuple[np.ndarray, Problem]]:
+    """A few folds at a time, and a batch of problems in which each of them has no weight."""
+    source = problem.source
+    backend = source.backend
+    whole = source.loaded_x(), source.data.y
+    step = max(1, BATCH_VALUES // math.prod(whole[0].shape))
+    for start, stop in spans(int(folds.max()) + 1, step):
+        some = np.arange(start, stop)
+        x, y = tree_map(partial(_repeated, len(some)), whole)
+        weights = (is_used & (folds != some[:, None]))[..., None].astype(float)
+        data = Block(x, y, backend.from_numpy(weights, backend.widest_float))
+        yield some, replace(problem, source=replace(source, data=data), by_rows=False)
 
 
 def held_out_distances(
@@ -27,24 +44,21 @@ def held_out_distances(
 ) -> np.ndarray:
     """Each row's T² and Q, (n, 2), under a model of the used rows in the other folds."""
     source = problem.source
-    backend = problem.source.backend
+    xp = source.backend.xp
     statistics = np.empty((len(folds), 2))
-    xp = backend.xp
-    whole = source.loaded_x(), source.data.y
-    step = max(1, BATCH_VALUES // math.prod(whole[0].shape))
-    with backend.scope():
-        for start, stop in spans(int(folds.max()) + 1, step):
-            held_out = folds == np.arange(start, stop)[:, None]
-            x, y = tree_map(partial(_repeated, stop - start), whole)
-            weights = (is_used & ~held_out)[..., None].astype(float)
-            data = Block(x, y, backend.from_numpy(weights, backend.widest_float))
-            models, loadings = refit(
-                replace(problem, source=replace(source, data=data), by_rows=False)
-            )
+    with source.backend.scope():
+        for some, models, loadings in refit(folds, is_used):
             # A variable that is constant without this fold has no scale there, so it borrows one.
             constant = xp.all(loadings == 0, axis=-1) & (models.scale == 1)
             models = replace(models, scale=xp.where(constant, scale, models.scale))
-            fold, row = np.nonzero(held_out)
-            statistics[row, 0] = to_numpy(models.t2(x))[fold, row]
-            statistics[row, 1] = to_numpy(models.q(x))[fold, row]
+            # Each model gets its own fold's rows, padded to one length with others.
+            is_held = folds == some[:, None]
+            places = np.argsort(~is_held, axis=1, kind="stable")
+            step = max(1, BATCH_VALUES // (len(some) * source.columns))
+            for span in spans(int(is_held.sum(axis=1).max()), step):
+                rows = places[:, slice(*span)]
+                is_own = folds[rows] == some[:, None]
+                x = source.loaded_x(rows)
+                both = np.stack([to_numpy(models.t2(x)), to_numpy(models.q(x))], axis=-1)
+                statistics[rows[is_own]] = both[is_own]
     return statistics

@@ -27,7 +27,8 @@ from eigenfit._engine.sources.buckets import in_order_of
 from .curves import Curve, FoldErrors
 from .leave_one_out import centred_y, complete_path, is_short
 from .paths import Path, response_units
-from .summaries import BATCH_VALUES, Training
+from .summaries import BATCH_VALUES
+from .training import Training
 
 # A group is heavy if the subtraction would lose more than this share of the digits.
 LOST_DIGITS = 1 / 3

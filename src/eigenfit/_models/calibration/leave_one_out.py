@@ -35,7 +35,8 @@ from eigenfit._models.regression.sandwich.plain import HEAVY
 from .curves import Curve, FoldErrors
 from .folds import Splits
 from .paths import Path, response_units
-from .summaries import FoldSummaries, Training, as_triangle
+from .summaries import FoldSummaries, as_triangle
+from .training import Training
 
 # With up to this many rows for each column, many are heavy, and all are treated so.
 SHORT = 2

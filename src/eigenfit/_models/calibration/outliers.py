@@ -1,5 +1,6 @@
 """`outlier_limits`: how large T² and Q may be for an ordinary new sample."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -17,7 +18,7 @@ from eigenfit._models.replicates import find_replicates
 from eigenfit._models.result import Record, on_host, static, unwrapped
 
 from .folds import group_codes, independent_rows
-from .held_out_distances import Refit, held_out_distances
+from .held_out_distances import Refit, held_out_distances, weighted_out
 from .training_outliers import find_training_outliers
 
 # Up to this many samples or groups each is held out alone; beyond, a twentieth is hardly missed.
@@ -205,11 +206,13 @@ def _checked(k: int, problem: Problem, codes: np.ndarray) -> int:
 def limits_of_pca(
     problem: Problem, model: PCAResult, scale: bool, level: float, codes: np.ndarray
 ) -> OutlierLimits:
-    def refit(training: Problem) -> tuple[PCAResult, Array]:
-        models = pca_of_problem(training, model.components.shape[0], scale=scale)
-        return models, models.components.mT
-
     problem = replace(problem, source=problem.source.with_data(y=None))
+
+    def refit(folds: np.ndarray, is_used: np.ndarray) -> Iterator[tuple[np.ndarray, Any, Array]]:
+        for some, training in weighted_out(problem, folds, is_used):
+            models = pca_of_problem(training, model.components.shape[0], scale=scale)
+            yield some, models, models.components.mT
+
     # Given too few rows for k components, PCA makes the rest null.
     return limits_of(problem, model, model.mean, refit, level, codes, fewest_rows=2)
 

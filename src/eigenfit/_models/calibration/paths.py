@@ -23,7 +23,8 @@ from eigenfit._engine.linalg.precision import precision_for
 from eigenfit._engine.sources import UnusableDataError
 from eigenfit._models.result import unwrapped
 
-from .summaries import BATCH_VALUES, Training
+from .summaries import BATCH_VALUES
+from .training import Training
 
 # A total that should be constant, such as that of fractions, varies by up to this many roundings.
 CONSTANT_ROUNDINGS = 2
@@ -41,6 +42,14 @@ class Path(NamedTuple):
     effects: Array
     """(..., k, m): y along each score."""
 
+    @classmethod
+    def nested(cls, directions: Array, lengths: Array, effects: Array) -> "Path":
+        """Candidate j takes the first j directions, whose `lengths` are one or zero."""
+        backend = backend_of(lengths)
+        index = backend.arange(lengths.shape[-2])
+        filters = backend.xp.where(index[:, None] <= index, lengths, 0.0)
+        return cls(directions, lengths, filters, effects)
+
     def fitted(self, scores: Array) -> Iterator[Array]:
         """For rows with these scores, a few candidates at a time: (..., rows, candidates, m)."""
         xp = namespace(scores)
@@ -51,42 +60,41 @@ class Path(NamedTuple):
             flat = scores @ xp.reshape(coef, (*coef.shape[:-3], k, (stop - start) * m))
             yield xp.reshape(flat, (*flat.shape[:-1], stop - start, m))
 
-    def mean_squares(self, x: Array, y: Array, unit: Array) -> Array:
+    def mean_squares(self, scores: Array, y: Array, unit: Array) -> Array:
         """(..., candidates, m), of the residuals over `unit`, for a factor of some rows."""
-        xp = namespace(x)
-        fits = self.fitted(x @ self.directions)
+        xp = namespace(scores)
+        fits = self.fitted(scores)
         errors = (((y[..., None, :] - fit) / unit[..., None, :]) ** 2 for fit in fits)
         return xp.concat([xp.sum(squares, axis=-3) for squares in errors], axis=-2)
 
     def growth(self, training: Training, unit: Array, mean_squares: Array) -> Array:
         """How much the rounding of sums of products grows, in the model or in `mean_squares`."""
-        sizes = total((safe_norm(training.x, -2).mT * self.directions) ** 2, -2).mT
+        sizes = total((training.x_spread.mT * self.directions) ** 2, -2).mT
         in_model = largest(sizes * ratio(self.filters, self.lengths), -2).mT
         cancelling = (self.filters**2 * sizes).mT @ (self.effects / unit) ** 2
         cancelling = cancelling + total((training.y / unit) ** 2, -2)
         in_squares = namespace(sizes).where(cancelling > 0, cancelling / mean_squares, 0.0)
         return in_model + in_squares
 
+    def own_growth(self, training: Training) -> Array:
+        """The same for the training rows."""
+        unit = response_units(training)
+        errors = self.mean_squares(training.scores(self.directions), training.y, unit)
+        return self.growth(training, unit, errors)
+
 
 @compiled
-def nested_path(directions: Array, training: Training) -> tuple[Path, Array, Array]:
-    """Least squares on the first one, two, ... of some directions, of which any may be zero.
-
-    Also the orthonormal scores, and what each direction's own had left after those before it.
-    """
+def nested_path(directions: Array, training: Training) -> Path:
+    """Least squares on the first one, two, ... of some directions, of which any may be zero."""
     backend = backend_of(directions)
     scores = training.x @ directions
-    xp = backend.xp
     k = directions.shape[-1]
     dtype = directions.dtype
     is_null = backend.cast(norm(scores, -2) == 0, dtype)
     q, r = backend.qr(above(scores, diagonal_matrix(is_null)))
     signs = (1 - is_null) * (1 - 2 * backend.cast(diagonal(r) < 0, dtype))
     q = q[..., :-k, :] * signs
-    index = backend.arange(k)
-    filters = backend.cast(index[:, None] <= index, dtype) * (1 - is_null.mT)
-    path = Path(directions @ invert_factor(r) * signs, 1 - is_null.mT, filters, q.mT @ training.y)
-    return path, q, xp.abs(diagonal(r)) * (1 - is_null)
+    return Path.nested(directions @ invert_factor(r) * signs, 1 - is_null.mT, q.mT @ training.y)
 
 
 def response_units(training: Training) -> Array:
@@ -112,7 +120,7 @@ def fitted_fields(
     shrinkage = filters * path.lengths
     shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
     r2 = total(shares * shrinkage * (2 - shrinkage), -2)
-    rmse = safe_norm(training.y - training.x @ coef, -2)
+    rmse = safe_norm(training.y - training.scores(coef), -2)
     x_mean = training.mean.columns(slice(p))
     y_mean = training.mean.columns(slice(p, None))
     fields = plane_fields(coef, x_mean, y_mean, r2, dtype, one_response)

@@ -18,7 +18,7 @@ from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.operators.plan import Costs
 from eigenfit._engine.primitives.blocks import Projection
-from eigenfit._engine.sources import UnusableDataError
+from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.pca.request import requested_axes
@@ -26,10 +26,11 @@ from eigenfit._models.pca.result import pca_result
 from eigenfit._models.result import unwrapped
 
 from .components import ComponentCalibration, choose_components, is_validated
+from .folds import Splits
 from .outliers import limits_of_pca, sample_codes
 from .paths import Path, fitted_fields, nested_path, plane_fields
-from .summaries import Training
-from .validate import final_path, one_problem
+from .training import Training
+from .validate import Validated, cross_validate, final_path, one_problem
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -129,7 +130,7 @@ def pcr(
         problem = one_problem(problem, "Cross-validation")
         with problem.solving(3, FILL_REMEDY):
             k, _, _, (_, whole, is_exact), fields = choose_components(
-                problem, k, scale, folds, max_k, partial(_path, scale=scale)
+                problem, k, folds, max_k, partial(_validate, problem.source, scale)
             )
             models = []
 
@@ -175,12 +176,16 @@ def _components(training: Training, k: int, scale: bool, labels: Labels) -> PCAR
     return replace(model, n_samples=unwrapped(backend.cast(count[..., 0, 0], model.rank.dtype)))
 
 
+def _validate(source: Source, scale: bool, splits: Splits, k: int) -> Validated:
+    return cross_validate(source, splits, lambda _: [partial(_path, k=k, scale=scale)], scale=scale)
+
+
 def _path(training: Training, k: int, scale: bool) -> Path:
     return _along(_components(training, k, scale, Labels()), training)
 
 
 def _along(model: PCAResult, training: Training) -> Path:
-    return nested_path(widened(model._projection(True)).folded().matrix, training)[0]
+    return nested_path(widened(model._projection(True)).folded().matrix, training)
 
 
 def _regress_on_scores(problem: Problem, k: Any, scale: bool) -> tuple[PCAResult, dict[str, Any]]:

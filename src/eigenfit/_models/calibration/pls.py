@@ -1,34 +1,40 @@
 """`pls`: partial least squares regression."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from eigenfit._core.summary.triangle import triangle_of
+from eigenfit._core.eigen.axes import with_fixed_signs
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import make_frame
 from eigenfit._data.options import check_choice, check_count, check_fits, check_flag, required
-from eigenfit._engine.backend import Array, Native, backend_of, eager, to_numpy
+from eigenfit._engine.backend import Array, Native, backend_of, compiled, eager
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import svd
 from eigenfit._engine.linalg.matrices import count, largest, nonzero, ratio, safe_norm, total
-from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.linalg.precision import precision_for, widened
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._models.affine import affine, projected
-from eigenfit._models.distances import Space, Statistic, block_contributions, block_distances
-from eigenfit._models.pca.request import most_components
+from eigenfit._models.distances import (
+    Space,
+    Statistic,
+    block_contributions,
+    block_distances,
+    block_t2,
+)
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
 from .components import ComponentCalibration, choose_components, is_validated
-from .nipals import Scaled, Scaling, pls_weights
+from .nipals import Components, Scaled
 from .outliers import limits_of, sample_codes
-from .paths import Path, finished, fitted_fields, nested_path, plane_fields
-from .summaries import Training
-from .validate import WIDE_COPIES, final_path, one_problem
+from .paths import finished, plane_fields
+from .pls_fits import Validation, fitted, refitted
+from .training import Training
+from .validate import WIDE_COPIES, one_problem
 
 
 def _to_scores(
@@ -155,7 +161,9 @@ class PLSResult(ComponentCalibration):
     def _distances(self, x: Any, statistic: Statistic) -> Native:
         fit, rows = self._rows(x)
         with rows.backend.scope():
-            return rows.map(1, block_distances, fit._space_for(statistic), statistic)[..., 0]
+            if statistic == "t2":
+                return rows.map(1, block_t2, fit._scores(True))[..., 0]
+            return rows.map(1, block_distances, fit._space_for("q"), "q")[..., 0]
 
     def t2(self, x: Any) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
@@ -176,9 +184,15 @@ class PLSResult(ComponentCalibration):
         """This calibration with limits from its training rows: see `outlier_limits`."""
         fit, problem = self._training_rows(x, required(y))
 
-        def refit(training: Problem) -> tuple[PLSResult, Array]:
-            models = _of_fixed_k(training, self.k, Scaled(self.is_scaled, self.is_y_scaled))
-            return models, models.x_loadings
+        scaled = Scaled(self.is_scaled, self.is_y_scaled)
+
+        def refit(
+            folds: np.ndarray, is_used: np.ndarray
+        ) -> Iterator[tuple[np.ndarray, Any, Array]]:
+            with problem.solving(2, FILL_REMEDY):
+                for some, training, found in refitted(problem, self.k, scaled, folds, is_used):
+                    models = _result(problem, training, found, self.k, scaled)
+                    yield some, models, models.x_loadings
 
         codes = sample_codes(problem, groups, self.fold_codes)
         limits = limits_of(problem, fit, fit._plane.x_mean.high[0, :], refit, level, codes)
@@ -227,9 +241,8 @@ def pls(
 
     Notes
     -----
-    Several responses share their components, as in NIPALS. It runs on a triangular factor of the
-    rows, and keeps both the weights and the scores orthogonal, so that at full k it is least
-    squares.
+    Several responses share their components, as in NIPALS. It keeps both the weights and the scores
+    orthogonal, so that at full k it is least squares.
 
     The components follow the responses with the largest numbers. So "cv" chooses k for responses
     of unit variance, and keeps them so if in their own units any is predicted clearly worse.
@@ -256,25 +269,11 @@ def pls(
         ways.append(Scaled(x=False, y=True))
     problem = one_problem(problem, "Cross-validation")
     with problem.solving(3, FILL_REMEDY):
-        paths = [partial(_path, scaled=way) for way in ways]
-        k, most, taken, (_, whole, is_exact), fields = choose_components(
-            problem, k, scale, folds, max_k, *paths
-        )
-        method = partial(paths[taken], k=most)
-        whole = whole if is_exact else final_path(problem.source, whole, False, method, k - 1)[1]
-        fit = replace(_result(problem, whole, k, most, ways[taken]), **fields)
+        validation = Validation(problem.source, ways)
+        k, most, taken, validated, fields = choose_components(problem, k, folds, max_k, validation)
+        whole, found = validation.final(validated, taken, k, most)
+        fit = replace(_result(problem, whole, found, k, ways[taken]), **fields)
     return fit._translated(problem.origin)
-
-
-def _path(training: Training, k: int, scaled: Scaled) -> Path:
-    scaling = Scaling.of(training, scaled)
-    return _nested(training, scaling, pls_weights(training, scaling, k))[0]
-
-
-def _nested(training: Training, scaling: Scaling, weights: Array) -> tuple[Path, Array, Array]:
-    unit = nonzero(largest(abs(training.x / scaling.x)))
-    path, scores, lengths = nested_path(weights / scaling.x.mT / unit, training)
-    return path, scores, lengths * unit
 
 
 def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
@@ -285,42 +284,56 @@ def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
     size = 8.0 * WIDE_COPIES * math.prod(source.batch) * p * min(p, source.rows)
     check_fits(source.backend, size, f"PLS on {p:,} columns", "Select fewer, or use pcr.")
     with problem.solving(2, FILL_REMEDY):
-        triangle, summary = triangle_of(source)
-        k = check_count("k", k, 1, *most_components(int(to_numpy(summary.n).min()), p, True))
-        return _result(problem, Training.of(triangle, summary.n, source, True), k, k, scaled)
+        training, found = fitted(source, k, scaled)
+        return _result(problem, training, found, found.weights.shape[-2], scaled)
 
 
-def _result(problem: Problem, training: Training, k: int, found: int, scaled: Scaled) -> PLSResult:
-    backend = backend_of(training.x)
-    scaling = Scaling.of(training, scaled)
-    n = training.n
+@compiled
+def _arrays(training: Training, found: Components) -> dict[str, Array]:
+    """The fields that describe the components."""
+    backend = backend_of(training.y)
     xp = backend.xp
-    weights = pls_weights(training, scaling, found)
+    path = found.path
+    n = training.n
+    weights = with_fixed_signs(found.weights, precision_for(xp, training.dtype).sign_tie)
+    # Each is negative where its component has been turned round.
+    lengths = found.lengths * xp.sign(total(weights * found.weights, -1))
+    inverses = ratio(xp.ones_like(lengths), lengths)
+    loadings = xp.where(found.varies, training.covariances(found.scores) / found.x_scale, 0.0)
+    explained = path.effects / found.y_scale
     spread = safe_norm(training.y, -2)
     unit = nonzero(spread)
-    path, scores, lengths = _nested(training, scaling, weights)
-    explained = path.effects / scaling.y
-    x = xp.where(scaling.varies, training.x / scaling.x, 0.0)
     shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
     arrays = {
-        "scale": scaling.x[..., 0, :],
-        "_all_weights": weights,
-        "_all_rotations": path.directions * scaling.x.mT * lengths,
-        "_all_loadings": ratio(x.mT @ scores, lengths),
-        "_all_y_loadings": ratio(path.effects.mT, lengths),
-        "_all_deviations": lengths * xp.sqrt(n / (n - 1)),
-        "_all_importances": total(ratio(explained, largest(abs(explained))) ** 2, -1).mT,
+        "scale": found.x_scale[..., 0, :],
+        "_all_weights": weights.mT,
+        "_all_rotations": path.directions * found.x_scale.mT * lengths.mT,
+        "_all_loadings": (loadings * inverses).mT,
+        "_all_y_loadings": (path.effects * inverses).mT,
+        "_all_deviations": found.lengths.mT * xp.sqrt(n / (n - 1)),
+        "_all_importances": total((explained / nonzero(largest(abs(explained)))) ** 2, -1).mT,
         "_all_r2": xp.cumulative_sum(shares, axis=-2).mT,
-        "_all_rmse": (xp.sqrt(path.mean_squares(training.x, training.y, unit)) * unit).mT,
+        "_all_rmse": (xp.sqrt(path.mean_squares(found.scores.mT, training.y, unit)) * unit).mT,
     }
-    fields = {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
-    fields |= fitted_fields(path, path.filters[..., k - 1 : k], training, problem.one_response)
+    return {name: backend.cast(array, training.dtype) for name, array in arrays.items()}
+
+
+def _result(
+    problem: Problem, training: Training, found: Components, k: int, scaled: Scaled
+) -> PLSResult:
+    fields = _arrays(training, found)
+    one = problem.one_response
+    p = found.weights.shape[-1]
+    coef = found.path.directions[..., :k] @ found.path.effects[..., :k, :]
+    means = training.mean.columns(slice(p)), training.mean.columns(slice(p, None))
+    fields |= plane_fields(coef, *means, fields["_all_r2"][..., k - 1 : k].mT, training.dtype, one)
+    fields["rmse"] = fields["_all_rmse"][..., 0 if one else slice(None), k - 1]
     options: dict[str, Any] = {"is_scaled": scaled.x, "is_y_scaled": scaled.y, "is_chosen": False}
     return PLSResult(
         **finished(fields, training),
         **options,
         k=k,
         fold_codes=None,
-        _one_response=problem.one_response,
+        _one_response=one,
         labels=problem.labels,
     )

@@ -38,9 +38,10 @@ from .outliers import (
     most_held_out_components,
     sample_codes,
 )
-from .paths import Path, finished, fitted_fields, response_units
+from .paths import Path, finished, fitted_fields
 from .result import Calibration
-from .summaries import FoldSummaries, TooCoarseError, Training
+from .summaries import TooCoarseError, all_rows
+from .training import Training
 from .validate import Method, Validated, cross_validate, final_path, is_too_coarse, one_problem
 
 # The default penalties run from this far below the least eigenvalue to as far above the greatest,
@@ -238,9 +239,8 @@ def _suit_the_formula(sizes: np.ndarray, source: Source) -> bool:
 def _validate(source: Source, folds: Folds, grid: "Grid", center: bool) -> Validated:
     """Single rows and many small groups are left out by formula, and other folds by refitting."""
     codes = folds.splits.labels[:, 0]
-    count, *other_rounds = folds.splits.folds
-    is_partition = not other_rounds and codes.max() < count
-    if is_partition and count == source.rows:
+    is_partition = folds.splits.is_partition
+    if is_partition and folds.splits.folds[0] == source.rows:
         whole, is_exact = grid.fine_enough(source, center)
         curve = leave_one_out(source, grid.path(whole), whole, grid.row(whole), center)
         return Validated([curve], whole, is_exact)
@@ -331,13 +331,11 @@ class Grid:
         """
         if type(source) is Source and source.rows > SHORT_ROWS_PER_COLUMN * source.columns:
             with suppress(TooCoarseError):
-                whole = FoldSummaries.without_folds(source, False, center).whole
+                whole = all_rows(source, False, center)
                 self.methods_for(whole)
-                path = self.path(whole)
-                unit = response_units(whole)
-                growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
+                growth = self.path(whole).own_growth(whole)
                 if not is_too_coarse(growth, source.precision.variance_error):
                     return whole, False
-        whole = FoldSummaries.without_folds(source, True, center).whole
+        whole = all_rows(source, True, center)
         self.methods_for(whole)
         return whole, True

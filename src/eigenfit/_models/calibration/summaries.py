@@ -16,23 +16,21 @@ import numpy as np
 
 from eigenfit._core.summary.triangle import Triangle, merge_triangles, triangle_of, triangle_of_sums
 from eigenfit._engine.backend import (
-    Array,
-    DType,
     backend_of,
     namespace,
     to_numpy,
     tree_map,
 )
-from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import (
-    above,
     with_zero_rows,
 )
+from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.sums import merge_sums
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.buckets import buckets
 
 from .folds import Splits
+from .training import Training
 
 # Folds are handled together while they hold no more values than this.
 BATCH_VALUES = 2**22
@@ -49,48 +47,6 @@ class Part(NamedTuple):
     """Their `Sums` or their `Triangle`."""
     n: int
     """Of those with a weight."""
-
-
-class Training(NamedTuple):
-    """What a model is fitted to. The arrays may have batch axes."""
-
-    x: Array
-    y: Array
-    """Side by side they are a factor of the mean products about `mean`."""
-    mean: DoubleWord
-    weight: Array
-    n: Array
-    rounding: Array | float
-    coarse: bool
-    dtype: DType
-    """These three are those of the source."""
-
-    @classmethod
-    def of(cls, triangle: Triangle, count: Array, source: Source, center: bool) -> "Training":
-        xp = namespace(count)
-        mean = triangle.mean
-        p = source.columns
-        factor = triangle.factor / xp.sqrt(triangle.weight)
-        if not center:
-            factor = above(factor, mean.high + mean.low)
-            mean = tree_map(xp.zeros_like, mean)
-        return cls(
-            x=factor[..., :p],
-            y=factor[..., p:],
-            mean=mean,
-            weight=triangle.weight,
-            n=count,
-            rounding=source.rounding,
-            coarse=source.is_coarse,
-            dtype=source.dtype,
-        )
-
-    def centred(self, other: Triangle) -> tuple[Array, Array]:
-        """x and y of rows that stand for `other`: they have its mean squares about `mean`."""
-        gap = (other.mean.high - self.mean.high) + (other.mean.low - self.mean.low)
-        rows = above(other.factor / other.weight**0.5, gap)
-        p = self.x.shape[-1]
-        return rows[..., :p], rows[..., p:]
 
 
 def _merge(p: int, a: Part | None, b: Part | None) -> Part | None:
@@ -140,6 +96,31 @@ def as_triangle(part: Part) -> Triangle:
     return triangle
 
 
+def _enough(part: Part | None, center: bool) -> Part:
+    if part is None or part.n <= center:
+        raise ValueError(
+            f"A training set has {part.n if part else 0} rows once those of zero weight are "
+            f"left out, and needs {1 + center}. Pass more rows, or use more folds."
+        )
+    return part
+
+
+def all_rows(source: Source, exact: bool, center: bool = True) -> Training:
+    """Without folds. Rows that are not in memory are read once, as one fold."""
+    if type(source) is not Source:
+        one_fold = Splits.of(np.zeros(int(source.rows), np.int32))
+        return FoldSummaries(source, one_fold, exact, center).whole
+    moments: Any
+    if exact:
+        moments, summary = triangle_of(source)
+        sums = summary.sums
+    else:
+        moments = sums = source.widened().sums(gram=True)
+    count = sums.tally[..., 1:2]
+    part = _enough(Part(moments, int(to_numpy(count).min())), center)
+    return Training.of(as_triangle(part), widened(count), source, center)
+
+
 class _Node(NamedTuple):
     part: Any
     halves: Sequence["_Node"] = ()
@@ -166,10 +147,6 @@ class FoldSummaries:
         self.first_fold = parts.get((0, 0))
         self.all = self._merge(self._merge(tree.part, always), never)
 
-    @classmethod
-    def without_folds(cls, source: Source, exact: bool, center: bool = True) -> "FoldSummaries":
-        return cls(source, Splits.of(np.zeros(int(source.rows), np.int32)), exact, center)
-
     def _tree(self, parts: list[Part]) -> _Node:
         if len(parts) < 2:
             return _Node(parts[0] if parts else None)
@@ -178,17 +155,9 @@ class FoldSummaries:
 
     def _held_out(self, node: _Node, outside: Part | None) -> Iterator[tuple[Part, Part]]:
         if node.part is not None and not node.halves:
-            yield self._enough(outside), node.part
+            yield _enough(outside, self.center), node.part
         for own, other in zip(node.halves, reversed(node.halves), strict=True):
             yield from self._held_out(own, self._merge(outside, other.part))
-
-    def _enough(self, part: Part | None) -> Part:
-        if part is None or part.n <= self.center:
-            raise ValueError(
-                f"A training set has {part.n if part else 0} rows once those of zero weight are "
-                f"left out, and needs {1 + self.center}. Pass more rows, or use more folds."
-            )
-        return part
 
     def _training(self, triangle: Triangle, counts: Any) -> Training:
         backend = self.source.backend
@@ -197,7 +166,7 @@ class FoldSummaries:
 
     @property
     def whole(self) -> Training:
-        part = self._enough(self.all)
+        part = _enough(self.all, self.center)
         return self._training(as_triangle(part), part.n)
 
     def batches(self) -> Iterator[tuple[Training, Triangle, np.ndarray]]:

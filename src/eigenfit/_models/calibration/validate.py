@@ -21,7 +21,8 @@ from eigenfit._engine.sources import Source
 from .curves import Curve, FoldErrors
 from .folds import Splits
 from .paths import Path, response_units
-from .summaries import FoldSummaries, TooCoarseError, Training
+from .summaries import FoldSummaries, TooCoarseError, all_rows
+from .training import Training
 
 Method: TypeAlias = Callable[[Training], Path]
 # With this many columns for each row, the folds are solved within the span of the rows.
@@ -42,9 +43,12 @@ def one_problem(problem: Problem, function: str) -> Problem:
     held = SUMMARIES_HELD if source.rows > source.columns else WIDE_COPIES
     what = f"Cross-validating {source.columns:,} columns"
     check_fits(source.backend, held * size, what, "Select fewer, or use pcr with a fixed k.")
-    is_small = source.rows * source.columns <= SMALL_DATA or source.rows <= source.columns
     with source.backend.scope():
-        return replace(problem, source=source.in_memory() if is_small else source)
+        return replace(problem, source=source.in_memory() if may_be_copied(source) else source)
+
+
+def may_be_copied(source: Source) -> bool:
+    return source.rows * source.columns <= SMALL_DATA or source.rows <= source.columns
 
 
 def in_row_space(source: Source, center: bool) -> Source:
@@ -65,7 +69,8 @@ def in_row_space(source: Source, center: bool) -> Source:
 def _fold_errors(
     path: Path, training: Training, folds: Triangle, weights: tuple[Array, Array], unit: Array
 ) -> tuple[FoldErrors, Array]:
-    errors = path.mean_squares(*training.centred(folds), unit)
+    x, y = training.centred(folds)
+    errors = path.mean_squares(x @ path.directions, y, unit)
     growth = largest(path.growth(training, unit, errors))
     return FoldErrors.of(errors, *weights, unit, each=True), growth
 
@@ -108,7 +113,7 @@ def cross_validate(
 ) -> Validated:
     """`methods_for` is shown all the rows first. The source is read once, or else twice."""
     if source.columns >= WIDE * source.rows and not scale:
-        whole = FoldSummaries.without_folds(source, True, center).whole
+        whole = all_rows(source, True, center)
         summaries = FoldSummaries(in_row_space(source, center), splits, True, center)
         return Validated(_curves(summaries, whole, methods_for(whole)), whole, True)
 
@@ -134,12 +139,15 @@ def final_path(
 ) -> tuple[Path, Training]:
     """For all the rows, which are read again if the `chosen` candidates might miss the contract."""
     path = method(whole)
-    if not is_exact:
-        unit = response_units(whole)
-        xp = source.backend.xp
-        growth = path.growth(whole, unit, path.mean_squares(whole.x, whole.y, unit))
-        index = source.backend.from_numpy(np.unique(chosen), source.backend.arange(0).dtype)
-        if is_too_coarse(xp.take(growth, index, axis=0), source.precision.coef_error):
-            whole = FoldSummaries.without_folds(source, True, center).whole
-            path = method(whole)
-    return path, whole
+    if is_exact or meets_contract(source, path, whole, chosen):
+        return path, whole
+    whole = all_rows(source, True, center)
+    return method(whole), whole
+
+
+def meets_contract(source: Source, path: Path, whole: Training, chosen: Any) -> bool:
+    """Whether the `chosen` candidates do, though `whole` is from sums of products."""
+    backend = source.backend
+    index = backend.from_numpy(np.unique(chosen), backend.arange(0).dtype)
+    growth = backend.xp.take(path.own_growth(whole), index, axis=-2)
+    return not is_too_coarse(growth, source.precision.coef_error)
