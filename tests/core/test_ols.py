@@ -80,7 +80,7 @@ def test_the_result_names_its_solver_and_condition(xp, rng):
     easy = ef.ols(*map(xp, regression(rng, 6000)))
     x, y = hard(rng, 6000, 1e7, 3, 1)
     fit, z = ef.ols(xp(x), xp(y)), x - x.mean(axis=0)
-    assert (easy.solver, fit.solver) == ("cholesky", "svd+refinement")
+    assert (easy.solver, fit.solver) == ("cholesky", "cholesky-qr+refinement")
     assert_close(fit.condition, np.linalg.cond(z / np.linalg.norm(z, axis=0)), 1e-6)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -15,7 +15,7 @@ from eigenfit._core.lstsq.solve import is_small, needs_gram, solve_least_squares
 from eigenfit._core.summary.solve import Summary, rows_behind
 from eigenfit._core.summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
 from eigenfit._data import Origin, Problem, open_problem
-from eigenfit._data.chunks import chunks_of, is_stream
+from eigenfit._data.chunks import chunks_of, gathered, is_stream, joined
 from eigenfit._data.diagnosis import DROP_REMEDY, out_of_range
 from eigenfit._data.frames import listing
 from eigenfit._data.options import check_fits, check_flag
@@ -97,7 +97,15 @@ def moments(
     if y is not None or weights is not None:
         raise ValueError("x is a stream of chunks, so let it yield (x, y) or (x, y, weights).")
     problems = (open_problem(a, b, weights=w, **options) for a, b, w in chunks_of(x, progress))
-    return merge_in_order(Moments.__add__, map(_summary, problems))
+    return merge_in_order(Moments.__add__, map(_joint_summary, gathered(problems)))
+
+
+def _joint_summary(chunks: list[Problem]) -> "Moments":
+    if len(chunks) > 1:
+        # An error should name the place in its own chunk.
+        with suppress(ValueError):
+            return _summary(joined(chunks))
+    return merge_in_order(Moments.__add__, map(_summary, chunks))
 
 
 def _summary(problem: Problem) -> "Moments":

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from eigenfit._data import open_problem
 from eigenfit._data.arrays import Argument
+from eigenfit._data.frames import Names, plain_pandas
 from eigenfit._engine.backend import HOST, Backend, backend_of, refuse_tracked, to_numpy
 from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
@@ -64,11 +65,23 @@ def affine(rows: Any, mean: Any, matrix: np.ndarray, offset: Any) -> Any:
         return source.project(Projection(Standardisation(shift), *linear))
 
 
+def _plain_floats(data: Any) -> tuple[np.ndarray | None, Names | None]:
+    """The values and any names, of a NumPy array of floats or a pandas table of numbers."""
+    values, names = plain[:2] if (plain := plain_pandas(data)) else (data, None)
+    is_plain = type(values) is np.ndarray and values.dtype in FLOATS and values.size > 0
+    return (values if is_plain else None), names
+
+
 def as_precise_as(given: Any, rows: Any) -> Any:
     """The checked `rows`, marked with the columns that were float32 before scikit-learn's check."""
-    single = np.array([str(dtype).lower() == "float32" for dtype in getattr(given, "dtypes", ())])
-    is_mixed = single.any() and isinstance(rows, np.ndarray) and rows.dtype == np.float64
-    return Argument("x", rows, "memory", HOST, eps=single * SINGLE.eps) if is_mixed else rows
+    if not (isinstance(rows, np.ndarray) and rows.dtype == np.float64 and hasattr(given, "dtypes")):
+        return rows
+    types = list(given.dtypes)
+    singles = {dtype for dtype in set(types) if str(dtype).lower() == "float32"}
+    if not singles:
+        return rows
+    eps = np.array([dtype in singles for dtype in types]) * SINGLE.eps
+    return Argument("x", rows, "memory", HOST, eps=eps)
 
 
 def checks_gaps(fit: Fit) -> Fit:
@@ -99,8 +112,27 @@ class Estimator(BaseEstimator):
             refuse_tracked(array, name, ATTRIBUTES)
         if on_device(X) and X.ndim != 2:
             raise ValueError(f"Expected a 2D array, and X has {X.ndim} axes. Reshape your data.")
+        if reset and (plain := self._checked_plainly(X, y)) is not None:
+            return plain
         checks |= {"accept_sparse": ("csr", "csc"), "dtype": FLOATS}
         return validate_data(self, X, y, reset=reset, skip_check_array=on_device(X), **checks)
+
+    def _checked_plainly(self, X: Any, y: Any) -> Any:
+        """The same for a fit to ordinary floats, which it would outlast; or else `None`."""
+        rows, names = _plain_floats(X)
+        if rows is None or rows.ndim != 2:
+            return None
+        has_y = not (isinstance(y, str) and y == "no_validation")
+        y = _plain_floats(y)[0]
+        if has_y and (y is None or y.shape != rows.shape[:1] or not np.isfinite(y).all()):
+            return None
+        if names is not None and not all(type(name) is str for name in X.columns.tolist()):
+            return None
+        self.n_features_in_ = rows.shape[1]
+        self.__dict__.pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, object)
+        return (rows, y) if has_y else rows
 
     def _start_fit(self) -> None:
         """Check the parameters, and forget a result that the new fit may not replace."""

@@ -14,6 +14,13 @@ from eigenfit._engine.linalg.matrices import ratio
 from ._base import FLOATS, Regressor, affine, on_device
 
 
+def _with_columns(matrix: np.ndarray, count: int) -> np.ndarray:
+    """A copy, with zeros for any that it lacks."""
+    padded = np.zeros((len(matrix), count), matrix.dtype)
+    padded[:, : matrix.shape[1]] = matrix
+    return padded
+
+
 class PCR(Regressor):
     """Principal component regression, fitted by `eigenfit.pcr`.
 
@@ -144,9 +151,9 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
             fit.x_rotations,
             fit.y_loadings / self._y_std[:, None],
         )
-        *own_x, self.y_loadings_ = (np.pad(a, ((0, 0), (0, k - fit.k))) for a in own)
+        scores = to_numpy(self.result_.transform(X))
+        *own_x, self.y_loadings_, self.x_scores_ = (_with_columns(a, k) for a in (*own, scores))
         self.x_weights_, self.x_loadings_, self.x_rotations_ = own_x
-        self.x_scores_ = np.pad(to_numpy(self.result_.transform(X)), ((0, 0), (0, k - fit.k)))
         self.y_weights_ = q = self.y_loadings_
         self.y_rotations_ = np.linalg.pinv(q, rtol=None).T
         # Each score of y is of what the earlier components have left.

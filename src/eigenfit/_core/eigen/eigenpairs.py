@@ -56,7 +56,7 @@ def top_eigenpairs(
         return top_eigenpairs(GivenMatrix(matrix, operator.precision), k, trace, plan.once_formed)
 
     def iterate(width: int, first: Array | None = None) -> tuple[Eigenpairs, Array]:
-        ritz = leading_ritz_pairs(operator, k, trace, width, plan.max_steps, locked, first)
+        ritz = leading_ritz_pairs(operator, k, trace, width, plan, locked, first)
         solver = backend.full(trace.shape[:-2], KRYLOV)
         pairs = Eigenpairs(ritz.values, ritz.vectors, ritz.lowest, solver, ritz.complete)
         return pairs, ritz.converged

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from eigenfit._core.summary.factor import factor_of_sums
 from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._engine.backend import Array, backend_of, take_rows, to_numpy
+from eigenfit._engine.linalg.factorisations import graded_svd
 from eigenfit._engine.linalg.matrices import count
-from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.linalg.precision import DOUBLE, precision_of
 from eigenfit._engine.operators.plan import Plan
 from eigenfit._engine.primitives.blocks import Standardisation, times
+from eigenfit._engine.primitives.projection import weighted_rows
 from eigenfit._engine.sources import Source
 
 from .axes import Totals
@@ -21,6 +23,11 @@ from .deflation import deflated_pairs, first_deflation, vouched_for
 from .eigenpairs import Eigenpairs
 from .graded import Graded, graded_pairs, is_graded, limits_of, with_recorded_rounding
 from .standardise import Standardised, rounding_of
+
+# Up to this many values, an SVD takes less time than two levels of deflation.
+MAX_SVD_VALUES = 2**15
+# Below this many times the null share, a variance needs the tests that only the graded method has.
+CLEAR_OF_NULL = 10
 
 
 class Found(NamedTuple):
@@ -37,6 +44,8 @@ def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan) -> Found:
     backend = backend_of(pairs.values)
     squares = times(times(z.summary.sums.squares, z.how.multiplier), z.how.multiplier)
     pairs = _without_constants(pairs, squares)
+    if (direct := _by_svd(z, pairs)) is not None:
+        return Found(direct, z.totals, z.gram.wide)
     state = first_deflation(pairs, z.gram.precision)
 
     # Near the end of the contract's range, the rounding of loud variables starts to matter.
@@ -58,6 +67,22 @@ def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan) -> Found:
     return Found(state.pairs, z.totals, True)
 
 
+def _by_svd(z: Standardised, pairs: Eigenpairs) -> Eigenpairs | None:
+    """All the levels at once, if the rows are few and no component is near enough to null."""
+    backend = backend_of(pairs.values)
+    k = pairs.values.shape[-2]
+    values = z.rows.columns**2 if _has_factor(z) else z.rows.rows * z.rows.columns
+    if values > MAX_SVD_VALUES or precision_of(pairs.values) is not DOUBLE:
+        return None
+    if backend.possibly_any(is_graded(pairs, CLEAR_OF_NULL * z.null_share) | ~pairs.ok):
+        return None
+    rows, how = _fewest_rows(z, pairs.ok)
+    left, roots, right = graded_svd(rows.widened().gather(weighted_rows, how))
+    vectors = left.mT if z.gram.wide else right
+    pairs = pairs._replace(values=roots[..., :k, :] ** 2, vectors=vectors[..., :k, :])
+    return None if backend.known_any(is_graded(pairs, CLEAR_OF_NULL * z.null_share)) else pairs
+
+
 def _without_constants(pairs: Eigenpairs, squares: Array) -> Eigenpairs:
     """There are no more real components than variables that vary, so the rest need no search."""
     if not backend_of(squares).is_concrete(squares):
@@ -68,11 +93,17 @@ def _without_constants(pairs: Eigenpairs, squares: Array) -> Eigenpairs:
     return pairs._replace(values=values, vectors=vectors)
 
 
+def _has_factor(z: Standardised) -> bool:
+    """Whether one would be much smaller than the rows."""
+    return z.summary.sums.xx is not None and z.rows.rows > SHORT_ROWS_PER_COLUMN * z.rows.columns
+
+
 def _fewest_rows(z: Standardised, needed: Array) -> tuple[Source, Standardisation]:
     """Rows with the same products as Z, and what makes Z of them."""
     sums = z.summary.sums
-    if sums.xx is None or z.rows.rows <= SHORT_ROWS_PER_COLUMN * z.rows.columns:
+    if not _has_factor(z):
         return z.rows, z.how
+    assert sums.xx is not None
     # An eigenvalue of the correlations meets the contract from this size on, and then so does every
     # eigenvalue of the factor. Sums in a narrower float can only guide the rotation.
     widest = precision_of(sums.xx)

@@ -16,6 +16,8 @@ from .equilibrate import Equations
 SAFETY = 4
 # Products of mixed sign leave roundings that mostly cancel: this many times less than of one sign.
 NOISE_OF_SMALL_SUMS = 32
+# Unequal noise commonly magnifies the error of W this many times in a robust standard error.
+SANDWICH_GROWTH = 8
 
 
 class Tolerances(NamedTuple):
@@ -25,11 +27,14 @@ class Tolerances(NamedTuple):
     """The relative error of the summary's sums."""
     small: bool
     intercept: bool
+    whitener_error: float
+    """The relative error allowed in the standard errors that W gives."""
 
     @classmethod
-    def of(cls, summary: Summary, dtype: DType, small: bool) -> Self:
+    def of(cls, summary: Summary, dtype: DType, small: bool, for_sandwich: bool = False) -> Self:
         data = precision_for(namespace(summary.n), dtype)
-        return cls(data, summary.noise, small, summary.is_centred)
+        whitener_error = data.coef_error / (SANDWICH_GROWTH if for_sandwich else 1)
+        return cls(data, summary.noise, small, summary.is_centred, whitener_error)
 
 
 class Solution(NamedTuple):

@@ -5,6 +5,7 @@ are λ a. Steps on the true residuals remove the rounding of K, and measure what
 ridge this is the fit of minimum norm, which serves only if the rows are clearly independent.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from eigenfit._core.eigen.deflation import fine_gram
@@ -24,17 +25,19 @@ from eigenfit._engine.linalg.matrices import (
     total,
 )
 from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.operators import DataGram
 from eigenfit._engine.primitives.blocks import Block, Standardisation, root_weighted, row_weights
 from eigenfit._engine.sources import Source
 
 from .accuracy import SAFETY, Estimates, Solution, Tolerances, misses_contract
 from .constant import Misfit, fit_ones
 from .equilibrate import Equations, equilibrate
-from .precondition import Preconditioner
+from .precondition import DUAL, Preconditioner
+from .ridge_solves import MAX_CONTRACTION, SlowIterationError, Solve, ridge_solves
 
-# A step shrinks the error by about the rounding of K over the least eigenvalue of K + λ.
-MAX_CONTRACTION = 1e-2
-# The whitener comes from K alone, so that ratio is also its error, and must be far smaller.
+# An iterative solve aims at this share of the contract, so that one step of refinement confirms it.
+FIRST_SOLVE_ERROR = 1e-2
+# The whitener comes from K alone, and errs by its rounding over the least eigenvalue of K + λ.
 MAX_WHITENER_ERROR = 1e-8
 # A unit vector with more of its square than this in the rows' span may lie wholly there.
 NEARLY_INSIDE = 0.99
@@ -106,64 +109,97 @@ def solve_dual(
     if is_penalised and not backend.known_any(ridge > 0):
         return None
 
-    # 1. Decompose K.
+    # 1. Find a way to solve with K + λ.
     p = rows.columns
     how = Standardisation(*summary.sums.mean)
     operator = fine_gram(rows, how.columns(slice(p)))
-    both = operator.rows.gather(_roots_and_responses, how.columns(slice(p, None)))
+    both = operator.rows.without_x().gather(_roots_and_responses, how.columns(slice(p, None)))
     roots = both[:, :1]
     y = both[:, 1:]
     constant = roots / norm(roots) if tolerances.intercept else None
-    spectrum = _spectrum(operator.matrix(None), constant)
     # A whitener is as large as a dense x, and only inference and derivatives need one.
     whitens = not is_penalised or rows.may_be_differentiated
-    if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge, whitens)):
-        return None
+    spectrum = None
+    solves: Iterable[Solve] = ridge_solves(operator, ridge, constant)
+    if whitens:
+        spectrum = _spectrum(operator.matrix(None), constant)
+        if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge)):
+            return None
+        solves = [lambda right, _: _solved(spectrum, ridge, right)]
 
     # 2. Solve, and refine on the true residuals.
-    def step(old: Step[_DualIterate]) -> Step[_DualIterate]:
-        mix, coef, _ = old.value
-        change = _solved(spectrum, ridge, y - operator.scores(coef) - ridge * mix)
-        moved = operator.loadings(change.mT).mT
-        new = _DualIterate(mix + change, coef + moved)
-        return _measured(new, moved, y, spectrum, ridge, equations, tolerances)
-
-    mix = _solved(spectrum, ridge, y)
-    first = _DualIterate(mix, operator.loadings(mix.mT).mT)
-    size = norm(first.coef, -2)
-    last = refined(step, Step(first, size, backend.full(size.shape, True)))
-    solution = last.value.solution
-    if solution is None or backend.known_any(last.unfinished):
+    attempts = (_refined(solve, operator, y, ridge, equations, tolerances) for solve in solves)
+    if (solution := next(filter(None, attempts), None)) is None:
         return None
 
     # 3. What inference needs: the whitener, the rank and the terms that the rows determine.
     whitener = backend.full((p, 0), 0.0, y.dtype)
-    if whitens:
+    identified = backend.full((1, p + 1), True)
+    # These effects are one sum of squares, which does not cancel.
+    growth = backend.xp.zeros_like(ridge)
+    if spectrum is not None:
         scaled = fine_gram(rows, operator.how._replace(multiplier=1 / equations.x(equations.units)))
         whitener = scaled.loadings(_whitening_mixes(spectrum, ridge, equations.weight)).mT
-    rank = backend.full((1, 1), p if is_penalised else whitener.shape[-1])
-    identified = backend.full((1, p + 1), True)
-    if not is_penalised:
+        solution = solution._replace(effects=_effects(spectrum, ridge, y, equations))
+        growth = root((largest(spectrum.values) + ridge) / (spectrum.values[-1:, :] + ridge))
+    if spectrum is not None and not is_penalised:
         identified, unclear = _identified(whitener, spectrum, equations)
         if backend.known_any(unclear):
             return None
-    growth = root((largest(spectrum.values) + ridge) / (spectrum.values[-1:, :] + ridge))
-    basis = Preconditioner(whitener, growth, rank > 0, rank, identified, whitener[:, :0])
+    rank = backend.full((1, 1), p if is_penalised else whitener.shape[-1])
+    basis = Preconditioner(
+        whitener, growth, backend.full((1, 1), DUAL), rank, identified, whitener[:, :0]
+    )
     if tolerances.intercept:
         return Dual(solution, basis, None)
     has_constant = _spans_constant(summary, rows, roots)
     return None if has_constant is None else Dual(solution, basis, has_constant)
 
 
+def _refined(
+    solve: Solve,
+    operator: DataGram,
+    y: Array,
+    ridge: Array,
+    equations: Equations,
+    tolerances: Tolerances,
+) -> Solution | None:
+    """`None` if that misses the contract."""
+    backend = backend_of(y)
+
+    def step(old: Step[_DualIterate]) -> Step[_DualIterate]:
+        mix, coef, _ = old.value
+        fitted = operator.scores(coef)
+        change = solve(y - fitted - ridge * mix, 1.0)
+        moved = operator.loadings(change.mT).mT
+        new = _DualIterate(mix + change, coef + moved)
+        return _measured(new, moved, fitted, ridge, equations, tolerances)
+
+    try:
+        mix = solve(y, FIRST_SOLVE_ERROR * tolerances.data.coef_error)
+        first = _DualIterate(mix, operator.loadings(mix.mT).mT)
+        size = norm(first.coef, -2)
+        last = refined(step, Step(first, size, backend.full(size.shape, True)))
+    except SlowIterationError:
+        return None
+    return None if backend.known_any(last.unfinished) else last.value.solution
+
+
 @compiled
-def _too_coarse(spectrum: DualSpectrum, ridge: Array, whitens: bool) -> Array:
+def _too_coarse(spectrum: DualSpectrum, ridge: Array) -> Array:
+    """For a whitener."""
     values = spectrum.values
     noise = spectrum.noise
-    limit = MAX_WHITENER_ERROR if whitens else MAX_CONTRACTION
-    coarse = ~(noise < limit * (values + ridge))
-    # The whitener has a unit vector along each direction, however little the data varies there.
+    coarse = ~(noise < MAX_WHITENER_ERROR * (values + ridge))
+    # It has a unit vector along each direction, however little the data varies there.
     blurred = (values > noise) & (noise > MAX_WHITENER_ERROR**0.5 * values)
-    return anywhere(coarse | blurred if whitens else coarse)
+    return anywhere(coarse | blurred)
+
+
+@compiled
+def _effects(spectrum: DualSpectrum, ridge: Array, y: Array, equations: Equations) -> Array:
+    shrinkage = root(spectrum.values / (spectrum.values + ridge) / equations.weight)
+    return shrinkage * (spectrum.vectors @ y) * equations.y(equations.units)
 
 
 @compiled
@@ -176,8 +212,7 @@ def _whitening_mixes(spectrum: DualSpectrum, ridge: Array, weight: Array) -> Arr
 def _measured(
     new: _DualIterate,
     moved: Array,
-    y: Array,
-    spectrum: DualSpectrum,
+    fitted: Array,
     ridge: Array,
     equations: Equations,
     tolerances: Tolerances,
@@ -203,9 +238,11 @@ def _measured(
     )
     misses = misses_contract(values, errors, equations, tolerances, tolerances.data.coef_error)
 
-    shrinkage = root(spectrum.values / (spectrum.values + ridge) / equations.weight)
-    effects = shrinkage * (spectrum.vectors @ y) * y_units
-    solution = Solution(*values, effects, anywhere(misses), anywhere(misses))
+    effects = root((total(fitted**2, -2) + ridge * total(new.coef**2, -2)) / equations.weight)
+    effects = effects * y_units
+    solution = Solution(
+        *values, effects, namespace(coef).zeros_like(misses[0, 0]), anywhere(misses)
+    )
     return Step(new._replace(solution=solution), norm(moved, -2), misses)
 
 

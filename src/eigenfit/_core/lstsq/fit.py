@@ -172,7 +172,7 @@ def in_user_units(
         workings=Workings(backend.full(coef.shape, 0.0, dtype), solution.effects / y_units, axis),
         n_samples=tally[..., 0, 1],
         n_dropped=tally[..., 0, 2],
-        solver=xp.where(preconditioner.from_gram[..., 0, 0], refined, refined + 2),
+        solver=backend.cast(preconditioner.method[..., 0, 0], tally.dtype) + refined,
         ok=summary.ok & ~solution.inaccurate & all_finite(coef),
     )
     fit = fit if coef.dtype == dtype else _narrowed(fit, dtype)

@@ -8,11 +8,12 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-from eigenfit._core.summary.factor import gram_factor
+from eigenfit._core.summary.factor import gram_factor, projected_gram
 from eigenfit._core.summary.triangle import compress
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.linalg.factorisations import (
+    checked_cholesky,
     invert_factor,
     is_sound,
     revealing_svd,
@@ -32,7 +33,9 @@ from eigenfit._engine.linalg.matrices import (
     with_zero_rows,
 )
 from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.blocks import Projection
 from eigenfit._engine.primitives.projection import standardise, weighted_rows
+from eigenfit._engine.primitives.sums import Sums
 from eigenfit._engine.sources import Source
 
 from .accuracy import SAFETY, Tolerances
@@ -44,19 +47,35 @@ from .null_space import minimum_norm_basis
 RANK_MARGIN = 2
 # Rounding in a leverage or a projection, as a multiple of the rank threshold.
 IDENTIFICATION_SLACK = 16
+# A Gram matrix this close to the identity loses under two bits to its Cholesky factor.
+NEARLY_WHITE = 0.5
+
+# Saved files hold the places of these names. A refined fit has the place after its method's.
+SOLVER_NAMES = (
+    *("cholesky", "cholesky+refinement", "svd", "svd+refinement", "dual"),
+    *("cholesky-qr", "cholesky-qr+refinement"),
+)
+CHOLESKY, SVD, DUAL, CHOLESKY_QR = map(
+    SOLVER_NAMES.index, ("cholesky", "svd", "dual", "cholesky-qr")
+)
 
 
 class Preconditioner(NamedTuple):
     matrix: Array
     growth: Array
     """About ‖X⁺‖, the most by which an error in the fitted values can grow in the coefficients."""
-    from_gram: Array
-    """True if it comes from the Gram matrix alone, whose errors it magnifies twice."""
+    method: Array
+    """Its place in `SOLVER_NAMES`."""
     rank: Array
     identified: Array
     """For each coefficient, and last the intercept: whether the data determines it."""
     span: Array
     """An orthonormal basis for the rows over `Equations.span_units`, among columns of zeros."""
+
+    @property
+    def from_gram(self) -> Array:
+        """True if it comes from the Gram matrix alone, whose errors it magnifies twice."""
+        return (self.method == CHOLESKY) | (self.method == DUAL)
 
 
 def precondition(
@@ -69,7 +88,23 @@ def precondition(
     if not backend_of(doubtful).possibly_any(doubtful):
         return preconditioner
     rows, how = reread()
+    backend = rows.backend
+    # A factor that has kept a digit can be mended by one more.
+    has_digits = (tolerances.noise * preconditioner.growth**2 < 1)[..., 0, 0]
+    if not how.from_factor and backend.known_any(doubtful & has_digits):
+        again = partial(_by_second_factor, center=tolerances.intercept)
+        old = preconditioner, doubtful
+        preconditioner, doubtful = rows.when(
+            doubtful & has_digits, again, old, how, preconditioner, equations
+        )
     return rows.when(doubtful, by_rank, preconditioner, how, equations)
+
+
+def _by_second_factor(
+    rows: Source, how: Rereading, first: Preconditioner, equations: Equations, center: bool
+) -> tuple[Preconditioner, Array]:
+    sums = rows.x_alone().projected(Projection(how.x, first.matrix)).sums(gram=True)
+    return _factored_again(first, sums, equations, center)
 
 
 def _by_rank(
@@ -112,8 +147,8 @@ def _omitting(factor: Array, equations: Equations, aliasing: Aliasing) -> Precon
     kept = diagonal(w) != 0
     rank = count(kept)
     identified = beside(kept, xp.ones_like(kept[..., :1]))
-    from_gram = xp.zeros_like(rank > 0)
-    return Preconditioner(w, norm(w), from_gram, rank, identified, _span(factor, rank, equations))
+    method = xp.full_like(rank, SVD)
+    return Preconditioner(w, norm(w), method, rank, identified, _span(factor, rank, equations))
 
 
 @compiled
@@ -137,24 +172,58 @@ def from_cholesky(
         # A model that `omits` it leaves the constant to the intercept.
         is_apart = used | (equations.x(equations.mean.high) == 0) | omits
         has_intercept = xp.all(is_apart, axis=-1, keepdims=True)
-    w = backend.inverse_cholesky(gram)
+    lower, is_factor = checked_cholesky(gram)
+    may_have_failed = backend.possibly_any(~is_factor)
+    w = invert_factor(lower.mT) if may_have_failed else backend.invert_upper(lower.mT)
+    w = xp.where(used, w, 0.0) if has_constants else w
+    variances = backend.row_squares(w)
 
     # A standard error errs by half the sums' noise over the least eigenvalue.
-    for_accuracy = SAFETY * tolerances.noise / (2 * tolerances.data.coef_error)
-    for_rank = (RANK_MARGIN * equations.threshold * size) ** 2
-    doubtful = ~is_sound(gram, for_accuracy + for_rank)
+    for_accuracy = SAFETY * tolerances.noise / (2 * tolerances.whitener_error)
+    least = for_accuracy + (RANK_MARGIN * equations.threshold * size) ** 2
+    doubtful = ~(is_factor & _is_plainly_sound(variances, least))
+    if backend.possibly_any(doubtful & is_factor):
+        doubtful = ~is_sound(gram, least)
 
-    w = xp.where(used, w, 0.0) if has_constants else w
     rank = count(used)
     preconditioner = Preconditioner(
         w,
-        growth=norm(w),
-        from_gram=rank >= 0,
+        growth=xp.where(is_factor[..., None, None], xp.sqrt(total(variances)), xp.inf),
+        method=xp.full_like(rank, CHOLESKY),
         rank=rank,
         identified=beside(used, has_intercept),
-        span=xp.where(used, identity, 0.0),
+        span=xp.where(used, identity, 0.0) if has_constants or w.ndim > 2 else identity,
     )
     return preconditioner, doubtful
+
+
+def _is_plainly_sound(variances: Array, least: Array) -> Array:
+    """A test that passes only sound matrices, from the diagonal of the inverse.
+
+    The trace of an inverse is at least its largest eigenvalue.
+    """
+    return (least @ variances < 1)[..., 0, 0]
+
+
+@compiled
+def _factored_again(
+    first: Preconditioner, sums: Sums, equations: Equations, center: bool
+) -> tuple[Preconditioner, Array]:
+    """From the `sums` of X W, whose Gram matrix shows what W lacks. Also whether it is in doubt.
+
+    A second Cholesky factor then makes it as good as QR's (Yamamoto and others 2015).
+    """
+    backend = backend_of(first.matrix)
+    w = first.matrix
+    gram = projected_gram(sums, w, equations.penalty, center)
+    gram = gram + diagonal_matrix(backend.cast(equations.spread == 0, w.dtype))
+    is_near = norm(gram - backend.eye(w.shape[-1], w.dtype))[..., 0, 0] < NEARLY_WHITE
+    w = w @ backend.inverse_cholesky(gram)
+    variances = backend.row_squares(w)
+    least = (RANK_MARGIN * equations.threshold * equations.size) ** 2
+    method = backend.xp.full_like(first.method, CHOLESKY_QR)
+    second = first._replace(matrix=w, growth=backend.xp.sqrt(total(variances)), method=method)
+    return second, ~(is_near & _is_plainly_sound(variances, least))
 
 
 def _within(
@@ -164,7 +233,7 @@ def _within(
     backend = backend_of(basis)
     unused = diagonal_matrix(backend.cast(~used, basis.dtype))
     w = backend.xp.where(used, basis @ invert_factor(backend.qr_factor(above(images, unused))), 0.0)
-    return Preconditioner(w, norm(w), backend.full(rank.shape, False), rank, identified, span)
+    return Preconditioner(w, norm(w), backend.xp.full_like(rank, SVD), rank, identified, span)
 
 
 def _varying(factor: Array, equations: Equations) -> Array:

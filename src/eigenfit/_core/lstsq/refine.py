@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from eigenfit._core.refinement import Step, next_size, refined
 from eigenfit._engine.backend import Array, compiled, namespace
-from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, subtract
-from eigenfit._engine.linalg.exact_products import exact_product, slice_bits, slice_columns
+from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word
+from eigenfit._engine.linalg.exact_products import slice_bits
 from eigenfit._engine.linalg.matrices import anywhere, at_least, norm, total
 from eigenfit._engine.linalg.precision import precision_of
-from eigenfit._engine.primitives.blocks import Standardisation, times
+from eigenfit._engine.primitives.blocks import Block, Standardisation, times
 from eigenfit._engine.primitives.residuals import Residuals, merge_residuals, residual_products
 from eigenfit._engine.sources import Source
 
@@ -114,7 +114,12 @@ def _intercept(coef: DoubleWord, level: DoubleWord, origin: DoubleWord, depth: i
     y = origin.columns(slice(p, None))
     if depth == 0:
         return y.high + level.high - x.high @ coef.high
-    return subtract(add(y, level), exact_product(slice_columns(x, depth), coef)).high
+    # It is the residual of one row, the origin, under the model with its level reversed.
+    level = DoubleWord(-level.high, x.low @ coef.high - y.low - level.low)
+    as_given = Standardisation()
+    return residual_products(
+        Block(x.high, y.high), as_given, as_given, coef, level, depth
+    ).total.high
 
 
 class _Correction(NamedTuple):

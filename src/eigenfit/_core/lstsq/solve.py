@@ -9,7 +9,7 @@ import math
 from functools import partial
 
 from eigenfit._core.summary.solve import Summary, summarise
-from eigenfit._engine.backend import Array, DType, backend_of, namespace
+from eigenfit._engine.backend import Array, DType, backend_of
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source
 
@@ -22,7 +22,6 @@ from .fit import Fit, in_user_units
 from .precondition import from_cholesky, precondition
 from .refine import refine
 
-SOLVER_NAMES = ("cholesky", "cholesky+refinement", "svd", "svd+refinement", "dual")
 # Up to this many values, an exact pass costs no more than the Python around it.
 SMALL_PROBLEM = 10_000
 # Up to this many columns, wide data too is solved through p × p matrices: they cost little, and
@@ -37,17 +36,20 @@ def least_squares(
     ridge: Array | None,
     aliasing: Aliasing | None = None,
     in_dual: bool = True,
+    for_sandwich: bool = False,
 ) -> Fit:
     """Summarise a source and solve. `ridge` is `None` or has shape (..., 1, 1).
 
     Dependent columns get the coefficients of minimum norm, or with `aliasing` are omitted. Wide
-    data is first tried `in_dual` form, which may give a ridge fit no whitener.
+    data is first tried `in_dual` form, which may give a ridge fit no whitener. Robust errors
+    need a finer whitener, which `for_sandwich` asks for.
     """
     small = is_small(source.batch, source.rows, source.columns + source.responses)
 
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
         summary = summarise_regression(rows, intercept, small)
-        return solve_least_squares(summary, rows, ridge, rows.dtype, small, aliasing, in_dual)
+        options = (small, aliasing, in_dual, for_sandwich)
+        return solve_least_squares(summary, rows, ridge, rows.dtype, *options)
 
     return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
 
@@ -67,13 +69,14 @@ def solve_least_squares(
     small: bool,
     aliasing: Aliasing | None = None,
     in_dual: bool = True,
+    for_sandwich: bool = False,
 ) -> Fit:
     """The fit in `dtype`, with an intercept if the summary is centred.
 
     Later passes read the `rows`, or without them the summary's factor. A `small` problem that needs
     any refinement is refined until every digit is right.
     """
-    tolerances = Tolerances.of(summary, dtype, small)
+    tolerances = Tolerances.of(summary, dtype, small, for_sandwich)
 
     # 1. Scale the normal equations so that every column has a spread near one.
     equations = equilibrate(summary, ridge)
@@ -82,12 +85,11 @@ def solve_least_squares(
     # A wide problem is smaller in the dual, and comes back here only if that is too coarse.
     is_smaller = in_dual and equations.gram is None and aliasing is None
     if is_smaller and (dual := solve_dual(summary, rows, equations, ridge, tolerances)):
-        fit = in_user_units(dual.solution, equations, dual.basis, summary, dual.has_constant, dtype)
-        return fit._replace(
-            solver=namespace(fit.coef).full_like(fit.solver, SOLVER_NAMES.index("dual"))
+        return in_user_units(
+            dual.solution, equations, dual.basis, summary, dual.has_constant, dtype
         )
 
-    # 2. Find W: by Cholesky, or by an SVD if the rank or the accuracy is in doubt.
+    # 2. Find W: by Cholesky, twice if once is too coarse, or by an SVD if the rank is in doubt.
     preconditioner = precondition(equations, reread, tolerances, aliasing)
 
     # 3. Take the first step, which needs only the summary, and estimate its error.

@@ -31,6 +31,8 @@ MAX_ROTATIONS = 5
 
 class _Rotating(NamedTuple):
     factor: Array
+    rotation: Array
+    """The next, if one is pending."""
     rotations: Array
     pending: Array
 
@@ -56,9 +58,8 @@ def gram_factor(
     added = aside.mT if penalty is None else aside.mT + penalty
 
     def rotate(old: _Rotating) -> _Rotating:
-        rotation = _rotation(old.factor)
-        sums = rows.projected(Projection(how, rotation)).sums(gram=True)
-        return _next_factor(old, rotation, sums, added, center)
+        sums = rows.projected(Projection(how, old.rotation)).sums(gram=True)
+        return _next_factor(old, sums, added, center)
 
     rows = rows.x_alone()
     found = backend.loop(rotate, _first_factor(gram + diagonal_matrix(aside), least))
@@ -98,38 +99,51 @@ def _needs_rotation(unit: Array, least: float) -> Array:
 
 
 def _root(gram: Array) -> Array:
+    """It is triangular, so its small rows stay small and keep their digits when rotated back."""
     backend = backend_of(gram)
     size = backend.xp.sqrt(at_least(diagonal(gram), 0.0))
-    values, vectors = descending_eigh(gram / nonzero(size) / nonzero(size).mT)
-    # In triangular form the small rows stay small, so rotating them back keeps their digits.
+    unit = gram / nonzero(size) / nonzero(size).mT
+    if not backend.possibly_any(~is_sound(unit, precision_of(gram).well_conditioned)):
+        return backend.cholesky(unit).mT * size
+    values, vectors = descending_eigh(unit)
     return backend.qr_factor(backend.xp.sqrt(at_least(values, 0.0)) * vectors * size)
+
+
+def _as_rotation(axes: Array) -> Array:
+    # Its transpose turns the factor back, so it must be orthogonal to the last digits.
+    return reorthonormalised(axes).mT
 
 
 @compiled
 def _first_factor(gram: Array, least: float) -> _Rotating:
     backend = backend_of(gram)
     rotations = backend.full(gram.shape[:-2], 0)
+
+    def rotation() -> Array:
+        return _as_rotation(descending_eigh(gram)[1])
+
     if least == math.inf:
-        return _Rotating(_root(gram), rotations, rotations == 0)
+        return _Rotating(gram, rotation(), rotations, rotations == 0)
     unit = _unit_diagonal(gram)
     pending = _needs_rotation(unit, least)
     cholesky = backend.cholesky(unit).mT * backend.xp.sqrt(at_least(diagonal(gram), 0.0))
-    return _Rotating(backend.when(pending, lambda: _root(gram), cholesky), rotations, pending)
+    return _Rotating(cholesky, backend.when(pending, rotation, gram), rotations, pending)
 
 
-@compiled
-def _rotation(factor: Array) -> Array:
-    # Its transpose turns the factor back, so it must be orthogonal to the last digits.
-    return reorthonormalised(svd(factor)[2]).mT
-
-
-@compiled
-def _next_factor(
-    old: _Rotating, rotation: Array, sums: Sums, penalty: Array, center: bool
-) -> _Rotating:
+def projected_gram(sums: Sums, matrix: Array, penalty: Array | None, center: bool) -> Array:
+    """The mean products from the `sums` of the rows times `matrix`, and any penalty's likewise."""
     products = (sums if center else about_zero(sums)).xx
     assert products is not None
-    gram = products / nonzero(sums.weight) + rotation.mT @ (penalty * rotation)
+    gram = products / nonzero(sums.weight)
+    return gram if penalty is None else gram + matrix.mT @ (penalty * matrix)
+
+
+@compiled
+def _next_factor(old: _Rotating, sums: Sums, penalty: Array, center: bool) -> _Rotating:
+    gram = projected_gram(sums, old.rotation, penalty, center)
+    factor = _root(gram) @ old.rotation.mT
     rotations = old.rotations + 1
     is_blurred = _needs_rotation(_unit_diagonal(gram), precision_of(gram).well_conditioned)
-    return _Rotating(_root(gram) @ rotation.mT, rotations, is_blurred & (rotations < MAX_ROTATIONS))
+    pending = is_blurred & (rotations < MAX_ROTATIONS)
+    rotation = backend_of(gram).when(pending, lambda: _as_rotation(svd(factor)[2]), old.rotation)
+    return _Rotating(factor, rotation, rotations, pending)

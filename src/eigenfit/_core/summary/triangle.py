@@ -37,6 +37,8 @@ from .solve import Summary, about_zero, is_doubtful, rows_behind, safe_units, su
 SHORT_ROWS_PER_COLUMN = 4
 # Correlations whose eigenvalues are this many times the noise of their sums have a true factor.
 CLEAR_OF_NOISE = 1e3
+# From this many columns on, a Cholesky factor and its test take a fraction of QR's time.
+CHOLESKY_COLUMNS = 128
 
 
 class Triangle(NamedTuple):
@@ -134,11 +136,28 @@ def _factor_keeping_rank(rows: Array, p: int) -> Array:
     A product keeps a dependence exact to a rounding or two, whatever the library's QR leaves in R.
     """
     backend = backend_of(rows)
+    if rows.shape[-1] >= CHOLESKY_COLUMNS and (upper := _if_well_conditioned(rows)) is not None:
+        return upper
     upper = backend.qr_factor(rows)
     is_doubtful = abs(diagonal(upper)) < precision_of(rows).eps ** 0.5 * largest(abs(upper), -2)
     return backend.when(
         anywhere(is_doubtful[..., :p]), lambda: backend.qr(rows)[0].mT @ rows, upper
     )
+
+
+def _if_well_conditioned(rows: Array) -> Array | None:
+    """R from the Gram matrix, if that is almost as good as QR's."""
+    backend = backend_of(rows)
+    precision = precision_of(rows)
+    gram = cross(rows, rows)
+    sizes = root(diagonal(gram))
+    is_zero = largest(abs(rows), -2) == 0 if backend.possibly_any(sizes == 0) else sizes == 0
+    unit = gram / nonzero(sizes) / nonzero(sizes).mT
+    unit = unit + diagonal_matrix(backend.cast(is_zero, unit.dtype))
+    may_underflow = anywhere(~is_zero & (sizes < precision.tiny**0.25))
+    if backend.possibly_any(may_underflow | ~is_sound(unit, precision.well_conditioned)):
+        return None
+    return backend.cholesky(unit).mT * sizes
 
 
 def _block_factor(block: Block, how: Standardisation, p: int) -> Array:

@@ -16,6 +16,7 @@ from eigenfit._data.frames import (
     is_text,
     listing,
     numbers_in,
+    plain_pandas,
     reads_as_number,
     shifted_columns,
 )
@@ -155,6 +156,7 @@ class Table:
         self.reads_decimals = reads_decimals
         self.read: dict[str, np.ndarray | Shifted | Categories] = {}
         self.is_single: dict[str, bool] = {}
+        self._series: dict[str, Any] = {}
 
     def series(self, name: str) -> Any:
         if name not in self.names:
@@ -162,7 +164,9 @@ class Table:
                 f"{self.name} has no column {name!r}; it has {listing([*self.names])}. In a "
                 "formula, put backticks around a name with spaces or signs in it."
             )
-        return self.frame.get_column(self.names[name])
+        if name not in self._series:
+            self._series[name] = self.frame.get_column(self.names[name])
+        return self._series[name]
 
     def factor(self, name: str) -> Factor:
         """The column's exact values as labels, whatever their type."""
@@ -187,17 +191,28 @@ class Table:
     def _numbers(self, name: str) -> np.ndarray | Shifted:
         column = self.series(name).to_frame()
         values, origin = shifted_columns(column, numbers_in(column, self.name)[0])
+        if origin is None:
+            return self._widened(name, values[:, 0])
+        self.is_single[name] = False
+        return Shifted(float(origin[0]), values[:, 0])
+
+    def _plain_numbers(self, name: str, series: Any) -> np.ndarray | None:
+        if (plain := plain_pandas(series)) is None or series.dtype == bool:
+            return None
+        return self._widened(name, plain.values)
+
+    def _widened(self, name: str, values: np.ndarray) -> np.ndarray:
         self.is_single[name] = values.dtype == np.float32
-        if origin is not None:
-            return Shifted(float(origin[0]), values[:, 0])
         if self.is_single[name] and self.reads_decimals:
-            return as_decimals(values[:, 0])
-        return values[:, 0].astype(np.float64, copy=False)
+            return as_decimals(values)
+        return values.astype(np.float64, copy=False)
 
     def _numbers_or_categories(self, name: str) -> np.ndarray | Shifted | Categories:
         import narwhals as nw
 
         series = self.series(name)
+        if (plain := self._plain_numbers(name, series.to_native())) is not None:
+            return plain
         dtype = series.dtype
         is_empty = not self.rows or series.null_count() == self.rows
         if is_empty:

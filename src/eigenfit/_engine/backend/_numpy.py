@@ -38,6 +38,9 @@ BRIEF_BATCH_VALUES = 20_000_000
 MATMUL_UNLOCKS_ABOVE = 500
 # Below this order one LAPACK call beats halving.
 DIRECT_INVERSE_ORDER = 48
+# SciPy has the triangular routines that NumPy lacks, but also its own pool of BLAS threads, which
+# spin against NumPy's. From this order on they save more than that costs.
+SCIPY_ORDER = 1500
 
 
 def _by_members(task: Callable[[Any], T], data: Any, step: int, each: Callable[..., Any]) -> T:
@@ -56,10 +59,25 @@ def _are_many(matrices: np.ndarray) -> bool:
     return bool(matrices.size >= DIRECT_INVERSE_ORDER * matrices.shape[-1] ** 2)
 
 
+def _is_large(matrices: np.ndarray) -> bool:
+    return matrices.ndim == 2 and len(matrices) >= SCIPY_ORDER
+
+
+def _lapack(name: str, matrix: np.ndarray) -> Any:
+    import scipy.linalg
+
+    return scipy.linalg.get_lapack_funcs(name, (matrix,))
+
+
 def _cholesky(matrices: np.ndarray) -> np.ndarray:
     """Raises or gives NaN where there is none."""
     if matrices.ndim > 2 and matrices.shape[-1] <= NARROW_COLUMNS and _are_many(matrices):
         return _factor_by_columns(matrices)
+    if _is_large(matrices):
+        upper, failed = _lapack("potrf", matrices)(matrices.T)
+        if failed:
+            raise np.linalg.LinAlgError
+        return np.asarray(upper.T)
     return np.linalg.cholesky(matrices)
 
 
@@ -158,10 +176,6 @@ class NumpyBackend(Backend):
         padded[..., : matrix.shape[-2], :] = matrix
         return padded
 
-    def with_rows(self, matrix: Native, start: int, rows: Native) -> Native:
-        matrix[..., start : start + rows.shape[-2], :] = rows
-        return matrix
-
     def subtract_row(self, values: Native, row: Native) -> Native:
         alike = row.shape == (*values.shape[:-2], 1, values.shape[-1]) and row.dtype == values.dtype
         if not (alike and 1 < values.shape[-1] <= NARROW_COLUMNS and values.flags.c_contiguous):
@@ -190,7 +204,8 @@ class NumpyBackend(Backend):
             return super().inverse_cholesky(matrix)
 
     def invert_upper(self, upper: Native) -> Native:
-        # NumPy has no triangular routine, and SciPy's would wake a second BLAS thread pool.
+        if _is_large(upper):
+            return _lapack("trtri", upper)(upper)[0]
         order = upper.shape[-1]
         if order <= DIRECT_INVERSE_ORDER:
             return (

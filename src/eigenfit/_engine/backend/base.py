@@ -167,6 +167,9 @@ class Backend:
     def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Array:
         return self.xp.full(shape, value, dtype=dtype, device=self._new_on)
 
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.xp.empty(shape, dtype=dtype, device=self._new_on)
+
     def eye(self, order: int, dtype: DType) -> Array:
         return self.xp.eye(order, dtype=dtype, device=self._new_on)
 
@@ -238,10 +241,10 @@ class Backend:
         """Its first `rows`, if the rest are zeros. A compiler gets them all, for fewer shapes."""
         return matrix if self.compiles else matrix[..., :rows, :]
 
-    def with_rows(self, matrix: Array, start: int, rows: Array) -> Array:
+    def with_rows(self, matrix: Native, start: int, rows: Array) -> Native:
         """`matrix` with these `rows` from `start` on. It may be changed in place."""
-        after = matrix[..., start + rows.shape[-2] :, :]
-        return self.xp.concat([matrix[..., :start, :], rows, after], axis=-2)
+        matrix[..., start : start + rows.shape[-2], :] = rows
+        return matrix
 
     def loop(self, trip: Callable[[State], State], state: State) -> State:
         """Repeat `trip` while any member is pending; the others keep their state."""

@@ -107,10 +107,13 @@ def is_sound(gram: Array, least: Array | float) -> Array:
     `least` may be a row. The rounding of a Gram matrix is relative to each column's own spread, so
     the units that were scaled away do not matter (Demmel and Veselić 1992).
     """
+    return checked_cholesky(gram - least * backend_of(gram).eye(gram.shape[-1], gram.dtype))[1]
+
+
+def checked_cholesky(gram: Array) -> tuple[Array, Array]:
+    """The lower factor of a matrix with a diagonal near one, and whether there is one."""
     backend = backend_of(gram)
-    xp = backend.xp
-    lowered = gram - least * backend.eye(gram.shape[-1], gram.dtype)
-    lower = backend.cholesky(lowered)
+    lower = backend.cholesky(gram)
     # On a GPU, Cholesky fails without saying so.
-    is_factor = abs(xp.sum(lower * lower, axis=-1) - backend.diagonal(lowered)) < FACTORED
-    return xp.all(is_factor & (backend.diagonal(lower) > 0), axis=-1)
+    is_factor = abs(backend.row_squares(lower)[..., 0] - backend.diagonal(gram)) < FACTORED
+    return lower, backend.xp.all(is_factor & (backend.diagonal(lower) > 0), axis=-1)

@@ -1,6 +1,6 @@
 """Block Lanczos with full reorthogonalisation and thick restarts (Wu and Simon 2000).
 
-Each step adds a block to an orthonormal basis V and decomposes T = V A Vᵀ. An eigenpair (θ, s) of
+Each step adds a block to an orthonormal basis V, and so rows to T = V A Vᵀ. An eigenpair (θ, s) of
 T gives the Ritz pair (θ, s V), whose residual is the norm of R times the last block of s, where R
 comes from orthonormalising the next block.
 
@@ -34,6 +34,12 @@ FIRST_VERDICT = 0.3
 ACCELERATION = 2
 # Projecting out less than this many times the root of eps leaves a block orthonormal.
 NEGLIGIBLE_LEAK = 0.1
+# A full decomposition costs as many multiplications of a large matrix product as this times the
+# order cubed, and this times its square. They were measured with OpenBLAS.
+EIGH_WORK = 4
+EIGH_SQUARE_WORK = 4000
+# However dear that is, the basis grows by no more than this factor without one.
+GROWTH_BETWEEN_VERDICTS = 1.25
 
 
 class StoppingRule(NamedTuple):
@@ -45,6 +51,8 @@ class StoppingRule(NamedTuple):
     precision: Precision
     capacity: int
     max_steps: int
+    step_work: float
+    """The cost of a step, in the units of `decomposing_work`."""
 
 
 class Lanczos(NamedTuple):
@@ -57,7 +65,9 @@ class Lanczos(NamedTuple):
     next_block: Array
     """Orthonormal, and orthogonal to the basis."""
     noise: Array
-    """These two and the basis are where the operator is."""
+    room: Array | None
+    """For a basis that grows: the array whose first rows it is. These three and the basis are where
+    the operator is."""
     filled: Array
     steps: Array
     lowest: Array
@@ -72,8 +82,9 @@ def _orthonormal(rows: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def start(noise: Array, rows: int) -> Lanczos:
-    """The state before any step, with `rows` placeholders in the basis. `noise` is orthonormal."""
+def start(noise: Array, capacity: int, grows: bool) -> Lanczos:
+    """The state before any step. `noise` is orthonormal."""
+    rows = 0 if grows else capacity
     backend = backend_of(noise)
     batch = noise.shape[:-2]
     order = noise.shape[-1]
@@ -89,6 +100,7 @@ def start(noise: Array, rows: int) -> Lanczos:
         ritz_coefficients=zeros(near, rows, rows),
         next_block=noise,
         noise=noise,
+        room=backend.empty((capacity, order), backend.widest_float) if grows else None,
         filled=near.full((*batch, 1, 1), 0),
         steps=near.full(batch, 0),
         lowest=zeros(near, 1, 1),
@@ -103,7 +115,12 @@ def _expand(state: Lanczos, product: Array, drop: int) -> tuple[Lanczos, Array, 
     backend = backend_of(product)
     near = backend_of(state.values)
     eps = precision_of(product).eps
-    basis = above(state.basis[..., drop:, :], state.next_block)
+    if drop or state.room is None:
+        basis = above(state.basis[..., drop:, :], state.next_block)
+    else:
+        rows = state.basis.shape[-2]
+        basis = backend.with_rows(state.room, rows, state.next_block)
+        basis = basis[: rows + product.shape[-2], :]
     overlap = product @ basis.mT
     remainder = product - overlap @ basis
     block, coupling = _orthonormal(remainder)
@@ -121,6 +138,21 @@ def _expand(state: Lanczos, product: Array, drop: int) -> tuple[Lanczos, Array, 
     leaks = anywhere(norm(leak) > NEGLIGIBLE_LEAK * eps**0.5)
     block, noise = near.when(leaks, again, (block, state.noise))
     return state._replace(basis=basis, next_block=block, noise=noise), overlap, coupling
+
+
+def decomposing_work(order: int) -> float:
+    return order**2 * (EIGH_WORK * order + EIGH_SQUARE_WORK)
+
+
+def _is_verdict_due(state: Lanczos, rule: StoppingRule) -> bool:
+    """While the basis grows, T is not decomposed until the steps have cost as much as that does."""
+    rows = state.basis.shape[-2]
+    before = state.values.shape[-2]
+    if state.room is None or rows == rule.capacity:
+        return True
+    steps = (rows - before) / state.next_block.shape[-2]
+    is_cheap = steps * rule.step_work >= decomposing_work(rows)
+    return rows >= rule.k and (is_cheap or rows >= GROWTH_BETWEEN_VERDICTS * before)
 
 
 def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
@@ -144,6 +176,8 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     filled = state.filled + width
     upper = beside(state.projected[..., drop:, drop:], overlap[..., : rows - width].mT)
     projected = above(upper, overlap)
+    if not _is_verdict_due(state, rule):
+        return state._replace(projected=projected, filled=filled, steps=state.steps + 1)
     projected = (projected + projected.mT) / 2
 
     size = norm(projected) + precision_of(product).tiny ** 0.25
@@ -169,6 +203,7 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
         ritz_coefficients=ritz_coefficients,
         next_block=state.next_block,
         noise=state.noise,
+        room=state.room,
         filled=filled,
         steps=steps,
         lowest=lowest,
@@ -191,6 +226,7 @@ def restart(state: Lanczos, keep: int) -> Lanczos:
         return above(namespace(array).zeros_like(array[..., :room, :]), kept)
 
     return state._replace(
+        room=None,
         basis=after_zeros(state.basis, _ritz_vectors(state, keep)),
         projected=diagonal_matrix(after_zeros(state.values, state.values[..., :keep, :]).mT),
         filled=namespace(state.filled).full_like(state.filled, keep),

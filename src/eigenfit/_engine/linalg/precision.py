@@ -19,6 +19,8 @@ class Precision(NamedTuple):
     huge: float
     coef_error: float
     """The contract for coefficients, intercept, sigma and standard errors."""
+    stderr_condition: float
+    """Beyond this condition number, standard errors need only be as good as QR's."""
     small_error: float
     """A small problem is refined unless its first solve is estimated to be this good."""
     polished_error: float
@@ -62,6 +64,7 @@ DOUBLE = Precision(
     tiny=2.0**-1022,
     huge=2.0**1023,
     coef_error=1e-10,
+    stderr_condition=1e5,
     small_error=1e-12,
     polished_error=1e-20,
     variance_error=1e-8,
@@ -81,6 +84,7 @@ SINGLE = Precision(
     tiny=2.0**-126,
     huge=2.0**127,
     coef_error=1e-4,
+    stderr_condition=1e2,
     small_error=1e-9,
     polished_error=1e-9,
     variance_error=1e-3,

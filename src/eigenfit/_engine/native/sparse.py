@@ -26,7 +26,10 @@ def sparse_gram_times(right: Native, matrix: Any, weights: Native) -> Any:
 def _products(scores: Native, matrix: Any, right: Native, weights: Native, back: bool) -> Any:
     rows, columns = matrix.shape
     k = (right if scores is None else scores).shape[1]
-    if matrix.indices.dtype != np.int32 or matrix.dtype not in (np.float32, np.float64) or not k:
+    if matrix.indices.dtype != np.int32 or matrix.dtype not in (np.float32, np.float64):
+        return NotImplemented
+    if k < 2:
+        # SciPy's product with one vector reads an eighth of the memory that a padded one does.
         return NotImplemented
     scores = None if scores is None else padded(scores)
     arrays = {

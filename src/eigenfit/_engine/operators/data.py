@@ -110,7 +110,7 @@ class DataGram:
         self._how: Any = how.in_dtype(rows.reading.dtype) if known is None else how
         if self.wide:
             self._long = rows.transposed(self._how)
-            self._how = rows.gather(row_weights) if rows.weighted else None
+            self._how = rows.without_x().gather(row_weights) if rows.weighted else None
 
     def sharing_cores(self) -> AbstractContextManager[object]:
         return self.rows.backend.sharing_cores()

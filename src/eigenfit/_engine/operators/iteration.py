@@ -11,7 +11,7 @@ from eigenfit._engine.linalg.matrices import nonzero
 from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import Precision
 
-from .plan import basis_rows
+from .plan import Plan, basis_rows, growing_rows
 
 
 class Operator(Protocol):
@@ -57,7 +57,7 @@ def leading_ritz_pairs(
     k: int,
     trace: Array,
     width: int,
-    max_steps: int,
+    plan: Plan,
     locked: Locked | None,
     first: Array | None,
 ) -> RitzPairs:
@@ -66,10 +66,11 @@ def leading_ritz_pairs(
     batch = trace.shape[:-2]
     # Dividing by the trace keeps the squares in the residual norms within range.
     size = nonzero(trace)
-    capacity = basis_rows(k, width)
+    grows = not (backend.compiles or batch)
+    capacity = growing_rows(k, width, operator.order) if grows else basis_rows(k, width)
     kept_on_restart = width * (capacity // width // 2)
     axes = None if locked is None else locked.axes
-    rule = StoppingRule(k, k, 0.0, operator.precision, capacity, max_steps)
+    rule = StoppingRule(k, k, 0.0, operator.precision, capacity, plan.max_steps, plan.product_work)
     if locked is not None:
         rule = rule._replace(wanted=locked.wanted, floor=locked.floor / size)
     near = for_small_matrices(backend, batch)
@@ -83,7 +84,7 @@ def leading_ritz_pairs(
 
     noise = fixed_noise(backend, batch, width, operator.order, orthonormal=True)
     with operator.sharing_cores():
-        start = lanczos.start(noise, capacity if backend.compiles or batch else 0)
+        start = lanczos.start(noise, capacity, grows)
         start = start if first is None else step(start, first)
         return _unscaled(near.loop(step, start), rule, size)
 

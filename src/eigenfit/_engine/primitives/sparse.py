@@ -18,8 +18,10 @@ Tile = tuple[slice, Any]
 def row_tiles(matrix: Any, count: float) -> list[Tile]:
     """About `count` runs of rows, sharing the matrix's memory."""
     rows = matrix.shape[0]
+    if count <= 1:
+        return [(slice(0, rows), matrix)]
     tiles = []
-    for start, stop in spans(rows, max(1, int(rows / max(count, 1)))):
+    for start, stop in spans(rows, max(1, int(rows / count))):
         tile = scipy.sparse.csr_array((stop - start, matrix.shape[1]), dtype=matrix.dtype)
         stored = slice(matrix.indptr[start], matrix.indptr[stop])
         # The constructor would copy a slice of a much larger array.

@@ -244,6 +244,10 @@ class Source:
         """For passes that read only x. It keeps y if that decides which rows there are, or is x."""
         return self if self.reading.drop_missing or self.reading.join_y else self.with_data(y=None)
 
+    def without_x(self) -> "Source":
+        """For passes that read only y and the weights. It keeps x unless that saves work."""
+        return self
+
     def in_blocks_of(self, min_rows: int | None = None) -> Self:
         """With blocks of at least `min_rows`; by default, long enough to form a Gram matrix."""
         return replace(self, min_rows=min_rows or gram_rows(self.columns))

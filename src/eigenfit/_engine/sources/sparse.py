@@ -20,7 +20,7 @@ from eigenfit._engine.linalg.matrices import beside, largest
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
 from eigenfit._engine.primitives.sums import Sums
 
-from .base import SparseRows, to_device
+from .base import Source, SparseRows, to_device
 from .sparse_matrix import SparseMatrix, StandardisedSparse, canonical
 from .streamed import StreamedSource
 
@@ -63,6 +63,13 @@ class SparseSource(StreamedSource):
     def _to_backend(self, array: Array) -> Array:
         dtype = self.backend.widest_float if array.dtype.kind == "f" else None
         return move(array, self.backend, dtype)
+
+    def without_x(self) -> Source:
+        if not self._is_plain:
+            return self
+        others = tree_map(lambda array: array[..., :, :], self.data[1:])
+        nothing = Block(HOST.full((int(self.rows), 0), 0.0), *others)
+        return self._like(to_device(nothing, self.backend, self.dtype))
 
     @property
     def stored_values(self) -> float:

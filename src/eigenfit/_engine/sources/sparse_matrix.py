@@ -4,18 +4,21 @@ Implicit centring subtracts two products that are large where a mean is. So a co
 exceeds its spread, which must be over half full, is "crowded": held dense and centred outright.
 """
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from eigenfit._engine.backend import HOST, Array, Native, leaves, merge_in_order, tree_map
+from eigenfit._engine.backend import HOST, Array, Native, leaves, merge_in_order, spans, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import beside, nonzero
 from eigenfit._engine.linalg.products import SHORT_RUN, column_sums, cross
 from eigenfit._engine.primitives.blocks import Block, add_all
 from eigenfit._engine.primitives.sparse import STORED_PER_TILE, Tile, row_tiles, sparse_products
 from eigenfit._engine.primitives.sums import Sums, shifted_sums
+
+GRAMS_AT_ONCE = 2
 
 
 def canonical(matrix: Any) -> Any:
@@ -70,7 +73,9 @@ class SparseMatrix:
             rows = tile[1].multiply(np.sqrt(self.weights[tile[0]])).tocsr()
             return (rows.T @ rows).toarray()
 
-        return merge_in_order(add_all, map(product, tiles))
+        # Each product is as large as the result, so only a few are held at once.
+        runs = (tiles[start:stop] for start, stop in spans(len(tiles), GRAMS_AT_ONCE))
+        return merge_in_order(add_all, chain.from_iterable(HOST.each(product, run) for run in runs))
 
     def sums(self, y: np.ndarray | None, gram: bool) -> Sums:
         crowded = self.crowded
@@ -117,9 +122,9 @@ class StandardisedSparse:
 
     def __init__(self, sparse: SparseMatrix, how: Any) -> None:
         self.matrix = sparse.matrix
-        self.crowded = sparse.crowded
+        self.crowded = np.flatnonzero(sparse.crowded)
         self.weights = sparse.weights
-        self.mean = np.where(self.crowded[None, :], 0.0, sum(leaves((how.shift, how.low))))
+        self.mean = np.where(sparse.crowded[None, :], 0.0, sum(leaves((how.shift, how.low))))
         self.multiplier = 1.0 if how.multiplier is None else how.multiplier.T
         # The dense part ends in a column of ones, which carries the others' means.
         dense = how._replace(multiplier=None).columns(self.crowded).apply(sparse.dense)
@@ -128,15 +133,17 @@ class StandardisedSparse:
     def _split(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For Z times `matrix`: the dense part's product, and what to multiply the rest by."""
         matrix = matrix * self.multiplier
-        known = self.dense @ np.concatenate([matrix[self.crowded], -self.mean @ matrix])
-        return known, np.where(self.crowded[:, None], 0.0, matrix)
+        known = self.dense @ np.concatenate([matrix[self.crowded], -(self.mean @ matrix)])
+        matrix[self.crowded] = 0
+        return known, matrix
 
     def _joined(self, scores: np.ndarray, image: np.ndarray) -> Any:
         """Zᵀ times `scores`, given the stored values' `image` of them."""
         known = self.dense.T @ scores
-        image = image - self.mean.T * known[-1]
+        image -= self.mean.T * known[-1]
         image[self.crowded] = known[:-1]
-        return image * self.multiplier
+        image *= self.multiplier
+        return image
 
     def times(self, matrix: np.ndarray) -> Any:
         known, rest = self._split(matrix)

@@ -40,13 +40,22 @@ class FoldErrors(NamedTuple):
     ) -> Self:
         """From mean squares, (folds, candidates, m), and the folds' two weights, (folds, 1, 1)."""
         xp = namespace(errors)
-        relative = (unit / largest(unit)) ** 2
+        folds, candidates, m = errors.shape
         errors = xp.where(weights > 0, errors, 0.0)
-        averages = errors @ beside(xp.ones_like(unit).mT, relative.mT) / unit.shape[-1]
-        averages = beside(averages, errors) if each and unit.shape[-1] > 1 else averages
-        weighted = (errors * rows, averages * weights, averages**2 * weights)
-        parts = (*weighted, rows, weights, xp.astype(weights > 0, weights.dtype))
-        return cls(*(xp.sum(part, axis=0) for part in parts))
+        averages = errors
+        if m > 1:
+            both = beside(xp.ones_like(unit).mT, (unit.mT / largest(unit)) ** 2) / m
+            averages = xp.reshape(xp.reshape(errors, (-1, m)) @ both, (folds, candidates, 2))
+            averages = beside(averages, errors) if each else averages
+
+        def summed(values: Array, weights: Array) -> Array:
+            sums = weights[:, :, 0].mT @ xp.reshape(values, (folds, -1))
+            return xp.reshape(sums, (candidates, -1))
+
+        moments = [summed(averages, weights), summed(averages * averages, weights)]
+        moments = moments if m > 1 else [beside(column, column) for column in moments]
+        counts = (rows, weights, xp.astype(weights > 0, weights.dtype))
+        return cls(summed(errors, rows), *moments, *(xp.sum(part, axis=0) for part in counts))
 
 
 class Curve(NamedTuple):

@@ -27,6 +27,7 @@ from eigenfit._engine.sources.buckets import in_order_of
 from .curves import Curve, FoldErrors
 from .leave_one_out import centred_y, complete_path, is_short
 from .paths import Path, response_units
+from .ridge_path import Ridges
 from .summaries import BATCH_VALUES
 from .training import Training
 
@@ -117,10 +118,9 @@ def _heavy_errors(vectors: Array, roots: Array, complete: Path, unit: Array) -> 
     return _errors(_blocks(vectors, complete.filters), _fitted(complete, vectors), roots, unit)
 
 
-def leave_groups_out(
-    source: Source, codes: np.ndarray, path: Path, whole: Training, penalties: Array, center: bool
-) -> Curve:
+def leave_groups_out(source: Source, codes: np.ndarray, whole: Training, ridges: Ridges) -> Curve:
     """For a source in memory, and a code from zero for each row's group."""
+    path, penalties, center, _ = ridges
     source = source.widened()
     unit = response_units(whole)
     is_heavy = to_numpy(source.gather(row_weights))[:, 0] > 0
@@ -133,7 +133,7 @@ def leave_groups_out(
             is_heavy[used[places]] = left[:, None]
             parts.append(errors)
     if is_heavy.any():
-        complete, vectors, roots = complete_path(source, is_heavy, whole, penalties, center)
+        complete, vectors, roots = complete_path(source, is_heavy, whole, ridges)
         parts += [
             _heavy_errors(_taken(vectors, places), _taken(roots, places), complete, unit)
             for places in _batches(codes[is_heavy], max(vectors.shape[1], residual_width))

@@ -17,7 +17,6 @@ from eigenfit._engine.linalg.matrices import (
     beside,
     count,
     largest,
-    norm,
     ratio,
     with_zero_rows,
 )
@@ -28,13 +27,14 @@ from eigenfit._engine.primitives.blocks import (
     add_all,
     row_weights,
 )
-from eigenfit._engine.primitives.projection import project, standardise
+from eigenfit._engine.primitives.projection import project
 from eigenfit._engine.sources import Source
 from eigenfit._models.regression.sandwich.plain import HEAVY
 
 from .curves import Curve, FoldErrors
 from .folds import Splits
 from .paths import Path, response_units
+from .ridge_path import Complete, Mirror, Ridges, joint_rows
 from .summaries import FoldSummaries, as_triangle
 from .training import Training
 
@@ -75,12 +75,12 @@ def _joined(parts: list[FoldErrors]) -> FoldErrors:
 def _block_errors(
     block: Block, path: Path, whole: Training, unit: Array, center: bool
 ) -> tuple[FoldErrors, Array]:
-    """Also the number of heavy rows."""
+    """Also how many leverages are near one."""
     scores, leverages = _scores_and_leverages(block, path, whole, center)
     shares = (row_weights(block) / whole.weight)[..., None]
     residuals = _light_residuals(block, path, whole, leverages, scores)
     parts = [FoldErrors.of((part / unit) ** 2, shares, shares, unit) for part in residuals]
-    return _joined(parts), count(largest(leverages, -1) > HEAVY)
+    return _joined(parts), count(leverages > HEAVY)
 
 
 def _block_residuals(block: Block, path: Path, whole: Training, center: bool) -> Array:
@@ -94,33 +94,26 @@ def _block_largest(block: Block, path: Path, whole: Training, center: bool) -> A
     return largest(_scores_and_leverages(block, path, whole, center)[1], -1)
 
 
-def _rows(block: Block, whole: Training) -> Array:
-    """Centred, with the constant last, and each times the root of its share."""
-    how = Standardisation(*whole.mean.columns(slice(whole.x.shape[-1])))
-    shares = row_weights(block) / whole.weight
-    return beside(standardise(block, how), centred_y(block, whole), block.ones()) * shares**0.5
-
-
 def complete_path(
-    source: Source, is_heavy: np.ndarray, whole: Training, penalties: Array, center: bool
+    source: Source, is_heavy: np.ndarray, whole: Training, ridges: Ridges
 ) -> tuple[Path, Array, Array]:
     """A path whose fitted values are residuals, the heavy rows' scores, and their shares' roots."""
-    backend = source.backend
-    p = source.columns
-    matrix = rows = source.in_memory(np.flatnonzero(is_heavy)).gather(_rows, whole)
-    if rows.shape[0] < float(whole.n[0, 0]):
-        matrix = above(rows, _standing_for(source, is_heavy, whole))
-    basis = backend.eye(matrix.shape[0], matrix.dtype)
-    if center:
-        # A reflection takes the constant to the first axis, so the others span the centred rows.
-        mirror = matrix[:, -1:] / norm(matrix[:, -1:]) + basis[:, :1]
-        basis = (basis - mirror * mirror.mT / mirror[:1, :])[:, 1:]
-    x = basis.mT @ matrix[:, :p]
-    y = basis.mT @ matrix[:, p:-1]
-    left, values, _ = graded_svd(with_zero_rows(x.mT, x.shape[0]).mT)
-    penalties = penalties / whole.weight
+    if (complete := ridges.complete) is None:
+        p = source.columns
+        matrix = rows = source.in_memory(np.flatnonzero(is_heavy)).gather(
+            joint_rows, whole.mean, whole.weight
+        )
+        if rows.shape[0] < float(whole.n[0, 0]):
+            matrix = above(rows, _standing_for(source, is_heavy, whole))
+        mirror = Mirror.of(matrix[:, -1:], ridges.center)
+        x = mirror.reflected(matrix[:, :p])
+        left, values, _ = graded_svd(with_zero_rows(x.mT, x.shape[0]).mT)
+        effects = left.mT @ mirror.reflected(matrix[:, p:-1])
+        complete = Complete(mirror.back(left)[: rows.shape[0], :], values, effects, rows[:, -1:])
+    vectors, values, effects, roots = complete
+    penalties = ridges.penalties / whole.weight
     kept = penalties / (values * values + penalties)
-    return Path(left, values, kept, left.mT @ y), basis[: rows.shape[0], :] @ left, rows[:, -1:]
+    return Path(vectors, values, kept, effects), vectors, roots
 
 
 def _heavy_residuals(complete: Path, vectors: Array, roots: Array) -> Iterator[Array]:
@@ -132,7 +125,7 @@ def _heavy_residuals(complete: Path, vectors: Array, roots: Array) -> Iterator[A
 
 
 def _standing_for(source: Source, is_heavy: np.ndarray, whole: Training) -> Array:
-    """A few rows like those of `_rows`, with the same products as all that are not heavy."""
+    """A few rows like those of `joint_rows`, with the same products as all that are not heavy."""
     summaries = FoldSummaries(source, Splits(2 * is_heavy[:, None].astype(np.int32), (1,)), True)
     light = as_triangle(summaries.first_fold)
     x, y = whole.centred(light)
@@ -146,10 +139,9 @@ def is_short(source: Source, whole: Training) -> bool:
     return float(whole.n[0, 0]) <= SHORT * (source.columns + 1)
 
 
-def held_out_residuals(
-    source: Source, path: Path, whole: Training, penalties: Array, center: bool
-) -> Iterator[Array]:
+def held_out_residuals(source: Source, whole: Training, ridges: Ridges) -> Iterator[Array]:
     """(n, some penalties, m), for each row as predicted without it."""
+    path, _, center, _ = ridges
     backend = source.backend
     source = source.widened()
     xp = backend.xp
@@ -165,7 +157,7 @@ def held_out_residuals(
     places = backend.from_numpy(np.maximum(np.cumsum(is_heavy) - 1, 0), backend.arange(0).dtype)
     mask = backend.from_numpy(is_heavy[:, None, None])
     start = 0
-    for part in _heavy_residuals(*complete_path(source, is_heavy, whole, penalties, center)):
+    for part in _heavy_residuals(*complete_path(source, is_heavy, whole, ridges)):
         width = part.shape[-2]
         some = path._replace(filters=path.filters[:, start : start + width])
         start = start + width
@@ -175,9 +167,8 @@ def held_out_residuals(
         yield xp.where(mask, xp.take(part, places, axis=0), light)
 
 
-def leave_one_out(
-    source: Source, path: Path, whole: Training, penalties: Array, center: bool
-) -> Curve:
+def leave_one_out(source: Source, whole: Training, ridges: Ridges) -> Curve:
+    path, _, center, _ = ridges
     source = source.widened()
     unit = response_units(whole)
     if not is_short(source, whole):
@@ -187,6 +178,6 @@ def leave_one_out(
         if not source.backend.known_any(heavy > 0):
             return Curve.of(errors, unit)
     shares = (source.gather(row_weights) / whole.weight)[..., None]
-    parts = held_out_residuals(source, path, whole, penalties, center)
+    parts = held_out_residuals(source, whole, ridges)
     errors = _joined([FoldErrors.of((part / unit) ** 2, shares, shares, unit) for part in parts])
     return Curve.of(errors, unit)

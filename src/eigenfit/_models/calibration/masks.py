@@ -43,7 +43,7 @@ def unmasked(source: Source, summary: Summary) -> Training:
     if backend.known_any(abs(high[..., :p]) > NEAR_ZERO * spread[..., :p]):
         x = source.widened().gather(standardise, Standardisation(high[..., :p]))
     else:
-        x = backend.cast(source.data.x, high.dtype)
+        x = backend.cast(source.loaded_x(), high.dtype)
         shift = beside(xp.zeros_like(high[..., :p]), high[..., p:])
     offset = (high - shift) + low
     y = backend.cast(source.data.y, high.dtype) - shift[..., p:]
@@ -84,7 +84,8 @@ class _ShiftedRows:
         backend = source.backend
         xp = backend.xp
         p = source.columns
-        x, y = source.data[:2]
+        x = source.loaded_x()
+        y = source.data.y
         a, b, c = (beside(x[i : i + 1, :], y[i : i + 1, :]) for i in anchors.tolist())
         median = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
         self.source = source

@@ -108,15 +108,14 @@ def response_units(training: Training) -> Array:
 
 @compiled
 def fitted_fields(
-    path: Path, filters: Array, training: Training, one_response: bool
+    path: Path, filters: Array, coef: Array, training: Training, one_response: bool
 ) -> dict[str, Any]:
-    """Those of a calibration, with these `filters` for all the responses or for each."""
+    """Those of a calibration, whose `coef` are from `filters` for all the responses or for each."""
     backend = backend_of(filters)
     dtype = training.dtype
     p = training.x.shape[-1]
     xp = backend.xp
     spread = safe_norm(training.y, -2)
-    coef = path.directions @ (filters * path.effects)
     shrinkage = filters * path.lengths
     shares = (path.effects / xp.where(spread > 0, spread, xp.nan)) ** 2
     r2 = total(shares * shrinkage * (2 - shrinkage), -2)

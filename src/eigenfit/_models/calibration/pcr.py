@@ -139,7 +139,9 @@ def pcr(
                 return _along(models[-1], training)
 
             path, whole = final_path(problem.source, whole, is_exact, kept_path, k - 1)
-            fields |= fitted_fields(path, path.filters[:, -1:], whole, problem.one_response)
+            filters = path.filters[:, -1:]
+            coef = path.directions @ (filters * path.effects)
+            fields |= fitted_fields(path, filters, coef, whole, problem.one_response)
             model = models[-1]
     fields = {name: unwrapped(array) for name, array in fields.items()}
     fields = {

@@ -1,28 +1,19 @@
 """`ridge_cv`: ridge regression, with its penalty cross-validated."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from eigenfit._core.lstsq.equilibrate import rank_threshold
-from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY, out_of_range
 from eigenfit._data.options import check_flag, required
 from eigenfit._engine.backend import (
-    Array,
     Native,
-    backend_of,
-    compiled,
     eager,
     refuse_tracked,
     to_numpy,
 )
-from eigenfit._engine.linalg.factorisations import graded_svd
-from eigenfit._engine.linalg.matrices import safe_norm
-from eigenfit._engine.linalg.precision import FACTORISATION_ROUNDINGS, precision_of
 from eigenfit._engine.primitives.blocks import row_weights
 from eigenfit._engine.sources import Source
 from eigenfit._models.pca import PCAResult
@@ -38,18 +29,11 @@ from .outliers import (
     most_held_out_components,
     sample_codes,
 )
-from .paths import Path, finished, fitted_fields
+from .paths import finished, fitted_fields
 from .result import Calibration
-from .summaries import TooCoarseError, all_rows
-from .training import Training
-from .validate import Method, Validated, cross_validate, final_path, is_too_coarse, one_problem
+from .ridge_path import MAX_PENALTIES, Grid
+from .validate import Validated, cross_validate, final_path, one_problem
 
-# The default penalties run from this far below the least eigenvalue to as far above the greatest,
-# which takes the fit from least squares to a constant, each to within a thousandth.
-MARGIN = 1e3
-# The error changes little within a factor of two, so there are this many for each factor of ten.
-PER_DECADE = 4
-MAX_PENALTIES = 100
 # Up to this many groups, refitting without each takes little time.
 FEW_GROUPS = 32
 # Leaving out each of more groups needs the rows in memory, which is done up to this many values.
@@ -164,7 +148,7 @@ def ridge_cv(
 
     Notes
     -----
-    One singular value decomposition gives the fit at every penalty. A residual over one minus its
+    One decomposition gives the fit at every penalty. A residual over one minus its
     leverage is the error of the fit that leaves out its row, and a group has a like formula.
 
     References
@@ -196,7 +180,7 @@ def ridge_cv(
             path.filters, target.from_numpy(np.ravel(chosen), target.arange(0).dtype), axis=1
         )
         df = target.cast(xp.sum(filters * path.lengths, axis=0), source.dtype)
-        fields = fitted_fields(path, filters, whole, problem.one_response)
+        fields = fitted_fields(path, filters, grid.coef(whole, chosen), whole, problem.one_response)
         fields |= curve.fields(problem, folds, whole.n)
         if is_each:
             fields["cv_mse"] = fields["cv_rmse"] ** 2
@@ -236,19 +220,17 @@ def _suit_the_formula(sizes: np.ndarray, source: Source) -> bool:
     return len(sizes) > FEW_GROUPS and are_small and _can_load(source)
 
 
-def _validate(source: Source, folds: Folds, grid: "Grid", center: bool) -> Validated:
+def _validate(source: Source, folds: Folds, grid: Grid, center: bool) -> Validated:
     """Single rows and many small groups are left out by formula, and other folds by refitting."""
     codes = folds.splits.labels[:, 0]
     is_partition = folds.splits.is_partition
     if is_partition and folds.splits.folds[0] == source.rows:
-        whole, is_exact = grid.fine_enough(source, center)
-        curve = leave_one_out(source, grid.path(whole), whole, grid.row(whole), center)
-        return Validated([curve], whole, is_exact)
+        whole, ridges, is_exact = grid.for_leaving_out(source, center)
+        return Validated([leave_one_out(source, whole, ridges)], whole, is_exact)
     if is_partition and _suit_the_formula(np.bincount(codes), source):
         source = source.in_memory()
-        whole, is_exact = grid.fine_enough(source, center)
-        curve = leave_groups_out(source, codes, grid.path(whole), whole, grid.row(whole), center)
-        return Validated([curve], whole, is_exact)
+        whole, ridges, is_exact = grid.for_leaving_out(source, center)
+        return Validated([leave_groups_out(source, codes, whole, ridges)], whole, is_exact)
     return cross_validate(source, folds.splits, grid.methods_for, center=center)
 
 
@@ -260,8 +242,8 @@ def leave_one_out_residuals(
     source = problem.source
     grid = Grid(_read_penalties(penalties))
     with problem.solving(2 + intercept, FILL_REMEDY):
-        whole = grid.fine_enough(source, intercept)[0]
-        parts = held_out_residuals(source, grid.path(whole), whole, grid.row(whole), intercept)
+        whole, ridges, _ = grid.for_leaving_out(source, intercept)
+        parts = held_out_residuals(source, whole, ridges)
         return np.concatenate([*map(to_numpy, parts)], axis=1)
 
 
@@ -275,67 +257,3 @@ def _read_penalties(penalties: Any) -> np.ndarray | None:
             "penalties must be a list of finite numbers above zero. For zero, use ols."
         )
     return values
-
-
-@compiled
-def _spectrum(training: Training) -> Path:
-    """A path that still lacks its filters."""
-    left, values, right = graded_svd(training.x)
-    return Path(right.mT, values, values, left.mT @ training.y)
-
-
-class Grid:
-    """The penalties, and the paths along them. It keeps the latest decomposition."""
-
-    def __init__(self, given: np.ndarray | None) -> None:
-        self.given = self.values = given
-        self._latest: tuple[Training, Path] | None = None
-
-    def _decomposed(self, training: Training) -> Path:
-        if self._latest is None or self._latest[0] is not training:
-            self._latest = training, _spectrum(training)
-        return self._latest[1]
-
-    def methods_for(self, whole: Training) -> list[Method]:
-        """Sets any default penalties from all the rows."""
-        if self.given is None:
-            spectrum = self._decomposed(whole)
-            xp = backend_of(whole.x).xp
-            sizes = xp.hypot(safe_norm(whole.x, -2), whole.mean.high[:, : whole.x.shape[-1]])
-            # A null singular value has the decomposition's rounding as well as the data's.
-            eps = whole.rounding + FACTORISATION_ROUNDINGS * precision_of(sizes).eps
-            rounding = rank_threshold(eps, sizes.shape[-1]) * sizes
-            floor = to_numpy(safe_norm(spectrum.directions * rounding.mT, -2))[0]
-            values = to_numpy(spectrum.lengths).astype(float)[:, 0]
-            real = values[values > floor] if np.any(values > floor) else np.ones(1)
-            logs = 2 * np.log10([real.min(), real.max()]) + np.log10(float(whole.weight[0, 0]))
-            low, high = logs + np.log10([1 / MARGIN, MARGIN])
-            count = min(round(PER_DECADE * (high - low)) + 1, MAX_PENALTIES)
-            with np.errstate(all="ignore"):
-                self.values = np.logspace(low, high, count)
-        return [self.path]
-
-    def row(self, training: Training) -> Array:
-        assert self.values is not None
-        return backend_of(training.x).from_numpy(self.values[None, :], training.x.dtype)
-
-    def path(self, training: Training) -> Path:
-        path = self._decomposed(training)
-        penalties = self.row(training) / training.weight
-        return path._replace(filters=path.lengths / (path.lengths**2 + penalties))
-
-    def fine_enough(self, source: Source, center: bool) -> tuple[Training, bool]:
-        """A summary of all the rows for leaving one out, and whether it is exact.
-
-        Sums of products are tried first only if reading the rows again is cheap.
-        """
-        if type(source) is Source and source.rows > SHORT_ROWS_PER_COLUMN * source.columns:
-            with suppress(TooCoarseError):
-                whole = all_rows(source, False, center)
-                self.methods_for(whole)
-                growth = self.path(whole).own_growth(whole)
-                if not is_too_coarse(growth, source.precision.variance_error):
-                    return whole, False
-        whole = all_rows(source, True, center)
-        self.methods_for(whole)
-        return whole, True

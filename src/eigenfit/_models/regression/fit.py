@@ -240,9 +240,10 @@ def regress(
     on_y = None if source.responses == 1 or effects or groups or batch else RESPONSES_REMEDY
     with problem.solving(1 + intercept, DROP_REMEDY, on_nan_y=on_y):
         penalty = read_ridge(ridge, backend, batch)
-        # One wide ridge fit holds only n × n matrices.
-        is_dual = penalty is not None and not batch and source.is_concrete
-        check_regression_fits(backend, batch, rows, int(min(p, rows)) if is_dual else p)
+        # One wide ridge fit holds only n × n matrices, and does without them if they are too large.
+        is_one = not batch and not (is_apart or groups) and source.is_concrete
+        if penalty is None or not is_one or needs_gram(rows, p):
+            check_regression_fits(backend, batch, rows, p)
         if penalty is not None and wanted is not None:
             raise ValueError(
                 "A ridge fit is biased, so it has no standard errors to make robust. "
@@ -264,7 +265,13 @@ def regress(
             fit, robust = fit_groups(source, by.codes, len(by.levels), *model)
             about = about._replace(grouping=by.levels, n_unlabelled=by.n_missing)
         else:
-            fit = least_squares(source, intercept=intercept, ridge=penalty, aliasing=aliasing)
+            fit = least_squares(
+                source,
+                intercept=intercept,
+                ridge=penalty,
+                aliasing=aliasing,
+                for_sandwich=bool(wanted),
+            )
             if backend.known_any(~fit.ok):
                 raise UnusableDataError
             robust = _checked(robust_errors(source, fit, intercept, wanted)) if wanted else None

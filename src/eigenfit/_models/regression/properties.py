@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from eigenfit._core.lstsq.solve import SOLVER_NAMES
+from eigenfit._core.lstsq.precondition import SOLVER_NAMES
 from eigenfit._data import Labels
 from eigenfit._data.frames import make_frame
 from eigenfit._engine.backend import Array, Native, eager, to_numpy

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from eigenfit._core.lstsq.solve import SOLVER_NAMES
+from eigenfit._core.lstsq.precondition import SOLVER_NAMES
 from eigenfit._data.frames import listing
 from eigenfit._data.levels import Levels
 from eigenfit._engine.backend import Array

@@ -72,6 +72,13 @@ class _WithinFit(NamedTuple):
     x_slack: np.ndarray
     """A row: how far each column may miss a constraint by its rounding alone."""
 
+    def demeaned(self, columns: np.ndarray) -> np.ndarray:
+        backend = self.levelled.backend
+        x = backend.from_numpy(columns, backend.widest_float)
+        sizes = norms(x, self.levelled.data.weights)
+        rows = self.levelled.with_data(x=x, y=None)
+        return to_numpy(demean(rows, self.equations, sizes, precision_of(x).eps * sizes)[0])
+
 
 def absorb(
     source: Source,
@@ -132,7 +139,7 @@ def absorb(
             kept_columns = source.with_data(x=x * backend.cast(fit.identified[:, :-1], x.dtype))
             return _fit_within(kept_columns, codes, sizes, weights, None).fit
 
-        robust = with_decided_terms(robust, within.rows, fit, kind, refit)
+        robust = with_decided_terms(robust, within.rows, fit, kind, within.demeaned, refit)
 
     # 5. The effects of the model are those of y, less those of x times the slopes.
     coef = to_numpy(model_of(fit, False).plane.coef)

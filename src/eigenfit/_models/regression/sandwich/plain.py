@@ -14,7 +14,7 @@ from eigenfit._core.lstsq.model import (
     unused_axes,
 )
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
-from eigenfit._engine.linalg.factorisations import square_factor
+from eigenfit._engine.linalg.factorisations import square_factor, svd
 from eigenfit._engine.linalg.matrices import (
     anywhere,
     at_most,
@@ -25,6 +25,7 @@ from eigenfit._engine.linalg.matrices import (
     largest,
     nonzero,
     norm,
+    ratio,
     root,
     total,
 )
@@ -98,6 +99,15 @@ def term_variances(terms: Array, meat: Array) -> Array:
     return namespace(meat).sum((terms @ meat) * terms, axis=-1).mT
 
 
+def _beyond_contract(model: Model, data: Precision) -> Array:
+    """The error of a QR solve, where the contract asks no more; and elsewhere zero."""
+    xp = namespace(model.whitener)
+    values = svd(model.whitener)[1]
+    condition = ratio(values[..., :1, :], values[..., -1:, :])
+    is_beyond = (count(unused_axes(model)[..., :-1] > 0) == 0) & (condition > data.stderr_condition)
+    return xp.where(is_beyond, precision_of(values).gram_noise * condition, 0.0)
+
+
 @compiled
 def plain_covariance(
     scores: Scores,
@@ -151,5 +161,7 @@ def plain_covariance(
     errors = sums.gram_noise * (root(magnitudes * variances) if estimator.clusters else magnitudes)
     errors = errors + 2 * whitening_error * lengths * images + (2 * root(variances) + shift) * shift
     misses = ~(errors <= 2 * data.coef_error / SAFETY * variances) & ~decided & (lengths > 0)
+    if backend.known_any(misses):
+        misses = misses & ~(errors <= 2 * _beyond_contract(model, data) / SAFETY * variances)
     misses = misses if unresolved is None else misses | unresolved
     return RobustCovariance(variances, factor), anywhere(misses & (model.residual_rms > 0))
