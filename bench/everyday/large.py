@@ -43,6 +43,26 @@ def wide_pls(rng):
     return table, races.pls(table, 10)
 
 
+@large("pls, with_limits", 1 / 3)
+def wide_pls_limits(rng):
+    table = _wide(rng)
+    fit = ef.pls(*table.given, 10)
+    folds = np.arange(1200) % 20
+
+    def held_out_q(fold):
+        model = ef.pls(table.x[folds != fold], table.y[folds != fold], 10)
+        return model.q(table.x[folds == fold])
+
+    limit = np.quantile([*map(held_out_q, range(20))], 0.95, method="weibull")
+
+    def ten_folds(x, y):
+        ef.pls(x, y, "cv", max_k=10)
+        return limit
+
+    peers = {"its own ten folds": ten_folds}
+    return table, Race(lambda x, y: fit.with_limits(x, y).limits.q, peers, right.norm_error(limit))
+
+
 @large("ridge_cv, one row out", 1)
 def wide_ridge_cv(rng):
     table = _wide(rng)

@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.sparse.linalg
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from sklearn import cross_decomposition, decomposition, linear_model, preprocessing
+from sklearn import cross_decomposition, decomposition, linear_model, model_selection, preprocessing
 from sklearn.covariance import empirical_covariance
 
 import eigenfit as ef
@@ -465,7 +465,14 @@ def ridge_cv(table, folds=None):
         fit = ef.ridge_cv(x, y, PENALTIES, folds=folds)
         return fit.ridge, fit.coef
 
-    return Race(own, _ridge_cv_peers(table), _chosen_ridge_error(table))
+    peers = _ridge_cv_peers(table)
+    if folds is None and "replicates" in ef.ridge_cv(*table.given, PENALTIES).held_out:
+        # Leaving out one row would then keep its copies in the fit, and choose too small a penalty.
+        # The peer is given the groups, and holds out ten folds of them.
+        groups = np.unique(table.x, axis=0, return_inverse=True)[1].ravel()
+        splits = list(model_selection.GroupKFold(FOLDS).split(table.x, groups=groups))
+        peers = {"RidgeCV, by groups": _ridge_cv_of(linear_model, cv=splits)}
+    return Race(own, peers, _chosen_ridge_error(table))
 
 
 @call("ridge_cv, one row out")

@@ -39,6 +39,12 @@ def condition(x):
     return values[0] / values[-1] if values[-1] else np.inf
 
 
+def wide_condition(x):
+    """Of the centred rows, less the direction that centring takes away."""
+    values = np.linalg.svd(centred(x), compute_uv=False)
+    return values[0] / values[-2]
+
+
 def has_full_rank(x):
     return bool(np.ptp(x, axis=0).all()) and condition(x) < 1e7
 

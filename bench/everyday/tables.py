@@ -69,8 +69,11 @@ class Table:
     @cached_property
     def is_beyond_float32(self):
         """Whether float32's rounding decides its regression, which then has no answer to check."""
-        condition = self.x.dtype == np.float32 and references.condition(self.exact[0])
-        return bool(FLOAT32_CONDITION < condition < 1 / references.NULL)
+        if self.x.dtype != np.float32:
+            return False
+        rows, columns = self.shape
+        condition = references.condition if rows > columns else references.wide_condition
+        return bool(FLOAT32_CONDITION < condition(self.exact[0]) < 1 / references.NULL)
 
     @cached_property
     def weights(self):

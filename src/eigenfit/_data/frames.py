@@ -64,7 +64,7 @@ def as_names(labels: Any) -> Names:
 
 def as_frame(data: Any, name: str) -> Any:
     """`data` as a narwhals frame or series, or `None` if it is neither."""
-    if isinstance(data, list | tuple):
+    if isinstance(data, list | tuple | np.ndarray):
         return None
     import narwhals as nw
 

@@ -38,6 +38,9 @@ BRIEF_BATCH_VALUES = 20_000_000
 MATMUL_UNLOCKS_ABOVE = 500
 # Below this order one LAPACK call beats halving.
 DIRECT_INVERSE_ORDER = 48
+# A tile of this order stays in the cache, and this many in a row are worth starting threads for.
+MIRRORED_TILE = 376
+MIRRORED_TILES = 4
 # SciPy has the triangular routines that NumPy lacks, but also its own pool of BLAS threads, which
 # spin against NumPy's. From this order on they save more than that costs.
 SCIPY_ORDER = 1500
@@ -163,6 +166,22 @@ class NumpyBackend(Backend):
             # This keeps the batch as the fast axis, which matmul would undo.
             return np.einsum("...ij,...jk->...ik", a, b)
         return a @ b
+
+    def own_product(self, rows: Native) -> Native:
+        order = rows.shape[-1]
+        if rows.ndim > 2 or order < MIRRORED_TILES * MIRRORED_TILE:
+            return rows.mT @ rows
+        # NumPy would mirror one triangle afterwards, on one core and against the cache.
+        product = np.empty((order, order), rows.dtype)
+        parts = [slice(*span) for span in spans(order, MIRRORED_TILE)]
+
+        def fill(i: int) -> None:
+            for other in parts[i:]:
+                tile = np.matmul(rows[:, parts[i]].T, rows[:, other], out=product[parts[i], other])
+                product[other, parts[i]] = tile.T
+
+        list(self.each(fill, range(len(parts))))
+        return product
 
     def diagonal(self, matrix: Native) -> Native:
         return matrix.diagonal(0, -2, -1)

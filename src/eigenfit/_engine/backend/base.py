@@ -287,6 +287,10 @@ class Backend:
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b
 
+    def own_product(self, rows: Array) -> Array:
+        """`rows.mT @ rows`."""
+        return rows.mT @ rows
+
     def diagonal(self, matrix: Array) -> Array:
         return self.xp.linalg.diagonal(matrix)
 

@@ -155,11 +155,13 @@ def _is_verdict_due(state: Lanczos, rule: StoppingRule) -> bool:
     return rows >= rule.k and (is_cheap or rows >= GROWTH_BETWEEN_VERDICTS * before)
 
 
-def _is_hopeless(worst: Array, steps: Array, rule: StoppingRule) -> Array:
+def _is_hopeless(worst: Array, steps: Array, width: int, rule: StoppingRule) -> Array:
     """Whether residuals that are `worst` times too large fall too slowly for the steps allowed."""
     backend = backend_of(worst)
     tolerance = rule.precision.residual
-    spent = backend.cast(steps, worst.dtype) / rule.max_steps
+    # The last pair hardly starts to converge until the basis has twice as many rows.
+    lead = min(2 * rule.k / width, rule.max_steps / 2)
+    spent = (backend.cast(steps, worst.dtype) - lead) / (rule.max_steps - lead)
     needed = backend.xp.exp(spent * (math.log(tolerance) / ACCELERATION))
     return (spent > FIRST_VERDICT) & (worst * tolerance > needed)
 
@@ -193,7 +195,7 @@ def extend(state: Lanczos, product: Array, rule: StoppingRule) -> Lanczos:
     steps = state.steps + 1
     lowest = xp.minimum(state.lowest, -largest(xp.where(index < filled, -values, 0.0)))
     worst = largest(xp.where(index < rule.wanted, residuals / allowed, 0.0))[..., 0, 0]
-    stalled = (steps >= rule.max_steps) | _is_hopeless(worst, steps, rule)
+    stalled = (steps >= rule.max_steps) | _is_hopeless(worst, steps, width, rule)
     pending = ~converged & (~stalled | anywhere(filled < rule.k))
     full = pending & anywhere(filled == rule.capacity)
     return Lanczos(

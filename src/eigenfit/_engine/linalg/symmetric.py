@@ -24,7 +24,7 @@ def symmetric_product(rows: Array) -> Array:
     backend = backend_of(rows)
     n, p = rows.shape[-2:]
     if backend.symmetric_gram or backend.accelerator or not MIN_PANEL_ROWS <= n < p <= MAX_PANELLED:
-        return rows.mT @ rows
+        return backend.own_product(rows)
     # A library with no symmetric product is given only the panels of one triangle to multiply.
     panels = [rows[..., start:stop] for start, stop in spans(p, -(-p // PANELS))]
     lower = [[a.mT @ b for b in panels[: i + 1]] for i, a in enumerate(panels)]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from eigenfit._core.lstsq.precondition import SOLVER_NAMES
 from eigenfit._data import Labels
 from eigenfit._data.frames import make_frame
@@ -113,7 +115,10 @@ class LeastSquares(Result):
     @eager
     def solver(self) -> str:
         """How the fit was found; in a batch, for its hardest member."""
-        return SOLVER_NAMES[to_numpy(self._solution.fit.solver).max()]
+        used = np.unique(to_numpy(self._solution.fit.solver))
+        return max(
+            (SOLVER_NAMES[code] for code in used), key=lambda name: ("svd" in name, len(name))
+        )
 
     @property
     def formula(self) -> str | None:

@@ -38,20 +38,27 @@ class Points(NamedTuple):
     """...unless all of them have the same tag. NaN is like no other."""
 
 
-def _leaves(coordinates: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """The points, halved along a random direction until few enough are left."""
-    leaves = [np.arange(len(coordinates))]
-    while len(leaves[0]) > LEAF:
-        along = coordinates @ rng.standard_normal(coordinates.shape[1])
-        ordered = (leaf[np.argsort(along[leaf], kind="stable")] for leaf in leaves)
-        leaves = [half for leaf in ordered for half in np.array_split(leaf, 2)]
-    return leaves
+def _trees(coordinates: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """The leaves of each: the points, halved along random directions until few enough are left."""
+    whole = [np.arange(len(coordinates))]
+    if len(coordinates) <= LEAF:
+        yield whole
+        return
+    rng = np.random.default_rng(0)
+    for _ in range(TREES):
+        leaves = whole
+        while len(leaves[0]) > LEAF:
+            along = coordinates @ rng.standard_normal(coordinates.shape[1])
+            ordered = (leaf[np.argsort(along[leaf], kind="stable")] for leaf in leaves)
+            leaves = [half for leaf in ordered for half in np.array_split(leaf, 2)]
+        yield leaves
 
 
 def _distances(points: Points, leaves: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each leaf, with the squared distances within it."""
     for leaf in leaves:
-        centred = points.coordinates[leaf] - points.coordinates[leaf].mean(axis=0)
+        centred = points.coordinates[leaf]
+        centred -= centred.mean(axis=0)
         products = centred @ centred.T
         squares = products.diagonal()
         floor = points.resolution + ROUNDING * squares.mean()
@@ -107,10 +114,15 @@ class _Neighbours(NamedTuple):
 def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
     """The squared distance within which each point's copies lie, or NaN if it has none."""
     n, columns = points.coordinates.shape
+    radii = np.full(n, np.nan)
     point, size = neighbours.sets_apart(points.most)
+    if not len(point):
+        return radii
     is_tight = neighbours.nearest[point, size - 1] < APART * neighbours.spacing(point, size)
     point = point[is_tight]
     size = size[is_tight]
+    if not len(point):
+        return radii
     inner = neighbours.nearest[point, size - 1]
     outer = neighbours.nearest[point, size]
     # Two sets that happen to be close are one coincidence, however many points each has.
@@ -120,7 +132,6 @@ def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
     chance = (inner / outer) ** (coincidences * dimension / 2)
 
     ordered = np.sort(chance)
-    radii = np.full(n, np.nan)
     clear = ordered[ordered <= FALSE_SETS * np.arange(1, len(ordered) + 1) / n]
     if len(clear):
         is_clear = chance <= clear[-1]
@@ -136,6 +147,8 @@ def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
 def near_copies(points: Points) -> np.ndarray:
     """A code from zero for each point, which it shares with its copies."""
     codes = _small_sets(points)
+    if len(codes) <= MOST_COPIES:
+        return codes
     _, tag, counts = np.unique(
         points.tags, return_inverse=True, return_counts=True, equal_nan=False
     )
@@ -156,18 +169,16 @@ def near_copies(points: Points) -> np.ndarray:
 
 
 def _small_sets(points: Points) -> np.ndarray:
-    rng = np.random.default_rng(0)
     places = np.arange(len(points.coordinates))
-    trees = [_leaves(points.coordinates, rng)]
+    others = _trees(points.coordinates)
+    trees = [next(others)]
     neighbours = _Neighbours.of(points, trees[0])
     if np.isnan(radii := _radii(points, neighbours)).all():
         return places
     if len(places) > LEAF:
-        for _ in range(TREES - 1):
-            trees.append(_leaves(points.coordinates, rng))
-            neighbours = _Neighbours(
-                *map(np.minimum, neighbours, _Neighbours.of(points, trees[-1]))
-            )
+        for leaves in others:
+            trees.append(leaves)
+            neighbours = _Neighbours(*map(np.minimum, neighbours, _Neighbours.of(points, leaves)))
         radii = _radii(points, neighbours)
     links = [
         leaf[np.argwhere(distances <= radii[leaf, None])]

@@ -1,6 +1,7 @@
 """Which rows are replicates of one sample: those that are near copies in x."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -112,6 +113,11 @@ def _baselines(mean: Array) -> Array:
     return backend.qr(beside(lines, ratio(mean, largest(abs(mean))).mT))[0].mT
 
 
+@lru_cache(maxsize=4)
+def _signs(columns: int) -> np.ndarray:
+    return np.random.default_rng(0).choice([-1.0, 1.0], (1, columns))
+
+
 def _views(trial: Source) -> list[View]:
     backend = trial.backend
     p = trial.columns
@@ -119,7 +125,7 @@ def _views(trial: Source) -> list[View]:
     shift = backend.xp.mean(x, axis=0, keepdims=True)
     x = x - shift
     spread = safe_norm(x, -2)
-    signs = backend.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], (1, p)), x.dtype)
+    signs = backend.from_numpy(_signs(p).copy(), x.dtype)
     ways: list[tuple[Array, Array | None]] = [(spread, None)]
     if p >= SPECTRUM_COLUMNS:
         ways.append((largest(spread), _baselines(shift) * signs))
@@ -154,7 +160,9 @@ def find_replicates(source: Source) -> np.ndarray:
     most, tags = _set_sizes(source)
     source = source.with_data(y=None).widened()
     size = max(TRIAL_ROWS, TRIAL_ROWS_PER_ROOT * math.isqrt(rows))
-    tried = np.sort(np.random.default_rng(0).choice(rows, min(size, rows), replace=False))
+    tried = alone
+    if size < rows:
+        tried = np.sort(np.random.default_rng(0).choice(rows, size, replace=False))
     trial = source.in_memory(tried if size < rows else None)
     if trial.weighted:
         has_weight = np.flatnonzero(to_numpy(trial.gather(row_weights)) > 0)
