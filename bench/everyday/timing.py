@@ -14,12 +14,14 @@ RIGHT = {"float64": 1e-7, "float32": 1e-3}
 BUDGET = 0.008
 MIN_CALLS = 3
 MAX_CALLS = 15
-# After a call this long, one more is enough.
+# After a call this long, one more is enough, and the faster counts.
 SLOW = 0.1
 # A peer whose first call takes this many times as long as another's is not timed again.
 FAR_BEHIND = 3
 # A call this long may have woken BLAS's threads, which would spin against the next contestant.
 WAKES_THREADS = 0.002
+# So may any call on this many rows, or the work on its right answer.
+THREADED_ROWS = 5000
 # A race is lost beyond this multiple of the peer's time, plus these seconds.
 LOST_FACTOR = 1.25
 LOST_MARGIN = 3e-4
@@ -40,9 +42,11 @@ def _rest():
 
 
 def _typical(run, x, y, first):
-    calls = 1 if first > SLOW else min(max(int(BUDGET / first), MIN_CALLS), MAX_CALLS)
-    if first > WAKES_THREADS:
+    if first > WAKES_THREADS or y.size > THREADED_ROWS:
         _rest()
+    if first > SLOW:
+        return min(first, _once(run, x, y)[0])
+    calls = min(max(int(BUDGET / first), MIN_CALLS), MAX_CALLS)
     return statistics.median(_once(run, x, y)[0] for _ in range(calls))
 
 

@@ -233,7 +233,7 @@ def test_residuals_have_twice_the_digits(variant, stored, rng):
 
 
 def test_sparse_products(variant, rng):
-    for (n, p), k, dtype in itertools.product(SHAPES[1:], [1, 8, 16, 27], "fd"):
+    for (n, p), k, dtype in itertools.product(SHAPES[1:], [2, 8, 16, 27], "fd"):
         matrix = scipy.sparse.csr_array(rng.poisson(0.3, (n, p)).astype(dtype) / 3)
         start, right = rng.standard_normal((n, k)), rng.standard_normal((p, k))
         check(sparse.sparse_products, start, matrix, right, weights_for(rng, n), True)

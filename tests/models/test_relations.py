@@ -44,6 +44,15 @@ SHRUNK = {
     "_engine.sources.base.LONG_PASS_VALUES": 1,
     "_engine.sources.streamed.SLAB_VALUES": 256,
     "_core.summary.triangle.SHORT_ROWS_PER_COLUMN": 1,
+    "_core.summary.triangle.CHOLESKY_COLUMNS": 1,
+    "_core.eigen.small.MAX_SVD_VALUES": 0,
+    "_data.chunks.MIN_GATHERED_VALUES": 900,
+    "_engine.backend._numpy.SCIPY_ORDER": 2,
+    "_engine.backend._numpy.MIRRORED_TILE": 5,
+    "_engine.operators.plan.FEWEST_GRADIENT_STEPS": 0,
+    "_engine.operators.plan.GRADIENT_STEP_WORK": 0,
+    "_engine.operators.plan.WORTH_WASTING": 100,
+    "_models.calibration.pls_fits.SUMMARY_WORK": -1e9,
 }
 ERRORS = ["classical", "hc0", "hc1", "hc2", "hc3", "cluster", "two-way", "hac", "time", "ridge"]
 # These compare a whole fit. The first few need no errors.
@@ -278,3 +287,47 @@ def test_float32_is_float64_of_the_same_decimals(seed):
         assert_same(fit, expected, rtol=1e-4, fields=fields)
         np.testing.assert_allclose(fit.predict(single.data), expected.predict(data), 1e-4, 1e-3)
     assert_same(single.ols(), case.ols(), rtol=1e-4, fields=fields)
+
+
+def widened(rng, case):
+    """x with more columns than rows, y and any weights."""
+    x, y, weights = (case.data[names].to_numpy()[:40] for names in (case.xs, case.ys, "w"))
+    x = np.c_[x, rng.poisson(0.2, (len(x), 90))]
+    return x, y, weights if case.is_weighted else None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_wide_ridge_is_least_squares_with_more_rows(seed):
+    rng, case = draw(seed)
+    x, y, weights = widened(rng, case)
+    p = x.shape[1]
+    roots = np.ones((len(x), 1)) if weights is None else np.sqrt(weights[:, None])
+    rows = np.r_[np.c_[x, np.full(len(x), case.intercept)] * roots, np.eye(p, p + 1) * 3**0.5]
+    coef = np.linalg.lstsq(rows, np.r_[y * roots, np.zeros((p, y.shape[1]))])[0][:p]
+    options = {"weights": weights, "intercept": case.intercept}
+    fits = [ef.ols(form, y, ridge=3.0, **options) for form in (x, scipy.sparse.csr_array(x))]
+    for fit in [*fits, ef.ridge_cv(x, y, [3.0], folds="loo", **options)]:
+        np.testing.assert_allclose(fit.coef, coef, 0, 1e-10 * abs(coef).max())
+    np.testing.assert_allclose(fits[0].r2, fits[1].r2, 1e-9)
+    covariance = ef.covariance(x)
+    np.testing.assert_allclose(covariance, np.cov(x, rowvar=False), 1e-10, 1e-13)
+    assert np.array_equal(covariance, covariance.T)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_fold_of_pls_is_a_fit_to_the_other_rows(seed):
+    rng, case = draw(seed)
+    x, y, _ = widened(rng, case)
+    folds = rng.permutation(len(x)) % rng.integers(2, 8)
+    # This variable is constant without the first fold, and the next has a wild value there.
+    x[:, -1] = np.where(folds == 0, rng.random(len(x)), 0.3)
+    x[np.argmax(folds == 0), -2] = 1e6
+    scale = bool(seed % 2)
+    errors = np.zeros((3, *y.shape))
+    for fold in np.unique(folds):
+        held = folds == fold
+        fit = ef.pls(x[~held], y[~held], 3, scale=scale)
+        errors[:, held] = [fit.with_k(k).residuals(x[held], y[held]) for k in (1, 2, 3)]
+    fit = ef.pls(x, y, 3, scale=scale, folds=folds)
+    np.testing.assert_allclose(fit.cv_rmse, np.sqrt(np.mean(errors**2, axis=1)), 1e-8)
+    np.testing.assert_allclose(fit.coef, ef.pls(x, y, 3, scale=scale).coef, 1e-7, 1e-12)

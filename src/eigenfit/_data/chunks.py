@@ -71,7 +71,7 @@ def _kind(problem: Problem) -> Any:
     is_plain = type(source) is Source and problem.origin is None and not source.batch
     if not is_plain or source.is_differentiable or source.backend.compiles:
         return None
-    layout = [None if part is None else (part.shape[-1], part.dtype) for part in source.data[:3]]
+    layout = tree_map(lambda part: [part.shape[-1], part.dtype], source.data)
     rounding = np.ravel(source.x_eps).tolist()
     return source.backend, layout, rounding, problem.labels, problem.one_response
 

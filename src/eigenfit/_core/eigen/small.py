@@ -11,7 +11,7 @@ from eigenfit._core.summary.factor import factor_of_sums
 from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._engine.backend import Array, backend_of, take_rows, to_numpy
 from eigenfit._engine.linalg.factorisations import graded_svd
-from eigenfit._engine.linalg.matrices import count
+from eigenfit._engine.linalg.matrices import count, largest, least_positive
 from eigenfit._engine.linalg.precision import DOUBLE, precision_of
 from eigenfit._engine.operators.plan import Plan
 from eigenfit._engine.primitives.blocks import Standardisation, times
@@ -26,8 +26,10 @@ from .standardise import Standardised, rounding_of
 
 # Up to this many values, an SVD takes less time than two levels of deflation.
 MAX_SVD_VALUES = 2**15
-# Below this many times the null share, a variance needs the tests that only the graded method has.
+# Below this many times the null share, a variance may be no more than rounding.
 CLEAR_OF_NULL = 10
+# If no variable has this many times another's spread, an SVD resolves the rounding of them all.
+EVEN_SPREADS = 1e3
 
 
 class Found(NamedTuple):
@@ -44,14 +46,13 @@ def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan) -> Found:
     backend = backend_of(pairs.values)
     squares = times(times(z.summary.sums.squares, z.how.multiplier), z.how.multiplier)
     pairs = _without_constants(pairs, squares)
-    if (direct := _by_svd(z, pairs)) is not None:
-        return Found(direct, z.totals, z.gram.wide)
+    if (direct := _by_svd(z, pairs, squares, plan)) is not None:
+        return direct
     state = first_deflation(pairs, z.gram.precision)
 
     # Near the end of the contract's range, the rounding of loud variables starts to matter.
     if backend.possibly_any(is_graded(pairs, max(2 * z.contract.variance_range, z.null_share))):
-        totals = z.totals._replace(rounding=rounding_of(z.summary, z.how.multiplier))
-        totals = with_recorded_rounding(totals, squares)
+        totals = _with_rounding(z, squares)
         limits = limits_of(squares, totals, pairs.values[..., :1, :], z.null_share, z.contract)
         start = Graded(state, backend.full(squares.shape, pairs.values.shape[-2]))
         rows, how = _fewest_rows(z, state.pending)
@@ -67,20 +68,33 @@ def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan) -> Found:
     return Found(state.pairs, z.totals, True)
 
 
-def _by_svd(z: Standardised, pairs: Eigenpairs) -> Eigenpairs | None:
-    """All the levels at once, if the rows are few and no component is near enough to null."""
+def _with_rounding(z: Standardised, squares: Array) -> Totals:
+    totals = z.totals._replace(rounding=rounding_of(z.summary, z.how.multiplier))
+    return with_recorded_rounding(totals, squares)
+
+
+def _by_svd(z: Standardised, pairs: Eigenpairs, squares: Array, plan: Plan) -> Found | None:
+    """All the levels at once, if that is sooner done and no variable is drowned by the others."""
     backend = backend_of(pairs.values)
     k = pairs.values.shape[-2]
+    clear = CLEAR_OF_NULL * z.null_share
+    if precision_of(pairs.values) is not DOUBLE or backend.possibly_any(~pairs.ok):
+        return None
+    is_even = not backend.possibly_any(largest(squares) > EVEN_SPREADS**2 * least_positive(squares))
+    is_deep = backend.possibly_any(is_graded(pairs, clear))
     values = z.rows.columns**2 if _has_factor(z) else z.rows.rows * z.rows.columns
-    if values > MAX_SVD_VALUES or precision_of(pairs.values) is not DOUBLE:
+    is_sooner = values <= MAX_SVD_VALUES or (is_deep and _has_factor(z) and not plan.widths)
+    if not is_sooner or (is_deep and not is_even):
         return None
-    if backend.possibly_any(is_graded(pairs, CLEAR_OF_NULL * z.null_share) | ~pairs.ok):
-        return None
+
     rows, how = _fewest_rows(z, pairs.ok)
     left, roots, right = graded_svd(rows.widened().gather(weighted_rows, how))
     vectors = left.mT if z.gram.wide else right
     pairs = pairs._replace(values=roots[..., :k, :] ** 2, vectors=vectors[..., :k, :])
-    return None if backend.known_any(is_graded(pairs, CLEAR_OF_NULL * z.null_share)) else pairs
+    if not backend.possibly_any(is_graded(pairs, clear)):
+        return Found(pairs, z.totals, z.gram.wide)
+    none_spent = backend.full(squares.shape, k)
+    return Found(pairs, _with_rounding(z, squares), z.gram.wide, none_spent) if is_even else None
 
 
 def _without_constants(pairs: Eigenpairs, squares: Array) -> Eigenpairs:

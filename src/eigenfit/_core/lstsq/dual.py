@@ -40,7 +40,7 @@ FIRST_SOLVE_ERROR = 1e-2
 # The whitener comes from K alone, and errs by its rounding over the least eigenvalue of K + λ.
 MAX_WHITENER_ERROR = 1e-8
 # A unit vector with more of its square than this in the rows' span may lie wholly there.
-NEARLY_INSIDE = 0.99
+NEARLY_INSIDE = 0.9999
 # A smaller residual than this share could lie along a small real direction yet look orthogonal.
 CLEARLY_LEFT = 1e-4
 

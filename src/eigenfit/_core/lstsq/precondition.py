@@ -189,7 +189,7 @@ def from_cholesky(
     preconditioner = Preconditioner(
         w,
         growth=xp.where(is_factor[..., None, None], xp.sqrt(total(variances)), xp.inf),
-        method=xp.full_like(rank, CHOLESKY),
+        method=backend.full(rank.shape, CHOLESKY, rank.dtype),
         rank=rank,
         identified=beside(used, has_intercept),
         span=xp.where(used, identity, 0.0) if has_constants or w.ndim > 2 else identity,

@@ -16,6 +16,7 @@ min = partial(np.minimum.reduce, axis=None)
 any = partial(np.logical_or.reduce, axis=None)
 all = partial(np.logical_and.reduce, axis=None)
 argmax = np.ndarray.argmax
+sign = np.sign
 
 
 def ones_like(array: Any) -> Any:
@@ -26,6 +27,24 @@ def ones_like(array: Any) -> Any:
 
 def zeros_like(array: Any) -> Any:
     return np.zeros(array.shape, array.dtype)
+
+
+def full_like(array: Any, value: Any) -> Any:
+    result = np.empty(array.shape, array.dtype)
+    result.fill(value)
+    return result
+
+
+def reshape(array: Any, shape: tuple[int, ...], *, copy: bool | None = None) -> Any:
+    return (array.copy() if copy else array).reshape(shape)
+
+
+def broadcast_to(array: Any, shape: tuple[int, ...]) -> Any:
+    return array if np.shape(array) == shape else np.broadcast_to(array, shape)
+
+
+def cumulative_sum(array: Any, *, axis: int | None = None) -> Any:
+    return array.cumsum(axis)
 
 
 def astype(array: Any, dtype: Any, *, copy: bool = True) -> Any:

@@ -104,13 +104,18 @@ class DataGram:
         self.known = known
         self.wide = rows.columns > rows.rows
         self.order = int(min(rows.rows, rows.columns))
-        # Passes run along the long side. It is set up now, because arrays first made inside a
-        # traced loop could not be used outside it.
-        self._long = rows
         self._how: Any = how.in_dtype(rows.reading.dtype) if known is None else how
         if self.wide:
-            self._long = rows.transposed(self._how)
             self._how = rows.without_x().gather(row_weights) if rows.weighted else None
+        if rows.backend.compiles:
+            # Arrays first made inside a traced loop could not be used outside it.
+            _ = self._long
+
+    @cached_property
+    def _long(self) -> Source:
+        """The side that passes run along."""
+        rows = self.rows
+        return rows.transposed(self.how.in_dtype(rows.reading.dtype)) if self.wide else rows
 
     def sharing_cores(self) -> AbstractContextManager[object]:
         return self.rows.backend.sharing_cores()

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple, Self
 
-from eigenfit._engine.backend import Array, Backend, backend_of
+from eigenfit._engine.backend import HOST, Array, Backend, backend_of
 from eigenfit._engine.linalg.lanczos import decomposing_work
 from eigenfit._engine.sources import Source
 
@@ -16,8 +16,9 @@ EIGEN_SOLVER_NAMES = ("eigh", "krylov", "low-rank")
 THIN_PRODUCT_ROWS = 24
 # The compiled kernels read the data once for two products.
 THIN_KERNEL_ROWS = 8
-# The Python and the small decompositions in one step:
+# The Python and the small decompositions in one step, and the same where they are NumPy's:
 STEP_WORK = 6e7
+HOST_STEP_WORK = 2e7
 # The decompositions of a basis that grows cost as much as this many of its usual size.
 VERDICTS = 6
 # Krylov is tried if it should take under this share of the full decomposition's time...
@@ -136,7 +137,8 @@ class Costs(NamedTuple):
         is_fixed = self.backend.compiles or self.batch
         verdicts = 1 if is_fixed else min(1, VERDICTS / _expected_steps(k, width))
         on_basis = 20 * basis * (self.order * width + verdicts * basis**2)
-        return self._product(width) + STEP_WORK + on_basis
+        python = HOST_STEP_WORK if self.backend is HOST else STEP_WORK
+        return self._product(width) + python + on_basis
 
     def plan(self, k: int, solver: Solver) -> Plan:
         plan = self._full_rank_plan(k, solver)

@@ -39,7 +39,8 @@ def _transposed_times(tiles: list[Tile], matrix: np.ndarray, power: int = 1) -> 
 
     def product(tile: Tile) -> Any:
         rows, part = tile
-        return _with_values(part, np.asarray(part.data, np.float64) ** power).T @ matrix[rows]
+        values = np.asarray(part.data, np.float64)
+        return _with_values(part, values if power == 1 else values**power).T @ matrix[rows]
 
     return merge_in_order(add_all, HOST.each(product, tiles))
 

@@ -1,7 +1,6 @@
 """What `pcr` and `pls` share: a number of components, given or cross-validated."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from eigenfit._data import Problem
 from eigenfit._data.caller import warn
 from eigenfit._data.options import check_choice, check_count
 from eigenfit._engine.backend import Native
-from eigenfit._engine.sources.base import SMALL_ORDER
 from eigenfit._models.result import static
 
 from .folds import Splits, read_folds
@@ -88,9 +86,7 @@ def choose_components(
     default = min(DEFAULT_MAX_K, max(limit, 1)) if is_chosen else least
     most = check_count("max_k", default if max_k is None else max_k, least, limit, why)
 
-    # The folds' small factorisations are slower on BLAS's threads than side by side without them.
-    with source.backend.sharing_cores() if p <= SMALL_ORDER else nullcontext():
-        validated = validate(splits, most)
+    validated = validate(splits, most)
     usual = validated.curves[0]
     judge = validated.curves[-1].by_skill()
     if is_capped and judge.mean[:, 0].argmin() == most - 1:

@@ -18,6 +18,7 @@ from eigenfit._engine.linalg.factorisations import svd
 from eigenfit._engine.linalg.matrices import count, largest, nonzero, ratio, safe_norm, total
 from eigenfit._engine.linalg.precision import precision_for, widened
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
+from eigenfit._engine.sources.base import SMALL_ORDER
 from eigenfit._models.affine import affine, projected
 from eigenfit._models.distances import (
     Space,
@@ -35,6 +36,9 @@ from .paths import finished, plane_fields
 from .pls_fits import Validation, fitted, refitted
 from .training import Training
 from .validate import WIDE_COPIES, one_problem
+
+# The products with the rows are BLAS's own, so it keeps its threads as it would for large matrices.
+ORDER_FOR_BLAS = SMALL_ORDER + 1
 
 
 def _to_scores(
@@ -189,7 +193,7 @@ class PLSResult(ComponentCalibration):
         def refit(
             folds: np.ndarray, is_used: np.ndarray
         ) -> Iterator[tuple[np.ndarray, Any, Array]]:
-            with problem.solving(2, FILL_REMEDY):
+            with problem.solving(2, FILL_REMEDY, ORDER_FOR_BLAS):
                 for some, training, found in refitted(problem, self.k, scaled, folds, is_used):
                     models = _result(problem, training, found, self.k, scaled)
                     yield some, models, models.x_loadings
@@ -268,7 +272,7 @@ def pls(
         # The responses' units shape the usual components, and so must not be left to choose k.
         ways.append(Scaled(x=False, y=True))
     problem = one_problem(problem, "Cross-validation")
-    with problem.solving(3, FILL_REMEDY):
+    with problem.solving(3, FILL_REMEDY, ORDER_FOR_BLAS):
         validation = Validation(problem.source, ways)
         k, most, taken, validated, fields = choose_components(problem, k, folds, max_k, validation)
         whole, found = validation.final(validated, taken, k, most)
@@ -283,7 +287,7 @@ def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
         raise TypeError("pls decides by the values, so it cannot be traced. Call it eagerly.")
     size = 8.0 * WIDE_COPIES * math.prod(source.batch) * p * min(p, source.rows)
     check_fits(source.backend, size, f"PLS on {p:,} columns", "Select fewer, or use pcr.")
-    with problem.solving(2, FILL_REMEDY):
+    with problem.solving(2, FILL_REMEDY, ORDER_FOR_BLAS):
         training, found = fitted(source, k, scaled)
         return _result(problem, training, found, found.weights.shape[-2], scaled)
 

@@ -50,7 +50,8 @@ def _if_rows_serve(source: Source, k: int, fits: int) -> Summary | None:
     is_at_hand = type(source) is Source and not source.weighted and may_be_copied(source)
     if not (is_at_hand and _are_rows_cheaper(source, k, fits)):
         return None
-    summary = summarise(source.widened(), center=True, gram=False, min_rows=2)
+    columns = source.widened().read_with(join_y=True)
+    summary = summarise(columns, center=True, gram=False, min_rows=2)
     return summary if summary.units.are_plain else None
 
 
@@ -61,13 +62,14 @@ def fitted(source: Source, k: int, scaled: Scaled) -> tuple[Training, Components
     if (summary := _if_rows_serve(source, k, 1)) is not None:
         whole = unmasked(source, summary)
         return whole, pls_components(whole, scaled, k)
-    if type(source) is Source and source.rows > source.columns:
-        with suppress(TooCoarseError):
-            whole = all_rows(source, False)
-            found = pls_components(whole, scaled, k)
-            if meets_contract(source, found.path, whole, k - 1):
-                return whole, found
-    return _from_factor(source, k, scaled)
+    with source.sharing_cores(None):
+        if type(source) is Source and source.rows > source.columns:
+            with suppress(TooCoarseError):
+                whole = all_rows(source, False)
+                found = pls_components(whole, scaled, k)
+                if meets_contract(source, found.path, whole, k - 1):
+                    return whole, found
+        return _from_factor(source, k, scaled)
 
 
 def _from_factor(source: Source, k: int, scaled: Scaled) -> tuple[Training, Components]:

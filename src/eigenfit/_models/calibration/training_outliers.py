@@ -62,12 +62,17 @@ def _suspects(x: np.ndarray, scores: np.ndarray, q: np.ndarray) -> np.ndarray:
 
 def _outlyingness(columns: np.ndarray) -> np.ndarray:
     """Each row's largest robust z-score, on a scale that does not grow with their number."""
-    largest = _in_spreads(np.abs(columns - np.median(columns, axis=0))).max(axis=1)
-    return _in_spreads(largest)
+    # Sorting along rows in memory takes a fraction of the time of a median down columns.
+    variables = np.ascontiguousarray(columns.T)
+    ordered = np.sort(variables)
+    n = len(columns)
+    medians = (ordered[:, (n - 1) // 2] + ordered[:, n // 2])[:, None] / 2
+    return _in_spreads(_in_spreads(np.abs(variables - medians)).max(axis=0))
 
 
 def _in_spreads(sizes: np.ndarray) -> np.ndarray:
-    spread = np.quantile(sizes, SOUND_SHARE, axis=0, method="lower")
+    place = int(SOUND_SHARE * (sizes.shape[-1] - 1))
+    spread = np.partition(sizes, place)[..., place, None]
     return np.asarray(sizes / np.where(spread > 0, spread, np.inf))
 
 

@@ -1,7 +1,7 @@
 """Cross-validation, for any method that gives a path from a training set's summary."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +17,7 @@ from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Standardisation, add_all
 from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
+from eigenfit._engine.sources.base import SMALL_ORDER
 
 from .curves import Curve, FoldErrors
 from .folds import Splits
@@ -112,6 +113,18 @@ def cross_validate(
     scale: bool = False,
 ) -> Validated:
     """`methods_for` is shown all the rows first. The source is read once, or else twice."""
+    # The folds' small factorisations are slower on BLAS's threads than side by side without them.
+    with source.backend.sharing_cores() if source.columns <= SMALL_ORDER else nullcontext():
+        return _validated(source, splits, methods_for, center, scale)
+
+
+def _validated(
+    source: Source,
+    splits: Splits,
+    methods_for: Callable[[Training], Sequence[Method]],
+    center: bool,
+    scale: bool,
+) -> Validated:
     if source.columns >= WIDE * source.rows and not scale:
         whole = all_rows(source, True, center)
         summaries = FoldSummaries(in_row_space(source, center), splits, True, center)

@@ -105,7 +105,7 @@ def _beyond_contract(model: Model, data: Precision) -> Array:
     values = svd(model.whitener)[1]
     condition = ratio(values[..., :1, :], values[..., -1:, :])
     is_beyond = (count(unused_axes(model)[..., :-1] > 0) == 0) & (condition > data.stderr_condition)
-    return xp.where(is_beyond, precision_of(values).gram_noise * condition, 0.0)
+    return xp.where(is_beyond, data.gram_noise * condition, 0.0)
 
 
 @compiled
