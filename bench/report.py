@@ -22,8 +22,21 @@ from eigenfit._bench.results import (
 )
 from eigenfit._bench.timing import OURS
 
+from .everyday import report as everyday
+
 ROOT = Path(__file__).parents[1]
 RESULTS = sorted(ROOT.glob("bench/results/*.json"))
+EVERYDAY = ROOT / "bench/results/everyday/cpu.json"
+# Each table of the page, and the benchmark files that it draws on.
+TOPICS = {
+    "Tall data and batches": ("tall",),
+    "Options, formulas and effects": ("options", "models"),
+    "Calibration, genes and cells": ("calibration", "analyses", "cells"),
+    "Files, streams and clusters": ("large_data",),
+    "A few components of a large matrix": ("top_k",),
+    "Covariance matrices of Spellman's size": ("scaling",),
+}
+SPELLMAN_GENES = 4381
 MARKER = "<!-- Everything below is written by `python -m bench.report`. -->"
 
 
@@ -55,19 +68,68 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def race_row(info):
-    ours = info["contestants"][OURS]
-    everyone = info["contestants"]
-    rivals = [name for name in everyone if name != OURS]
-    peer, speedup = best_peer(info) or (None, None)
-    outcome = "" if not peer else relative(speedup) if speedup >= 1 else f"**{relative(speedup)}**"
-    notes = [f"{name}: {value}" for name, value in info["notes"].items()]
-    if "limit" in info:
-        notes.insert(0, f"limit: {seconds(info['limit'][0])} ({info['limit'][1]})")
-    if info["backend"] != "numpy":
-        notes.append(f"first call: {seconds(ours['first'])}")
-    peers = "<br>".join(f"{name}: {entry(everyone[name])}" for name in rivals)
-    return [title(info), entry(ours), peers, outcome, "<br>".join(notes)]
+def outcome(info):
+    ours = seconds(info["contestants"][OURS]["median"])
+    if not (best := best_peer(info)):
+        return ours
+    peer, speedup = best
+    return f"{ours}: {versus(speedup, peer)}"
+
+
+def versus(speedup, peer):
+    words = f"{relative(speedup)} {'as' if speedup >= 1 else 'of'} {peer}"
+    return words if speedup >= 1 else f"**{words}**"
+
+
+def topic_table(races):
+    """A column for each backend, in float64 unless the race has only float32."""
+    cells = defaultdict(dict)
+    for info in sorted(races, key=lambda info: info["dtype"] == "float64"):
+        cells[title(info)][info["backend"]] = info
+    backends = list(dict.fromkeys(info["backend"] for info in races))
+    rows = []
+    for name in dict.fromkeys(map(title, races)):
+        is_single = all(info["dtype"] == "float32" for info in cells[name].values())
+        outcomes = (outcome(cells[name][b]) if b in cells[name] else "" for b in backends)
+        rows.append([name + ", float32" * is_single, *outcomes])
+    return table(["Work", *backends], rows)
+
+
+def everyday_section(run, docs):
+    machine = run["machine_info"]
+    races = everyday.raced(run["races"])
+    parts = everyday.grouped(races, "part")
+    large = parts.pop("large")
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    yield "## Everyday calls"
+    yield (
+        f"Measured on {run['datetime'][:10]} on {machine['hardware']}, with Python "
+        f"{machine['python_version']}, {versions}. The kernels were `{machine['kernels']}`."
+    )
+    everyday.draw(races, docs / "images" / "everyday.png")
+    yield "![The speed of each call relative to its best peer](images/everyday.png)"
+
+    def worst(record):
+        times = versus(everyday.speedup(record), record["peer"])
+        return f"{everyday.title(record)}, in {seconds(record['seconds'])}: {times}"
+
+    rows = [
+        [
+            name,
+            len(own),
+            relative(everyday.mean(own)),
+            sum(map(everyday.is_lost, own)),
+            worst(own[0]),
+        ]
+        for name, own in sorted(parts.items(), key=lambda item: everyday.PARTS.index(item[0]))
+    ]
+    yield table(["Tables", "Races", "Geometric mean", "Lost", "The worst"], rows)
+    yield "### Large and awkward shapes"
+    rows = [
+        [everyday.title(r), seconds(r["seconds"]), versus(everyday.speedup(r), r["peer"])]
+        for r in reversed(large)
+    ]
+    yield table(["Work", "eigenfit", "Against the fastest peer"], rows)
 
 
 def draw_shapes(cells, path):
@@ -106,12 +168,16 @@ def section(hardware, runs, docs):
     machines = [run["machine_info"] for run in runs]
     # Of two runs of a race, the later one stands.
     in_turn = sorted(runs, key=lambda run: run["datetime"])
-    every = (race["extra_info"] for run in in_turn for race in run["benchmarks"])
+    every = (
+        race["extra_info"] | {"file": re.search(r"test_(\w+)\.py", race["fullname"])[1]}
+        for run in in_turn
+        for race in run["benchmarks"]
+    )
     races = [*{(title(r), r["backend"], r["dtype"], *r.get("cell", ())): r for r in every}.values()]
     versions = {f"{name} {v}": 0 for machine in machines for name, v in machine["versions"].items()}
     dates = " and ".join(sorted({run["datetime"][:10] for run in runs}))
     stem = re.sub(r"\W+", "-", hardware.lower())
-    yield f"## {hardware}{caveat(races)}"
+    yield f"## Large data on {hardware}{caveat(races)}"
     yield (
         f"Measured on {dates} with Python {machines[0]['python_version']}, {', '.join(versions)}. "
         f"The kernels were `{machines[0]['kernels']}`."
@@ -122,20 +188,18 @@ def section(hardware, runs, docs):
         yield f"### Shapes\n\n![Speed relative to the best peer](images/shapes-{stem}.png)"
     if draw_scaling(races, hardware, docs / "images" / f"scaling-{stem}.png"):
         yield f"### Scaling\n\n![Time against number of variables](images/scaling-{stem}.png)"
-    lanes = defaultdict(list)
-    for info in races:
-        lanes[info["backend"], info["dtype"]].append(race_row(info))
-    for (backend, dtype), rows in lanes.items():
-        yield f"### Every race: {backend}, {dtype}"
-        yield table(
-            ["Work", "eigenfit (error)", "Peers (error)", "Against the fastest", "Notes"], rows
-        )
+    for topic, files in TOPICS.items():
+        own = [i for i in races if i["file"] in files and i["variables"] in (None, SPELLMAN_GENES)]
+        if own:
+            yield f"### {topic}"
+            yield topic_table(own)
 
 
 def write(paths, docs=ROOT / "docs"):
     page = docs / "performance.md"
     (docs / "images").mkdir(exist_ok=True)
     parts = [page.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER]
+    parts += everyday_section(json.loads(EVERYDAY.read_text(encoding="utf-8")), docs)
     machines = defaultdict(list)
     for run in (json.loads(path.read_text(encoding="utf-8")) for path in paths):
         machines[run["machine_info"]["hardware"]].append(run)

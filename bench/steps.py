@@ -18,7 +18,7 @@ TESTS = ("--gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
 
 
 def steps():
-    """Each step's name, and its arguments for pytest."""
+    """Each step's name, and its arguments for pytest if it is not the everyday suite."""
     for backend in ("cupy", "torch", "jax"):
         name = f"gpu-{backend}"
         on = ("--backend", backend)
@@ -29,6 +29,7 @@ def steps():
         # Compiling for each shape would take JAX far longer.
         if backend != "jax":
             yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not everywhere")
+    yield "cpu-everyday", None
     apart = (f"--ignore=bench/test_{name}.py" for name in ("scaling", "cells", *OWN_STEPS))
     yield "cpu-races", ("bench", *apart, "--backend", "numpy,jax,torch")
     for name in OWN_STEPS:
@@ -41,12 +42,18 @@ def steps():
         yield f"cpu-scaling-{backend}", (SCALING, "--backend", backend, "-k", brief)
 
 
-def run(name, arguments):
+def module_and_options(name, arguments):
+    if arguments is None:
+        return "bench.everyday", "--json", "bench/results/everyday/cpu.json"
     output = "--junitxml={}.xml" if "tests" in arguments else "--benchmark-json={}.json"
-    command = [sys.executable, "-m", "pytest", *arguments, output.format(f"bench/results/{name}")]
+    return "pytest", *arguments, output.format(f"bench/results/{name}"), "-v"
+
+
+def run(name, arguments):
+    command = [sys.executable, "-m", *module_and_options(name, arguments)]
     environment = {key: value for key, value in os.environ.items() if key not in PINS}
     print(f"Step {name}", flush=True)
-    return subprocess.run([*command, "-v"], env=environment, check=False).returncode
+    return subprocess.run(command, env=environment, check=False).returncode
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import warnings
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,11 @@ from eigenfit._bench import results
 
 from .large import LARGE
 from .races import CALLS
-from .report import print_worst
+from .report import PARTS, print_worst
 from .tables import random_tables, real_tables, simulated
 from .timing import measure
 
 FORMS = [*itertools.product((np.float64, np.float32), (False, True))]
-PARTS = ("real", "tiled", "held out", "held out, tiled", "random")
 RANDOM_TABLES = 8
 
 
@@ -69,7 +69,9 @@ def main():
     records = list(run(options))
     if options.json:
         machine = results.machine((), (*results.PACKAGES, *PEERS))
-        content = {"machine_info": machine, "seed": options.seed, "races": records}
+        about = {"datetime": datetime.now(UTC).isoformat(), "seed": options.seed}
+        content = about | {"machine_info": machine, "races": records}
+        options.json.parent.mkdir(exist_ok=True)
         options.json.write_text(json.dumps(content, indent=0), encoding="utf-8")
     print_worst(records, options.worst)
     sys.exit(not all(record["is_right"] for record in records))

@@ -7,6 +7,8 @@ from eigenfit._bench.results import seconds
 
 from .timing import is_lost, speedup
 
+PARTS = ("real", "tiled", "held out", "held out, tiled", "random")
+
 
 def mean(records):
     return statistics.geometric_mean(map(speedup, records))
@@ -41,3 +43,31 @@ def print_worst(records, count):
         print()
         for name, own in sorted(grouped(races, key).items(), key=lambda item: mean(item[1])):
             print(f"{mean(own):5.2f}×  {name}: {sum(map(is_lost, own))} of {len(own)} lost")
+
+
+def draw(races, path):
+    """A dot for each race on a real table, and a bar at each call's geometric mean."""
+    from matplotlib.figure import Figure
+
+    panels = {"As they are": PARTS[:4:2], "Tiled to 50,000 rows": PARTS[1:4:2]}
+    calls = grouped([race for race in races if race["part"] in PARTS[:4]], "call")
+    order = sorted(calls, key=lambda call: mean(calls[call]))
+    figure = Figure(figsize=(9, 7), layout="constrained")
+    for ax, (name, parts) in zip(
+        figure.subplots(1, 2, sharex=True, sharey=True), panels.items(), strict=True
+    ):
+        own = [race for race in races if race["part"] in parts]
+        for call, some in grouped(own, "call").items():
+            row = order.index(call)
+            colours = ["#d6604d" if is_lost(race) else "#4393c3" for race in some]
+            ax.scatter([*map(speedup, some)], [row] * len(some), 12, colours, alpha=0.5, lw=0)
+            ax.vlines(mean(some), row - 0.4, row + 0.4, "black")
+        ax.axvline(1, color="grey", lw=0.8)
+        ax.set(xscale="log", title=f"{name}: {mean(own):.2f}× on average")
+        ax.xaxis.set_major_formatter("{x:g}×")
+        ax.set_yticks(range(len(order)), order)
+    figure.supxlabel(
+        "eigenfit's speed over that of the best peer that is right. Red races are lost.",
+        size="medium",
+    )
+    figure.savefig(path, dpi=100)

@@ -20,18 +20,23 @@ class Space(NamedTuple):
     """(..., k, p), back to the variables. For T², it has orthonormal rows, and so keeps lengths."""
 
 
+def _off_the_model(block: Block, space: Space) -> tuple[Array, Array]:
+    """What the components leave of each row, and one unless that can only be rounding."""
+    how, to_scores, from_scores = space
+    left = standardise(block, how)
+    left = left - left @ to_scores @ from_scores
+    # The second projection takes out the rounding of the first.
+    left = left - left @ to_scores @ from_scores
+    is_incomplete = count(total(abs(from_scores), -1) > 0) < left.shape[-1]
+    return left, backend_of(left).cast(is_incomplete, left.dtype)
+
+
 def block_contributions(block: Block, space: Space, statistic: Statistic) -> Array:
     """Each variable's part in each row's statistic."""
-    how, to_scores, from_scores = space
     if statistic == "t2":
-        return (project(block, Projection(how, to_scores)) @ from_scores) ** 2
-    left = standardise(block, how)
-    # The second projection takes out the rounding of the first.
-    for _ in range(2):
-        left = left - left @ to_scores @ from_scores
-    # With as many real components as variables, what is left is only rounding.
-    is_incomplete = count(total(abs(from_scores), -1) > 0) < left.shape[-1]
-    return left**2 * backend_of(left).cast(is_incomplete, left.dtype)
+        return (project(block, Projection(space.how, space.to_scores)) @ space.from_scores) ** 2
+    left, is_real = _off_the_model(block, space)
+    return left**2 * is_real
 
 
 def block_t2(block: Block, whitening: Projection) -> Array:
@@ -42,4 +47,5 @@ def block_distances(block: Block, space: Space, statistic: Statistic) -> Array:
     """Their sum, as a column."""
     if statistic == "t2":
         return block_t2(block, Projection(space.how, space.to_scores))
-    return total(block_contributions(block, space, statistic), -1)
+    left, is_real = _off_the_model(block, space)
+    return backend_of(left).row_squares(left) * is_real

@@ -135,8 +135,8 @@ def solve_dual(
     # 3. What inference needs: the whitener, the rank and the terms that the rows determine.
     whitener = backend.full((p, 0), 0.0, y.dtype)
     identified = backend.full((1, p + 1), True)
-    # These effects are one sum of squares, which does not cancel.
-    growth = backend.xp.zeros_like(ridge)
+    # Without a spectrum the effects are one sum of squares, whose error does not grow.
+    growth = backend.xp.ones_like(ridge)
     if spectrum is not None:
         scaled = fine_gram(rows, operator.how._replace(multiplier=1 / equations.x(equations.units)))
         whitener = scaled.loadings(_whitening_mixes(spectrum, ridge, equations.weight)).mT

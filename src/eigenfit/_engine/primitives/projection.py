@@ -24,7 +24,7 @@ def project(block: Block, projection: Projection) -> Array:
 @primitive
 def row_squares(values: Array) -> Array:
     """The sum of the squares in each row."""
-    return total(values * values, -1)
+    return backend_of(values).row_squares(values)
 
 
 @primitive
