@@ -3,12 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.linalg
 import scipy.sparse
 
 import eigenfit as ef
 from eigenfit._core.lstsq import ridge_solves
 from eigenfit._engine.linalg import lanczos
 from eigenfit._engine.operators import DataGram, plan
+from eigenfit._engine.sources.sparse import SparseSource
 from eigenfit._models import moments
 from eigenfit._models.regression.absorb import solve as absorbing
 from eigenfit._models.regression.sandwich import solve as sandwich
@@ -157,3 +159,38 @@ def test_a_plain_frame_is_read_as_any_other(rng, types):
     assert fit.labels.variables == ("a", "b")
     np.testing.assert_allclose(fit.coef, expected.coef, 1e-6)
     np.testing.assert_array_equal(fit.predict(frame[["b", "a"]]), fit.predict(frame))
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_sparse_ridge_keeps_its_route_beside_columns_of_ages(rng, copies):
+    x, y, _ = sparse_problem(rng)
+    ages = rng.integers(18, 80, (700, 1)) + rng.integers(0, 3, (700, copies))
+    x = scipy.sparse.hstack([x[:, :1500], scipy.sparse.csr_array(ages * 1.0)], format="csr")
+    z = x.toarray() - x.mean(axis=0)
+    q, r = np.linalg.qr(np.r_[z, np.eye(z.shape[1])])
+    coef = np.linalg.solve(r, q[:700].T @ (y - y.mean(axis=0)))
+    fit = ef.ols(x, y, ridge=1.0)
+    spreads = z.std(axis=0)[:, None]
+    assert np.linalg.norm((fit.coef - coef) * spreads) < 1e-10 * np.linalg.norm(coef * spreads)
+    assert fit.solver == "dual"
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_wide_ridge_path_survives_loud_columns_that_start_at_zero(rng, intercept):
+    x, y = rng.standard_normal((20, 50)), rng.standard_normal(20)
+    x[:, 1] = 1e12 * np.r_[0, 0, [1, -1] * 9]
+    x[:, 2] = 1e9 * np.r_[0, 0, 0, 0, [1, 1, -1, -1] * 4]
+    z, target = (x - x.mean(axis=0), y - y.mean()) if intercept else (x, y)
+    q, r = np.linalg.qr(np.r_[z, 0.1 * np.eye(50)])
+    coef = scipy.linalg.solve_triangular(r, q[:20].T @ target)
+    fit = ef.ridge_cv(x, y, [0.01], folds="loo", intercept=intercept)
+    np.testing.assert_allclose(fit.coef * z.std(axis=0), coef * z.std(axis=0), 0, 1e-11)
+
+
+def test_a_gap_in_y_is_found_without_making_a_sparse_x_dense(rng, monkeypatch):
+    x, y, _ = sparse_problem(rng)
+    y[5, 1] = np.nan
+    slabs = calls_of(monkeypatch, SparseSource, "_read")
+    with pytest.raises(ValueError, match=r"y has 1 missing .* column 1, the first in row 5"):
+        ef.ols(x, y, ridge=0.5)
+    assert not slabs

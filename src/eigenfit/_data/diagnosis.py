@@ -26,6 +26,7 @@ def _in_member(member: list[int]) -> str:
 def _bad_value(
     source: Source, titles: tuple[Labels, str], on_nan: tuple[str, str], by_rows: bool, rows: Any
 ) -> ValueError | None:
+    source = source.without_x()
     faults = source.widened().reduce(find_faults, merge_faults)
     counts = to_numpy(faults.counts)[..., 0, :]
     first_rows = to_numpy(faults.first_rows)[..., 0, :]

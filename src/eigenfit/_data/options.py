@@ -32,7 +32,7 @@ def check_flag(name: str, value: Any) -> bool:
 def check_count(name: str, value: Any, low: int, high: float, why: str = "") -> int:
     """`value` as an integer from `low` to `high`; `why` explains the upper limit."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        hint = " For a share of the variance, use variance=." if name == "k" else ""
+        hint = " For a share of the variance, pca has variance=." if name == "k" else ""
         raise TypeError(f"{name} must be a whole number, not {value!r}.{hint}")
     if not low <= int(value) <= high:
         allowed = f"at least {low}" if high == np.inf else f"from {low} to {high:.0f}"

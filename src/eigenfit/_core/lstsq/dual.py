@@ -6,6 +6,7 @@ ridge this is the fit of minimum norm, which serves only if the rows are clearly
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 from eigenfit._core.eigen.deflation import fine_gram
@@ -24,6 +25,7 @@ from eigenfit._engine.linalg.matrices import (
     root,
     total,
 )
+from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.operators import DataGram
 from eigenfit._engine.primitives.blocks import Block, Standardisation, root_weighted, row_weights
@@ -37,6 +39,9 @@ from .ridge_solves import MAX_CONTRACTION, SlowIterationError, Solve, ridge_solv
 
 # An iterative solve aims at this share of the contract, so that one step of refinement confirms it.
 FIRST_SOLVE_ERROR = 1e-2
+# So many random errors show what a step leaves of rounding, down to this share of it.
+ROUNDING_PROBES = 4
+PROBE_ERROR = 1e-8
 # The whitener comes from K alone, and errs by its rounding over the least eigenvalue of K + λ.
 MAX_WHITENER_ERROR = 1e-8
 # A unit vector with more of its square than this in the rows' span may lie wholly there.
@@ -167,22 +172,37 @@ def _refined(
     """`None` if that misses the contract."""
     backend = backend_of(y)
 
-    def step(old: Step[_DualIterate]) -> Step[_DualIterate]:
+    def step(rounding: Array, old: Step[_DualIterate]) -> Step[_DualIterate]:
         mix, coef, _ = old.value
         fitted = operator.scores(coef)
         change = solve(y - fitted - ridge * mix, 1.0)
         moved = operator.loadings(change.mT).mT
         new = _DualIterate(mix + change, coef + moved)
-        return _measured(new, moved, fitted, ridge, equations, tolerances)
+        return _measured(new, moved, fitted, ridge, rounding, equations, tolerances)
 
+    # Zᵀ a rounds in proportion to the size of a, partly off the rows' span, where no step sees it.
+    spread = root(equations.x(equations.variance)) / equations.x(equations.units)
+    rounding = SAFETY * precision_of(y).eps * spread
     try:
         mix = solve(y, FIRST_SOLVE_ERROR * tolerances.data.coef_error)
         first = _DualIterate(mix, operator.loadings(mix.mT).mT)
         size = norm(first.coef, -2)
-        last = refined(step, Step(first, size, backend.full(size.shape, True)))
+        last = refined(partial(step, rounding), Step(first, size, backend.full(size.shape, True)))
+        if backend.known_any(last.unfinished):
+            last = refined(partial(step, _unseen(rounding, solve, operator)), last)
     except SlowIterationError:
         return None
     return None if backend.known_any(last.unfinished) else last.value.solution
+
+
+def _unseen(rounding: Array, solve: Solve, operator: DataGram) -> Array:
+    """What a step leaves of errors of these sizes in the coefficients, as measured on a few.
+
+    A loud column has much rounding, but it moves the fitted values, and so is mostly taken out.
+    """
+    errors = fixed_noise(backend_of(rounding), (), ROUNDING_PROBES, rounding.shape[-1]) * rounding
+    taken = operator.loadings(solve(operator.scores(errors.mT), PROBE_ERROR).mT)
+    return root(total((errors - taken) ** 2, -2) / ROUNDING_PROBES)
 
 
 @compiled
@@ -214,6 +234,7 @@ def _measured(
     moved: Array,
     fitted: Array,
     ridge: Array,
+    rounding: Array,
     equations: Equations,
     tolerances: Tolerances,
 ) -> Step[_DualIterate]:
@@ -227,9 +248,8 @@ def _measured(
     length = norm(new.mix, -2) * y_units
     values = Estimates(coef, y_mean - x_mean @ coef, (ridge * length) ** 2 / equations.weight)
 
-    # Zᵀ a rounds in proportion to the size of a, partly off the rows' span, where no step sees it.
     eps = precision_of(coef).eps
-    rounding = SAFETY * eps * root(equations.x(equations.variance)) / x_units**2
+    rounding = rounding / x_units
     cancelling = abs(y_mean) + abs(x_mean) @ abs(coef)
     errors = Estimates(
         coef=norm(step, -2) + norm(rounding) * length,

@@ -3,6 +3,7 @@
 from eigenfit._engine.backend import Array, backend_of, namespace
 
 from .matrices import anywhere, norm, ratio, take_sorted, with_zero_rows
+from .noise import fixed_noise
 from .precision import precision_of
 
 # A Cholesky factor gives back a diagonal near one to some roundings, even of float32. Where the
@@ -36,9 +37,18 @@ def graded_svd(matrix: Array) -> tuple[Array, Array, Array]:
 
     With the large columns first, the reductions within an SVD keep the small ones apart from them.
     """
-    xp = namespace(matrix)
+    backend = backend_of(matrix)
+    xp = backend.xp
+    rows, columns = matrix.shape[-2:]
+    turn = None
+    if rows < columns:
+        # Those of a wide matrix pivot on its first rows, in which a large column may happen to be
+        # small. Mixing the rows makes that improbable, and rounds each column only by its own size.
+        turn = backend.cast(fixed_noise(backend, (), rows, rows, orthonormal=True), matrix.dtype)
+        matrix = turn @ matrix
     order = xp.argsort(-xp.max(abs(matrix), axis=-2, keepdims=True), axis=-1)
     left, values, right = svd(take_sorted(matrix, order, -1))
+    left = left if turn is None else turn.mT @ left
     return left, values, take_sorted(right, xp.argsort(order, axis=-1), -1)
 
 

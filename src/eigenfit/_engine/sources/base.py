@@ -245,7 +245,7 @@ class Source:
         return self if self.reading.drop_missing or self.reading.join_y else self.with_data(y=None)
 
     def without_x(self) -> "Source":
-        """For passes that read only y and the weights. It keeps x unless that saves work."""
+        """For passes on y and the weights. x is kept, unless it is sound and dear to read."""
         return self
 
     def in_blocks_of(self, min_rows: int | None = None) -> Self:

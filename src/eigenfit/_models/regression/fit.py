@@ -240,10 +240,10 @@ def regress(
     on_y = None if source.responses == 1 or effects or groups or batch else RESPONSES_REMEDY
     with problem.solving(1 + intercept, DROP_REMEDY, on_nan_y=on_y):
         penalty = read_ridge(ridge, backend, batch)
-        # One wide ridge fit holds only n × n matrices, and does without them if they are too large.
-        is_one = not batch and not (is_apart or groups) and source.is_concrete
-        if penalty is None or not is_one or needs_gram(rows, p):
-            check_regression_fits(backend, batch, rows, p)
+        # One wide ridge fit holds only n × n matrices, and a sparse one can do without them.
+        is_dual = penalty is not None and not (batch or needs_gram(rows, p)) and source.is_concrete
+        if not (is_dual and source.stored_values < rows * p):
+            check_regression_fits(backend, batch, rows, int(rows) if is_dual else p)
         if penalty is not None and wanted is not None:
             raise ValueError(
                 "A ridge fit is biased, so it has no standard errors to make robust. "
