@@ -132,6 +132,11 @@ def hc3(table):
 
 @call("ols, clusters", is_unpenalised=True)
 def clustered(table):
+    x = table.exact[0]
+    without = (x[table.groups != g] for g in np.unique(table.groups)) if len(x) < 1000 else ()
+    if not all(map(right.has_full_rank, without)):
+        # A term that one cluster decides has no error, though statsmodels gives it one.
+        return None
     theirs = {"cov_type": "cluster", "cov_kwds": {"groups": table.groups}}
     return _with_errors(table, "cluster", {"clusters": table.groups}, theirs)
 

@@ -179,7 +179,8 @@ def _small_sets(points: Points) -> np.ndarray:
         for leaves in others:
             trees.append(leaves)
             neighbours = _Neighbours(*map(np.minimum, neighbours, _Neighbours.of(points, leaves)))
-        radii = _radii(points, neighbours)
+        if np.isnan(radii := _radii(points, neighbours)).all():
+            return places
     links = [
         leaf[np.argwhere(distances <= radii[leaf, None])]
         for leaves in trees
