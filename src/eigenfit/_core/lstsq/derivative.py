@@ -71,17 +71,17 @@ def linearised_fit(
     variance = new.shares.mT @ (new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)) ** 2
     axis = xp.where(fit.has_constant, (new.shares.mT @ new.x) @ whitener, 0.0)
     effects = whitener.mT @ (new.x.mT @ (new.shares * new.y))
+    scales = {"spread": spread, "whitener": whitener * spread.mT}
     moved = own._replace(
         coef=coef,
         intercept=new.y_mean - new.x_mean @ coef,
         residual_rms=root(squares),
         y_rms=root(variance),
         r2=1 - ratio(squares, variance),
-        workings=own.workings._replace(effects=effects, constant_axis=axis),
+        workings=own.workings._replace(effects=effects, constant_axis=axis, **scales),
         x_mean=DoubleWord(new.x_mean, fit.x_mean.low),
         y_mean=DoubleWord(new.y_mean, fit.y_mean.low),
-        spread=spread,
-        whitener=whitener * spread.mT,
+        **scales,
         root_weight=xp.sqrt(new.weight),
         log_weight=new.log_weight,
     )

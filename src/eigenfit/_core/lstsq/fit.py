@@ -35,6 +35,9 @@ class Workings(NamedTuple):
     """The whitened coordinates of the fitted values."""
     constant_axis: Array
     """Those of a constant among the columns, or zeros."""
+    spread: Array
+    whitener: Array
+    """Both as they were before narrowing, whose rounding the condition number would magnify."""
 
 
 class Fit(NamedTuple):
@@ -149,6 +152,8 @@ def in_user_units(
     coef = solution.coef * (x_units.mT / y_units)
     mean = equations.mean.scaled(1 / equations.units)
     spread = nonzero(equations.spread)
+    scales = {"spread": spread / x_units, "whitener": w * spread.mT}
+    no_error = backend.full(coef.shape, 0.0, dtype)
     tally = summary.sums.tally
     refined = backend.cast(solution.refined, tally.dtype)
     # The members of a batch must all have the same parts.
@@ -161,15 +166,14 @@ def in_user_units(
         residual_rms=xp.sqrt(solution.mean_square) / y_units,
         y_rms=xp.sqrt(variance) / y_units,
         r2=explained / xp.where(variance > 0, variance, xp.nan),
-        spread=spread / x_units,
-        whitener=w * spread.mT,
+        **scales,
         root_weight=xp.sqrt(equations.weight) / summary.units.weight**0.5,
         log_weight=summary.sums.log_weight,
         has_constant=has_constant,
         rank=backend.cast(preconditioner.rank, tally.dtype),
         identified=preconditioner.identified,
         span=_span(equations, preconditioner.span, dtype) if has_span else None,
-        workings=Workings(backend.full(coef.shape, 0.0, dtype), solution.effects / y_units, axis),
+        workings=Workings(no_error, solution.effects / y_units, axis, **scales),
         n_samples=tally[..., 0, 1],
         n_dropped=tally[..., 0, 2],
         solver=backend.cast(preconditioner.method[..., 0, 0], tally.dtype) + refined,

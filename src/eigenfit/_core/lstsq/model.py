@@ -49,9 +49,11 @@ def model_as_kept(fit: Fit, has_intercept: bool) -> Model:
 
 
 def model_of(fit: Fit, has_intercept: bool) -> Model:
-    """In the widest float, with the digits that narrowing took from the coefficients."""
-    coef, error = widened((fit.coef, fit.workings.coef_error))
-    return model_as_kept(fit._replace(coef=coef + error), has_intercept).widened()
+    """In the widest float, with the digits that narrowing took."""
+    workings = fit.workings
+    coef, error = widened((fit.coef, workings.coef_error))
+    fit = fit._replace(coef=coef + error, spread=workings.spread, whitener=workings.whitener)
+    return model_as_kept(fit, has_intercept).widened()
 
 
 def block_residuals(block: Block, plane: Hyperplane) -> Array:

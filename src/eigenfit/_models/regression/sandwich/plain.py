@@ -100,12 +100,12 @@ def term_variances(terms: Array, meat: Array) -> Array:
 
 
 def _beyond_contract(model: Model, data: Precision) -> Array:
-    """The error of a QR solve, where the contract asks no more; and elsewhere zero."""
+    """The error of QR in the widest float, where the contract asks no more; and elsewhere zero."""
     xp = namespace(model.whitener)
     values = svd(model.whitener)[1]
     condition = ratio(values[..., :1, :], values[..., -1:, :])
     is_beyond = (count(unused_axes(model)[..., :-1] > 0) == 0) & (condition > data.stderr_condition)
-    return xp.where(is_beyond, data.gram_noise * condition, 0.0)
+    return xp.where(is_beyond, precision_of(values).gram_noise * condition, 0.0)
 
 
 @compiled
