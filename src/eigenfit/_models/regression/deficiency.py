@@ -1,5 +1,7 @@
 """The warning for a design whose columns are dependent."""
 
+from itertools import compress
+
 import numpy as np
 
 from eigenfit._data.caller import warn
@@ -27,7 +29,8 @@ def _message(solution: Regression, members: np.ndarray) -> str:
     p = solution._n_predictors
     first = tuple(map(int, members[0]))
     names = solution.labels.variables or range(p)
-    columns = listing([names[j] for j in np.flatnonzero(~to_numpy(fit.identified)[first][0, :-1])])
+    is_dependent = ~to_numpy(fit.identified)[first][0, :-1]
+    columns = listing(list(compress(names, is_dependent.tolist())))
 
     member = f"batch member {first}"
     if grouping is not None:

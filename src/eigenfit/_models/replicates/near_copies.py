@@ -59,10 +59,13 @@ def _distances(points: Points, leaves: list[np.ndarray]) -> Iterator[tuple[np.nd
     for leaf in leaves:
         centred = points.coordinates[leaf]
         centred -= centred.mean(axis=0)
-        products = centred @ centred.T
-        squares = products.diagonal()
+        squares = np.vecdot(centred, centred)
+        ones = np.ones(len(leaf))
+        # One product gives ‖a‖² + ‖b‖² - 2 a·b, with no further sweep over the square matrix.
+        left = np.column_stack([centred, squares, ones])
+        distances = left @ np.vstack([-2 * centred.T, ones, squares])
         floor = points.resolution + ROUNDING * squares.mean()
-        yield leaf, np.maximum(squares + squares[:, None] - 2 * products, floor)
+        yield leaf, np.maximum(distances, floor, out=distances)
 
 
 class _Neighbours(NamedTuple):
@@ -80,9 +83,10 @@ class _Neighbours(NamedTuple):
         nearest = np.empty((n, width))
         unlike = np.empty((n, 1))
         for leaf, distances in _distances(points, leaves):
-            nearest[leaf] = np.sort(distances, axis=1)[:, :width]
             is_alike = points.tags[leaf] == points.tags[leaf, None]
             unlike[leaf, 0] = np.where(is_alike, np.inf, distances).min(axis=1)
+            distances.sort(axis=1)
+            nearest[leaf] = distances[:, :width]
         return cls(nearest, unlike)
 
     def sets_apart(self, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

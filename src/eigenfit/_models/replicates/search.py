@@ -155,7 +155,7 @@ def find_replicates(source: Source) -> np.ndarray:
     """A code for each row's sample, counting from zero in the order in which they first come."""
     rows = int(source.rows)
     alone = np.arange(rows)
-    if rows > HARMLESS_ROWS * max(source.columns, SPECTRUM_COLUMNS):
+    if rows > HARMLESS_ROWS * source.columns:
         return alone
     most, tags = _set_sizes(source)
     source = source.with_data(y=None).widened()

@@ -115,11 +115,13 @@ def plain_covariance(
     estimator: SandwichRule,
     decided: Array,
     pivotal: Array | None,
+    outlying: Array,
     n: Array,
 ) -> tuple[RobustCovariance, Array]:
     """The covariance from one plain pass, and whether it may miss the contract.
 
-    The terms that are `decided` by one row or cluster, along `pivotal`, will be NaN anyway.
+    The terms that are `decided` by one row or cluster, along `pivotal`, will be NaN anyway. A
+    problem is `outlying` if it has a heavy one that decides nothing.
     """
     backend = backend_of(scores.products)
     xp = backend.xp
@@ -154,9 +156,9 @@ def plain_covariance(
     images = norm(terms[..., None, :, :] @ meat, -1)[..., 0].mT
     size = 1 + norm(model.plane.coef * model.spread.mT / nonzero(model.residual_rms), -2)
     shift = amplification * (norm(scores.gradient, -2) + sums.eps * size)
-    shift = (
-        shift * lengths * xp.sqrt((1 + estimator.lags) * (1 / units + leverage / terms.shape[-1]))
-    )
+    # A row's leverage is usually spread over all the terms, but a heavy row's may lie along one.
+    share = xp.where(outlying[..., None, None], 1.0, leverage / terms.shape[-1])
+    shift = shift * lengths * xp.sqrt((1 + estimator.lags) * (1 / units + share))
     magnitudes = (xp.abs(terms) @ xp.sqrt(diagonal(meat)[..., 0, :]).mT) ** 2
     errors = sums.gram_noise * (root(magnitudes * variances) if estimator.clusters else magnitudes)
     errors = errors + 2 * whitening_error * lengths * images + (2 * root(variances) + shift) * shift
@@ -164,4 +166,7 @@ def plain_covariance(
     if backend.known_any(misses):
         misses = misses & ~(errors <= 2 * _beyond_contract(model, data) / SAFETY * variances)
     misses = misses if unresolved is None else misses | unresolved
+    if estimator.leverage_power:
+        # One minus a heavy row's leverage has lost its digits.
+        misses = misses | outlying[..., None, None]
     return RobustCovariance(variances, factor), anywhere(misses & (model.residual_rms > 0))

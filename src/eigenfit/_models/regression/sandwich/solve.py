@@ -206,8 +206,9 @@ def _solve(
         own = rows.some_responses(which)
         model = whole.some_responses(which)
         scores = _plain_scores(own, model, estimator) if which.start else first
-        covariance, doubtful = plain_covariance(scores, model, estimator, unwanted, pivotal, n)
-        needed = (doubtful | outlying) & fit.ok & all_finite(correction)
+        known = (unwanted, pivotal, outlying, n)
+        covariance, doubtful = plain_covariance(scores, model, estimator, *known)
+        needed = doubtful & fit.ok & all_finite(correction)
         covariance = own.when(needed, exact_covariance, covariance, model, estimator, heavy)
         workings = fit.workings._replace(effects=fit.workings.effects[..., which])
         stderr, wald, factor = _in_user_units(covariance, model, workings, correction, rows.dtype)
