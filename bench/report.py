@@ -77,7 +77,7 @@ def outcome(info):
 
 
 def versus(speedup, peer):
-    words = f"{relative(speedup)} {'as' if speedup >= 1 else 'of'} {peer}"
+    words = f"{relative(speedup)} as {peer}"
     return words if speedup >= 1 else f"**{words}**"
 
 

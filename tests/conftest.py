@@ -7,7 +7,7 @@ import pytest
 
 import eigenfit as ef
 
-from . import libraries
+from . import cuda_on_cpu, libraries
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 # Linux allows 65,530 by default.
@@ -24,7 +24,9 @@ def pytest_generate_tests(metafunc):
     if only := marked("backends"):
         names = [name for name in names if name.removesuffix("-large") in only.args]
     if skipped := marked("not_on"):
-        names = [name for name in names if name.removesuffix("-large") not in skipped.args]
+        names = [
+            name for name in names if not {name, name.removesuffix("-large")} & {*skipped.args}
+        ]
     if option("backend"):
         names = [name for name in names if name.partition("-")[0] in option("backend").split(",")]
     metafunc.parametrize("xp", names, indirect=True)
@@ -69,6 +71,16 @@ def pytest_collection_modifyitems(config, items):
 def xp(request):
     """Converts NumPy data to one array library; each test runs once for each library."""
     with libraries.using(request.param, request.config.getoption("gpu")) as library:
+        yield library
+
+
+@pytest.fixture
+def gpu():
+    """CuPy on the host, where every call to the device is counted."""
+    libraries.need_cupy()
+    if not cuda_on_cpu.is_installed():
+        pytest.skip("a real device keeps no counts")
+    with libraries.using("cupy") as library:
         yield library
 
 

@@ -130,8 +130,9 @@ def pca(
         x = _divided(x, _mean_and_std(x, None, backend)[1])
     options: dict[str, Any] = {"center": zero_center, "scale": scale and zero_center}
     model = fit_pca(x, n_comps, **options, covariates=z, backend=backend)
+    # Sparse rows go where the model is, and stay sparse.
+    scores = (model if is_sparse(x) else model.to("numpy")).transform(x, covariates=z)
     model = model.to("numpy")
-    scores = model.transform(x, covariates=z)
     scores = scores if is_dask(scores) else to_numpy(scores)
     variances = model.explained_variance
     shares = model.explained_variance_ratio
@@ -239,7 +240,10 @@ def _divided(x: Any, std: np.ndarray) -> Any:
     if str(getattr(x, "dtype", "")).endswith("float32"):
         std = std.astype(np.float32)
     if is_sparse(x):
-        return x.multiply(1 / std[None, :]).tocsr()
+        rows = x.tocsr()
+        with (backend := backend_of(rows.data)).scope():
+            values = rows.data / backend.from_numpy(std)[rows.indices]
+            return type(rows)((values, rows.indices, rows.indptr), shape=rows.shape)
     if hasattr(x, "chunks"):
         return _DividedOnDisk(x, std, x.shape, std.dtype)
     return x / (backend_of(x).from_numpy(std) if is_array_api_obj(x) else std)

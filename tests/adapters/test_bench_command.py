@@ -3,12 +3,16 @@
 import json
 import subprocess
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from eigenfit.__main__ import main
-from eigenfit._bench import cases, problems
+from eigenfit._bench import cases, command, problems
+from eigenfit._bench.results import comparison
 from eigenfit._engine.backend import HOST
 from tests.libraries import assert_close, need, need_cupy
 
@@ -32,8 +36,8 @@ def results(folder, name="results.json"):
 def test_it_needs_no_pytest_and_names_the_hardware(tmp_path):
     need("matplotlib")
     script = "import sys; sys.modules['pytest'] = None; import eigenfit.__main__ as m; m.main()"
-    command = [sys.executable, "-c", script, "bench", "--quick", "--backend", "numpy"]
-    printed = subprocess.check_output([*command, "--out", tmp_path], text=True, encoding="utf-8")
+    line = [sys.executable, "-c", script, "bench", "--quick", "--backend", "numpy"]
+    printed = subprocess.check_output([*line, "--out", tmp_path], text=True, encoding="utf-8")
     saved, races = results(tmp_path)
     assert f"[{len(races)}/{len(races)}]" in printed
     assert printed.count(saved["machine_info"]["hardware"]) == 2
@@ -43,12 +47,44 @@ def test_it_needs_no_pytest_and_names_the_hardware(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_gpu_goes_first(tmp_path):
-    need_cupy()
+def test_a_gpu_goes_first_and_races_cuml(tmp_path, monkeypatch, capsys):
+    cupy = need_cupy()
+
+    def of_host(estimator):
+        def fit(*arrays):
+            model = estimator.fit(*(array.get() for array in arrays))
+            names = {"coef_", "explained_variance_", "components_"} & vars(model).keys()
+            return SimpleNamespace(**{name: cupy.asarray(getattr(model, name)) for name in names})
+
+        return SimpleNamespace(fit=fit)
+
+    cuml = module_from_spec(ModuleSpec("cuml", None))
+    cuml.PCA = lambda **options: of_host(need("sklearn.decomposition").PCA(**options))
+    cuml.LinearRegression = lambda: of_host(need("sklearn.linear_model").LinearRegression())
+    monkeypatch.setitem(sys.modules, "cuml", cuml)
     bench(tmp_path, *SMALL, "--backend", "numpy,cupy")
     saved, races = results(tmp_path)
-    assert [race["backend"] for race in races] == ["cupy"] * 8 + ["numpy"] * 8
+    assert [race["backend"] for race in races] == ["cupy"] * 10 + ["numpy"] * 10
+    assert ["cuML" in race["contestants"] for race in races] == [True] * 4 + [False] * 16
     assert saved["machine_info"]["hardware"].count(", ") >= 1
+    printed = capsys.readouterr().out
+    assert "kernels for cupy" in printed
+    assert "cuML is right" in printed
+    assert "× as" not in printed
+
+
+def test_jax_goes_last(monkeypatch):
+    need("jax"), need("torch")
+    monkeypatch.setattr("eigenfit._engine.backend._jax.JaxBackend.accelerator", True)
+    monkeypatch.setattr("eigenfit._engine.backend._jax.JaxBackend.enable_float64", lambda _: None)
+    assert [backend.name for backend in command._backends(["jax", "torch"])] == ["torch", "jax"]
+
+
+def test_a_ratio_names_the_faster_first():
+    times = {"eigenfit": 2.0, "slow": 6.0, "fast": 1.0}
+    everyone = {name: {"median": time, "wrong": False, "error": 0} for name, time in times.items()}
+    words = comparison({"contestants": everyone, "quick": False, "notes": {}})
+    assert words == "eigenfit is 3× as fast as slow; fast is 2× as fast as eigenfit"
 
 
 def test_an_interrupted_run_keeps_its_results_and_the_next_leaves_them(tmp_path, monkeypatch):
@@ -59,7 +95,7 @@ def test_an_interrupted_run_keeps_its_results_and_the_next_leaves_them(tmp_path,
     for name in ("results.json", "results-2.json"):
         with pytest.raises(SystemExit, match="130"):
             bench(tmp_path, *SMALL, "--backend", "numpy")
-        assert len(results(tmp_path, name)[1]) == 5
+        assert len(results(tmp_path, name)[1]) == 7
 
 
 def test_what_does_not_fit_is_skipped(tmp_path, monkeypatch, capsys):
@@ -83,7 +119,7 @@ def test_a_wrong_answer_or_a_failure_fails_the_run(tmp_path, monkeypatch, capsys
     printed = capsys.readouterr().out
     assert printed.count("WRONG") == 2
     assert "FAILED: TypeError" in printed
-    assert len(results(tmp_path)[1]) == 7
+    assert len(results(tmp_path)[1]) == 8
 
 
 @pytest.mark.parametrize(

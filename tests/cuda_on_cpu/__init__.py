@@ -49,7 +49,8 @@ class Cost(NamedTuple):
     """The bytes of every operand, ignoring caches. One that a product repeats counts once."""
     largest_upload: int
     largest_download: int
-    """In bytes."""
+    most_for_a_block: int
+    """In bytes. The last is of the kernels whose threads work together, as in a reduction."""
     factorisations: list
     """The name and sizes of each."""
 

@@ -4,7 +4,6 @@ import re
 from functools import cache
 from pathlib import Path
 
-from . import runtime
 from .building import CACHE, HERE, build, digest, write
 
 THRUST_NAMESPACE = """
@@ -60,12 +59,4 @@ def _compile(source, options=(), *_, **__):
 def install():
     import cupy
 
-    class CountedKernel(cupy.RawKernel):
-        """A raw kernel gets bare addresses, so its operands are measured here."""
-
-        def __call__(self, grid, block, args, **options):
-            runtime.counters.traffic += sum(a.nbytes for a in args if isinstance(a, cupy.ndarray))
-            return super().__call__(grid, block, args, **options)
-
     cupy.cuda.compiler._compile_module_with_cache = _compile
-    cupy.RawKernel = CountedKernel

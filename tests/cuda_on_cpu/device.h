@@ -14,6 +14,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __shared__ static
+#define __launch_bounds__(...)
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
 #define __ffs __builtin_ffs
@@ -53,6 +54,31 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int mask, int = 32)
 template <class T> T __shfl_up_sync(unsigned, T value, unsigned by, int width = 32)
 {
     return exchange(value, threadIdx.x % width < by ? threadIdx.x : threadIdx.x - by);
+}
+
+// The product of tensor cores, in the layout that CUTLASS gives for m16n8k4.
+inline void tensor_product(double (&c)[4], double upper, double lower, double b)
+{
+    // A thread may post again before a slower one has read, but cannot get two turns ahead.
+    static double posted[2][1024][3];
+    static bool turns[1024];
+    const unsigned lane = threadIdx.x % 32, warp = threadIdx.x - lane;
+    const auto of = posted[turns[threadIdx.x] ^= 1] + warp;
+    of[lane][0] = upper, of[lane][1] = lower, of[lane][2] = b;
+    __syncwarp();
+    for (int k = 0; k < 4; k++)
+        for (int at = 0; at < 4; at++)
+            c[at] += of[lane / 4 * 4 + k][at / 2] * of[(lane % 4 * 2 + at % 2) * 4 + k][2];
+}
+
+template <class T> T __ldg(const T *value) { return *value; }
+inline void atomicAdd(double *sum, double term) { *sum += term; }
+
+// The host's conversion would flush a subnormal here, as the device's does not.
+inline double without_flushing(float value)
+{
+    const int bits = __builtin_bit_cast(int, value);
+    return bits & 0x7f800000 ? value : ldexp((bits < 0 ? -1.0 : 1.0) * (bits & 0x7fffff), -149);
 }
 
 // CUDA's, unlike the standard's, take mixed types and pass over a NaN.
@@ -104,6 +130,13 @@ long bytes_of(const CArray<T, Axes, Contiguous, Small, More...> &array)
         for (int axis = 0; axis < Axes; axis++)
             bytes *= array.strides()[axis] ? array.shape()[axis] : 1;
     return bytes;
+}
+
+// That of eigenfit's own kernels.
+template <typename Value> struct Matrix;
+template <class T> long bytes_of(const Matrix<T> &matrix)
+{
+    return sizeof(T) * matrix.members * matrix.rows * matrix.columns;
 }
 
 // CUDA passes a kernel's arguments as an array of their addresses.

@@ -77,6 +77,18 @@ def svd(matrix):
     return parts if finite else [part * np.nan for part in parts]
 
 
+def jacobi_svd(matrix):
+    """cuSOLVER takes a batch by Jacobi's method, whose null vectors and rounding are its own."""
+    if not np.isfinite(matrix).all() or not matrix.any():
+        return svd(matrix)
+    if len(matrix) < matrix.shape[1]:
+        right, values, left = jacobi_svd(matrix.T)
+        return left.T, values, right.T
+    gejsv = scipy.linalg.get_lapack_funcs("gejsv", (matrix,))
+    values, left, right, work, *_ = gejsv(matrix, joba=0, jobr=0, jobp=0)
+    return left, values * (work[0] / work[1]), right.T
+
+
 # cuBLAS
 
 
@@ -137,6 +149,15 @@ class Typed:
         multiply(left.mT if op_a else left, right.mT if op_b else right, out)
         for place, product in zip(self._each(c, count, m, n, ldc), out, strict=True):
             place[:] = product
+
+    def syrk(self, handle, upper, transposed, n, k, alpha, a, lda, beta, c, ldc):
+        assert [values_at(scalar, 1, self.dtype)[0] for scalar in (alpha, beta)] == [1, 0]
+        left = matrix_at(a, self.dtype, *((k, n) if transposed else (n, k)), lda)
+        left, out = left.T if transposed else left, matrix_at(c, self.dtype, n, n, ldc)
+        factorisations.append(("syrk", n, k))
+        count_call(left.nbytes + out.nbytes // 2)
+        with np.errstate(all="ignore"):
+            np.copyto(out, left @ left.T, where=np.tri(n, dtype=bool).T if upper else np.tri(n) > 0)
 
     def _cholesky(self, matrices, upper):
         count_factorisation("cholesky", np.stack(matrices))
@@ -214,7 +235,7 @@ def batched_qr(stack, mode):
 
 def batched_svd(stack, *rest):
     count_factorisation("svd", stack)
-    left, values, right = for_each(svd, on_host(stack))
+    left, values, right = for_each(jacobi_svd, on_host(stack))
     return on_device(left), on_device(values), on_device(right.mT)
 
 
@@ -257,7 +278,8 @@ def install():
 
     libs.cublas = module(
         "cupy_backends.cuda.libs.cublas",
-        **dict.fromkeys(["create", "destroy"], succeed),
+        **dict.fromkeys(["create", "destroy", "getPointerMode", "setPointerMode"], succeed),
+        CUBLAS_POINTER_MODE_HOST=0,
         CUBLAS_OP_N=0,
         CUBLAS_OP_T=1,
         CUBLAS_OP_C=2,
@@ -273,7 +295,7 @@ def install():
         gemmEx=gemm,
         gemmStridedBatchedEx=gemm_strided,
         getVersion=lambda handle: 120901,
-        **typed("gemmBatched", "getrfBatched", "getriBatched"),
+        **typed("syrk", "gemmBatched", "getrfBatched", "getriBatched"),
     )
     libs.cusolver = module(
         "cupy_backends.cuda.libs.cusolver",
@@ -286,6 +308,8 @@ def install():
             "potrf", "potrfBatched", "getrf", "getrs", "geqrf", "orgqr", "gesvd", workspaces=True
         ),
     )
+    # Sparse matrices can be made and read, but any arithmetic by cuSPARSE fails.
+    sparse = module("cupyx.cusparse", MatDescriptor=types.SimpleNamespace(create=succeed))
     drivers = module(
         "cupyx.cusolver",
         check_availability=succeed,
@@ -298,4 +322,4 @@ def install():
 
     import cupyx
 
-    cupyx.cusolver = drivers
+    cupyx.cusolver, cupyx.cusparse = drivers, sparse

@@ -35,7 +35,7 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 alignas(16) char dynamic_shared_memory[1 << 16];
 
 struct {
-    long launches, waits, traffic, largest_upload, largest_download;
+    long launches, waits, traffic, largest_upload, largest_download, most_for_a_block;
 } counters;
 
 // Two devices, each described as an H100
@@ -131,6 +131,8 @@ static struct Fibre {
     void *top;
     bool at_barrier, done;
 } fibres[MAX_THREADS];
+// A missing barrier shows in one order of turns or the other.
+bool backwards;
 static void *scheduler;
 static Kernel *running;
 static void **running_arguments;
@@ -158,8 +160,8 @@ static bool run_to_barrier()
         fibres[t].at_barrier = fibres[t].done;
     for (bool behind = true; behind;) {
         behind = false;
-        for (unsigned t = 0; t < blockDim.x; t++)
-            if (!fibres[t].at_barrier) {
+        for (unsigned turn = 0; turn < blockDim.x; turn++)
+            if (unsigned t = backwards ? blockDim.x - 1 - turn : turn; !fibres[t].at_barrier) {
                 threadIdx.x = t;
                 switch_stacks(&scheduler, fibres[t].top);
                 behind |= !fibres[t].at_barrier;
@@ -203,7 +205,10 @@ PyObject *launch(Kernel *kernel, unsigned blocks, unsigned grid_y, unsigned grid
     if (!blocks || !threads || threads > MAX_THREADS || grid_y * grid_z * block_y * block_z != 1)
         return PyErr_Format(PyExc_RuntimeError, "This launch has an impossible shape.");
     counters.launches++;
-    counters.traffic += kernel->bytes(arguments);
+    const long bytes = kernel->bytes(arguments);
+    counters.traffic += bytes;
+    if (kernel->threads == SYNCHRONISED)
+        counters.most_for_a_block = std::max(counters.most_for_a_block, bytes / blocks);
 
     unsigned settings = _mm_getcsr();
     _mm_setcsr(kernel->has_floats ? settings | FLUSH_SUBNORMALS : settings);

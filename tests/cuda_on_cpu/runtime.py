@@ -41,23 +41,22 @@ DRIVER = {
 
 
 class Counters(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_long)
-        for name in ("launches", "waits", "traffic", "largest_upload", "largest_download")
-    ]
+    names = "launches waits traffic largest_upload largest_download most_for_a_block"
+    _fields_ = [(name, ctypes.c_long) for name in names.split()]
 
 
-counters = None
+counters = backwards = None
 
 
 def install():
-    global counters
+    global counters, backwards
     source = (HERE / "runtime.cpp").read_text(encoding="utf-8")
     options = ("-shared", f"-I{sysconfig.get_paths()['include']}", "-xc++", "-")
     path = build(CACHE / f"runtime-{digest(source, sys.version)}.so", source, *options)
     library = ctypes.PyDLL(path, mode=ctypes.RTLD_GLOBAL)
     library.set_device.restype = ctypes.py_object
     counters = Counters.in_dll(library, "counters")
+    backwards = ctypes.c_bool.in_dll(library, "backwards")
 
     from cupy_backends.cuda.api import driver, runtime
 

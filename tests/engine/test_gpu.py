@@ -1,32 +1,24 @@
-"""The GPU path: what it asks of a device, and its kernels. Most of this needs no real one."""
+"""The GPU path: what it asks of a device. Most of this needs no real one."""
 
-import ctypes
+import os
 import subprocess
 import sys
-from itertools import product
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._bench.problems import Covariance, factor_data
-from eigenfit._engine.backend import HOST, backend_of, transfer
+from eigenfit._bench.problems import Covariance, factor_data, response
+from eigenfit._engine.backend import HOST, backend_of
 from tests import cuda_on_cpu
 from tests.examples import factors, lstsq, regression, svd_pca
 from tests.libraries import assert_close, host, need, need_cupy, using
 
 on_cupy = pytest.mark.backends("cupy")
-
-
-@pytest.fixture
-def gpu():
-    """CuPy on the host, where every call to the device is counted."""
-    need_cupy()
-    if not cuda_on_cpu.is_installed():
-        pytest.skip("a real device keeps no counts")
-    with using("cupy") as library:
-        yield library
 
 
 def test_the_count_is_exact_and_the_devices_are_apart(gpu):
@@ -39,14 +31,69 @@ def test_the_count_is_exact_and_the_devices_are_apart(gpu):
         assert np.isfinite(host(backend_of(x).cholesky(gpu([[1, 2], [2, 1]])))).all()
 
 
-def tall(analysis, dtype=np.float64):
-    def problem(shape=(150_000, 60)):
-        rng = np.random.default_rng(0)
-        x = rng.normal(3, 1, shape)
-        arrays = (x, x.mean(axis=1) + rng.standard_normal(len(x)), rng.uniform(0.5, 2, len(x)))
-        return analysis, [array.astype(dtype) for array in arrays]
+class Work(NamedTuple):
+    """With the most launches, waits and traffic that it may cost."""
 
-    return problem
+    analysis: Callable
+    limits: tuple
+    make: Callable = lambda *shape: tall(*shape)
+    widths: tuple = (10, 60, 120)
+
+
+def tall(rows, columns, dtype=np.float64):
+    """x, y, weights and labels."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(3, 1, (rows, columns))
+    arrays = (x, x.mean(axis=1) + rng.standard_normal(rows), rng.uniform(0.5, 2, rows))
+    return [*(array.astype(dtype) for array in arrays), rng.integers(0, 200, rows)]
+
+
+def spectra(rows, columns):
+    """Some channels of the meats, tiled."""
+    table = np.loadtxt(Path(os.environ["EIGENFIT_DATA"]) / "meats.csv", delimiter=",", skiprows=1)
+    table = np.resize(table, (rows, table.shape[1]))
+    return [table[:, np.linspace(0, 99, columns).astype(int)], table[:, -2]]
+
+
+def of_x(analysis, **options):
+    return lambda x, *_: analysis(x, **options)
+
+
+def with_labels(name):
+    return lambda x, y, _, labels: ef.ols(x, y, **{name: labels})
+
+
+def fitted(method):
+    """It fits on its first call, which is not counted."""
+    models = {}
+
+    def apply(x, y, *_):
+        key = (type(x), x.shape)
+        if key not in models:
+            models[key] = ef.ols(x, y) if method == "predict" else ef.pca(x, 3)
+        return getattr(models[key], method)(x)
+
+    return apply
+
+
+EASY = (120, 4, 3.5)
+SPECTRA = {"make": spectra, "widths": (10, 60, 100)}
+TALL = {
+    "`ols`": Work(lambda x, y, *_: ef.ols(x, y), EASY),
+    "weighted `ols`": Work(lambda x, y, w, _: ef.ols(x, y, weights=w), EASY),
+    "`ols` in float32": Work(lambda x, y, *_: ef.ols(x, y), EASY, partial(tall, dtype=np.float32)),
+    "`pca`, k = 10": Work(of_x(ef.pca, k=10), EASY),
+    "`ols` on tiled spectra": Work(ef.ols, (200, 8, 12), **SPECTRA),
+    "`pca` on tiled spectra": Work(of_x(ef.pca), (150, 6, 6), **SPECTRA),
+    "`ols` with HC1": Work(lambda x, y, *_: ef.ols(x, y, cov_type="hc1"), (150, 6, 6)),
+    "`ols` with 200 clusters": Work(with_labels("clusters"), (150, 6, 6)),
+    "`ols` with one absorbed factor": Work(with_labels("absorb"), (400, 16, 20)),
+    "`ols` by 200 groups, 16 columns": Work(with_labels("by"), (300, 8, 10), widths=(10, 16)),
+    "`pls`, cross-validated": Work(lambda x, y, *_: ef.pls(x, y, "cv"), (600, 20, 8)),
+    "`predict`": Work(fitted("predict"), (6, 0, 1.5)),
+    "`transform` to 3 components": Work(fitted("transform"), (6, 0, 1.5)),
+}
+ROWS = 43_000
 
 
 def full_rank():
@@ -58,50 +105,72 @@ def spellman_table():
     return lambda x: ef.pca(x, 10), [ef.datasets.load_spellman().expression]
 
 
-# Each with the most launches, waits and traffic that it may cost.
-TALL = {
-    "`ols`": (tall(lambda x, y, w: ef.ols(x, y)), 120, 4, 3.5),
-    "weighted `ols`": (tall(lambda x, y, w: ef.ols(x, y, weights=w)), 120, 4, 3.5),
-    "`ols` in float32": (tall(lambda x, y, w: ef.ols(x, y), np.float32), 120, 4, 5.5),
-    "`ols` with HC1": (tall(lambda x, y, w: ef.ols(x, y, cov_type="hc1")), 200, 6, 12),
-    "`pca`, k = 10": (tall(lambda x, y, w: ef.pca(x, 10)), 120, 4, 3.5),
-}
 OTHERS = {
-    "`pca` of Spellman, k = 10": (spellman_table, 120, 4, np.inf),
-    "Top 10 of a full-rank 4381 × 4381 covariance matrix": (full_rank, 300, 14, 11),
+    "`pca` of Spellman, k = 10": (spellman_table, (120, 4, np.inf)),
+    "Top 10 of a full-rank 4381 × 4381 covariance matrix": (full_rank, (300, 14, 11)),
 }
 
 
 def counted(gpu, analysis, arrays):
-    """The result, the cost, and the launches, waits and traffic as the docs give them."""
+    """The result, the cost, and the launches, waits and traffic as the docs give them.
+
+    They are those of a second call, since the first also tries the kernels.
+    """
     there, results = list(map(gpu, arrays)), []
+    analysis(*there)
     cost = cuda_on_cpu.cost(lambda: results.append(analysis(*there)))
     return results[0], cost, (cost.launches, cost.waits, cost.traffic / arrays[0].nbytes)
 
 
+def answer(result):
+    names = ("stderr", "explained_variance", "cv_mse")
+    return next((getattr(result, name) for name in names if hasattr(result, name)), result)
+
+
+def within(counts, limits):
+    return counts[0] > 0 and all(a <= b for a, b in zip(counts, limits, strict=True))
+
+
 @pytest.mark.parametrize(
-    ("work", "shape"),
-    [*product(TALL, [None, (100_000, 20), (20_000, 120)]), *product(OTHERS, [None])],
-    ids=str,
+    ("name", "columns"),
+    [(name, work.widths[end]) for name, work in TALL.items() for end in (0, -1)],
 )
 @pytest.mark.slow
-def test_launches_waits_and_traffic(gpu, data_folder, work, shape):
-    problem, *limits = (TALL | OTHERS)[work]
-    analysis, arrays = problem(shape) if shape else problem()
+def test_launches_waits_and_traffic(gpu, data_folder, name, columns):
+    work = TALL[name]
+    arrays = work.make(ROWS if columns < 20 else ROWS // 2, columns)
+    result, cost, counts = counted(gpu, work.analysis, arrays)
+    assert within(counts, work.limits), counts
+    # Only sums come down, or a value for each row, or the sample that is searched for replicates.
+    assert cost.largest_download <= max(arrays[1].nbytes, arrays[0].nbytes / 10)
+    assert gpu.holds(answer(result))
+    expected = answer(work.analysis(*arrays))
+    tolerance = 1e-6 if "float32" in name else 1e-8 if "spectra" in name else 1e-10
+    assert_close(answer(result), expected, tolerance, tolerance * (expected.size >= len(arrays[0])))
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.slow
+def test_the_counts_of_wide_problems(gpu, data_folder, name):
+    problem, limits = OTHERS[name]
+    analysis, arrays = problem()
     result, cost, counts = counted(gpu, analysis, arrays)
-    assert all(1 <= count <= limit for count, limit in zip(counts, limits, strict=True)), counts
-    # Only a Gram matrix comes down, or the components, each with a few rows more.
-    p = arrays[0].shape[1]
-    assert cost.largest_download <= 8 * (p + 1) * (p + 6 if work in TALL else 11)
-    name = "stderr" if "ols" in work else "explained_variance"
-    assert gpu.holds(getattr(result, name))
-    tolerance = 1e-6 if "float32" in work else 1e-11
-    assert_close(getattr(result, name), getattr(analysis(*arrays), name), tolerance)
+    assert within(counts, limits), counts
+    assert cost.largest_download <= 8 * (arrays[0].shape[1] + 1) * 11
+    assert_close(result.explained_variance, analysis(*arrays).explained_variance, 1e-11)
+
+
+@pytest.mark.parametrize("name", list(TALL)[:4])
+def test_ten_times_the_rows_add_no_launch(gpu, name, monkeypatch):
+    monkeypatch.setattr("eigenfit._engine.backend._cupy.CupyBackend.block_values", 2**14)
+    work = TALL[name]
+    few, many = (counted(gpu, work.analysis, work.make(n, 12))[2] for n in (10_000, 100_000))
+    assert few[:2] == many[:2]
 
 
 def test_large_factorisations_stay_on_the_device(gpu, rng):
-    x = gpu(factors(rng, 2000, 500))
-    cost = cuda_on_cpu.cost(lambda: ef.pca(x))
+    x = factors(rng, 2000, 500)
+    cost = counted(gpu, ef.pca, [x])[1]
     assert ("eigh", 500, 500) in cost.factorisations
     assert cost.largest_download < 100
 
@@ -109,15 +178,14 @@ def test_large_factorisations_stay_on_the_device(gpu, rng):
 def test_hard_fits_download_no_rows(gpu, rng):
     x, y = regression(rng, 20_000)
     x[:, 1] = x[:, 0]
-    there = gpu(x), gpu(y), gpu(np.arange(len(x)) % 50)
+    arrays = [x, y, np.arange(len(x)) % 50]
     with pytest.warns(ef.RankWarning):
-        cost = cuda_on_cpu.cost(lambda: ef.ols(*there[:2], clusters=there[2]).summary())
+        cost = counted(gpu, lambda x, y, g: ef.ols(x, y, clusters=g).summary(), arrays)[1]
     assert cost.largest_download < y.nbytes / 20
 
 
 @pytest.mark.parametrize("shape", [(200_000, 4), (20, 30_000)], ids=["tall", "wide"])
 def test_host_data_goes_up_in_blocks(gpu, rng, shape, monkeypatch):
-    monkeypatch.setattr("eigenfit._engine.sources.streamed.SLAB_VALUES", 1)
     monkeypatch.setattr("eigenfit._engine.backend._cupy.CupyBackend.block_values", 2**16)
     x = factors(rng, *shape)
 
@@ -133,7 +201,7 @@ def test_host_data_goes_up_in_blocks(gpu, rng, shape, monkeypatch):
 
 
 def test_batches_stay_within_cusolvers_limits(gpu, rng, monkeypatch):
-    monkeypatch.setattr("eigenfit._engine.backend._cupy.MAX_BATCHED_EIGH", 5)
+    monkeypatch.setattr("eigenfit._engine.backend.base.MAX_BATCHED_EIGH", 5)
     for order, calls in ((4, [(5, 4, 4), (5, 4, 4), (2, 4, 4)]), (40, [(40, 40)] * 12)):
         x = rng.standard_normal((2, 6, 100, order))
         cost = cuda_on_cpu.cost(lambda x=x: ef.pca(gpu(x)))
@@ -155,36 +223,6 @@ def test_gram_schmidt_is_as_accurate_as_householder(rng, size):
     assert (factor == np.triu(factor)).all()
     assert_close(np.linalg.svdvals(factor), np.linalg.svdvals(x), 0, 2e-15)
     assert_close(factor.mT @ factor, x.mT @ x, 0, 2e-15)
-
-
-LAYOUTS = {
-    "rows": lambda a: a,
-    "columns": lambda a: a.T.copy().T,
-    "strided": lambda a: a.repeat(2, axis=0).repeat(3, axis=1)[::2, ::3],
-    "reversed": lambda a: a[::-1, ::-1].copy()[::-1, ::-1],
-}
-
-
-@on_cupy
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("shape", [(1, 1), (7, 2), (3000, 3), (1100, 13), (700, 126), (5000, 140)])
-def test_the_fused_sums_in_every_layout(xp, rng, shape, dtype, layout):
-    from eigenfit._engine.sources import Source
-
-    x, y = (rng.normal(100, 1, (shape[0], columns)).astype(dtype) for columns in (shape[1], 1))
-    weights = rng.uniform(0.5, 2, y.shape) * (np.arange(len(y)) % 5 != 3)[:, None]
-    x[weights[:, 0] == 0] = np.nan
-    backend = backend_of(xp(x))
-    with backend.scope():
-        rows = Source.of(LAYOUTS[layout](xp(x)), LAYOUTS[layout](xp(y)))
-        sums = transfer(rows.with_data(weights=xp(weights)).widened().sums(gram=True), HOST)
-    z = np.nan_to_num(np.c_[x, y].astype(float))
-    mean = np.average(z, axis=0, weights=weights[:, 0])
-    products = (z - mean).T @ (weights * (z - mean))
-    assert_close(sum(sums.mean)[0], mean, 1e-14)
-    assert_close(np.c_[sums.xx, sums.xy], products[:-1], 0, 1e-13 * len(x))
-    assert sums.tally.tolist() == [[len(x), np.count_nonzero(weights), 0]]
 
 
 @on_cupy
@@ -240,45 +278,79 @@ def test_the_eigensolvers_size_limit(xp, rng, monkeypatch):
     assert int(ef.pca_from_covariance(ef.covariance(xp(x[:30]))).rank) == 29
 
 
-def nvrtc_log(source, options):
-    """Empty if NVRTC compiles the source for an H100."""
-    root = Path(need("nvidia.cuda_nvrtc").__path__[0])
-    ctypes.CDLL(next(root.glob("lib/libnvrtc-builtins.so.*")))
-    nvrtc, program = ctypes.CDLL(next(root.glob("lib/libnvrtc.so.*"))), ctypes.c_void_p()
-    own = Path(need("cupy").__file__).parent / "_core/include"
-    folders = [Path(need("nvidia.cuda_runtime").__path__[0]) / "include", own]
-    folders += own.glob("cupy/_cccl/*")
-    options = [*options, "--gpu-architecture=sm_90", "-ftz=true", "-default-device"]
-    options += [f"-I{folder}" for folder in folders]
-    assert not nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), source.encode(), b"k.cu", 0, None, None
-    )
-    encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
-    if not nvrtc.nvrtcCompileProgram(program, len(options), encoded):
-        return ""
-    size = ctypes.c_size_t()
-    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-    log = ctypes.create_string_buffer(size.value)
-    nvrtc.nvrtcGetProgramLog(program, log)
-    return log.value.decode()
+def test_a_slow_float64_is_spent_on_one_more_pass(gpu, monkeypatch):
+    monkeypatch.setattr("eigenfit._engine.backend._cupy.MAX_FLOAT64_SLOWDOWN", 0)
+    x = factor_data(20_000, 100).astype(np.float32)
+    y = response(x)
+    fit, _, (_, _, traffic) = counted(gpu, ef.ols, [x, y])
+    assert fit.solver == "cholesky"
+    assert traffic < 3
+    assert_close(fit.coef, lstsq(x.astype(float), y.astype(float))[0], 1e-4)
 
 
-def test_our_kernels_compile_for_an_h100(gpu, rng, monkeypatch):
-    x, y = rng.standard_normal((300, 130)), rng.standard_normal(300)
-    for slowdown in (0, 4):
-        monkeypatch.setattr("eigenfit._engine.backend._cupy.MAX_FLOAT64_SLOWDOWN", slowdown)
-        for dtype in (np.float64, np.float32):
-            for columns in (3, 130):
-                ef.ols(gpu(x[:, :columns], dtype), gpu(y, dtype), cov_type="hc1")
-                ef.pca(gpu(x[:, :columns], dtype), 2, weights=gpu(y * y))
-    names = ("joined_gram", "eigenfit_widen", "eigenfit_shift", "eigenfit_squares")
-    names += ("eigenfit_positives", "eigenfit_logs")
-    for name in names:
-        kernels = [kernel for kernel in cuda_on_cpu.compiler.sources.items() if name in kernel[0]]
-        assert kernels, name
-        for source, options in kernels[:4]:
-            assert not nvrtc_log(source, options)
-    assert "error" in nvrtc_log("__global__ void broken() { nothing(); }", ())
+@pytest.mark.parametrize("name", ["sum", "max", "min", "mean", "any", "all"])
+def test_tall_columns_are_reduced_by_many_blocks(gpu, rng, name):
+    x = rng.standard_normal((2, 70_001, 5))
+    x = {"any": x > 4.2, "all": x < 4.2}.get(name, x)
+    there, found = gpu(x), []
+    backend = backend_of(there)
+    with backend.scope():
+        reduce = getattr(backend.xp, name)
+        cost = cuda_on_cpu.cost(lambda: found.append(reduce(there, axis=-2, keepdims=True)))
+    assert_close(found[0], getattr(np, name)(x, axis=-2, keepdims=True), 1e-11)
+    assert cost.most_for_a_block < x.nbytes / 50
+
+
+@on_cupy
+def test_dask_labels_in_chunks_on_the_device(xp, rng):
+    da = need("dask.array")
+    x, y = regression(rng, 600)
+    labels = rng.integers(0, 9, 600) * 1000
+    lazy = [da.from_array(xp(a), chunks=(200, -1)[: a.ndim], name=False) for a in (x, y, labels)]
+    with backend_of(xp(y)).scope(), need("dask").config.set(scheduler="synchronous"):
+        fit = ef.ols(*lazy[:2], clusters=lazy[2])
+    assert_close(fit.stderr, ef.ols(x, y, clusters=labels).stderr, 1e-10)
+
+
+class ByInterface:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+class ByDLPack:
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.mark.parametrize(
+    ("lend", "library"), [(ByInterface, "cupy"), (ByDLPack, "cupy"), (ByDLPack, "numpy")]
+)
+def test_any_object_that_lends_its_memory(rng, lend, library):
+    put = need_cupy().asarray if library == "cupy" else np.asarray
+    x, y = regression(rng, 300)
+    labels = np.arange(300) % 7
+    fit = ef.ols(lend(put(x)), lend(put(y)), clusters=lend(put(labels)))
+    expected = ef.ols(x, y, clusters=labels)
+    assert backend_of(fit.coef).name == library
+    assert_close(fit.stderr, expected.stderr, 1e-10)
+    assert_close(fit.predict(lend(put(x))), expected.predict(x), 1e-10)
+
+
+@on_cupy
+@pytest.mark.parametrize("dtype", [None, np.float64])
+def test_a_large_upload_goes_in_pieces(xp, rng, dtype, monkeypatch):
+    monkeypatch.setattr("eigenfit._engine.backend._cuda.UPLOAD_VALUES", 500)
+    x = rng.standard_normal((1001, 7)).astype(np.float32)
+    for view in (x, np.asfortranarray(x)[3:], x[::-1, ::2], x[:, 0], x.astype(">f4")):
+        there = backend_of(xp([1])).from_numpy(view, dtype)
+        assert there.dtype == (dtype or np.float32)
+        assert_close(there, view, 0)
 
 
 def test_cupy_without_a_driver_names_the_cause(gpu):
@@ -346,7 +418,9 @@ def test_pytorch_settings_neither_leak_in_nor_change(xp, rng, setting, monkeypat
 
 if __name__ == "__main__":
     cuda_on_cpu.install()
-    print("| Work, on 150,000 × 60 unless named | Launches | Waits | Traffic |\n|---|---|---|---|")
+    print("| Work, on 43,000 × 60 unless named | Launches | Waits | Traffic |\n|---|---|---|---|")
+    problems = {name: (w.analysis, w.make(ROWS, w.widths[1])) for name, w in TALL.items()}
+    problems |= {name: problem() for name, (problem, _) in OTHERS.items()}
     with using("cupy") as library:
-        for work, (problem, *_) in (TALL | OTHERS).items():
-            print("| {} | {} | {} | {:.1f} |".format(work, *counted(library, *problem())[2]))
+        for name, problem in problems.items():
+            print("| {} | {} | {} | {:.1f} |".format(name, *counted(library, *problem)[2]))

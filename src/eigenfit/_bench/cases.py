@@ -1,4 +1,4 @@
-"""Covariance matrices from a quarter to four times Spellman's size, its table, and a tall fit."""
+"""Covariance matrices from a quarter to four times Spellman's size, its table, and tall data."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,14 +10,15 @@ import scipy.sparse.linalg
 from threadpoolctl import ThreadpoolController
 
 from eigenfit import covariance, ols, pca, pca_from_covariance
-from eigenfit._engine.backend import HOST, Native, namespace
+from eigenfit._engine.backend import HOST, Native
 
+from . import peers as by_hand
 from . import problems
 from .lanes import Lane, host
+from .peers import K, cuml_axes, cuml_slopes
 from .problems import SPELLMAN_GENES, Covariance, each_error, factor_data
 from .timing import Race, Runner
 
-K = 10
 SAMPLES = 500
 QUICK_SAMPLES = 40
 ORDERS = tuple(round(multiple * SPELLMAN_GENES) for multiple in (0.25, 0.5, 1, 2, 4))
@@ -34,6 +35,12 @@ GPU_TALL_VALUES = 10**9
 QUICK_TALL_VALUES = 10**6
 # Fitting by hand copies x twice.
 TALL_COPIES = 4
+# A collinear problem is this many times shorter, since its peer is a QR decomposition.
+COLLINEAR_SHORTENING = 5
+# The sparse matrix of counts, which a GPU gets several times over.
+SPARSE_SHAPE = (20_000, 2000)
+QUICK_SPARSE_SHAPE = (1500, 200)
+GPU_SPARSE_COPIES = 5
 # An entry of a covariance matrix may be off by this many roundings of the largest.
 ALLOWED_ROUNDINGS = 100
 
@@ -53,6 +60,9 @@ class Case(NamedTuple):
 def cases(lane: Lane, max_order: float = math.inf) -> Iterator[Case]:
     yield Case("Spellman's table", None, 0, partial(spellman_table, lane))
     yield Case("tall ols", None, 0, lambda: tall_ols(lane, *tall_problem(lane, 100)))
+    yield Case("collinear ols", None, 0, partial(collinear_ols, lane))
+    if lane.name in ("numpy", "cupy"):
+        yield Case("sparse PCA", None, 0, partial(sparse_pca, lane))
     orders = [order for order in lane.size(ORDERS, QUICK_ORDERS) if order <= max_order]
     for order in orders or [int(max_order)]:
         size = 8 * order**2 * (PEER_COPIES if affords_eigh(lane, order) else COPIES)
@@ -86,39 +96,6 @@ def _covariance(lane: Lane, kind: str, order: int) -> Covariance:
     return Covariance.of(_samples(lane, order), kind == FULL_RANK)
 
 
-# What a user would write by hand, in any library
-
-
-def _centre_and_multiply(x: Native) -> Native:
-    z = x - namespace(x).mean(x, axis=0)
-    return z.T @ z / (len(z) - 1)
-
-
-def _eigh(matrix: Native) -> tuple[Native, Native]:
-    values, vectors = namespace(matrix).linalg.eigh(matrix)
-    return namespace(matrix).flip(values, axis=0), vectors
-
-
-def _wide_pca(x: Native) -> tuple[Native, Native]:
-    z = x - namespace(x).mean(x, axis=0)
-    values, vectors = _eigh(z @ z.T)
-    return values[:K] / (len(z) - 1), z.T @ (vectors[:, -K:] / values[:K] ** 0.5)
-
-
-def _svd(x: Native) -> tuple[Native, Native]:
-    _, values, axes = namespace(x).linalg.svd(x - namespace(x).mean(x, axis=0), full_matrices=False)
-    return values[:K] ** 2 / (len(x) - 1), axes[:K]
-
-
-def _normal_equations(x: Native, y: Native) -> Native:
-    z = x - namespace(x).mean(x, axis=0)
-    return namespace(x).linalg.solve(z.T @ z, z.T @ (y - namespace(x).mean(y)))
-
-
-def _gram(x: Native) -> Native:
-    return x.T @ x
-
-
 def _axes(model: Any) -> tuple[Native, Native]:
     return model.explained_variance, model.components
 
@@ -138,7 +115,7 @@ def matrix_peers(lane: Lane, matrix: Native, k: int | None) -> dict[str, Runner]
         own = [p["filepath"] for p in pools.info() if "scipy.libs" in p["filepath"]]
         peers |= {"eigsh": eigsh, "tuned eigsh": pools.select(filepath=own).wrap(limits=1)(eigsh)}
     if affords_eigh(lane, len(matrix)):
-        peers["eigh"] = lane.peer(_eigh, matrix)
+        peers["eigh"] = lane.peer(by_hand.eigh, matrix)
     return peers
 
 
@@ -158,7 +135,7 @@ def forming(lane: Lane, order: int) -> Race:
     return Race(
         f"forming the covariance matrix of {len(data)} samples",
         lambda: covariance(x),
-        {"centre and multiply": lane.peer(_centre_and_multiply, x)},
+        {"centre and multiply": lane.peer(by_hand.centre_and_multiply, x)},
         lambda c: np.abs(host(c[some, :]) - reference).max() / reference.max(),
         ALLOWED_ROUNDINGS * lane.contract.eps,
         variables=order,
@@ -208,22 +185,27 @@ def spellman_table(lane: Lane) -> Race:
     return Race(
         f"PCA, k = 10, {name}, {len(data)} × {data.shape[1]:,}",
         lambda: _axes(pca(x, K)),
-        {"svd": lane.peer(_svd, x), "by hand": lane.peer(_wide_pca, x)},
+        {"svd": lane.peer(by_hand.svd, x), "by hand": lane.peer(by_hand.wide_pca, x)}
+        | cuml_axes(lane, x),
         leading_error(problems.top_variances(data, K)),
         lane.contract.variance_error,
     )
 
 
-def tall_problem(lane: Lane, columns: int) -> tuple[Native, Native, np.ndarray]:
-    """x and y on the device, as many rows as it has room for, and the block that x repeats."""
+def _repeated(lane: Lane, block: np.ndarray, y: np.ndarray, gpu_values: int) -> list[Native]:
+    """Both on the device. A GPU gets that many values of x, or as many as it has room for."""
     backend = lane.backend
-    block = lane.rounded(factor_data(lane.size(TALL_VALUES, QUICK_TALL_VALUES) // columns, columns))
-    wanted = GPU_TALL_VALUES if backend.accelerator and not lane.quick else block.size
+    wanted = gpu_values if backend.accelerator and not lane.quick else block.size
     copies = max(min(wanted, backend.memory() // (TALL_COPIES * block.itemsize)) // block.size, 1)
-    x = lane.put(block)
-    y = lane.put(problems.response(block))
+    parts = [lane.put(block), lane.put(y)]
     with backend.scope():
-        x, y = (backend.xp.concat([part] * copies) if copies > 1 else part for part in (x, y))
+        return [backend.xp.concat([part] * copies) if copies > 1 else part for part in parts]
+
+
+def tall_problem(lane: Lane, columns: int) -> tuple[Native, Native, np.ndarray]:
+    """x and y on the device, and the block that x repeats."""
+    block = lane.rounded(factor_data(lane.size(TALL_VALUES, QUICK_TALL_VALUES) // columns, columns))
+    x, y = _repeated(lane, block, problems.response(block), GPU_TALL_VALUES)
     return x, y, block
 
 
@@ -231,8 +213,44 @@ def tall_ols(lane: Lane, x: Native, y: Native, block: np.ndarray) -> Race:
     return Race(
         f"ols, {len(x):,} × {x.shape[1]}",
         lambda: ols(x, y).coef,
-        {"by hand": lane.peer(_normal_equations, x, y)},
+        {"by hand": lane.peer(by_hand.normal_equations, x, y)} | cuml_slopes(lane, x, y),
         problems.norm_error(problems.slopes(block, problems.response(block))),
         lane.contract.coef_error,
-        {"x.T @ x": lane.peer(_gram, x)},
+        {"x.T @ x": lane.peer(by_hand.gram, x)},
+    )
+
+
+def collinear_ols(lane: Lane, columns: int = 100) -> Race:
+    rows = lane.size(TALL_VALUES, QUICK_TALL_VALUES) // COLLINEAR_SHORTENING // columns
+    block, response, coef = problems.collinear(rows, columns, lane.dtype)
+    x, y = _repeated(lane, block, response, GPU_TALL_VALUES // COLLINEAR_SHORTENING)
+    peers = {
+        "by hand": lane.peer(by_hand.normal_equations, x, y),
+        "QR": lane.peer(by_hand.by_qr, x, y),
+    }
+    return Race(
+        f"collinear ols, {len(x):,} × {columns}",
+        lambda: ols(x, y).coef,
+        peers | cuml_slopes(lane, x, y),
+        problems.norm_error(coef),
+        lane.contract.coef_error,
+    )
+
+
+def sparse_pca(lane: Lane) -> Race:
+    block = lane.rounded(problems.log_counts(*lane.size(SPARSE_SHAPE, QUICK_SPARSE_SHAPE)))
+    copies = GPU_SPARSE_COPIES if lane.backend.accelerator and not lane.quick else 1
+    n = copies * len(block)
+    x = lane.backend.from_scipy(scipy.sparse.vstack([scipy.sparse.csr_matrix(block)] * copies))
+    dense = _repeated(lane, block, block[:, 0], copies * block.size)[0]
+    peers = {"dense, by hand": lane.peer(by_hand.tall_pca, dense)} if len(dense) == n else {}
+    if lane.backend is HOST:
+        peers["eigsh"] = partial(by_hand.implicitly_centred, x)
+    variances = problems.top_variances(block, K) * (n - copies) / (n - 1)
+    return Race(
+        f"sparse PCA, k = 10, {n:,} × {block.shape[1]:,}",
+        lambda: _axes(pca(x, K)),
+        peers | cuml_axes(lane, x),
+        leading_error(variances),
+        lane.contract.variance_error,
     )

@@ -61,8 +61,9 @@ def _backends(names: Sequence[str] | None) -> list[Backend]:
     chosen = [backend_named(name).on_fastest_device() for name in names]
     for backend in chosen:
         backend.enable_float64()
-    # A run that is cut short should at least have timed the GPU.
-    return sorted(chosen, key=lambda backend: not backend.accelerator)
+    # A run that is cut short should at least have timed the GPU. But a library that compiles keeps
+    # all the memory that it has ever used, so it comes after any that it might starve.
+    return sorted(chosen, key=lambda backend: (backend.compiles, not backend.accelerator))
 
 
 def _unused_paths(folder: Path) -> Iterator[tuple[Path, Path]]:
@@ -144,7 +145,9 @@ def main(arguments: Sequence[str]) -> None:
         sys.exit(f"eigenfit: {error}")
     except OSError as error:
         sys.exit(f"eigenfit: {error}. Pass --out a folder that can be written to.")
-    print(f"eigenfit on {hardware}, with the {HOST.kernels} kernels for the CPU")
+    kernels = {"the CPU": HOST.kernels, **machine["gpu_kernels"]}
+    used = ", ".join(f"the {name} kernels for {place}" for place, name in kernels.items())
+    print(f"eigenfit on {hardware}, with {used}")
     if not (draws := importlib.util.find_spec("matplotlib")):
         print("There will be no picture without matplotlib: pip install matplotlib.")
 

@@ -20,6 +20,10 @@ MEAN = 3.0
 # The variances that make a matrix of full rank are spread evenly over this range.
 OWN_VARIANCES = (0.05, 0.15)
 
+COUNT_RATE = 0.1
+# Of what collinear columns share. The condition number is then near 2e6, or 1e3 in float32.
+SHARED_BITS = {"float64": 20, "float32": 9}
+
 Error: TypeAlias = Callable[[Any], Any]
 
 
@@ -39,6 +43,28 @@ def response(x: np.ndarray, seed: int = 1) -> np.ndarray:
     generator = np.random.default_rng(seed)
     coef = generator.standard_normal(x.shape[-1:])
     return np.asarray(x @ coef.astype(x.dtype) + generator.standard_normal(x.shape[:-1]), x.dtype)
+
+
+def collinear(rows: int, columns: int, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """x, y and the exact slopes, in whole numbers. The columns differ little from one another.
+
+    Each row comes twice, with opposite residuals, so that those are orthogonal to every column.
+    """
+    generator = np.random.default_rng(0)
+    shared = 2 ** SHARED_BITS[dtype]
+    half = generator.integers(-shared, shared, (rows // 2, 1))
+    half = half + generator.integers(-4, 5, (len(half), columns))
+    coef = generator.integers(-3, 4, columns)
+    residuals = generator.integers(-9, 10, len(half))
+    x = np.concatenate([half, half])
+    y = x @ coef + np.concatenate([residuals, -residuals])
+    return x.astype(dtype), y.astype(dtype), coef.astype(float)
+
+
+def log_counts(rows: int, columns: int) -> np.ndarray:
+    """Like single cells' genes: about nine in ten are zero, and the rates follow `factor_data`."""
+    rates = COUNT_RATE * np.exp((factor_data(rows, columns) - MEAN) / 2)
+    return np.asarray(np.log1p(np.random.default_rng(3).poisson(rates)))
 
 
 def spellman(genes: int = SPELLMAN_GENES) -> tuple[datasets.Expression, str]:

@@ -17,7 +17,10 @@ from .timing import OURS
 
 Record: TypeAlias = dict[str, Any]
 
-PACKAGES = ("eigenfit", "numpy", "scipy", "jax", "torch", "cupy", "cupy-cuda12x", "cupy-cuda13x")
+PACKAGES = (
+    *("eigenfit", "numpy", "scipy", "jax", "torch"),
+    *("cupy", "cupy-cuda12x", "cupy-cuda13x", "cuml", "cuml-cu12", "cuml-cu13"),
+)
 STYLES = {OURS: "o-", "eigsh": "x:", "tuned eigsh": "+-."}
 
 
@@ -31,12 +34,14 @@ def _processor() -> str:
 def machine(backends: Iterable[Backend], packages: Sequence[str] = PACKAGES) -> Record:
     found = importlib.metadata.distributions()
     installed = {d.name.lower().replace("_", "-"): d.version for d in found if d.name}
-    gpus = sorted({backend.device_name for backend in backends if backend.accelerator})
+    devices = [backend for backend in backends if backend.accelerator]
+    gpus = sorted({backend.device_name for backend in devices})
     return {
         "hardware": ", ".join([*gpus, f"{_processor()} with {os.cpu_count()} cores"]),
         "python_version": platform.python_version(),
         "versions": {name: installed[name] for name in packages if name in installed},
         "kernels": HOST.kernels,
+        "gpu_kernels": {backend.name: backend.kernels for backend in devices},
         "blas": [
             {
                 key: pool.get(key)
@@ -54,7 +59,7 @@ def seconds(value: float) -> str:
 
 def relative(speedup: float) -> str:
     times = f"{float(f'{max(speedup, 1 / speedup):.3g}'):g}×"
-    return f"{times} as fast" if speedup >= 1 else f"{times} the time"
+    return f"{times} as fast" if speedup >= 1 else f"{times} as slow"
 
 
 def title(record: Record) -> str:
@@ -76,17 +81,24 @@ def best_peer(record: Record) -> tuple[str, float] | None:
     return speedup_over(record, [n for n, c in everyone if n != OURS and c["error"] is not None])
 
 
+def _outcome(name: str, peer: Record, record: Record) -> str:
+    if peer["wrong"] or record["quick"]:
+        # A quick race times the peers' first calls, which may compile, and so has no ratios.
+        return f"{name} is {'wrong' if peer['wrong'] else 'right'}" * (peer["error"] is not None)
+    speedup = peer["median"] / record["contestants"][OURS]["median"]
+    winner, loser = (OURS, name) if speedup >= 1 else (name, OURS)
+    return f"{winner} is {relative(max(speedup, 1 / speedup))} as {loser}"
+
+
 def comparison(record: Record) -> str:
-    ours = record["contestants"][OURS]
-    parts = []
-    for name, peer in record["contestants"].items():
-        outcome = "wrong" if peer["wrong"] else relative(peer["median"] / ours["median"])
-        parts += [f"{name}: {outcome}"] * (name != OURS)
-    return "; ".join(parts + [f"{name}: {note}" for name, note in record["notes"].items()])
+    peers = record["contestants"].items()
+    parts = [_outcome(name, peer, record) for name, peer in peers if name != OURS]
+    notes = [f"{name}: {note}" for name, note in record["notes"].items()]
+    return "; ".join(filter(None, parts + notes))
 
 
 def table(records: Sequence[Record], hardware: str) -> str:
-    rows = [["work", "backend", "time", "error", "eigenfit against its peers"]]
+    rows = [["work", "backend", "time", "error", "peers"]]
     for record in records:
         ours = record["contestants"][OURS]
         lane = f"{record['backend']} {record['dtype']}"

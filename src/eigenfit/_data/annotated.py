@@ -62,8 +62,8 @@ def with_columns(matrix: Any, columns: np.ndarray | None) -> Any:
     return StoredColumns(matrix, columns) if is_stored else matrix[:, columns]
 
 
-def _dense(chunk: Any) -> np.ndarray:
-    return np.asarray(chunk.toarray())
+def _dense(chunk: Any) -> Any:
+    return chunk.toarray()
 
 
 def _by_rows(chunk: Any) -> Any:
@@ -78,4 +78,4 @@ def in_dense_slabs(data: Any) -> Any:
         step = max(SLAB_VALUES // width, 1)
         cuts = tuple(min(step, n - i) for n in rows for i in range(0, max(n, 1), step))
         data = data.map_blocks(_by_rows, meta=_by_rows(data._meta)).rechunk({0: cuts})
-    return data.map_blocks(_dense, meta=np.empty((0, 0), data.dtype))
+    return data.map_blocks(_dense, meta=_dense(data._meta))

@@ -10,7 +10,15 @@ import array_api_compat
 import numpy as np
 from array_api_compat import is_array_api_obj as is_array
 
-from eigenfit._engine.backend import HOST, Array, Backend, backend_of, is_bfloat16, to_numpy
+from eigenfit._engine.backend import (
+    HOST,
+    Array,
+    Backend,
+    backend_of,
+    imported,
+    is_bfloat16,
+    to_numpy,
+)
 from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._engine.sources import DiskArray
 
@@ -119,7 +127,13 @@ def swapped(matrix: Any) -> Array:
 
 
 def is_sparse(data: Any) -> bool:
-    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
+    """Whether it is one of SciPy's sparse matrices, or their like on a GPU."""
+    is_scipys = "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data)
+    return is_scipys or _is_sparse_on_device(data)
+
+
+def _is_sparse_on_device(data: Any) -> bool:
+    return hasattr(type(data), "tocsr") and _is_foreign(getattr(data, "data", None))
 
 
 def _stacked(pieces: Sequence[Any], name: str) -> Argument:
@@ -293,7 +307,9 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
     if is_dask(data):
         return _from_dask(data, name)
     if is_sparse(data):
-        return Argument(name, data, "sparse", HOST)
+        return Argument(
+            name, data, "sparse", backend_of(data.data) if _is_sparse_on_device(data) else HOST
+        )
     if is_array(data):
         backend = backend_of(data)
         return Argument(name, backend.accepted(data, name), "memory", backend)
@@ -302,6 +318,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
         return Argument(name, framed.values, "memory", HOST, *framed[1:])
     if hasattr(data, "chunks") and hasattr(data, "shape"):
         return Argument(name, data, "disk", HOST)
+    if (array := imported(data)) is not None:
+        return Argument(name, array, "memory", backend_of(array))
     return Argument(name, _from_host(data, name), "memory", HOST)
 
 
@@ -391,7 +409,8 @@ def as_columns(argument: Argument, is_vector: bool, transpose: bool = False) -> 
     if argument.kind == "disk":
         values = DiskArray(values, (-1, None) if is_vector else (-1, -2) if transpose else (-2, -1))
     elif argument.kind == "sparse":
-        values = values.reshape((-1, 1)) if is_vector else values.T if transpose else values
+        with argument.backend.scope():
+            values = values.reshape((-1, 1)) if is_vector else values.T if transpose else values
     elif is_vector and argument.backend is HOST:
         values = values[..., None]
     elif is_vector:
@@ -410,7 +429,8 @@ def in_memory(argument: Argument) -> Argument:
     if argument.kind == "disk":
         values = values[..., :, :]
     elif argument.kind == "sparse":
-        values = values.toarray()
+        with argument.backend.scope():
+            values = values.toarray()
     elif argument.kind == "dask":
         values = values.compute()
     return argument._replace(values=values, kind="memory", backend=backend_of(values))

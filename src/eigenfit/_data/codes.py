@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from eigenfit._engine.backend import backend_of, merge_in_order, spans, to_numpy
+from eigenfit._engine.backend import backend_of, imported, merge_in_order, spans, to_numpy
 
 from .arrays import is_labelled
 from .coordinates import Coordinates, Listed, is_xarray, selected_by
@@ -115,6 +115,8 @@ def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
         values = backend_of(labels).to_numpy(labels)
     elif hasattr(labels, "to_pylist"):
         return host_labels(labels.to_pylist(), name)
+    elif (array := imported(labels)) is not None:
+        values = to_numpy(array)
     elif not isinstance(labels, Iterable) or isinstance(labels, str | Set | Mapping):
         raise TypeError(f"{name} is a {type(labels).__name__}. Pass a label for each row.")
     else:
@@ -132,6 +134,14 @@ def device_codes(labels: Any) -> tuple[Any, int]:
     backend = backend_of(labels)
     xp = backend.xp
     with backend.scope():
+        is_signed = xp.isdtype(labels.dtype, "signed integer")
+        if is_signed and backend.is_concrete(labels) and 0 not in labels.shape:
+            # Whole numbers in a short range are nearly codes already, and need no sorting.
+            lowest, highest = map(int, backend.download([xp.min(labels), xp.max(labels)]))
+            is_short = highest - lowest < labels.shape[-1] // ROWS_PER_CODE
+            if is_short and max(-lowest, highest) < 2**31:
+                codes = xp.astype(labels, xp.int32, copy=False)
+                return codes - lowest if lowest else codes, highest - lowest + 1
         missing = labels != labels
         flat = xp.reshape(xp.where(missing, xp.zeros_like(labels), labels), (-1,))
         if xp.isdtype(flat.dtype, "bool"):

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from eigenfit._engine.backend import HOST, Array, backend_of, cached_property
+from eigenfit._engine.backend import HOST, Array, backend_of, cached_property, check_fits
 
 from .arrays import Argument, is_dask
 from .codes import device_codes, encode, host_codes, host_labels, is_categorical, is_ordered
 from .coordinates import check_indexes
 from .decimals import as_decimals
 from .frames import Names, as_frame, as_names, listing
-from .options import check_fits
 from .spelling import check_spelling
 
 # Errors clustered in k ways take a pass for each of the 2ᵏ - 1 crossings.

@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eigenfit._engine.backend import Backend, T
-
-# Any device has this many bytes, and asking it takes time.
-ALWAYS_FITS = 1e8
+from eigenfit._engine.backend import T
 
 
 def check_choice(name: str, value: Any, choices: Sequence[T]) -> T:
@@ -46,15 +43,6 @@ def check_share(name: str, value: Any, *, may_be_one: bool = False) -> float:
     if not (0 < float(value) < 1 or (may_be_one and value == 1)):
         raise ValueError(f"{name}={value} is impossible. It is a share between 0 and 1, like 0.95.")
     return float(value)
-
-
-def check_fits(backend: Backend, size: float, what: str, alternative: str) -> None:
-    """Refuse at once what would only fail, or swap, after a long wait."""
-    if size > ALWAYS_FITS and size > backend.memory():
-        raise ValueError(
-            f"{what} needs about {size / 1e9:,.1f} GB, and this device has "
-            f"{backend.memory() / 1e9:,.1f} GB. {alternative}"
-        )
 
 
 def float_bits(dtype: Any) -> int | None:

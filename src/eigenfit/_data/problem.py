@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -115,7 +115,10 @@ class Problem:
 
     def whole_matrix(self, function: str) -> Self:
         """The same, dense and in memory, for a function that reads it many times."""
-        if type(self.one_matrix(function).source) is not Source:
+        if self.one_matrix(function).source.is_being_uploaded:
+            with self.source.backend.scope():
+                return replace(self, source=self.source.in_memory())
+        if type(self.source) is not Source:
             raise TypeError(
                 f"{function} needs x as a dense array in memory, not sparse, lazy or on disk. "
                 "Load it, or a random sample of its rows."
@@ -401,9 +404,10 @@ def make_source(
         return DaskSource(in_row_blocks(data), *fields, progress=progress)
     if x.kind == "sparse":
         from eigenfit._engine.sources.sparse import SparseSource
-        from eigenfit._engine.sources.sparse_matrix import canonical
+        from eigenfit._engine.sources.stored import stored_for
 
-        return SparseSource(data._replace(x=canonical(data.x)), *fields, progress=progress)
+        stored: Any = stored_for(data.x, backend)
+        return SparseSource(data._replace(x=stored), *fields, progress=progress)
     if padded and backend.compiles and all(isinstance(a, np.ndarray) for a in leaves(data)):
         return PaddedSource(data, *fields)
     uploads = backend.accelerator and not x.backend.accelerator

@@ -18,8 +18,16 @@ from eigenfit._data import Origin, Problem, open_problem
 from eigenfit._data.chunks import chunks_of, gathered, is_stream, joined
 from eigenfit._data.diagnosis import DROP_REMEDY, out_of_range
 from eigenfit._data.frames import listing
-from eigenfit._data.options import check_fits, check_flag
-from eigenfit._engine.backend import DType, Native, eager, merge_in_order, refuse_tracked, to_numpy
+from eigenfit._data.options import check_flag
+from eigenfit._engine.backend import (
+    DType,
+    Native,
+    check_fits,
+    eager,
+    merge_in_order,
+    refuse_tracked,
+    to_numpy,
+)
 from eigenfit._engine.linalg.precision import precision_for, widened
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import Source, UnusableDataError

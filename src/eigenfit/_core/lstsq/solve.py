@@ -11,6 +11,7 @@ from functools import partial
 from eigenfit._core.summary.solve import Summary, summarise
 from eigenfit._engine.backend import Array, DType, backend_of
 from eigenfit._engine.linalg.aliasing import Aliasing
+from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.sources import Source
 
 from .accuracy import Tolerances, first_solution
@@ -48,6 +49,10 @@ def least_squares(
 
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
         summary = summarise_regression(rows, intercept, small)
+        if _needs_wider_sums(
+            summary, ridge, Tolerances.of(summary, rows.dtype, small, for_sandwich)
+        ):
+            summary = summarise_regression(rows.widened(), intercept, small)
         options = (small, aliasing, in_dual, for_sandwich)
         return solve_least_squares(summary, rows, ridge, rows.dtype, *options)
 
@@ -59,6 +64,14 @@ def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
     rows = rows.widened() if small else rows.widened_unless_slow()
     gram = needs_gram(rows.rows, rows.columns)
     return summarise(rows, center=intercept, gram=gram, min_rows=1 + intercept)
+
+
+def _needs_wider_sums(summary: Summary, ridge: Array | None, tolerances: Tolerances) -> bool:
+    """Where float64 is slow, summing again in it costs a third as much as mending the factor."""
+    if summary.sums.xx is None or summary.noise <= precision_of(summary.n).gram_noise:
+        return False
+    doubtful = from_cholesky(equilibrate(summary, ridge), tolerances, False)[1]
+    return backend_of(doubtful).known_any(doubtful)
 
 
 def solve_least_squares(

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eigenfit._data.options import check_fits
-from eigenfit._engine.backend import HOST
+from eigenfit._engine.backend import HOST, check_fits
 
 from . import splines
 

@@ -12,8 +12,7 @@ from eigenfit._data.coordinates import row_named
 from eigenfit._data.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from eigenfit._data.frames import listing
 from eigenfit._data.levels import Factor
-from eigenfit._data.options import check_fits
-from eigenfit._engine.backend import HOST
+from eigenfit._engine.backend import HOST, check_fits
 from eigenfit._engine.sources.nesting import is_nested
 
 from .coding import as_numbers, as_rows, sample_of

@@ -4,8 +4,9 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import array_api_compat
 import numpy as np
@@ -35,15 +36,18 @@ __all__ = [
     "backends",
     "brought_to",
     "cached_property",
+    "check_fits",
     "compiled",
     "eager",
     "for_small_matrices",
+    "imported",
     "is_bfloat16",
     "is_tracked",
     "leaves",
     "merge_in_order",
     "move",
     "namespace",
+    "or_on_host",
     "primitive",
     "refuse_tracked",
     "register_result",
@@ -63,6 +67,10 @@ PRIMITIVES: set[Callable[..., Any]] = set()
 # Up to about this size the host factors a matrix in the few milliseconds that a device would spend
 # on launches alone.
 MAX_RELAYED_VALUES = 2**17
+# Any device has this many bytes, and asking it takes time.
+ALWAYS_FITS = 1e7
+# DLPack's numbers for a GPU's memory, plain and managed.
+CUDA_MEMORY = (2, 13)
 
 
 class Library(NamedTuple):
@@ -191,6 +199,25 @@ def to_numpy(array: Any) -> np.ndarray:
     return backend_of(array).to_numpy(array) if is_array else np.asarray(array)
 
 
+def imported(data: Any) -> Array | None:
+    """An object that is no array but lends its memory, as an array. Otherwise `None`."""
+    kind = data.__dlpack_device__()[0] if hasattr(data, "__dlpack_device__") else None
+    if kind in CUDA_MEMORY or hasattr(data, "__cuda_array_interface__"):
+        xp = backend_named("cupy").xp
+        return xp.asarray(data) if kind is None else xp.from_dlpack(data)
+    # NumPy's own protocol can also say which values are missing.
+    return None if kind is None or hasattr(data, "__array__") else HOST.xp.from_dlpack(data)
+
+
+def check_fits(backend: Backend, size: float, what: str, alternative: str) -> None:
+    """Refuse at once what would only fail, or swap, after a long wait."""
+    if size > ALWAYS_FITS and size > (room := backend.free_memory()):
+        raise ValueError(
+            f"{what} needs about {size / 1e9:,.1f} GB, and this device has "
+            f"{room / 1e9:,.1f} GB. {alternative}"
+        )
+
+
 def is_tracked(tree: Any) -> bool:
     """Whether a gradient is being recorded for an array, or for any in a tuple."""
     for leaf in tree if isinstance(tree, tuple) else (tree,):
@@ -280,6 +307,49 @@ def eager(function: Callable[P, T]) -> Callable[P, T]:
         return result
 
     return run
+
+
+def or_on_host(function: Callable[P, T]) -> Callable[P, T]:
+    """What a GPU has no room for, the host does. The result still goes to the GPU.
+
+    It is for a function with a `backend`, or a result's method, that may need a copy of the rows.
+    """
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> T:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            device = _device_for((*args, *kwargs.values()), kwargs.get("backend"))
+            if device is None or not device.is_out_of_memory(error):
+                raise
+        if args and hasattr(args[0], "_on"):
+            result: Any = function(args[0]._on(HOST), *map(_off_device, args[1:]), **kwargs)
+        else:
+            kwargs["backend"] = "numpy"
+            result = function(*args, **kwargs)
+        if hasattr(result, "_on"):
+            return cast(T, result._on(device))
+        return cast(T, move(result, device) if hasattr(result, "mT") else result)
+
+    return run
+
+
+def _off_device(argument: Any) -> Any:
+    is_array = hasattr(type(argument), "mT")
+    return to_numpy(argument) if is_array and backend_of(argument).accelerator else argument
+
+
+def _device_for(arguments: tuple[Any, ...], name: Any) -> Backend | None:
+    """The accelerator that a call works on, unless it has a gradient that the host would lose."""
+    # A sparse matrix shows its device by its values.
+    arrays = [getattr(a, "data", a) if hasattr(type(a), "tocsr") else a for a in arguments]
+    places = [backend_of(array) for array in arrays if hasattr(type(array), "mT")]
+    places += [a._backend for a in arguments if hasattr(a, "_on")]
+    with suppress(ValueError):
+        places = [*(p for p in places if p.name == name), backend_named(name)] if name else places
+    devices = [place for place in places if place.accelerator]
+    return devices[0] if devices and not is_tracked(arguments) else None
 
 
 def primitive(default: Callable[P, T]) -> Callable[P, T]:

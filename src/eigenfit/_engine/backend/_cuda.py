@@ -1,27 +1,31 @@
-"""CuPy's sweeps over the data: fused kernels, and a stacked product that copies nothing."""
+"""CuPy's own sweeps over the data, launching ours, and products that copy nothing."""
 
-import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import cupy
+import cupyx
 import numpy as np
 
+from . import _cupy_namespace
+from .threads import allowed_threads
+from .trees import spans
 from .types import DType, Native
 
-C_TYPES = {np.dtype(np.float64): "double", np.dtype(np.float32): "float"}
-
-# CuPy compiles every kernel to flush float32 subnormals, so their values are read from their bits.
+# CuPy compiles every kernel to flush float32 subnormals, unless it names the instruction.
+# The tests define the same for the host.
 WIDEN = """
 template <typename T, typename X> __device__ T widen(X value) { return value; }
 template <> __device__ inline double widen<double, float>(float value)
 {
-    int bits;
-    memcpy(&bits, &value, sizeof bits);
-    if (bits & 0x7f800000)
-        return value;
-    return ldexp((bits < 0 ? -1.0 : 1.0) * (bits & 0x7fffff), -149);
+#ifdef __CUDA_ARCH__
+    double wide;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+#else
+    return without_flushing(value);
+#endif
 }
 """
 _widen = cupy.ElementwiseKernel(
@@ -45,21 +49,37 @@ _logarithms = cupy.ReductionKernel(
     "T value", "T sum", "value == 0 ? 0 : log(value)", "a + b", "sum = a", "0", "eigenfit_logs"
 )
 
-# A tile takes 32 kB of shared memory in float64, and a patch of sums 32 registers.
-TILE_VALUES = 4096
-PATCH = 4
-# With more columns than this the arithmetic outweighs the reading, and cuBLAS does it better.
-MAX_JOINED_COLUMNS = 128
-# That takes 17 warps, which get registers as if they were 20. With more than this many for each
-# thread, the block could not be launched.
-MAX_REGISTERS = 96
-# Enough threads in a block, and blocks in a launch, to fill a large device.
-THREADS = 256
-BLOCKS = 1024
-# The rows in one chain of additions, for each column: more would let rounding build up, and fewer
-# would write nearly as much as they read.
-MIN_CHAIN = 8
-MAX_CHAIN = 16
+# A piece of an upload: 16 MB of float64 takes about a millisecond.
+UPLOAD_VALUES = 2**21
+# Contraction would spoil the sums of double words.
+OPTIONS = ("--std=c++17", "--fmad=false")
+MATRIX = np.dtype([("fields", np.int64, 7)])
+
+
+def uploaded(array: np.ndarray, dtype: DType) -> Native:
+    """A large array goes up in pieces, each while other threads copy the next to pinned memory.
+
+    CuPy would first copy the whole on one thread, which takes longer than the transfer.
+    """
+    if array.size < 2 * UPLOAD_VALUES:
+        return cupy.asarray(array, dtype=dtype)
+    if abs(array.strides[0]) < abs(array.strides[-1]):
+        return uploaded(array.T, dtype).T
+    there = cupy.empty(array.shape, np.dtype(dtype or array.dtype).newbyteorder("="))
+    pinned = cupyx.empty_pinned(there.shape, there.dtype)
+
+    def stage(span: tuple[int, int]) -> slice:
+        pinned[slice(*span)] = array[slice(*span)]
+        return slice(*span)
+
+    stream = cupy.cuda.get_current_stream()
+    pieces = spans(len(array), max(1, UPLOAD_VALUES * len(array) // array.size))
+    with ThreadPoolExecutor(allowed_threads()) as pool:
+        for piece in pool.map(stage, pieces):
+            there[piece].set(pinned[piece], stream)
+    # The pinned memory must outlive its transfers.
+    stream.synchronize()
+    return there
 
 
 def widened(array: Native) -> Native:
@@ -67,7 +87,7 @@ def widened(array: Native) -> Native:
 
 
 def squares(values: Native, axis: int) -> Native:
-    return _squares(values, axis=axis, keepdims=True)
+    return _cupy_namespace.in_runs(_squares, _cupy_namespace.sum)(values, axis=axis, keepdims=True)
 
 
 def positive_tally(values: Native) -> tuple[Native, Native]:
@@ -88,43 +108,49 @@ def joined_rows(x: Native, y: Native, shift: Native, factors: Native, dtype: DTy
     return rows
 
 
-def gram_source(x: str, y: str, sums: str) -> str:
-    names = {"X": x, "Y": y, "T": sums}
-    types = "".join(f"typedef {kind} {name};\n" for name, kind in names.items())
-    sizes = f"const int TILE_VALUES = {TILE_VALUES}, PATCH = {PATCH};\n"
-    return WIDEN + types + sizes + (files(__package__) / "joined_gram.cu").read_text("utf-8")
+def lower_product(rows: Native) -> Native:
+    from cupy.cublas import syrk
+
+    # Unless the output is in the same order as the input, CuPy copies that.
+    out = cupy.zeros((rows.shape[1],) * 2, rows.dtype)
+    return syrk("T", cupy.ascontiguousarray(rows), out, lower=True)
+
+
+def are_right() -> bool:
+    """Whether the kernels above, which any path may use, give the exact answers to a few sums."""
+    whole = np.arange(1.0, 601.0).reshape(200, 3)
+    values = cupy.asarray(whole)
+    least = np.finfo(np.float32).smallest_subnormal
+    count, logarithms = positive_tally(cupy.asarray([[0.0], [1.0], [1.0]]))
+    pairs = (
+        (widened(cupy.asarray(np.array([-least, 3], np.float32))), [-float(least), 3]),
+        (squares(values, -1)[:, 0], (whole * whole).sum(axis=1)),
+        (squares(values, -2)[0], (whole * whole).sum(axis=0)),
+        (stacked_product(values[None].mT, values[None])[0], whole.T @ whole),
+        (count + logarithms, [[2]]),
+    )
+    return all(np.array_equal(found.get(), right) for found, right in pairs)
 
 
 @cache
-def _gram_kernel(*dtypes: np.dtype) -> Any:
-    source = gram_source(*(C_TYPES[dtype] for dtype in dtypes))
-    return cupy.RawKernel(source, "joined_gram", (f"--maxrregcount={MAX_REGISTERS}",))
+def _kernel(source: str, name: str) -> Any:
+    return cupy.RawKernel(WIDEN + source, name, OPTIONS)
 
 
-def _located(matrix: Native) -> tuple[Any, ...]:
-    """Its address, its steps in values, and its columns."""
-    if matrix is None:
-        return np.uintp(0), np.int64(0), np.int64(0), np.int32(0)
-    steps = (np.int64(stride // matrix.itemsize) for stride in matrix.strides)
-    return matrix, *steps, np.int32(matrix.shape[1])
+def _argument(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return np.int64(value) if isinstance(value, int) else np.float64(value)
+    matrix = np.zeros(1, MATRIX)
+    if value is not None:
+        lacking = 3 - value.ndim
+        # An axis of length one is repeated, as in broadcasting.
+        steps = np.array(value.strides) // value.itemsize * (np.array(value.shape) > 1)
+        matrix["fields"] = (value.data.ptr, *[1] * lacking, *value.shape, *[0] * lacking, *steps)
+    return matrix
 
 
-def joined_grams(x: Native, y: Native, shift: Native, factors: Native, dtype: DType) -> Native:
-    columns = x.shape[1] + (0 if y is None else y.shape[1]) + 1
-    if columns > MAX_JOINED_COLUMNS:
-        return None
-    side = math.ceil(columns / PATCH)
-    width = side * PATCH
-    patches = side * (side + 1) // 2
-    groups = max(THREADS // patches, 1)
-    chain = min(max(len(x) // (BLOCKS * groups), MIN_CHAIN * width), MAX_CHAIN * width)
-    blocks = math.ceil(len(x) / (chain * groups))
-    out = cupy.empty((blocks * groups, width, width), dtype)
-    shift = None if shift is None else cupy.ascontiguousarray(shift)
-    rows = (*_located(x), *_located(y), _located(shift)[0], *_located(factors)[:2])
-    kernel = _gram_kernel(x.dtype, (x if y is None else y).dtype, out.dtype)
-    kernel((blocks,), (groups * patches,), (*rows, np.int64(len(x)), np.int64(chain * groups), out))
-    return out[:, :columns, :columns]
+def launch(source: str, name: str, blocks: int, threads: int, *args: Any) -> None:
+    _kernel(source, name)((blocks,), (threads,), tuple(map(_argument, args)))
 
 
 def _as_operand(stack: Native) -> tuple[int, int, int] | None:
@@ -141,7 +167,7 @@ def _as_operand(stack: Native) -> tuple[int, int, int] | None:
 def stacked_product(a: Native, b: Native) -> Native:
     """`a @ b`, for which CuPy itself would copy each operand that is not in row-major order."""
     alike = a.ndim == b.ndim == 3 and len(a) == len(b) and a.dtype == b.dtype
-    if not (alike and a.dtype in C_TYPES and a.size and b.size and a.shape[2] == b.shape[1]):
+    if not (alike and a.dtype.char in "df" and a.size and b.size and a.shape[2] == b.shape[1]):
         return a @ b
     left = _as_operand(a)
     right = _as_operand(b)

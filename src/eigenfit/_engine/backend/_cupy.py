@@ -4,28 +4,29 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
-import array_api_compat.cupy
 import cupy
 import cupyx
 import numpy as np
 
-from . import _cuda
+from . import _cuda, _cupy_namespace
 from .base import Backend, without_bfloat16
-from .kernels import FUSED_PRIMITIVES
-from .trees import spans
-from .types import DType, Native
+from .kernels import FUSED_PRIMITIVES, FUSED_TRIALS, STANDARD, Trust, trust_in
+from .types import DType, Namespace, Native
 
-# Batched eigh takes about a thousand values of workspace for each matrix, however small, and counts
-# them in 32 bits. This many matrices need under a gigabyte.
-MAX_BATCHED_EIGH = 2**15
-# The batched routine is Jacobi's method, built for small matrices.
+NAMESPACE = cast(Namespace, _cupy_namespace)
+
+# The batched eigensolver is Jacobi's method, built for small matrices.
 MAX_BATCHED_EIGH_ORDER = 32
 # Batched QR takes the matrices in turn, which with this many for each column is the slower way.
 MATRICES_PER_COLUMN = 4
 # Data-centre GPUs take twice as long in float64, and the others 32 or 64 times.
 MAX_FLOAT64_SLOWDOWN = 4
+# A pass holds temporaries as large as this many blocks.
+WORKING_BLOCKS = 6
+# From this compute capability on, the first kind have tensor cores for it.
+TENSOR_CAPABILITY = 80
 
 
 @cache
@@ -39,16 +40,20 @@ def _check_compiler() -> None:
         ) from error
 
 
+@cache
+def _installed(device: int | None) -> int:
+    return int(cupy.cuda.Device(device).mem_info[1])
+
+
 class CupyBackend(Backend):
     """`device` is the GPU's number, or `None` for whichever is current."""
 
-    # cuSOLVER's eigensolver has been reported to fail above about this order.
-    max_eigh_order = 25_000
+    name = "cupy"
     flushes_subnormals = True
 
     @classmethod
     def of(cls, array: Native) -> Self:
-        return cls(array_api_compat.cupy, array.device.id)
+        return cls(NAMESPACE, array.device.id)
 
     @classmethod
     def default(cls) -> Self:
@@ -60,7 +65,7 @@ class CupyBackend(Backend):
                 "Install the NVIDIA driver, and check it with nvidia-smi"
             ) from error
         _check_compiler()
-        return cls(array_api_compat.cupy)
+        return cls(NAMESPACE)
 
     def devices(self) -> list[str]:
         runtime = cupy.cuda.runtime
@@ -84,23 +89,52 @@ class CupyBackend(Backend):
         slowdown = cupy.cuda.Device(self.device).attributes["SingleToDoublePrecisionPerfRatio"]
         return bool(slowdown <= MAX_FLOAT64_SLOWDOWN)
 
-    def replacement(self, primitive: str) -> Callable[..., Any] | None:
-        return FUSED_PRIMITIVES.get(primitive)
+    @property
+    def trust(self) -> Trust:
+        return trust_in(f"cuda:{cupy.cuda.Device(self.device).id}")
 
+    @property
+    def _has_sweeps(self) -> bool:
+        return self.trust.allows("sweeps", None, _cuda.are_right)
+
+    @property
+    def processors(self) -> int:
+        return int(cupy.cuda.Device(self.device).attributes["MultiProcessorCount"])
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        capability = int(cupy.cuda.Device(self.device).compute_capability)
+        return self.widens_freely and capability >= TENSOR_CAPABILITY
+
+    def replacement(self, primitive: str) -> Callable[..., Any] | None:
+        return FUSED_PRIMITIVES.get(primitive) if self.trust.is_intact else None
+
+    @property
+    def kernels(self) -> str:
+        with self.scope():
+            for trial in FUSED_TRIALS:
+                trial(self)
+            if not self._has_sweeps:
+                return STANDARD
+        return "cuda-tensor" if self.has_tensor_cores else "cuda"
+
+    has_kernels = False
+
+    launch = staticmethod(_cuda.launch)
     joined_rows = staticmethod(_cuda.joined_rows)
-    joined_grams = staticmethod(_cuda.joined_grams)
+    lower_product = staticmethod(_cuda.lower_product)
 
     def row_squares(self, values: Native) -> Native:
-        return _cuda.squares(values, -1)
+        return _cuda.squares(values, -1) if self._has_sweeps else super().row_squares(values)
 
     def column_squares(self, values: Native) -> Native:
-        return _cuda.squares(values, -2)
+        return _cuda.squares(values, -2) if self._has_sweeps else super().column_squares(values)
 
     def positive_tally(self, values: Native) -> tuple[Native, Native]:
-        return _cuda.positive_tally(values)
+        return _cuda.positive_tally(values) if self._has_sweeps else super().positive_tally(values)
 
     def matmul(self, a: Native, b: Native) -> Native:
-        return _cuda.stacked_product(a, b)
+        return _cuda.stacked_product(a, b) if self._has_sweeps else a @ b
 
     def at_least(self, array: Native, floor: float) -> Native:
         return cupy.maximum(array, floor)
@@ -109,11 +143,17 @@ class CupyBackend(Backend):
         return cupy.minimum(array, ceiling)
 
     def cast(self, array: Native, dtype: DType) -> Native:
-        widens = array.dtype == np.float32 and dtype == np.float64
+        widens = array.dtype == np.float32 and dtype == np.float64 and self._has_sweeps
         return _cuda.widened(array) if widens else array.astype(dtype, copy=False)
 
     def memory(self) -> int:
-        return int(cupy.cuda.Device(self.device).mem_info[1])
+        with cupy.cuda.Device(self.device):
+            return int(cupy.get_default_memory_pool().get_limit() or _installed(self.device))
+
+    def free_memory(self) -> int:
+        with cupy.cuda.Device(self.device):
+            used = int(cupy.get_default_memory_pool().used_bytes())
+        return self.memory() - used - 8 * WORKING_BLOCKS * self.block_values
 
     def release_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
@@ -123,7 +163,13 @@ class CupyBackend(Backend):
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         with cupy.cuda.Device(self.device):
-            return cupy.asarray(without_bfloat16(array), dtype=dtype)
+            return _cuda.uploaded(without_bfloat16(array), dtype)
+
+    def from_scipy(self, matrix: Any) -> Any:
+        from cupyx.scipy.sparse import csr_matrix
+
+        with cupy.cuda.Device(self.device):
+            return csr_matrix(matrix)
 
     def on_device(self, device: Any) -> Self:
         if isinstance(device, str):
@@ -150,16 +196,12 @@ class CupyBackend(Backend):
             return self.gram_schmidt_factor(matrix)
         return cupy.linalg.qr(matrix, mode="r")
 
-    def eigh(self, matrix: Native) -> tuple[Native, Native]:
-        if matrix.ndim == 2:
-            return super().eigh(matrix)
-        order = matrix.shape[-1]
-        stack = matrix.reshape(math.prod(matrix.shape[:-2]), order, order)
-        if order > MAX_BATCHED_EIGH_ORDER:
-            groups = list(stack)
-        else:
-            groups = [stack[start:stop] for start, stop in spans(len(stack), MAX_BATCHED_EIGH)]
-        values, vectors = map(cupy.concatenate, zip(*map(cupy.linalg.eigh, groups), strict=True))
+    def _eigh_members(self, order: int) -> int:
+        return 1 if order > MAX_BATCHED_EIGH_ORDER else super()._eigh_members(order)
+
+    def _eigh(self, matrix: Native) -> tuple[Native, Native]:
+        is_one = math.prod(matrix.shape[:-2]) == 1
+        values, vectors = cupy.linalg.eigh(matrix.reshape(matrix.shape[-2:]) if is_one else matrix)
         return values.reshape(matrix.shape[:-1]), vectors.reshape(matrix.shape)
 
     @contextmanager

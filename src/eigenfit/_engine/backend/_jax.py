@@ -13,7 +13,7 @@ import jax.scipy.linalg
 import numpy as np
 import scipy.linalg  # noqa: F401
 
-from .base import Backend, State
+from .base import MAX_EIGH_VALUES, Backend, State
 from .forks import fork_safe_lock
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map
@@ -137,6 +137,10 @@ class JaxBackend(Backend):
     @property
     def widest_float(self) -> DType:
         return jax.dtypes.canonicalize_dtype(np.float64)
+
+    @property
+    def max_eigh_order(self) -> float:
+        return math.isqrt(MAX_EIGH_VALUES) if self.accelerator else math.inf
 
     def enable_float64(self) -> None:
         jax.config.update("jax_enable_x64", True)

@@ -143,6 +143,9 @@ class NumpyBackend(Backend):
     def to_numpy(self, array: Native) -> np.ndarray:
         return np.asarray(array)
 
+    def compact(self, array: Native) -> Native:
+        return np.ascontiguousarray(array)
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType = None) -> Native:
         result = np.empty(shape, type(value) if dtype is None else dtype)
         result.fill(value)

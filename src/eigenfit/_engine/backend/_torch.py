@@ -1,4 +1,4 @@
-"""PyTorch: full-precision products, and factorisations that neither raise nor wait."""
+"""PyTorch: full-precision products, and a Cholesky factorisation that neither raises nor waits."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -251,9 +251,12 @@ class TorchBackend(Backend):
         return self._factored(torch.linalg.qr, matrix, mode=mode)[1]
 
     def svd(self, matrix: Native) -> Any:
-        return self._factored(torch.linalg.svd, matrix, full_matrices=False)
+        # The default on CUDA is Jacobi's method, which PyTorch advises against where precision
+        # matters. Only that takes a batch at once.
+        driver = "gesvd" if self.device.type == "cuda" and matrix.ndim == 2 else None
+        return self._factored(torch.linalg.svd, matrix, full_matrices=False, driver=driver)
 
-    def eigh(self, matrix: Native) -> Any:
+    def _eigh(self, matrix: Native) -> Any:
         return self._factored(torch.linalg.eigh, matrix)
 
     @contextmanager

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
 import array_api_compat
 import numpy as np
@@ -20,12 +20,21 @@ FLOAT32_BITS = 24
 # With fewer rows than these, merging the results costs as much as making them.
 MIN_BLOCK_ROWS = 64
 MIN_TILE_ROWS = 8
+# On an accelerator, a block this small beside the memory leaves room for temporaries, and one of
+# 1 GB hides the kernels' launches.
+BLOCKS_IN_MEMORY = 64
+MAX_BLOCK_VALUES = 2**27
 # Tiles in a block, for a primitive that makes its own.
 TILES_PER_BLOCK = 10
 # Other libraries import an array without a copy only if it starts on such a boundary.
 ALIGNMENT_BYTES = 256
 # Larger arrays travel alone, since packing them would cost more than a trip.
 MAX_PACKED_VALUES = 2**17
+# cuSOLVER's eigensolver has been reported to fail above about this order, on about twice this many
+# matrices at once, and under JAX on more values than this.
+MAX_CUSOLVER_ORDER = 25_000
+MAX_BATCHED_EIGH = 2**14
+MAX_EIGH_VALUES = 2**28 - 1
 NUMPY_TYPES = ("float64", "float32", "int64", "int32", "int8", "bool")
 
 
@@ -65,12 +74,6 @@ def _width(data: Any) -> int:
 def _round_rows(rows: int) -> int:
     """Round down to a multiple of the runs that kernels sum over, to leave them no remainder."""
     return rows - rows % next((run for run in (256, 64) if rows >= 4 * run), 1)
-
-
-@cache
-def _accelerator_block_values(backend: "Backend") -> int:
-    """A 32nd of the memory leaves room for temporaries, and 1 GB hides the kernels' launches."""
-    return min(backend.memory() // (32 * 8), 2**27)
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,10 @@ class Backend:
         """The most that this process may use on the device, in bytes."""
         return host_memory()
 
+    def free_memory(self) -> int:
+        """The same less what arrays and a pass hold, where the library counts that."""
+        return self.memory()
+
     def release_memory(self) -> None:
         """Hand back what the library has cached on the device, for another library to use."""
 
@@ -149,6 +156,10 @@ class Backend:
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Array:
         return self.xp.asarray(without_bfloat16(array), dtype=dtype, device=self.device)
+
+    def from_scipy(self, matrix: Any) -> Any:
+        """A sparse matrix as this library would hold it, or as it is if eigenfit reads no such."""
+        return matrix
 
     def to_numpy(self, array: Native) -> np.ndarray:
         return np.from_dlpack(array)
@@ -282,7 +293,10 @@ class Backend:
 
     symmetric_gram: ClassVar[bool] = False
     """Whether `a.mT @ a` is symmetric to the last bit."""
-    max_eigh_order: ClassVar[float] = math.inf
+
+    @property
+    def max_eigh_order(self) -> float:
+        return MAX_CUSOLVER_ORDER if self.accelerator else math.inf
 
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b
@@ -382,6 +396,21 @@ class Backend:
         return self.xp.linalg.svd(matrix, full_matrices=False)
 
     def eigh(self, matrix: Array) -> tuple[Array, Array]:
+        """On an accelerator, a large batch is taken in parts."""
+        xp = self.xp
+        *batch, _, order = matrix.shape
+        members = math.prod(batch)
+        if not self.accelerator or members <= (step := self._eigh_members(order)):
+            return self._eigh(matrix)
+        stack = xp.reshape(matrix, (members, order, order))
+        parts = [self._eigh(stack[start:stop, ...]) for start, stop in spans(members, step)]
+        values, vectors = (xp.concat(part, axis=0) for part in zip(*parts, strict=True))
+        return xp.reshape(values, matrix.shape[:-1]), xp.reshape(vectors, matrix.shape)
+
+    def _eigh_members(self, order: int) -> int:
+        return max(1, min(MAX_BATCHED_EIGH, MAX_EIGH_VALUES // max(order, 1) ** 2))
+
+    def _eigh(self, matrix: Array) -> tuple[Array, Array]:
         return self.xp.linalg.eigh(matrix)
 
     # Blocks of rows, which may go to different threads, and their tiles, which fit a cache
@@ -390,7 +419,7 @@ class Backend:
     def block_values(self) -> int:
         """How many values a block should hold: enough to keep the device busy."""
         if self.accelerator:
-            return _accelerator_block_values(self)
+            return min(self.memory() // (8 * BLOCKS_IN_MEMORY), MAX_BLOCK_VALUES)
         # A compiled block is made in one sweep and need only fit the cache; an eager one must
         # also pay for starting each operation.
         return 2**18 if self.compiles else 2**19
@@ -401,7 +430,9 @@ class Backend:
         return not (self.accelerator or self.compiles)
 
     def block_rows(self, data: Any, min_rows: int = 0) -> int:
-        return _round_rows(max(self.block_values // _width(data), min_rows, MIN_BLOCK_ROWS))
+        # A few rows of wide data may be all that an accelerator has room to copy.
+        fewest = 1 if self.accelerator else MIN_BLOCK_ROWS
+        return _round_rows(max(self.block_values // _width(data), min_rows, fewest))
 
     def tiled_rows(self, data: Any) -> int:
         """The least rows for a block that will be cut into tiles, and so need not fit the cache."""
@@ -438,8 +469,10 @@ class Backend:
 
     def map_blocks(self, call: Call[Array], data: Any) -> Array:
         """Stack `call(block)` over blocks."""
-        blocks = spans(leaves(data)[0].shape[-2], self.block_rows(data))
-        return self.stack_rows(list(self.each(lambda span: call(take_rows(data, *span)), blocks)))
+        rows = leaves(data)[0].shape[-2]
+        blocks = spans(rows, self.block_rows(data))
+        parts = self.each(lambda span: call(take_rows(data, *span)), blocks)
+        return self.joined_in_turn(parts, rows)
 
     def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
         """`solve(data)`, perhaps a slice of the first batch axis at a time."""
@@ -447,6 +480,21 @@ class Backend:
 
     def stack_rows(self, parts: Sequence[Array]) -> Array:
         return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=-2)
+
+    def joined_in_turn(self, parts: Iterable[Array], rows: int) -> Array:
+        """The same for parts with so many `rows` in all. A GPU never holds them twice over."""
+        if not self.accelerator or self.compiles:
+            return self.stack_rows(list(parts))
+        whole: Any = None
+        start = 0
+        for part in parts:
+            *batch, length, width = part.shape
+            if length == rows:
+                return part
+            whole = self.empty((*batch, rows, width), part.dtype) if whole is None else whole
+            whole = self.with_rows(whole, start, part)
+            start += length
+        return cast(Array, whole)
 
     # Moving many small arrays between the host and a device in one trip
 
@@ -512,6 +560,7 @@ class Backend:
 
     @property
     def has_kernels(self) -> bool:
+        """Whether they are the host's, which read the rows in place for every primitive."""
         return self.kernels != STANDARD
 
     @property

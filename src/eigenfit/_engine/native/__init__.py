@@ -4,9 +4,7 @@ The kernels in `c/` only read, multiply and add. The modules here give each the
 signature of its primitive, and return `NotImplemented` for what it cannot read in place.
 """
 
-import os
-
-from eigenfit._engine.backend.kernels import HOST_KERNELS, STANDARD
+from eigenfit._engine.backend.kernels import HOST_KERNELS, STANDARD, chosen_kernels
 
 from . import labels, launch, projection, residuals, scores, sparse, sums
 
@@ -42,4 +40,4 @@ def use_kernels(name: str) -> None:
     HOST_KERNELS.primitives = {function.__name__: function for function in compiled}
 
 
-use_kernels(os.environ.get("EIGENFIT_KERNELS") or "auto")
+use_kernels(chosen_kernels())

@@ -7,7 +7,7 @@ import numpy as np
 from eigenfit._engine.backend import Native, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord, add
 from eigenfit._engine.primitives.blocks import Standardisation
-from eigenfit._engine.primitives.residuals import Residuals
+from eigenfit._engine.primitives.residuals import DOUBLE_WORD_DEPTH, Residuals
 
 from .launch import column_panels, rows_of
 
@@ -16,8 +16,6 @@ EXACT_WORK = 32
 # Beyond this many responses, BLAS finds plain residuals faster than the kernel finds exact ones.
 MAX_PLAIN_RESPONSES = 2
 RESPONSES_PER_TASK = 8
-# The kernel's sums round about ten times more than sums of exact slices, so it goes no deeper.
-MAX_DEPTH = 3
 
 
 def _added_exactly(parts: DoubleWord) -> DoubleWord:
@@ -31,7 +29,7 @@ def residual_products(
     block: Any, x: Standardisation, y: Standardisation, coef: Native, level: Native, depth: int
 ) -> Any:
     p, m = coef.high.shape[-2:]
-    if depth > MAX_DEPTH or (depth == 0 and m > MAX_PLAIN_RESPONSES):
+    if depth > DOUBLE_WORD_DEPTH or (depth == 0 and m > MAX_PLAIN_RESPONSES):
         return NotImplemented
     job = rows_of(block, coef.high, with_y=True)
     if job is None or job.drop_missing or block.dtype != np.float64:

@@ -1,13 +1,74 @@
 """Sums over the rows that share a label, and taking a value for each label from the rows."""
 
-from eigenfit._engine.backend import Array, Call, DType, backend_of, namespace, primitive
+import math
+from typing import NamedTuple, Self
+
+from eigenfit._engine.backend import Array, Call, DType, backend_of, namespace, primitive, spans
 from eigenfit._engine.linalg.double_word import two_sum
-from eigenfit._engine.linalg.matrices import beside, diagonal, nonzero
+from eigenfit._engine.linalg.matrices import above, beside, diagonal, nonzero
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.linalg.products import column_squares
 
 from .blocks import Block, Reading, add_all, root_weighted, row_weights, times
 from .sums import Sums, centred_sums
+
+# The rows' outer products are formed a few columns at a time, in this share of the memory.
+OUTER_SHARE = 1 / 32
+
+
+class Segments(NamedTuple):
+    """A list of rows, cut into segments. It is a sparse matrix with a row for each segment."""
+
+    edges: Array
+    """Segment s runs from the place `edges[s]` in the list to `edges[s + 1]`."""
+    picks: Array
+    """The row that each place stands for..."""
+    factors: Array | None = None
+    """...times this."""
+
+    @classmethod
+    def by_label(cls, codes: Array, labels: int) -> Self:
+        """The rows with each code from 0 to `labels` - 1."""
+        backend = backend_of(codes)
+        codes = backend.xp.reshape(codes, (-1,))
+        # The standard has no scatter, and a sum in sorted order has the same bits on every run.
+        order = backend.xp.argsort(codes)
+        starts = backend.cast(backend.arange(labels + 1), codes.dtype)
+        return cls(backend.xp.searchsorted(codes, starts, sorter=order), order)
+
+
+@primitive
+def segment_sums(block: Block, segments: Segments) -> Array:
+    """The weighted sum of [x, y] over each segment, in the widest float."""
+    block = block.read()
+    edges, picks, factors = segments
+    values = widened(times(beside(*block.values), block.weights))
+    values = namespace(values).take(values, picks, axis=0)
+    values = values if factors is None else values * widened(factors)[:, None]
+    return _stretch_sums(values, edges[:-1], edges[1:])
+
+
+@primitive
+def segment_products(block: Block, segments: Segments, shifts: Array) -> Array:
+    """Likewise of the products of [z, 1] with z, which is [x, y] less its label's row of `shifts`.
+
+    The segments are those of the labels.
+    """
+    block = block.read()
+    backend = backend_of(shifts)
+    reshape = backend.xp.reshape
+    z = beside(*block.values) - _rows_for(shifts, block.codes[:, 0])
+    left = beside(z, block.ones())
+    rows, q = z.shape
+
+    def with_columns(start: int, stop: int) -> Array:
+        outer = reshape(left[:, start:stop, None] * z[:, None, :], (rows, (stop - start) * q))
+        return reshape(
+            segment_sums(Block(outer, None, block.weights), segments), (-1, stop - start, q)
+        )
+
+    step = max(1, int(OUTER_SHARE * backend.memory() / (8 * max(rows, 1) * q)))
+    return above(*(with_columns(*span) for span in spans(q + 1, step)))
 
 
 @primitive
@@ -16,21 +77,20 @@ def sums_by_label(values: Array, codes: Array, labels: int) -> Array:
 
     Rows with a negative code must be zero.
     """
-    # The standard has no scatter, so this sorts the rows and sums each stretch.
     backend = backend_of(values)
     xp = backend.xp
     *batch, rows, width = values.shape
-    members = xp.reshape(codes, (-1, rows)).shape[0]
-    offsets = backend.arange(members)[:, None] * labels
-    codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))
-    codes = xp.reshape(backend.cast(codes, offsets.dtype) + offsets, (-1,))
-    order = xp.argsort(codes)
-    values = xp.take(xp.reshape(widened(values), (-1, width)), order, axis=0)
-    edges = xp.searchsorted(xp.take(codes, order), backend.arange(members * labels + 1))
-    return xp.reshape(_stretch_sums(values, edges[:-1], edges[1:], rows), (*batch, labels, width))
+    members = math.prod(batch)
+    if members > 1:
+        offsets = backend.arange(members)[:, None] * labels
+        codes = xp.reshape(xp.where(codes < 0, 0, codes), (members, rows))
+        codes = backend.cast(codes, offsets.dtype) + offsets
+    segments = Segments.by_label(codes, members * labels)
+    sums = segment_sums(Block(xp.reshape(values, (-1, width))), segments)
+    return xp.reshape(sums, (*batch, labels, width))
 
 
-def _stretch_sums(values: Array, start: Array, stop: Array, longest: int) -> Array:
+def _stretch_sums(values: Array, start: Array, stop: Array) -> Array:
     """The sum of the rows from each `start` to its `stop`, from sums of 1, 2, 4, ... neighbours.
 
     Differences of running sums would let the rounding of one large stretch into all the later ones.
@@ -38,6 +98,7 @@ def _stretch_sums(values: Array, start: Array, stop: Array, longest: int) -> Arr
     backend = backend_of(values)
     xp = namespace(values)
     sums = backend.full((start.shape[0], values.shape[-1]), 0.0, values.dtype)
+    longest = values.shape[0]
     if longest and backend.is_concrete(start):
         longest = int(xp.max(stop - start))
     for _ in range(longest.bit_length()):
@@ -64,9 +125,8 @@ def _rows_for(table: Array, codes: Array) -> Array:
 def level_sums(block: Block, levels: int) -> Array:
     """Dᵀ W [x, y], for the indicators D of the codes in every column of the block's labels."""
     block = block.read()
-    values = times(beside(*block.values), block.weights)
-    codes = (block.codes[:, j : j + 1] for j in range(block.codes.shape[-1]))
-    first, *others = (sums_by_label(values, column, levels) for column in codes)
+    factors = (Segments.by_label(block.codes[:, j], levels) for j in range(block.codes.shape[-1]))
+    first, *others = (segment_sums(block, segments) for segments in factors)
     return sum(others, first)
 
 
@@ -104,26 +164,20 @@ def group_sums(block: Block, groups: int) -> Sums:
     backend = backend_of(block.x)
     p = block.x.shape[-1]
     xp = backend.xp
-    values = beside(block.x, block.y)
-    weights = row_weights(block)
+    segments = Segments.by_label(block.codes, groups)
+    seen = widened(segments.edges[1:] - segments.edges[:-1])[:, None, None]
+    weight = kept = seen
+    dropped = log_weight = xp.zeros_like(seen)
+    if (weights := block.weights) is not None:
+        missing = xp.zeros_like(weights > 0) if block.missing is None else block.missing
+        flags = backend.cast(beside(weights > 0, missing), weights.dtype)
+        tallies = segment_sums(Block(beside(flags, weights, xp.log(nonzero(weights)))), segments)
+        kept, dropped, weight, log_weight = (tallies[:, None, j : j + 1] for j in range(4))
+    tally = backend.cast(beside(kept + dropped, kept, dropped), backend.arange(0).dtype)
 
-    def by_group(*columns: Array) -> Array:
-        return sums_by_label(beside(*columns), block.codes, groups)[:, None, :]
-
-    dropped = xp.zeros_like(weights > 0) if block.missing is None else block.missing
-    flags = backend.cast(beside(weights > 0, dropped & (block.codes >= 0)), weights.dtype)
-    firsts = by_group(flags, weights, xp.log(nonzero(weights)), weights * values)
-    counts = firsts[..., :2]
-    weight = firsts[..., 2:3]
-    log_weight = firsts[..., 3:4]
-    tally = beside(counts[..., :1] + counts[..., 1:], counts)
-    shift = firsts[..., 4:] / nonzero(weight)
-    q = values.shape[-1]
-
-    z = values - _rows_for(shift[:, 0, :], block.codes[:, 0])
-    outer = (beside(z, block.ones()) * weights)[:, :, None] * z[:, None, :]
-    products = xp.reshape(by_group(xp.reshape(outer, (-1, (q + 1) * q))), (groups, q + 1, q))
-    tally = backend.cast(tally, backend.arange(0).dtype)
+    shift = segment_sums(block, segments)[:, None, :] / nonzero(weight)
+    products = segment_products(block, segments, shift[:, 0, :])
+    q = shift.shape[-1]
     return centred_sums(
         tally=tally,
         weight=weight,

@@ -19,6 +19,9 @@ from eigenfit._engine.linalg.products import column_sums, cross
 
 from .blocks import Block, Standardisation, times
 
+# Sums of double words round about ten times more than sums of exact slices, so they go no deeper.
+DOUBLE_WORD_DEPTH = 3
+
 
 class Residuals(NamedTuple):
     """Weighted sums of the residuals times x, times one, and times themselves."""

@@ -101,20 +101,19 @@ def _tile_products(
     return cross(x, x) if gram else column_squares(x), cross(others, x)
 
 
-def tally_of(block: Block) -> tuple[Array, Array, Array]:
+def tally_of(block: Block) -> tuple[Array, Array]:
+    """The `tally` and the `log_weight` of its sums."""
     backend = backend_of(block.x)
     shape = (*block.x.shape[:-2], 1, 1)
     length = block.x.shape[-2]
     widest = backend.widest_float
     rows = backend.full(shape, length)
     if block.weights is None:
-        weight = backend.full(shape, length, widest)
-        return beside(rows, rows, rows * 0), weight, weight * 0
-    weights = backend.cast(block.weights, widest)
-    kept, log_weight = backend.positive_tally(weights)
+        return beside(rows, rows, rows * 0), backend.full(shape, 0.0, widest)
+    kept, log_weight = backend.positive_tally(widened(block.weights))
     dropped = kept * 0 if block.missing is None else count(block.missing)
     tally = beside(rows, backend.cast(beside(kept, dropped), rows.dtype))
-    return tally, total(weights), log_weight
+    return tally, log_weight
 
 
 @primitive
@@ -125,7 +124,8 @@ def shifted_sums(block: Block, gram: bool) -> Sums:
     p = block.x.shape[-1]
     parts = block.values
     shift = shift_of(parts, block.weights)
-    tally, weight, log_weight = tally_of(block)
+    tally, log_weight = tally_of(block)
+    weight = widened(tally[..., :1]) if block.weights is None else total(widened(block.weights))
     roots = None if block.weights is None else backend.xp.sqrt(block.weights)
     # One thin product gives both the sums of x and its products with y.
     others = ones = block.ones() if roots is None else roots

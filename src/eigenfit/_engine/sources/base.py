@@ -14,6 +14,7 @@ from eigenfit._engine.backend import (
     PRIMITIVES,
     Backend,
     backend_of,
+    check_fits,
     for_small_matrices,
     is_tracked,
     move,
@@ -21,7 +22,7 @@ from eigenfit._engine.backend import (
     to_numpy,
     transfer,
 )
-from eigenfit._engine.backend.trees import Call, leaves, tree_map
+from eigenfit._engine.backend.trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
 from eigenfit._engine.backend.types import Array, DType, P, T
 from eigenfit._engine.linalg.matrices import beside, with_zero_rows
 from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_for
@@ -174,6 +175,11 @@ class Source:
         return not isinstance(self.x_eps, float) or self.x_eps > 0
 
     @property
+    def is_being_uploaded(self) -> bool:
+        """Whether x is an array in the host's memory, of which a GPU gets a part at a time."""
+        return self.backend.accelerator and isinstance(self._x, np.ndarray)
+
+    @property
     def is_concrete(self) -> bool:
         return all(self.device.is_concrete(array) for array in leaves(self.data))
 
@@ -269,6 +275,8 @@ class Source:
 
     def in_memory(self, rows: np.ndarray | None = None) -> "Source":
         """All the rows, or those at these ascending places, as arrays on the device."""
+        if self.remote is not None:
+            return self._for_device().in_memory(rows)._for_host()
         return self._like(self._rows_at(rows))
 
     def already_read(self) -> Self:
@@ -331,21 +339,30 @@ class Source:
             return self
         if is_tracked(self.data):
             return self
-        dtype = device.numpy_type(self.dtype)
+        return self._for_host()
+
+    def _for_host(self) -> Self:
+        device = self.backend
         reading = transfer(self.reading, HOST)
         reading = reading._replace(dtype=device.numpy_type(reading.dtype))
+        dtype = device.numpy_type(self.dtype)
         return replace(self, backend=HOST, remote=device, dtype=dtype, reading=reading)
+
+    def _for_device(self, reading: Reading | None = None) -> Self:
+        """The reverse. The `reading` is its own, if that is on the device already."""
+        device = self.device
+        reading = reading or transfer(self.reading, device)
+        dtype, read_as = (getattr(device.xp, np.dtype(t).name) for t in (self.dtype, reading.dtype))
+        reading = reading._replace(dtype=read_as)
+        return replace(self, backend=device, remote=None, dtype=dtype, reading=reading)
 
     def _on_device(self, run: Callable[..., T], *args: Any) -> T:
         """`run(source, *args)`, with the source and the arguments as the device needs them."""
         if (device := self.remote) is None:
             return run(self, *args)
         reading, args = transfer((self.reading, args), device)
-        dtype, read_as = (getattr(device.xp, np.dtype(t).name) for t in (self.dtype, reading.dtype))
-        reading = reading._replace(dtype=read_as)
         with device.scope():
-            there = replace(self, backend=device, remote=None, dtype=dtype, reading=reading)
-            return transfer(run(there, *args), HOST)
+            return transfer(run(self._for_device(reading), *args), HOST)
 
     def _x_transposed(self) -> Any:
         return self.data.x.mT
@@ -367,6 +384,12 @@ class Source:
         """How many rows of x a block holds, if it must have at least so many."""
         return self.backend.block_rows(self.data.x, least)
 
+    @property
+    def rows_to_copy(self) -> float:
+        """The most that should be copied at once."""
+        device = self.device
+        return device.block_rows(self.data.x, self.columns) if device.accelerator else math.inf
+
     def reduce(
         self, kernel: Kernel[P, T], merge: Callable[[T, T], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -379,7 +402,14 @@ class Source:
 
     def reduce_slabs(self, task: "Callable[[Source], T]", merge: Callable[[T, T], T]) -> T:
         """One pass, in which `task` has each slab in memory to read as often as it likes."""
-        return task(self)
+        if self.remote is not None:
+            return self._for_device()._reduce_slabs(lambda slab: task(slab._for_host()), merge)
+        return self._reduce_slabs(task, merge)
+
+    def _reduce_slabs(self, task: "Callable[[Source], T]", merge: Callable[[T, T], T]) -> T:
+        slabs = spans(int(self.rows), int(min(self.rows_to_copy, max(self.rows, 1))))
+        parts = (task(replace(self, data=take_rows(self.data, *span))) for span in slabs)
+        return merge_in_order(merge, parts)
 
     def gather(self, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """The rows that `kernel(block, *args)` gives for each block, as one array in memory."""
@@ -391,6 +421,10 @@ class Source:
 
     def map(self, width: int, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """As `gather`, but lazy if the source is. `width` is the number of columns returned."""
+        if not self.is_lazy:
+            values = math.prod(self.batch) * self.rows * width
+            size = values * (4 if self.precision is SINGLE else 8)
+            check_fits(self.backend, size, "The result", "Pass fewer rows at a time.")
         return self._map(self._call(kernel, args, kwargs), width)
 
     def _call(self, kernel: Callable[..., T], args: Any, kwargs: Any) -> Call[T]:
@@ -467,7 +501,8 @@ class Source:
         backend = self.backend
         if not backend.possibly_any(needed):
             return otherwise
-        if needed.ndim and type(self) is Source and backend.is_concrete(needed):
+        is_here = type(self) is Source and self.remote is None
+        if needed.ndim and is_here and backend.is_concrete(needed):
             flags = to_numpy(needed)
             if 2 * flags.sum() <= flags.size:
 
@@ -543,13 +578,13 @@ def rows_at(data: Block, rows: np.ndarray | None, backend: Backend) -> Block:
 def reduce_in_memory(
     backend: Backend, call: Call[T], merge: Callable[[T, T], T], min_rows: int, data: Block
 ) -> T:
-    # A compiled kernel copies nothing and makes its own tiles, so it is offered all the rows.
-    whole: T = _in_place(data, *call.args[:3]) if backend.has_kernels else NotImplemented
+    # A replacement may copy nothing and make its own tiles, so it is offered all the rows.
+    whole: T = _in_place(data, *call.args[:3])
     if whole is not NotImplemented:
         return whole
     return backend.reduce_blocks(call, merge, data, backend.block_rows(data, min_rows))
 
 
 def gather_in_memory(backend: Backend, call: Call[Array], data: Block) -> Array:
-    whole: Array = _in_place(data, *call.args[:3]) if backend.has_kernels else NotImplemented
+    whole: Array = _in_place(data, *call.args[:3])
     return backend.map_blocks(call, data) if whole is NotImplemented else whole

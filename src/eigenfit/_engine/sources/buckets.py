@@ -25,7 +25,7 @@ class Bucket(NamedTuple):
 
     def of(self, source: Source) -> Source:
         """These rows of a source in memory, with no weight in the padding."""
-        backend = source.backend
+        backend = source.device
         first, last = self.rows[0, [0, -1]].tolist()
         if self.rows.size == last - first + 1 == self.is_real.sum() and len(self.rows) == 1:
             # Consecutive rows need no copy.

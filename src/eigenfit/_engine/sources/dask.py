@@ -71,14 +71,22 @@ def in_row_blocks(data: Block) -> Block:
     return tree_map(lambda array: _in_row_chunks(array, rows), data)
 
 
-def _chunk_codes(chunk: np.ndarray, distinct: np.ndarray) -> np.ndarray:
-    return np.where(chunk != chunk, -1, np.searchsorted(distinct, chunk))
+def _distinct(chunk: Any) -> np.ndarray:
+    labels = to_numpy(chunk)
+    return np.unique(labels[labels == labels])
+
+
+def _chunk_codes(chunk: Any, distinct: np.ndarray) -> np.ndarray:
+    labels = to_numpy(chunk)
+    return np.where(labels != labels, -1, np.searchsorted(distinct, labels))
 
 
 def encode_lazily(labels: Any) -> tuple[Any, int]:
-    """Lazy codes for labels, and the number of distinct ones."""
-    distinct = da.unique(labels[labels == labels]).compute()
-    return labels.map_blocks(_chunk_codes, distinct=distinct, dtype=np.intp), len(distinct)
+    """Lazy codes on the host for labels in any library, and the number of distinct ones."""
+    parts = dask.compute(*map(dask.delayed(_distinct), labels.to_delayed().ravel()))
+    distinct = np.unique(np.concatenate(parts))
+    meta = np.empty((0,) * labels.ndim, np.intp)
+    return labels.map_blocks(_chunk_codes, distinct=distinct, meta=meta), len(distinct)
 
 
 @dataclass(frozen=True)
@@ -157,7 +165,7 @@ class DaskSource(Source):
         merged: T = self._merged(parts, partial(_compiled_merge, self.backend, merge))
         return merged
 
-    def reduce_slabs(self, task: Callable[[Source], T], merge: Callable[[T, T], T]) -> T:
+    def _reduce_slabs(self, task: Callable[[Source], T], merge: Callable[[T, T], T]) -> T:
         parts = self._per_chunk(partial(_on_slab, task, self._like))
         return self._merged(parts, merge)
 

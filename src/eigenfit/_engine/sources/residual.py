@@ -1,4 +1,4 @@
-"""x less its means and a fit of low rank, which for stored or sparse x is never formed whole."""
+"""x less its means and a fit of low rank, never formed whole for stored, sparse or large x."""
 
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
@@ -43,8 +43,10 @@ def less(source: Source, fitted: Removed, loud: np.ndarray | None = None) -> Sou
     Sparse x stays sparse if `loud` is given: the columns of which little is left.
     """
     source = source.widened()
+    own = {field.name: getattr(source, field.name) for field in fields(source) if field.init}
+    if type(source) is Source and not source.batch and source.rows > source.rows_to_copy:
+        source = StreamedSource(**own)
     if isinstance(source, StreamedSource):
-        own = {field.name: getattr(source, field.name) for field in fields(source) if field.init}
         return ResidualSource(**own, whole=source, fitted=fitted, loud=loud)
     plain = (
         source.with_data(weights=None)
@@ -100,11 +102,11 @@ class ResidualSource(StreamedSource):
             own = tree_map(
                 lambda row: backend.xp.take(row, place, axis=1), (*fitted[:2], *fitted[3:])
             )
-            dense = move(x[:, loud].toarray(), backend, left.dtype)
+            dense = move(x.dense_columns(x.backend.from_numpy(loud)), backend, left.dtype)
             left = beside(left, Removed(*own[:2], left, *own[2:]).left_of(dense))
             picks = backend.cast(place[:, None] == backend.arange(self.columns), left.dtype)
             right = above(backend.xp.where(backend.from_numpy(self.loud), 0.0, right), -picks)
-            whole = whole.with_data(x=x.multiply(~self.loud).tocsr())
+            whole = whole.with_data(x=x.without_columns(self.loud))
         whole = whole.with_columns(y=left)
         return whole, right, whole.sums(gram=False)
 

@@ -1,4 +1,4 @@
-"""SciPy sparse matrices as a source: sparse arithmetic where it pays, else dense slabs."""
+"""Sparse matrices as a source: sparse arithmetic where it pays, else dense slabs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from eigenfit._engine.backend import (
     leaves,
     move,
     take_rows,
-    to_numpy,
     tree_map,
 )
 from eigenfit._engine.linalg.matrices import beside, largest
@@ -21,22 +20,16 @@ from eigenfit._engine.primitives.blocks import Block, Projection, Standardisatio
 from eigenfit._engine.primitives.sums import Sums
 
 from .base import Source, SparseRows, to_device
-from .sparse_matrix import SparseMatrix, StandardisedSparse, canonical
+from .sparse_matrix import SparseMatrix, StandardisedSparse
+from .stored import HostSparse
 from .streamed import StreamedSource
-
-# A sparse product does a multiplication some hundred times slower than BLAS, so it forms a Gram
-# matrix faster than dense blocks do only below about this density.
-SPARSE_GRAM_DENSITY = 0.04
-
-
-def _on_host(arrays: Any) -> Any:
-    return tree_map(lambda array: np.asarray(to_numpy(array[..., :, :]), np.float64), arrays)
 
 
 @dataclass(frozen=True, eq=False)
 class SparseSource(StreamedSource):
     can_relay = False
     reading_cost = 0
+    _is_read_in_place = False
 
     @property
     def slab_values(self) -> int:
@@ -44,21 +37,24 @@ class SparseSource(StreamedSource):
         return super().slab_values // 8
 
     def _read(self, start: int, stop: int) -> Block:
-        others = take_rows(self.data[1:], start, stop)
-        dense = Block(self._x[start:stop].toarray(), *others)
+        dense = Block(self._x.dense_rows(start, stop), *take_rows(self.data[1:], start, stop))
         return to_device(dense, self.backend, self.dtype)
 
     def _x_transposed(self) -> Any:
-        return canonical(self._x.T)
+        return self._x.transposed()
 
     @cached_property
     def _is_plain(self) -> bool:
         """Whether the stored values can be used as they are. If not, dense slabs cope."""
-        return self.reading.only_casts and bool(np.isfinite(self._x.data).all())
+        xp = self._x.backend.xp
+        return self.reading.only_casts and bool(xp.all(xp.isfinite(self._x.values)))
 
     @cached_property
     def _matrix(self) -> SparseMatrix:
-        return SparseMatrix(self._x, _on_host(self.data.weights))
+        return SparseMatrix(self._x, self._beside_x(self.data.weights))
+
+    def _beside_x(self, arrays: Any) -> Any:
+        return tree_map(lambda array: move(array[..., :, :], self._x.backend, np.float64), arrays)
 
     def _to_backend(self, array: Array) -> Array:
         dtype = self.backend.widest_float if array.dtype.kind == "f" else None
@@ -73,25 +69,26 @@ class SparseSource(StreamedSource):
 
     @property
     def stored_values(self) -> float:
-        return float(self._x.nnz) if self._is_plain else super().stored_values
+        return float(self._x.values.size) if self._is_plain else super().stored_values
 
     def sums(self, gram: bool) -> Sums:
-        too_dense = self._x.nnz > SPARSE_GRAM_DENSITY * self.rows * self.columns
-        if not self._is_plain or (gram and too_dense):
+        if not self._is_plain or (gram and not self._x.has_sparse_gram):
             return super().sums(gram)
-        with HOST.scope():
-            return tree_map(self._to_backend, self._matrix.sums(_on_host(self.data.y), gram))
+        with self._x.backend.scope():
+            return tree_map(self._to_backend, self._matrix.sums(self._beside_x(self.data.y), gram))
 
     def magnitudes(self) -> Array:
-        if not (self._is_plain and self._matrix.weights.all()):
+        if not (isinstance(self._x, HostSparse) and self._is_plain and self._matrix.weights.all()):
             return super().magnitudes()
-        others = abs(beside(*leaves(_on_host(self.data.y)), self._matrix.weights))
-        return self._to_backend(beside(self._matrix.magnitudes(), largest(others, -2)))
+        own: Any = np.zeros((1, self.columns))
+        np.maximum.at(own[0], self._x.matrix.indices, abs(self._x.values))
+        others = abs(beside(*leaves(self._beside_x(self.data.y)), self._matrix.weights))
+        return self._to_backend(beside(own, largest(others, -2)))
 
     def project(self, projection: Projection) -> Array:
         if not self._is_plain or projection.matrix.ndim > 2:
             return super().project(projection)
-        how, matrix, offset = _on_host(projection)
+        how, matrix, offset = self._beside_x(projection)
         product = StandardisedSparse(self._matrix, how).times(matrix)
         product = product + (0.0 if offset is None else offset)
         return move(product, self.backend, projection.matrix.dtype)
@@ -99,13 +96,12 @@ class SparseSource(StreamedSource):
     def sparse_rows(self, how: Standardisation) -> SparseRows | None:
         if not self._is_plain:
             return None
-        z = StandardisedSparse(self._matrix, _on_host(how))
-        roots = np.sqrt(z.weights)
+        z = StandardisedSparse(self._matrix, self._beside_x(how))
+        roots = z.weights**0.5
 
-        def from_backend(product: Callable[[np.ndarray], Any]) -> Callable[[Array], Array]:
-            return lambda columns: self._to_backend(
-                product(np.ascontiguousarray(to_numpy(columns)))
-            )
+        def from_backend(product: Callable[[Any], Any]) -> Callable[[Array], Array]:
+            compact = self._x.backend.compact
+            return lambda columns: self._to_backend(product(compact(self._beside_x(columns))))
 
         products = (lambda v: roots * z.times(v), lambda u: z.transposed_times(roots * u))
         return SparseRows(*map(from_backend, (*products, z.gram_times)))

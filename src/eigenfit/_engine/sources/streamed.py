@@ -87,7 +87,7 @@ class StreamedSource(Source):
     def with_columns(self, **columns: Any) -> Self:
         return self.with_data(**columns)
 
-    def reduce_slabs(self, task: Callable[[Source], T], merge: Callable[[T, T], T]) -> T:
+    def _reduce_slabs(self, task: Callable[[Source], T], merge: Callable[[T, T], T]) -> T:
         parts = self._over_slabs(lambda block: task(self._like(block)), SLAB_ROWS * self.columns)
         return merge_in_order(merge, parts)
 
@@ -101,7 +101,9 @@ class StreamedSource(Source):
 
     def _slab_rows(self, min_rows: int) -> int:
         width = math.prod(self.batch) * self.data.x.shape[-1]
-        rows = max(max(self.slab_values, self.backend.block_values) // width, min_rows, 1)
+        block = self.backend.block_values
+        values = block if self.backend.accelerator else max(self.slab_values, block)
+        rows = max(values // width, min_rows, 1)
         chunk: int = getattr(self.data.x, "chunk_rows", 1)
         return max(rows - rows % chunk, chunk) if chunk <= MAX_SLAB_GROWTH * rows else rows
 
@@ -122,9 +124,8 @@ class StreamedSource(Source):
         return merge_in_order(lambda a, b: self.backend.run(merge, a, b), parts)
 
     def _gather(self, call: Call[Array]) -> Array:
-        return self.backend.stack_rows(
-            [*self._over_slabs(partial(gather_in_memory, self.backend, call))]
-        )
+        parts = self._over_slabs(partial(gather_in_memory, self.backend, call))
+        return self.backend.joined_in_turn(parts, int(self.rows))
 
 
 @dataclass(frozen=True, eq=False)

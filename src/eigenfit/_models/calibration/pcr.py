@@ -13,7 +13,7 @@ from eigenfit._core.summary.triangle import Triangle, summary_of
 from eigenfit._data import Labels, Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.options import check_flag, required
-from eigenfit._engine.backend import Native, backend_of, compiled, eager
+from eigenfit._engine.backend import Native, backend_of, compiled, eager, or_on_host
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.operators.plan import Costs
@@ -30,7 +30,7 @@ from .folds import Splits
 from .outliers import limits_of_pca, sample_codes
 from .paths import Path, fitted_fields, nested_path, plane_fields
 from .training import Training
-from .validate import Validated, cross_validate, final_path, one_problem
+from .validate import Validated, cross_validate, final_path, one_problem, relayed
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -56,6 +56,7 @@ class PCRResult(ComponentCalibration):
         """How the components were found."""
         return self.pca.solver
 
+    @or_on_host
     def with_limits(
         self, x: Any, y: Any = None, *, level: float = 0.95, groups: Any = None
     ) -> Self:
@@ -67,6 +68,7 @@ class PCRResult(ComponentCalibration):
 
 
 @eager
+@or_on_host
 def pcr(
     x: Any,
     y: Any,
@@ -129,8 +131,9 @@ def pcr(
     else:
         problem = one_problem(problem, "Cross-validation")
         with problem.solving(3, FILL_REMEDY):
+            near = relayed(problem)
             k, _, _, (_, whole, is_exact), fields = choose_components(
-                problem, k, folds, max_k, partial(_validate, problem.source, scale)
+                near, k, folds, max_k, partial(_validate, near.source, scale)
             )
             models = []
 
@@ -138,7 +141,7 @@ def pcr(
                 models.append(_components(training, int(k), scale, problem.labels))
                 return _along(models[-1], training)
 
-            path, whole = final_path(problem.source, whole, is_exact, kept_path, k - 1)
+            path, whole = final_path(near.source, whole, is_exact, kept_path, k - 1)
             filters = path.filters[:, -1:]
             coef = path.directions @ (filters * path.effects)
             fields |= fitted_fields(path, filters, coef, whole, problem.one_response)
@@ -158,7 +161,7 @@ def pcr(
         is_scaled=scale,
         labels=problem.labels,
     )
-    return fit._translated(problem.origin)
+    return fit._on(problem.source.backend)._translated(problem.origin)
 
 
 def _components(training: Training, k: int, scale: bool, labels: Labels) -> PCAResult:

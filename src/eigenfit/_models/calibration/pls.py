@@ -11,8 +11,16 @@ from eigenfit._core.eigen.axes import with_fixed_signs
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import make_frame
-from eigenfit._data.options import check_choice, check_count, check_fits, check_flag, required
-from eigenfit._engine.backend import Array, Native, backend_of, compiled, eager
+from eigenfit._data.options import check_choice, check_count, check_flag, required
+from eigenfit._engine.backend import (
+    Array,
+    Native,
+    backend_of,
+    check_fits,
+    compiled,
+    eager,
+    or_on_host,
+)
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import svd
 from eigenfit._engine.linalg.matrices import count, largest, nonzero, ratio, safe_norm, total
@@ -35,7 +43,7 @@ from .outliers import limits_of, sample_codes
 from .paths import finished, plane_fields
 from .pls_fits import Validation, fitted, refitted
 from .training import Training
-from .validate import WIDE_COPIES, one_problem
+from .validate import WIDE_COPIES, one_problem, relayed
 
 # The products with the rows are BLAS's own, so it keeps its threads as it would for large matrices.
 ORDER_FOR_BLAS = SMALL_ORDER + 1
@@ -184,6 +192,7 @@ class PLSResult(ComponentCalibration):
         with rows.backend.scope():
             return rows.map(rows.columns, block_contributions, fit._space_for(statistic), statistic)
 
+    @or_on_host
     def with_limits(self, x: Any, y: Any, *, level: float = 0.95, groups: Any = None) -> Self:
         """This calibration with limits from its training rows: see `outlier_limits`."""
         fit, problem = self._training_rows(x, required(y))
@@ -204,6 +213,7 @@ class PLSResult(ComponentCalibration):
 
 
 @eager
+@or_on_host
 def pls(
     x: Any,
     y: Any,
@@ -273,11 +283,12 @@ def pls(
         ways.append(Scaled(x=False, y=True))
     problem = one_problem(problem, "Cross-validation")
     with problem.solving(3, FILL_REMEDY, ORDER_FOR_BLAS):
-        validation = Validation(problem.source, ways)
-        k, most, taken, validated, fields = choose_components(problem, k, folds, max_k, validation)
+        near = relayed(problem)
+        validation = Validation(near.source, ways)
+        k, most, taken, validated, fields = choose_components(near, k, folds, max_k, validation)
         whole, found = validation.final(validated, taken, k, most)
         fit = replace(_result(problem, whole, found, k, ways[taken]), **fields)
-    return fit._translated(problem.origin)
+    return fit._on(problem.source.backend)._translated(problem.origin)
 
 
 def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
@@ -288,8 +299,9 @@ def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
     size = 8.0 * WIDE_COPIES * math.prod(source.batch) * p * min(p, source.rows)
     check_fits(source.backend, size, f"PLS on {p:,} columns", "Select fewer, or use pcr.")
     with problem.solving(2, FILL_REMEDY, ORDER_FOR_BLAS):
-        training, found = fitted(source, k, scaled)
-        return _result(problem, training, found, found.weights.shape[-2], scaled)
+        training, found = fitted(relayed(problem).source, k, scaled)
+        fit = _result(problem, training, found, found.weights.shape[-2], scaled)
+    return fit._on(source.backend)
 
 
 @compiled

@@ -47,7 +47,8 @@ def _are_rows_cheaper(source: Source, k: int, fits: int) -> bool:
 
 def _if_rows_serve(source: Source, k: int, fits: int) -> Summary | None:
     """A summary without products, if PLS should run on the rows themselves."""
-    is_at_hand = type(source) is Source and not source.weighted and may_be_copied(source)
+    is_here = type(source) is Source and source.remote is None
+    is_at_hand = is_here and not source.weighted and may_be_copied(source)
     if not (is_at_hand and _are_rows_cheaper(source, k, fits)):
         return None
     columns = source.widened().read_with(join_y=True)

@@ -11,6 +11,7 @@ from eigenfit._data.options import check_flag, required
 from eigenfit._engine.backend import (
     Native,
     eager,
+    or_on_host,
     refuse_tracked,
     to_numpy,
 )
@@ -63,6 +64,7 @@ class RidgeResult(Calibration):
             )
         return self.pca
 
+    @or_on_host
     def with_limits(
         self, x: Any, y: Any = None, *, level: float = 0.95, groups: Any = None
     ) -> Self:
@@ -107,6 +109,7 @@ class RidgeResult(Calibration):
 
 
 @eager
+@or_on_host
 def ridge_cv(
     x: Any,
     y: Any,

@@ -66,7 +66,7 @@ def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
     labels = to_numpy(slab.data.codes)
     rows = slab.with_data(codes=None).widened()
     parts = {}
-    most = BATCH_VALUES / (rows.columns + rows.responses)
+    most = max(BATCH_VALUES, slab.device.block_values) / (rows.columns + rows.responses)
     for column, codes in enumerate(labels.T):
         for bucket in buckets(codes, np.zeros(codes.max() + 1, int), slab.backend, max_rows=most):
             moments: Any

@@ -10,8 +10,14 @@ import numpy as np
 from eigenfit._core.summary.solve import summarise
 from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN, Triangle
 from eigenfit._data import Problem
-from eigenfit._data.options import check_fits
-from eigenfit._engine.backend import Array, backend_of, compiled, merge_in_order, to_numpy
+from eigenfit._engine.backend import (
+    Array,
+    backend_of,
+    check_fits,
+    compiled,
+    merge_in_order,
+    to_numpy,
+)
 from eigenfit._engine.linalg.matrices import largest, nonzero, safe_norm
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Standardisation, add_all
@@ -48,8 +54,19 @@ def one_problem(problem: Problem, function: str) -> Problem:
         return replace(problem, source=source.in_memory() if may_be_copied(source) else source)
 
 
+def relayed(problem: Problem) -> Problem:
+    """Tall rows are only summarised, so on a GPU all the rest is better done by the host."""
+    source = problem.source
+    if source.rows <= SHORT_ROWS_PER_COLUMN * source.columns:
+        return problem
+    return replace(
+        problem, source=source.relayed(source.columns * (source.columns + source.responses))
+    )
+
+
 def may_be_copied(source: Source) -> bool:
-    return source.rows * source.columns <= SMALL_DATA or source.rows <= source.columns
+    is_small = source.rows * source.columns <= SMALL_DATA and source.rows <= source.rows_to_copy
+    return is_small or source.rows <= source.columns
 
 
 def in_row_space(source: Source, center: bool) -> Source:

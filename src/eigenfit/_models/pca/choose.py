@@ -8,8 +8,8 @@ import numpy as np
 
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
-from eigenfit._data.options import check_choice, check_count, check_fits, check_flag
-from eigenfit._engine.backend import eager, to_numpy
+from eigenfit._data.options import check_choice, check_count, check_flag
+from eigenfit._engine.backend import check_fits, eager, or_on_host, to_numpy
 from eigenfit._engine.sources import Source
 
 from .fit import pca_of_problem
@@ -31,6 +31,7 @@ TRIAL_GROWTH = 4
 
 
 @eager
+@or_on_host
 def choose_k(
     x: Any,
     method: Literal["noise_edge", "parallel", "broken_stick"] | None = None,

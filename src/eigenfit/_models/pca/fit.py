@@ -11,9 +11,9 @@ from eigenfit._core.eigen.given import axes_of_matrix
 from eigenfit._core.eigen.solve import principal_axes
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY, GAPS_REMEDY
-from eigenfit._data.options import check_count, check_fits, check_flag
+from eigenfit._data.options import check_count, check_flag
 from eigenfit._data.square import explain_matrix, open_matrix
-from eigenfit._engine.backend import Backend, Native, eager, to_numpy
+from eigenfit._engine.backend import Backend, Native, check_fits, eager, or_on_host, to_numpy
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import UnusableDataError
 
@@ -28,6 +28,7 @@ COVARIANCE_COPIES = 2
 
 
 @eager
+@or_on_host
 def pca(
     x: Any,
     k: int | None = None,

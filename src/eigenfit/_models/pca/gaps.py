@@ -10,8 +10,8 @@ from eigenfit._data import Problem, open_problem
 from eigenfit._data.coordinates import is_xarray, row_index
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import as_frame, as_names, listing, refill_frame
-from eigenfit._data.options import check_count, check_fits, check_flag, check_share
-from eigenfit._engine.backend import eager, to_numpy
+from eigenfit._data.options import check_count, check_flag, check_share
+from eigenfit._engine.backend import check_fits, eager, to_numpy
 from eigenfit._engine.sources import UnusableDataError
 
 from .imputation.solve import fill_gaps

@@ -5,8 +5,8 @@ from typing import NoReturn, get_args
 
 from eigenfit._core.eigen.axes import Axes
 from eigenfit._core.eigen.solve import Question
-from eigenfit._data.options import check_choice, check_count, check_fits, check_share
-from eigenfit._engine.backend import backend_of, take_rows, to_numpy
+from eigenfit._data.options import check_choice, check_count, check_share
+from eigenfit._engine.backend import backend_of, check_fits, take_rows, to_numpy
 from eigenfit._engine.linalg.matrices import at_most
 from eigenfit._engine.operators.plan import Costs, Solver, TooLargeError
 

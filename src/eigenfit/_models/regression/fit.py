@@ -13,15 +13,17 @@ from eigenfit._data import Labels, Origin, Problem, open_problem
 from eigenfit._data.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from eigenfit._data.integers import would_blur
 from eigenfit._data.levels import Factor, Levels, crossed, read_factors, read_times
-from eigenfit._data.options import check_choice, check_count, check_fits, check_flag, required
+from eigenfit._data.options import check_choice, check_count, check_flag, required
 from eigenfit._data.problem import check_gradients
 from eigenfit._engine.backend import (
     Array,
     Backend,
     backend_of,
+    check_fits,
     eager,
     is_tracked,
     move,
+    or_on_host,
     refuse_tracked,
     to_numpy,
 )
@@ -47,6 +49,7 @@ MISSING: tuple[Missing, ...] = get_args(Missing)
 
 
 @eager
+@or_on_host
 def ols(
     x: Any,
     y: Any,
@@ -359,11 +362,11 @@ def _absorbing(
 ) -> Regression:
     from .absorb.solve import absorb
 
-    backend = source.backend
     factors = tuple(factor.levels for factor in effects)
     codes = [factor.codes for factor in effects]
     found = absorb(source, codes, [*map(len, factors)], kind, aliasing)
     fit = found.fit
+    backend = backend_of(fit.coef)
     if backend.known_any(~fit.ok):
         raise UnusableDataError
     constraints = {
@@ -384,7 +387,7 @@ def _absorbing(
         labels=about.labels,
     )
     robust = None if found.robust is None else _checked(found.robust)
-    return Regression.of(fit, about, robust, absorbed=absorbed)
+    return Regression.of(fit, about, robust, absorbed=absorbed)._on(source.backend)
 
 
 def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float, p: int) -> None:

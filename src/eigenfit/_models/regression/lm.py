@@ -16,7 +16,7 @@ from eigenfit._data.formula.table import Categories, Table
 from eigenfit._data.formula.terms import parse
 from eigenfit._data.levels import Factor, crossed, read_factors, read_times
 from eigenfit._data.options import check_choice
-from eigenfit._engine.backend import backend_named, eager, refuse_tracked, to_numpy
+from eigenfit._engine.backend import backend_named, eager, or_on_host, refuse_tracked, to_numpy
 from eigenfit._engine.linalg.matrices import norm
 from eigenfit._engine.linalg.precision import SINGLE
 
@@ -28,6 +28,7 @@ from .solution import Regression
 
 
 @eager
+@or_on_host
 def lm(
     formula: str,
     data: Any,

@@ -16,7 +16,7 @@ from eigenfit._core.lstsq.fit import Fit
 from eigenfit._core.lstsq.model import model_of
 from eigenfit._core.lstsq.solve import least_squares
 from eigenfit._core.summary.solve import Summary, summarise
-from eigenfit._engine.backend import Array, backend_of, to_numpy
+from eigenfit._engine.backend import Array, backend_of, move, to_numpy, transfer
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.linalg.double_word import DoubleWord, as_double_word, narrow
 from eigenfit._engine.linalg.exact_products import exact_product, slice_columns
@@ -62,7 +62,7 @@ class Absorption(NamedTuple):
 class _WithinFit(NamedTuple):
     fit: Fit
     rows: Source
-    """The columns less the effects."""
+    """The columns less the effects. Like the fit and the summary, they are for a relayed solver."""
     effects: np.ndarray
     summary: Summary
     """Of the columns before."""
@@ -75,8 +75,8 @@ class _WithinFit(NamedTuple):
     def demeaned(self, columns: np.ndarray) -> np.ndarray:
         backend = self.levelled.backend
         x = backend.from_numpy(columns, backend.widest_float)
-        sizes = norms(x, self.levelled.data.weights)
         rows = self.levelled.with_data(x=x, y=None)
+        sizes = norms(rows)
         return to_numpy(demean(rows, self.equations, sizes, precision_of(x).eps * sizes)[0])
 
 
@@ -89,7 +89,6 @@ def absorb(
 ) -> Absorption:
     """`codes` has each factor's level for each row, or -1, and `sizes` their numbers of levels."""
     source = source.in_memory().widened()
-    backend = source.backend
     p = source.columns
 
     # 1. Leave out the rows that are missing, and those that their own effects would fit exactly.
@@ -111,6 +110,7 @@ def absorb(
 
     # 2. Take the effects out of every column, and regress what is left.
     within = _fit_within(source, codes, sizes, weights, aliasing)
+    backend = within.rows.backend
     graph = within.equations.graph
     parameters = count_parameters(within.equations)
 
@@ -118,7 +118,7 @@ def absorb(
     fit = within.fit
     residual_rows = within.rows
     residual_fit = within.fit
-    if backend.known_any(_rounding_shows(fit, source)):
+    if backend.known_any(_rounding_shows(fit, within.rows)):
         fit, residual_rows = _polished(within)
         residual_fit = _with_coef(fit, as_double_word(0 * fit.coef))
 
@@ -136,7 +136,9 @@ def absorb(
                 return without
             # Every kept term in the new dependence is lost, and not only the last of them.
             x = source.loaded_x()
-            kept_columns = source.with_data(x=x * backend.cast(fit.identified[:, :-1], x.dtype))
+            kept_columns = source.with_data(
+                x=x * move(fit.identified[:, :-1], source.backend, x.dtype)
+            )
             return _fit_within(kept_columns, codes, sizes, weights, None).fit
 
         robust = with_decided_terms(robust, within.rows, fit, kind, within.demeaned, refit)
@@ -146,7 +148,7 @@ def absorb(
     effects = within.effects[:, p:] - within.effects[:, :p] @ coef
     effects[np.concatenate(graph.totals) == 0] = np.nan
     whole = _about_the_means(fit, within.summary, int(np.count_nonzero(missing)))
-    table = backend.from_numpy(effects, source.dtype)
+    table = backend.from_numpy(effects, within.rows.dtype)
 
     # 6. Note what ties the columns and the levels together, beyond the connected sets.
     ties = []
@@ -176,7 +178,12 @@ def _weighted(source: Source, weights: np.ndarray | None) -> tuple[Source, Summa
     backend = source.backend
     column = None if weights is None else backend.from_numpy(weights[:, None], backend.widest_float)
     source = source.with_data(weights=column)
-    return source, summarise(source, center=True, gram=False, min_rows=2)
+    return source, summarise(_near(source, source), center=True, gram=False, min_rows=2)
+
+
+def _near(rows: Source, whole: Source) -> Source:
+    """Some `rows` made from the `whole` problem's, for a solver that is where all of its are."""
+    return rows.relayed(whole.columns * (whole.columns + whole.responses))
 
 
 def _fit_within(
@@ -198,7 +205,7 @@ def _fit_within(
         np.add(column, sum(sizes[:j]), out=stacked[:, j], casting="unsafe")
     levelled = source.with_columns(codes=stacked)
     if not units.are_plain:
-        levelled = levelled.in_units(units).already_read()
+        levelled = levelled.in_units(transfer(units, backend)).already_read()
         scaled = levelled.data.weights
         weights = None if scaled is None else to_numpy(scaled)[:, 0].astype(np.float64)
     equations = EffectEquations(Graph.of(codes, sizes, weights), precision_of(sums.weight))
@@ -216,10 +223,10 @@ def _fit_within(
     effects[equations.first] -= to_numpy(sums.mean.high)
     effects[equations.first] -= to_numpy(sums.mean.low)
     if not units.are_plain:
-        columns = columns / units.columns
+        columns = columns / move(units.columns, backend)
         effects = effects / to_numpy(units.columns)
 
-    rows = source.with_data(x=columns[:, :p], y=columns[:, p:])
+    rows = _near(source.with_data(x=columns[:, :p], y=columns[:, p:]), source)
     least = residual_rounding(columns)
     rows = replace(rows, x_eps=np.maximum(eps * shrinkage, least)[None, :])
     aliasing = aliasing and aliasing.scaled(shrinkage, least)
@@ -269,17 +276,18 @@ def _polished(within: _WithinFit) -> tuple[Fit, Source]:
     y_unit = 1 / power_of_two(nonzero(widened(fit.y_rms)))
     responses = beside(backend.full((m, q), 0.0, coef.dtype), diagonal_matrix(y_unit))
     matrix = above(beside(basis, -coef * y_unit), responses)
-    words = levelled.gather(_block_rotated, (matrix.mT / units.columns).mT)
+    words = levelled.gather(_block_rotated, move((matrix.mT / units.columns).mT, levelled.backend))
 
-    sizes = norms(words, levelled.data.weights)
-    eps = precision_of(words).eps
-    words = demean(levelled.with_data(x=words, y=None), within.equations, sizes, eps**2 * sizes)[0]
+    in_words = levelled.with_data(x=words, y=None)
+    sizes = norms(in_words)
+    words = demean(in_words, within.equations, sizes, precision_of(words).eps ** 2 * sizes)[0]
     columns = words[:, : q + m] + words[:, q + m :]
     rotated = replace(rows.with_data(x=columns[:, :q], y=columns[:, q:]), x_eps=0.0)
     rest = least_squares(rotated, intercept=False, ridge=None)
     step = model_of(rest, False).plane.coef
     fit = _with_coef(fit, narrow(as_double_word(coef + basis @ step / y_unit), rows.dtype))
     rms = backend.cast(rest.residual_rms / y_unit, rows.dtype)
+    step, y_unit = transfer((step, y_unit), levelled.backend)
     residuals = (columns[:, q:] - columns[:, :q] @ step) / y_unit
     return fit._replace(residual_rms=rms), rows.with_data(y=residuals)
 

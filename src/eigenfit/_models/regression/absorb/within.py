@@ -41,12 +41,8 @@ def norms_of(sums: Sums) -> np.ndarray:
     return np.asarray(to_numpy(abs(sums.squares + sums.weight * mean * mean) ** 0.5)[0], float)
 
 
-def norms(columns: Array, weights: Array | None) -> np.ndarray:
-    return norms_of(_source(columns, weights).sums(gram=False))
-
-
-def _source(columns: Array, weights: Array | None, codes: Array | None = None) -> Source:
-    return Source.of(columns).with_data(weights=weights, codes=codes)
+def norms(rows: Source) -> np.ndarray:
+    return norms_of(rows.relayed(rows.columns).sums(gram=False))
 
 
 def residual_rounding(columns: Array) -> float:
@@ -63,18 +59,18 @@ def demean(rows: Source, equations: EffectEquations, sizes: np.ndarray, null: np
     backend = rows.backend
     levels = sum(equations.graph.sizes)
     precision = precision_for(backend.xp, backend.widest_float)
-    weights = rows.data.weights
 
     def sweep(old: Step[Within]) -> Step[Within]:
         is_copy = old.value.columns is not None
-        left = _source(old.value.columns, weights, rows.data.codes) if is_copy else rows
+        left = rows.with_data(x=old.value.columns, y=None) if is_copy else rows
         sums = to_numpy(left.in_blocks_of(levels).reduce(level_sums, add_all, levels))
         step = equations.solve(np.asarray(sums, float), precision.gram_noise * old.value.sizes)
-        table = backend.from_numpy(step, backend.widest_float)
+        as_taken = step.astype(backend.numpy_type(backend.widest_float), copy=False)
+        table = backend.from_numpy(as_taken)
         columns, squares = less_levels(left.data, table, is_copy)
-        sizes = norms(columns, weights)
+        sizes = norms(rows.with_data(x=columns, y=None))
         moved: Any = np.where(sizes <= null, 0.0, np.sqrt(to_numpy(squares)))
-        new = Within(columns, old.value.effects + to_numpy(table), sizes)
+        new = Within(columns, old.value.effects + as_taken, sizes)
         is_settled: Any = moved <= SAFETY * residual_rounding(columns) * sizes
         return Step(new, moved, ~is_settled)
 

@@ -21,7 +21,7 @@ from eigenfit._models.regression.sandwich.solve import Robust, Sandwich, robust_
 from .parts import Part, alike, assembled, with_counts
 
 # With more columns than this, a matrix product for each group beats adding up its rows one by one.
-MAX_SUMMED_COLUMNS = 16
+MAX_SUMMED_COLUMNS = 17
 
 
 def fit_groups(
@@ -51,8 +51,9 @@ def fit_groups(
     if kind is None and intercept and p + source.responses <= MAX_SUMMED_COLUMNS:
         summary = summarise_groups(source.with_columns(codes=codes[:, None]), groups)
         fit = solve_if_easy(summary, ridges(groups), source.dtype, aliasing is not None)
-        tally = to_numpy(summary.sums.tally).astype(np.int64)
-        pending = ~to_numpy(fit.ok) | (tally[:, 0, 1] < fewest)
+        counted, ok = backend.download([summary.sums.tally, fit.ok])
+        tally = counted.astype(np.int64)
+        pending = ~ok | (tally[:, 0, 1] < fewest)
         if not pending.any():
             return fit, None
         fits.append((np.where(pending, -1, np.arange(groups)), fit))
@@ -71,7 +72,7 @@ def fit_groups(
     # With constant columns, a short group may still have rows to spare.
     has_hope = pending & (sizes >= min(fewest, intercept + 1 + (ridge is None)))
     kinds = np.where(has_hope, _lags(kind, source, used, sizes), -1)
-    for bucket in buckets(used, kinds, backend, p):
+    for bucket in buckets(used, kinds, backend, p, source.rows_to_copy):
         rows = bucket.of(source)
         own_ridge = ridges(len(bucket.groups))
         fit = least_squares(rows, intercept=intercept, ridge=own_ridge, aliasing=aliasing)
