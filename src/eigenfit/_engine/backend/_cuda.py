@@ -53,7 +53,7 @@ _logarithms = cupy.ReductionKernel(
 UPLOAD_VALUES = 2**21
 # Contraction would spoil the sums of double words.
 OPTIONS = ("--std=c++17", "--fmad=false")
-MATRIX = np.dtype([("fields", np.int64, 7)])
+MATRIX_STRUCT = np.dtype([("fields", np.int64, 7)])
 
 
 def uploaded(array: np.ndarray, dtype: DType) -> Native:
@@ -140,7 +140,7 @@ def _kernel(source: str, name: str) -> Any:
 def _argument(value: Any) -> Any:
     if isinstance(value, int | float):
         return np.int64(value) if isinstance(value, int) else np.float64(value)
-    matrix = np.zeros(1, MATRIX)
+    matrix = np.zeros(1, MATRIX_STRUCT)
     if value is not None:
         lacking = 3 - value.ndim
         # An axis of length one is repeated, as in broadcasting.

@@ -1,8 +1,8 @@
 /* The weighted products of the standardised rows [x, y, 1], in one reading of them.
 
    A warp multiplies its strip of columns by itself and by the next few, going round, so that the
-   warps share one triangle evenly. Each group of warps adds to its own matrix of `out`, which starts
-   as zeros. The products are such a matrix plus its transpose. */
+   warps share one triangle evenly. Each group of warps adds to its own matrix of `out`, which
+   starts as zeros. The products are such a matrix plus its transpose. */
 
 const int PARTNERS = STRIPS / 2 + 1;
 /* Sums leave the registers after this many tiles. More would let the rounding of repeated values
@@ -11,7 +11,8 @@ const int CHAIN = WIDTH / 4;
 
 extern "C" BOUNDS(7) __global__ void gram(
     const Matrix<X> x, const Matrix<Y> y, const Matrix<double> weights, const Index parts,
-    const Matrix<T> shift, const Matrix<T> low, const Matrix<T> multiplier, const Matrix<double> out)
+    const Matrix<T> shift, const Matrix<T> low, const Matrix<T> multiplier,
+    const Matrix<double> out)
 {
     const int own = strip() * PATCH, top = group() * PATCH, order = out.columns;
     /* Opposite strips would otherwise each take the other. */

@@ -17,7 +17,8 @@ extern "C" BOUNDS(8) __global__ void residuals(
     if (slice == 0) {
         const double unit = -x_multiplier.of_column(0, column, 1);
         shift[column] = column == p ? y_shift.of_column(0, 0, 0) : x_shift.of_column(0, column, 0);
-        model[column] = {unit * coef.of_column(0, column, 0), unit * coef_low.of_column(0, column, 0)};
+        model[column].high = unit * coef.of_column(0, column, 0);
+        model[column].low = unit * coef_low.of_column(0, column, 0);
         if (column == p)
             model[column] = {y_multiplier.of_column(0, 0, 1), 0};
         if (column == p + 1)

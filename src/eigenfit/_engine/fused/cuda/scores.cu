@@ -18,7 +18,7 @@ extern "C" BOUNDS(6) __global__ void scores(
     T image = 0, gradient = 0, heavy_rows = 0, heavy_leverage = 0, light = 0;
 
     for_each_tile({x, y, weights, (int)parts}, {shift, low, multiplier}, [&](const Tile &tile) {
-        for_each_image(tile, matrix, offset, [&](int i, int j, T value) { images[i][j] = value; });
+        for_each_image(tile, 0, matrix, offset, [&](int i, int j, T sum) { images[i][j] = sum; });
         __syncthreads();
 
         if (const int row = threadIdx.x; row < HEIGHT) {

@@ -11,8 +11,8 @@ const int WIDTH = PATCH * STRIPS, HEIGHT = PATCH * GROUPS, THREADS = WARP * STRI
 const int QUAD = 4, OCTET = 8, PITCH = WIDTH + QUAD;
 /* With two blocks on a multiprocessor, one multiplies while the other fills its tile. But each then
    has half the registers, which are too few for plain arithmetic or beyond so many strips. */
-#define BOUNDS(most_strips) \
-    __launch_bounds__(THREADS, TENSOR_CORES && STRIPS + (sizeof(X) != sizeof(Y)) <= most_strips ? 2 : 1)
+#define BOUNDS(most) \
+    __launch_bounds__(THREADS, TENSOR_CORES && STRIPS + (sizeof(X) != sizeof(Y)) <= most ? 2 : 1)
 /* Cut across its rows or its columns, a tile gives each thread this many values. */
 const int SHARE = WIDTH * HEIGHT / THREADS;
 
@@ -49,7 +49,7 @@ struct Tile {
     const T (*values)[PITCH];
     /* Zero for the rows beyond the end. A row with no weight is read as zeros. */
     const double *weights;
-    Index member, first_row;
+    Index first_row;
     bool is_last;
 };
 
@@ -62,10 +62,10 @@ struct Column {
     bool is_of_x;
 
     template <typename Value>
-    __device__ static Column within(const Matrix<Value> &matrix, Index member, int column, bool is_x)
+    __device__ static Column within(const Matrix<Value> &matrix, Index member, int at, bool is_x)
     {
         const Index step = matrix.row_step * (Index)sizeof(Value);
-        return {(const char *)&matrix.at(member, 0, column), step, is_x};
+        return {(const char *)&matrix.at(member, 0, at), step, is_x};
     }
 
     __device__ static Column of(const Rows &rows, int column)
@@ -142,7 +142,7 @@ __device__ inline void for_each_tile(const Rows &rows, const Standardisation &ho
         if (!is_last)
             next.start(rows, first + step);
         __syncthreads();
-        visit(Tile{values, weights[turn], member, first, is_last});
+        visit(Tile{values, weights[turn], first, is_last});
     }
 }
 
@@ -199,11 +199,10 @@ struct Patch {
 
 /* Call `put(row, column, value)` for each entry of `tile @ matrix + offset`. */
 template <typename Put>
-__device__ inline void for_each_image(const Tile &tile, const Matrix<T> &matrix,
+__device__ inline void for_each_image(const Tile &tile, Index member, const Matrix<T> &matrix,
                                       const Matrix<T> &offset, Put put)
 {
     const int depth = matrix.rows, width = matrix.columns;
-    const Index member = tile.member;
 #if TENSOR_CORES
     const int top = group() * PATCH;
     for (int start = strip() * PATCH; start < width; start += WIDTH) {

@@ -1,4 +1,7 @@
-/* Sharing a job's tasks among threads. They last for one job, so a fork finds none. */
+/* Sharing a job's tasks among threads. They last for one job, so a fork finds none at work.
+
+   A sleeping core may take milliseconds to wake, which is longer than many jobs. So the caller does
+   not wait for a helper that has not begun by the time that the tasks run out. */
 
 #include "job.h"
 
@@ -30,7 +33,9 @@ typedef struct {
     int64_t next_poll;
     pthread_mutex_t lock;
     pthread_cond_t finished;
-    int helpers;
+    /* The lock guards these. The last thread to leave frees the team. */
+    int members, arrived, working;
+    bool is_over;
 } Team;
 
 struct Worker {
@@ -117,28 +122,44 @@ static void work(Team *team, bool is_caller)
     free(worker.memory);
 }
 
+/* With the lock held. */
+static void leave(Team *team)
+{
+    bool is_last = --team->members == 0;
+    pthread_mutex_unlock(&team->lock);
+    if (is_last) {
+        pthread_cond_destroy(&team->finished);
+        pthread_mutex_destroy(&team->lock);
+        free(team);
+    }
+}
+
 static void *help(void *argument)
 {
     Team *team = argument;
-    work(team, false);
     pthread_mutex_lock(&team->lock);
-    team->helpers--;
-    pthread_cond_signal(&team->finished);
-    pthread_mutex_unlock(&team->lock);
+    if (!team->is_over) {
+        team->arrived++;
+        team->working++;
+        pthread_mutex_unlock(&team->lock);
+        work(team, false);
+        pthread_mutex_lock(&team->lock);
+        team->working--;
+        pthread_cond_signal(&team->finished);
+    }
+    leave(team);
     return NULL;
 }
 
 /* A helper's last task may be long, so the caller goes on looking for Ctrl-C. */
-static void await_helpers(Team *team, int never_started)
+static void await_helpers(Team *team)
 {
-    pthread_mutex_lock(&team->lock);
-    while (team->helpers > never_started) {
+    while (team->working) {
         int64_t until = now(CLOCK_REALTIME) + POLL_NANOSECONDS;
         struct timespec deadline = {until / 1000000000, until % 1000000000};
         pthread_cond_timedwait(&team->finished, &team->lock, &deadline);
         poll_caller(team);
     }
-    pthread_mutex_unlock(&team->lock);
 }
 
 Outcome run_tasks(const Job *job, Kernel *kernel, int threads, bool (*interrupted)(void *),
@@ -146,7 +167,10 @@ Outcome run_tasks(const Job *job, Kernel *kernel, int threads, bool (*interrupte
 {
     Index tasks = job->members * job->parts * job->panels.rows;
     int wanted = (int)larger(smaller(smaller(threads, MAX_THREADS), tasks), 1) - 1, started = 0;
-    Team team = {
+    Team *team = malloc(sizeof *team);
+    if (!team)
+        return OUT_OF_MEMORY;
+    *team = (Team){
         .job = job,
         .kernel = kernel,
         .panels = job->panels.rows,
@@ -157,17 +181,22 @@ Outcome run_tasks(const Job *job, Kernel *kernel, int threads, bool (*interrupte
         .next_poll = now(CLOCK_MONOTONIC) + POLL_NANOSECONDS,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .finished = PTHREAD_COND_INITIALIZER,
-        .helpers = wanted,
+        .members = 1 + wanted,
     };
     /* If the system refuses a thread, the others take its tasks. */
     pthread_t helpers[MAX_THREADS];
-    while (started < wanted && pthread_create(&helpers[started], NULL, help, &team) == 0)
+    while (started < wanted && pthread_create(&helpers[started], NULL, help, team) == 0)
         started++;
-    work(&team, true);
-    await_helpers(&team, wanted - started);
-    while (started > 0)
-        pthread_join(helpers[--started], NULL);
-    pthread_cond_destroy(&team.finished);
-    pthread_mutex_destroy(&team.lock);
-    return team.outcome;
+    work(team, true);
+
+    pthread_mutex_lock(&team->lock);
+    team->is_over = true;
+    team->members -= wanted - started;
+    await_helpers(team);
+    Outcome outcome = team->outcome;
+    bool any_is_late = team->arrived < started;
+    leave(team);
+    for (int i = 0; i < started; i++)
+        any_is_late ? pthread_detach(helpers[i]) : pthread_join(helpers[i], NULL);
+    return outcome;
 }
