@@ -201,12 +201,16 @@ def to_numpy(array: Any) -> np.ndarray:
 
 def imported(data: Any) -> Array | None:
     """An object that is no array but lends its memory, as an array. Otherwise `None`."""
-    kind = data.__dlpack_device__()[0] if hasattr(data, "__dlpack_device__") else None
-    if kind in CUDA_MEMORY or hasattr(data, "__cuda_array_interface__"):
-        xp = backend_named("cupy").xp
-        return xp.asarray(data) if kind is None else xp.from_dlpack(data)
-    # NumPy's own protocol can also say which values are missing.
-    return None if kind is None or hasattr(data, "__array__") else HOST.xp.from_dlpack(data)
+    if hasattr(data, "__cuda_array_interface__"):
+        return backend_named("cupy").xp.asarray(data)
+    try:
+        is_on_gpu = data.__dlpack_device__()[0] in CUDA_MEMORY
+    except (AttributeError, TypeError):
+        # Arrow has the method, but refuses it for text or missing values.
+        return None
+    if is_on_gpu:
+        return backend_named("cupy").xp.from_dlpack(data)
+    return None if hasattr(data, "__array__") else HOST.xp.from_dlpack(data)
 
 
 def check_fits(backend: Backend, size: float, what: str, alternative: str) -> None:

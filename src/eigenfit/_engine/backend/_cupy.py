@@ -153,7 +153,7 @@ class CupyBackend(Backend):
     def free_memory(self) -> int:
         with cupy.cuda.Device(self.device):
             used = int(cupy.get_default_memory_pool().used_bytes())
-        return self.memory() - used - 8 * WORKING_BLOCKS * self.block_values
+        return max(self.memory() - used - 8 * WORKING_BLOCKS * self.block_values, 0)
 
     def release_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
