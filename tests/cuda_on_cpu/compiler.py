@@ -36,7 +36,7 @@ def _for_the_host(source):
     source = re.sub(r'#include [<"]cupy/.*', "", source)
     shared = r"\1 *\2 = (\1 *)dynamic_shared_memory;"
     source = re.sub(r"extern __shared__ (.+?) (\w+)\[\];", shared, source)
-    threads = "LOOPING" if "CUPY_FOR" in source else "INDEPENDENT"
+    threads = "LOOPING" if "CUPY_FOR" in source and "return;" not in source else "INDEPENDENT"
     threads = "SYNCHRONISED" if re.search(r"__sync|__shfl", source) else threads
     has_floats = int("CArray<float," in source or "typedef float" in source)
     for name in re.findall(r"__global__\s+void\s+(\w+)", source):

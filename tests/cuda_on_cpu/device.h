@@ -107,7 +107,7 @@ class float16 {
 };
 
 enum Threads {
-    LOOPING, // Its loop covers every element however few threads there are, so one will do.
+    LOOPING, // Its loop covers every element however few threads there are, and never returns early.
     INDEPENDENT,
     SYNCHRONISED,
 };

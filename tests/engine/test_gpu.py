@@ -28,6 +28,7 @@ def test_the_count_is_exact_and_the_devices_are_apart(gpu):
     with x.device:
         assert cuda_on_cpu.cost(lambda: (x + x).get())[:3] == (1, 1, 3 * x.nbytes)
         assert cuda_on_cpu.cost(lambda: x.T @ x)[:3] == (1, 0, x.nbytes + 800)
+        assert need("cupy").searchsorted(gpu([0, 1]), gpu([1, 2, 3])).tolist() == [1, 2, 2]
         assert np.isfinite(host(backend_of(x).cholesky(gpu([[1, 2], [2, 1]])))).all()
 
 
@@ -59,8 +60,16 @@ def of_x(analysis, **options):
     return lambda x, *_: analysis(x, **options)
 
 
-def with_labels(name):
-    return lambda x, y, _, labels: ef.ols(x, y, **{name: labels})
+def with_labels(name, change=None):
+    changed = {}
+
+    def analyse(x, y, _, labels):
+        if change and (key := (type(labels), labels.shape)) not in changed:
+            with backend_of(labels).scope():
+                changed[key] = change(labels)
+        return ef.ols(x, y, **{name: changed[key] if change else labels})
+
+    return analyse
 
 
 def fitted(method):
@@ -87,6 +96,7 @@ TALL = {
     "`pca` on tiled spectra": Work(of_x(ef.pca), (150, 6, 6), **SPECTRA),
     "`ols` with HC1": Work(lambda x, y, *_: ef.ols(x, y, cov_type="hc1"), (150, 6, 6)),
     "`ols` with 200 clusters": Work(with_labels("clusters"), (150, 6, 6)),
+    "`ols` with 9 clusters": Work(with_labels("clusters", lambda g: g % 9), (150, 6, 8)),
     "`ols` with one absorbed factor": Work(with_labels("absorb"), (400, 16, 20)),
     "`ols` by 200 groups, 16 columns": Work(with_labels("by"), (300, 8, 10), widths=(10, 16)),
     "`pls`, cross-validated": Work(lambda x, y, *_: ef.pls(x, y, "cv"), (600, 20, 8)),
@@ -166,6 +176,37 @@ def test_ten_times_the_rows_add_no_launch(gpu, name, monkeypatch):
     work = TALL[name]
     few, many = (counted(gpu, work.analysis, work.make(n, 12))[2] for n in (10_000, 100_000))
     assert few[:2] == many[:2]
+
+
+def test_a_group_too_small_to_fit_costs_little(gpu):
+    x, y, _, labels = tall(ROWS // 4, 10)
+    labels[:5] = 200
+    fit, _, counts = counted(gpu, lambda x, y: ef.ols(x, y, by=labels), [x, y])
+    assert within(counts[:2], (300, 8)), counts
+    assert_close(fit.stderr, ef.ols(x, y, by=labels).stderr, 1e-10)
+
+
+@on_cupy
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.uint16, np.int32, np.int64, np.uint64])
+@pytest.mark.parametrize("end", ["min", "max", "both"])
+def test_cluster_labels_at_the_ends_of_their_type(xp, rng, dtype, end):
+    x, y = regression(rng, 4000, 3)
+    limits, labels = np.iinfo(dtype), np.arange(4000) % 30
+    ends = np.array(
+        [*range(limits.min, limits.min + 30), *range(limits.max - 29, limits.max + 1)], dtype
+    )
+    given = {"min": ends[:30], "max": ends[30:], "both": ends[1::2]}[end][labels]
+    fit = ef.ols(xp(x), xp(y), clusters=xp(given))
+    assert int(fit.n_clusters) == 30
+    assert_close(fit.stderr, ef.ols(x, y, clusters=labels).stderr, 1e-10)
+
+
+@on_cupy
+def test_a_formula_reads_columns_on_the_device(xp, rng):
+    need("formulaic")
+    x, y = regression(rng, 100, 2)
+    fit = ef.lm("y ~ a + b", {"y": xp(y), "a": xp(x[:, 0]), "b": xp(x[:, 1])})
+    assert_close(fit.coef, lstsq(x, y)[0], 1e-10)
 
 
 def test_large_factorisations_stay_on_the_device(gpu, rng):
@@ -351,6 +392,21 @@ def test_a_large_upload_goes_in_pieces(xp, rng, dtype, monkeypatch):
         there = backend_of(xp([1])).from_numpy(view, dtype)
         assert there.dtype == (dtype or np.float32)
         assert_close(there, view, 0)
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_other_libraries_keep_within_cusolvers_limits(rng, library, monkeypatch):
+    x = rng.standard_normal((7, 30, 4))
+    with using(library) as xp:
+        kind, sizes = type(backend_of(xp(x))), []
+        decompose = kind._eigh
+        monkeypatch.setattr(kind, "accelerator", True)
+        monkeypatch.setattr("eigenfit._engine.backend.base.MAX_BATCHED_EIGH", 3)
+        monkeypatch.setattr(kind, "_eigh", lambda *a: sizes.append(len(a[1])) or decompose(*a))
+        values, _ = backend_of(xp(x)).eigh(xp(x.mT @ x))
+        assert sizes == [3, 3, 1]
+        assert_close(values, np.linalg.eigvalsh(x.mT @ x))
+        assert backend_of(values).max_eigh_order == {"torch": 25_000, "jax": 16_383}[library]
 
 
 def test_cupy_without_a_driver_names_the_cause(gpu):

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -98,12 +99,35 @@ def test_a_small_result_needs_little_room(xp, rng, name, place, monkeypatch):
     assert_close(found, expected, 1e-7, 1e-12 * abs(expected).max())
 
 
+@pytest.mark.parametrize("view", [np.transpose, lambda x: x.T[:, 1:]], ids=["columns", "gaps"])
+def test_the_host_takes_rows_of_any_layout(xp, rng, view):
+    x = rng.standard_normal((COLUMNS, ROWS))
+    y = x[-1] + rng.standard_normal(ROWS)
+    with card_of(int(1.8 * x.nbytes)) as cupy:
+        fit = ef.ols(view(cupy.asarray(x)), cupy.asarray(y), absorb=GROUPS)
+    assert_close(fit.stderr, ef.ols(view(x), y, absorb=GROUPS).stderr, 1e-10)
+
+
+def test_a_wide_calibration_is_not_refused(xp, rng):
+    x, y = rng.standard_normal((100, 10_000)), rng.standard_normal(100)
+    with card_of(2 * x.nbytes) as cupy:
+        there = cupy.asarray(x)
+        assert_close(ef.pls(there, y, 2).coef, ef.pls(x, y, 2).coef, 0, 1e-12)
+        assert_close(ef.ridge_cv(there, y).cv_mse, ef.ridge_cv(x, y).cv_mse, 1e-8)
+
+
 def test_a_result_that_cannot_fit_is_refused_at_once(xp, rng):
-    x = rng.standard_normal((100_000, COLUMNS))
+    x = rng.standard_normal((20_000, COLUMNS))
     with card_of(2 * x.nbytes) as cupy:
         there = cupy.asarray(x)
         model = ef.pca(there)
-        for analyse in (model.transform, model.contributions, lambda x: ef.covariance(x[:2000].T)):
+        large = [model.transform, model.inverse_transform, model.contributions]
+        large += [
+            lambda x: ef.covariance(x[:2000].T),
+            lambda x: ef.pca(x.T),
+            partial(ef.impute, k=2),
+        ]
+        for analyse in large:
             with pytest.raises(ValueError, match="needs about .* this device has"):
                 analyse(there)
         assert ef.pca(there, 2).transform(there).shape == (len(x), 2)

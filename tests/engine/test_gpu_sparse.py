@@ -14,11 +14,11 @@ pytestmark = [pytest.mark.backends("cupy"), pytest.mark.not_on("cupy-large")]
 
 
 def counts(rng, rows, columns, dtype=np.float64):
-    """With an empty row, an empty column, and a full one that is far from zero."""
+    """With empty rows, an empty column, and a nearly full one that is far from zero."""
     rates = np.exp(rng.standard_normal((rows, 3)) @ rng.standard_normal((3, columns)) / 2) / 30
     x = rng.poisson(rates).astype(dtype)
-    x[5], x[:, 7] = 0, 0
     x[:, 2] = rng.integers(1000, 1003, rows)
+    x[-2:], x[:, 7] = 0, 0
     return x
 
 
@@ -57,14 +57,15 @@ def test_pca(sparse, rng, shape, solver, dtype, tolerance):
     assert_close(model.transform(x), scores, 0, 100 * tolerance)
 
 
-def test_covariates(sparse, rng):
+@pytest.mark.parametrize("missing", ["raise", "drop"])
+def test_covariates(sparse, rng, missing):
     dense = counts(rng, 900, 150)
     # The second explains one variable almost wholly.
     z = np.c_[rng.standard_normal(900), dense[:, 9] + 1e-5 * rng.standard_normal(900)]
     design = np.c_[z, np.ones(900)]
     left = dense - design @ np.linalg.lstsq(design, dense)[0]
     x, where = sparse(dense)
-    model = ef.pca(x, 3, covariates=z, solver="krylov", **where)
+    model = ef.pca(x, 3, covariates=z, solver="krylov", missing=missing, **where)
     assert_close(model.explained_variance, svd_pca(left, 3)[0], 1e-8)
 
 

@@ -137,7 +137,7 @@ def device_codes(labels: Any) -> tuple[Any, int]:
         is_signed = xp.isdtype(labels.dtype, "signed integer")
         if is_signed and backend.is_concrete(labels) and 0 not in labels.shape:
             # Whole numbers in a short range are nearly codes already, and need no sorting.
-            lowest, highest = map(int, backend.download([xp.min(labels), xp.max(labels)]))
+            lowest, highest = to_numpy(xp.stack([xp.min(labels), xp.max(labels)])).tolist()
             is_short = highest - lowest < labels.shape[-1] // ROWS_PER_CODE
             if is_short and max(-lowest, highest) < 2**31:
                 codes = xp.astype(labels, xp.int32, copy=False)

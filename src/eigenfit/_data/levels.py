@@ -111,6 +111,8 @@ class Factor(NamedTuple):
     """From zero, and -1 where the label is missing. Those of clusters may be in any library."""
     levels: Levels
     row_labels: Any = None
+    is_complete: bool = False
+    """Whether it is known, without a look at the codes, that none is missing."""
 
     @property
     def as_argument(self) -> Argument:
@@ -123,6 +125,8 @@ class Factor(NamedTuple):
     def n_missing(self) -> int:
         """As far as can be read."""
         _, codes, kind, backend, *_ = self.as_argument
+        if self.is_complete:
+            return 0
         if kind == "dask":
             return int((codes < 0).sum())
         if not backend.is_concrete(codes):
@@ -265,7 +269,8 @@ def _one_way(labels: Any) -> Factor:
     else:
         codes, distinct, index = host_codes(labels, "clusters", may_skip=True)
         return spelt_once(Factor("clusters", codes, Levels((None,), (distinct,)), index), labels)
-    return Factor("clusters", codes, Levels((None,), (np.arange(size),)))
+    is_whole = "int" in str(labels.dtype) and not is_dask(labels)
+    return Factor("clusters", codes, Levels((None,), (np.arange(size),)), is_complete=is_whole)
 
 
 def read_clusters(labels: Any, batched: bool) -> tuple[Factor, tuple[int, ...]]:

@@ -122,7 +122,7 @@ def _cells(factors: dict[str, Any], rows: int) -> tuple[np.ndarray, list[dict[st
     """Each row's combination of levels, and those combinations."""
     if not factors:
         return np.zeros(rows, int), [{}]
-    _, codes, cells, _ = crossed([*factors.values()])
+    _, codes, cells, _, _ = crossed([*factors.values()])
     if len(cells) > MAX_CURVES:
         raise ValueError(f"That would be {len(cells):,} lines. Use plot.predicted.")
     return codes, [dict(zip(factors, row, strict=True)) for row in zip(*cells.columns, strict=True)]

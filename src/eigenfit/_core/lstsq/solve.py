@@ -49,9 +49,7 @@ def least_squares(
 
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
         summary = summarise_regression(rows, intercept, small)
-        if _needs_wider_sums(
-            summary, ridge, Tolerances.of(summary, rows.dtype, small, for_sandwich)
-        ):
+        if _needs_wider_sums(summary, ridge, rows.dtype, for_sandwich):
             summary = summarise_regression(rows.widened(), intercept, small)
         options = (small, aliasing, in_dual, for_sandwich)
         return solve_least_squares(summary, rows, ridge, rows.dtype, *options)
@@ -66,10 +64,13 @@ def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
     return summarise(rows, center=intercept, gram=gram, min_rows=1 + intercept)
 
 
-def _needs_wider_sums(summary: Summary, ridge: Array | None, tolerances: Tolerances) -> bool:
+def _needs_wider_sums(
+    summary: Summary, ridge: Array | None, dtype: DType, for_sandwich: bool
+) -> bool:
     """Where float64 is slow, summing again in it costs a third as much as mending the factor."""
     if summary.sums.xx is None or summary.noise <= precision_of(summary.n).gram_noise:
         return False
+    tolerances = Tolerances.of(summary, dtype, False, for_sandwich)
     doubtful = from_cholesky(equilibrate(summary, ridge), tolerances, False)[1]
     return backend_of(doubtful).known_any(doubtful)
 

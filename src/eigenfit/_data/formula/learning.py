@@ -137,7 +137,7 @@ def _absorber(
     @cache
     def is_within(variable: int, factor: int) -> bool:
         value = values[variable]
-        _, codes, levels, _ = effects[factor]
+        _, codes, levels, _, _ = effects[factor]
         columns = [value.factor.codes] if isinstance(value, Categories) else as_rows(value)
         return all(is_nested(codes[kept], len(levels), column[kept]) for column in columns)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from eigenfit._data.arrays import as_dict, is_labelled
 from eigenfit._data.coordinates import check_indexes, is_xarray
@@ -21,7 +22,7 @@ from eigenfit._data.frames import (
     shifted_columns,
 )
 from eigenfit._data.levels import Factor, Levels, read_factor, spelt_once
-from eigenfit._engine.backend import refuse_tracked
+from eigenfit._engine.backend import backend_of, imported, refuse_tracked, to_numpy
 
 from .large import Shifted
 
@@ -111,6 +112,9 @@ def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
         refuse_tracked(values, name, "formulas")
         if is_xarray(values):
             return values.to_series() if values.ndim else values.item()
+        lent = values if is_array_api_obj(values) else imported(values)
+        if lent is not None and (lent is not values or backend_of(lent).accelerator):
+            return to_numpy(lent)
         return pd.Series(values) if isinstance(values, Mapping) else values
 
     columns = {key: np.nan if values is None else column(values) for key, values in data.items()}

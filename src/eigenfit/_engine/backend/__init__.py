@@ -51,6 +51,7 @@ __all__ = [
     "primitive",
     "refuse_tracked",
     "register_result",
+    "roomiest",
     "share_devices",
     "spans",
     "take_rows",
@@ -67,7 +68,7 @@ PRIMITIVES: set[Callable[..., Any]] = set()
 # Up to about this size the host factors a matrix in the few milliseconds that a device would spend
 # on launches alone.
 MAX_RELAYED_VALUES = 2**17
-# Any device has this many bytes, and asking it takes time.
+# Any host has this many bytes, and asking it takes time.
 ALWAYS_FITS = 1e7
 # DLPack's numbers for a GPU's memory, plain and managed.
 CUDA_MEMORY = (2, 13)
@@ -213,13 +214,22 @@ def imported(data: Any) -> Array | None:
     return None if hasattr(data, "__array__") else HOST.xp.from_dlpack(data)
 
 
+def _in_words(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+
+
 def check_fits(backend: Backend, size: float, what: str, alternative: str) -> None:
     """Refuse at once what would only fail, or swap, after a long wait."""
-    if size > ALWAYS_FITS and size > (room := backend.free_memory()):
+    if (size > ALWAYS_FITS or backend.relays) and size > (room := backend.free_memory()):
         raise ValueError(
-            f"{what} needs about {size / 1e9:,.1f} GB, and this device has "
-            f"{room / 1e9:,.1f} GB. {alternative}"
+            f"{what} needs about {_in_words(size)}, and this device has {_in_words(room)}. "
+            f"{alternative}"
         )
+
+
+def roomiest(backend: Backend) -> Backend:
+    """Of it and the host, for work that `or_on_host` can move."""
+    return HOST if backend.accelerator and HOST.memory() > backend.free_memory() else backend
 
 
 def is_tracked(tree: Any) -> bool:
@@ -327,11 +337,10 @@ def or_on_host(function: Callable[P, T]) -> Callable[P, T]:
             device = _device_for((*args, *kwargs.values()), kwargs.get("backend"))
             if device is None or not device.is_out_of_memory(error):
                 raise
-        if args and hasattr(args[0], "_on"):
-            result: Any = function(args[0]._on(HOST), *map(_off_device, args[1:]), **kwargs)
-        else:
+        kwargs = {name: _off_device(value) for name, value in kwargs.items()}
+        if not any(hasattr(argument, "_on") for argument in args):
             kwargs["backend"] = "numpy"
-            result = function(*args, **kwargs)
+        result: Any = function(*map(_off_device, args), **kwargs)
         if hasattr(result, "_on"):
             return cast(T, result._on(device))
         return cast(T, move(result, device) if hasattr(result, "mT") else result)
@@ -340,6 +349,8 @@ def or_on_host(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _off_device(argument: Any) -> Any:
+    if hasattr(argument, "_on"):
+        return argument._on(HOST)
     is_array = hasattr(type(argument), "mT")
     return to_numpy(argument) if is_array and backend_of(argument).accelerator else argument
 

@@ -51,6 +51,8 @@ _logarithms = cupy.ReductionKernel(
 
 # A piece of an upload: 16 MB of float64 takes about a millisecond.
 UPLOAD_VALUES = 2**21
+# A piece of a download that has gaps, which must be copied first.
+GAPPED_VALUES = 2**17
 # Contraction would spoil the sums of double words.
 OPTIONS = ("--std=c++17", "--fmad=false")
 MATRIX_STRUCT = np.dtype([("fields", np.int64, 7)])
@@ -80,6 +82,16 @@ def uploaded(array: np.ndarray, dtype: DType) -> Native:
     # The pinned memory must outlive its transfers.
     stream.synchronize()
     return there
+
+
+def downloaded(array: Native) -> np.ndarray:
+    """CuPy would first close the gaps of an array in a copy of the whole, on the device."""
+    if array.flags.forc or array.size <= GAPPED_VALUES:
+        return np.asarray(cupy.asnumpy(array, order="A"))
+    here = np.empty(array.shape, array.dtype)
+    for start, stop in spans(len(array), max(1, GAPPED_VALUES * len(array) // array.size)):
+        here[start:stop] = cupy.asnumpy(array[start:stop])
+    return here
 
 
 def widened(array: Native) -> Native:
@@ -127,6 +139,7 @@ def are_right() -> bool:
         (squares(values, -1)[:, 0], (whole * whole).sum(axis=1)),
         (squares(values, -2)[0], (whole * whole).sum(axis=0)),
         (stacked_product(values[None].mT, values[None])[0], whole.T @ whole),
+        (lower_product(values), np.tril(whole.T @ whole)),
         (count + logarithms, [[2]]),
     )
     return all(np.array_equal(found.get(), right) for found, right in pairs)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import cupy
 import cupyx
@@ -40,9 +40,24 @@ def _check_compiler() -> None:
         ) from error
 
 
+class _Card(NamedTuple):
+    memory: int
+    processors: int
+    capability: int
+    float64_slowdown: int
+
+
 @cache
-def _installed(device: int | None) -> int:
-    return int(cupy.cuda.Device(device).mem_info[1])
+def _card(number: int) -> _Card:
+    """CuPy asks the driver for every attribute whenever it is asked for one."""
+    device = cupy.cuda.Device(number)
+    attributes = device.attributes
+    return _Card(
+        memory=int(device.mem_info[1]),
+        processors=int(attributes["MultiProcessorCount"]),
+        capability=int(device.compute_capability),
+        float64_slowdown=int(attributes["SingleToDoublePrecisionPerfRatio"]),
+    )
 
 
 class CupyBackend(Backend):
@@ -73,8 +88,12 @@ class CupyBackend(Backend):
         return [f"cuda:{i} {name.decode()}" for i, name in enumerate(names)]
 
     @property
+    def _number(self) -> int:
+        return int(cupy.cuda.Device(self.device).id)
+
+    @property
     def device_name(self) -> str:
-        return self.devices()[int(cupy.cuda.Device(self.device).id)].partition(" ")[2]
+        return self.devices()[self._number].partition(" ")[2]
 
     @property
     def accelerator(self) -> bool:
@@ -86,28 +105,27 @@ class CupyBackend(Backend):
 
     @property
     def widens_freely(self) -> bool:
-        slowdown = cupy.cuda.Device(self.device).attributes["SingleToDoublePrecisionPerfRatio"]
-        return bool(slowdown <= MAX_FLOAT64_SLOWDOWN)
+        return _card(self._number).float64_slowdown <= MAX_FLOAT64_SLOWDOWN
 
     @property
     def trust(self) -> Trust:
-        return trust_in(f"cuda:{cupy.cuda.Device(self.device).id}")
+        return trust_in(f"cuda:{self._number}")
 
     @property
     def _has_sweeps(self) -> bool:
+        """Whether the simple kernels of `_cuda` may run, on which the others depend."""
         return self.trust.allows("sweeps", None, _cuda.are_right)
 
     @property
     def processors(self) -> int:
-        return int(cupy.cuda.Device(self.device).attributes["MultiProcessorCount"])
+        return _card(self._number).processors
 
     @property
     def has_tensor_cores(self) -> bool:
-        capability = int(cupy.cuda.Device(self.device).compute_capability)
-        return self.widens_freely and capability >= TENSOR_CAPABILITY
+        return self.widens_freely and _card(self._number).capability >= TENSOR_CAPABILITY
 
     def replacement(self, primitive: str) -> Callable[..., Any] | None:
-        return FUSED_PRIMITIVES.get(primitive) if self.trust.is_intact else None
+        return FUSED_PRIMITIVES.get(primitive) if self._has_sweeps else None
 
     @property
     def kernels(self) -> str:
@@ -148,7 +166,7 @@ class CupyBackend(Backend):
 
     def memory(self) -> int:
         with cupy.cuda.Device(self.device):
-            return int(cupy.get_default_memory_pool().get_limit() or _installed(self.device))
+            return int(cupy.get_default_memory_pool().get_limit() or _card(self._number).memory)
 
     def free_memory(self) -> int:
         with cupy.cuda.Device(self.device):
@@ -182,7 +200,8 @@ class CupyBackend(Backend):
             return cupy.asarray(array)
 
     def to_numpy(self, array: Native) -> np.ndarray:
-        return np.asarray(cupy.asnumpy(array))
+        with cupy.cuda.Device(self.device):
+            return _cuda.downloaded(array)
 
     def compact(self, array: Native) -> Native:
         return cupy.asarray(array, order="C")

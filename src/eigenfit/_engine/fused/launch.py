@@ -47,6 +47,11 @@ def is_thin_matrix(block: Block, *others: Any) -> bool:
     return is_plain(block) and is_one and not is_joined and block.x.shape[-1] <= MAX_TILE_COLUMNS
 
 
+def is_of_width(rows: Any, columns: int) -> bool:
+    """Whether these arrays are rows with a value for each column, which need no broadcasting."""
+    return all(row.shape[-2:] == (1, columns) for row in leaves(rows))
+
+
 def joined_columns(block: Block) -> int:
     """Those of [x, y]."""
     return sum(part.shape[-1] for part in block.values)

@@ -13,6 +13,7 @@ from .launch import (
     Tiling,
     fusing,
     in_type,
+    is_of_width,
     is_plain,
     joined_columns,
     may_copy,
@@ -33,14 +34,15 @@ def _in_tiles(block: Block, images: int) -> bool:
 def _suits(block: Block, projection: Projection) -> bool:
     batch = block.x.shape[:-2]
     is_alike = len(batch) < 2 and all(a.shape[:-2] in ((), batch) for a in leaves(projection))
-    if not (is_alike and is_plain(block)):
+    how, matrix, offset = projection
+    columns, images = matrix.shape[-2:]
+    is_whole = is_of_width(how, columns) and is_of_width(offset, images)
+    if not (images and is_alike and is_whole and is_plain(block)):
         return False
-    if block.reading and block.reading.join_y:
-        return _in_tiles(block, projection.matrix.shape[-1])
-    if _in_tiles(block, projection.matrix.shape[-1]):
+    if _in_tiles(block, images):
         return True
-    is_weighted = block.reading and block.weights is not None
-    return projection.how.shift is not None and not (batch or is_weighted) and may_copy(block)
+    only_casts = not block.reading or (block.weights is None and not block.reading.join_y)
+    return only_casts and how.shift is not None and not batch and may_copy(block)
 
 
 def example_projection(columns: int, images: int) -> Projection:

@@ -20,6 +20,7 @@ from .launch import (
     added_parts,
     fusing,
     in_type,
+    is_of_width,
     is_plain,
     is_thin_matrix,
     joined_columns,
@@ -126,9 +127,13 @@ def _shifted_sums(block: Block, gram: bool) -> Any:
 FUSED_PRIMITIVES["shifted_sums"] = _shifted_sums
 
 
+def _suits_gram(block: Block, how: Standardisation) -> bool:
+    return is_thin_matrix(block, how) and is_of_width(how, block.x.shape[-1])
+
+
 GRAM_TRIAL = Trial(lambda block: (block, example_standardisation(block.x.shape[-1])))
 
 
-@replaces(standard.gram_matrix, is_thin_matrix, GRAM_TRIAL)
+@replaces(standard.gram_matrix, _suits_gram, GRAM_TRIAL)
 def _gram_matrix(block: Block, how: Standardisation) -> Array:
     return _tiled_products(block._replace(y=None), how, block.x.shape[-1])

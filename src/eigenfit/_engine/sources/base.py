@@ -162,6 +162,11 @@ class Source:
         return precision_for(self.backend.xp, self.dtype)
 
     @property
+    def value_bytes(self) -> int:
+        """Those of one value of a result."""
+        return 4 if self.precision is SINGLE else 8
+
+    @property
     def rounding(self) -> Array | float:
         """The relative rounding of the values in each column of x, which is what limits rank."""
         if isinstance(self.x_eps, float):
@@ -275,9 +280,13 @@ class Source:
 
     def in_memory(self, rows: np.ndarray | None = None) -> "Source":
         """All the rows, or those at these ascending places, as arrays on the device."""
-        if self.remote is not None:
-            return self._for_device().in_memory(rows)._for_host()
-        return self._like(self._rows_at(rows))
+        if self.remote is None:
+            return self._like(self._rows_at(rows))
+        near = self._for_device().in_memory(rows)._for_host()
+        if for_small_matrices(near.device, (), near.rows * near.columns) is HOST:
+            # So few are sooner fetched than read where they are.
+            return replace(near, data=transfer(near.data, HOST), remote=None)
+        return near
 
     def already_read(self) -> Self:
         """For rows in memory: a copy that needs no more reading."""
@@ -407,7 +416,9 @@ class Source:
         return self._reduce_slabs(task, merge)
 
     def _reduce_slabs(self, task: "Callable[[Source], T]", merge: Callable[[T, T], T]) -> T:
-        slabs = spans(int(self.rows), int(min(self.rows_to_copy, max(self.rows, 1))))
+        if self.rows <= self.rows_to_copy:
+            return task(self)
+        slabs = spans(int(self.rows), int(self.rows_to_copy))
         parts = (task(replace(self, data=take_rows(self.data, *span))) for span in slabs)
         return merge_in_order(merge, parts)
 
@@ -421,9 +432,9 @@ class Source:
 
     def map(self, width: int, kernel: Kernel[P, Array], *args: P.args, **kwargs: P.kwargs) -> Array:
         """As `gather`, but lazy if the source is. `width` is the number of columns returned."""
-        if not self.is_lazy:
-            values = math.prod(self.batch) * self.rows * width
-            size = values * (4 if self.precision is SINGLE else 8)
+        # A library that compiles may spread the result over several devices.
+        if not (self.is_lazy or self.backend.compiles):
+            size = self.value_bytes * math.prod(self.batch) * self.rows * width
             check_fits(self.backend, size, "The result", "Pass fewer rows at a time.")
         return self._map(self._call(kernel, args, kwargs), width)
 

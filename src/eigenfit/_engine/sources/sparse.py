@@ -29,7 +29,6 @@ from .streamed import StreamedSource
 class SparseSource(StreamedSource):
     can_relay = False
     reading_cost = 0
-    _is_read_in_place = False
 
     @property
     def slab_values(self) -> int:

@@ -72,6 +72,10 @@ class HostSparse:
         return self.matrix.data
 
     @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
     def has_sparse_gram(self) -> bool:
         return bool(self.matrix.nnz <= SPARSE_GRAM_DENSITY * self.shape[0] * self.shape[1])
 
@@ -136,6 +140,10 @@ class DeviceSparse:
     def values(self) -> Native:
         return self.by_rows.factors
 
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
     @cached_property
     def _by_columns(self) -> Segments:
         backend = self.backend
@@ -153,7 +161,7 @@ class DeviceSparse:
         edges, picks, _ = self.by_rows
         first, last = to_numpy(edges[start : stop + 1 : max(stop - start, 1)])[[0, -1]].tolist()
         rows = backend.xp.searchsorted(edges, first + backend.arange(last - first), side="right")
-        dense: Native = backend.full((stop - start, self.shape[1]), 0.0, self.values.dtype)
+        dense: Native = backend.full((stop - start, self.shape[1]), 0.0, self.dtype)
         dense[rows - (start + 1), picks[first:last]] = self.values[first:last]
         return dense
 

@@ -152,7 +152,7 @@ def independent_rows(values: np.ndarray, codes: np.ndarray) -> float:
 
 def group_codes(labels: Any, name: str, problem: Problem) -> np.ndarray:
     """A code from zero for each row, from labels of at least two groups."""
-    _, codes, levels, index = spelt_once(read_factor(labels, name), labels)
+    _, codes, levels, index, _ = spelt_once(read_factor(labels, name), labels)
     rows = int(problem.source.rows)
     check_indexes({"x": problem.index, name: index})
     if (missing := np.count_nonzero(codes < 0)) or len(codes) != rows or len(levels) < 2:

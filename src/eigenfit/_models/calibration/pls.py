@@ -20,6 +20,7 @@ from eigenfit._engine.backend import (
     compiled,
     eager,
     or_on_host,
+    roomiest,
 )
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import svd
@@ -297,7 +298,7 @@ def _of_fixed_k(problem: Problem, k: Any, scaled: Scaled) -> PLSResult:
     if not source.is_concrete:
         raise TypeError("pls decides by the values, so it cannot be traced. Call it eagerly.")
     size = 8.0 * WIDE_COPIES * math.prod(source.batch) * p * min(p, source.rows)
-    check_fits(source.backend, size, f"PLS on {p:,} columns", "Select fewer, or use pcr.")
+    check_fits(roomiest(source.backend), size, f"PLS on {p:,} columns", "Select fewer, or use pcr.")
     with problem.solving(2, FILL_REMEDY, ORDER_FOR_BLAS):
         training, found = fitted(relayed(problem).source, k, scaled)
         fit = _result(problem, training, found, found.weights.shape[-2], scaled)

@@ -16,6 +16,7 @@ from eigenfit._engine.backend import (
     check_fits,
     compiled,
     merge_in_order,
+    roomiest,
     to_numpy,
 )
 from eigenfit._engine.linalg.matrices import largest, nonzero, safe_norm
@@ -49,7 +50,9 @@ def one_problem(problem: Problem, function: str) -> Problem:
     size = 8.0 * order * (source.columns + source.responses)
     held = SUMMARIES_HELD if source.rows > source.columns else WIDE_COPIES
     what = f"Cross-validating {source.columns:,} columns"
-    check_fits(source.backend, held * size, what, "Select fewer, or use pcr with a fixed k.")
+    check_fits(
+        roomiest(source.backend), held * size, what, "Select fewer, or use pcr with a fixed k."
+    )
     with source.backend.scope():
         return replace(problem, source=source.in_memory() if may_be_copied(source) else source)
 
@@ -59,9 +62,8 @@ def relayed(problem: Problem) -> Problem:
     source = problem.source
     if source.rows <= SHORT_ROWS_PER_COLUMN * source.columns:
         return problem
-    return replace(
-        problem, source=source.relayed(source.columns * (source.columns + source.responses))
-    )
+    values = source.columns * (source.columns + source.responses)
+    return replace(problem, source=source.relayed(values))
 
 
 def may_be_copied(source: Source) -> bool:

@@ -139,7 +139,11 @@ def pca_of_problem(
     source = problem.source
     p = problem.source.columns
     order = min(source.rows, p)
-    source = source.relayed(max(order**2, p * (k if isinstance(k, int) else order)))
+    kept = min(k, order) if isinstance(k, int) else order
+    if variance is None:
+        size = source.value_bytes * math.prod(source.batch) * p * kept
+        check_fits(source.backend, size, f"A PCA with {kept:,} components", "Pass a smaller k.")
+    source = source.relayed(max(order**2, p * kept))
     with problem.solving(2, on_nan):
         if variance is not None and not source.is_concrete:
             raise TypeError(VARIANCE_NEEDS_VALUES)

@@ -18,6 +18,8 @@ from .imputation.solve import fill_gaps
 
 # Arrays with a (k + 1) × (k + 1) matrix for every row and column that a step holds at once.
 MATRIX_COPIES = 6
+# And arrays as large as x, at the least.
+IMPUTING_COPIES = 3
 
 
 @eager
@@ -83,6 +85,12 @@ def impute(
     xp = source.backend.xp
     n = int(source.rows)
     p = source.columns
+    check_fits(
+        source.backend,
+        IMPUTING_COPIES * source.value_bytes * n * p,
+        "Imputing",
+        "Pass fewer variables.",
+    )
     with source.backend.scope():
         filled = values = source.backend.cast(source.loaded_x(), source.dtype)
         gaps = xp.isnan(values)

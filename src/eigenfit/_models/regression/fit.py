@@ -26,6 +26,7 @@ from eigenfit._engine.backend import (
     or_on_host,
     refuse_tracked,
     to_numpy,
+    transfer,
 )
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
@@ -265,6 +266,9 @@ def regress(
         elif groups:
             by = crossed(groups)
             check_regression_fits(backend, (len(by.levels),), p, p)
+            source = source.relayed(len(by.levels) * p * (p + source.responses))
+            penalty = transfer(penalty, source.backend)
+            model = (intercept, penalty, wanted, aliasing)
             fit, robust = fit_groups(source, by.codes, len(by.levels), *model)
             about = about._replace(grouping=by.levels, n_unlabelled=by.n_missing)
         else:

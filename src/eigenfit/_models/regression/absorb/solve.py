@@ -136,9 +136,8 @@ def absorb(
                 return without
             # Every kept term in the new dependence is lost, and not only the last of them.
             x = source.loaded_x()
-            kept_columns = source.with_data(
-                x=x * move(fit.identified[:, :-1], source.backend, x.dtype)
-            )
+            is_kept = move(fit.identified[:, :-1], source.backend, x.dtype)
+            kept_columns = source.with_data(x=x * is_kept)
             return _fit_within(kept_columns, codes, sizes, weights, None).fit
 
         robust = with_decided_terms(robust, within.rows, fit, kind, within.demeaned, refit)

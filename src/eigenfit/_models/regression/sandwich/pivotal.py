@@ -17,6 +17,7 @@ from eigenfit._core.lstsq.model import (
     Model,
     block_coordinates,
     block_leverage,
+    coordinate_map,
     shares,
     term_rows,
     unused_axes,
@@ -24,9 +25,10 @@ from eigenfit._core.lstsq.model import (
 )
 from eigenfit._core.refinement import Step, refined
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace, to_numpy, tree_map
-from eigenfit._engine.linalg.factorisations import descending_eigh, inverse_cholesky
+from eigenfit._engine.linalg.factorisations import descending_eigh, inverse_cholesky, is_sound
 from eigenfit._engine.linalg.matrices import (
     above,
+    anywhere,
     at_most,
     beside,
     count,
@@ -40,8 +42,9 @@ from eigenfit._engine.linalg.matrices import (
 )
 from eigenfit._engine.linalg.precision import Precision, precision_of
 from eigenfit._engine.linalg.products import cross
-from eigenfit._engine.primitives.blocks import Block, Standardisation, add_all
+from eigenfit._engine.primitives.blocks import Block, Standardisation, add_all, times
 from eigenfit._engine.primitives.projection import back_project, standardise
+from eigenfit._engine.primitives.sums import Sums, merge_sums, shifted_sums
 from eigenfit._engine.sources import Source
 
 from .plain import HEAVY
@@ -94,6 +97,39 @@ def heavy_rows(source: Source, model: Model, how_many: Array) -> Directions:
     slots = _slots(how_many, math.ceil((model.whitener.shape[-1] + 1) / HEAVY))
     heaviest = source.reduce(_block_heaviest, _merge_heaviest, model, slots)
     return _settle(source, model, _row_axes(heaviest), None)
+
+
+def may_rest_on_a_cluster(source: Source, model: Model) -> bool:
+    """A test in one pass, which clears most designs that have few clusters for their columns.
+
+    A direction that lies almost wholly in one cluster does so in the odd ones, or in the even ones.
+    """
+    if not source.is_concrete:
+        return True
+    odd = source.in_blocks_of().reduce(_block_odd_sums, merge_sums)
+    return source.backend.possibly_any(~_is_shared(odd, model))
+
+
+def _block_odd_sums(block: Block) -> Sums:
+    is_odd = backend_of(block.codes).cast(block.codes % 2, block.dtype)
+    return shifted_sums(block._replace(y=None, weights=times(is_odd, block.weights)), True)
+
+
+@compiled
+def _is_shared(part: Sums, model: Model) -> Array:
+    """Whether both these rows and the others have clearly more than a leak of every direction."""
+    assert part.xx is not None
+    backend = backend_of(part.xx)
+    precision = precision_of(part.xx)
+    to_coordinates = coordinate_map(model)
+    axes = to_coordinates.folded().matrix
+    mean = to_coordinates.apply(part.mean.high) + part.mean.low @ axes
+    gram = (axes.mT @ part.xx @ axes + part.weight * mean.mT * mean) / model.root_weight**2
+    gram = gram + diagonal_matrix(unused_axes(model)) / 2
+    least = 2 * (1 - HEAVY) + precision.gram_noise * norm(model.whitener) ** 2 * gram.shape[-1]
+    others = backend.eye(gram.shape[-1], gram.dtype) - gram
+    may_underflow = anywhere((model.spread * model.root_weight) ** 2 < precision.tiny**0.5)
+    return is_sound(gram, least) & is_sound(others, least) & ~may_underflow
 
 
 def heavy_clusters(source: Source, model: Model, leverage: Array) -> Directions:

@@ -38,7 +38,7 @@ from eigenfit._engine.sources import Source
 
 from . import plain
 from .exact import exact_covariance
-from .pivotal import decided_terms, heavy_clusters, heavy_rows
+from .pivotal import decided_terms, heavy_clusters, heavy_rows, may_rest_on_a_cluster
 from .plain import HEAVY, RobustCovariance, SandwichRule, plain_covariance
 from .serial import join_stretches, lags_for, serial_meat, serial_sums
 from .wald import wald_statistic
@@ -188,7 +188,8 @@ def _solve(
     pivotal = None
     outlying = xp.zeros_like(fit.ok)
     decided = xp.zeros_like(fit.identified.mT)
-    if backend.possibly_any(first.units[..., 1:] > HEAVY):
+    is_suspect = backend.possibly_any(first.units[..., 1:] > HEAVY)
+    if is_suspect and (not estimator.clusters or may_rest_on_a_cluster(rows.x_alone(), whole)):
         x = rows.x_alone()
         if estimator.clusters:
             found = heavy_clusters(x, whole, first.units[..., 1:])
