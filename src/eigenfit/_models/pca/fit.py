@@ -142,7 +142,8 @@ def pca_of_problem(
     kept = min(k, order) if isinstance(k, int) else order
     if variance is None:
         size = source.value_bytes * math.prod(source.batch) * p * kept
-        check_fits(source.backend, size, f"A PCA with {kept:,} components", "Pass a smaller k.")
+        remedy = "Ask for fewer with k=."
+        check_fits(source.backend, size, f"A PCA with {kept:,} components", remedy)
     source = source.relayed(max(order**2, p * kept))
     with problem.solving(2, on_nan):
         if variance is not None and not source.is_concrete:
