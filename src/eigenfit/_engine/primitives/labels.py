@@ -30,7 +30,7 @@ class Segments(NamedTuple):
     def by_label(cls, codes: Array, labels: int) -> Self:
         """The rows with each code from 0 to `labels` - 1."""
         backend = backend_of(codes)
-        codes = backend.xp.reshape(codes, (-1,))
+        codes = backend.compact(backend.xp.reshape(codes, (-1,)))
         # The standard has no scatter, and a sum in sorted order has the same bits on every run.
         order = backend.xp.argsort(codes)
         starts = backend.cast(backend.arange(labels + 1), codes.dtype)
