@@ -103,6 +103,7 @@ TALL = {
     "`predict`": Work(fitted("predict"), (6, 0, 1.5)),
     "`transform` to 3 components": Work(fitted("transform"), (6, 0, 1.5)),
 }
+ONE_GRAM = (*list(TALL)[:4], "`ols` with HC1")
 ROWS = 43_000
 
 
@@ -151,11 +152,15 @@ def test_launches_waits_and_traffic(gpu, data_folder, name, columns):
     arrays = work.make(ROWS if columns < 20 else ROWS // 2, columns)
     result, cost, counts = counted(gpu, work.analysis, arrays)
     assert within(counts, work.limits), counts
-    # Only sums come down, or a value for each row, or the sample that is searched for replicates.
+    if name in ONE_GRAM:
+        # Only a Gram matrix comes down, with a few rows more.
+        assert cost.largest_download <= 8 * (columns + 1) * (columns + 6)
+    # At most sums come down, a value for each row, or the sample that is searched for replicates.
     assert cost.largest_download <= max(arrays[1].nbytes, arrays[0].nbytes / 10)
     assert gpu.holds(answer(result))
     expected = answer(work.analysis(*arrays))
-    tolerance = 1e-6 if "float32" in name else 1e-8 if "spectra" in name else 1e-10
+    tolerance = 1e-11 if name in ONE_GRAM else 1e-8 if "spectra" in name else 1e-10
+    tolerance = 1e-6 if "float32" in name else tolerance
     assert_close(answer(result), expected, tolerance, tolerance * (expected.size >= len(arrays[0])))
 
 
