@@ -14,7 +14,7 @@ import numpy as np
 from ._numpy import NumpyBackend
 from .base import Backend, is_bfloat16
 from .forks import cached_property
-from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
+from .trees import Call, is_array_leaf, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
 
 __all__ = [
@@ -267,7 +267,7 @@ def transfer(tree: T, target: Backend) -> T:
     """`tree` with all its arrays taken in one trip, from the host to a device or back."""
 
     def is_away(leaf: Any) -> bool:
-        is_array = hasattr(type(leaf), "mT") or isinstance(leaf, np.generic)
+        is_array = is_array_leaf(leaf) or isinstance(leaf, np.generic)
         return is_array and (backend_of(leaf) is HOST) != (target is HOST)
 
     away = list(filter(is_away, leaves(tree)))
@@ -343,7 +343,7 @@ def or_on_host(function: Callable[P, T]) -> Callable[P, T]:
         result: Any = function(*map(_off_device, args), **kwargs)
         if hasattr(result, "_on"):
             return cast(T, result._on(device))
-        return cast(T, move(result, device) if hasattr(result, "mT") else result)
+        return cast(T, move(result, device) if is_array_leaf(result) else result)
 
     return run
 
@@ -351,15 +351,15 @@ def or_on_host(function: Callable[P, T]) -> Callable[P, T]:
 def _off_device(argument: Any) -> Any:
     if hasattr(argument, "_on"):
         return argument._on(HOST)
-    is_array = hasattr(type(argument), "mT")
-    return to_numpy(argument) if is_array and backend_of(argument).accelerator else argument
+    is_away = is_array_leaf(argument) and backend_of(argument).accelerator
+    return to_numpy(argument) if is_away else argument
 
 
 def _device_for(arguments: tuple[Any, ...], name: Any) -> Backend | None:
     """The accelerator that a call works on, unless it has a gradient that the host would lose."""
     # A sparse matrix shows its device by its values.
     arrays = [getattr(a, "data", a) if hasattr(type(a), "tocsr") else a for a in arguments]
-    places = [backend_of(array) for array in arrays if hasattr(type(array), "mT")]
+    places = [backend_of(array) for array in arrays if is_array_leaf(array)]
     places += [a._backend for a in arguments if hasattr(a, "_on")]
     with suppress(ValueError):
         places = [*(p for p in places if p.name == name), backend_named(name)] if name else places

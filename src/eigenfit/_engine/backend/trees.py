@@ -29,6 +29,11 @@ def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
     return mapped  # type: ignore[no-any-return]
 
 
+def is_array_leaf(leaf: object) -> bool:
+    """As opposed to the numbers, types and functions that a tree may also hold."""
+    return hasattr(type(leaf), "mT")
+
+
 def leaves(tree: Any) -> list[Any]:
     """Everything in `tree` that is neither a tuple nor `None`."""
     found = []

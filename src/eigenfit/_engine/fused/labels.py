@@ -13,7 +13,7 @@ from eigenfit._engine.primitives import labels as standard
 from eigenfit._engine.primitives.blocks import Block
 from eigenfit._engine.primitives.labels import Segments
 
-from .launch import in_type, is_plain, joined_columns, launch_each, sums_of_segments
+from .launch import in_type, is_in_doubles, is_plain, joined_columns, launch_each, sums_of_segments
 from .trials import EXAMPLE_LABELS, EXAMPLE_ROWS, Trial, replaces, whole_numbers
 
 # A thread that takes the levels out of a column takes them out of this many rows.
@@ -49,8 +49,7 @@ class _Pieces(NamedTuple):
 
 
 def _is_one_matrix(block: Block, *_: Any) -> bool:
-    is_double = block.dtype == backend_of(block.x).widest_float
-    return block.x.ndim == 2 and is_plain(block) and (is_double or block.reading is None)
+    return block.x.ndim == 2 and is_plain(block) and (is_in_doubles(block) or block.reading is None)
 
 
 def _list_types(_: Block, segments: Segments) -> tuple[Any, ...]:

@@ -40,11 +40,23 @@ def is_plain(block: Block) -> bool:
     return floats and is_one_batch and 0 not in block.x.shape and block.row_scaling is None
 
 
+def is_in_doubles(block: Block) -> bool:
+    return bool(block.dtype == backend_of(block.x).widest_float)
+
+
+def uses_tensor_cores(block: Block) -> bool:
+    return is_in_doubles(block) and fusing(block.x).has_tensor_cores
+
+
+def joins_y(block: Block) -> bool:
+    return block.reading is not None and block.reading.join_y
+
+
 def is_thin_matrix(block: Block, *others: Any) -> bool:
     """Whether it is one problem that fits a tile, with y kept apart."""
     is_one = all(array.ndim == 2 for array in leaves((block.x, *others)))
-    is_joined = block.reading and block.reading.join_y
-    return is_plain(block) and is_one and not is_joined and block.x.shape[-1] <= MAX_TILE_COLUMNS
+    is_thin = block.x.shape[-1] <= MAX_TILE_COLUMNS
+    return is_plain(block) and is_one and is_thin and not joins_y(block)
 
 
 def is_of_width(rows: Any, columns: int) -> bool:
@@ -59,8 +71,7 @@ def joined_columns(block: Block) -> int:
 
 def variables(block: Block) -> int:
     """The columns of x once it is read."""
-    is_joined = block.reading and block.reading.join_y
-    return joined_columns(block) if is_joined else block.x.shape[-1]
+    return joined_columns(block) if joins_y(block) else block.x.shape[-1]
 
 
 def may_copy(block: Block) -> bool:
@@ -134,11 +145,10 @@ class Tiling(NamedTuple):
     def launch(self, name: str, *args: Any) -> None:
         block = self.block
         device = fusing(block.x)
-        is_double = block.dtype == backend_of(block.x).widest_float
         settings = _typedefs(block, T=block.dtype) + _defines(
             STRIPS=self.strips,
             GROUPS=self.groups,
-            TENSOR_CORES=is_double and device.has_tensor_cores,
+            TENSOR_CORES=uses_tensor_cores(block),
         )
         source = _source(settings, "matrix.cuh", "tiles.cuh", f"{name}.cu")
         blocks = math.prod(block.x.shape[:-2]) * self.parts

@@ -16,7 +16,9 @@ from .launch import (
     is_of_width,
     is_plain,
     joined_columns,
+    joins_y,
     may_copy,
+    uses_tensor_cores,
     variables,
 )
 from .trials import Form, Trial, example_standardisation, replaces, whole_numbers
@@ -26,8 +28,7 @@ MAX_PLAIN_IMAGES = 16
 
 
 def _in_tiles(block: Block, images: int) -> bool:
-    is_double = block.dtype == backend_of(block.x).widest_float
-    most = MAX_TILE_COLUMNS if is_double and fusing(block.x).has_tensor_cores else MAX_PLAIN_IMAGES
+    most = MAX_TILE_COLUMNS if uses_tensor_cores(block) else MAX_PLAIN_IMAGES
     return bool(variables(block) <= MAX_TILE_COLUMNS and images <= most)
 
 
@@ -41,7 +42,7 @@ def _suits(block: Block, projection: Projection) -> bool:
         return False
     if _in_tiles(block, images):
         return True
-    only_casts = not block.reading or (block.weights is None and not block.reading.join_y)
+    only_casts = not block.reading or (block.weights is None and not joins_y(block))
     return only_casts and how.shift is not None and not batch and may_copy(block)
 
 
@@ -75,6 +76,6 @@ def _project(block: Block, projection: Projection) -> Array:
     out = backend.empty((*block.x.shape[:-1], images), block.dtype)
     # Weights matter only to a raw block, in which they drop rows.
     block = block._replace(weights=block.weights if block.reading else None)
-    block = block if block.reading and block.reading.join_y else block._replace(y=None)
+    block = block if joins_y(block) else block._replace(y=None)
     Tiling.of(block, joined_columns(block)).launch("project", *projection.how, *projection[1:], out)
     return out

@@ -9,7 +9,7 @@ from eigenfit._engine.primitives import residuals as standard
 from eigenfit._engine.primitives.blocks import Block, Standardisation
 from eigenfit._engine.primitives.residuals import DOUBLE_WORD_DEPTH, Residuals
 
-from .launch import MAX_TILE_COLUMNS, Tiling, added_parts, in_type, is_thin_matrix
+from .launch import MAX_TILE_COLUMNS, Tiling, added_parts, in_type, is_in_doubles, is_thin_matrix
 from .trials import Trial, example_standardisation, replaces, whole_numbers
 
 # Each response is a reading of the rows. Beyond this many, cuBLAS takes them all at once sooner.
@@ -20,7 +20,7 @@ EXAMPLE_LOW = 2.0**-60
 
 def _suits(block: Block, *model: Any) -> bool:
     *arrays, depth = model
-    if not is_thin_matrix(block, *arrays) or block.dtype != backend_of(block.x).widest_float:
+    if not is_thin_matrix(block, *arrays) or not is_in_doubles(block):
         return False
     fits = block.x.shape[-1] + 2 <= MAX_TILE_COLUMNS and block.y.shape[-1] <= MAX_RESPONSES
     return bool(fits and depth <= DOUBLE_WORD_DEPTH)

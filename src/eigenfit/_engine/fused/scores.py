@@ -18,6 +18,7 @@ from .launch import (
     Tiling,
     added_parts,
     in_type,
+    is_in_doubles,
     is_thin_matrix,
     may_copy,
 )
@@ -32,7 +33,7 @@ def _tile_columns(block: Block, scoring: Scoring) -> int:
 def _suits(
     block: Block, scoring: Scoring, clusters: int, heavy: float, power: float, _: Any
 ) -> bool:
-    if not is_thin_matrix(block, scoring) or block.dtype != backend_of(block.x).widest_float:
+    if not is_thin_matrix(block, scoring) or not is_in_doubles(block):
         return False
     fits = _tile_columns(block, scoring) <= MAX_TILE_COLUMNS and block.y.shape[-1] == 1
     return fits and power in (0, 0.5, 1) and may_copy(block)

@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 
 from eigenfit._engine.backend import Array, Backend, T, compiled, leaves, namespace, tree_map
-
-
-def _is_array(leaf: object) -> bool:
-    return hasattr(type(leaf), "mT")
+from eigenfit._engine.backend.trees import is_array_leaf
 
 
 def _flat(array: Array, batch_axes: int) -> Array:
@@ -44,7 +41,7 @@ def on_members(
     if backend.compiles:
         # Repeating members up to a power of two leaves few shapes to compile for.
         members = np.resize(members, 1 << (len(members) - 1).bit_length())
-    arrays = tuple(filter(_is_array, leaves(tree)))
+    arrays = tuple(filter(is_array_leaf, leaves(tree)))
     taken = iter(_take(backend.from_numpy(members), arrays, needed.ndim))
-    part = compute(tree_map(lambda leaf: next(taken) if _is_array(leaf) else leaf, tree))
+    part = compute(tree_map(lambda leaf: next(taken) if is_array_leaf(leaf) else leaf, tree))
     return _put(backend.from_numpy(places), otherwise, part, needed.ndim)
