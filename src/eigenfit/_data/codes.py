@@ -13,7 +13,7 @@ from .coordinates import Coordinates, Listed, is_xarray, selected_by
 from .frames import as_frame, index_of, is_text, series_values
 
 # With this many rows for each possible code, sums for the unused ones are too small to matter.
-ROWS_PER_CODE = 100
+ROWS_PER_CODE = 16
 # Labels are sorted this many at a time, which stay in the cache.
 STRETCH = 2**15
 CODE_TYPES = (np.int32, np.int64)
@@ -142,13 +142,16 @@ def device_codes(labels: Any) -> tuple[Any, int]:
             if is_short and max(-lowest, highest) < 2**31:
                 codes = xp.astype(labels, xp.int32, copy=False)
                 return codes - lowest if lowest else codes, highest - lowest + 1
-        missing = labels != labels
-        flat = xp.reshape(xp.where(missing, xp.zeros_like(labels), labels), (-1,))
+        is_whole = not xp.isdtype(labels.dtype, "real floating")
+        missing = None if is_whole else labels != labels
+        flat = labels if missing is None else xp.where(missing, xp.zeros_like(labels), labels)
+        flat = xp.reshape(flat, (-1,))
         if xp.isdtype(flat.dtype, "bool"):
             flat = xp.astype(flat, xp.int8)
         # Under tracing the number of labels is unknown, so every row may be a group.
         distinct = xp.sort(xp.unique_values(flat) if backend.is_concrete(labels) else flat)
-        codes = xp.where(missing, -1, xp.reshape(xp.searchsorted(distinct, flat), labels.shape))
+        codes = xp.reshape(xp.searchsorted(distinct, flat), labels.shape)
+        codes = codes if missing is None else xp.where(missing, -1, codes)
     return codes, distinct.shape[0]
 
 

@@ -1,7 +1,7 @@
 """What the estimators share: scikit-learn's checks, and following edited attributes."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import array_api_compat
@@ -74,7 +74,8 @@ def _plain_floats(data: Any) -> tuple[np.ndarray | None, Names | None]:
 
 def as_precise_as(given: Any, rows: Any) -> Any:
     """The checked `rows`, marked with the columns that were float32 before scikit-learn's check."""
-    if not (isinstance(rows, np.ndarray) and rows.dtype == np.float64 and hasattr(given, "dtypes")):
+    is_double = isinstance(rows, np.ndarray) and rows.dtype == np.float64
+    if not (is_double and hasattr(type(given), "dtypes")):
         return rows
     types = list(given.dtypes)
     singles = {dtype for dtype in set(types) if str(dtype).lower() == "float32"}
@@ -106,6 +107,12 @@ def checks_gaps(fit: Fit) -> Fit:
 class Estimator(BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, Any]] = {}
 
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> Any:
+        """scikit-learn would inspect the signature at every fit, which a small one notices."""
+        return super()._get_param_names()
+
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool, **checks: Any) -> Any:
         """scikit-learn's checks and bookkeeping; eigenfit's own cover arrays on a device."""
         for name, array in (("X", X), ("y", y)) if reset else ():
@@ -126,7 +133,7 @@ class Estimator(BaseEstimator):
         y = _plain_floats(y)[0]
         if has_y and (y is None or y.shape != rows.shape[:1] or not np.isfinite(y).all()):
             return None
-        if names is not None and not all(type(name) is str for name in X.columns.tolist()):
+        if names is not None and X.columns.inferred_type != "string":
             return None
         self.n_features_in_ = rows.shape[1]
         self.__dict__.pop("feature_names_in_", None)

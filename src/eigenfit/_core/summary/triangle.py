@@ -35,6 +35,8 @@ from .solve import Summary, about_zero, is_doubtful, rows_behind, safe_units, su
 
 # Up to this many rows per column, a QR decomposition of the rows is the cheaper way to a factor.
 SHORT_ROWS_PER_COLUMN = 4
+# So is one of up to this many multiplications, which cost less than the checks of any other way.
+BRIEF_QR_WORK = 2e5
 # Correlations whose eigenvalues are this many times the noise of their sums have a true factor.
 CLEAR_OF_NOISE = 1e3
 # From this many columns on, a Cholesky factor and its test take a fraction of QR's time.
@@ -52,11 +54,16 @@ class Triangle(NamedTuple):
     weight: Array
 
 
+def has_few_rows(rows: float, columns: int) -> bool:
+    """Whether so many rows are best factored as they are, without their sums of products."""
+    return rows <= max(SHORT_ROWS_PER_COLUMN * columns, BRIEF_QR_WORK / columns**2)
+
+
 def triangle_of(source: Source) -> tuple[Triangle, Summary]:
     p = source.columns
     m = source.responses
     source = source.widened().read_with(join_y=True)
-    short = source.rows <= SHORT_ROWS_PER_COLUMN * (p + min(m, 1))
+    short = has_few_rows(source.rows, p + min(m, 1))
     # A joint Gram matrix would grow with the square of the number of responses.
     summary = summarise(source, center=True, gram=m <= p and not short, min_rows=0)
     multiplier, gram = equilibrated(summary.sums)

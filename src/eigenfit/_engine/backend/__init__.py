@@ -196,7 +196,7 @@ def share_devices() -> None:
 
 def to_numpy(array: Any) -> np.ndarray:
     """An array of any library, or a plain number, on the host."""
-    is_array = array_api_compat.is_array_api_obj(array)
+    is_array = type(array) is not np.ndarray and array_api_compat.is_array_api_obj(array)
     return backend_of(array).to_numpy(array) if is_array else np.asarray(array)
 
 
@@ -266,11 +266,13 @@ def move(array: Array, target: Backend, dtype: DType = None) -> Array:
 def transfer(tree: T, target: Backend) -> T:
     """`tree` with all its arrays taken in one trip, from the host to a device or back."""
 
+    at_home = np.ndarray if target is HOST else None
+
     def is_away(leaf: Any) -> bool:
         is_array = is_array_leaf(leaf) or isinstance(leaf, np.generic)
         return is_array and (backend_of(leaf) is HOST) != (target is HOST)
 
-    away = list(filter(is_away, leaves(tree)))
+    away = [leaf for leaf in leaves(tree) if type(leaf) is not at_home and is_away(leaf)]
     if not away:
         return tree
     origin = backend_of(away[0])

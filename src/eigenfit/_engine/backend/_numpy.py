@@ -256,9 +256,7 @@ class NumpyBackend(Backend):
         return np.linalg.eigh(matrix)
 
     def known_any(self, condition: Native) -> bool:
-        return bool(
-            condition if type(condition) is np.bool else np.logical_or.reduce(condition, None)
-        )
+        return bool(condition if type(condition) is np.bool else np.count_nonzero(condition))
 
     possibly_any = known_any
 

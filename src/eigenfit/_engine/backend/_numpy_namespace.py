@@ -3,6 +3,7 @@
 On small arrays, the Python layers of `numpy.sum` take several times as long as the sum.
 """
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,9 @@ any = partial(np.logical_or.reduce, axis=None)
 all = partial(np.logical_and.reduce, axis=None)
 argmax = np.ndarray.argmax
 sign = np.sign
+# Only NumPy's own arrays come here, so no other library need be asked whether it overrides these.
+where = inspect.unwrap(np.where)
+concat = inspect.unwrap(np.concatenate)
 
 
 def ones_like(array: Any) -> Any:
@@ -40,7 +44,11 @@ def reshape(array: Any, shape: tuple[int, ...], *, copy: bool | None = None) -> 
 
 
 def broadcast_to(array: Any, shape: tuple[int, ...]) -> Any:
-    return array if np.shape(array) == shape else np.broadcast_to(array, shape)
+    return array if getattr(array, "shape", None) == shape else np.broadcast_to(array, shape)
+
+
+def argsort(array: Any, *, axis: int = -1, stable: bool = True) -> Any:
+    return array.argsort(axis, stable=stable)
 
 
 def cumulative_sum(array: Any, *, axis: int | None = None) -> Any:

@@ -18,15 +18,13 @@ class Call(NamedTuple, Generic[T]):
 
 def tree_map(function: Callable[..., Any], tree: T, *others: Any) -> T:
     """Apply `function` to corresponding leaves, leaving `None` in place."""
-    if tree is None:
-        return tree
-    mapped: Any
-    if isinstance(tree, tuple):
+    if not isinstance(tree, tuple):
+        return tree if tree is None else function(tree, *others)
+    if others:
         items = [tree_map(function, *parts) for parts in zip(tree, *others, strict=True)]
-        mapped = type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
     else:
-        mapped = function(tree, *others)
-    return mapped  # type: ignore[no-any-return]
+        items = [tree_map(function, part) for part in tree]
+    return tuple.__new__(type(tree), items)
 
 
 def is_array_leaf(leaf: object) -> bool:

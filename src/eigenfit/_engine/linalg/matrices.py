@@ -14,7 +14,8 @@ from .precision import precision_for, precision_of
 def ratio(top: Array, bottom: Array) -> Array:
     """`top / bottom`, and zero where `bottom` is."""
     xp = namespace(bottom)
-    return xp.where(bottom == 0, 0.0, top / nonzero(bottom))
+    is_zero = bottom == 0
+    return xp.where(is_zero, 0.0, top / xp.where(is_zero, 1.0, bottom))
 
 
 def quotient(top: Any, bottom: np.ndarray) -> np.ndarray:
@@ -30,7 +31,8 @@ def nonzero(array: Array) -> Array:
 def root(square: Array) -> Array:
     """A square root whose derivative at zero is zero."""
     xp = namespace(square)
-    return xp.where(square <= 0, 0.0, xp.sqrt(xp.where(square <= 0, 1.0, square)))
+    is_zero = square <= 0
+    return xp.where(is_zero, 0.0, xp.sqrt(xp.where(is_zero, 1.0, square)))
 
 
 def at_least(array: Array, floor: float) -> Array:
@@ -136,6 +138,8 @@ def with_zero_rows(matrix: Array, rows: int) -> Array:
 def take_sorted(matrix: Array, order: Array, axis: int) -> Array:
     """The rows or the columns of `matrix`, in the `order` that `argsort` gave for them."""
     xp = namespace(matrix)
+    if math.prod(order.shape) == order.shape[axis]:
+        return xp.take(matrix, xp.reshape(order, (-1,)), axis=axis)
     shape = list(matrix.shape)
     shape[axis] = order.shape[axis]
     return xp.take_along_axis(matrix, xp.broadcast_to(order, tuple(shape)), axis=axis)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from eigenfit._engine.backend import Native
+from eigenfit._engine.backend import HOST, Native
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Reading, Standardisation, times
 
@@ -43,7 +43,7 @@ def project(block: Any, projection: Projection) -> Any:
     how, matrix, offset = folded
     if (job := shifted_rows_of(block, how, matrix, offset)) is None:
         return NotImplemented
-    offset = None if offset is None else np.broadcast_to(offset, (*offset.shape[:-1], k))
+    offset = None if offset is None else HOST.xp.broadcast_to(offset, (*offset.shape[:-1], k))
     job = job.given(offset=offset)
     rows = block.x.shape[-2]
     if k == 1 and block.x.strides[-1] == block.x.itemsize and not block.row_scaling:

@@ -40,8 +40,8 @@ def merge_faults(a: Faults, b: Faults) -> Faults:
 def magnitudes(block: Block) -> Array:
     """The largest magnitude in each column of x and y, and last among the weights."""
     block = block.read()
-    sizes = abs(beside(*block.values, row_weights(block)))
-    return largest(with_zero_rows(sizes, 1), -2)
+    parts = (*block.values, row_weights(block))
+    return beside(*(largest(with_zero_rows(abs(part), 1), -2) for part in parts))
 
 
 def count_inexact(block: Block) -> Array:

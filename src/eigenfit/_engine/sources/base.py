@@ -1,6 +1,7 @@
 """The source of blocks that every solver reads, and its simplest form: arrays in memory."""
 
 import math
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -49,6 +50,8 @@ SMALL_ORDER = 512
 LONG_PASS_VALUES = 300_000
 # Up to this rank, the host decomposes a factor in less time than a GPU takes to compile for it.
 MAX_HOST_RANK = 1024
+# A column of measurements nearly always shows a fraction within this many rows.
+HEAD_ROWS = 256
 
 Kernel: TypeAlias = Callable[Concatenate[Block, P], T]
 
@@ -249,7 +252,11 @@ class Source:
         return self if units.are_plain else self.read_with(steps=(*self.reading.steps, units))
 
     def with_data(self, **changes: Any) -> Self:
-        return replace(self, data=self.data._replace(**changes))
+        return self.with_block(self.data._replace(**changes))
+
+    def with_block(self, data: Block) -> Self:
+        is_same = all(map(operator.is_, data, self.data))
+        return self if is_same else replace(self, data=data)
 
     def x_alone(self) -> Self:
         """For passes that read only x. It keeps y if that decides which rows there are, or is x."""
@@ -272,7 +279,8 @@ class Source:
 
     def some_responses(self, which: slice) -> Self:
         """Unless that is all of them, the rows must be settled."""
-        return self.with_data(y=self.data.y[..., which])
+        is_all = which.indices(self.responses) == (0, self.responses, 1)
+        return self if is_all else self.with_data(y=self.data.y[..., which])
 
     def with_columns(self, **columns: Any) -> Self:
         """As `with_data`, for arrays in memory that are not yet where this source keeps its own."""
@@ -485,8 +493,17 @@ class Source:
 
     def exact_columns(self) -> Array:
         """Which columns of x hold whole numbers, and have no rounding from before they did."""
-        is_whole = self.x_alone().reduce(count_inexact, add_all) == 0
+        rows = self.x_alone()
+        head = rows._head()
+        is_whole = head.reduce(count_inexact, add_all) == 0
+        if head is not rows and self.backend.possibly_any(is_whole):
+            is_whole = rows.reduce(count_inexact, add_all) == 0
         return is_whole & (self.rounding <= SINGLE.eps)
+
+    def _head(self) -> Self:
+        """The first rows, where those can be had at no cost. Otherwise all."""
+        is_cheap = type(self) is Source and self.rows > HEAD_ROWS and not self.backend.compiles
+        return self.with_block(take_rows(self.data, 0, HEAD_ROWS)) if is_cheap else self
 
     def project(self, projection: Projection) -> Array:
         return self.map(projection.matrix.shape[-1], project, projection)

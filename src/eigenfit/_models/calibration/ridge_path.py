@@ -7,7 +7,7 @@ import numpy as np
 
 from eigenfit._core.lstsq.equilibrate import rank_threshold
 from eigenfit._core.summary.solve import summarise
-from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
+from eigenfit._core.summary.triangle import has_few_rows
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace, to_numpy
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import descending_eigh, graded_svd
@@ -172,7 +172,7 @@ class Grid:
 
     def _fine_enough(self, source: Source, center: bool) -> tuple[Training, bool]:
         """Sums of products are tried first only if reading the rows again is cheap."""
-        if type(source) is Source and source.rows > SHORT_ROWS_PER_COLUMN * source.columns:
+        if type(source) is Source and not has_few_rows(source.rows, source.columns):
             with suppress(TooCoarseError):
                 whole = all_rows(source, False, center)
                 self.methods_for(whole)

@@ -54,18 +54,21 @@ def _trees(coordinates: np.ndarray) -> Iterator[list[np.ndarray]]:
         yield leaves
 
 
-def _distances(points: Points, leaves: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each leaf, with the squared distances within it."""
-    for leaf in leaves:
-        centred = points.coordinates[leaf]
-        centred -= centred.mean(axis=0)
-        squares = np.vecdot(centred, centred)
-        ones = np.ones(len(leaf))
-        # One product gives ‖a‖² + ‖b‖² - 2 a·b, with no further sweep over the square matrix.
-        left = np.column_stack([centred, squares, ones])
-        distances = left @ np.vstack([-2 * centred.T, ones, squares])
-        floor = points.resolution + ROUNDING * squares.mean()
-        yield leaf, np.maximum(distances, floor, out=distances)
+def _distances(points: Points, leaf: np.ndarray) -> tuple[np.ndarray, float]:
+    """The squared distances within a leaf, and the least that any can be known to be."""
+    centred = points.coordinates[leaf]
+    centred -= centred.mean(axis=0)
+    squares = np.vecdot(centred, centred)
+    ones = np.ones(len(leaf))
+    # One product gives ‖a‖² + ‖b‖² - 2 a·b, with no further sweep over the square matrix.
+    left = np.column_stack([centred, squares, ones])
+    right = np.column_stack([-2 * centred, ones, squares])
+    return left @ right.T, points.resolution + ROUNDING * squares.mean()
+
+
+def _links(points: Points, leaf: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """Each pair in a leaf of which the second lies within the first's radius."""
+    return np.asarray(leaf[np.argwhere(np.maximum(*_distances(points, leaf)) <= radii[leaf, None])])
 
 
 class _Neighbours(NamedTuple):
@@ -82,11 +85,12 @@ class _Neighbours(NamedTuple):
         width = min(len(points.coordinates), 2 * MOST_COPIES)
         nearest = np.empty((n, width))
         unlike = np.empty((n, 1))
-        for leaf, distances in _distances(points, leaves):
-            is_alike = points.tags[leaf] == points.tags[leaf, None]
-            unlike[leaf, 0] = np.where(is_alike, np.inf, distances).min(axis=1)
-            distances.sort(axis=1)
-            nearest[leaf] = distances[:, :width]
+        for leaf in leaves:
+            distances, floor = _distances(points, leaf)
+            ordered = np.sort(distances, axis=1)
+            nearest[leaf] = np.maximum(ordered[:, :width], floor)
+            np.putmask(distances, points.tags[leaf] == points.tags[leaf, None], np.inf)
+            unlike[leaf, 0] = np.maximum(distances.min(axis=1), floor)
         return cls(nearest, unlike)
 
     def sets_apart(self, most: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -94,9 +98,10 @@ class _Neighbours(NamedTuple):
         largest = min(MOST_COPIES, len(most) // REACH)
         inner = self.nearest[:, 1:largest]
         outer = self.nearest[:, 2 : max(largest, 1) + 1]
-        is_allowed = (np.arange(2, largest + 1) <= most[:, None]) | (inner < self.unlike)
-        point, column = np.nonzero((inner < APART * outer) & is_allowed)
-        return point, column + 2
+        point, column = np.divmod(np.flatnonzero(inner < APART * outer), max(largest - 1, 1))
+        size = column + 2
+        is_allowed = (size <= most[point]) | (inner[point, column] < self.unlike[point, 0])
+        return point[is_allowed], size[is_allowed]
 
     def spacing(self, point: np.ndarray, size: np.ndarray) -> float:
         """The usual squared distance from a point to the nearest outside its set.
@@ -151,7 +156,7 @@ def _radii(points: Points, neighbours: _Neighbours) -> np.ndarray:
 def near_copies(points: Points) -> np.ndarray:
     """A code from zero for each point, which it shares with its copies."""
     codes = _small_sets(points)
-    if len(codes) <= MOST_COPIES:
+    if np.count_nonzero(~np.isnan(points.tags)) <= MOST_COPIES:
         return codes
     _, tag, counts = np.unique(
         points.tags, return_inverse=True, return_counts=True, equal_nan=False
@@ -185,11 +190,7 @@ def _small_sets(points: Points) -> np.ndarray:
             neighbours = _Neighbours(*map(np.minimum, neighbours, _Neighbours.of(points, leaves)))
         if np.isnan(radii := _radii(points, neighbours)).all():
             return places
-    links = [
-        leaf[np.argwhere(distances <= radii[leaf, None])]
-        for leaves in trees
-        for leaf, distances in _distances(points, leaves)
-    ]
+    links = [_links(points, leaf, radii) for leaves in trees for leaf in leaves]
 
     import scipy.sparse.csgraph
 

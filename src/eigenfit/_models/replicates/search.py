@@ -91,18 +91,21 @@ def _sketch(block: Block, how: Standardisation, baseline: Array | None) -> Array
     return beside(z, row_weights(block))
 
 
-def _resolution(x: Array, unit: Array) -> float:
+def _least_steps(x: Array) -> np.ndarray:
+    """Between the values of each column: infinite for one that is constant."""
+    columns = to_numpy(x).T.copy()
+    columns.sort(axis=1)
+    steps = np.diff(columns, axis=1)
+    return np.asarray(np.where(steps > 0, steps, np.inf).min(axis=1, initial=np.inf))
+
+
+def _resolution(steps: np.ndarray, columns: int) -> float:
     """The squared distance of one step in each of a few columns, where values come in steps.
 
     Rows of a design, of indicators or of rounded values coincide without being copies.
     """
-    p = x.shape[1]
-    some = slice(None, None, math.ceil(p / RESOLUTION_COLUMNS))
-    steps = np.diff(np.sort(to_numpy(ratio(x[:, some], unit[:, some])), axis=0), axis=0)
-    least = np.where(steps > 0, steps, np.inf).min(axis=0)
-    if not np.any(steps > 0):
-        return 0.0
-    return min(p, TIED_COLUMNS) * float(np.median(least[least < np.inf])) ** 2
+    known = steps[np.isfinite(steps)]
+    return min(columns, TIED_COLUMNS) * float(np.median(known)) ** 2 if len(known) else 0.0
 
 
 def _baselines(mean: Array) -> Array:
@@ -129,9 +132,15 @@ def _views(trial: Source) -> list[View]:
     ways: list[tuple[Array, Array | None]] = [(spread, None)]
     if p >= SPECTRUM_COLUMNS:
         ways.append((largest(spread), _baselines(shift) * signs))
+    some = slice(None, None, math.ceil(p / RESOLUTION_COLUMNS))
+    steps = _least_steps(x[:, some])
     return [
-        View(Standardisation(shift, None, ratio(signs, unit)), ones, _resolution(x, unit))
-        for unit, ones in ways
+        View(
+            Standardisation(shift, None, ratio(signs, unit)),
+            baseline,
+            _resolution(steps / to_numpy(unit)[0, some], p),
+        )
+        for unit, baseline in ways
     ]
 
 

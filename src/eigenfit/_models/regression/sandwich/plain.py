@@ -6,6 +6,8 @@ units of the residuals' root mean square. The meat is Σ s sᵀ over rows' or cl
 
 from typing import NamedTuple
 
+import numpy as np
+
 from eigenfit._core.lstsq.accuracy import SAFETY
 from eigenfit._core.lstsq.model import (
     Model,
@@ -65,18 +67,18 @@ def row_scores(rows: Array, residuals: Array) -> Array:
     return rows[..., None, :, :] * residuals.mT[..., None]
 
 
-def _probe(model: Model) -> Array:
-    backend = backend_of(model.whitener)
-    unused = unused_axes(model).mT
-    index = backend.cast(backend.arange(unused.shape[-2]), unused.dtype)[:, None]
-    return (1 - unused) * (1 + backend.xp.cos(index) / 2)
+def _probe(unused: Array) -> Array:
+    """A column with unequal entries, and zeros along the `unused` axes."""
+    order = unused.shape[-1]
+    entries = backend_of(unused).from_numpy(1 + np.cos(np.arange(order)) / 2, unused.dtype)
+    return ((1 - unused) * entries).mT
 
 
 @compiled
 def scoring_of(model: Model) -> Scoring:
     """One projection gives the rows' coordinates, those times the probe, and the fit."""
     plane = model.plane
-    probe = _probe(model)
+    probe = _probe(unused_axes(model))
     axes = coordinate_map(model).folded()
     fitted = plane.prediction()._replace(offset=plane.y_mean.low).folded()
     assert axes.offset is not None and fitted.offset is not None
@@ -127,6 +129,7 @@ def plain_covariance(
     xp = backend.xp
     sums = precision_of(scores.products)
     terms = term_rows(model)
+    unused = unused_axes(model)
     meat = meat_of(scores, estimator)
     data = estimator.data
     loudest = largest(diagonal(meat))
@@ -141,7 +144,7 @@ def plain_covariance(
         units = n
         leverage = scores.leverage
         # No score lies along these directions, so they get a variance that nothing will read.
-        empty = diagonal_matrix(unused_axes(model))
+        empty = diagonal_matrix(unused)
         empty = empty if pivotal is None else empty + pivotal @ pivotal.mT
         filled = meat + empty[..., None, :, :] * loudest
         factor = xp.where(loudest > 0, backend.cholesky(filled).mT, 0.0)
@@ -151,7 +154,7 @@ def plain_covariance(
 
     # First-order errors of each variance, from the whitener, the residuals, and the sums.
     amplification = (1 - scores.leverage) ** -estimator.leverage_power
-    whitening_error = amplification * norm(scores.image - _probe(model))
+    whitening_error = amplification * norm(scores.image - _probe(unused))
     lengths = norm(terms, -1)
     images = norm(terms[..., None, :, :] @ meat, -1)[..., 0].mT
     size = 1 + norm(model.plane.coef * model.spread.mT / nonzero(model.residual_rms), -2)

@@ -5,7 +5,6 @@ A score belongs to a row (White 1980; MacKinnon and White 1985) or to a cluster 
 follow where that falls short.
 """
 
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from eigenfit._core.lstsq.fit import Fit, Workings, degrees_of_freedom
@@ -99,10 +98,10 @@ def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> 
     options = (intercept, kind, SandwichRule(power, clusters, source.precision, lags))
 
     def solve(data: Any) -> Robust:
-        return _solve(replace(source, data=data[0]).widened(), data[1], *options)
+        return _solve(source.with_block(data[0]).widened(), data[1], *options)
 
     def linearised(robust: Robust, data: Any, moved: Any) -> Robust:
-        return _linearised(robust, replace(source, data=moved[0]).widened(), moved[1], *options)
+        return _linearised(robust, source.with_block(moved[0]).widened(), moved[1], *options)
 
     return source.backend.implicit(solve, linearised, (source.data, fit))
 
