@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import eigenfit as ef
 from tests.examples import factors, regression
 from tests.libraries import assert_close, need
 
@@ -299,3 +300,16 @@ def test_a_positive_fit_that_is_not_unique_takes_weights_as_repeats(rng):
         x, y, weights = rng.random((15, 30)), rng.random(15), rng.integers(0, 5, 15)
         repeated = estimator.fit(x.repeat(weights, axis=0), y.repeat(weights)).coef_
         assert_close(estimator.fit(x[::-1], y[::-1], weights[::-1]).coef_, repeated, 1e-7, 1e-9)
+
+
+@pytest.mark.parametrize("least", [0.1, 1e-14, 0])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_penalty_for_each_of_many_targets(ours, rng, meats, least, intercept):
+    x = meats[0][:, ::8]
+    y = x @ rng.standard_normal((13, 6)) + rng.standard_normal((215, 6))
+    alphas, weights = np.r_[3, least, 1, 2, 5, 8], rng.uniform(1, 2, 215)
+    model = ours.Ridge(alphas, fit_intercept=intercept).fit(x, y, weights)
+    for j, alpha in enumerate(alphas):
+        alone = ef.ols(x, y[:, j], ridge=alpha, weights=weights, intercept=intercept)
+        assert_close(model.coef_[j], alone.coef, 0, 1e-10 * np.linalg.norm(alone.coef))
+        assert_close(model.intercept_[j], alone.intercept, 1e-10)

@@ -137,3 +137,19 @@ def test_nested_factors(coarse_lapack, rng):
     assert fit.anova(1)["df"].tolist() == [1, 2, 9, 59]
     assert np.isfinite(fit.predict(data)).all()
     assert_close(fit.stderr[0], ef.lm("y ~ x | pen + bird", data).stderr[0], 1e-10)
+
+
+@pytest.mark.not_on("jax")
+@pytest.mark.parametrize("noise", [0, 1e-5])
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}])
+def test_all_components_of_many_columns_with_a_dependence(xp, rng, noise, options):
+    x = rng.standard_normal((900, 190))
+    x[:, 0] = x[:, 1:40].sum(axis=1) / 6 + noise * rng.standard_normal(900)
+    x[:, 50] = x[:, 51]
+    model = host(ef.pca(xp(x), **options))
+    z = (x - model.mean) / model.scale
+    assert model.rank == 188 + bool(noise)
+    kept = slice(model.rank)
+    assert_close(model.explained_variance[kept], np.linalg.svdvals(z)[kept] ** 2 / 899, 1e-9)
+    scores = model.transform(x, whiten=True)[:, kept]
+    assert_close(scores.T @ scores / 899, np.eye(model.rank), 0, 1e-8)

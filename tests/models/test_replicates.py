@@ -125,6 +125,17 @@ def test_exact_copies_of_genotypes(rng, p, alleles):
     assert finds(labels, rng.binomial(alleles, 0.3, (60, p))[labels])
 
 
+@pytest.mark.parametrize("levels", [30, 1500])
+def test_replicates_beside_many_indicators(rng, levels):
+    samples = np.arange(60).repeat(3)
+    measured = rng.standard_normal((60, 10))[samples] + 0.01 * rng.standard_normal((180, 10))
+    x = np.c_[measured, np.eye(levels)[rng.integers(levels, size=60)][samples]]
+    found = find_replicates(open_problem(x).source).reshape(60, 3)
+    assert (found == found[:, :1]).all()
+    # Two samples may pass for one, which only holds them out together.
+    assert found.max() >= 50
+
+
 def test_what_y_says_of_a_large_set(rng):
     x, _, labels = shuffled(rng, *replicates(rng, 8, 10))
     assert finds(labels, x, 10 * labels)

@@ -10,13 +10,16 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.linear_model import _base, _ridge
 
 from eigenfit import moments, ols, ridge_cv
+from eigenfit._data.arrays import is_sparse
 from eigenfit._engine.backend import refuse_tracked, to_numpy
-from eigenfit._models.calibration.ridge import leave_one_out_residuals
+from eigenfit._models.calibration.ridge import leave_one_out_residuals, ridge_of_each
 
 from ._base import ATTRIBUTES, Regressor, checks_gaps, following, like
 
 # Each variable enters and leaves the active set a few times at most; SciPy allows only three.
 NNLS_STEPS = 30
+# Up to this many penalties, a fit for each takes less time than one decomposition for all.
+FEW_PENALTIES = 3
 
 
 def _weights(sample_weight: Any, X: Any) -> Any:
@@ -164,6 +167,11 @@ class _Penalised(_Linear):
         fit = partial(ols, X, intercept=self.fit_intercept, weights=weights)
         if len(distinct := np.unique(alphas)) == 1:
             return self._keep(fit(y, ridge=float(distinct[0])))
+        are_many = len(distinct) > FEW_PENALTIES and distinct[0] > 0 and not is_sparse(X)
+        if are_many and (found := ridge_of_each(X, y, alphas, self.fit_intercept, weights)):
+            self.coef_ = found[0].T
+            self.intercept_ = found[1]
+            return self
         fits = [fit(to_numpy(y)[:, alphas == a], ridge=float(a)).to("numpy") for a in distinct]
         places = np.argsort(np.argsort(alphas, kind="stable"))
         self.coef_ = np.concatenate([part.coef.T for part in fits])[places]

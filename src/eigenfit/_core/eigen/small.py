@@ -8,13 +8,14 @@ import math
 from typing import NamedTuple
 
 from eigenfit._core.summary.factor import factor_of_sums
+from eigenfit._core.summary.solve import summarise
 from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._engine.backend import Array, backend_of, take_rows, to_numpy
 from eigenfit._engine.linalg.factorisations import graded_svd
-from eigenfit._engine.linalg.matrices import count, largest, least_positive
+from eigenfit._engine.linalg.matrices import above, count, largest, least_positive
 from eigenfit._engine.linalg.precision import DOUBLE, precision_of
 from eigenfit._engine.operators.plan import Plan
-from eigenfit._engine.primitives.blocks import Standardisation, times
+from eigenfit._engine.primitives.blocks import Projection, Standardisation, times
 from eigenfit._engine.primitives.projection import weighted_rows
 from eigenfit._engine.sources import Source
 
@@ -30,6 +31,8 @@ MAX_SVD_VALUES = 2**15
 CLEAR_OF_NULL = 10
 # If no variable has this many times another's spread, an SVD resolves the rounding of them all.
 EVEN_SPREADS = 1e3
+# Scores on up to this share of the components cost much less than a factor of all the rows.
+FEW_SMALL = 1 / 4
 
 
 class Found(NamedTuple):
@@ -87,14 +90,41 @@ def _by_svd(z: Standardised, pairs: Eigenpairs, squares: Array, plan: Plan) -> F
     if not is_sooner or (is_deep and not is_even):
         return None
 
-    rows, how = _fewest_rows(z, pairs.ok)
-    left, roots, right = graded_svd(rows.widened().gather(weighted_rows, how))
-    vectors = left.mT if z.gram.wide else right
-    pairs = pairs._replace(values=roots[..., :k, :] ** 2, vectors=vectors[..., :k, :])
+    if is_even and values > MAX_SVD_VALUES and (mended := _last_few_again(z, pairs, squares)):
+        pairs = mended
+    else:
+        rows, how = _fewest_rows(z, pairs.ok)
+        left, roots, right = graded_svd(rows.widened().gather(weighted_rows, how))
+        vectors = left.mT if z.gram.wide else right
+        pairs = pairs._replace(values=roots[..., :k, :] ** 2, vectors=vectors[..., :k, :])
     if not backend.possibly_any(is_graded(pairs, clear)):
         return Found(pairs, z.totals, z.gram.wide)
     none_spent = backend.full(squares.shape, k)
     return Found(pairs, _with_rounding(z, squares), z.gram.wide, none_spent) if is_even else None
+
+
+def _last_few_again(z: Standardised, pairs: Eigenpairs, squares: Array) -> Eigenpairs | None:
+    """If all the pairs are there and few are small, from the rows' scores on those few alone.
+
+    The Gram matrix gives their span, though not their values. Indicators and shares leave one.
+    """
+    backend = backend_of(pairs.values)
+    k = pairs.values.shape[-2]
+    if z.rows.batch or not backend.is_concrete(squares) or z.summed_in is not DOUBLE:
+        return None
+    large = int(first_deflation(pairs, DOUBLE).locked[0, 0])
+    if k < int(count(squares > 0)[0, 0]) or k - large > k * FEW_SMALL:
+        return None
+    span = pairs.vectors[large:, :]
+    scores = z.rows.widened().projected(Projection(z.how, span.mT))
+    summary = summarise(scores, center=z.summary.is_centred, gram=True, min_rows=0)
+    if not summary.units.are_plain:
+        return None
+    how = Standardisation(*summary.sums.mean)
+    factor = factor_of_sums(scores, how, summary.sums, z.summary.is_centred, DOUBLE.trusted_share)
+    _, roots, turn = graded_svd(factor)
+    values = above(pairs.values[:large, :], roots**2)
+    return pairs._replace(values=values, vectors=above(pairs.vectors[:large, :], turn @ span))
 
 
 def _without_constants(pairs: Eigenpairs, squares: Array) -> Eigenpairs:

@@ -24,7 +24,7 @@ from .nipals import Components, Scaled, pls_components
 from .paths import Path, response_units
 from .summaries import TooCoarseError, all_rows
 from .training import Training
-from .validate import Validated, cross_validate, may_be_copied, meets_contract
+from .validate import SUMMARIES_HELD, Validated, cross_validate, may_be_copied, meets_contract
 
 # Costs in multiplications of a large matrix product. Reading a value for a thin one costs this...
 READING_WORK = 8
@@ -32,6 +32,8 @@ READING_WORK = 8
 SUMMARY_WORK = 1e7
 # A component reads each earlier score this many times.
 SCORE_READINGS = 8
+# It reads or writes each response this many times.
+RESPONSE_READINGS = 16
 # Merging and factoring a fold's summary costs this much times the cube of its order.
 FACTOR_WORK = 8
 
@@ -41,14 +43,18 @@ def _are_rows_cheaper(source: Source, k: int, fits: int) -> bool:
     p = source.columns
     products = 2 * k * n * p * (READING_WORK + fits)
     orthogonality = fits * n * k * (k + SCORE_READINGS) * SCORE_READINGS * READING_WORK / 2
+    m = source.responses
+    deflation = fits * k * n * (m - 1) * (p + RESPONSE_READINGS * READING_WORK)
     summaries = n * p * (p + READING_WORK) / 2 + fits * (FACTOR_WORK * p**3 + SUMMARY_WORK)
-    return products + orthogonality < summaries
+    return products + orthogonality + deflation < summaries + n * (m - 1) * (p + READING_WORK)
 
 
 def _if_rows_serve(source: Source, k: int, fits: int) -> Summary | None:
     """A summary without products, if PLS should run on the rows themselves."""
     is_here = type(source) is Source and source.remote is None
-    is_at_hand = is_here and not source.weighted and may_be_copied(source)
+    # A copy of so few rows for each column takes no more memory than the folds' summaries would.
+    are_few = source.rows <= min(SUMMARIES_HELD * source.columns, source.rows_to_copy)
+    is_at_hand = is_here and not source.weighted and (are_few or may_be_copied(source))
     if not (is_at_hand and _are_rows_cheaper(source, k, fits)):
         return None
     columns = source.widened().read_with(join_y=True)

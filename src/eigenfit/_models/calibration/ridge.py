@@ -30,10 +30,11 @@ from .outliers import (
     most_held_out_components,
     sample_codes,
 )
-from .paths import finished, fitted_fields
+from .paths import finished, fitted_fields, plane_fields
 from .result import Calibration
 from .ridge_path import MAX_PENALTIES, Grid
-from .validate import Validated, cross_validate, final_path, one_problem
+from .summaries import all_rows
+from .validate import Validated, cross_validate, final_path, meets_contract, one_problem
 
 # Up to this many groups, refitting without each takes little time.
 FEW_GROUPS = 32
@@ -248,6 +249,29 @@ def leave_one_out_residuals(
         whole, ridges, _ = grid.for_leaving_out(source, intercept)
         parts = held_out_residuals(source, whole, ridges)
         return np.concatenate([*map(to_numpy, parts)], axis=1)
+
+
+def ridge_of_each(
+    x: Any, y: Any, penalties: np.ndarray, intercept: bool, weights: Any
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The slopes and intercepts on the host, for a positive penalty for each response.
+
+    They come from one decomposition, and are `None` if that might miss the contract.
+    """
+    problem = open_problem(x, y, weights=weights).one_matrix("Ridge")
+    with problem.solving(1 + intercept, FILL_REMEDY):
+        whole = all_rows(problem.source, True, intercept)
+        grid = Grid(penalties)
+        path = grid.path(whole)
+        least = int(penalties.argmin())
+        path = path._replace(filters=path.filters[:, least : least + 1])
+        if not meets_contract(problem.source, path, whole, 0):
+            return None
+        coef = grid.coef(whole, np.arange(len(penalties)))
+        p = problem.source.columns
+        means = whole.mean.columns(slice(p)), whole.mean.columns(slice(p, None))
+        fields = plane_fields(coef, *means, coef[:1, :], whole.dtype, False)
+        return to_numpy(fields["_plane"].coef), to_numpy(fields["intercept"])
 
 
 def _read_penalties(penalties: Any) -> np.ndarray | None:

@@ -27,11 +27,14 @@ TRIAL_ROWS = 2048
 TRIAL_ROWS_PER_ROOT = 8
 # With this many rows for each column, a row has too little say in a fit to give away its copies.
 HARMLESS_ROWS = 1000
-# This many columns, evenly spread, show how coarsely x is recorded.
-RESOLUTION_COLUMNS = 64
+# About this many values, in no fewer rows than these, show how coarsely x is recorded.
+RESOLUTION_VALUES = 2**16
+RESOLUTION_ROWS = 64
 # Equal rows count as a step apart in this many columns. So they are copies only if the next row is
 # several times as many steps away, as among genotypes but not in a factorial design.
 TIED_COLUMNS = 4
+# Steps within this factor of each other are of one kind, like those of common and rare indicators.
+COARSER = 10
 
 
 def classes_of(y: np.ndarray) -> np.ndarray | None:
@@ -102,10 +105,14 @@ def _least_steps(x: Array) -> np.ndarray:
 def _resolution(steps: np.ndarray, columns: int) -> float:
     """The squared distance of one step in each of a few columns, where values come in steps.
 
-    Rows of a design, of indicators or of rounded values coincide without being copies.
+    Rows of a design, of indicators or of rounded values coincide without being copies. But a few
+    fine columns tell rows apart, however many coarse ones stand beside them.
     """
-    known = steps[np.isfinite(steps)]
-    return min(columns, TIED_COLUMNS) * float(np.median(known)) ** 2 if len(known) else 0.0
+    known = np.sort(steps[np.isfinite(steps)])
+    if not len(known):
+        return 0.0
+    step = min(np.median(known), COARSER * known[:TIED_COLUMNS][-1])
+    return min(columns, TIED_COLUMNS) * float(step) ** 2
 
 
 def _baselines(mean: Array) -> Array:
@@ -132,13 +139,13 @@ def _views(trial: Source) -> list[View]:
     ways: list[tuple[Array, Array | None]] = [(spread, None)]
     if p >= SPECTRUM_COLUMNS:
         ways.append((largest(spread), _baselines(shift) * signs))
-    some = slice(None, None, math.ceil(p / RESOLUTION_COLUMNS))
-    steps = _least_steps(x[:, some])
+    stride = math.ceil(x.shape[0] / max(RESOLUTION_VALUES // p, RESOLUTION_ROWS))
+    steps = _least_steps(x[::stride, :])
     return [
         View(
             Standardisation(shift, None, ratio(signs, unit)),
             baseline,
-            _resolution(steps / to_numpy(unit)[0, some], p),
+            _resolution(steps / to_numpy(unit)[0], p),
         )
         for unit, baseline in ways
     ]
