@@ -18,15 +18,14 @@ def pytest_generate_tests(metafunc):
     if "xp" not in metafunc.fixturenames:
         return
     option, marked = metafunc.config.getoption, metafunc.definition.get_closest_marker
+    plain = libraries.plain_name
     names = [*(libraries.GPU if option("gpu") else libraries.CPU), libraries.LARGE]
     if marked("float32"):
         names += [name for name in libraries.WITHOUT_FLOAT64 if name.partition("-")[0] in names]
     if only := marked("backends"):
-        names = [name for name in names if name.removesuffix("-large") in only.args]
+        names = [name for name in names if {name, plain(name)} & {*only.args}]
     if skipped := marked("not_on"):
-        names = [
-            name for name in names if not {name, name.removesuffix("-large")} & {*skipped.args}
-        ]
+        names = [name for name in names if not {name, plain(name)} & {*skipped.args}]
     if option("backend"):
         names = [name for name in names if name.partition("-")[0] in option("backend").split(",")]
     metafunc.parametrize("xp", names, indirect=True)

@@ -11,11 +11,17 @@ import pytest
 import eigenfit as ef
 from eigenfit._engine.backend import backend_of, to_numpy
 
-CPU = ("numpy", "jax", "torch", "strict", "cupy")
-WITHOUT_FLOAT64 = ("jax-x32", "strict-no_float64")
+# "jax" lends its eager calls to the host, and "-xla" keeps them in XLA.
+CPU = ("numpy", "jax", "jax-xla", "torch", "strict", "cupy")
+WITHOUT_FLOAT64 = ("jax-x32", "jax-x32-xla", "strict-no_float64")
 # CuPy as it treats large problems: in many blocks, and with every step on the device.
 LARGE = "cupy-large"
 GPU = ("cupy", "jax", "torch")
+
+
+def plain_name(name):
+    """Without what says only how the library is run."""
+    return name.removesuffix("-large").removesuffix("-xla")
 
 
 def unavailable(reason):
@@ -87,13 +93,21 @@ def as_if_large():
 
 
 @contextmanager
+def with_jax(variant):
+    with pytest.MonkeyPatch.context() as patch, jax_precision("x32" not in variant):
+        if "xla" in variant:
+            patch.setenv("EIGENFIT_KERNELS", "standard")
+        yield
+
+
+@contextmanager
 def using(name, gpu=False):
     library, _, variant = name.partition("-")
     setting = nullcontext()
     if library == "numpy":
         convert = np.asarray
     elif library == "jax":
-        convert, setting = need("jax.numpy").asarray, jax_precision(variant != "x32")
+        convert, setting = need("jax.numpy").asarray, with_jax(variant)
     elif library == "torch":
         torch = need("torch")
 
@@ -114,7 +128,7 @@ def using(name, gpu=False):
                 return cupy.asarray(array)
 
     with setting:
-        yield Library("cupy" if name == LARGE else name, convert)
+        yield Library(plain_name(name), convert)
 
 
 def host(value):

@@ -1,11 +1,14 @@
 """`pca` for AnnData, in place of `scanpy.pp.pca`. It needs neither scanpy nor a dense matrix."""
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from array_api_compat import is_array_api_obj
+
+from eigenfit._engine.backend.fallback import device_for, off_device
 
 from ._data import open_problem
 from ._data.annotated import is_anndata, with_columns
@@ -20,6 +23,8 @@ from ._models.pca.covariates import regress_out
 
 __all__ = ["pca"]
 
+# For each value: its chosen genes, those once divided, and at most as many scores.
+BYTES_FOR_COPIES = 24
 DEFAULT_COMPONENTS = 50
 # `mask_var=None` asks for every gene, so its default is something else.
 _HIGHLY_VARIABLE_IF_KNOWN: Any = object()
@@ -117,6 +122,7 @@ def pca(
     genes = data if adata is None else adata.X if layer is None else adata.layers[layer]
     if genes is None or (mask is not None and mask.shape != genes.shape[1:]):
         raise ValueError("data needs a matrix, and mask_var one flag for each of its genes.")
+    genes, backend = _placed(genes, backend, mask is not None)
     x = with_columns(genes, None if mask is None else np.flatnonzero(mask))
     if n_comps is None:
         most = getattr(
@@ -159,6 +165,21 @@ def pca(
     return adata if copy else None
 
 
+def _placed(genes: Any, backend: str | None, is_masked: bool) -> tuple[Any, str | None]:
+    """A GPU's matrix on the host, to be fed back in parts, if its copies would not suit there.
+
+    Picking the columns of a sparse one on a GPU would leave its rows unsorted.
+    """
+    device = device_for((genes,), None)
+    if device is None or is_dask(genes):
+        return genes, backend
+    values = genes.data if is_sparse(genes) else genes
+    has_room = BYTES_FOR_COPIES * math.prod(values.shape) <= device.free_memory()
+    if has_room and not (is_masked and is_sparse(genes)):
+        return genes, backend
+    return off_device(genes), backend or device.name
+
+
 def _genes(
     adata: Any, mask: Any, use_highly_variable: bool | None
 ) -> tuple[Any, np.ndarray | None]:
@@ -173,7 +194,7 @@ def _genes(
         raise ValueError("mask_var and use_highly_variable both choose the genes. Pass only one.")
     if isinstance(mask, str) and mask not in columns:
         raise ValueError(f"var has no column {mask!r}; it has {listing(list(columns))}.")
-    flags = None if mask is None else np.asarray(adata.var[mask] if isinstance(mask, str) else mask)
+    flags = None if mask is None else to_numpy(adata.var[mask] if isinstance(mask, str) else mask)
     if flags is not None and flags.dtype != bool:
         raise TypeError(f"mask_var holds {flags.dtype}. Pass true or false for each gene.")
     return mask, flags

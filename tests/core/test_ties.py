@@ -9,7 +9,7 @@ import pytest
 import eigenfit as ef
 from tests.libraries import assert_close, host
 
-pytestmark = pytest.mark.backends("torch", "jax")
+pytestmark = [pytest.mark.backends("torch", "jax"), pytest.mark.not_on("jax-xla")]
 NEW, MIXING = (np.random.default_rng(1).standard_normal(shape) for shape in [(3, 4), (4, 4)])
 
 
@@ -52,11 +52,17 @@ def is_refused(derivative, x):
         return "equal variances" in str(error)
 
 
-def unmixed(model, new):
-    """A likelihood, a reconstruction's error and a share, which no rotation changes."""
+def likelihood(model, new):
     deviance = model.t2(new).sum() + (model.explained_variance**0.5).sum()
-    lengths = (model.transform(new) ** 2).sum()
-    return deviance + lengths + model.q(new).sum() + model.explained_variance_ratio.sum()
+    parts = (model.contributions(new, "t2") ** 2).sum() + (model.contributions(new) ** 2).sum()
+    return deviance + parts + model.q(new).sum() + model.explained_variance_ratio.sum()
+
+
+def geometry(model, new):
+    lengths = (model.transform(new) ** 2).sum() + (model.transform(new, whiten=True) ** 2).sum()
+    projection = ((new @ model.components.T @ model.components) ** 3).sum()
+    zca = (model.inverse_transform(model.transform(new, whiten=True)) ** 3).sum()
+    return lengths + projection + zca + model.q(new).sum() + model.total_variance
 
 
 def shrunk(model):
@@ -74,7 +80,8 @@ def zca(model, mixing):
 
 
 @pytest.mark.parametrize("turned", [True, False])
-def test_losses_that_ignore_rotations(xp, calculus, turned):
+@pytest.mark.parametrize("unmixed", [likelihood, geometry])
+def test_losses_that_ignore_rotations(xp, calculus, turned, unmixed):
     x = with_variances([3, 2, 2, 1], turned)
     found = calculus.grad(lambda x: unmixed(ef.pca(x, 3), xp(NEW)))(xp(x))
     assert_close(found, differences(lambda x: unmixed(ef.pca(x, 3), NEW), x), 1e-6, 1e-8)
@@ -194,14 +201,64 @@ def test_second_derivatives(xp, calculus):
     assert_close(hessian(xp(x))[0, 1], expected, 1e-6, 1e-8)
 
 
-def test_a_result_cut_short(xp, calculus):
+def test_a_result_cut_short_has_read_both(xp, calculus):
     def loss(x):
         model = ef.pca(x)
         first = {name: getattr(model, name)[:3] for name in ("components", "explained_variance")}
         return replace(model, **first).t2(NEW).sum()
 
-    x = with_variances([3, 2, 2, 1])
+    assert is_refused(calculus.grad(loss), xp(with_variances([3, 2, 2, 1])))
+    x = with_variances([3, 2, 1.9, 1])
     assert_close(calculus.grad(loss)(xp(x)), differences(loss, x), 1e-6, 1e-8)
+
+
+def test_a_pairing_that_sends_back_only_zeros(xp, calculus):
+    """It is one entry of the matrix less the identity, whose gradient is plain."""
+
+    def loss(matrix):
+        model = ef.pca_from_covariance(matrix)
+        return (model.components.T * (model.explained_variance - 1) @ model.components)[0, 1]
+
+    assert is_refused(calculus.grad(loss), xp(np.eye(3)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_slight_rotation_is_felt_at_any_weight(xp, calculus, dtype):
+    def loss(x, weight):
+        axes, mixing = ef.pca(x, 3).components, xp(MIXING, dtype)
+        return weight * ((axes.T @ axes * mixing).sum() + 3e-3 * (axes[1] * mixing[0]).sum())
+
+    x = xp(with_variances([3, 2, 2, 1]), dtype)
+    gradient = calculus.grad(lambda x: loss(x, 1e-12))
+    assert is_refused(gradient, x)
+
+
+@pytest.mark.backends("jax")
+def test_forward_mode_refuses_what_it_cannot_see(xp):
+    import jax
+
+    def parts(x):
+        model, split = ef.pca(x, 3), ef.pca(x, 2)
+        sure = model.components[0, 0] + likelihood(model, NEW) + model.transform(NEW)[0, 0]
+        return sure, (zca(model, MIXING), model.transform(NEW)[0, 1], split.q(NEW)[0])
+
+    x = with_variances([3, 2, 2, 1])
+    sure, unsure = jax.jit(jax.jacfwd(parts))(xp(x))
+    assert_close(sure, differences(lambda x: parts(x)[0], x), 1e-6, 1e-8)
+    assert np.isnan(unsure).all()
+
+
+@pytest.mark.backends("jax")
+def test_variances_that_are_only_logged_are_not_read(xp):
+    import jax
+
+    def loss(x):
+        model = ef.pca(x, 3)
+        return geometry(model, NEW), model.explained_variance
+
+    x = with_variances([3, 2, 2, 1])
+    found = jax.jit(jax.grad(loss, has_aux=True))(xp(x))[0]
+    assert_close(found, differences(lambda x: loss(x)[0], x), 1e-6, 1e-8)
 
 
 @pytest.mark.backends("jax")

@@ -51,6 +51,8 @@ class Argument(NamedTuple):
     """The relative rounding of each column, if any has more than its type shows."""
     origin: np.ndarray | None = None
     """What has been subtracted from each variable, if any holds large integers."""
+    is_typed: bool = True
+    """Python's own numbers are not, and may become float32 where there is nothing wider."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,12 +87,22 @@ def _unmasked(array: Any) -> np.ndarray:
     return np.asarray(floats.filled(np.nan))
 
 
+def _check_stackable(pieces: Sequence[Any], name: str) -> None:
+    if len({getattr(piece, "shape", None) for piece in pieces}) > 1:
+        raise ValueError(
+            f"The arrays in {name} differ in shape. If they are chunks of one data set, "
+            "concatenate them, or add up the eigenfit.moments of each."
+        )
+
+
 def _from_host(data: Any, name: str) -> np.ndarray:
     # NumPy would drop the masks of rows given in a list.
     has_masks = isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data))
     try:
         array = _unmasked(np.ma.stack(data) if has_masks else data)
     except ValueError as error:
+        if isinstance(data, list | tuple) and isinstance(data[0], np.ndarray):
+            _check_stackable(data, name)
         raise ValueError(f"The rows of {name} differ in length. Make it rectangular.") from error
     if array.ndim == 0 and array.dtype.kind in "OSU":
         raise TypeError(
@@ -98,6 +110,13 @@ def _from_host(data: Any, name: str) -> np.ndarray:
             "pandas and polars can read files."
         )
     return _from_objects(array, name) if array.dtype == object else array
+
+
+def _holds_arrays(data: Any) -> bool:
+    """Or NumPy's numbers, judging by the first."""
+    while isinstance(data, list | tuple | range) and data:
+        data = data[0]
+    return isinstance(data, np.ndarray | np.generic)
 
 
 def _from_dask(data: Any, name: str) -> Argument:
@@ -143,11 +162,7 @@ def _stacked(pieces: Sequence[Any], name: str) -> Argument:
         raise TypeError(
             f"{name} is a list that mixes array libraries or devices. Join it into one array."
         )
-    if len({tuple(piece.shape) for piece in pieces}) > 1:
-        raise ValueError(
-            f"The arrays in {name} differ in shape. If they are chunks of one data set, "
-            "concatenate them, or add up the eigenfit.moments of each."
-        )
+    _check_stackable(pieces, name)
     pieces = [backend.accepted(piece, name) for piece in pieces]
     with backend.scope():
         return Argument(name, backend.xp.stack(pieces), "memory", backend)
@@ -303,7 +318,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
     if isinstance(data, np.memmap):
         return Argument(name, np.asarray(data), "mapped", HOST)
     if isinstance(data, np.ndarray | np.generic | list | tuple | range):
-        return Argument(name, _from_host(data, name), "memory", HOST)
+        is_typed = _holds_arrays(data)
+        return Argument(name, _from_host(data, name), "memory", HOST, is_typed=is_typed)
     if is_dask(data):
         return _from_dask(data, name)
     if is_sparse(data):

@@ -18,6 +18,7 @@ from eigenfit._engine.backend import (
     is_tracked,
     leaves,
     refuse_tracked,
+    results_on,
 )
 from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._engine.primitives.blocks import Block, Reading
@@ -98,9 +99,18 @@ class Problem:
                 ) from None
 
     def without_gradient(self, function: str) -> Self:
-        for name, array in zip(("x", self.y_name, "weights"), self.source.data, strict=False):
+        source = self.source
+        arrays: dict[str, Any] = dict(zip(("x", self.y_name, "weights"), source.data, strict=False))
+        for name, array in arrays.items():
             refuse_tracked(array, name, function)
-        return self
+        if not source.backend.compiles or type(source) is not Source:
+            return self
+        refusal = f"is being differentiated, and eigenfit has no gradient for {function}"
+        refused = [
+            None if array is None else source.backend.without_derivative(array, f"{name} {refusal}")
+            for name, array in arrays.items()
+        ]
+        return replace(self, source=source.with_block(Block._make((*refused, *source.data[3:]))))
 
     def one_matrix(self, function: str) -> Self:
         """One problem whose values can be read."""
@@ -164,9 +174,9 @@ def _predictors(argument: Argument, by_rows: bool, model: Fitted | None) -> Argu
         raise ValueError("x has an unknown number of variables. Call x.compute_chunk_sizes().")
     if model is not None and len(shape) == 1 and model.columns != 1:
         raise ValueError(
-            f"{name} is a vector, which is read as a single variable, but the model needs a matrix "
-            f"with {model.columns} {'rows' if by_rows else 'columns'}. For one sample, add an "
-            f"axis: {'x[:, None]' if by_rows else 'x[None]'} for an array, or frame.iloc[[0]]."
+            f"{name} is a vector of {shape[0]} values, and the model has {model.columns} "
+            f"variables. Pass a matrix with so many {'rows' if by_rows else 'columns'}, or for one "
+            "sample a vector of that length, with the model's names if it has any."
         )
     if model is not None and argument.shape[-1] != model.columns:
         raise ValueError(
@@ -370,7 +380,7 @@ def check_gradients(tracked: Iterable[tuple[str, Any]], kind: str, target: Backe
 
 
 def require_float64(backend: Backend, name: str) -> None:
-    if backend.widest_float != backend.xp.float64:
+    if not backend.has_float64:
         raise ValueError(
             f"{name} is float64, which {backend.name} cannot hold as it is set up. Either "
             f"{backend.float64_remedy}, or convert the data to float32."
@@ -379,13 +389,14 @@ def require_float64(backend: Backend, name: str) -> None:
 
 def choose_dtype(arguments: Sequence[Argument], backend: Backend) -> DType:
     """float32 if every argument is, and otherwise the widest float of the backend."""
+    home = results_on(backend)
     is_single = True
     for argument in arguments:
         bits = argument.float_bits
-        if bits == 64 and backend is not HOST:
-            require_float64(backend, argument.name)
+        if bits == 64 and home is not HOST and argument.is_typed:
+            require_float64(home, argument.name)
         is_single = is_single and bits == 32
-    return backend.xp.float32 if is_single else backend.widest_float
+    return backend.xp.float32 if is_single or not home.has_float64 else backend.widest_float
 
 
 def given_eps(x: Argument) -> float | np.ndarray:

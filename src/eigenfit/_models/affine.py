@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from eigenfit._engine.backend import Native, backend_of, eager
+from eigenfit._engine.backend import Native, backend_of, entry
 from eigenfit._engine.backend.graphs import RECORDED, in_graph, is_compiling
 from eigenfit._engine.primitives.blocks import Projection
 
@@ -13,8 +13,10 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 def projected(x: Native, projection: Projection) -> Native:
     """With no blocks and no look at the number of rows, which the compiler may leave open."""
-    rows = x[:, None] if x.ndim == 1 else x
     columns = projection.matrix.shape[-2]
+    if x.ndim == 1 and columns != 1:
+        return projected(x[None, :], projection)[..., 0, :]
+    rows = x[:, None] if x.ndim == 1 else x
     if rows.shape[-1] != columns:
         raise ValueError(f"The input has {rows.shape[-1]} columns, and the model needs {columns}.")
     return projection.apply(backend_of(x).cast(rows, projection.matrix.dtype))
@@ -35,7 +37,7 @@ def affine(apply: Callable[..., Native]) -> Callable[[Method], Method]:
     RECORDED[key] = partial(_in_scope, apply)
 
     def decorate(method: Method) -> Method:
-        outside = eager(method)
+        outside = entry(method)
 
         @wraps(method)
         def run(result: Any, /, *args: Any, **options: Any) -> Any:

@@ -55,6 +55,10 @@ class Linear(Result):
 
     # New rows
 
+    def _layout(self, method: str) -> tuple[int | None, bool, int]:
+        """See `per_sample`."""
+        return self._n_predictors, False, self.ok.ndim * (self._grouping is None)
+
     def _rows(
         self, x: Any, y: Any = None, weights: Any = None, factors: Sequence[Factor] = ()
     ) -> tuple[Self, Source]:

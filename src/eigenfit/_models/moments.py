@@ -1,10 +1,11 @@
 """`moments`: a summary of rows that merges exactly, for data that arrives in pieces."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -20,21 +21,33 @@ from eigenfit._data.diagnosis import DROP_REMEDY, out_of_range
 from eigenfit._data.frames import listing
 from eigenfit._data.options import check_flag
 from eigenfit._engine.backend import (
+    HOST,
+    Array,
+    Backend,
     DType,
     Native,
+    T,
+    backend_of,
     check_fits,
     eager,
+    entry,
+    leaves,
     merge_in_order,
+    move,
+    namespace,
     refuse_tracked,
     to_numpy,
+    tree_map,
 )
-from eigenfit._engine.linalg.precision import precision_for, widened
+from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.linalg.matrices import at_least, with_zero_rows
+from eigenfit._engine.linalg.precision import precision_for, precision_of, widened
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import Source, UnusableDataError
 
 from .pca import PCAResult
 from .pca.fit import check_covariance_fits
-from .pca.request import most_components, requested_axes
+from .pca.request import VARIANCE_NEEDS_VALUES, most_components, requested_axes
 from .pca.result import pca_result
 from .regression import OLSResult
 from .regression.fit import check_regression_fits, read_ridge, result_of
@@ -94,18 +107,28 @@ def moments(
     >>> print(summary.ols().coef.round(12))
     [2.]
     """
-    options: dict[str, Any] = {
-        "missing": missing,
-        "backend": backend,
-        "chunk": True,
-        "centred": True,
-    }
     if not is_stream(x):
-        return _summary(open_problem(x, y, weights=weights, progress=progress, **options))
+        return _of_rows(x, y, weights, missing=missing, backend=backend, progress=progress)
     if y is not None or weights is not None:
         raise ValueError("x is a stream of chunks, so let it yield (x, y) or (x, y, weights).")
-    problems = (open_problem(a, b, weights=w, **options) for a, b, w in chunks_of(x, progress))
+    options: dict[str, Any] = {"missing": missing, "backend": backend}
+    chunks = chunks_of(x, progress)
+    first = next(chunks)
+    chunks = chain([first], chunks)
+    if _opened(*first, **options).source.backend.compiles:
+        # Joining chunks would compile, so each is summarised where that is soonest done.
+        return merge_in_order(Moments.__add__, (_of_rows(*chunk, **options) for chunk in chunks))
+    problems = (_opened(*chunk, **options) for chunk in chunks)
     return merge_in_order(Moments.__add__, map(_joint_summary, gathered(problems)))
+
+
+def _opened(x: Any, y: Any, weights: Any, **options: Any) -> Problem:
+    return open_problem(x, y, weights=weights, chunk=True, centred=True, **options)
+
+
+@entry
+def _of_rows(x: Any, y: Any, weights: Any, **options: Any) -> "Moments":
+    return _summary(_opened(x, y, weights, **options))
 
 
 def _joint_summary(chunks: list[Problem]) -> "Moments":
@@ -118,17 +141,13 @@ def _joint_summary(chunks: list[Problem]) -> "Moments":
 
 def _summary(problem: Problem) -> "Moments":
     source = problem.without_gradient("moments").source
-    if not source.is_concrete:
-        raise TypeError(
-            "moments keeps its counts on the host, so it cannot be traced. Use ols or pca."
-        )
     p = source.columns
     columns = p + source.responses
     size = 8 * columns * min(p + 1, source.rows)
     check_fits(source.backend, size, f"A summary of {columns:,} columns", "Use pca(x, k) instead.")
     with problem.solving(0, DROP_REMEDY):
         triangle, summary = triangle_of(source)
-        tally = to_numpy(summary.sums.tally).astype(np.int64)
+        tally = _if_known(summary.sums.tally, np.int64)
         found = Moments(
             _triangle=triangle,
             _log_weight=unwrapped(summary.sums.log_weight[..., 0, 0]),
@@ -146,6 +165,28 @@ def _summary(problem: Problem) -> "Moments":
     return found._translated(problem.origin)
 
 
+def _if_known(array: Any, dtype: DType) -> Any:
+    """On the host, whose numbers are wide enough for any count, unless it is being traced."""
+    is_known = backend_of(array).is_concrete(array)
+    return unwrapped(to_numpy(array).astype(dtype, copy=False)) if is_known else array
+
+
+def _beside(tallies: T, backend: Backend) -> T:
+    """All on the host, or if any is being traced, all on the `backend`."""
+    if all(backend_of(array) is HOST for array in leaves(tallies)):
+        return tallies
+    return tree_map(backend.xp.asarray, tallies)
+
+
+def _counted(a: Array, b: Array) -> Any:
+    """A sum of counts. One that a device's integers cannot hold stays at their greatest."""
+    return namespace(a).minimum(a, _greatest(a) - b) + b
+
+
+def _greatest(counts: Array) -> int:
+    return int(np.iinfo(backend_of(counts).numpy_type(counts.dtype)).max)
+
+
 def _may_hold_whole_numbers(source: Source, summary: Summary) -> bool:
     """Whole numbers have a whole sum. Most float32 data has none, which saves a pass."""
     sums = summary.sums
@@ -158,9 +199,15 @@ def _may_hold_whole_numbers(source: Source, summary: Summary) -> bool:
     return source.data.weights is not None or not summary.units.are_plain or bool(is_whole.any())
 
 
-def _column_rounding(source: Source, summary: Summary) -> np.ndarray:
+def _column_rounding(source: Source, summary: Summary) -> Any:
     """What float32 left in each column. Once the rows are gone, exact ones cannot be told."""
     eps: np.ndarray = np.broadcast_to(source.x_eps, (1, source.columns))[0].copy()
+    if source.is_coarse and not source.is_concrete:
+        xp = source.backend.xp
+        is_exact: Any = xp.reshape(source.exact_columns(), (-1, source.columns))
+        return xp.where(
+            xp.all(is_exact, axis=0), 0.0, source.backend.from_numpy(eps, summary.n.dtype)
+        )
     if source.is_coarse and _may_hold_whole_numbers(source, summary):
         is_exact = to_numpy(source.exact_columns()).reshape(-1, source.columns)
         eps[is_exact.all(axis=0)] = 0
@@ -192,6 +239,36 @@ class Moments(Record):
         """Only what is computed from it changes type; its own floats stay the widest."""
         return replace(self, _float_bits=bits)
 
+    def _in_float32(self) -> Self:
+        """Its own floats too, for a backend that has nothing wider."""
+        if not self._has_doubles():
+            return self
+        return replace(Record._cast(self, 32), _float_bits=32)
+
+    def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
+        return replace(self, _triangle=self._triangle._replace(mean=change(self._triangle.mean)))
+
+    def _on(self, target: Backend) -> Self:
+        is_narrowed = self._float_bits == 32 and not target.has_float64
+        return Record._on(self._in_float32() if is_narrowed else self, target)
+
+    def _with_every_part(self) -> Self:
+        """With all the rows that its factor can come to have, so that adding keeps its shapes."""
+        factor = self._triangle.factor
+        rows = min(factor.shape[-1], self._n_variables + 1)
+        if factor.shape[-2] == rows:
+            return self
+        with self._backend.scope():
+            return replace(
+                self, _triangle=self._triangle._replace(factor=with_zero_rows(factor, rows))
+            )
+
+    @property
+    def _tallies(self) -> tuple[Any, Any, Any, Any]:
+        """`n_samples`, `n_dropped`, `_depth` and `_x_eps`, wherever a trace has left them."""
+        counts = (_if_known(a, np.int64) for a in (self.n_samples, self.n_dropped, self._depth))
+        return (*counts, _if_known(self._x_eps, np.float64))
+
     def _with_origin(self, origin: Origin) -> Self:
         parts = (origin.x + np.zeros(self._n_variables), origin.y + np.zeros(self._n_responses))
         mean = mean_plus(self._triangle.mean, np.concatenate(parts))
@@ -220,29 +297,37 @@ class Moments(Record):
             )
         mine = self._backend
         theirs = other._backend
-        if mine.xp is not theirs.xp or mine.device != theirs.device:
+        devices = {mine.device, theirs.device} - {None}
+        if mine.xp is not theirs.xp or len(devices) > 1:
             raise TypeError(
                 f"These summaries are on different backends or devices ({mine.name} and "
                 f'{theirs.name}). Bring them together first, for example with .to("numpy").'
             )
 
-    @scoped
     def __add__(self, other: "Moments") -> Self:
         if not isinstance(other, Moments):
             return NotImplemented
         self._check_alike(other)
-        counts = [float(np.sum(summary.n_samples)) for summary in (self, other)]
-        share = counts[1] / max(sum(counts), 1)
+        return self._merged(other)
+
+    @entry
+    @scoped
+    def _merged(self, other: "Moments") -> Self:
+        (n, dropped, depth, eps), others = _beside((self._tallies, other._tallies), self._backend)
+        xp = namespace(eps)
+        counts = [xp.sum(xp.astype(count, eps.dtype)) for count in (n, others[0])]
+        share = counts[1] / at_least(counts[0] + counts[1], 1.0)
         return replace(
             self,
             _triangle=merge_triangles(
                 *widened((self._triangle, other._triangle)), self._n_variables
             ),
             _log_weight=self._log_weight + other._log_weight,
-            n_samples=self.n_samples + other.n_samples,
-            n_dropped=self.n_dropped + other.n_dropped,
-            _depth=max(self._depth, other._depth) + 1,
-            _x_eps=np.sqrt((1 - share) * self._x_eps**2 + share * other._x_eps**2),
+            n_samples=_counted(n, others[0]),
+            n_dropped=_counted(dropped, others[1]),
+            _depth=_counted(xp.maximum(depth, others[2]), xp.ones_like(depth)),
+            _x_eps=xp.sqrt((1 - share) * eps**2 + share * others[3] ** 2),
+            ok=unwrapped(self.ok & other.ok),
             _is_weighted=self._is_weighted or other._is_weighted,
             _float_bits=max(self._float_bits, other._float_bits),
         )
@@ -252,35 +337,46 @@ class Moments(Record):
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def _summary(self, min_rows: int, center: bool, with_y: bool, gram: bool) -> Summary:
-        if (fewest := int(np.min(self.n_samples))) < min_rows:
-            raise ValueError(
-                f"The summary has too few samples: {fewest}, and at least {min_rows} are needed. "
-                "Add more rows."
-            )
         backend = self._backend
+        n, _, depth, x_eps = _beside(self._tallies, backend)
+        if backend_of(n).known_any(n < min_rows):
+            raise ValueError(
+                f"The summary has too few samples: {np.min(n)}, and at least {min_rows} are "
+                "needed. Add more rows."
+            )
+        xp = namespace(x_eps)
         p = self._n_variables
         factor, mean, weight = widened(self._triangle)
         widest = backend.widest_float
         columns = slice(None if with_y else p)
         triangle = Triangle(factor[..., columns], mean.columns(columns), weight)
-        n = backend.from_numpy(np.array(self.n_samples, np.float64)[..., None, None], widest)
+        count = move(xp.astype(n[..., None, None], x_eps.dtype), backend, widest)
         log_weight = backend.cast(self._log_weight[..., None, None], widest)
         # Independent roundings add in quadrature: the data's own, and each factorisation's.
         # A regression is solved in the widest float, and so has no other rounding than that.
-        own = np.maximum(
-            self._x_eps, precision_for(backend.xp, widest if with_y else self._dtype).eps
+        kept = precision_of(self._triangle.factor).eps
+        own = at_least(
+            x_eps, kept if with_y else max(kept, precision_for(backend.xp, self._dtype).eps)
         )
-        eps = np.hypot(own, precision_for(backend.xp, widest).eps * math.sqrt(self._depth - 1))
-        return summary_of(
-            triangle,
-            n,
-            log_weight,
-            backend.from_numpy(eps[None, :], widest),
-            bool(self._x_eps.any()),
-            p,
-            center,
-            gram,
+        eps = xp.hypot(own, kept * xp.sqrt(xp.astype(depth - 1, x_eps.dtype)))
+        rounding = move(eps[None, :], backend, widest)
+        is_coarse = (
+            backend_of(x_eps).known_any(x_eps > 0) if xp is HOST.xp else self._float_bits == 32
         )
+        summary = summary_of(triangle, count, log_weight, rounding, is_coarse, p, center, gram)
+        # Degrees of freedom need the true count, which a device's integers may have lost.
+        is_counted = (n >= min_rows) & ((n < _greatest(n)) | (not with_y))
+        ok = summary.ok & self.ok & move(xp.asarray(is_counted), backend)
+        # Compiling has made arrays of these two, and the solvers need their values.
+        return summary._replace(ok=ok, coarse=is_coarse, noise=precision_of(factor).gram_noise)
+
+    @property
+    def _longest(self) -> float:
+        """The most rows in any member. Under tracing, the most that its factor may stand for."""
+        n = self._tallies[0]
+        rows = self._triangle.factor.shape[-2]
+        at_most = rows if rows < self._n_variables else math.inf
+        return int(np.max(n)) if backend_of(n) is HOST else at_most
 
     @property
     def _dtype(self) -> DType:
@@ -296,7 +392,8 @@ class Moments(Record):
 
     @property
     def _counts(self) -> dict[str, Any]:
-        return {name: _plain(getattr(self, name)) for name in ("n_samples", "n_dropped")}
+        n, dropped, *_ = self._tallies
+        return {"n_samples": _plain(n), "n_dropped": _plain(dropped)}
 
     def ols(self, *, intercept: bool = True, ridge: float = 0.0) -> OLSResult:
         """The regression of y on x, as `eigenfit.ols` would fit it from all the rows."""
@@ -319,8 +416,8 @@ class Moments(Record):
             about = About(
                 self.labels, self._one_response, intercept, self._is_weighted, "classical"
             )
-            longest = int(np.max(self.n_samples))
-            solution = Regression.of(fit._replace(**self._counts), about, None, penalty, longest)
+            fit = fit._replace(**self._counts)
+            solution = Regression.of(fit, about, None, penalty, rows)
             return result_of(solution, self.labels)
 
     def pca(
@@ -337,9 +434,11 @@ class Moments(Record):
         scale = check_flag("scale", scale)
         with self._solving():
             summary = self._summary(2, center, False, False)
+            if variance is not None and not self._backend.is_concrete(summary.n):
+                raise TypeError(VARIANCE_NEEDS_VALUES)
             costs = Costs.of_rows(rows_behind(summary, None, self._n_variables)[0])
             solve = partial(solve_axes, summary, None, scale=scale, dtype=self._dtype)
-            most = most_components(int(np.max(self.n_samples)), self._n_variables, center)
+            most = most_components(self._longest, self._n_variables, center)
             axes = requested_axes(solve, costs, most, k, variance, solver)
             return replace(pca_result(axes, self.labels, False), **self._counts)
 
@@ -356,4 +455,4 @@ class Moments(Record):
 
 def _plain(counts: Any) -> Any:
     """Counts in a form that no backend narrows to 32 bits."""
-    return counts if np.ndim(counts) else int(counts)
+    return int(counts) if isinstance(counts, np.generic) else counts

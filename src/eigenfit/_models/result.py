@@ -1,8 +1,8 @@
 """What all results share: frozen fields that can be moved, pickled, saved and traced."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
-from functools import wraps
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache, wraps
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Concatenate, Self, TypeVar
 
@@ -20,7 +20,9 @@ from eigenfit._engine.backend import (
     backend_of,
     backend_of_device,
     eager,
+    entry,
     is_tracked,
+    leaves,
     move,
     register_result,
     to_numpy,
@@ -48,12 +50,9 @@ def on_host() -> Any:
     return field(metadata={"host": True})
 
 
-def transient(blank: Callable[[Any], Any]) -> Any:
-    """Declare an array that only gradients need, and that is not saved.
-
-    Pytrees must match, so one without it holds `blank(result)` instead.
-    """
-    return field(default=None, metadata={"transient": blank})
+def transient() -> Any:
+    """Declare an array that only gradients need, and that is not saved."""
+    return field(default=None, metadata={"transient": True})
 
 
 def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P], T]:
@@ -69,12 +68,32 @@ def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P]
 
 def scoped_property(method: Callable[[R], Native]) -> Native:
     """A property that computes, and so stays out of compiled graphs as the methods do."""
-    return property(eager(scoped(method)))
+    return property(entry(scoped(method)))
+
+
+def placed_like(values: np.ndarray, like: Array) -> Array:
+    """Beside an array, and in its type. They come from the host, so nothing is compiled."""
+    backend = backend_of(like)
+    with backend.scope():
+        return backend.from_numpy(values, like.dtype)
 
 
 def unwrapped(array: Any) -> Any:
     """NumPy's arrays with no axes as scalars, which print and format like numbers."""
     return array[()] if type(array) is np.ndarray and not array.ndim else array
+
+
+@cache
+def _field_names(kind: str, only_movable: bool) -> list[str]:
+    return [
+        field.name
+        for field in fields(KINDS[kind])
+        if not (only_movable and field.metadata) or "transient" in field.metadata
+    ]
+
+
+def _is_double(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and bool(leaf.dtype == backend_of(leaf).xp.float64)
 
 
 def _moved(array: Any, target: Backend) -> Any:
@@ -85,7 +104,7 @@ def _moved(array: Any, target: Backend) -> Any:
     origin = backend_of(array)
     if origin.xp is target.xp:
         return array
-    if origin.xp.isdtype(array.dtype, "real floating") and origin.xp.finfo(array.dtype).bits == 64:
+    if _is_double(array):
         require_float64(target, "The result")
     if origin.xp.isdtype(array.dtype, "integral") and target.widest_float != target.xp.float64:
         counts = to_numpy(array)
@@ -112,14 +131,14 @@ class Result:
         for name, member in [item for item in vars(cls).items() if not item[0].startswith("_")]:
             if isinstance(member, FunctionType):
                 complete(member, OF_METHODS)
-                setattr(cls, name, member if hasattr(member, "compiles") else eager(member))
+                setattr(cls, name, member if hasattr(member, "compiles") else entry(member))
 
     def __post_init__(self) -> None:
         register_result(type(self))
 
     def __copy__(self) -> Self:
         # By way of what is saved, a copy would lose what only gradients need.
-        return replace(self)
+        return self._changed()
 
     @property
     def _backend(self) -> Backend:
@@ -127,8 +146,19 @@ class Result:
 
     @property
     def _movable(self) -> dict[str, Any]:
-        names = (f.name for f in fields(self) if not f.metadata or "transient" in f.metadata)
-        return {name: getattr(self, name) for name in names}
+        own = vars(self)
+        return {name: own[name] for name in _field_names(type(self).__name__, True)}
+
+    def _leaves(self) -> list[Any]:
+        """Its arrays and inner results."""
+        return leaves(tuple(self._movable.values()))
+
+    def _changed(self, **changes: Any) -> Self:
+        """As `replace`, without reading any field through its attribute."""
+        own = vars(self)
+        return type(self)(
+            **{name: own[name] for name in _field_names(type(self).__name__, False)} | changes
+        )
 
     @eager
     def to(self, *where: Any, backend: Any = None, device: Any = None, dtype: Any = None) -> Self:
@@ -165,7 +195,30 @@ class Result:
     def _with_leaves(self, change: Callable[[Any], Any]) -> Self:
         """With each array and each inner result changed."""
         changed = {name: tree_map(change, value) for name, value in self._movable.items()}
-        return replace(self, **changed)
+        return self._changed(**changed)
+
+    def _with_arrays(self, change: Callable[[Any], Any]) -> Self:
+        """With each array changed, those of inner results too."""
+        return self._with_leaves(
+            lambda leaf: leaf._with_arrays(change) if isinstance(leaf, Result) else change(leaf)
+        )
+
+    def _with_every_part(self) -> Self:
+        """With blanks for the parts that its values made needless, as if it had been traced.
+
+        JAX's trees must match, and so may depend only on options and shapes.
+        """
+        return self
+
+    def _in_float32(self) -> Self:
+        """For a backend that has nothing wider."""
+        return self._cast(32) if self._has_doubles() else self
+
+    def _has_doubles(self) -> bool:
+        return any(
+            leaf._has_doubles() if isinstance(leaf, Result) else _is_double(leaf)
+            for leaf in self._leaves()
+        )
 
     def _mapped(self, of_array: Callable[[Any], Any], of_result: Callable[[Any], Any]) -> Self:
         """With a function applied to each array in its library, and one to each inner result."""
@@ -216,7 +269,7 @@ class Result:
             values = tree_map(unwrapped, transfer(values, target))
         with target.scope():
             values = tree_map(lambda leaf: _moved(leaf, target), values)
-        return replace(self, **dict(zip(names, values, strict=True)))
+        return self._changed(**dict(zip(names, values, strict=True)))
 
     def _members(self, pick: Callable[[Native], Native]) -> Self:
         """The result for part of the batch, which `pick` takes from each array."""
@@ -239,7 +292,8 @@ class Result:
         tracked = sample if is_tracked(sample) else None
         fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits, tracked)
         problem = open_problem(x, y, model=fitted, **more)
-        result = self._on(problem.source.backend)
+        target = problem.source.backend
+        result = (self if target.has_float64 else self._in_float32())._on(target)
         return result._translated(problem.origin and problem.origin.negated()), problem
 
     def _translated(self, origin: Origin | None) -> Self:

@@ -54,6 +54,16 @@ def lose_orthogonality(values: Array, sums: Precision, data: Precision) -> Array
     return ~(sums.eps * values[..., 0, 0] < LOADING_ROUNDINGS * data.eps * values[..., -1, 0])
 
 
+class Taps(NamedTuple):
+    """Zeros that are only there for their derivatives: see `ties.py`."""
+
+    coupling: Array
+    """(..., k, k). The others are columns, and `None` if no kept variances can be tied."""
+    axes_read: Array | None
+    variances_read: Array | None
+    rounding: Array | None
+
+
 class Axes(NamedTuple):
     """A principal component analysis in the user's units and float type."""
 
@@ -66,8 +76,7 @@ class Axes(NamedTuple):
     tally: Array | None
     solver: Array
     ok: Array
-    coupling: Array | None = None
-    """(..., k, k), and zero. It is only there for its derivative: see `ties.py`."""
+    taps: Taps | None = None
 
 
 class Totals(NamedTuple):

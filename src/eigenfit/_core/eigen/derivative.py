@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from eigenfit._core.summary.linearised import all_rows, in_types_of
-from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import remainder_of
 from eigenfit._engine.linalg.matrices import above, beside, diagonal, nonzero, ratio, root, total
@@ -15,17 +15,10 @@ from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .axes import Axes
-from .ties import Ties, accounted, at_ties
+from .ties import Ties, at_ties, gaps_between
 
 # Variances within a factor of two are too alike for one's rounding to swamp the other.
 NEAR = 0.5
-
-
-def _gaps(own: Array, others: Array, tie: float) -> Array:
-    """From a column of variances to a row of them; zero within a relative distance of `tie`."""
-    xp = namespace(own)
-    gaps = own - others
-    return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
 
 
 def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
@@ -33,10 +26,7 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     backend = backend_of(trace)
     basis = every.components
     others = every.variances.mT
-    coupling = widened(every.coupling)
-    if coupling is not None:
-        variances, coupling = accounted(others[..., 0, :], coupling)
-        others = variances[..., None, :]
+    coupling = every.taps and widened(every.taps.coupling)
     xp = backend.xp
     own = widened(axes.variances)
     tie = precision_of(axes.variances).residual
@@ -46,7 +36,7 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     exact = total(xp.where(itself, others, 0.0), -1)
 
     # A narrow float's rounding towards a large axis would swamp the derivative of a small one.
-    is_near = _gaps(exact, others, NEAR) == 0
+    is_near = gaps_between(exact, others, NEAR) == 0
     components = xp.where(is_near, widened(axes.components) @ basis.mT, 0.0) @ basis
     images = times(components)
     residuals = images - own * components
@@ -54,9 +44,9 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
     # differ by a rounding over the gap, and that difference would be divided by the gap again.
     products = residuals @ components.mT
-    gaps = _gaps(own, own.mT, tie)
+    gaps = gaps_between(own, own.mT, tie)
     is_kept = xp.any(itself, axis=-2, keepdims=True)
-    beyond = xp.where(is_kept, 0.0, _gaps(exact, others, tie))
+    beyond = xp.where(is_kept, 0.0, gaps_between(exact, others, tie))
     mixing = ratio(residuals @ basis.mT, beyond)
     if coupling is not None:
         # Nothing in value, but a second derivative needs it where discarded variances are tied.

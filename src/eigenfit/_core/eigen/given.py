@@ -37,7 +37,7 @@ from .eigenpairs import Eigenpairs, reaching, top_eigenpairs
 from .low_rank import low_rank_pairs
 from .schur import complement_pairs, first_progress, resolved_pairs
 from .solve import Question
-from .ties import with_coupling
+from .ties import with_taps
 
 # An entry of a covariance matrix is a long sum, so it carries a few roundings.
 ENTRY_ROUNDINGS = 4
@@ -55,7 +55,7 @@ def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axe
 
     linearised = partial(linearised_given_axes, all_axes=all_axes)
     backend = backend_of(matrix)
-    solve = with_coupling(partial(_solve, question), backend.is_differentiable(matrix))
+    solve = with_taps(partial(_solve, question), backend.is_differentiable(matrix))
     return backend.implicit(solve, linearised, (matrix, mean))
 
 

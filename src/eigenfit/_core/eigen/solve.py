@@ -19,7 +19,7 @@ from .derivative import linearised_axes
 from .eigenpairs import places, reaching, top_eigenpairs
 from .small import Found, with_small_pairs
 from .standardise import Standardised, standardised
-from .ties import with_coupling
+from .ties import with_taps
 
 # The components are few if there are this many times more variables.
 FEW_COMPONENTS = 4
@@ -53,7 +53,7 @@ def principal_axes(source: Source, question: Question, *, center: bool, scale: b
         return principal_axes(rows, every, center=center, scale=scale)
 
     linearised = partial(linearised_axes, all_axes=all_axes, center=center, scale=scale)
-    solve = with_coupling(from_rows, source.is_differentiable)
+    solve = with_taps(from_rows, source.is_differentiable)
     return source.differentiably(solve, linearised)
 
 

@@ -1,91 +1,147 @@
 """Derivatives at kept axes whose variances are tied.
 
 Such axes would turn towards each other by vⱼᵀ dC vᵢ over a gap of zero, so they are left unmixed.
-That is right for a loss that no rotation of them changes. Their scores then become correlated, by
-vⱼᵀ dC vᵢ / λ: that is their coupling, which whitening undoes. Any other loss needs the turn after
-all, and has no gradient unless the gap is more than rounding.
+Their scores then become correlated, by vⱼᵀ dC vᵢ / λ: that is their coupling, which whitening
+undoes. The derivative is then right for a loss that no rotation of them changes, unless it pairs
+axes with variances by a formula of its own. So a backward pass refuses a loss that feels a
+rotation, and one that has read both. A forward pass cannot see the loss, and refuses the axes.
 """
 
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from eigenfit._engine.backend import Array, T, backend_of, namespace, tree_map
-from eigenfit._engine.linalg.matrices import (
-    at_most,
-    beside,
-    diagonal,
-    largest,
-    nonzero,
-    norm,
-    ratio,
-    total,
-    with_zero_rows,
-)
-from eigenfit._engine.linalg.precision import Precision
+from eigenfit._engine.backend import Array, T, backend_of, namespace, take_rows, tree_map
+from eigenfit._engine.backend.trees import is_array_leaf
+from eigenfit._engine.linalg.matrices import anywhere, nonzero, norm, ratio, total, with_zero_rows
+from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_of
 
-from .axes import Axes
+from .axes import Axes, Taps
 
-# A gap above this share of the tolerance for ties is still several roundings wide. Among many
-# float32 components such gaps come up by chance, and should not stop a training run.
+# A gap above this share of the tolerance for ties is still several roundings wide, and so can be
+# divided by. Among many float32 components such gaps come up by chance.
 RESOLVED = 0.1
-# A loss that ignores rotations still seems to feel them, by the rounding of its own arithmetic. It
-# does feel them above this many times the tolerance, which in float32 allows for bfloat16 products.
-TWISTED = 3000
-# It treats tied variances unalike if its slopes differ by this many times the tolerance.
-UNALIKE = 10
-# A sum of squares over the rows has slopes that err by this many roundings of its terms...
-SUM_ROUNDINGS = 8
-# ...times the loss's weight, which a gradient scaler can take this far.
-LARGEST_WEIGHT = 2.0**17
-# What is supposed of a given covariance matrix, in judging that rounding.
-USUAL_ROWS = 1000
+# Whitening stretches tied axes alike only to within the tolerance. So a loss feels a rotation if
+# its slope along one is this many times the tolerance, beside its slopes along the axes...
+FELT = 10
+# ...and this many times the rounding of the products that made those.
+PRODUCT_ROUNDINGS = 4
+# float16 has this many bits. bfloat16 has fewer, and rounds by this much.
+HALF_BITS = 11
+BFLOAT16_ERROR = 2.0**-8
 NO_GRADIENT = (
-    "Two principal components have equal variances, so their directions are arbitrary, and this "
-    "loss has no gradient through them. Keep both or neither, and use what does not depend on the "
-    "choice: the projection, q, t2, whiten=True in place of a formula in explained_variance, or "
-    "covariance."
+    "Two principal components have equal variances, so their directions are arbitrary. This loss "
+    "changes when they are rotated, or reads explained_variance as well as components or scores, "
+    "and so has no sure gradient. Keep both components or neither, and use q, t2, whiten=True, "
+    "inverse_transform or covariance."
 )
 
 
-def with_coupling(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
-    def solve_coupled(inputs: T) -> Axes:
+def gaps_between(own: Array, others: Array, tie: float) -> Array:
+    """From a column of variances to a row of them; zero within a relative distance of `tie`."""
+    xp = namespace(own)
+    gaps = own - others
+    return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
+
+
+def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
+    def solve_tapped(inputs: T) -> Axes:
         axes = solve(inputs)
-        zeros = namespace(axes.variances).zeros_like(axes.variances)
-        return axes._replace(coupling=zeros * zeros.mT)
+        variances = axes.variances
+        backend = backend_of(variances)
+        zeros = backend.xp.zeros_like(variances)
+        # Twice the tolerance is sure to include every pair that the derivative takes for tied.
+        gaps = variances[..., :-1, :] - variances[..., 1:, :]
+        is_close = gaps < 2 * precision_of(variances).residual * variances[..., :-1, :]
+        reads = [zeros + 0 if backend.possibly_any(is_close) else None for _ in Taps._fields[1:]]
+        return axes._replace(taps=Taps(zeros * zeros.mT, *reads))
 
-    return solve_coupled if is_differentiable else solve
+    return solve_tapped if is_differentiable else solve
 
 
-def accounted(variances: Array, coupling: Array) -> tuple[Array, Array]:
-    """For a formula that allows for the coupling: the variances, and its other entries.
+def _if_differentiated(moved: Callable[..., T], value: Callable[..., T], *arrays: Any) -> T:
+    """`moved(*arrays)`. A trace that takes no derivative gets its `value` alone, at no cost."""
+    backend = backend_of(arrays[0])
+    if backend.is_concrete(arrays[-1]):
+        return moved(*arrays)
+    return backend.implicit(value, lambda _, __, inputs: moved(*inputs), arrays)
 
-    The variances gain its diagonal, so that the slopes there show the formula's part in theirs.
+
+def is_live(tap: Any) -> bool:
+    """Whether a derivative may yet be taken through it. A placeholder has none."""
+    return is_array_leaf(tap) and backend_of(tap).is_differentiable(tap)
+
+
+def _product_error(gradient: Array) -> Array:
+    """Of the products that gave it. Those in half precision leave it with few bits."""
+    backend = backend_of(gradient)
+    precision = precision_of(gradient)
+    shifted = backend.barrier(gradient * 2.0 ** (precision.bits - HALF_BITS) + gradient)
+    is_fine = anywhere(shifted - (shifted - gradient) != gradient)[..., None, None]
+    usual = backend.float32_product_error * (precision is SINGLE)
+    return backend.xp.where(is_fine, usual + 0 * gradient[..., :1], BFLOAT16_ERROR)
+
+
+def noted(array: Array, tap: Array | None, rounding: Array | None) -> Array:
+    """`array`, with a row for each axis. A backward pass that reaches it leaves ones in `tap`.
+
+    It also leaves the `rounding` of each row's gradient, if that tap is given.
     """
-    backend = backend_of(coupling)
-    k = variances.shape[-1]
-    eye = backend.eye(k, coupling.dtype)
-    coupling = coupling[..., :k, :k]
-    return variances + backend.xp.sum(coupling * eye, axis=-1), coupling * (1 - eye)
+    if tap is None or not is_live(tap):
+        return array
+    backend = backend_of(tap)
+
+    def mark(seeds: tuple[Array, Array, Array | None]) -> tuple[Array, Array, Array | None]:
+        gradient, flags, errors = seeds
+        if errors is not None:
+            errors = _product_error(gradient) * norm(gradient, -1)
+        return gradient, backend.xp.ones_like(flags), errors
+
+    def moved(array: Array, rounding: Array | None, tap: Array) -> Array:
+        # Going forward, the tap's NaN reaches the array through this zero.
+        return backend.reseeded((array + 0 * tap, tap, rounding), mark)[0]
+
+    taps = take_rows((rounding, tap), 0, array.shape[-2])
+    return _if_differentiated(moved, itemgetter(0), array, *taps)
+
+
+def sized(points: Array, mean: Array, scale: Array, tap: Array | None) -> Array:
+    """Reconstructed `points`. A backward pass leaves in `tap` the rounding of its products.
+
+    Their gradient times their scores cancels to nothing else where PCA is at its optimum.
+    """
+    if tap is None or not is_live(tap):
+        return points
+    backend = backend_of(tap)
+
+    def moved(points: Array, mean: Array, scale: Array, tap: Array) -> Array:
+        length, scale = map(backend.constant, (norm((points - mean) / scale), scale))
+
+        def measure(seeds: tuple[Array, Array]) -> tuple[Array, Array]:
+            size = precision_of(points).eps * length * norm(seeds[0] * scale)
+            for _ in range(size.ndim - tap.ndim):
+                size = backend.xp.sum(size, axis=0)
+            return seeds[0], size + 0 * seeds[1]
+
+        return backend.reseeded((points, tap), measure)[0]
+
+    return _if_differentiated(moved, itemgetter(0), points, mean, scale, tap)
 
 
 def coupled(
-    components: Array, variances: Array, coupling: Array | None, power: float
+    components: Array, variances: Array, taps: Taps | None, power: float
 ) -> tuple[Array, Array]:
     """To whiten: the components times a power of their scores' correlation, and the variances."""
-    if coupling is None or not (backend := backend_of(coupling)).is_differentiable(coupling):
+    if taps is None or not is_live(taps.coupling):
         return components, variances
+    k = variances.shape[-1]
 
-    def moved(*inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        axes, values, zeros = inputs[-1]
-        values, zeros = accounted(values, zeros)
-        return axes + power * (zeros @ axes), values
+    def moved(axes: Array, values: Array, coupling: Array) -> tuple[Array, Array]:
+        return axes + power * (coupling @ axes), values
 
-    if backend.is_concrete(components):
-        return moved((components, variances, coupling))
-    # A traced function that takes no derivative is spared the product.
-    return backend.implicit(itemgetter(0, 1), moved, (components, variances, coupling))
+    coupling = taps.coupling[..., :k, :k]
+    return _if_differentiated(moved, itemgetter(0, 1), components, variances, coupling)
 
 
 class Ties(NamedTuple):
@@ -98,76 +154,75 @@ class Ties(NamedTuple):
     is_tied: Array
 
 
-def _parts(joined: Array, p: int) -> tuple[Array, Array, Array]:
-    """The components, variances and coupling that `at_ties` put side by side."""
-    k = joined.shape[-2]
-    return joined[..., :p], joined[..., p : p + 1], joined[..., p + 1 : p + 1 + k]
+class _Moved(NamedTuple):
+    """What leaves the solve, or the loss's derivatives by it."""
+
+    components: Array
+    taps: Taps
+    products: Array
+    """vⱼᵀ dC vᵢ, for each pair."""
 
 
-def _noise(axes: Axes, eps: float) -> Array:
-    """The rounding in the slopes of a sum of squares over the rows.
-
-    At its minimum, where PCA puts the reconstruction error, such a loss sends back nothing else.
-    """
-    size = largest(axes.variances) * largest(axes.scale) ** 2
-    size = size if axes.mean is None else size + largest(axes.mean.high**2)
-    tally = axes.tally
-    rows = USUAL_ROWS if tally is None else backend_of(size).cast(tally, size.dtype)[..., 1:2]
-    return SUM_ROUNDINGS * eps * rows * (1 + size)
-
-
-def _reseed(ties: Ties, noise: Array, tolerance: float, seeds: Array) -> Array:
-    """The loss's derivatives, with those by the products that turn tied axes if it needs them."""
+def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
+    """With the derivatives by the products that turn tied axes, if the loss needs them."""
     backend = backend_of(ties.gaps)
-    k, order = ties.gaps.shape[-2:]
     xp = backend.xp
-    p = ties.directions.shape[-1]
-    by_axes, by_variances, by_coupling = _parts(seeds, p)
-    turns = by_axes @ ties.directions.mT
+    k, order = ties.gaps.shape[-2:]
+    turns = by.components @ ties.directions.mT
+    zeros = 0 * ties.variances
+    axes_read, variances_read, rounding = (zeros if tap is None else tap for tap in by.taps[1:])
 
     def mirrored(values: Array) -> Array:
         """Of the other axis of each pair. A discarded one has zero."""
         return with_zero_rows((values + 0 * turns)[..., :k], order).mT
 
-    sizes = norm(by_axes, -1) + abs(ties.variances * by_variances)
-    sizes = tolerance * (sizes + mirrored(sizes))
-    is_resolved = abs(ties.gaps) > RESOLVED * tolerance * ties.variances
+    slack = FELT * precision.residual * norm(by.components, -1)
+    slack = slack + PRODUCT_ROUNDINGS * rounding
+    is_felt = abs(turns - mirrored(turns)) > slack + mirrored(slack)
+    # q, t2 and contributions are known to ignore rotations of the kept axes, and leave no note.
+    reads_axes, reads_variances = (total(tap) != 0 for tap in (axes_read, variances_read))
+    is_kept = backend.arange(order) < k
+    mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_felt)
 
-    # Rounding alone can look like a twist, so a refusal needs far more than that.
-    noise = xp.where(is_resolved, noise, LARGEST_WEIGHT * noise)
-    is_twisted = abs(turns - mirrored(turns)) > TWISTED * sizes + noise
-
-    # A formula that pairs axes with variances twists by nothing, but over a gap of nothing too. It
-    # shows by its slopes. Those of a penalty that pulls the variances together differ by the gap.
-    by_whitening = diagonal(by_coupling).mT
-    slopes = ties.variances * (by_variances - by_whitening)
-    of_penalty = tolerance * at_most(ties.variances, 1) ** 2
-    is_unalike = abs(slopes - mirrored(slopes)) > UNALIKE * (sizes + of_penalty)
-    is_paired = is_unalike & (abs(turns) + mirrored(abs(turns)) > 0)
-
-    mixes = ties.is_tied & (is_twisted | is_paired)
-    is_unknown = mixes & ~is_resolved
+    is_unknown = mixes & ~(abs(ties.gaps) > RESOLVED * precision.residual * ties.variances)
     backend.refuse_if(is_unknown, NO_GRADIENT)
     by_products = xp.where(is_unknown, xp.nan, xp.where(mixes, turns / nonzero(ties.gaps), 0.0))
-    return beside(by_axes, by_variances, xp.where(mixes[..., :k], 0.0, by_coupling), by_products)
+    by_coupling = xp.where(mixes[..., :k], 0.0, by.taps.coupling)
+    return _Moved(by.components, by.taps._replace(coupling=by_coupling), by_products)
+
+
+def _forward(ties: Ties, moved: _Moved) -> _Moved:
+    """NaN for each tied axis that is read, and for any use of one whose partner is discarded."""
+    xp = namespace(ties.gaps)
+    k = ties.gaps.shape[-2]
+
+    def unless(is_tied: Array, array: Array) -> Array:
+        return array * xp.where(
+            xp.any(is_tied, axis=-1, keepdims=True), xp.nan, 1 + 0 * ties.variances
+        )
+
+    read = tree_map(partial(unless, ties.is_tied), moved.taps.axes_read)
+    components = unless(ties.is_tied[..., k:], moved.components)
+    return moved._replace(components=components, taps=moved.taps._replace(axes_read=read))
 
 
 def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> Axes:
     """Axes that were moved without mixing at ties, completed. `residuals` are C vᵢ - λᵢ vᵢ."""
     backend = backend_of(residuals)
     k = residuals.shape[-2]
-    if moved.coupling is None or not backend.possibly_any(ties.is_tied):
+    if moved.taps is None or not backend.possibly_any(ties.is_tied):
         return moved
     xp = backend.xp
     products = residuals @ ties.directions.mT
     coupling = ratio(xp.where(ties.is_tied, products, 0.0)[..., :k], ties.variances)
+    taps = tree_map(lambda _: 0 * moved.variances, moved.taps)._replace(coupling=coupling)
     # Tied variances part like |t| at zero. This is such a zero, with no derivative, so that second
     # derivatives are NaN and not some other number.
     is_tied = xp.any(ties.is_tied, axis=-1, keepdims=True)
     change = ties.variances - backend.constant(ties.variances)
-    parting = total(xp.where(is_tied, xp.sqrt(xp.where(is_tied, change**2, 1.0)), 0.0))
-    joined = beside(moved.components, moved.variances, coupling, products) * (1 + parting)
-    known = tree_map(backend.constant, (ties, _noise(moved, precision.eps)))
-    joined = backend.reseeded(joined, partial(_reseed, *known, precision.residual))
-    components, variances, coupling = _parts(joined, residuals.shape[-1])
-    return moved._replace(components=components, variances=variances, coupling=coupling)
+    parting = 1 + total(xp.where(is_tied, xp.sqrt(xp.where(is_tied, change**2, 1.0)), 0.0))
+    leaving = tree_map(lambda array: array * parting, _Moved(moved.components, taps, products))
+    ties = tree_map(backend.constant, ties)
+    left = backend.reseeded(leaving, partial(_backward, ties, precision), partial(_forward, ties))
+    variances = moved.variances * parting
+    return moved._replace(components=left.components, variances=variances, taps=left.taps)

@@ -24,6 +24,7 @@ from eigenfit._engine.linalg.matrices import (
     ratio,
     root,
     total,
+    with_zero_rows,
 )
 from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import precision_of
@@ -144,17 +145,20 @@ def solve_dual(
     growth = backend.xp.ones_like(ridge)
     if spectrum is not None:
         scaled = fine_gram(rows, operator.how._replace(multiplier=1 / equations.x(equations.units)))
-        whitener = scaled.loadings(_whitening_mixes(spectrum, ridge, equations.weight)).mT
-        solution = solution._replace(effects=_effects(spectrum, ridge, y, equations))
+        # As from an SVD, there is a column for each row: one of zeros for any constant.
+        mixes = with_zero_rows(_whitening_mixes(spectrum, ridge, equations.weight), operator.order)
+        whitener = scaled.loadings(mixes).mT
+        effects = with_zero_rows(_effects(spectrum, ridge, y, equations), operator.order)
+        solution = solution._replace(effects=effects)
         growth = root((largest(spectrum.values) + ridge) / (spectrum.values[-1:, :] + ridge))
+    rank = p
     if spectrum is not None and not is_penalised:
-        identified, unclear = _identified(whitener, spectrum, equations)
+        rank = spectrum.values.shape[0]
+        identified, unclear = _identified(whitener[:, :rank], spectrum, equations)
         if backend.known_any(unclear):
             return None
-    rank = backend.full((1, 1), p if is_penalised else whitener.shape[-1])
-    basis = Preconditioner(
-        whitener, growth, backend.full((1, 1), DUAL), rank, identified, whitener[:, :0]
-    )
+    method, ranks = (backend.full((1, 1), value) for value in (DUAL, rank))
+    basis = Preconditioner(whitener, growth, method, ranks, identified, whitener[:, :0])
     if tolerances.intercept:
         return Dual(solution, basis, None)
     has_constant = _spans_constant(summary, rows, roots)

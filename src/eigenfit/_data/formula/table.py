@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from eigenfit._data.arrays import as_dict, is_labelled
+from eigenfit._data.arrays import as_dict, is_dask, is_labelled
 from eigenfit._data.coordinates import check_indexes, is_xarray
 from eigenfit._data.decimals import as_decimals
 from eigenfit._data.frames import (
@@ -22,7 +22,16 @@ from eigenfit._data.frames import (
     shifted_columns,
 )
 from eigenfit._data.levels import Factor, Levels, read_factor, spelt_once
-from eigenfit._engine.backend import backend_of, imported, refuse_tracked, to_numpy
+from eigenfit._engine.backend import (
+    HOST,
+    LIBRARIES,
+    Backend,
+    backend_of,
+    imported,
+    refuse_tracked,
+    to_numpy,
+)
+from eigenfit._engine.backend.trees import is_array_leaf
 
 from .large import Shifted
 
@@ -102,6 +111,13 @@ def _is_date(value: Any) -> bool:
     return isinstance(value, kinds) or hasattr(value, "freqstr")
 
 
+def home_of(data: Any) -> Backend:
+    """Where the columns of a table are, since a formula reads them on the host."""
+    columns = data.values() if isinstance(data, Mapping) else ()
+    homes = (backend_of(c) for c in columns if is_array_leaf(c) and not is_dask(c))
+    return next((home for home in homes if home.name in LIBRARIES and home is not HOST), HOST)
+
+
 def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
     try:
         import pandas as pd
@@ -113,7 +129,7 @@ def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
         if is_xarray(values):
             return values.to_series() if values.ndim else values.item()
         lent = values if is_array_api_obj(values) else imported(values)
-        if lent is not None and (lent is not values or backend_of(lent).accelerator):
+        if lent is not None and (lent is not values or home_of({name: lent}) is not HOST):
             return to_numpy(lent)
         return pd.Series(values) if isinstance(values, Mapping) else values
 

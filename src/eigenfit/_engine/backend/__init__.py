@@ -4,15 +4,14 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, wraps
-from typing import Any, NamedTuple, cast
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 
 import array_api_compat
 import numpy as np
 
 from ._numpy import NumpyBackend
-from .base import Backend, is_bfloat16
+from .base import VISITED, Backend, is_bfloat16
 from .forks import cached_property
 from .trees import Call, is_array_leaf, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
@@ -39,6 +38,7 @@ __all__ = [
     "check_fits",
     "compiled",
     "eager",
+    "entry",
     "for_small_matrices",
     "imported",
     "is_bfloat16",
@@ -48,12 +48,15 @@ __all__ = [
     "move",
     "namespace",
     "or_on_host",
+    "picking",
     "primitive",
     "refuse_tracked",
     "register_result",
+    "results_on",
     "roomiest",
     "share_devices",
     "spans",
+    "suits_the_host",
     "take_rows",
     "to_numpy",
     "transfer",
@@ -215,7 +218,7 @@ def imported(data: Any) -> Array | None:
 
 
 def _in_words(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.2g} MB"
 
 
 def check_fits(backend: Backend, size: float, what: str, alternative: str) -> None:
@@ -287,12 +290,14 @@ def brought_to(tree: T, other: Array) -> T:
     return transfer(tree, backend_of(other))
 
 
-def for_small_matrices(backend: Backend, batch: tuple[int, ...], values: float = 0) -> Backend:
-    """Where to do the steps between passes, whose largest matrix holds this many `values`.
+def suits_the_host(batch: tuple[int, ...], values: float) -> bool:
+    """For steps whose largest matrix holds this many `values`. A batch keeps a device busy."""
+    return not batch and values <= MAX_RELAYED_VALUES
 
-    A batch keeps the device busy, so it stays there.
-    """
-    return HOST if backend.relays and not batch and values <= MAX_RELAYED_VALUES else backend
+
+def for_small_matrices(backend: Backend, batch: tuple[int, ...], values: float = 0) -> Backend:
+    """Where to do the steps between passes."""
+    return HOST if backend.relays and suits_the_host(batch, values) else backend
 
 
 def compiled(kernel: Callable[P, T]) -> Callable[P, T]:
@@ -310,19 +315,51 @@ def compiled(kernel: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def eager(function: Callable[P, T]) -> Callable[P, T]:
+def eager(function: Callable[P, T], visits: bool = False) -> Callable[P, T]:
     """Under `torch.compile`, one graph break around a function that decides by its values."""
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        call: Callable[..., T] = function
+        if visits and ("jax" in sys.modules or "torch" in sys.modules or "backend" in kwargs):
+            call = partial(_visit, function)
         if COMPILER not in sys.modules:
-            return function(*args, **kwargs)
+            return call(*args, **kwargs)
         from ._torch_compile import outside_graph
 
-        result: T = outside_graph(function, *args, **kwargs)
+        result: T = outside_graph(call, *args, **kwargs)
         return result
 
     return run
+
+
+def entry(function: Callable[P, T]) -> Callable[P, T]:
+    """For what users call: `eager`, and with their arrays where it runs best. See `visits.py`."""
+    return eager(function, True)
+
+
+def _visit(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    if VISITED.get() is not None:
+        return function(*args, **kwargs)
+    from .visits import visit
+
+    return visit(function, args, kwargs)
+
+
+def picking(getter: Callable[[Any], Native]) -> Native:
+    """A result's property that only indexes its arrays. JAX would compile even that."""
+
+    @wraps(getter)
+    def run(result: Any) -> Native:
+        is_compiled = type(result.ok).__module__.startswith("jax")
+        return _visit(getter, result) if is_compiled else getter(result)
+
+    return property(run)
+
+
+def results_on(backend: Backend) -> Backend:
+    """Where the results of work on `backend` will end up, which decides their float type."""
+    return VISITED.get() or backend
 
 
 def or_on_host(function: Callable[P, T]) -> Callable[P, T]:
@@ -336,37 +373,15 @@ def or_on_host(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            device = _device_for((*args, *kwargs.values()), kwargs.get("backend"))
+            from .fallback import device_for, on_host
+
+            device = device_for((*args, *kwargs.values()), kwargs.get("backend"))
             if device is None or not device.is_out_of_memory(error):
                 raise
-        kwargs = {name: _off_device(value) for name, value in kwargs.items()}
-        if not any(hasattr(argument, "_on") for argument in args):
-            kwargs["backend"] = "numpy"
-        result: Any = function(*map(_off_device, args), **kwargs)
-        if hasattr(result, "_on"):
-            return cast(T, result._on(device))
-        return cast(T, move(result, device) if is_array_leaf(result) else result)
+        result: T = on_host(function, args, kwargs, device)
+        return result
 
     return run
-
-
-def _off_device(argument: Any) -> Any:
-    if hasattr(argument, "_on"):
-        return argument._on(HOST)
-    is_away = is_array_leaf(argument) and backend_of(argument).accelerator
-    return to_numpy(argument) if is_away else argument
-
-
-def _device_for(arguments: tuple[Any, ...], name: Any) -> Backend | None:
-    """The accelerator that a call works on, unless it has a gradient that the host would lose."""
-    # A sparse matrix shows its device by its values.
-    arrays = [getattr(a, "data", a) if hasattr(type(a), "tocsr") else a for a in arguments]
-    places = [backend_of(array) for array in arrays if is_array_leaf(array)]
-    places += [a._backend for a in arguments if hasattr(a, "_on")]
-    with suppress(ValueError):
-        places = [*(p for p in places if p.name == name), backend_named(name)] if name else places
-    devices = [place for place in places if place.accelerator]
-    return devices[0] if devices and not is_tracked(arguments) else None
 
 
 def primitive(default: Callable[P, T]) -> Callable[P, T]:

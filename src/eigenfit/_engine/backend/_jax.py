@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import fields
-from functools import cache, partial
+from dataclasses import dataclass, fields
+from functools import cache, partial, reduce
 from typing import Any, Self
 
 import jax
@@ -13,14 +13,19 @@ import jax.scipy.linalg
 import numpy as np
 import scipy.linalg  # noqa: F401
 
-from .base import MAX_EIGH_VALUES, Backend, State
+from ._jax_mesh import explicit_mesh, on_automatic_axes
+from .base import MAX_EIGH_VALUES, MAX_PACKED_VALUES, VISITED, Backend, State, Visit
 from .forks import fork_safe_lock
+from .kernels import STANDARD, chosen_kernels
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map
 from .types import DType, Native, P, T
+from jax.flatten_util import ravel_pytree
 
 # A compiled loop adds its blocks one after another, so rounding grows with their number.
 MAX_BLOCKS = 256
+# Marks a result that has every part already. Its leaves may be placeholders, and cannot be read.
+FROM_A_TREE = "_is_from_a_tree"
 
 find_new_pools()
 
@@ -36,19 +41,16 @@ def _register_pytree(kind: type) -> None:
     """As `register_dataclass` would, but with the same leaves whether or not a fit was traced."""
     static = [field.name for field in fields(kind) if "static" in field.metadata]
     arrays = [field.name for field in fields(kind) if field.name not in static]
-    blanks = {field.name: field.metadata.get("transient") for field in fields(kind)}
-
-    def child(result: Any, name: str) -> Any:
-        value = getattr(result, name)
-        blank = blanks[name]
-        return blank(result) if value is None and blank else value
 
     def flatten(result: Any) -> tuple[Any, Any]:
-        children = [(jax.tree_util.GetAttrKey(name), child(result, name)) for name in arrays]
-        return children, tuple(getattr(result, name) for name in static)
+        own = vars(result if vars(result).get(FROM_A_TREE) else result._with_every_part())
+        children = [(jax.tree_util.GetAttrKey(name), own[name]) for name in arrays]
+        return children, tuple(own[name] for name in static)
 
     def unflatten(constants: Any, children: Any) -> Any:
-        return kind(**dict(zip(static + arrays, (*constants, *children), strict=True)))
+        result = kind(**dict(zip(static + arrays, (*constants, *children), strict=True)))
+        vars(result)[FROM_A_TREE] = True
+        return result
 
     jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
 
@@ -100,15 +102,52 @@ def _reduce(data: Any, call: Call[Any], merge: Any, rows: int, shards: int) -> A
     return merge_in_order(merge, (tree_map(partial(pick, i), parts) for i in range(shards)))
 
 
+def _varying_alike(state: T) -> T:
+    """Under shard_map, a loop's first state must already vary over the devices as its last will."""
+    anchor = reduce(jnp.logical_or, (jnp.any(leaf != leaf) for leaf in leaves(state)))
+    return tree_map(lambda leaf: jnp.where(anchor, leaf, leaf), state)
+
+
 def _row_shards(array: Native) -> int:
     length: int = array.shape[-2]
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return 1
     if _is_traced(array):
         # A tracer hides its layout, and any even split over the devices divides this one.
         return math.gcd(length, jax.device_count())
     return int(length // array.sharding.shard_shape(array.shape)[-2])
 
 
+def _is_tracing() -> bool:
+    """Inside jit even a captured constant is traced as soon as anything is computed from it."""
+    return _is_traced(jax.device_put(np.False_))
+
+
+def _default_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def _lent(array: Native) -> Any:
+    view = np.asarray(array)
+    return view if view.ndim else view[()]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _without_derivative(array: Native, message: str) -> Native:
+    return array
+
+
+@_without_derivative.defjvp  # type: ignore[untyped-decorator]
+def _refuse_derivative(message: str, *_: Any) -> Any:
+    raise ValueError(f"{message}. Pass it through jax.lax.stop_gradient.")
+
+
+@dataclass(frozen=True)
 class JaxBackend(Backend):
+    had_float64: bool | None = None
+    """For the home of an eager call: whether x64 was on, which the call itself may change."""
+
     compiles = True
     float64_remedy = 'call jax.config.update("jax_enable_x64", True) at start-up'
 
@@ -139,6 +178,10 @@ class JaxBackend(Backend):
         return jax.dtypes.canonicalize_dtype(np.float64)
 
     @property
+    def has_float64(self) -> bool:
+        return super().has_float64 if self.had_float64 is None else self.had_float64
+
+    @property
     def max_eigh_order(self) -> float:
         return math.isqrt(MAX_EIGH_VALUES) if self.accelerator else math.inf
 
@@ -152,13 +195,47 @@ class JaxBackend(Backend):
     def is_out_of_memory(self, error: Exception) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error) or super().is_out_of_memory(error)
 
-    def accepted(self, array: Native, name: str) -> Native:
-        if any(axis is not None for axis in jax.typeof(array).sharding.spec):
-            raise ValueError(
-                f"{name} is sharded over explicit mesh axes. Use automatic ones: build the mesh "
-                "with jax.sharding.Mesh, or give jax.make_mesh axis_types=(AxisType.Auto,)."
-            )
-        return array
+    @classmethod
+    def visit(cls, arrays: list[Native], values: int) -> Visit | None:
+        if not all(isinstance(array, jax.Array) for array in arrays):
+            return None
+        has_float64 = cls(jnp).has_float64
+        if (mesh := explicit_mesh(arrays)) is not None:
+            return on_automatic_axes(cls(jnp), mesh, arrays)
+        if _is_traced(tuple(arrays)) or chosen_kernels() == STANDARD:
+            return None
+        device, *others = {d for array in arrays for d in array.devices()} or {_default_device()}
+        home = cls(jnp, device, has_float64)
+        if others or device.platform == "tpu":
+            return None
+        if not home.accelerator:
+            return Visit(home, nullcontext(), _lent, home._returned, True)
+        if _is_tracing():
+            return None
+        # The host's steps are in float64, and so must be the sums that they are given.
+        return Visit(home, jax.enable_x64(True), lambda array: array, home._returned, False)
+
+    def _returned(self, array: Any) -> Native:
+        """On this device, in the caller's widths. Narrowing on the device would be compiled."""
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if isinstance(array, jax.Array) and (
+            array.dtype == dtype or array.size > MAX_PACKED_VALUES
+        ):
+            return array if array.dtype == dtype else array.astype(dtype)
+        is_default = self.device == _default_device()
+        return jax.device_put(np.asarray(array, dtype), None if is_default else self.device)
+
+    @classmethod
+    def needed_values(cls, error: Exception) -> bool:
+        return isinstance(error, jax.errors.JAXTypeError)
+
+    @property
+    def relays_passes(self) -> bool:
+        visited: Any = VISITED.get()
+        return self.accelerator and getattr(visited, "had_float64", None) is not None
+
+    def download(self, arrays: list[Native]) -> list[np.ndarray]:
+        return [np.array(array) for array in jax.device_get(arrays)]
 
     def on_device(self, device: Any) -> Self:
         if isinstance(device, str):
@@ -207,7 +284,9 @@ class JaxBackend(Backend):
         at_home = self.device is None or self.device == jax.devices()[0]
         device = nullcontext() if at_home else jax.default_device(self.device)
         # On a GPU, float32 products otherwise keep only ten bits.
-        with device, jax.default_matmul_precision("highest"):
+        precision = jax.default_matmul_precision("highest")
+        ranks = jax.numpy_rank_promotion("allow")
+        with device, precision, ranks, jax.numpy_dtype_promotion("standard"):
             yield
 
     def sharing_cores(self) -> AbstractContextManager[object]:
@@ -229,8 +308,19 @@ class JaxBackend(Backend):
         return jax.lax.stop_gradient(array)
 
     def is_concrete(self, array: Native) -> bool:
-        # Inside jit even a captured constant is traced as soon as anything is computed from it.
-        return not _is_traced(array) and not _is_traced(jax.lax.full((), 0))
+        return not _is_traced(array) and not _is_tracing()
+
+    def without_derivative(self, array: Native, message: str) -> Native:
+        return _without_derivative(array, message) if _is_traced(array) else array
+
+    def refusing_gradient(self, value: Native, origins: Any, what: str) -> Native:
+        if not (traced := [leaf for leaf in leaves(origins) if _is_traced(leaf)]):
+            return value
+
+        def unknown(_: Any, __: Any, moved: Any) -> Native:
+            return value + jnp.nan * sum(jnp.sum(origin) for origin in moved)
+
+        return self.implicit(lambda _: value, unknown, tuple(traced))
 
     def known_any(self, condition: Native) -> bool:
         return not _is_traced(condition) and bool(np.any(jax.device_get(condition)))
@@ -243,6 +333,8 @@ class JaxBackend(Backend):
         if not _is_traced(state.pending):
             return state
         step = partial(self._advance, trip)
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            state = _varying_alike(state)
         final: State = jax.lax.while_loop(lambda old: jnp.any(old.pending), step, state)
         return final
 
@@ -265,11 +357,19 @@ class JaxBackend(Backend):
         result: T = solved(data)
         return result
 
-    def reseeded(self, array: Native, reseed: Callable[[Native], Native]) -> Native:
+    def reseeded(
+        self, arrays: T, backward: Callable[[T], T], forward: Callable[[T], T] = lambda same: same
+    ) -> T:
+        # A second derivative fails unless they are one array.
+        joined, split = ravel_pytree(arrays)
+
+        def through(change: Callable[[T], T], _: Any, flat: Native) -> Native:
+            return ravel_pytree(change(split(flat)))[0]
+
         # Solving the identity has a transpose of our choice and, unlike custom_vjp, forward mode.
-        return jax.lax.custom_linear_solve(
-            lambda x: x, array, lambda _, x: x, lambda _, x: reseed(x)
-        )
+        solves = partial(through, forward), partial(through, backward)
+        same: T = split(jax.lax.custom_linear_solve(lambda x: x, joined, *solves))
+        return same
 
     @classmethod
     def register_result(cls, kind: type) -> None:

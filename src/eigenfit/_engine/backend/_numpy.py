@@ -123,8 +123,9 @@ class NumpyBackend(Backend):
     name = "numpy"
 
     widest_float = np.float64
+    has_float64 = True
     accelerator = False
-    relays = False
+    relays = relays_passes = False
 
     def replacement(self, primitive: str) -> Callable[..., Any] | None:
         return HOST_KERNELS.primitives.get(primitive)

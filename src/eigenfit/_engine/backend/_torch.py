@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from . import _torch_autograd as autograd
-from .base import Backend, without_bfloat16
+from .base import Backend, Visit, without_bfloat16
 from .forks import fork_safe_lock
-from .kernels import HOST_KERNELS, STANDARD
+from .kernels import HOST_KERNELS, STANDARD, chosen_kernels
 from .threads import using_cores
 from .trees import leaves, tree_map
 from .types import DType, Native, T
@@ -71,6 +71,10 @@ def _ask_for_full_precision() -> Callable[[], object]:
 _full_precision = SharedSetting(_ask_for_full_precision)
 
 NUMPY_FLOATS = {torch.float64: np.float64, torch.float32: np.float32}
+LENT_TYPES = {*NUMPY_FLOATS, torch.int64, torch.int32, torch.bool}
+# Up to this size PyTorch's dispatch is most of a call's time. Beyond, its own threads should work.
+MAX_LENT_VALUES = 2**17
+_ORDINARY = torch.zeros((), device="cpu")
 
 
 def _is_tracked(leaf: Any) -> bool:
@@ -87,6 +91,30 @@ def _as_numpy(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.numpy(force=True)
     return NUMPY_FLOATS[leaf] if isinstance(leaf, torch.dtype) else leaf
+
+
+def _is_any_transformed() -> bool:
+    return _is_transformed(_ORDINARY)
+
+
+def _can_be_lent(tensor: Native) -> bool:
+    # A subclass or a mode may expect to see every operation.
+    is_plain = tensor.layout == torch.strided and not torch.overrides.has_torch_function((tensor,))
+    is_plain = is_plain and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    if not (is_plain and tensor.is_cpu and tensor.dtype in LENT_TYPES) or _is_tracked(tensor):
+        return False
+    has_tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return not has_tangent and torch.func.debug_unwrap(tensor, recurse=False) is tensor
+
+
+def _lent(tensor: Native) -> Any:
+    array = tensor.numpy(force=True)
+    return array if array.ndim else array[()]
+
+
+def _returned(array: Any) -> Native:
+    is_shareable = array.flags.forc and array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if is_shareable and array.ndim else np.array(array))
 
 
 def _through_numpy(primitive: Callable[..., Any], *args: Any) -> Any:
@@ -161,6 +189,15 @@ class TorchBackend(Backend):
             )
         return array.detach() if array.requires_grad and not self.tracks(array) else array
 
+    @classmethod
+    def visit(cls, arrays: list[Native], values: int) -> Visit | None:
+        if values > MAX_LENT_VALUES or chosen_kernels() == STANDARD or torch.jit.is_tracing():
+            return None
+        home = cls.of(arrays[0]) if arrays else cls.default()
+        if home.accelerator or _is_any_transformed() or not all(map(_can_be_lent, arrays)):
+            return None
+        return Visit(home, using_cores(torch.get_num_threads()), _lent, _returned, True)
+
     def constant(self, array: Native) -> Native:
         return array.detach()
 
@@ -184,11 +221,8 @@ class TorchBackend(Backend):
 
         return autograd.implicit(on_device, linearised, data, self.scope)
 
-    def reseeded(self, array: Native, reseed: Callable[[Native], Native]) -> Native:
-        if array.requires_grad:
-            array = array.view_as(array)
-            array.register_hook(reseed)
-        return array
+    def reseeded(self, arrays: T, backward: Callable[[T], T], forward: Any = None) -> T:
+        return autograd.reseeded(arrays, backward)
 
     def refuse_if(self, condition: Native, message: str) -> None:
         try:

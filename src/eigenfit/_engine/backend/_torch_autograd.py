@@ -114,6 +114,31 @@ def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any,
     return _refilled(rule.solution, outputs)
 
 
+class _Reseeded(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(backward: Callable[..., Any], *tensors: Native) -> tuple[Native, ...]:
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        context.replace = inputs[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Native) -> tuple[Native, ...]:
+        return None, *context.replace(gradients)
+
+
+def reseeded(tree: T, backward: Callable[[T], T]) -> T:
+    outline = _outline(tree)
+
+    def flat(gradients: Iterable[Native]) -> list[Native]:
+        return _tensors(backward(_refilled(outline, gradients)))
+
+    return _refilled(outline, _Reseeded.apply(flat, *_tensors(tree)))
+
+
 class Values(torch.autograd.Function):
     """A tensor in NumPy. `torch.func` steps aside for a `forward`, and so lets it be read."""
 

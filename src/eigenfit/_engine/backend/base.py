@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
@@ -36,6 +37,21 @@ MAX_CUSOLVER_ORDER = 25_000
 MAX_BATCHED_EIGH = 2**14
 MAX_EIGH_VALUES = 2**28 - 1
 NUMPY_TYPES = ("float64", "float32", "int64", "int32", "int8", "bool")
+
+
+# During a visit: the backend that the call came from, and that its results go back to.
+VISITED = ContextVar["Backend | None"]("visited", default=None)
+
+
+class Visit(NamedTuple):
+    """How to make a call on other terms than its arrays came in."""
+
+    home: "Backend"
+    context: AbstractContextManager[object]
+    enter: Callable[[Native], Native]
+    leave: Callable[[Native], Native]
+    """These change each array of the arguments, and of the result."""
+    is_on_host: bool
 
 
 @cache
@@ -122,6 +138,10 @@ class Backend:
         """The widest float that the device has."""
         return self.xp.float64 if _has_float64(self.xp, self.device) else self.xp.float32
 
+    @property
+    def has_float64(self) -> bool:
+        return bool(self.widest_float == self.xp.float64)
+
     def float_of(self, significand_bits: int) -> DType:
         return self.xp.float32 if significand_bits == FLOAT32_BITS else self.xp.float64
 
@@ -141,6 +161,16 @@ class Backend:
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
+
+    @classmethod
+    def visit(cls, arrays: list[Array], values: int) -> Visit | None:
+        """For a call on these arrays of this library, whose largest input has so many `values`."""
+        return None
+
+    @classmethod
+    def needed_values(cls, error: Exception) -> bool:
+        """Whether `error` is this library's refusal to show values that it is tracing."""
+        return False
 
     def accepted(self, array: Array, name: str) -> Array:
         """The user's array, unless this library can hold it but eigenfit cannot use it."""
@@ -223,6 +253,10 @@ class Backend:
         """`value`, which came from `origins` by way of the host and so has no derivative."""
         return value
 
+    def without_derivative(self, array: Array, message: str) -> Array:
+        """`array`. If a trace later asks for its derivative, that raises the `message`."""
+        return array
+
     def is_concrete(self, array: Array) -> bool:
         """Whether the values can be read now, as they cannot under tracing."""
         return True
@@ -276,9 +310,14 @@ class Backend:
         """`solve(data)`, with the derivative of `linearised(solution, data, moved_data)`."""
         return solve(data)
 
-    def reseeded(self, array: Array, reseed: Callable[[Array], Array]) -> Array:
-        """`array`. A backward pass replaces its gradient by `reseed(gradient)`."""
-        return array
+    def reseeded(
+        self, arrays: T, backward: Callable[[T], T], forward: Callable[[T], T] = lambda same: same
+    ) -> T:
+        """A tuple of `arrays`, whose gradients a backward pass replaces by `backward(gradients)`.
+
+        Likewise a forward pass their tangents. `forward` is linear, and may spoil the values.
+        """
+        return arrays
 
     def refuse_if(self, condition: Array, message: str) -> None:
         """In a backward pass, raise if `condition` is known to hold somewhere."""
@@ -297,6 +336,11 @@ class Backend:
     @property
     def max_eigh_order(self) -> float:
         return MAX_CUSOLVER_ORDER if self.accelerator else math.inf
+
+    @property
+    def float32_product_error(self) -> float:
+        """Of the user's own products. On a GPU they may keep only ten bits of each factor."""
+        return 2.0**-10 if self.accelerator else 0.0
 
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b
@@ -505,6 +549,11 @@ class Backend:
         That is so where every operation is a launch, and every decision a wait.
         """
         return self.accelerator and not self.compiles and self.widest_float == self.xp.float64
+
+    @property
+    def relays_passes(self) -> bool:
+        """Whether a whole solver may be put on the host, leaving only its passes here."""
+        return self.relays
 
     def numpy_type(self, dtype: Any) -> np.dtype:
         return np.dtype(next(name for name in NUMPY_TYPES if dtype == getattr(self.xp, name)))

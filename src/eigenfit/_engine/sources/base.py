@@ -20,6 +20,7 @@ from eigenfit._engine.backend import (
     is_tracked,
     move,
     namespace,
+    suits_the_host,
     to_numpy,
     transfer,
 )
@@ -352,9 +353,8 @@ class Source:
         down in another.
         """
         device = self.backend
-        if not self.can_relay or for_small_matrices(device, self.batch, values) is device:
-            return self
-        if is_tracked(self.data):
+        is_small = suits_the_host(self.batch, values)
+        if not (self.can_relay and device.relays_passes and is_small) or is_tracked(self.data):
             return self
         return self._for_host()
 

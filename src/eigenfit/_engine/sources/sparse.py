@@ -24,6 +24,9 @@ from .sparse_matrix import SparseMatrix, StandardisedSparse
 from .stored import HostSparse
 from .streamed import StreamedSource
 
+# A sparse product is made whole, in a few copies. On a GPU one of more blocks is made in slabs.
+RESULT_BLOCKS = 2
+
 
 @dataclass(frozen=True, eq=False)
 class SparseSource(StreamedSource):
@@ -85,7 +88,9 @@ class SparseSource(StreamedSource):
         return self._to_backend(beside(own, largest(others, -2)))
 
     def project(self, projection: Projection) -> Array:
-        if not self._is_plain or projection.matrix.ndim > 2:
+        *batch, _, width = projection.matrix.shape
+        is_large = self.rows * width > RESULT_BLOCKS * self.backend.block_values
+        if not self._is_plain or batch or (is_large and self.backend.accelerator):
             return super().project(projection)
         how, matrix, offset = self._beside_x(projection)
         product = StandardisedSparse(self._matrix, how).times(matrix)

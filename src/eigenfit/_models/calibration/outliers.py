@@ -11,7 +11,7 @@ from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.options import check_count, check_share
 from eigenfit._data.problem import Origin
-from eigenfit._engine.backend import Array, Native, eager, or_on_host, to_numpy
+from eigenfit._engine.backend import Array, Native, entry, or_on_host, to_numpy
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.replicates import find_replicates
@@ -104,7 +104,7 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:MOST_LISTED]) + f" and {more} more" * (more > 0)
 
 
-@eager
+@entry
 @or_on_host
 def outlier_limits(
     x: Any,

@@ -13,7 +13,7 @@ from eigenfit._core.summary.triangle import Triangle, summary_of
 from eigenfit._data import Labels, Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.options import check_flag, required
-from eigenfit._engine.backend import Native, backend_of, compiled, eager, or_on_host
+from eigenfit._engine.backend import Native, backend_of, compiled, entry, or_on_host
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.operators.plan import Costs
@@ -67,7 +67,7 @@ class PCRResult(ComponentCalibration):
         return replace(fit, limits=limits)._translated(problem.origin)
 
 
-@eager
+@entry
 @or_on_host
 def pcr(
     x: Any,

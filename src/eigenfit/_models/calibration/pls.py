@@ -18,7 +18,7 @@ from eigenfit._engine.backend import (
     backend_of,
     check_fits,
     compiled,
-    eager,
+    entry,
     or_on_host,
     roomiest,
 )
@@ -36,6 +36,7 @@ from eigenfit._models.distances import (
     block_distances,
     block_t2,
 )
+from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
 from .components import ComponentCalibration, choose_components, is_validated
@@ -157,6 +158,7 @@ class PLSResult(ComponentCalibration):
         return self._one_response, coef, *x_mean, *y_mean, *of_scores
 
     @affine(_scores_in_graph)
+    @per_sample
     def transform(self, x: Any, *, whiten: bool = False) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         fit, rows = self._rows(x)
@@ -178,14 +180,17 @@ class PLSResult(ComponentCalibration):
                 return rows.map(1, block_t2, fit._scores(True))[..., 0]
             return rows.map(1, block_distances, fit._space_for("q"), "q")[..., 0]
 
+    @per_sample
     def t2(self, x: Any) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         return self._distances(x, "t2")
 
+    @per_sample
     def q(self, x: Any) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
         return self._distances(x, "q")
 
+    @per_sample
     def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
         """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
         statistic = check_choice("statistic", statistic, ("q", "t2"))
@@ -213,7 +218,7 @@ class PLSResult(ComponentCalibration):
         return replace(fit, limits=limits)._translated(problem.origin)
 
 
-@eager
+@entry
 @or_on_host
 def pls(
     x: Any,

@@ -11,11 +11,12 @@ from eigenfit._data import Problem
 from eigenfit._data.frames import make_frame
 from eigenfit._data.options import required
 from eigenfit._data.problem import Origin
-from eigenfit._engine.backend import Native
+from eigenfit._engine.backend import Native, picking
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._models.affine import affine
 from eigenfit._models.distances import Statistic
 from eigenfit._models.linear import Linear, moved_to, predictions_in_graph
+from eigenfit._models.one_sample import per_sample
 from eigenfit._models.report import Report
 from eigenfit._models.result import Record, Result, on_host, static, unwrapped
 
@@ -59,18 +60,20 @@ class Calibration(Linear, Record):
 
     _title: ClassVar[str]
 
-    @property
+    @picking
     def coef(self) -> Native:
         """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
         return self._plane.coef[..., 0] if self._one_response else self._plane.coef
 
     @affine(predictions_in_graph)
+    @per_sample
     def predict(self, x: Any) -> Native:
         """Fitted values for the rows of `x`. A frame's columns are matched by name."""
         fit, rows = self._rows(x)
         with rows.backend.scope():
             return fit._squeezed(fit._predictions(rows))
 
+    @per_sample
     def residuals(self, x: Any, y: Any) -> Native:
         """`y - predict(x)`."""
         fit, rows = self._rows(x, required(y))
@@ -126,18 +129,22 @@ class Calibration(Linear, Record):
             )
         return fit, replace(problem, source=source)
 
+    @per_sample
     def t2(self, x: Any) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         return self._space.t2(x)
 
+    @per_sample
     def q(self, x: Any) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
         return self._space.q(x)
 
+    @per_sample
     def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
         """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
         return self._space.contributions(x, statistic)
 
+    @per_sample
     def outliers(self, x: Any) -> Native:
         """Whether each sample is beyond either limit, has a gap, or is a training outlier."""
         if self.limits is None:

@@ -10,7 +10,7 @@ from eigenfit._data.diagnosis import FILL_REMEDY, out_of_range
 from eigenfit._data.options import check_flag, required
 from eigenfit._engine.backend import (
     Native,
-    eager,
+    entry,
     or_on_host,
     refuse_tracked,
     to_numpy,
@@ -109,7 +109,7 @@ class RidgeResult(Calibration):
         return self._described(f"predictors={self._n_predictors}", details)
 
 
-@eager
+@entry
 @or_on_host
 def ridge_cv(
     x: Any,

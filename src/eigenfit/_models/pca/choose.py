@@ -9,7 +9,7 @@ import numpy as np
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.options import check_choice, check_count, check_flag
-from eigenfit._engine.backend import check_fits, eager, or_on_host, to_numpy
+from eigenfit._engine.backend import check_fits, entry, or_on_host, to_numpy
 from eigenfit._engine.sources import Source
 
 from .fit import pca_of_problem
@@ -30,7 +30,7 @@ SPARE_COMPONENTS = 16
 TRIAL_GROWTH = 4
 
 
-@eager
+@entry
 @or_on_host
 def choose_k(
     x: Any,

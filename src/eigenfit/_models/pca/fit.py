@@ -13,7 +13,7 @@ from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY, GAPS_REMEDY
 from eigenfit._data.options import check_count, check_flag
 from eigenfit._data.square import explain_matrix, open_matrix
-from eigenfit._engine.backend import Backend, Native, check_fits, eager, or_on_host, to_numpy
+from eigenfit._engine.backend import Backend, Native, check_fits, entry, or_on_host, to_numpy
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import UnusableDataError
 
@@ -27,7 +27,7 @@ ASSUME_TALL_COLUMNS = 2000
 COVARIANCE_COPIES = 2
 
 
-@eager
+@entry
 @or_on_host
 def pca(
     x: Any,
@@ -157,7 +157,7 @@ def pca_of_problem(
         return pca_result(axes, problem.labels, problem.by_rows)._on(problem.source.backend)
 
 
-@eager
+@entry
 def covariance(
     x: Any, *, weights: Any = None, backend: str | None = None, progress: bool = False
 ) -> Native:
@@ -209,7 +209,7 @@ def check_covariance_fits(backend: Backend, batch: tuple[int, ...], p: int) -> N
     check_fits(backend, size, f"The {p:,} × {p:,} covariance matrix", remedy)
 
 
-@eager
+@entry
 def pca_from_covariance(
     c: Any,
     k: int | None = None,

@@ -11,7 +11,7 @@ from eigenfit._data.coordinates import is_xarray, row_index
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import as_frame, as_names, listing, refill_frame
 from eigenfit._data.options import check_count, check_flag, check_share
-from eigenfit._engine.backend import check_fits, eager, to_numpy
+from eigenfit._engine.backend import check_fits, entry, to_numpy
 from eigenfit._engine.sources import UnusableDataError
 
 from .imputation.solve import fill_gaps
@@ -22,7 +22,7 @@ MATRIX_COPIES = 6
 IMPUTING_COPIES = 3
 
 
-@eager
+@entry
 def impute(
     x: Any,
     k: int,

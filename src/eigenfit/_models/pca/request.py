@@ -23,8 +23,9 @@ def leading(axes: Axes, k: int) -> Axes:
     if k >= axes.variances.shape[-2]:
         return axes
     components, variances = take_rows((axes.components, axes.variances), 0, k)
-    if axes.coupling is not None:
-        axes = axes._replace(coupling=axes.coupling[..., :k, :k])
+    if axes.taps is not None:
+        taps = take_rows(axes.taps, 0, k)
+        axes = axes._replace(taps=taps._replace(coupling=taps.coupling[..., :k]))
     return axes._replace(components=components, variances=variances, rank=at_most(axes.rank, k))
 
 

@@ -1,19 +1,25 @@
 """The result of a principal component analysis."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
-from array_api_compat import is_array_api_obj
 
-from eigenfit._core.eigen.axes import Axes
-from eigenfit._core.eigen.ties import coupled
+from eigenfit._core.eigen.axes import Axes, Taps
+from eigenfit._core.eigen.ties import coupled, is_live, noted, sized
 from eigenfit._data import Labels, Origin, Problem
 from eigenfit._data.arrays import swapped
 from eigenfit._data.frames import as_names, make_frame
 from eigenfit._data.options import check_choice, check_count
-from eigenfit._engine.backend import Array, Native, backend_of, compiled, eager, to_numpy
+from eigenfit._engine.backend import (
+    Array,
+    Native,
+    compiled,
+    eager,
+    or_on_host,
+    to_numpy,
+)
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import ratio, root
 from eigenfit._engine.linalg.precision import widened
@@ -23,11 +29,13 @@ from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.residual import Removed, less
 from eigenfit._models.affine import affine, projected
 from eigenfit._models.distances import Space, Statistic, block_contributions, block_distances
+from eigenfit._models.one_sample import per_sample
 from eigenfit._models.report import Report
 from eigenfit._models.result import (
     Record,
     mean_plus,
     member_keys,
+    placed_like,
     scoped_property,
     static,
     transient,
@@ -48,28 +56,37 @@ def _component_names(k: int) -> tuple[str, ...]:
     return tuple(f"PC{i + 1}" for i in range(k))
 
 
-def _no_coupling(model: "PCAResult") -> Array | None:
-    if not is_array_api_obj(variances := model.explained_variance):
-        return None
-    shape = (*variances.shape, *variances.shape[-1:])
-    return backend_of(variances).full(shape, 0.0, variances.dtype)
+class _Noted:
+    """A field whose use in a loss is noted in one of the result's taps: see `ties.py`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __set__(self, model: "PCAResult", value: Native) -> None:
+        model.__dict__[self.name] = value
+
+    def __get__(self, model: "PCAResult | None", owner: type) -> Native:
+        if model is None:
+            raise AttributeError(self.name)
+        value = model.__dict__[self.name]
+        taps = model._taps
+        if taps is None or taps.axes_read is None or not is_live(taps.axes_read):
+            return value
+        with model._backend.scope():
+            if self.name == "components":
+                return noted(value, taps.axes_read, taps.rounding)
+            return noted(value[..., None], taps.variances_read, None)[..., 0]
 
 
-GRAPH_FIELDS = (
-    "components",
-    "explained_variance",
-    "_coupling",
-    "mean",
-    "_mean_error",
-    "scale",
-    "variables",
-)
+GRAPH_FIELDS = ("components", "explained_variance", "mean", "_mean_error", "scale", "variables")
 
 
 def _model_in_graph(parts: tuple[Any, ...]) -> "PCAResult":
     """With only the fields that its affine maps read."""
     model = object.__new__(PCAResult)
-    vars(model).update(zip(GRAPH_FIELDS, parts, strict=True))
+    *own, coupling = parts
+    taps = None if coupling is None else Taps(coupling, None, None, None)
+    vars(model).update(zip(GRAPH_FIELDS, own, strict=True), _taps=taps)
     return model
 
 
@@ -80,19 +97,20 @@ def _scores_in_graph(x: Native, whiten: bool, *parts: Any) -> Native:
 
 def _points_in_graph(scores: Native, whiten: bool, *parts: Any) -> Native:
     model = _model_in_graph(parts)
-    return model._as_given(projected(scores, model._reconstruction(whiten)))
+    points = projected(scores, model._reconstruction(whiten))
+    return model._as_given(points) if points.ndim > model.components.ndim - 1 else points
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PCAResult(Record):
     """Principal components. The result is frozen and holds no training rows."""
 
-    components: Native
+    components: Native = _Noted()
     """(..., k, p). The first `rank` rows are orthonormal, and any others are zero.
 
     The first of a row's largest loadings is positive.
     """
-    explained_variance: Native
+    explained_variance: Native = _Noted()
     """(..., k): of the scores on each component, dividing by n - 1."""
     total_variance: Native
     """Of all the variables, after any scaling."""
@@ -111,8 +129,7 @@ class PCAResult(Record):
     _solver_code: Native
     adjustment: Adjustment | None = None
     """With covariates: its `coef` has the variables' slopes on them."""
-    # Zeros whose derivative is the correlation between the scores of tied components.
-    _coupling: Native | None = transient(_no_coupling)
+    _taps: Taps | None = transient()
     variables: Literal["columns", "rows"] = static()
     """How the data was laid out, and so how its methods take and give samples."""
 
@@ -137,25 +154,48 @@ class PCAResult(Record):
         rows = (self.mean, self._mean_error, 1 / self.scale)
         return Standardisation(*(row[..., None, :] for row in rows))
 
+    def _axes(self, power: float, is_noted: bool = True) -> Array:
+        """The components, each times a `power` of its variance."""
+        axes: Array = vars(self)["components"]
+        if power:
+            axes, variances = coupled(axes, vars(self)["explained_variance"], self._taps, power)
+            deviations = root(variances[..., None])
+            axes = axes * deviations if power > 0 else ratio(axes, deviations)
+        taps = self._taps if is_noted else None
+        return axes if taps is None else noted(axes, taps.axes_read, None)
+
     def _projection(self, whiten: bool) -> Projection:
         """From samples to their scores."""
-        if not whiten:
-            return Projection(self._standardisation, self.components.mT)
-        axes, variances = coupled(self.components, self.explained_variance, self._coupling, -0.5)
-        return Projection(self._standardisation, ratio(axes.mT, root(variances[..., None, :])))
+        return Projection(self._standardisation, self._axes(-0.5 * whiten).mT)
 
     def _reconstruction(self, whiten: bool) -> Projection:
         """From scores to the points that have them."""
-        axes: Array = self.components
-        if whiten:
-            axes, variances = coupled(axes, self.explained_variance, self._coupling, 0.5)
-            axes = axes * root(variances[..., None])
-        axes = axes * self.scale[..., None, :]
+        axes = self._axes(0.5 * whiten) * self.scale[..., None, :]
         return Projection(Standardisation(), axes, self._standardisation.shift)
 
     @property
     def _graph_parts(self) -> list[Any] | None:
-        return [getattr(self, name) for name in GRAPH_FIELDS] if self.adjustment is None else None
+        taps = self._taps
+        if self.adjustment is not None or (taps is not None and taps.axes_read is not None):
+            return None
+        coupling = None if taps is None else taps.coupling
+        return [*(getattr(self, name) for name in GRAPH_FIELDS), coupling]
+
+    def _with_every_part(self) -> Self:
+        variances = vars(self)["explained_variance"]
+        k = variances.shape[-1]
+        taps = [
+            placed_like(np.zeros((*variances.shape, width)), variances) if tap is None else tap
+            for tap, width in zip(self._taps or [None] * 4, (k, 1, 1, 1), strict=True)
+        ]
+        return self._changed(_taps=Taps(*taps))
+
+    def _layout(self, method: str) -> tuple[int, bool, int]:
+        """See `per_sample`."""
+        *batch, k, p = vars(self)["components"].shape
+        by_rows = self.variables == "rows"
+        axis = len(batch) + (by_rows and method in ("inverse_transform", "contributions"))
+        return (k, False, axis) if method == "inverse_transform" else (p, by_rows, axis)
 
     def _rows(self, x: Any) -> tuple[Self, Problem]:
         options: dict[str, Any] = {"variables": self.variables, "centred": self.mean is not None}
@@ -167,13 +207,13 @@ class PCAResult(Record):
         if adjustment is not None:
             adjustment = adjustment._with_means(lambda mean: mean_plus(mean, origin.y))
         model = self._with_means(lambda mean: mean_plus(mean, origin.x))
-        return replace(model, adjustment=adjustment)
+        return model._changed(adjustment=adjustment)
 
     def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
         if self.mean is None or self._mean_error is None:
             return self
         mean, error = change(DoubleWord(self.mean, self._mean_error))
-        return replace(self, mean=mean, _mean_error=error)
+        return self._changed(mean=mean, _mean_error=error)
 
     def _as_given(self, rows: Native) -> Native:
         return rows if self.variables == "columns" else swapped(rows)
@@ -189,6 +229,8 @@ class PCAResult(Record):
         return None
 
     @affine(_scores_in_graph)
+    @or_on_host
+    @per_sample
     def transform(self, x: Any, *, whiten: bool = False, covariates: Any = None) -> Native:
         """Scores, (..., n, k); with `whiten`, of unit variance. Null components score zero."""
         model, problem = self._rows(x)
@@ -203,6 +245,7 @@ class PCAResult(Record):
             return _as_type(scores, source)
 
     @affine(_points_in_graph)
+    @per_sample
     def inverse_transform(
         self, scores: Any, *, whiten: bool = False, covariates: Any = None
     ) -> Native:
@@ -214,17 +257,21 @@ class PCAResult(Record):
         labels = Labels(names if set(names) <= set(as_names(given)) else None)
         model, problem = self._open(self.components, k, scores, name="scores", labels=labels)
         with model._backend.scope():
-            points = problem.source.project(model._reconstruction(whiten))
+            back = model._reconstruction(whiten)
+            points = problem.source.project(back)
+            if model._taps is not None and back.offset is not None:
+                points = sized(points, back.offset, model.scale[..., None, :], model._taps.rounding)
             if (fitted := model._covariates(covariates, problem)) is not None:
                 points = points + model._backend.cast(fitted[0] @ fitted[1], model.scale.dtype)
             return model._as_given(points)
 
+    @or_on_host
     def _per_sample(self, x: Any, covariates: Any, statistic: Statistic, summed: bool) -> Native:
         model, problem = self._rows(x)
         with model._backend.scope():
             rows = problem.source
-            axes = model.components
-            to_scores = model._projection(True).matrix if statistic == "t2" else axes.mT
+            axes = model._axes(0, is_noted=False)
+            to_scores = (model._axes(-0.5, is_noted=False) if statistic == "t2" else axes).mT
             space = Space(model._standardisation, to_scores, axes)
             if (fitted := model._covariates(covariates, problem)) is not None:
                 space = widened(space)
@@ -237,14 +284,17 @@ class PCAResult(Record):
             parts = rows.map(rows.columns, block_contributions, space, statistic)
             return model._as_given(_as_type(parts, rows))
 
+    @per_sample
     def t2(self, x: Any, *, covariates: Any = None) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         return self._per_sample(x, covariates, "t2", True)
 
+    @per_sample
     def q(self, x: Any, *, covariates: Any = None) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
         return self._per_sample(x, covariates, "q", True)
 
+    @per_sample
     def contributions(
         self, x: Any, statistic: Statistic = "q", *, covariates: Any = None
     ) -> Native:
@@ -324,7 +374,7 @@ def _in_user_shapes(axes: Axes) -> dict[str, Any]:
         "n_dropped": None if tally is None else tally[..., 0, 2],
         "_solver_code": axes.solver,
         "ok": axes.ok,
-        "_coupling": axes.coupling,
+        "_taps": axes.taps,
     }
 
 

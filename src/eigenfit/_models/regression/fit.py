@@ -20,7 +20,7 @@ from eigenfit._engine.backend import (
     Backend,
     backend_of,
     check_fits,
-    eager,
+    entry,
     is_tracked,
     move,
     or_on_host,
@@ -49,7 +49,7 @@ Missing = Literal["raise", "drop", "per_response"]
 MISSING: tuple[Missing, ...] = get_args(Missing)
 
 
-@eager
+@entry
 @or_on_host
 def ols(
     x: Any,
@@ -301,7 +301,7 @@ def _source_for(
         source = problem.one_matrix('missing="per_response"').source.read_with(drop_missing=False)
     elif not is_plain:
         _check_labelled(problem, kind, absorbs, is_grouped)
-    elif source.backend.relays and needs_gram(source.rows, p) and not is_tracked(ridge):
+    elif source.backend.relays_passes and needs_gram(source.rows, p) and not is_tracked(ridge):
         m = source.responses
         width = p + m if kind.cov_type == "classical" else m * (p + sum(kind.clusters))
         source = source.relayed(p * width)

@@ -12,11 +12,22 @@ from eigenfit._data.formula.design import Design
 from eigenfit._data.formula.expression import Interpreter, Value, columns_in
 from eigenfit._data.formula.learning import check_absorbed, learn
 from eigenfit._data.formula.rounding import aliasing_of, in_float32
-from eigenfit._data.formula.table import Categories, Table
+from eigenfit._data.formula.table import Categories, Table, home_of
 from eigenfit._data.formula.terms import parse
 from eigenfit._data.levels import Factor, crossed, read_factors, read_times
 from eigenfit._data.options import check_choice
-from eigenfit._engine.backend import backend_named, eager, or_on_host, refuse_tracked, to_numpy
+from eigenfit._data.problem import require_float64
+from eigenfit._engine.backend import (
+    HOST,
+    Array,
+    Backend,
+    backend_named,
+    entry,
+    or_on_host,
+    refuse_tracked,
+    results_on,
+    to_numpy,
+)
 from eigenfit._engine.linalg.matrices import norm
 from eigenfit._engine.linalg.precision import SINGLE
 
@@ -27,7 +38,7 @@ from .sandwich.solve import CovType
 from .solution import Regression
 
 
-@eager
+@entry
 @or_on_host
 def lm(
     formula: str,
@@ -99,6 +110,9 @@ def lm(
     missing = check_choice("missing", missing, MISSING)
     kind = read_errors(cov_type, clusters, lags, time)
     table = Table(data, "data")
+    home = home_of(data)
+    if backend is None and home is not HOST:
+        backend = home.name
     options = (weights, clusters, by, time)
     terms = parse(formula, [*table.names], [name for o in options for name in _names(o, table)])
     if not (terms.terms or terms.intercept):
@@ -138,8 +152,11 @@ def lm(
     aliasing = aliasing_of(design, table, variables, kept)
     if dtype is np.float32:
         aliasing = in_float32(aliasing, design, variables, kept)
+    x = x._replace(eps=aliasing.of_each_column)
+    if home.name == backend and x.kind == "memory":
+        x = x._replace(values=_beside_columns(x.values, home), backend=home)
     problem = open_problem(
-        x._replace(eps=aliasing.of_each_column),
+        x,
         coding.responses(design, table, responses, dtype),
         weights=weights,
         clusters=ways or None,
@@ -165,6 +182,13 @@ def lm(
     return result_of(solution, problem.labels, fits_apart(missing, problem))
 
 
+def _beside_columns(values: np.ndarray, home: Backend) -> Array:
+    if values.dtype == np.float64:
+        require_float64(home, "x")
+    with home.scope():
+        return home.from_numpy(values)
+
+
 def _reads_only_float32(design: Design, table: Table) -> bool:
     numeric = (v.expression for v in (*design.responses, *design.variables) if v.levels is None)
     names = (name for text in numeric for name in columns_in(text, table))
@@ -173,8 +197,7 @@ def _reads_only_float32(design: Design, table: Table) -> bool:
 
 
 def _has_float64(name: str | None) -> bool:
-    backend = backend_named(name or "numpy")
-    return bool(backend.widest_float == backend.xp.float64)
+    return results_on(backend_named(name or "numpy")).has_float64
 
 
 def _narrowed(solution: Regression) -> Regression:

@@ -10,6 +10,7 @@ from eigenfit._data.coordinates import check_indexes
 from eigenfit._data.frames import Names
 from eigenfit._engine.backend import Array, Native, backend_of, move
 from eigenfit._engine.primitives.blocks import row_weights
+from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
 from .contrasts import Contrast
@@ -86,6 +87,7 @@ class PerResponseResult(LeastSquares):
         return self._solution.with_about(grouping=None)
 
     @scoped
+    @per_sample
     def predict(self, x: Any) -> Native:
         """Fitted values, (n, m), also where y had a gap."""
         rows = new_rows(self._ungrouped, x)
@@ -93,6 +95,7 @@ class PerResponseResult(LeastSquares):
             return self._shown(rows.solution._predictions(rows.source.in_memory()))
 
     @scoped
+    @per_sample
     def residuals(self, x: Any, y: Any = None) -> Native:
         """`y - predict(x)`."""
         predicted = self.predict(x)
@@ -103,6 +106,7 @@ class PerResponseResult(LeastSquares):
         return self._on_observed(OLSResult.score, x, y, weights)
 
     @scoped
+    @per_sample
     def predict_interval(
         self, x: Any, level: float = 0.95, *, kind: Any = "prediction", weights: Any = None
     ) -> Native:
@@ -111,6 +115,7 @@ class PerResponseResult(LeastSquares):
         limits = batch.predict_interval(x, level, kind=kind, weights=weights)
         return backend_of(limits).xp.moveaxis(limits, 0, -2)
 
+    @per_sample
     def leverage(self, x: Any, y: Any = None, *, weights: Any = None) -> Native:
         """(n, m), and NaN at a gap. It needs y, to know where those are."""
         return self._on_observed(OLSResult.leverage, x, y, weights)

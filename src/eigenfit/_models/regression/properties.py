@@ -8,7 +8,7 @@ import numpy as np
 from eigenfit._core.lstsq.precondition import SOLVER_NAMES
 from eigenfit._data import Labels
 from eigenfit._data.frames import make_frame
-from eigenfit._engine.backend import Array, Native, eager, to_numpy
+from eigenfit._engine.backend import Array, Native, eager, picking, to_numpy
 from eigenfit._models.report import Report
 from eigenfit._models.result import Result, scoped, scoped_property, unwrapped
 
@@ -29,6 +29,11 @@ class LeastSquares(Result):
         """A matrix with a column for each response, in the shape that users see."""
         return matrix[..., 0] if self._solution.about.one_response else matrix
 
+    def _layout(self, method: str) -> tuple[int | None, bool, int]:
+        """See `per_sample`. A formula reads its variables by name."""
+        layout = self._solution._layout(method)
+        return layout if self._solution.about.design is None else (None, *layout[1:])
+
     def _slopes(self, terms: Array) -> Native:
         return self._shown(terms[..., :-1, :])
 
@@ -47,30 +52,30 @@ class LeastSquares(Result):
 
     # The fit
 
-    @property
+    @picking
     def coef(self) -> Native:
         """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
         if self._shows_gaps:
             return self._slopes(_estimates(self._solution))
         return self._shown(self._solution.fit.coef)
 
-    @property
+    @picking
     def intercept(self) -> Native:
         """The fitted value where every predictor is zero: (...), or (..., m)."""
         solution = self._solution
         return self._last(_estimates(solution) if self._shows_gaps else solution.fit.intercept)
 
-    @property
+    @picking
     def r2(self) -> Native:
         """The share of y's variation explained in the training rows, and NaN if it has none."""
         return self._last(self._solution.fit.r2)
 
-    @property
+    @picking
     def has_constant(self) -> Native:
         """Whether there is an intercept, or the columns can make one. If not, R² is uncentred."""
         return unwrapped(self._solution.fit.has_constant[..., 0, 0])
 
-    @property
+    @picking
     def rank(self) -> Native:
         """Of the centred design, not counting the intercept."""
         return unwrapped(self._solution.fit.rank[..., 0, 0])
@@ -133,7 +138,7 @@ class LeastSquares(Result):
         """The kind of standard errors, or `None` for a ridge fit, which has none."""
         return self._solution.about.cov_type
 
-    @property
+    @picking
     def n_clusters(self) -> Native | None:
         """With several cluster variables, the number in the one that has fewest.
 
@@ -142,7 +147,7 @@ class LeastSquares(Result):
         robust = self._solution.robust
         return _count(robust and robust.n_clusters)
 
-    @property
+    @picking
     def lags(self) -> Native | None:
         """With `cov_type="hac"`: over how many rows or times errors could be correlated."""
         robust = self._solution.robust

@@ -7,11 +7,12 @@ import numpy as np
 
 from eigenfit._core.lstsq.model import block_leverage
 from eigenfit._data.options import check_choice
-from eigenfit._engine.backend import Array, Native, eager, to_numpy
+from eigenfit._engine.backend import Array, Native, eager, picking, to_numpy
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.sources import Source
 from eigenfit._models.affine import affine
 from eigenfit._models.linear import predictions_in_graph
+from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, unwrapped
 
 from . import inference
@@ -55,7 +56,7 @@ class OLSResult(LeastSquares):
         """With `by`: the rows that were dropped for lack of a group."""
         return self._solution.about.n_unlabelled
 
-    @property
+    @picking
     def within_r2(self) -> Native | None:
         """With absorbed effects: the share that x explains of the variation that they leave."""
         absorbed = self._solution.absorbed
@@ -132,6 +133,7 @@ class OLSResult(LeastSquares):
     # Single rows
 
     @affine(predictions_in_graph)
+    @per_sample
     def predict(self, x: Any, *, by: Any = None, absorb: Any = None) -> Native:
         """Fitted values for the rows of `x`. A frame's columns are matched by name.
 
@@ -140,6 +142,7 @@ class OLSResult(LeastSquares):
         rows = new_rows(self._solution, x, by=by, absorb=absorb)
         return self._per_row(rows, Regression._predictions, 1)
 
+    @per_sample
     def residuals(self, x: Any, y: Any = None, *, by: Any = None, absorb: Any = None) -> Native:
         """`y - predict(x)`."""
         rows = new_rows(self._solution, x, y, with_y=True, by=by, absorb=absorb)
@@ -159,6 +162,7 @@ class OLSResult(LeastSquares):
         with rows.source.backend.scope():
             return self._last(scores)
 
+    @per_sample
     def predict_interval(
         self,
         x: Any,
@@ -203,6 +207,7 @@ class OLSResult(LeastSquares):
             signs = backend.from_numpy(np.array([-1.0, 1.0]), rows.solution.fit.coef.dtype)
             return centre[..., None] + width[..., None] * signs
 
+    @per_sample
     def leverage(self, x: Any, *, weights: Any = None, by: Any = None) -> Native:
         """The diagonal of the hat matrix, for the rows that were fitted.
 
@@ -219,6 +224,7 @@ class OLSResult(LeastSquares):
         with rows.source.backend.scope():
             return rows.each(leverages)[..., 0]
 
+    @per_sample
     def studentized_residuals(
         self, x: Any, y: Any = None, *, weights: Any = None, external: bool = True, by: Any = None
     ) -> Native:
@@ -226,6 +232,7 @@ class OLSResult(LeastSquares):
         statistic: Deletion = "external" if external else "internal"
         return self._deletion("studentized_residuals", statistic, x, y, weights=weights, by=by)
 
+    @per_sample
     def cooks_distance(
         self, x: Any, y: Any = None, *, weights: Any = None, by: Any = None
     ) -> Native:

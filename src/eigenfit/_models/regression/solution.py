@@ -7,21 +7,22 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from eigenfit._core.lstsq.equilibrate import rank_threshold
-from eigenfit._core.lstsq.fit import Fit, degrees_of_freedom
+from eigenfit._core.lstsq.fit import Fit, Span, degrees_of_freedom
 from eigenfit._core.lstsq.model import Hyperplane, Model, model_as_kept
 from eigenfit._data import Labels, Origin
 from eigenfit._data.formula.design import Design
 from eigenfit._data.levels import Levels
 from eigenfit._engine.backend import Array, Native, backend_of, move, namespace, to_numpy, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.matrices import above, at_least
-from eigenfit._engine.linalg.precision import SINGLE
+from eigenfit._engine.linalg.matrices import above, at_least, with_zero_rows
+from eigenfit._engine.linalg.precision import SINGLE, precision_of
 from eigenfit._engine.sources import Source
 from eigenfit._models.linear import Linear, moved_to
-from eigenfit._models.result import static, unwrapped
+from eigenfit._models.result import placed_like, static, unwrapped
 
 from .absorbed import Absorbed
 from .diagnostics import block_gaps
+from .sandwich.pivotal import most_heavy
 from .sandwich.solve import CovType, Robust
 
 
@@ -187,6 +188,25 @@ class Regression(Linear):
         least = float(rank_threshold(SINGLE.eps, self._n_predictors))
         return self.with_fit(span=span._replace(threshold=at_least(span.threshold, least)))
 
+    def _with_every_part(self) -> Self:
+        fit = self.fit
+        robust = self.robust
+        *batch, p, width = fit.whitener.shape
+        if fit.span is None and self.wide_ridge is None:
+            # Every row lies in the whole space.
+            basis = np.broadcast_to(np.eye(p, width), fit.whitener.shape)
+            threshold = np.full((*batch, 1, 1), rank_threshold(precision_of(fit.coef).eps, p))
+            span = Span(placed_like(basis, fit.coef), fit.spread, placed_like(threshold, fit.coef))
+            fit = fit._replace(span=span)
+        elif fit.span is not None:
+            fit = fit._replace(span=fit.span._replace(basis=_filled(fit.span.basis, width)))
+        if robust is not None:
+            none = placed_like(np.zeros((*batch, width + 1, 0)), fit.coef)
+            slots = self.about.cluster_ways * most_heavy(width + 1)
+            pivotal = none if robust.pivotal is None else robust.pivotal
+            robust = robust._replace(pivotal=_filled(pivotal, slots))
+        return replace(self, fit=fit, robust=robust)
+
     # Changes of type and origin
 
     def _cast(self, bits: int) -> Self:
@@ -205,6 +225,12 @@ class Regression(Linear):
 
     def _repr(self) -> str:
         return f"Regression({self.about})"
+
+
+def _filled(matrix: Array, columns: int) -> Array:
+    """With columns of zeros, up to so many."""
+    with backend_of(matrix).scope():
+        return matrix if matrix.shape[-1] >= columns else with_zero_rows(matrix.mT, columns).mT
 
 
 def _without_placeholder(fit: Fit, robust: Robust | None) -> tuple[Fit, Robust | None]:

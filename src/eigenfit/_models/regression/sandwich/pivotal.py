@@ -80,6 +80,11 @@ def _slots(needed: Array, most: int) -> int:
     return int(to_numpy(needed).max()) if backend_of(needed).is_concrete(needed) else most
 
 
+def most_heavy(coordinates: int) -> int:
+    """The leverages add up to the number of coordinates, so only this many can be heavy."""
+    return math.ceil(coordinates / HEAVY)
+
+
 def _settle(source: Source, model: Model, found: Any, marks: Array | None) -> Directions:
     eps = source.rounding
 
@@ -94,7 +99,7 @@ def _settle(source: Source, model: Model, found: Any, marks: Array | None) -> Di
 
 def heavy_rows(source: Source, model: Model, how_many: Array) -> Directions:
     """The directions of the rows whose leverage is near one."""
-    slots = _slots(how_many, math.ceil((model.whitener.shape[-1] + 1) / HEAVY))
+    slots = _slots(how_many, most_heavy(model.whitener.shape[-1] + 1))
     heaviest = source.reduce(_block_heaviest, _merge_heaviest, model, slots)
     return _settle(source, model, _row_axes(heaviest), None)
 
