@@ -59,6 +59,7 @@ nav:
       - large-data.md
       - backends.md
       - gradients.md
+      - jax.md
       - gpus.md
       - migrating.md
       - accuracy.md

@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 
 from eigenfit._bench.results import (
+    backend_title,
     best_peer,
     caveat,
     draw_scaling,
@@ -34,6 +35,7 @@ TOPICS = {
     "Calibration, genes and cells": ("calibration", "analyses", "cells"),
     "Files, streams and clusters": ("large_data",),
     "A few components of a large matrix": ("top_k",),
+    "Compiling and gradients": ("traced",),
     "Covariance matrices of Spellman's size": ("scaling",),
 }
 SPELLMAN_GENES = 4381
@@ -85,8 +87,8 @@ def topic_table(races):
     """A column for each backend, in float64 unless the race has only float32."""
     cells = defaultdict(dict)
     for info in sorted(races, key=lambda info: info["dtype"] == "float64"):
-        cells[title(info)][info["backend"]] = info
-    backends = list(dict.fromkeys(info["backend"] for info in races))
+        cells[title(info)][backend_title(info)] = info
+    backends = list(dict.fromkeys(map(backend_title, races)))
     rows = []
     for name in dict.fromkeys(map(title, races)):
         is_single = all(info["dtype"] == "float32" for info in cells[name].values())

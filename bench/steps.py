@@ -13,6 +13,7 @@ import sys
 PINS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 SCALING, TALL, TOP_K = (f"bench/test_{name}.py" for name in ("scaling", "tall", "top_k"))
 OWN_STEPS = ("analyses", "calibration", "models", "shapes")
+OTHERS = ("scaling", "cells", "traced")
 # Compiling its kernels is most of a test's time on a GPU, and several workers share that out.
 TESTS = ("--gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")
 
@@ -30,10 +31,11 @@ def steps():
         if backend != "jax":
             yield f"{name}-tests-rest", ("tests", *TESTS, *on, "-m", "not everywhere")
     yield "cpu-everyday", None
-    apart = (f"--ignore=bench/test_{name}.py" for name in ("scaling", "cells", *OWN_STEPS))
+    apart = (f"--ignore=bench/test_{name}.py" for name in (*OTHERS, *OWN_STEPS))
     yield "cpu-races", ("bench", *apart, "--backend", "numpy,jax,torch")
     for name in OWN_STEPS:
         yield f"cpu-{name}", (f"bench/test_{name}.py",)
+    yield "cpu-traced", ("bench/test_traced.py", "--backend", "jax,torch")
     yield "scanpy-cells", ("bench/test_cells.py",)
     yield "cpu-scaling-numpy", (SCALING,)
     # On a CPU their decompositions are LAPACK's too, so they skip those and the largest matrices.

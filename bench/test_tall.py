@@ -49,9 +49,7 @@ def test_pca(race, lane):
     x, y, block = cases.tall_problem(lane, 100)
     variances = top_variances(block, K) * (len(block) - 1) / len(block) * len(x) / (len(x) - 1)
 
-    def fit():
-        return ef.pca(x, K).explained_variance
-
+    fit = lane.run(lambda x: ef.pca(x, K).explained_variance, x)
     common_targets(race, fit, block)
     race.run(
         f"PCA, k = 10, {len(x):,} × 100",
@@ -125,7 +123,7 @@ def test_batch_of_small_regressions(race, lane):
         race.target(list(vectorised), 3)
     race.run(
         f"{count:,} regressions of 200 × 5",
-        lambda: ef.ols(x, y).coef,
+        lane.run(cases.slopes, x, y),
         {"loop of numpy lstsq": loop} | vectorised,
         error=norm_error(slopes(data, target)),
         tolerance=lane.contract.coef_error,

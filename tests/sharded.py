@@ -2,10 +2,12 @@
 
 import math
 import re
+from contextlib import nullcontext
+from functools import partial
+from operator import itemgetter
 
 import jax
 import numpy as np
-import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import eigenfit as ef
@@ -15,6 +17,15 @@ from .examples import svd_pca
 from .libraries import assert_close
 
 ROWS, COLUMNS = 400_000, 6
+
+
+def assert_only_summaries_move(program):
+    exchanges = re.findall(
+        r"= (.*) (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", program.as_text()
+    )
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(exchanges))
+    assert shapes
+    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) < 1000
 
 
 def main():
@@ -29,22 +40,43 @@ def main():
     def analyse(x, y):
         return ef.ols(x, y), ef.pca(x, 6)
 
-    program = jax.jit(analyse).lower(x, y).compile()
-    for fit, model in (analyse(x, y), program(x, y)):
+    def check(fit, model, x):
         assert_close(fit.coef, exact.least_squares(block, target).coef, 1e-10)
         assert_close(model.explained_variance, svd_pca(block[order])[0], 1e-8)
         assert fit.predict(x).sharding.shard_shape((ROWS,)) == (ROWS // 4,)
-    exchanges = re.findall(
-        r"= (.*) (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", program.as_text()
-    )
-    shapes = re.findall(r"\[([\d,]+)\]", " ".join(exchanges))
-    assert shapes
-    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) < 1000
+
+    program = jax.jit(analyse).lower(x, y).compile()
+    check(*analyse(x, y), x)
+    check(*program(x, y), x)
+    assert_only_summaries_move(program)
 
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))
-    explicit = NamedSharding(mesh, PartitionSpec("rows"))
-    with pytest.raises(ValueError, match="automatic"):
-        ef.pca(jax.device_put(block, explicit))
+    x, y = jax.device_put((x, y), NamedSharding(mesh, PartitionSpec("rows")))
+    for context in (nullcontext, partial(jax.set_mesh, mesh)):
+        with context():
+            program = jax.jit(analyse).lower(x, y).compile()
+            assert_only_summaries_move(program)
+            check(*analyse(x, y), x)
+            check(*program(x, y), x)
+            scores = jax.jit(lambda x: ef.pca(x, 2).transform(x) + x[:, :2])(x)
+            assert jax.typeof(scores).sharding.spec[0] == "rows"
+
+    def on_shard(x, y):
+        own = ef.moments(x, y)
+        parts = jax.lax.all_gather(own, "rows")
+        whole = sum(jax.tree.map(itemgetter(i), parts) for i in range(4))
+        answers = whole.covariance(), ef.ols(x, y).coef, ef.pca(x, 1).explained_variance
+        return [answer[None] for answer in answers]
+
+    rows = PartitionSpec("rows")
+    mapped = jax.shard_map(on_shard, mesh=mesh, in_specs=rows, out_specs=rows)
+    program = jax.jit(mapped).lower(x, y).compile()
+    assert_only_summaries_move(program)
+    covariances, slopes, variances = map(np.asarray, program(x, y))
+    last = block[order[-ROWS // 4 :]], target[order[-ROWS // 4 :]]
+    assert_close(covariances[2], np.cov(block[order].T), 1e-9)
+    assert_close(slopes[3], ef.ols(*last).coef, 1e-9)
+    assert_close(variances[3], svd_pca(last[0], 1)[0], 1e-8)
 
     away = jax.device_put(block, jax.devices()[2])
     model = ef.pca(away, 2)

@@ -39,7 +39,17 @@ def test_page(page, request, tmp_path, monkeypatch, capsys):
 
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(ef.__path__, "eigenfit.")]
-    optional = ("_cuda", "_cupy", "_cupy_namespace", "_jax", "_torch", "_autograd", "_compile")
+    optional = (
+        "_cuda",
+        "_cupy",
+        "_cupy_namespace",
+        "_jax",
+        "_jax_linalg",
+        "_jax_mesh",
+        "_torch",
+        "_autograd",
+        "_compile",
+    )
     # These examples need the data, or AnnData, and are run where those are.
     optional += ("datasets", "scanpy")
     modules = [importlib.import_module(name) for name in names if not name.endswith(optional)]

@@ -1,6 +1,7 @@
 """What is accepted, and what each refusal says."""
 
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -221,3 +222,14 @@ def test_strided_arrays_cross_between_accelerators(rng, monkeypatch):
             0,
             1e-12,
         )
+
+
+def test_a_library_is_refused_by_what_it_lacks():
+    class Sparse:
+        dtype, shape, ndim = np.dtype(float), (5, 2), 2
+
+        def __array_namespace__(self, api_version=None):
+            return types.SimpleNamespace(__name__="other", hypot=np.hypot)
+
+    with pytest.raises(TypeError, match="x is an array of other.*argsort.*linalg.*array.device"):
+        ef.pca(Sparse())

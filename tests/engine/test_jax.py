@@ -13,7 +13,8 @@ from tests import exact
 from tests.examples import N, P, factors, regression, svd_pca
 from tests.libraries import assert_close, host, need
 
-pytestmark = [pytest.mark.backends("jax")]
+# Traced calls are the same on both, and eager ones compile only here.
+pytestmark = [pytest.mark.backends("jax-xla")]
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_captured_constants_are_as_accurate(xp, jax, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.backends("jax-x32")
+@pytest.mark.backends("jax-x32-xla")
 def test_jit_without_float64(xp, jax, rng):
     x = (exact.with_spectrum(rng, 6000, np.geomspace(80, 0.02, P)) + 2).astype(np.float32)
     y = x @ np.ones(P, np.float32)
@@ -206,7 +207,7 @@ def test_bad_values_still_raise_under_eager_grad(xp, jax, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.backends("jax-x32")
+@pytest.mark.backends("jax-x32-xla")
 def test_every_product_asks_for_full_precision_and_nothing_calls_the_host(xp, jax, rng):
     def loss(x, y):
         fit, model = ef.ols(x, y, cov_type="hc3"), ef.pca(x, 2, solver="krylov")

@@ -69,7 +69,9 @@ def cases(lane: Lane, max_order: float = math.inf) -> Iterator[Case]:
         yield Case("forming", order, size, partial(forming, lane, order))
         for kind in (SPELLMAN_LIKE, FULL_RANK):
             yield Case(f"top 10, {kind}", order, size, partial(top_ten, lane, kind, order))
-        for kind in (SPELLMAN_LIKE, SOME_RANK, FULL_RANK)[: 2 + affords_eigh(lane, order)]:
+        # A compiled call cannot look at the rank, and so always decomposes in full.
+        cheap = () if lane.backend.compiles else (SPELLMAN_LIKE, SOME_RANK)
+        for kind in (SPELLMAN_LIKE, SOME_RANK, FULL_RANK) if affords_eigh(lane, order) else cheap:
             yield Case(
                 f"all, {_called(lane, kind)}",
                 order,
@@ -96,6 +98,10 @@ def _covariance(lane: Lane, kind: str, order: int) -> Covariance:
     return Covariance.of(_samples(lane, order), kind == FULL_RANK)
 
 
+def slopes(x: Native, y: Native) -> Native:
+    return ols(x, y).coef
+
+
 def _axes(model: Any) -> tuple[Native, Native]:
     return model.explained_variance, model.components
 
@@ -115,7 +121,7 @@ def matrix_peers(lane: Lane, matrix: Native, k: int | None) -> dict[str, Runner]
         own = [p["filepath"] for p in pools.info() if "scipy.libs" in p["filepath"]]
         peers |= {"eigsh": eigsh, "tuned eigsh": pools.select(filepath=own).wrap(limits=1)(eigsh)}
     if affords_eigh(lane, len(matrix)):
-        peers["eigh"] = lane.peer(by_hand.eigh, matrix)
+        peers["eigh"] = lane.run(by_hand.eigh, matrix)
     return peers
 
 
@@ -134,8 +140,8 @@ def forming(lane: Lane, order: int) -> Race:
     reference = z[:, some].T @ z / (len(z) - 1)
     return Race(
         f"forming the covariance matrix of {len(data)} samples",
-        lambda: covariance(x),
-        {"centre and multiply": lane.peer(by_hand.centre_and_multiply, x)},
+        lane.run(covariance, x),
+        {"centre and multiply": lane.run(by_hand.centre_and_multiply, x)},
         lambda c: np.abs(host(c[some, :]) - reference).max() / reference.max(),
         ALLOWED_ROUNDINGS * lane.contract.eps,
         variables=order,
@@ -147,7 +153,7 @@ def top_ten(lane: Lane, kind: str, order: int) -> Race:
     matrix = lane.put(known.matrix(lane.dtype))
     return Race(
         f"top 10, {kind}",
-        lambda: _axes(pca_from_covariance(matrix, K)),
+        lane.run(lambda c: _axes(pca_from_covariance(c, K)), matrix),
         matrix_peers(lane, matrix, K),
         leading_error(known.top_eigenvalues(K)),
         lane.contract.variance_error,
@@ -170,7 +176,7 @@ def every_component(lane: Lane, kind: str, order: int) -> Race:
 
     return Race(
         f"all components, {_called(lane, kind)}",
-        lambda: _axes(pca_from_covariance(matrix)),
+        lane.run(lambda c: _axes(pca_from_covariance(c)), matrix),
         matrix_peers(lane, matrix, None),
         error,
         lane.contract.variance_error,
@@ -184,8 +190,8 @@ def spellman_table(lane: Lane) -> Race:
     x = lane.put(data)
     return Race(
         f"PCA, k = 10, {name}, {len(data)} × {data.shape[1]:,}",
-        lambda: _axes(pca(x, K)),
-        {"svd": lane.peer(by_hand.svd, x), "by hand": lane.peer(by_hand.wide_pca, x)}
+        lane.run(lambda x: _axes(pca(x, K)), x),
+        {"svd": lane.run(by_hand.svd, x), "by hand": lane.run(by_hand.wide_pca, x)}
         | cuml_axes(lane, x),
         leading_error(problems.top_variances(data, K)),
         lane.contract.variance_error,
@@ -212,11 +218,11 @@ def tall_problem(lane: Lane, columns: int) -> tuple[Native, Native, np.ndarray]:
 def tall_ols(lane: Lane, x: Native, y: Native, block: np.ndarray) -> Race:
     return Race(
         f"ols, {len(x):,} × {x.shape[1]}",
-        lambda: ols(x, y).coef,
-        {"by hand": lane.peer(by_hand.normal_equations, x, y)} | cuml_slopes(lane, x, y),
+        lane.run(slopes, x, y),
+        {"by hand": lane.run(by_hand.normal_equations, x, y)} | cuml_slopes(lane, x, y),
         problems.norm_error(problems.slopes(block, problems.response(block))),
         lane.contract.coef_error,
-        {"x.T @ x": lane.peer(by_hand.gram, x)},
+        {"x.T @ x": lane.run(by_hand.gram, x)},
     )
 
 
@@ -225,12 +231,12 @@ def collinear_ols(lane: Lane, columns: int = 100) -> Race:
     block, response, coef = problems.collinear(rows, columns, lane.dtype)
     x, y = _repeated(lane, block, response, GPU_TALL_VALUES // COLLINEAR_SHORTENING)
     peers = {
-        "by hand": lane.peer(by_hand.normal_equations, x, y),
-        "QR": lane.peer(by_hand.by_qr, x, y),
+        "by hand": lane.run(by_hand.normal_equations, x, y),
+        "QR": lane.run(by_hand.by_qr, x, y),
     }
     return Race(
         f"collinear ols, {len(x):,} × {columns}",
-        lambda: ols(x, y).coef,
+        lane.run(slopes, x, y),
         peers | cuml_slopes(lane, x, y),
         problems.norm_error(coef),
         lane.contract.coef_error,
@@ -243,7 +249,7 @@ def sparse_pca(lane: Lane) -> Race:
     n = copies * len(block)
     x = lane.backend.from_scipy(scipy.sparse.vstack([scipy.sparse.csr_matrix(block)] * copies))
     dense = _repeated(lane, block, block[:, 0], copies * block.size)[0]
-    peers = {"dense, by hand": lane.peer(by_hand.tall_pca, dense)} if len(dense) == n else {}
+    peers = {"dense, by hand": lane.run(by_hand.tall_pca, dense)} if len(dense) == n else {}
     if lane.backend is HOST:
         peers["eigsh"] = partial(by_hand.implicitly_centred, x)
     variances = problems.top_variances(block, K) * (n - copies) / (n - 1)

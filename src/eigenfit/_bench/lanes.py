@@ -43,7 +43,7 @@ class Lane:
             backend_of(array).wait(array)
         return answer
 
-    def peer(self, function: Callable[..., T], *arrays: Native) -> Callable[[], T]:
+    def run(self, function: Callable[..., T], *arrays: Native) -> Callable[[], T]:
         """`function(*arrays)` as its library runs it best: compiled if it compiles."""
 
         def run() -> T:

@@ -72,7 +72,7 @@ def implicitly_centred(x: Any) -> tuple[Native, Native]:
 def _with_cuml(lane: Lane, run: Callable[[Any], Any]) -> dict[str, Runner]:
     if lane.name != "cupy" or importlib.util.find_spec("cuml") is None:
         return {}
-    return {"cuML": lane.peer(lambda: run(importlib.import_module("cuml")))}
+    return {"cuML": lane.run(lambda: run(importlib.import_module("cuml")))}
 
 
 def cuml_slopes(lane: Lane, x: Native, y: Native) -> dict[str, Runner]:

@@ -97,11 +97,15 @@ def comparison(record: Record) -> str:
     return "; ".join(filter(None, parts + notes))
 
 
+def backend_title(record: Record) -> str:
+    return f"{record['backend']}{', jitted' if record.get('is_jitted') else ''}"
+
+
 def table(records: Sequence[Record], hardware: str) -> str:
     rows = [["work", "backend", "time", "error", "peers"]]
     for record in records:
         ours = record["contestants"][OURS]
-        lane = f"{record['backend']} {record['dtype']}"
+        lane = f"{backend_title(record)} {record['dtype']}"
         error = f"{ours['error']:.0e}" + " WRONG" * ours["wrong"]
         rows.append([title(record), lane, seconds(ours["median"]), error, comparison(record)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -122,7 +126,7 @@ def draw_scaling(records: Sequence[Record], hardware: str, path: Path) -> bool:
     curves: dict[tuple[str, ...], list[tuple[int, float]]] = defaultdict(list)
     for record in records:
         for name, contestant in record["contestants"].items():
-            key = record["dtype"], record["work"], record["backend"], name
+            key = record["dtype"], record["work"], backend_title(record), name
             curves[key] += [(record["variables"], contestant["median"])] * (not contestant["wrong"])
     if not curves:
         return False

@@ -166,6 +166,7 @@ def measure(
         "work": race.work,
         "variables": race.variables,
         "backend": lane.name,
+        "is_jitted": lane.backend.compiles,
         "dtype": lane.dtype,
         "quick": lane.quick,
         "contestants": {OURS: us.record(race.tolerance), **contestants},

@@ -14,6 +14,7 @@ from eigenfit._engine.backend import (
     HOST,
     Array,
     Backend,
+    accepted,
     backend_of,
     imported,
     is_bfloat16,
@@ -157,7 +158,7 @@ def _is_sparse_on_device(data: Any) -> bool:
 
 def _stacked(pieces: Sequence[Any], name: str) -> Argument:
     """A list of another library's arrays, joined along a new first axis in that library."""
-    backend = backend_of(pieces[0])
+    backend = accepted(pieces[0], name)[1]
     if len({backend_of(piece) if _is_foreign(piece) else None for piece in pieces}) > 1:
         raise TypeError(
             f"{name} is a list that mixes array libraries or devices. Join it into one array."
@@ -327,8 +328,8 @@ def _recognise(data: Any, name: str, wanted: Names | None, by_rows: bool, axes: 
             name, data, "sparse", backend_of(data.data) if _is_sparse_on_device(data) else HOST
         )
     if is_array(data):
-        backend = backend_of(data)
-        return Argument(name, backend.accepted(data, name), "memory", backend)
+        values, backend = accepted(data, name)
+        return Argument(name, values, "memory", backend)
     if (frame := as_frame(data, name)) is not None:
         framed = read_frame(frame, name, wanted, by_rows)
         return Argument(name, framed.values, "memory", HOST, *framed[1:])

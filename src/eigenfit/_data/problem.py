@@ -99,18 +99,9 @@ class Problem:
                 ) from None
 
     def without_gradient(self, function: str) -> Self:
-        source = self.source
-        arrays: dict[str, Any] = dict(zip(("x", self.y_name, "weights"), source.data, strict=False))
-        for name, array in arrays.items():
+        for name, array in zip(("x", self.y_name, "weights"), self.source.data, strict=False):
             refuse_tracked(array, name, function)
-        if not source.backend.compiles or type(source) is not Source:
-            return self
-        refusal = f"is being differentiated, and eigenfit has no gradient for {function}"
-        refused = [
-            None if array is None else source.backend.without_derivative(array, f"{name} {refusal}")
-            for name, array in arrays.items()
-        ]
-        return replace(self, source=source.with_block(Block._make((*refused, *source.data[3:]))))
+        return self
 
     def one_matrix(self, function: str) -> Self:
         """One problem whose values can be read."""

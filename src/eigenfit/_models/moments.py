@@ -344,6 +344,11 @@ class Moments(Record):
                 f"The summary has too few samples: {np.min(n)}, and at least {min_rows} are "
                 "needed. Add more rows."
             )
+        if with_y and backend_of(n).known_any(n == np.iinfo(np.int32).max):
+            raise ValueError(
+                "The summary has more rows than JAX's integers have counted, so a regression has "
+                "no degrees of freedom. Enable x64, or add summaries outside jit."
+            )
         xp = namespace(x_eps)
         p = self._n_variables
         factor, mean, weight = widened(self._triangle)

@@ -1,12 +1,13 @@
 """A vector as long as a model's variables is one sample, and its answer has no axis of samples."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from eigenfit._data.arrays import is_labelled, is_sparse
+from eigenfit._data.arrays import is_dask, is_labelled, is_sparse
 from eigenfit._data.frames import is_real
 from eigenfit._engine.backend import backend_of
 
@@ -26,13 +27,17 @@ def _length(x: Any, is_named: bool) -> int | None:
     return x.shape[0] if is_vector else None
 
 
+def _scope(array: Any) -> AbstractContextManager[object]:
+    return nullcontext() if is_dask(array) else backend_of(array).scope()
+
+
 def _as_row(values: Any) -> Any:
     if not hasattr(values, "ndim"):
         return [values]
     if is_sparse(values):
         return values.reshape((1, -1))
     values = np.asarray(values) if is_labelled(values) else values
-    with backend_of(values).scope():
+    with _scope(values):
         return values[None, ...]
 
 
@@ -69,7 +74,7 @@ def per_sample(method: Method) -> Method:
         if is_column:
             given[names[0]] = [[value] for value in x] if type(x) in (list, tuple) else _as_row(x).T
         answer = method(model, **given)
-        with backend_of(answer).scope():
+        with _scope(answer):
             return unwrapped(answer[(*[slice(None)] * axis, 0, ...)])
 
     return cast(Method, run)

@@ -5,8 +5,10 @@ Where a kept variance is tied with another, see `ties.py`.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
+from typing import Any, cast
 
-from eigenfit._core.summary.linearised import all_rows, in_types_of
+from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import remainder_of
@@ -21,9 +23,9 @@ from .ties import Ties, at_ties, gaps_between
 NEAR = 0.5
 
 
-def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Array) -> Axes:
+def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Any) -> Axes:
     """First-order perturbation theory, in the widest float. `times` is by the moved covariance."""
-    backend = backend_of(trace)
+    backend = backend_of(axes.variances)
     basis = every.components
     others = every.variances.mT
     coupling = every.taps and widened(every.taps.coupling)
@@ -73,17 +75,18 @@ def linearised_axes(
     scale: bool,
 ) -> Axes:
     own = axes
-    rows = all_rows(moved_source, center)
-    shares = rows.shares * rows.unbias
-    x = rows.x
-    if scale:
-        deviations = nonzero(root(shares.mT @ x**2))
-        x = x / deviations
-        axes = axes._replace(scale=deviations)
+    rows = Rows.of(source, moved_source, center)[1]
+    variances = cache(lambda: rows.unbias * rows.mean_squares())
+    deviations = nonzero(root(variances())) if scale else widened(axes.scale)
+
+    def times(vectors: Array) -> Array:
+        return rows.unbias * rows.gram_times((vectors / deviations).mT).mT / deviations
+
     assert axes.mean is not None
-    axes = axes._replace(mean=DoubleWord(rows.x_mean, axes.mean.low))
-    every = all_axes(replace(source.widened(), dtype=x.dtype))
-    moved = _perturbed(axes, every, lambda v: (shares * (x @ v.mT)).mT @ x, total(shares * x**2))
+    mean = DoubleWord(cast(Array, lambda: center * rows.mean()), axes.mean.low)
+    axes = axes._replace(mean=mean, scale=deviations)
+    every = all_axes(replace(source.widened(), dtype=rows.shifted.dtype))
+    moved = _perturbed(axes, every, times, lambda: total(variances() / deviations**2))
     return in_types_of(own, moved)
 
 
@@ -105,5 +108,8 @@ def linearised_given_axes(
 
 
 def linearised_covariance(matrix: Array, source: Source, moved_source: Source, *_: object) -> Array:
-    rows = all_rows(moved_source, True)
-    return in_types_of(matrix, rows.x.mT @ (rows.x * (rows.shares * rows.unbias)))
+    rows = Rows.of(source, moved_source, True)[1]
+    assert rows.change is not None
+    x = rows.shifted + rows.change
+    x = x - rows.shares.mT @ x
+    return in_types_of(matrix, x.mT @ (x * (rows.shares * rows.unbias)))

@@ -183,7 +183,7 @@ def from_cholesky(
     least = for_accuracy + (RANK_MARGIN * equations.threshold * size) ** 2
     doubtful = ~(is_factor & _is_plainly_sound(variances, least))
     if backend.possibly_any(doubtful & is_factor):
-        doubtful = ~is_sound(gram, least)
+        doubtful = backend.when(doubtful & is_factor, lambda: ~is_sound(gram, least), doubtful)
 
     rank = count(used)
     preconditioner = Preconditioner(

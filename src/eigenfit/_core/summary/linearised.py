@@ -2,54 +2,119 @@
 
 Nothing is differentiated through a solver. Instead a `linearised_` function moves a known solution
 to slightly different data. It is only ever differentiated, at the point where the data has not
-moved, so it need be right only to first order and its values are never used.
+moved, so it need be right only to first order and its values are never used. It may give any of
+its arrays as a function, so that a backward pass pays only for those that it reaches.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from eigenfit._engine.backend import Array, T, backend_of, tree_map
-from eigenfit._engine.linalg.matrices import nonzero, total
-from eigenfit._engine.primitives.blocks import row_weights
+from eigenfit._engine.linalg.matrices import largest, nonzero, total
+from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.primitives.blocks import Block, Reading, Standardisation, row_weights
+from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
-
-
-class Rows(NamedTuple):
-    """A whole source at once, centred, with each row's share of the weight."""
-
-    x: Array
-    y: Any
-    x_mean: Array
-    y_mean: Any
-    shares: Array
-    weight: Array
-    log_weight: Array
-    unbias: Array
-    """n / (n - 1)."""
 
 
 def in_types_of(solution: T, moved: T) -> T:
     """`moved`, with each array in the type that it has in `solution`."""
-    return tree_map(lambda old, new: backend_of(old).cast(new, old.dtype), solution, moved)
+
+    def in_type(old: Array, new: Any) -> Any:
+        cast = backend_of(old).cast
+        return (lambda: cast(new(), old.dtype)) if callable(new) else cast(new, old.dtype)
+
+    return tree_map(in_type, solution, moved)
 
 
-def all_rows(source: Source, center: bool) -> Rows:
-    """In the widest float, since a derivative's error grows with the condition number."""
-    block = source.data._replace(reading=source.widened().reading).read()
-    xp = source.backend.xp
-    # A row of zero weight is not read, so nothing is known of what a little weight would do.
-    weights = xp.where(row_weights(block) == 0, 0.0, row_weights(block))
-    shares = weights / total(weights)
-    count = total(xp.astype(weights > 0, weights.dtype))
+def _narrow_product(change: Array, matrix: Array) -> Array:
+    """In the type of the `change`, which saves a wider copy of the rows and of their gradient."""
+    backend = backend_of(matrix)
+    if change.dtype == matrix.dtype:
+        return change @ matrix
+    size = backend.constant(nonzero(largest(abs(matrix), -2)))
+    return backend.cast(change @ backend.cast(matrix / size, change.dtype), matrix.dtype) * size
 
-    def centred(values: Array) -> tuple[Array, Array]:
-        if not center:
-            return values, xp.zeros_like(values[..., :1, :])
-        rough = shares.mT @ values
-        rest = shares.mT @ (values - rough)
-        return values - rough - rest, rough + rest
 
-    x, x_mean = centred(block.x)
-    y, y_mean = (None, None) if block.y is None else centred(block.y)
-    weight = total(weights)
-    log_weight = total(xp.log(nonzero(weights)))
-    return Rows(x, y, x_mean, y_mean, shares, weight, log_weight, count / (count - 1))
+def _read(source: Source) -> Block:
+    """In the data's own type, unless that would round its weights."""
+    rows = source if source.data.weights is None else source.widened()
+    return source.data._replace(reading=rows.reading).read()
+
+
+class Rows(NamedTuple):
+    """The centred x is `shifted + change`, less the weighted mean of that. It is never formed."""
+
+    shifted: Array
+    """Before any move, and in the widest float: a derivative's error grows with the condition."""
+    change: Array | None
+    """Zeros, with the move's derivative."""
+    shift: Array
+    y: Any
+    y_mean: Any
+    shares: Array
+    weights: Array
+    center: bool
+
+    @classmethod
+    def of(cls, source: Source, moved: Source, center: bool) -> tuple[Self, Self]:
+        """Before the move, and after."""
+        backend = source.backend
+        old = _read(source)
+        new = _read(moved)
+
+        def weighted(block: Block) -> dict[str, Any]:
+            # A row of zero weight is not read, so nothing is known of what a little would do.
+            given = widened(row_weights(block))
+            weights = backend.xp.where(given == 0, 0.0, given)
+            shares = weights / total(weights)
+            y = y_mean = None
+            if block.y is not None:
+                rough = center * (shares.mT @ widened(block.y))
+                rest = center * (shares.mT @ (block.y - rough))
+                y = block.y - rough - rest
+                y_mean = rough + rest
+            return {"y": y, "y_mean": y_mean, "shares": shares, "weights": weights}
+
+        before = weighted(old)
+        rough = backend.cast(before["shares"], old.x.dtype).mT @ old.x
+        shift = backend.constant(widened(center * rough))
+        shifted = standardise(Block(old.x, reading=Reading(shift.dtype)), Standardisation(shift))
+        rows = cls(shifted, None, shift, center=center, **before)
+        return rows, rows._replace(change=new.x - old.x, **weighted(new))
+
+    @property
+    def weight(self) -> Array:
+        return total(self.weights)
+
+    @property
+    def unbias(self) -> Array:
+        """n / (n - 1)."""
+        count = total(backend_of(self.weights).cast(self.weights > 0, self.weights.dtype))
+        return count / (count - 1)
+
+    def times(self, matrix: Array) -> Array:
+        """The centred x times it."""
+        images = self.shifted @ matrix
+        images = images if self.change is None else images + _narrow_product(self.change, matrix)
+        return images - self.shares.mT @ images if self.center else images
+
+    def _uncentred_sums(self, columns: Array) -> Array:
+        sums = self.shifted.mT @ columns
+        return sums if self.change is None else sums + _narrow_product(self.change.mT, columns)
+
+    def transposed_times(self, columns: Array) -> Array:
+        return self._uncentred_sums(columns - self.center * self.shares * total(columns, -2))
+
+    def gram_times(self, matrix: Array) -> Array:
+        """The mean products of the centred columns, times it."""
+        return self.transposed_times(self.shares * self.times(matrix))
+
+    def mean(self) -> Array:
+        """Of x, whether or not it is centred."""
+        return self.shift + self._uncentred_sums(self.shares).mT
+
+    def mean_squares(self) -> Array:
+        """Of the centred columns."""
+        x = self.shifted if self.change is None else self.shifted + self.change
+        offset = self.center * self._uncentred_sums(self.shares).mT
+        return self.shares.mT @ (x * x) - offset * offset

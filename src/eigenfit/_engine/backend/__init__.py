@@ -12,6 +12,7 @@ import numpy as np
 
 from ._numpy import NumpyBackend
 from .base import VISITED, Backend, is_bfloat16
+from .conformance import check_conforms
 from .forks import cached_property
 from .trees import Call, is_array_leaf, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Namespace, Native, P, T
@@ -29,6 +30,7 @@ __all__ = [
     "Native",
     "P",
     "T",
+    "accepted",
     "backend_named",
     "backend_of",
     "backend_of_device",
@@ -116,6 +118,15 @@ def namespace(array: Array) -> Namespace:
     """The Array API namespace of `array`."""
     kind: type = type(array)
     return HOST.xp if kind in HOST_TYPES else backend_of(array).xp
+
+
+def accepted(array: Array, name: str) -> tuple[Array, Backend]:
+    """A user's array with its backend, unless eigenfit cannot use it."""
+    kind: type = type(array)
+    if _backend_class(kind) is Backend:
+        check_conforms(array, name)
+    backend = backend_of(array)
+    return backend.accepted(array, name), backend
 
 
 def backend_named(name: str) -> Backend:
@@ -252,6 +263,10 @@ def refuse_tracked(array: Any, name: str, what: str) -> None:
             f"{name} requires grad, and eigenfit has no gradient for {what}. Detach it, or work "
             "under torch.no_grad()."
         )
+    for leaf in leaves(array) if "jax" in sys.modules else ():
+        message = f"{name} is being differentiated, and eigenfit has no gradient for {what}"
+        kind: type = type(leaf)
+        _backend_class(kind).refuse_derivative(leaf, message)
 
 
 def move(array: Array, target: Backend, dtype: DType = None) -> Array:
@@ -351,8 +366,11 @@ def picking(getter: Callable[[Any], Native]) -> Native:
 
     @wraps(getter)
     def run(result: Any) -> Native:
-        is_compiled = type(result.ok).__module__.startswith("jax")
-        return _visit(getter, result) if is_compiled else getter(result)
+        if not type(result.ok).__module__.startswith("jax"):
+            return getter(result)
+        from ._jax import picked
+
+        return picked(partial(_visit, getter), result)
 
     return property(run)
 

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
 import scipy.linalg  # noqa: F401
+from jax.core import eval_jaxpr
+from jax.flatten_util import ravel_pytree
 
+from . import _jax_linalg as jax_linalg
 from ._jax_mesh import explicit_mesh, on_automatic_axes
 from .base import MAX_EIGH_VALUES, MAX_PACKED_VALUES, VISITED, Backend, State, Visit
 from .forks import fork_safe_lock
@@ -20,7 +22,6 @@ from .kernels import STANDARD, chosen_kernels
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map
 from .types import DType, Native, P, T
-from jax.flatten_util import ravel_pytree
 
 # A compiled loop adds its blocks one after another, so rounding grows with their number.
 MAX_BLOCKS = 256
@@ -75,13 +76,21 @@ def _reduce_shard(data: Any, call: Call[Any], merge: Any, rows: int) -> Any:
     rows = max(rows, -(-length // MAX_BLOCKS))
     if length < 2 * rows:
         return call(data)
-    head = length % rows or rows
+    # With blocks of one length the kernel is traced only once.
+    rows = next((even for even in range(rows, 2 * rows) if length % even == 0), rows)
+    head = length % rows
 
     def step(total: Any, start: Native) -> tuple[Any, None]:
         block = tree_map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, rows, a.ndim - 2), data)
-        return merge(total, call(block)), None
+        own = call(block)
+        merged = merge(total, own)
+        return merged if head else tree_map(partial(jnp.where, start == 0), own, merged), None
 
-    first = call(take_rows(data, 0, head))
+    if head:
+        first = call(take_rows(data, 0, head))
+    else:
+        shapes = jax.eval_shape(lambda: call(take_rows(data, 0, rows)))
+        first = _varying_like(tree_map(jnp.zeros_like, shapes), data)
     return jax.lax.scan(step, first, jnp.arange(head, length, rows))[0]
 
 
@@ -102,10 +111,28 @@ def _reduce(data: Any, call: Call[Any], merge: Any, rows: int, shards: int) -> A
     return merge_in_order(merge, (tree_map(partial(pick, i), parts) for i in range(shards)))
 
 
-def _varying_alike(state: T) -> T:
+def _varying_like(state: T, others: Any) -> T:
     """Under shard_map, a loop's first state must already vary over the devices as its last will."""
-    anchor = reduce(jnp.logical_or, (jnp.any(leaf != leaf) for leaf in leaves(state)))
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return state
+    anchor = reduce(jnp.logical_or, (jnp.any(leaf != leaf) for leaf in leaves(others)))
     return tree_map(lambda leaf: jnp.where(anchor, leaf, leaf), state)
+
+
+def _kept_in_loop(step: Callable[[T], T], state: T) -> Callable[[T], T]:
+    """XLA would move what does not depend on the state out of the loop, and so always run it."""
+    traced, shapes = jax.make_jaxpr(step, return_shape=True)(state)
+
+    def run(old: T) -> T:
+        own = jax.tree.leaves(old)
+        captured = jax.lax.optimization_barrier((traced.consts, own[-1]))[0]
+        # Under shard_map, that would make a constant vary over the devices.
+        pairs = zip(captured, traced.consts, strict=True)
+        captured = [a if jax.typeof(a) == jax.typeof(b) else b for a, b in pairs]
+        new: T = jax.tree.structure(shapes).unflatten(eval_jaxpr(traced.jaxpr, captured, *own))
+        return _varying_like(new, old)
+
+    return run
 
 
 def _row_shards(array: Native) -> int:
@@ -126,6 +153,13 @@ def _is_tracing() -> bool:
 def _default_device() -> Any:
     chosen = jax.config.jax_default_device
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def picked(getter: Callable[[Any], T], result: Any) -> T:
+    """A result from `jax.eval_shape` holds only shapes, and so gives only those."""
+    is_outline = isinstance(result.ok, jax.ShapeDtypeStruct)
+    part: T = jax.eval_shape(getter, result) if is_outline else getter(result)
+    return part
 
 
 def _lent(array: Native) -> Any:
@@ -248,15 +282,16 @@ class JaxBackend(Backend):
 
     def from_numpy(self, array: np.ndarray, dtype: DType = None) -> Native:
         native = array.dtype.newbyteorder("=") if dtype is None else dtype
-        return jnp.asarray(np.asarray(array, dtype=native))
+        # Unlike jnp.asarray, this compiles nothing.
+        return jax.device_put(np.asarray(array, dtype=native))
 
     def to_numpy(self, array: Native) -> np.ndarray:
         if _is_traced(array):
             array = jax.lax.stop_gradient(array)
         if _is_traced(array):
             raise TypeError(
-                "This needs values, which jit and vmap hide. Return the result from the "
-                "transformed function and ask for this outside it."
+                "This needs values, which jit and vmap hide, so it cannot be traced. Call it "
+                "outside the transformed function, which may return a result for it."
             )
         return np.asarray(array)
 
@@ -272,12 +307,26 @@ class JaxBackend(Backend):
     def with_rows(self, matrix: Native, start: int, rows: Native) -> Native:
         return jax.lax.dynamic_update_slice_in_dim(matrix, rows, start, axis=matrix.ndim - 2)
 
+    def diagonal(self, matrix: Native) -> Native:
+        return jax_linalg.diagonal(matrix)
+
+    def cholesky(self, matrix: Native) -> Native:
+        return jax_linalg.cholesky(matrix)
+
     def invert_upper(self, upper: Native) -> Native:
-        identity = jnp.broadcast_to(self.eye(upper.shape[-1], upper.dtype), upper.shape)
-        return jax.scipy.linalg.solve_triangular(upper, identity)
+        return jax_linalg.invert_upper(upper)
+
+    def qr(self, matrix: Native) -> Any:
+        return jax_linalg.factored(jnp.linalg.qr, matrix)
 
     def qr_factor(self, matrix: Native) -> Native:
-        return jnp.linalg.qr(matrix, mode="r")
+        return jax_linalg.factored(partial(jnp.linalg.qr, mode="r"), matrix)
+
+    def svd(self, matrix: Native) -> Any:
+        return jax_linalg.factored(partial(jnp.linalg.svd, full_matrices=False), matrix)
+
+    def _eigh(self, matrix: Native) -> Any:
+        return jax_linalg.factored(jnp.linalg.eigh, matrix)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -310,8 +359,10 @@ class JaxBackend(Backend):
     def is_concrete(self, array: Native) -> bool:
         return not _is_traced(array) and not _is_tracing()
 
-    def without_derivative(self, array: Native, message: str) -> Native:
-        return _without_derivative(array, message) if _is_traced(array) else array
+    @classmethod
+    def refuse_derivative(cls, array: Native, message: str) -> None:
+        if _is_traced(array):
+            _without_derivative(array, message)
 
     def refusing_gradient(self, value: Native, origins: Any, what: str) -> Native:
         if not (traced := [leaf for leaf in leaves(origins) if _is_traced(leaf)]):
@@ -332,9 +383,8 @@ class JaxBackend(Backend):
         state = super().loop(trip, state)
         if not _is_traced(state.pending):
             return state
-        step = partial(self._advance, trip)
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            state = _varying_alike(state)
+        state = _varying_like(state, state)
+        step = _kept_in_loop(partial(self._advance, trip), state)
         final: State = jax.lax.while_loop(lambda old: jnp.any(old.pending), step, state)
         return final
 
@@ -349,7 +399,11 @@ class JaxBackend(Backend):
 
         def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[T, T]:
             solution = solved(*primals)
-            moved = partial(linearised, solution, *primals)
+
+            def moved(data: Any) -> T:
+                images = linearised(solution, *primals, data)
+                return tree_map(lambda image: image() if callable(image) else image, images)
+
             with self.scope():
                 return solution, jax.jvp(moved, primals, tangents)[1]
 

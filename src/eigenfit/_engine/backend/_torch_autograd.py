@@ -51,7 +51,8 @@ class _Rule(Generic[T]):
 
     def moved(self, outputs: Any, inputs: Any, moved: Any) -> list[Native]:
         data = _refilled(self._data, inputs), _refilled(self._data, moved)
-        return _tensors(self._linearised(_refilled(self.solution, outputs), *data))
+        images = leaves(self._linearised(_refilled(self.solution, outputs), *data))
+        return [image for image in images if isinstance(image, torch.Tensor) or callable(image)]
 
 
 class _Implicit(torch.autograd.Function):
@@ -94,9 +95,11 @@ class _Implicit(torch.autograd.Function):
             # Only these aliases are varied. The inputs and the solution keep their own history,
             # which is what makes a derivative of this derivative right too.
             moved = [*map(_alias, inputs, context.needs_input_grad[1:])]
-            images = context.rule.moved(outputs, inputs, moved)
-        pairs = zip(images, outputs, gradients, strict=True)
-        used = [(a, g) for a, own, g in pairs if g is not None and a is not own and a.requires_grad]
+            if not again:
+                inputs, outputs = ([t.detach() for t in part] for part in (inputs, outputs))
+            pairs = zip(context.rule.moved(outputs, inputs, moved), outputs, gradients, strict=True)
+            reached = [(a() if callable(a) else a, own, g) for a, own, g in pairs if g is not None]
+        used = [(a, g) for a, own, g in reached if a is not own and a.requires_grad]
         if not used:
             return (None,) * (1 + count)
         varied = [tensor for tensor in moved if tensor.requires_grad]

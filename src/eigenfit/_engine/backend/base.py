@@ -253,9 +253,9 @@ class Backend:
         """`value`, which came from `origins` by way of the host and so has no derivative."""
         return value
 
-    def without_derivative(self, array: Array, message: str) -> Array:
-        """`array`. If a trace later asks for its derivative, that raises the `message`."""
-        return array
+    @classmethod
+    def refuse_derivative(cls, array: Array, message: str) -> None:
+        """Raise the `message` if a trace asks for a derivative by `array`, now or later."""
 
     def is_concrete(self, array: Array) -> bool:
         """Whether the values can be read now, as they cannot under tracing."""

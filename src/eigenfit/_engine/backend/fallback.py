@@ -16,7 +16,8 @@ def _values(argument: Any) -> Any:
 
 def device_for(arguments: tuple[Any, ...], name: Any) -> Backend | None:
     """The accelerator that a call works on, unless it has a gradient that the host would lose."""
-    places = [backend_of(array) for array in map(_values, arguments) if is_array_leaf(array)]
+    arrays = [array for array in map(_values, arguments) if is_array_leaf(array)]
+    places = [backend_of(array) for array in arrays if hasattr(array, "device")]
     places += [a._backend for a in arguments if hasattr(a, "_on")]
     with suppress(ValueError):
         places = [*(p for p in places if p.name == name), backend_named(name)] if name else places

@@ -6,7 +6,7 @@ from eigenfit._engine.backend import Array, backend_of, leaves, namespace, primi
 from eigenfit._engine.linalg.matrices import beside, count, largest, with_zero_rows
 from eigenfit._engine.linalg.precision import SINGLE
 
-from .blocks import Block, row_weights
+from .blocks import Block
 
 
 class Faults(NamedTuple):
@@ -40,7 +40,9 @@ def merge_faults(a: Faults, b: Faults) -> Faults:
 def magnitudes(block: Block) -> Array:
     """The largest magnitude in each column of x and y, and last among the weights."""
     block = block.read()
-    parts = (*block.values, row_weights(block))
+    # A compiler would take long to fold a whole column of ones.
+    one = backend_of(block.x).full((*block.x.shape[:-2], 1, 1), 1.0, block.x.dtype)
+    parts = (*block.values, one if block.weights is None else block.weights)
     return beside(*(largest(with_zero_rows(abs(part), 1), -2) for part in parts))
 
 

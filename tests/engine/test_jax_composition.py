@@ -1,0 +1,258 @@
+"""JAX as its users write it: eager calls, results as trees, running summaries and samples."""
+
+import logging
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+
+import eigenfit as ef
+from tests.examples import factors, lstsq, regression, svd_pca
+from tests.libraries import assert_close, host, need
+
+pytestmark = [
+    pytest.mark.float32,
+    pytest.mark.backends("jax-x32"),
+    pytest.mark.not_on("jax-x32-xla"),
+]
+
+
+@pytest.fixture
+def jax(xp):
+    return need("jax")
+
+
+@pytest.fixture
+def data(xp, rng):
+    return [xp(array, np.float32) for array in regression(rng, 64, 4)]
+
+
+@pytest.fixture
+def programs(jax, caplog):
+    """Gives the names of those that are compiled within it."""
+
+    @contextmanager
+    def watch():
+        names = []
+        caplog.clear()
+        with jax.log_compiles(), caplog.at_level(logging.WARNING):
+            yield names
+        names += [line for line in caplog.messages if line.startswith("Compiling")]
+
+    return watch
+
+
+def analyses(x, y):
+    labels = np.arange(len(x)) % 5
+    fit, model, pls = ef.ols(x, y, cov_type="hc1"), ef.pca(x, 2), ef.pls(x, y, "cv", max_k=2)
+    summary = ef.moments(iter([(x, y), (x, y)])) + ef.moments(x, y)
+    yield from (fit.coef, fit.intercept, fit.r2, fit.rank, fit.pvalue, fit.predict_interval(x))
+    yield from (model.components, model.transform(x), model.explained_variance_ratio, model.q(x))
+    yield from (pls.coef, pls.x_weights, pls.predict(x), summary.ols().coef, summary.covariance())
+    yield from (ef.ols(x, y, absorb=labels).stderr, ef.ridge_cv(x, y).coef, ef.covariance(x))
+
+
+@pytest.mark.everywhere
+def test_eager_calls_compile_nothing(xp, rng, programs):
+    x, y = (array.astype(np.float32) for array in regression(rng, 83, 3))
+    there = xp(x), xp(y)
+    with programs() as compiled:
+        found = list(analyses(*there))
+    assert not compiled
+    assert xp.holds(*found)
+    for ours, expected in zip(found, analyses(x, y), strict=True):
+        assert_close(ours, expected, 1e-5, 1e-30)
+
+
+@pytest.mark.parametrize("options", [{}, {"cov_type": "hc1"}])
+def test_an_accelerator_compiles_only_its_passes(xp, rng, programs, monkeypatch, options):
+    monkeypatch.setattr("eigenfit._engine.backend._jax.JaxBackend.accelerator", True)
+    x, y = (array.astype(np.float32) for array in regression(rng, 20_011 + len(options), 7))
+    there = xp(x), xp(y)
+    with programs() as compiled:
+        fit = ef.ols(*there, **options)
+    assert 0 < len(compiled) <= 4
+    with programs() as compiled:
+        model = ef.pca(there[0], 2)
+    assert 0 < len(compiled) <= 4
+    assert xp.holds(fit.coef, model.components)
+    assert fit.coef.dtype == model.components.dtype == fit.pvalue.dtype == np.float32
+    assert_close(fit.stderr, ef.ols(x, y, **options).stderr, 1e-5)
+    assert_close(model.explained_variance, svd_pca(x.astype(float), 2)[0], 1e-5)
+
+
+TRACEABLE = {
+    "ols": ef.ols,
+    "no intercept": partial(ef.ols, intercept=False),
+    "ridge": partial(ef.ols, ridge=1.0),
+    "hc1": partial(ef.ols, cov_type="hc1"),
+    "two ways": lambda x, y: ef.ols(x, y, clusters={n: np.arange(len(x)) % n for n in (3, 4)}),
+    "pca": lambda x, _: ef.pca(x, 2),
+    "given": lambda x, _: ef.pca_from_covariance(ef.covariance(x), 2),
+    "moments": ef.moments,
+    "ridge of moments": lambda x, y: ef.moments(x, y).ols(ridge=1.0),
+    "pca of moments": lambda x, _: ef.moments(x).pca(),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+@pytest.mark.parametrize("shape", [(40, 3), (12, 80)], ids=["tall", "wide"])
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_a_tree_depends_only_on_options_and_shapes(xp, jax, rng, name, shape):
+    def outline(result):
+        leaves, structure = jax.tree.flatten(result)
+        return structure, [(np.shape(leaf), jax.numpy.result_type(leaf)) for leaf in leaves]
+
+    x, y = (array.astype(np.float32) for array in regression(rng, *shape))
+    awkward = np.c_[np.arange(len(x)) == 0, x[:, 2], x[:, 2:]].astype(np.float32)
+    traced = outline(jax.eval_shape(TRACEABLE[name], x, y))
+    for design in (x, awkward):
+        assert outline(TRACEABLE[name](xp(design), xp(y))) == traced
+
+
+@pytest.mark.slow
+def test_a_fit_is_a_carry_a_branch_and_a_checkpoint(jax, data, tmp_path):
+    x, y = data
+    first, doubled = ef.ols(x, y), ef.ols(x, 2 * y)
+
+    def refit(old, factor):
+        return jax.lax.cond(factor > 0, lambda: ef.ols(x, factor * y), lambda: old), old.coef
+
+    last, before = jax.lax.scan(refit, first, np.float32([-1, 2, -1]))
+    assert_close(before, np.outer([1, 1, 2], first.coef), 1e-4)
+    stacked = jax.tree.map(lambda *parts: jax.numpy.stack(parts), first, last)
+    assert_close(stacked.stderr, np.stack([first.stderr, doubled.stderr]), 1e-4)
+
+    np.savez(tmp_path / "fit.npz", *jax.tree.leaves(doubled))
+    restored = jax.tree.structure(last).unflatten(np.load(tmp_path / "fit.npz").values())
+    assert_close(restored.predict_interval(x), host(doubled.predict_interval(x)), 1e-6)
+    assert restored.summary() == doubled.summary()
+    assert jax.eval_shape(ef.ols, x, y).coef.shape == (4,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [3, 50])
+def test_a_running_summary(xp, jax, rng, rows, tmp_path):
+    x = (factors(rng, 20 * rows, 6) + 100).astype(np.float32)
+    y = (x[:, 0] + rng.standard_normal(len(x))).astype(np.float32)
+    chunks = xp(x.reshape(20, rows, 6)), xp(y.reshape(20, rows))
+
+    def add(total, chunk):
+        total += ef.moments(*chunk)
+        return total, total.pca(2).explained_variance
+
+    total, variances = jax.lax.scan(add, ef.moments(xp(x[:0]), xp(y[:0])), chunks)
+    x, y = x.astype(float), y.astype(float)
+    assert_close(variances[9], svd_pca(x[: 10 * rows], 2)[0], 1e-3)
+    assert int(total.n_samples) == len(x)
+    for fit in (total.ols(), jax.jit(lambda total: total.ols())(total)):
+        assert_close(fit.coef, lstsq(x, y)[0], 0, 1e-4)
+        assert_close(fit.stderr, ef.ols(x, y).stderr, 1e-4)
+    ef.save(tmp_path / "total.npz", total)
+    assert_close(ef.load(tmp_path / "total.npz").ols().coef, lstsq(x, y)[0], 0, 1e-4)
+
+
+def test_a_count_that_overflows_spoils_only_what_needs_it(xp, jax, data):
+    x, y = data
+    total = ef.moments(x, y)
+    doubled = jax.jit(lambda total: jax.lax.fori_loop(0, 26, lambda _, a: a + a, total))(total)
+    assert int(doubled.n_samples) == 2**31 - 1
+    assert_close(doubled.covariance(), np.cov(host(x).T, bias=True), 1e-4, 1e-6)
+    with pytest.raises(ValueError, match="counted"):
+        doubled.ols()
+
+
+def test_a_model_maps_over_samples(jax, data):
+    x, y = data
+    model, fit = ef.pca(x, 2), ef.ols(host(x).astype(float), host(y).astype(float))
+    assert_close(jax.vmap(model.transform)(x), host(model.transform(x)), 0, 1e-5)
+    assert_close(jax.vmap(fit.predict)(x), fit.predict(host(x)), 0, 1e-5)
+    assert_close(jax.grad(fit.predict)(x[0]), fit.coef, 1e-6)
+
+
+@pytest.mark.backends("jax-x32")
+@pytest.mark.not_on()
+def test_what_has_no_float64(xp, jax, data):
+    x, y = data
+    wide = host(x).astype(float), host(y).astype(float)
+    expected = ef.ols(*wide)
+    for fit in (
+        ef.ols(x, wide[1].tolist()),
+        ef.ols(*(array.tolist() for array in wide), backend="jax"),
+        ef.moments(*wide).to("jax", "float32").ols(),
+        ef.lm("y ~ a + b + c + d", dict(zip("abcdy", [*x.T, y], strict=True))),
+    ):
+        assert xp.holds(fit.coef)
+        assert_close(fit.coef, expected.coef, 1e-4)
+    assert xp.holds(expected.predict(x))
+    assert_close(expected.predict(x), expected.predict(wide[0]), 0, 1e-5)
+    with pytest.raises(ValueError, match="y is float64.*jax_enable_x64"):
+        ef.ols(x, wide[1])
+
+
+@pytest.mark.slow
+def test_strict_promotion(jax, data):
+    def loss(x, y):
+        fit, model = ef.ols(x, y, cov_type="hc1"), ef.pca(x, 2, scale=True)
+        return fit.stderr.sum() + fit.predict(x[0]) + model.t2(x).sum() + ef.covariance(x).sum()
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        shapes = jax.eval_shape(jax.value_and_grad(loss), *data)
+    assert shapes[1].shape == data[0].shape
+
+
+LABELS = np.arange(64) % 4
+UNTRACEABLE = {
+    "lm": lambda x, y: ef.lm("y ~ a", {"y": y, "a": x[:, 0]}).coef,
+    "pls": lambda x, y: ef.pls(x, y, 2).coef,
+    "validated": lambda x, y: ef.pcr(x, y, "cv").coef,
+    "ridge_cv": lambda x, y: ef.ridge_cv(x, y).coef,
+    "absorb": lambda x, y: ef.ols(x, y, absorb=LABELS).coef,
+    "by": lambda x, y: ef.ols(x, y, by=LABELS).coef,
+    "per_response": lambda x, _: ef.ols(x[:, :2], x[:, 2:], missing="per_response").coef,
+    "covariates": lambda x, y: ef.pca(x, 2, covariates=y).components,
+    "impute": lambda x, _: ef.impute(x, 1),
+    "choose_k": lambda x, _: 1.0 * ef.choose_k(x) * x,
+    "limits": lambda x, _: ef.outlier_limits(x, 1).q,
+}
+UNDIFFERENTIABLE = {
+    "pcr": lambda x, y: ef.pcr(x, y, 2).coef,
+    "moments": lambda x, y: ef.moments(x, y).ols().coef,
+}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE | UNDIFFERENTIABLE)
+def test_what_cannot_be_traced_says_so(jax, data, name):
+    function = (UNTRACEABLE | UNDIFFERENTIABLE)[name]
+    ways = [jax.grad(lambda *arrays: function(*arrays).sum())]
+    for way in ways + [jax.jit(function)] * (name in UNTRACEABLE):
+        with pytest.raises((TypeError, ValueError), match="be traced|no gradient") as caught:
+            way(*data)
+        assert caught.type in (TypeError, ValueError)
+
+
+@pytest.mark.slow
+def test_a_p_value_has_no_gradient(jax, data):
+    x, y = data
+    assert np.isnan(jax.grad(lambda y: ef.ols(x, y).pvalue[0])(y)).all()
+
+
+@pytest.mark.slow
+def test_the_length_of_the_programs(jax, data):
+    def lines(function):
+        return len(jax.jit(function).lower(*data).as_text().splitlines())
+
+    assert lines(lambda x, y: ef.ols(x, y).coef) <= 4700
+    assert lines(lambda x, _: ef.pca(x, 2).components) <= 2700
+
+
+@pytest.mark.slow
+def test_a_large_batch_with_a_hard_member_returns(xp, jax, rng):
+    """jaxlib waits for ever if each of its threads starts a batch of factorisations."""
+    x, y = (array.astype(np.float32) for array in regression(rng, 30, 5, batch=(10_000,)))
+    x[7, :, 1] = x[7, :, 0]
+    fit = jax.jit(ef.ols)(xp(x), xp(y))
+    assert np.flatnonzero(fit.rank < 5).tolist() == [7]
+    assert_close(fit.coef[:3], ef.ols(x[:3], y[:3]).coef, 0, 1e-4)
