@@ -29,7 +29,7 @@ def test_hard_members_get_their_answer_and_leave_the_others_alone(xp, rng):
         assert_close(fit.sigma[member], alone.sigma, 1e-10)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("options", [{}, {"cov_type": "hc3"}, {"clusters": np.arange(N) % 11}])
 def test_inference_and_methods(xp, rng, options):
     x, y = regression(rng, batch=(3,))
@@ -69,7 +69,7 @@ def test_pca(xp, rng, shape, solver):
     assert model.transform(x).shape == (2, shape[0], 4)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_covariance_and_moments(xp, rng):
     x = regression(rng, batch=(3,))[0]
     expected = np.stack([np.cov(member, rowvar=False) for member in x])

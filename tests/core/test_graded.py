@@ -93,7 +93,7 @@ def test_under_jit(xp, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 def test_rounding_is_still_null(xp, rng):
     for dtype, _ in float_types(xp):
         values = rng.random((300, 40)).astype(dtype)
@@ -121,7 +121,7 @@ def test_a_float32_covariance_matrix_meets_the_contract(xp, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 def test_a_steep_float32_matrix_by_krylov(xp, rng):
     vectors = np.linalg.qr(rng.standard_normal((300, 8)))[0]
     matrix = ((vectors * np.geomspace(1, 2e-6, 8)) @ vectors.T).astype(np.float32)
@@ -132,7 +132,7 @@ def test_a_steep_float32_matrix_by_krylov(xp, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 def test_regression_and_residuals_beside_a_loud_column(xp, rng):
     for dtype, rtol in float_types(xp):
         x = (rng.standard_normal((80, 3)) * [LOUDNESS[dtype][1], 2, 1]).astype(dtype)

@@ -70,7 +70,7 @@ def test_a_stalled_run_is_finished_by_a_full_decomposition(xp, rng, monkeypatch)
 
 
 @pytest.mark.parametrize("shape", [(700, ORDER), (ORDER, 700)], ids=["tall", "wide"])
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_data_without_its_covariance_matrix(xp, rng, shape):
     x, weights = factors(rng, *shape, rank=15), rng.uniform(0, 2, shape[0])
     for data, options in ((x, {}), (x + 1e8, {}), (x, {"scale": True, "weights": weights})):
@@ -90,7 +90,7 @@ def test_small_variances_of_data(xp, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_float32(xp, rng):
     x = factors(rng, 700, ORDER, rank=15).astype(np.float32)
     for model in (

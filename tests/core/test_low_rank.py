@@ -41,7 +41,7 @@ def test_ranks_at_the_edges_of_the_draws(rng, rank):
     assert_eigenpairs(model, matrix, np.pad(values, (0, ORDER - rank)))
 
 
-@pytest.mark.not_on("jax", "strict")
+@pytest.mark.not_on("jax-xla", "strict")
 def test_spellman(xp, spellman):
     matrix, expected = xp(np.cov(spellman.expression.T)), svd_pca(spellman.expression, 21)
     for k in (10, 21, 100, None):
@@ -107,7 +107,7 @@ def test_indefinite_matrices_are_refused(rng, kind, size):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("noise", [1, 0.02])
 def test_float32(xp, rng, noise):
     x = rng.standard_normal((60, 3)) @ rng.standard_normal((3, ORDER))

@@ -67,7 +67,7 @@ def test_weights_on_a_hard_problem(xp, rng):
         assert_contract(xp, x, y, weights=weights * size, stderr=False)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_without_an_intercept(xp, rng):
     x, y = hard(rng, N, 1e4, 2, 1)
     fit = assert_contract(xp, x, y, intercept=False)
@@ -91,7 +91,7 @@ def test_units_change_nothing(xp, rng, units):
     assert_close(fit.predict(x * units), ef.ols(x, y).predict(x), 1e-11)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_mixed_units(xp, rng):
     a = rng.standard_normal((200, 2))
     fit = ef.ols(xp(a * [1e7, 1]), xp(a.sum(axis=1)))
@@ -196,7 +196,7 @@ def test_deficient_designs_get_the_minimum_norm(xp, rng, kind):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_dependence_is_seen_through_rounding(xp, rng):
     for _ in range(10):
         x, y = regression(rng)
@@ -230,7 +230,7 @@ def test_ridge_is_scikit_learns(xp, rng, shape):
             getattr(fit, name)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_ridge_on_hard_and_collinear_designs(xp, rng):
     x, y = hard(rng, N, 1e9, 3, 1)
     assert_contract(xp, x, y, ridge=1e-14)

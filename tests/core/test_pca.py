@@ -38,7 +38,7 @@ def test_round_trip_and_whitening(xp, rng, shape):
         assert_close(model.inverse_transform(scores, whiten=whiten), x, 0, 1e-12)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_variables_as_rows(xp, rng):
     x = factors(rng, 13, 300)
     model, plain = ef.pca(xp(x.T), variables="rows"), ef.pca(x)
@@ -59,7 +59,7 @@ def test_small_variances(xp, rng, shape, offset):
 
 @SHAPES
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_small_variances_in_float32(xp, rng, shape):
     x = (exact.with_spectrum(rng, shape[0], np.geomspace(1, 1.2e-3, 12), shape[1]) + 5).astype("f")
     model = host(ef.pca(xp(x)))
@@ -140,7 +140,7 @@ def test_variance_keeps_the_fewest_that_reach_it(xp):
 
 
 @SHAPES
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_dropping_missing_samples(xp, rng, shape):
     x = factors(rng, *shape)
     x[[1, 5], [0, 3]] = np.nan
@@ -161,7 +161,7 @@ def test_covariance_and_its_components(xp, rng):
         ef.pca_from_covariance(matrix, 5).transform(xp(x))
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_covariance_of_wide_data(xp, rng):
     x, weights = np.round(factors(rng, 13, 300) * 1024), rng.random(13) * (np.arange(13) > 0)
     expected = np.cov(x, rowvar=False, aweights=weights, ddof=0) * 12 / 11

@@ -67,7 +67,7 @@ def of_rank(rng, n, p, rank):
 SHAPES = [(200, 300, 20), (400, 260, 65), (30, 3, 2), (50, 12, 1), (20, 40, 5), (12, 90, 1)]
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize(("n", "p", "rank"), SHAPES[:2])
 def test_the_rank_of_a_product(xp, rng, n, p, rank):
     x, y = of_rank(rng, n, p, rank)
@@ -139,7 +139,7 @@ def test_nested_factors(coarse_lapack, rng):
     assert_close(fit.stderr[0], ef.lm("y ~ x | pen + bird", data).stderr[0], 1e-10)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("noise", [0, 1e-5])
 @pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}])
 def test_all_components_of_many_columns_with_a_dependence(xp, rng, noise, options):

@@ -39,7 +39,7 @@ def test_penguin_inference(xp, penguins):
     assert_close(fit.predict_interval([150]), [[12.934825, 35.433688]], 0, 5e-7)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_penguin_variants(xp, penguins):
     rate, vo2, bird, _ = penguins
     within = ef.ols(xp(np.c_[rate, bird[:, None] == np.unique(bird)[1:]]), xp(vo2))
@@ -76,7 +76,7 @@ def test_spellman_from_its_covariance_matrix(xp, spellman, solver, used):
     assert_close(model.components, svd_pca(spellman.expression, 10)[1], 0, 1e-10)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_spellman_number_of_components(xp, spellman):
     x = xp(spellman.expression)
     assert ef.choose_k(x, "broken_stick") == 3

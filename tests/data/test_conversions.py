@@ -8,7 +8,7 @@ from eigenfit._engine.backend import backend_of
 from tests.libraries import assert_close, host, jax_precision, need
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_narrowing_keeps_predictions_under_an_offset(xp, rng):
     x = (rng.standard_normal((60, 4)) + 1e5).astype(np.float32)
     y, library = (x - 1e5).sum(axis=1) + rng.standard_normal(60), backend_of(xp(x)).xp

@@ -44,7 +44,7 @@ def test_any_ordinary_array(xp, rng, layout):
     assert np.array_equal(given, x)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_float_types(xp, rng):
     x = rng.random((N, 4))
     for dtype, expected in [(bool, "float64"), (np.int16, "float64"), (np.float32, "float32")]:
@@ -194,7 +194,7 @@ def test_mixed_libraries_and_devices():
         ef.ols(strict.asarray(X), strict.asarray(Y, device=strict.Device("device1")))
 
 
-@pytest.mark.not_on("numpy", "jax")
+@pytest.mark.not_on("numpy", "jax-xla")
 def test_a_list_of_arrays_stays_in_their_library(xp, rng):
     x = rng.standard_normal((4, 30, 3))
     model = ef.pca([xp(member) for member in x])

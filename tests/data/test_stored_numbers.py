@@ -115,7 +115,7 @@ def clock(rng):
     return pd.DataFrame({"t": START + ticks, "ticks": ticks, "z": noise, "y": ticks / 1024 + 3})
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_nanoseconds(xp, clock):
     t = xp(clock.t.to_numpy())
     fit = ef.ols(t, xp(clock.y.to_numpy()))

@@ -211,6 +211,7 @@ def test_a_formula_reads_columns_on_the_device(xp, rng):
     need("formulaic")
     x, y = regression(rng, 100, 2)
     fit = ef.lm("y ~ a + b", {"y": xp(y), "a": xp(x[:, 0]), "b": xp(x[:, 1])})
+    assert xp.holds(fit.coef)
     assert_close(fit.coef, lstsq(x, y)[0], 1e-10)
 
 

@@ -115,3 +115,40 @@ def test_it_goes_up_once_and_is_never_dense(gpu, rng):
     assert cost.largest_upload <= x.data.nbytes
     assert cost.largest_download < 200_000
     assert_close(models[0].explained_variance, ef.pca(x, 2).explained_variance, 1e-8)
+
+
+def test_scanpy_picks_genes_and_keeps_within_memory(xp, rng, monkeypatch):
+    scanpy = need("eigenfit.scanpy")
+    dense, mask = counts(rng, 400, 60), np.arange(60) % 3 > 0
+    stored = scipy.sparse.csr_matrix(dense)
+    with backend_of(xp([1])).scope():
+        parts = tuple(map(xp, (stored.data, stored.indices, stored.indptr)))
+        sparse = need("cupyx.scipy.sparse").csr_matrix(parts, shape=dense.shape)
+    expected = scanpy.pca(dense[:, mask], 3)
+    assert_close(scanpy.pca(sparse, 3, mask_var=xp(mask)), expected, 0, 1e-3)
+    monkeypatch.setattr(scanpy, "BYTES_FOR_COPIES", np.inf)
+    assert_close(scanpy.pca(xp(dense), 3, mask_var=mask), expected, 0, 1e-3)
+
+
+def test_the_host_takes_over_from_a_full_device(sparse, rng, monkeypatch):
+    dense, labels = counts(rng, 300, 6)[:-2], np.arange(298) % 7
+    y = rng.standard_normal(298)
+    x, where = sparse(dense)
+    expected = ef.ols(dense, y, absorb=labels)
+
+    def full(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("eigenfit._engine.backend._cupy.CupyBackend.launch", full)
+    fit = ef.ols(x, y, absorb=labels, **where)
+    assert backend_of(fit.coef).name == "cupy"
+    assert_close(fit.coef, expected.coef, 1e-10)
+
+
+def test_large_scores_are_made_in_slabs(sparse, rng, monkeypatch):
+    dense = counts(rng, 900, 40)
+    x, where = sparse(dense)
+    model = ef.pca(x, 20, **where)
+    expected = model.to("numpy").transform(dense)
+    monkeypatch.setattr("eigenfit._engine.backend._cupy.CupyBackend.block_values", 2000)
+    assert_close(model.transform(x), expected, 0, 1e-9)

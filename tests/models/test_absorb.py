@@ -77,7 +77,7 @@ def test_penguins(penguins):
     assert_close([fit.coef[0], fit.stderr[0]], [0.304808269202, 0.010589170864], 1e-10)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_as_with_indicators(xp, rng, count):
     n, labels = 400, [rng.integers(size, size=400) for size in (7, 30, 4, 11)[:count]]
@@ -114,7 +114,7 @@ def chain(firms, stayers=3):
     return worker, np.r_[movers + np.arange(len(movers)) % 2, np.repeat(np.arange(firms), stayers)]
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_a_chain_of_firms(xp, rng):
     worker, firm = chain(2000)
     x, noise = rng.standard_normal((2, len(firm)))
@@ -144,7 +144,7 @@ def test_a_long_chain_beside_a_dense_core(rng):
         assert_close(sums, 0, 0, 1e-8)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize(("gap", "noise"), [(1, 1e-9), (1e-5, 1), (1e-9, 1), (1e-9, 1e-7)])
 def test_the_contract_holds(xp, rng, gap, noise):
     a, b = np.arange(60) % 5, rng.integers(4, size=60)

@@ -39,7 +39,7 @@ def test_gasoline_matches_r(xp, gasoline):
         assert_close([host(fit.intercept), host(fit.coef)[0]], [102.359885869, 0.35387201979], rtol)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_meats(xp, meats, data_folder):
     x, fat = meats
     responses = pd.read_csv(data_folder / "meats.csv").iloc[:, 100:].to_numpy()
@@ -51,7 +51,7 @@ def test_meats(xp, meats, data_folder):
     assert_close(full.coef, ef.ols(x, fat).coef, 0, 1e-8 * abs(host(full.coef)).max())
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.filterwarnings("ignore:Maximum number of iterations")
 @pytest.mark.parametrize("scale", [False, True])
 @pytest.mark.parametrize("shape", [(90, 8, 1), (90, 8, 3), (20, 60, 2), (90, 5, 9)], ids=str)
@@ -117,7 +117,7 @@ def test_the_default_penalties_follow_the_spectrum(meats):
     assert_close(scaled.cv_mse, fit.cv_mse, 1e-6)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("shape", [(40, 3), (14, 9), (12, 40), (41, 4)], ids=str)
 def test_ridge_against_refitting(xp, rng, shape, intercept):
@@ -184,7 +184,7 @@ def test_splitters(rng, splitter, p):
             assert_close(found.cv_stderr[-1], need("scipy.stats").sem(errors.mean(axis=1)), 1e-7)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize(("least", "noise"), [(0.1, 1), (1e-4, 1), (1e-7, 1), (0.1, 1e-7)])
 def test_tall_data_of_any_condition(xp, rng, least, noise):
     x = exact.with_spectrum(rng, 600, np.geomspace(1, least, 4)) + 5

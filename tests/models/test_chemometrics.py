@@ -66,7 +66,7 @@ def test_group_folds_and_scaling_inside_them(gasoline, monkeypatch):
     )
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_sorted_rows_do_not_spoil_the_default_folds(xp, meats):
     x, y = meats
     for order in (np.arange(len(y)), np.argsort(y)):
@@ -153,7 +153,7 @@ def test_limits_flag_the_stated_share_of_new_samples(rng, n, p, level, trials):
     assert 0.6 < q < 1.4
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_limits_ignore_the_units_of_a_variable_that_one_row_has(xp, rng):
     x = np.c_[factors(rng, 30, 6), np.arange(30) == 4]
     limits = [ef.outlier_limits(xp(x * [*[1] * 6, u]), 2, scale=True).q for u in (1, 1e3, 1e6)]
@@ -217,7 +217,7 @@ def test_imputing_recovers_a_low_rank_matrix(xp, rng, shape):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_imputing_noisy_float32_with_offsets(xp, rng):
     full = factors(rng, 200, 12, rank=2) + 100
     filled = host(ef.impute(xp(with_gaps(rng, full), np.float32), 2))

@@ -39,7 +39,7 @@ def test_covariance_and_tests(xp, rng, kind):
         assert_close(fit.vif(), inflation, rtol)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("kind", ["classical", "hc3"])
 def test_batches_and_responses(xp, rng, kind):
     x, y = rng.standard_normal((2, 30, 3)), rng.standard_normal((2, 30, 4))

@@ -28,7 +28,7 @@ def test_a_column_of_ones(xp, penguins):
 
 @deficient
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 @pytest.mark.parametrize("cov_type", ["classical", "hc1"])
 def test_an_implied_constant_is_as_good_as_an_intercept(xp, rng, cov_type):
     x, y = regression(rng)
@@ -105,7 +105,7 @@ def test_no_interval_where_the_fit_has_seen_nothing(xp):
 
 @deficient
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 @pytest.mark.parametrize("options", [{}, {"cov_type": "hc1"}, {"intercept": False}])
 def test_intervals_inside_and_outside_the_span(xp, rng, options):
     base, y = regression(rng, N + 50)
@@ -124,7 +124,7 @@ def test_intervals_inside_and_outside_the_span(xp, rng, options):
 
 
 @deficient
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_rank_is_judged_at_the_precision_of_x(xp, rng):
     x, y = regression(rng, p=3)
     x = x.astype(np.float32)
@@ -153,7 +153,7 @@ def test_each_column_of_a_frame_keeps_its_own_precision(rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("ridge", [1e-4, 1e-2, 30])
 def test_wide_ridge(xp, meats, ridge):
     for dtype, rtol in float_types(xp):

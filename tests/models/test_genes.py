@@ -40,7 +40,7 @@ def test_each_response_has_its_own_rows(xp, rng):
             assert_close(residuals[:, j], alone.residuals(x, y[:, j]), 0, 10 * rtol)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize(
     "options",
     [
@@ -245,7 +245,7 @@ def test_covariates_by_name_and_refusals(rng):
             call()
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("weighted", [False, True])
 def test_diagnostics_of_each_response(xp, rng, weighted):
     x, y = rng.standard_normal((15, 2)), rng.standard_normal((15, 3))

@@ -38,7 +38,7 @@ def test_coefficients_and_predictions(xp, rng):
             assert_close(predicted[own], alone.predict(x[own]), rtol)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize(
     "options",
     [
@@ -72,7 +72,7 @@ def test_options(xp, rng, options):
             assert_close(getattr(fit, name)[group], getattr(alone, name), 1e-8)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_methods_for_rows(xp, rng):
     x, y, labels = grouped(rng, 2)
     fit, own = ef.ols(xp(x), xp(y), by=labels), labels == 4
@@ -89,7 +89,7 @@ def test_methods_for_rows(xp, rng):
     assert_close(fit.anova().loc[4].to_numpy(), alone.anova().to_numpy(), 1e-9)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_hard_groups_among_easy_ones(xp, rng):
     labels = np.arange(240) % 8
     x, y = rng.standard_normal((240, 2)), rng.standard_normal(240)

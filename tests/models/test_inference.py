@@ -95,7 +95,7 @@ def test_cluster_labels_of_any_kind(rng):
         assert_close(ef.ols(x, y, clusters=labels).stderr, expected)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_dropped_rows_leave_the_clusters_too(xp, rng):
     x, y = regression(rng)
     weights, labels = np.where(CLUSTERS == 3, 0.0, 1.0), CLUSTERS * 1.0
@@ -138,7 +138,7 @@ def test_tails_near_the_smallest_float(xp, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_tails_at_a_hundred_million_degrees_of_freedom(xp):
     x = np.array([-1, -1, 1, 1], np.float32)
     summary = ef.moments(xp(x), xp(np.array([1, -1, 1, -1], np.float32) + x * 2.0**-12))

@@ -52,14 +52,14 @@ def test_options(rng):
         )
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_one_row_at_a_time(xp):
     assert_close(sum(in_chunks(xp, 1, B + 1e9)).pca().explained_variance, B_VARIANCES)
 
 
 @pytest.mark.parametrize(("name", "digits"), [("Longley", 10), ("Filip", 6)])
 @pytest.mark.parametrize("size", [1, 7, 100])
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_as_accurate_as_qr(xp, data_folder, rng, name, digits, size):
     problem = nist.load(data_folder, name)
     parts = in_chunks(xp, size, problem.x, problem.y)
@@ -92,7 +92,7 @@ def test_wide_chunks(rng):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_counts_past_32_bits(xp):
     summary = ef.moments(xp(B[:, :1], np.float32), xp(B.sum(axis=1), np.float32))
     for _ in range(30):
@@ -131,7 +131,7 @@ def test_refusals():
         ef.moments(B[:1]).pca()
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("size", [3, 30, 200])
 def test_many_responses_take_room_in_proportion(xp, rng, size):
     x, y = regression(rng)

@@ -190,7 +190,7 @@ def test_what_is_not_replicated(rng):
     assert finds(np.arange(100), x, np.eye(25)[classes])
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize(("p", "noise"), [(5, 1e-3), (34, 1e-5), (45, 0), (200, 1e-5)])
 def test_leaving_groups_out_equals_refitting(xp, rng, monkeypatch, p, noise, intercept):
@@ -292,7 +292,7 @@ def test_a_bad_training_sample_is_named(gasoline, tmp_path, method, row):
         assert flags[row] and flags.sum() <= 8
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("shape", [(40, 100), (200, 10)], ids=str)
 def test_outliers_do_not_hide_each_other(xp, rng, shape):
     x = factors(rng, *shape, rank=2)

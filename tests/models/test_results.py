@@ -59,7 +59,7 @@ def assert_same(a, b, rtol=0.0):
                 assert_close(host(one) * 1, host(other) * 1, rtol, rtol)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_moving_pickling_and_saving(xp, rng, tmp_path):
     for name, result in every_kind(*map(xp, regression(rng))).items():
         ef.save(tmp_path / name, result)

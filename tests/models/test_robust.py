@@ -57,7 +57,7 @@ def test_any_leverage(xp, kind):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 @each_kind
 def test_several_outliers_among_weights_offsets_and_a_singleton(xp, rng, kind):
     x, y = regression(rng, 60)
@@ -96,7 +96,7 @@ def test_intervals_and_the_wald_test_keep_the_quiet_groups(rng):
     assert_close(fit.fvalue, np.sum((means - pooled) ** 2 / variances) / 2, 1e-5)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @each_kind
 def test_ill_conditioned_and_nearly_perfect_fits(xp, rng, kind):
     x = exact.with_spectrum(rng, 80, np.geomspace(1, 2e-5, 3)) + 2
@@ -128,7 +128,7 @@ def test_one_cluster_decides_a_term(xp, penguins):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 def test_which_terms_a_cluster_decides(xp, rng):
     cluster, year = np.divmod(np.arange(150), 5)
     x, y = rng.standard_normal((2, 150))
@@ -189,7 +189,7 @@ def deleted_row(x, y, row):
 
 
 @pytest.mark.float32
-@pytest.mark.not_on("jax", "jax-x32")
+@pytest.mark.not_on("jax-xla", "jax-x32")
 def test_diagnostics_of_wild_rows(xp, rng):
     for dtype, rtol in float_types(xp):
         x, y = (np.round(a * 64).astype(dtype) for a in regression(rng, 50, 3))
@@ -249,7 +249,7 @@ def test_rows_dropped_for_their_response_stay_dropped(rng, kind):
     assert_close(errors(slice(None), missing="drop"), errors(kept), 1e-10)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_cluster_labels_with_gaps_in_their_range(xp, rng):
     x, y = rng.standard_normal((5000, 2)), rng.standard_normal(5000)
     labels = rng.integers(1, 15, 5000) * 3

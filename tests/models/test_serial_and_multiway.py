@@ -37,7 +37,7 @@ def test_investment_matches_r(xp):
     assert "hac (4 lags)" in fit.summary()
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("lags", [0, 1, 2, 7, 8, 59])
 def test_any_lags_with_weights_and_gaps(xp, rng, lags):
     (x, y), weights = series(rng, 64), rng.uniform(0.5, 2, 64)
@@ -65,7 +65,7 @@ def test_many_blocks(xp, rng):
     assert_close(errors(fit), newey_west(x, y, 23).bse, 1e-10)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 def test_a_loud_group_does_not_round_a_quiet_contrast(xp, rng):
     group, y = np.repeat([0, 1, 2], 100), rng.standard_normal(300)
     x = np.eye(3)[group][:, 1:]
@@ -101,7 +101,7 @@ def by_inclusion(x, y, labels):
     return total * groups / (groups - 1) * (n - 1) / (n - k), groups
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("ways", [2, 3])
 def test_several_ways(xp, rng, ways):
     labels = pd.DataFrame({name: rng.integers(20 + i, size=900) for i, name in enumerate("abc")})
@@ -176,7 +176,7 @@ def test_driscoll_kraay_in_any_order(grunfeld, order):
         ef.lm(formula, firms, lags=2)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("loud", [1, 1e7])
 def test_shared_times_match_statsmodels(xp, rng, loud):
     (x, y), time = series(rng, 300), rng.integers(40, size=300)
@@ -222,7 +222,7 @@ def test_a_groups_two_way_errors_are_its_own(rng):
     assert_close(fit.stderr[1], ef.ols(x[64:], y[64:], clusters=[a[64:], b[64:]]).stderr, 1e-10)
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("options", [{"cov_type": "hc1"}, {"lags": 3}])
 def test_dropped_rows_stay_out_of_every_responses_errors(xp, rng, options):
     x, y = rng.standard_normal((10_000, 3)), rng.standard_normal((10_000, 2))

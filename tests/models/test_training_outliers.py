@@ -45,7 +45,7 @@ def test_no_sound_spectrum_is_named(gasoline, k):
     assert list(ef.outlier_limits(gasoline[0], k).training_outliers) == []
 
 
-@pytest.mark.not_on("jax")
+@pytest.mark.not_on("jax-xla")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("samples", "copies", "p", "bad", "scale"),

@@ -422,7 +422,7 @@ class Moments(Record):
                 self.labels, self._one_response, intercept, self._is_weighted, "classical"
             )
             fit = fit._replace(**self._counts)
-            solution = Regression.of(fit, about, None, penalty, rows)
+            solution = Regression.of(fit, about, None, penalty, self._longest)
             return result_of(solution, self.labels)
 
     def pca(
