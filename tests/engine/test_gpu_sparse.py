@@ -131,7 +131,7 @@ def test_scanpy_picks_genes_and_keeps_within_memory(xp, rng, monkeypatch):
 
 
 def test_the_host_takes_over_from_a_full_device(sparse, rng, monkeypatch):
-    dense, labels = counts(rng, 300, 6)[:-2], np.arange(298) % 7
+    dense, labels = counts(rng, 300, 8)[:-2, :7], np.arange(298) % 7
     y = rng.standard_normal(298)
     x, where = sparse(dense)
     expected = ef.ols(dense, y, absorb=labels)
