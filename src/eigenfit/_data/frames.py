@@ -34,6 +34,8 @@ class Labels:
     variables: Names | None = None
     responses: Names | None = None
     library: str | None = None
+    members: Any = None
+    """The `Members` of a batch of windows, if the rows had labels."""
 
 
 class Framed(NamedTuple):

@@ -1,6 +1,7 @@
 """What all linear models share: a hyperplane through the means of the data, and new rows for it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from eigenfit._core.lstsq.model import Hyperplane, block_residuals
 from eigenfit._data import Origin
 from eigenfit._data.levels import Factor, Levels
+from eigenfit._data.members import Members
 from eigenfit._engine.backend import Array, Native, backend_of, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import beside, largest, take_sorted, total
@@ -16,7 +18,7 @@ from eigenfit._engine.primitives.blocks import Block, row_weights
 from eigenfit._engine.sources import Source
 
 from .affine import projected
-from .result import Result, mean_plus, member_keys, unwrapped, variable_names
+from .result import Result, mean_plus, unwrapped, variable_names
 
 
 def predictions_in_graph(
@@ -40,6 +42,12 @@ class Linear(Result):
     def _grouping(self) -> Levels | None:
         """The labels of the batch's members, if they have any."""
         return None
+
+    @property
+    def _member_labels(self) -> Members | None:
+        if (grouping := self._grouping) is None:
+            return super()._member_labels
+        return Members.of_levels(replace(grouping, names=tuple(grouping.titles("group"))))
 
     @property
     def _n_predictors(self) -> int:
@@ -113,14 +121,10 @@ class Linear(Result):
 
     def _row_keys(self, terms: Sequence[Any]) -> dict[str, np.ndarray]:
         """The labels for a row for each member of the batch, response and term, in that order."""
-        members = member_keys(self.ok.shape)
-        if (grouping := self._grouping) is not None:
-            taken = ["term"] if self._one_response else ["term", "response"]
-            titles = (title + "_" * (title in taken) for title in grouping.titles("group"))
-            members = dict(zip(titles, grouping.columns, strict=True))
         responses = np.array(self._response_names, object)
-        rows_each = len(responses) * len(terms)
-        keys = {title: labels.repeat(rows_each) for title, labels in members.items()}
+        taken = ["term"] if self._one_response else ["term", "response"]
+        members = self._member_keys(len(responses) * len(terms))
+        keys = {title + "_" * (title in taken): labels for title, labels in members.items()}
         if not self._one_response:
             keys["response"] = np.tile(responses.repeat(len(terms)), self.ok.size)
         return keys | {"term": np.tile(np.array(terms, object), self.ok.size * len(responses))}

@@ -269,6 +269,10 @@ class Moments(Record):
         counts = (_if_known(a, np.int64) for a in (self.n_samples, self.n_dropped, self._depth))
         return (*counts, _if_known(self._x_eps, np.float64))
 
+    def _member(self, index: tuple[Any, ...]) -> Self:
+        counts = {name: unwrapped(vars(self)[name][index]) for name in ("n_samples", "n_dropped")}
+        return replace(Record._member(self, index), **counts)
+
     def _with_origin(self, origin: Origin) -> Self:
         parts = (origin.x + np.zeros(self._n_variables), origin.y + np.zeros(self._n_responses))
         mean = mean_plus(self._triangle.mean, np.concatenate(parts))

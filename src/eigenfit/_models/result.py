@@ -1,15 +1,16 @@
 """What all results share: frozen fields that can be moved, pickled, saved and traced."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache, wraps
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Concatenate, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Self, TypeVar
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
 from eigenfit._data import Labels, Origin, Problem, open_problem
+from eigenfit._data.members import Members
 from eigenfit._data.options import float_bits
 from eigenfit._data.problem import Fitted, require_float64
 from eigenfit._engine.backend import (
@@ -271,6 +272,55 @@ class Result:
             values = tree_map(lambda leaf: _moved(leaf, target), values)
         return self._changed(**dict(zip(names, values, strict=True)))
 
+    @property
+    def _member_labels(self) -> Members | None:
+        members: Members | None = self.labels.members
+        return members
+
+    def _member_keys(self, repeats: int = 1) -> dict[str, Any]:
+        """A table's labels, for so many rows for each member of the batch."""
+        if (members := self._member_labels) is not None:
+            return members.shown("member", repeats, self.labels.library)
+        places = np.indices(self.ok.shape)
+        titles = ["member" + str(i) * (len(places) > 1) for i in range(len(places))]
+        return {
+            title: axis.ravel().repeat(repeats) for title, axis in zip(titles, places, strict=True)
+        }
+
+    # Without this, a result could be iterated by way of its members' labels.
+    __iter__: ClassVar[None] = None
+
+    @entry
+    def __getitem__(self, member: Any) -> Self:
+        """One of a batch: by its label if the members have labels, and otherwise by its place."""
+        batch = tuple(self.ok.shape)
+        places = member if isinstance(member, tuple) else (member,)
+        if (members := self._member_labels) is not None:
+            places = (members.place_of(member),)
+        elif not batch:
+            raise TypeError("This is one result and not a batch, so it has no members.")
+        is_place = [isinstance(place, int | np.integer) for place in places]
+        if len(places) > len(batch) or not all(is_place):
+            raise KeyError(
+                f"The members have no labels. Pass a place in the batch's shape, {batch}."
+            )
+        if not all(-size <= place < size for place, size in zip(places, batch, strict=False)):
+            raise IndexError(f"There is no member {member} in a batch of shape {batch}.")
+        with self._backend.scope():
+            return self._member((*map(int, places), ...))
+
+    def _member(self, index: tuple[Any, ...]) -> Self:
+        def pick(leaf: Any) -> Any:
+            if isinstance(leaf, Result):
+                return leaf._member(index)
+            return unwrapped(leaf[index]) if hasattr(leaf, "shape") else leaf
+
+        return self._with_leaves(pick)._unlabelled()
+
+    def _unlabelled(self) -> Self:
+        """With no labels for members."""
+        return self
+
     def _members(self, pick: Callable[[Native], Native]) -> Self:
         """The result for part of the batch, which `pick` takes from each array."""
         return self._with_leaves(lambda leaf: pick(leaf) if hasattr(leaf, "shape") else leaf)
@@ -312,7 +362,7 @@ class Result:
             table = ", use table()" * hasattr(self, "table")
             raise ValueError(
                 f"{what} describes one problem, and this is a batch of shape "
-                f"{tuple(self.ok.shape)}. Read the arrays{table} or fit the member alone."
+                f"{tuple(self.ok.shape)}. Read the arrays{table} or pick one, as in result[member]."
             )
         return self.to("numpy")
 
@@ -350,6 +400,9 @@ class Record(Result):
     labels: Labels = static()
     """Its `variables` and `responses` are the names that came with the data, or `None`."""
 
+    def _unlabelled(self) -> Self:
+        return self._changed(labels=replace(self.labels, members=None))
+
 
 def mean_plus(mean: DoubleWord, origin: np.ndarray) -> DoubleWord:
     """With nothing rounded."""
@@ -360,9 +413,3 @@ def mean_plus(mean: DoubleWord, origin: np.ndarray) -> DoubleWord:
 
 def variable_names(labels: Labels, count: int) -> Sequence[Any]:
     return labels.variables or [f"x{i}" for i in range(count)]
-
-
-def member_keys(batch: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """A table's labels for each member of a batch: its place along each axis."""
-    places = np.indices(batch)
-    return {"member" + str(i) * (len(batch) > 1): axis.ravel() for i, axis in enumerate(places)}

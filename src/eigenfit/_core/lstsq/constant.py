@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from eigenfit._core.refinement import Step, refined
+from eigenfit._core.summary.solve import Summary
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace
 from eigenfit._engine.linalg.matrices import anywhere, norm, root, total
 from eigenfit._engine.linalg.precision import precision_of
@@ -15,7 +16,7 @@ from eigenfit._engine.primitives.sums import Sums
 
 from .accuracy import SAFETY, Tolerances
 from .equilibrate import Equations, Rereader, equilibrate, with_exact_columns
-from .precondition import Preconditioner, precondition
+from .precondition import Preconditioner, from_cholesky, precondition
 
 
 class Misfit(NamedTuple):
@@ -98,6 +99,18 @@ def spans_constant(reread: Rereader, known: Preconditioner | None, tolerances: T
 
     explicit = _has_constant_column(centred, reread.equations.xy.shape[-2])
     return backend.when(~explicit, search, explicit[..., None, None])
+
+
+def constant_in_summary(summary: Summary, tolerances: Tolerances) -> tuple[Array, Array]:
+    """The same without the rows, and which problems would need those to be sure."""
+    centred = summary.about_mean
+    assert centred is not None
+    equations = equilibrate(summary, None)
+    preconditioner, doubtful = from_cholesky(equations, tolerances, False)
+    mean = centred.mean.high
+    possible = _from_summary(mean, equations, preconditioner.matrix, tolerances.noise)[1]
+    explicit = _has_constant_column(centred, equations.xy.shape[-2])
+    return explicit[..., None, None], ~explicit & (doubtful | anywhere(possible))
 
 
 @compiled

@@ -15,7 +15,7 @@ from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.sources import Source
 
 from .accuracy import Tolerances, first_solution
-from .constant import spans_constant
+from .constant import constant_in_summary, spans_constant
 from .derivative import linearised_fit
 from .dual import solve_dual
 from .equilibrate import Rereader, equilibrate
@@ -122,13 +122,17 @@ def solve_least_squares(
 
 
 def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType, omits: bool) -> Fit:
-    """The same for a centred summary alone. A problem that would need its rows again is not ok."""
+    """The same for a summary alone. A problem that would need its rows again is not ok."""
     tolerances = Tolerances.of(summary, dtype, False)
     equations = equilibrate(summary, ridge)
     preconditioner, doubtful = from_cholesky(equations, tolerances, omits)
     solution = first_solution(equations, preconditioner.matrix, preconditioner.growth, tolerances)
+    has_constant = None
+    if not summary.is_centred:
+        has_constant, is_unsure = constant_in_summary(summary, tolerances)
+        doubtful = doubtful | is_unsure
     solution = solution._replace(inaccurate=solution.inaccurate | doubtful)
-    return in_user_units(solution, equations, preconditioner, summary, None, dtype)
+    return in_user_units(solution, equations, preconditioner, summary, has_constant, dtype)
 
 
 def is_small(batch: tuple[int, ...], rows: float, columns: int) -> bool:

@@ -85,6 +85,17 @@ def factor_of_sums(
     return factor * (sums.weight**0.5 / multiplier)
 
 
+def factor_if_sound(sums: Sums, least: Array | float) -> tuple[Array, Array]:
+    """The Cholesky factor of the sums, and whether their correlations are as sound as `least`."""
+    multiplier, gram = equilibrated(sums)
+    assert gram is not None
+    backend = backend_of(gram)
+    is_constant = diagonal(gram) == 0
+    gram = gram + diagonal_matrix(backend.cast(is_constant, gram.dtype))
+    factor = backend.cholesky(gram).mT * (sums.weight**0.5 / multiplier)
+    return backend.xp.where(is_constant, 0.0, factor), is_sound(gram, least * diagonal(gram))
+
+
 def _unit_diagonal(gram: Array) -> Array:
     """With a floor under the diagonal, so that a column of mere rounding counts as independent."""
     xp = namespace(gram)

@@ -1,7 +1,7 @@
 """The summary of a source: one pass, repeated in other units if its sums are out of range."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, compiled, namespace, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
@@ -116,6 +116,20 @@ def summarise_groups(rows: Source, groups: int) -> Summary:
         coarse=rows.is_coarse,
         ok=~(doubtful | anywhere(far)),
     )
+
+
+def summarise_windows(sums: Sums, rows: Source, center: bool) -> Summary:
+    """From the sums of a batch of windows. One whose sums are in any doubt is not ok.
+
+    Each has its own `noise`, since centring cancels as many digits as its shift was far away.
+    """
+    xp = namespace(sums.weight)
+    excess = sums.mean.low * sums.mean.low * sums.weight
+    growth = 1 + largest(xp.where(excess == 0, 0.0, excess / abs(sums.squares)), -1)
+    noise: Any = precision_for(xp, rows.reading.dtype).gram_noise * growth
+    ok = ~is_doubtful(sums, rows.value_range, center, True, 1) & anywhere(growth < FAR_ANCHOR**2)
+    sums, centred, count = finished_sums(sums, AS_GIVEN, center)
+    return Summary(sums, centred, count, AS_GIVEN, None, noise, rows.rounding, rows.is_coarse, ok)
 
 
 def _as_units(row: Array) -> Units:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import accumulate, chain, pairwise, product
 from typing import Any, NamedTuple, Self
@@ -91,6 +91,12 @@ class Design:
     def table(self, rows: Any, needs: Collection[str] = ()) -> Table:
         """New rows, to be read as the fitted ones were."""
         return Table(rows, "x", needs, self.constants, self.reads_decimals)
+
+    def of_response(self, place: int, count: int) -> Self:
+        """For one of so many. If that is only a part of an expression, it is no longer read."""
+        return replace(
+            self, responses=self.responses[place : place + (len(self.responses) == count)]
+        )
 
     def state(self) -> dict[str, Any]:
         """As plain values, for JSON."""

@@ -25,13 +25,17 @@ class Bucket(NamedTuple):
 
     def of(self, source: Source) -> Source:
         """These rows of a source in memory, with no weight in the padding."""
-        backend = source.device
         first, last = self.rows[0, [0, -1]].tolist()
         if self.rows.size == last - first + 1 == self.is_real.sum() and len(self.rows) == 1:
             # Consecutive rows need no copy.
             return replace(
                 source, data=tree_map(lambda a: a[None, first : last + 1, :], source.data)
             )
+        return self.gathered(source)
+
+    def gathered(self, source: Source) -> Source:
+        """The same as a copy. The rows may then be any."""
+        backend = source.device
         data = rows_at(source.data, self.rows, backend)
         if self.is_real.all():
             return replace(source, data=data)

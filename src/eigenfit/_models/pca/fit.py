@@ -16,10 +16,12 @@ from eigenfit._data.square import explain_matrix, open_matrix
 from eigenfit._engine.backend import Backend, Native, check_fits, entry, or_on_host, to_numpy
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import UnusableDataError
+from eigenfit._models.windows import read_windows, refuse_with_window
 
 from .covariates import regress_out
 from .request import VARIANCE_NEEDS_VALUES, leading, most_components, requested_axes
 from .result import PCAResult, pca_result
+from .windows import axes_of_windows, covariances_of_windows
 
 # Up to this many columns, data of unknown length is treated as tall rather than counted first.
 ASSUME_TALL_COLUMNS = 2000
@@ -40,6 +42,8 @@ def pca(
     variables: Literal["columns", "rows"] = "columns",
     weights: Any = None,
     missing: Literal["raise", "drop"] = "raise",
+    window: int | Literal["expanding"] | None = None,
+    min_rows: int | None = None,
     solver: Solver = "auto",
     backend: str | None = None,
     progress: bool = False,
@@ -68,6 +72,10 @@ def pca(
         Relative precision of each sample. One of zero weight is left out.
     missing : {"raise", "drop"}
         What to do with samples that hold NaN or nulls.
+    window : int or "expanding", optional
+        Gives a batch with a member for each row, from so many rows up to it, or from all up to it.
+    min_rows : int, optional
+        A window with fewer usable rows is NaN. By default, the fewest that can be fitted.
     solver : {"auto", "eigh", "krylov"}
         A full decomposition or block Lanczos; by default the cheaper. Both are as accurate.
     backend : {"numpy", "cupy", "jax", "torch"}, optional
@@ -104,7 +112,14 @@ def pca(
         "progress": progress,
         "centred": check_flag("center", center),
     }
+    unsuited = {"variance": variance is not None, "covariates": covariates is not None}
+    refuse_with_window(window, min_rows, **unsuited, solver=solver == "krylov")
     problem = open_problem(x, covariates, weights=weights, y_name="covariates", **options)
+    if window is not None:
+        windows = read_windows(problem, window, min_rows)
+        with problem.solving(2, GAPS_REMEDY):
+            axes = axes_of_windows(problem.source, windows, k, center, check_flag("scale", scale))
+            return pca_result(axes, windows.labels, problem.by_rows)._translated(problem.origin)
     fit = partial(pca_of_problem, k=k, variance=variance, center=center, scale=scale, solver=solver)
     if covariates is not None and not center:
         raise ValueError("Regressing out covariates also centres. Leave out center=False.")
@@ -159,7 +174,13 @@ def pca_of_problem(
 
 @entry
 def covariance(
-    x: Any, *, weights: Any = None, backend: str | None = None, progress: bool = False
+    x: Any,
+    *,
+    weights: Any = None,
+    window: int | Literal["expanding"] | None = None,
+    min_rows: int | None = None,
+    backend: str | None = None,
+    progress: bool = False,
 ) -> Native:
     """The covariance matrix of the columns of `x`.
 
@@ -169,6 +190,10 @@ def covariance(
         A row for each sample.
     weights : array, (..., n), optional
         Relative precision of each row. A row of zero weight is left out.
+    window : int or "expanding", optional
+        Gives a batch with a member for each row, from so many rows up to it, or from all up to it.
+    min_rows : int, optional
+        A window with fewer usable rows is NaN. By default, the fewest that can be fitted.
     backend : {"numpy", "cupy", "jax", "torch"}, optional
         Where to work. By default, where the data is.
     progress : bool
@@ -198,6 +223,11 @@ def covariance(
      [2. 4.]]
     """
     problem = open_problem(x, weights=weights, backend=backend, progress=progress, centred=True)
+    refuse_with_window(window, min_rows)
+    if window is not None:
+        windows = read_windows(problem, window, min_rows)
+        with problem.solving(2, FILL_REMEDY):
+            return covariances_of_windows(problem.source, windows)
     check_covariance_fits(problem.source.backend, problem.source.batch, problem.source.columns)
     with problem.solving(2, FILL_REMEDY, order=problem.source.columns):
         return covariance_matrix(problem.source)

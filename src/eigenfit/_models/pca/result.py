@@ -34,7 +34,6 @@ from eigenfit._models.report import Report
 from eigenfit._models.result import (
     Record,
     mean_plus,
-    member_keys,
     placed_like,
     scoped_property,
     static,
@@ -324,7 +323,7 @@ class PCAResult(Record):
         model = self.to("numpy")
         shares = model.explained_variance_ratio
         k = model.components.shape[-2]
-        keys = {title: places.repeat(k) for title, places in member_keys(model.ok.shape).items()}
+        keys = model._member_keys(k)
         keys["component"] = np.tile(np.array(_component_names(k), object), model.ok.size)
         columns = {
             "variance": model.explained_variance.ravel(),

@@ -36,6 +36,8 @@ def _message(solution: Regression, members: np.ndarray) -> str:
     if grouping is not None:
         noun = "response" if grouping.names == ("response",) else "group"
         member = f"{noun} {grouping.keys()[first[0]]!r}"
+    elif (windows := solution.labels.members) is not None:
+        member = f"the window that ends at {', '.join(str(c[first[0]]) for c in windows.columns)}"
     where = f" in {member}, one of {len(members)} like it" if first else ""
 
     others = "others" if solution.absorbed is None else "others and the absorbed effects"

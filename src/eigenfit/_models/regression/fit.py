@@ -31,10 +31,12 @@ from eigenfit._engine.backend import (
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._models.result import unwrapped
+from eigenfit._models.windows import Window, Windows, read_windows, refuse_with_window
 
 from .absorbed import Absorbed
 from .batches.groups import fit_groups
 from .batches.patterns import fit_responses
+from .batches.windows import fit_windows
 from .contrasts import with_intercept_measured
 from .deficiency import warn_if_deficient
 from .per_response import PerResponseResult
@@ -64,6 +66,8 @@ def ols(
     time: Any = None,
     absorb: Any = None,
     by: Any = None,
+    window: int | Literal["expanding"] | None = None,
+    min_rows: int | None = None,
     missing: Missing = "raise",
     backend: str | None = None,
     progress: bool = False,
@@ -99,6 +103,11 @@ def ols(
         Gives each level of each column an effect of its own, in place of the intercept.
     by : labels, (n,), or a frame of several, optional
         Fits each group of rows on its own, as a batch.
+    window : int or "expanding", optional
+        Gives a batch with a member for each row, from so many rows up to it, or from all up to it.
+        `time` then puts the rows in order, and with `by` a window stays within its group.
+    min_rows : int, optional
+        A window with fewer usable rows is NaN. By default, the fewest that can be fitted.
     missing : {"raise", "drop", "per_response"}
         What to do with rows that hold NaN or nulls. The last fits each response on its own
         complete rows, and gives a `PerResponseResult` if y has a column for each.
@@ -137,18 +146,21 @@ def ols(
     >>> print(fit.coef, fit.intercept)
     [2.] 1.0
     """
-    kind = read_errors(cov_type, clusters, lags, time)
     missing = check_choice("missing", missing, MISSING)
+    kind = read_errors(cov_type, clusters, lags, time if window is None else None)
+    if window is not None or min_rows is not None:
+        check_window_options(window, min_rows, kind, absorb is not None, missing)
     intercept = check_flag("intercept", intercept)
     effects = [] if absorb is None else read_factors(absorb, "absorb")
     groups = [] if by is None else read_factors(by, "by")
+    times = None if time is None else read_times(time)
     opened = partial(
         open_problem,
         x,
         required(y),
         weights=weights,
-        clusters=clusters if time is None else read_times(time),
-        factors=effects + groups,
+        clusters=clusters if times is None or window is not None else times,
+        factors=effects + groups + ([] if window is None or times is None else [times]),
         missing=for_rows(missing),
         backend=backend,
         progress=progress,
@@ -157,7 +169,11 @@ def ols(
     if problem.origin is not None and not (intercept or effects):
         _check_unshifted(problem, problem.origin)
         problem = opened(centred=False)
-    solution = regress(problem, intercept, ridge, kind, effects, groups, missing)
+    if window is None:
+        solution = regress(problem, intercept, ridge, kind, effects, groups, missing)
+    else:
+        windows = read_windows(problem, window, min_rows, time, groups)
+        solution = regress_in_windows(problem, windows, intercept, ridge)
     if problem.origin is not None:
         solution = at_origin(solution, problem.origin)
     return result_of(solution, problem.labels, fits_apart(missing, problem))
@@ -284,6 +300,35 @@ def regress(
             robust = _checked(robust_errors(source, fit, intercept, wanted)) if wanted else None
         solution = Regression.of(fit, about, robust, penalty, rows)
         return solution if source.remote is None else solution._on(source.remote)
+
+
+def check_window_options(
+    window: Window, min_rows: Any, kind: Sandwich, absorbs: bool, missing: Missing
+) -> None:
+    name = {"cluster": "clusters", "hac": 'cov_type="hac" or lags'}.get(kind.cov_type)
+    unsuited = {
+        name or f'cov_type="{kind.cov_type}"': kind.cov_type != "classical",
+        "absorb": absorbs,
+        'missing="per_response"': missing == "per_response",
+    }
+    refuse_with_window(window, min_rows, **unsuited)
+
+
+def regress_in_windows(
+    problem: Problem,
+    windows: Windows,
+    intercept: bool,
+    ridge: Any,
+    aliasing: Aliasing | None = None,
+) -> Regression:
+    source = problem.source
+    is_weighted = source.data.weights is not None
+    about = About(windows.labels, problem.one_response, intercept, is_weighted, "classical")
+    refuse_tracked(ridge, "ridge", "windows")
+    with problem.solving(1 + intercept, DROP_REMEDY):
+        penalty = read_ridge(ridge, source.backend, ())
+        fit = fit_windows(source, windows, intercept, penalty, aliasing)
+        return Regression.of(fit, about, None, penalty, math.inf)
 
 
 def _source_for(

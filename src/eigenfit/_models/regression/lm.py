@@ -1,7 +1,7 @@
 """`lm`: a regression from a formula and a frame."""
 
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,9 +30,21 @@ from eigenfit._engine.backend import (
 )
 from eigenfit._engine.linalg.matrices import norm
 from eigenfit._engine.linalg.precision import SINGLE
+from eigenfit._models.windows import read_windows
 
 from .contrasts import with_terms_judged
-from .fit import MISSING, Missing, at_origin, fits_apart, for_rows, read_errors, regress, result_of
+from .fit import (
+    MISSING,
+    Missing,
+    at_origin,
+    check_window_options,
+    fits_apart,
+    for_rows,
+    read_errors,
+    regress,
+    regress_in_windows,
+    result_of,
+)
 from .result import OLSResult
 from .sandwich.solve import CovType
 from .solution import Regression
@@ -50,6 +62,8 @@ def lm(
     cov_type: CovType | None = None,
     lags: int | None = None,
     time: Any = None,
+    window: int | Literal["expanding"] | None = None,
+    min_rows: int | None = None,
     missing: Missing = "raise",
     backend: str | None = None,
 ) -> OLSResult:
@@ -77,6 +91,11 @@ def lm(
     time : str, numbers or dates, optional
         Puts the rows in order for "hac". Rows that share a time, as in a panel, may have
         correlated errors too (Driscoll-Kraay). Text names a column of `data`.
+    window : int or "expanding", optional
+        Gives a batch with a member for each row, from so many rows up to it, or from all up to it.
+        `time` then puts the rows in order, and with `by` a window stays within its group.
+    min_rows : int, optional
+        A window with fewer usable rows is NaN. By default, the fewest that can be fitted.
     missing : {"raise", "drop", "per_response"}
         What to do with rows that hold NaN or nulls. The last fits each response on its own
         complete rows, and gives a `PerResponseResult` if y has a column for each.
@@ -108,7 +127,7 @@ def lm(
     ('x', 'g[T.b]') [16.]
     """
     missing = check_choice("missing", missing, MISSING)
-    kind = read_errors(cov_type, clusters, lags, time)
+    kind = read_errors(cov_type, clusters, lags, time if window is None else None)
     table = Table(data, "data")
     home = home_of(data)
     if backend is None and home is not HOST:
@@ -119,6 +138,8 @@ def lm(
         raise ValueError(
             f"The formula {formula!r} has nothing to fit. Add a term or the intercept."
         )
+
+    check_window_options(window, min_rows, kind, bool(terms.absorbed), missing)
 
     # 1. The columns that go with the formula's: weights and labels.
     weight_name = weights if isinstance(weights, str) else None
@@ -159,13 +180,18 @@ def lm(
         x,
         coding.responses(design, table, responses, dtype),
         weights=weights,
-        clusters=ways or None,
-        factors=effects + groups,
+        clusters=ways if ways and window is None else None,
+        factors=effects + groups + ways * (window is not None),
         missing=for_rows(missing),
         backend=backend,
         centred=design.intercept,
     )
-    solution = regress(problem, design.intercept, 0.0, kind, effects, groups, missing, aliasing)
+    members: Any = None
+    if window is None:
+        solution = regress(problem, design.intercept, 0.0, kind, effects, groups, missing, aliasing)
+    else:
+        members = read_windows(problem, window, min_rows, _column(time, table), groups)
+        solution = regress_in_windows(problem, members, design.intercept, 0.0, aliasing)
     solution = solution.with_about(design=design)
     if problem.origin is not None:
         solution = at_origin(solution, problem.origin)
@@ -176,7 +202,8 @@ def lm(
             solution = solution.with_about(omits=True)
         if solution.about.omits and solution.about.grouping is not None:
             members = _rows_by_member(groups, responses, kept)
-            solution = _without_rebased_terms(solution, design, variables, members)
+        if solution.about.omits and members is not None:
+            solution = _without_rebased_terms(solution, design, variables, members, kept)
         if is_single:
             solution = _narrowed(solution)
     return result_of(solution, problem.labels, fits_apart(missing, problem))
@@ -224,7 +251,7 @@ def _rows_by_member(groups: list[Factor], responses: list[Value], kept: np.ndarr
 
 
 def _without_rebased_terms(
-    solution: Regression, design: Design, values: list[Value], members: Any
+    solution: Regression, design: Design, values: list[Value], members: Any, kept: np.ndarray
 ) -> Regression:
     """Where a member lacks a base level, omitting a column would give others a new meaning."""
     lacks_base = np.zeros(members.shape[0], bool)
@@ -236,7 +263,7 @@ def _without_rebased_terms(
         # A coding with no base level measures from all the levels together.
         is_base = ~matrix.any(axis=1)
         for level in np.array(used)[is_base if is_base.any() else slice(None)]:
-            lacks_base |= members @ (value.factor.codes == level) == 0
+            lacks_base |= members @ (kept & (value.factor.codes == level)) == 0
     return with_terms_judged(solution, np.ones(len(design.names) + 1, bool), lacks_base)
 
 

@@ -47,6 +47,10 @@ class PerResponseResult(LeastSquares):
         """A batch with a member for each response."""
         return OLSResult(_solution=self._solution)
 
+    def __getitem__(self, response: Any) -> Any:
+        """The fit of one response."""
+        return self.fits[response]
+
     @scoped
     def vif(self) -> Native:
         """As `OLSResult.vif`."""

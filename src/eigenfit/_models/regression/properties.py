@@ -8,6 +8,7 @@ import numpy as np
 from eigenfit._core.lstsq.precondition import SOLVER_NAMES
 from eigenfit._data import Labels
 from eigenfit._data.frames import make_frame
+from eigenfit._data.members import Members
 from eigenfit._engine.backend import Array, Native, eager, picking, to_numpy
 from eigenfit._models.report import Report
 from eigenfit._models.result import Result, scoped, scoped_property, unwrapped
@@ -18,7 +19,7 @@ from .contrasts import covariance_matrix
 from .moderation import adjusted_in_family
 from .solution import Regression
 from .summary import regression_report
-from .tables import one_term, table_columns
+from .tables import one_term, statistic_columns, table_columns
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -33,6 +34,10 @@ class LeastSquares(Result):
         """See `per_sample`. A formula reads its variables by name."""
         layout = self._solution._layout(method)
         return layout if self._solution.about.design is None else (None, *layout[1:])
+
+    @property
+    def _member_labels(self) -> Members | None:
+        return self._solution._member_labels
 
     def _slopes(self, terms: Array) -> Native:
         return self._shown(terms[..., :-1, :])
@@ -279,6 +284,10 @@ class LeastSquares(Result):
             table_columns(solution, level) if term is None else one_term(solution, level, term)
         )
         return make_frame(*columns, self.labels.library)
+
+    def statistics(self) -> Any:
+        """A frame of n, R², sigma, the F test, AIC and BIC, for each member and response."""
+        return make_frame(*statistic_columns(self._on_host), self.labels.library)
 
     def summary(self, level: float = 0.95) -> Report:
         """The table and the fit's statistics, as text that a notebook shows as HTML."""

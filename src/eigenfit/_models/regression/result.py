@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from eigenfit._core.lstsq.model import block_leverage
+from eigenfit._data.members import Members
 from eigenfit._data.options import check_choice
-from eigenfit._engine.backend import Array, Native, eager, picking, to_numpy
+from eigenfit._engine.backend import Array, Native, eager, entry, picking, to_numpy
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.sources import Source
 from eigenfit._models.affine import affine
@@ -39,6 +40,17 @@ class OLSResult(LeastSquares):
     and likewise the labels `by` or `absorb`. A frame supplies labels from its columns of the same
     names. For a fit from `lm` it also supplies y, and weights that were named.
     """
+
+    @entry
+    def __getitem__(self, member: Any) -> Self:
+        """One member of a batch; or if this is not one, one of its responses, by name or place."""
+        solution = self._solution
+        if self.ok.ndim or solution.about.one_response or solution.absorbed is not None:
+            return super().__getitem__(member)
+        names = self.labels.responses or range(solution._n_responses)
+        place = Members(("response",), (np.array(names, object),), (None,)).place_of(member)
+        with self._backend.scope():
+            return replace(self, _solution=solution._of_response(place))
 
     # Groups and absorbed effects
 

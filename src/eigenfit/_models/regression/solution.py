@@ -188,6 +188,27 @@ class Regression(Linear):
         least = float(rank_threshold(SINGLE.eps, self._n_predictors))
         return self.with_fit(span=span._replace(threshold=at_least(span.threshold, least)))
 
+    def _unlabelled(self) -> Self:
+        about = self.about
+        labels = replace(about.labels, members=None)
+        return self.with_about(labels=labels, grouping=None, n_unlabelled=0)
+
+    def _of_response(self, place: int) -> Self:
+        """Of several that were fitted together, and that have no absorbed effects."""
+        which = slice(place, place + 1)
+        names = ("coef", "intercept", "y_mean", "residual_rms", "y_rms", "r2")
+        own = {name: tree_map(lambda a: a[..., which], getattr(self.fit, name)) for name in names}
+        robust = self.robust
+        if robust is not None:
+            factor, shared = tree_map(lambda a: a[which, ...], (robust.factor, robust.shared))
+            columns = {"stderr": robust.stderr[..., which], "wald": robust.wald[..., which]}
+            robust = robust._replace(**columns, factor=factor, shared=shared)
+        labels = self.labels
+        labels = replace(labels, responses=labels.responses and labels.responses[which])
+        design = self.about.design and self.about.design.of_response(place, self._n_responses)
+        solution = replace(self.with_fit(**own), robust=robust)
+        return solution.with_about(labels=labels, one_response=True, design=design)
+
     def _with_every_part(self) -> Self:
         fit = self.fit
         robust = self.robust

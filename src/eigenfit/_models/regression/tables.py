@@ -57,3 +57,28 @@ def one_term(solution: Regression, level: float, term: Any) -> tuple[Columns, Co
     # The least p-values may all round to zero.
     order = np.lexsort((-abs(columns["tvalue"]), columns["pvalue"]))
     return {k: v[order] for k, v in keys.items()}, {k: v[order] for k, v in columns.items()}
+
+
+def statistic_columns(solution: Regression) -> tuple[Columns, Columns]:
+    """The same for a row for each member and response."""
+    fit = solution.fit
+    keys = solution._row_keys(["all"])
+    del keys["term"]
+    columns: dict[str, Any] = {"n": fit.n_samples, "r2": fit.r2[..., 0, :]}
+    if solution.about.cov_type is not None:
+        with solution._backend.scope():
+            matrices = {
+                "adjusted_r2": inference.adjusted_r2(solution),
+                "sigma": inference.sigma(solution),
+                "fvalue": inference.f_values(solution),
+                "f_pvalue": inference.f_p_values(solution),
+                "aic": inference.deviance(solution, 2.0),
+                "bic": inference.deviance(solution, solution._backend.xp.log(solution.n)),
+            }
+        columns |= {name: matrix[..., 0, :] for name, matrix in matrices.items()}
+        columns |= {"rank": fit.rank[..., 0, 0], "df_resid": solution.df_resid}
+    for name in columns.keys() & {"n", "rank", "df_resid"}:
+        columns[name] = np.asarray(columns[name])[..., None]
+    shape = columns["r2"].shape
+    keys = keys or {"response": np.array(solution._response_names, object)}
+    return keys, {name: np.broadcast_to(values, shape).ravel() for name, values in columns.items()}

@@ -1,10 +1,10 @@
 """What is saved of a result: a header of JSON, and named arrays."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from eigenfit._data import Labels
+from eigenfit._data.members import Members
 from eigenfit._models.result import Result, unwrapped
 
 from .migrations import migrated
@@ -29,7 +29,7 @@ def _describe(result: Result, prefix: str, arrays: dict[str, Any]) -> dict[str, 
     schema = SCHEMAS[kind]
     values = schema.values(result)
     static = {name: values[name] for name in schema.static.split()}
-    static["labels"] = asdict(result.labels)
+    static["labels"] = vars(result.labels)
     entry: dict[str, Any] = {"kind": kind, "static": static, "absent": [], "parts": {}}
     for name in schema.arrays.split():
         value = values[name]
@@ -46,7 +46,9 @@ def _restore(entry: dict[str, Any], prefix: str, arrays: dict[str, Any], version
     values: dict[str, Any] = dict.fromkeys(entry["absent"]) | entry["static"]
     names = (values["labels"][key] for key in ("variables", "responses"))
     variables, responses = (None if found is None else tuple(found) for found in names)
-    values["labels"] = Labels(variables, responses, values["labels"]["library"])
+    members = values["labels"].get("members")
+    members = members and Members.from_state(members)
+    values["labels"] = Labels(variables, responses, values["labels"]["library"], members)
     for path, array in arrays.items():
         owner, _, name = path.rpartition(".")
         if owner == prefix.removesuffix("."):

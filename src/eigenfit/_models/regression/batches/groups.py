@@ -15,10 +15,11 @@ from eigenfit._engine.backend import Array, to_numpy, tree_map
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._engine.sources.buckets import buckets
+from eigenfit._models.batches import assembled
 from eigenfit._models.regression.sandwich.serial import lags_for
 from eigenfit._models.regression.sandwich.solve import Robust, Sandwich, robust_errors
 
-from .parts import Part, alike, assembled, with_counts
+from .parts import Part, alike, with_counts
 
 # With more columns than this, a matrix product for each group beats adding up its rows one by one.
 MAX_SUMMED_COLUMNS = 17

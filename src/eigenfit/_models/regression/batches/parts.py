@@ -1,12 +1,11 @@
 """Joining the fits of several batches into one."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from eigenfit._core.lstsq.fit import Fit
-from eigenfit._engine.backend import Array, Backend, T, backend_of, namespace, tree_map
+from eigenfit._engine.backend import backend_of
 from eigenfit._engine.linalg.matrices import with_zero_rows
 from eigenfit._models.regression.sandwich.solve import Robust
 
@@ -26,27 +25,6 @@ def alike(parts: list[Part]) -> list[Part]:
         return robust if keep else robust._replace(factor=None, shared=None)
 
     return [(members, padded(robust)) for members, robust in parts]
-
-
-def _blank(member: Array) -> Array:
-    xp = namespace(member)
-    is_float = xp.isdtype(member.dtype, "real floating")
-    return xp.full_like(member, xp.nan) if is_float else xp.zeros_like(member)
-
-
-def assembled(parts: Sequence[tuple[np.ndarray, T]], groups: int, backend: Backend) -> T:
-    """One batch from parts that each say which group their members are. Any other is blank."""
-    members = np.concatenate([members for members, _ in parts])
-    places = np.full(groups + 1, len(members))
-    places[members] = np.arange(len(members))
-    xp = backend.xp
-    index = backend.from_numpy(places[:-1], backend.arange(0).dtype)
-
-    def join(first: Array, *others: Array) -> Array:
-        pieces = [first, *(backend.cast(a, first.dtype) for a in others), _blank(first[:1, ...])]
-        return xp.take(xp.concat(pieces, axis=0), index, axis=0)
-
-    return tree_map(join, *(part for _, part in parts))
 
 
 def with_counts(fit: Fit, samples: np.ndarray, dropped: np.ndarray) -> Fit:

@@ -16,10 +16,11 @@ from eigenfit._engine.backend import Array, compiled, namespace, to_numpy, tree_
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._engine.sources.buckets import buckets
+from eigenfit._models.batches import assembled
 from eigenfit._models.regression.sandwich.serial import lags_for
 from eigenfit._models.regression.sandwich.solve import Robust, Sandwich, robust_errors
 
-from .parts import Part, alike, assembled, with_counts
+from .parts import Part, alike, with_counts
 
 # A response costs far less than a call does, so a batch's patterns may differ this much in number.
 PATTERN_GROWTH = 24
