@@ -78,6 +78,15 @@ def main():
     assert_close(slopes[3], ef.ols(*last).coef, 1e-9)
     assert_close(variances[3], svd_pca(last[0], 1)[0], 1e-8)
 
+    def slopes_of(x):
+        each = jax.shard_map(
+            lambda x, y: ef.ols(x, y).coef, mesh=mesh, in_specs=rows, out_specs=rows
+        )
+        return each(x, y).sum()
+
+    with jax.set_mesh(mesh):
+        assert jax.eval_shape(jax.grad(slopes_of), x).shape == x.shape
+
     away = jax.device_put(block, jax.devices()[2])
     model = ef.pca(away, 2)
     assert model.scale.devices() == model.transform(block).devices() == {jax.devices()[2]}

@@ -100,8 +100,7 @@ def reads_x(text):
 def test_only_the_engine_reaches_into_a_block_for_x():
     assert all(map(reads_x, ["block.x", "rows.data.x", "x, y = rows.data[:2]"]))
     readers = [name for name, text in modules() if reads_x(text) and "_engine" not in name]
-    # A derivative is of all the rows at once.
-    assert readers == ["_core.summary.linearised"]
+    assert readers == []
 
 
 def names_in(text):

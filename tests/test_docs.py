@@ -86,7 +86,9 @@ def test_help_describes_each_parameter(name):
 
 def test_every_public_method_says_what_it_does():
     kinds = [getattr(ef, name) for name in ef.__all__ if name.endswith(("Result", "Moments"))]
-    members = {f"{k.__name__}.{n}": getattr(k, n) for k in kinds for n in dir(k) if n[0] != "_"}
+    members = {
+        f"{k.__name__}.{n}": getattr(k, n, None) for k in kinds for n in dir(k) if n[0] != "_"
+    }
     code = {name: m for name, m in members.items() if callable(m) or isinstance(m, property)}
     assert [name for name, member in code.items() if not inspect.getdoc(member)] == []
     for method in filter(callable, code.values()):

@@ -253,7 +253,7 @@ def test_a_column_as_both_numbers_and_a_factor():
 
 
 def test_operators_in_percent_signs_get_a_remedy():
-    for term in ("I(x %% 2)", "I(x %in% c(1, 2))"):
+    for term in ("I(x %% 2)", "I(x %/% 2)"):
         with pytest.raises(ValueError, match="Write R's %% as %"):
             ef.lm(f"y ~ {term}", TWELVE)
 

@@ -154,6 +154,53 @@ def test_a_running_summary(xp, jax, rng, rows, tmp_path):
     assert_close(ef.load(tmp_path / "total.npz").ols().coef, lstsq(x, y)[0], 0, 1e-4)
 
 
+@pytest.mark.slow
+def test_a_long_run_of_small_chunks_does_not_drift(xp, jax, rng):
+    x = rng.standard_normal((200_000, 4, 2)).astype(np.float32)
+    start = ef.moments(xp(x[0, :0]))
+    total = jax.lax.scan(lambda total, chunk: (ef.moments(chunk) + total, None), start, xp(x))[0]
+    assert_close(total.covariance(), np.cov(x.reshape(-1, 2).T), 0, 1e-4)
+
+
+def test_merging_in_float32_keeps_the_rank(xp, rng):
+    z = rng.standard_normal((60, 8, 2)) * [1, 0.02]
+    x, y = (z + 1e4).astype(np.float32), (z @ [1, 50]).astype(np.float32)
+    total = sum(ef.moments(xp(a), xp(b)) for a, b in zip(x, y, strict=True))
+    expected = lstsq(x.reshape(-1, 2).astype(float), y.ravel().astype(float))[0]
+    assert_close(total.ols().coef, expected, 1e-4)
+
+
+def test_summaries_stack_and_unstack(jax, data):
+    x, y = (array.reshape(2, 32, *array.shape[1:]) for array in data)
+    expected = ef.ols(x, y).coef
+    stacked = jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *map(ef.moments, x, y))
+    assert_close((stacked + ef.moments(x, y)).ols().coef, expected, 1e-4)
+    second = jax.tree.map(lambda leaf: leaf[1], ef.moments(x, y))
+    assert_close(second.ols().coef, expected[1], 1e-4)
+
+
+def test_times_in_seconds_are_not_rounded(xp, jax, rng):
+    steps = 20 * np.arange(96)
+    times = jax.numpy.asarray(1_700_000_000 + steps)
+    y = (0.01 * steps + rng.standard_normal(96)).astype(np.float32)
+    fit = ef.ols(times, xp(y))
+    assert_close(fit.coef, np.polyfit(steps, y, 1)[:1], 1e-4)
+    assert_close(fit.predict(times), np.polyval(np.polyfit(steps, y, 1), steps), 0, 1e-4)
+    traced = jax.jit(ef.covariance)(jax.numpy.stack([times, times - times[0]], axis=1))
+    assert np.isnan(traced[0, 0])
+
+
+@pytest.mark.slow
+def test_a_gradient_does_not_depend_on_units(jax, data):
+    x, y = data
+    slopes = jax.jit(jax.grad(lambda y, weights: ef.ols(x, y, weights=weights).r2, (0, 1)))
+    weights = 1 + abs(x[:, 0])
+    expected = slopes(y, weights)
+    for unit in (1e-12, 1e8, 1e17):
+        for found, own in zip(slopes(y * unit, weights * unit), expected, strict=True):
+            assert_close(found * unit, own, 0, 1e-4)
+
+
 def test_a_count_that_overflows_spoils_only_what_needs_it(xp, jax, data):
     x, y = data
     total = ef.moments(x, y)

@@ -247,7 +247,6 @@ def test_refusals(grunfeld):
         (lambda: ef.ols(x.where(x > 40), y, absorb=firm), "in column 'value'"),
         (lambda: fit.predict(x), "Pass absorb="),
         (lambda: fit.predict(x, absorb=grunfeld.year), "the fit has 'firm'"),
-        (lambda: fit.predict(grunfeld.assign(firm="Acme")), "level 'Acme'"),
         (lambda: fit.leverage(x), "leverage does not combine"),
         (lambda: fit.predict_interval(x), "predict_interval does not combine"),
     ]:

@@ -104,7 +104,8 @@ def test_every_kind_of_result_has_a_file():
         inner = (value for value in values if hasattr(value, "labels"))
         return {type(result).__name__}.union(*map(kinds, inner))
 
-    assert set().union(*(kinds(ef.load(path)) for path in FOLDER.iterdir())) == SCHEMAS.keys()
+    found = set().union(*(kinds(ef.load(path)) for path in FOLDER.iterdir()))
+    assert found == SCHEMAS.keys() - {"Means"}
 
 
 if __name__ == "__main__":

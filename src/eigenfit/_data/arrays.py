@@ -18,6 +18,7 @@ from eigenfit._engine.backend import (
     backend_of,
     imported,
     is_bfloat16,
+    results_on,
     to_numpy,
 )
 from eigenfit._engine.linalg.precision import SINGLE
@@ -345,7 +346,9 @@ def _shifted(argument: Argument, by_rows: bool, axes: int) -> Argument:
     values = argument.values
     backend = argument.backend
     ndim = len(argument.shape)
-    is_wide = str(values.dtype).endswith("int64") and argument.kind != "sparse"
+    is_narrow = argument.kind == "memory" and not results_on(backend).has_float64
+    types = ("int32", "int64") if is_narrow else ("int64",)
+    is_wide = str(values.dtype).endswith(types) and argument.kind != "sparse"
     if not (is_wide and math.prod(argument.shape) > 0 and backend.is_concrete(values)):
         return argument
     first = [slice(1)] * ndim
@@ -353,7 +356,8 @@ def _shifted(argument: Argument, by_rows: bool, axes: int) -> Argument:
         first[-2 if by_rows else -1] = slice(None)
     with backend.scope():
         row = values[tuple(first)]
-        if (origin := origin_at(to_numpy(row.compute() if is_dask(row) else row))) is None:
+        row = row.compute() if is_dask(row) else row
+        if (origin := origin_at(to_numpy(row), np.float32 if is_narrow else np.float64)) is None:
             return argument
         if argument.kind in ("mapped", "disk"):
             argument = argument._replace(values=StoredIntegers(values, origin), kind="disk")
@@ -361,6 +365,7 @@ def _shifted(argument: Argument, by_rows: bool, axes: int) -> Argument:
             argument = argument._replace(values=less_origin(values, origin))
         else:
             shifted = less_origin(values, backend.from_numpy(origin))
+            shifted = backend.cast(shifted, backend.xp.float32) if is_narrow else shifted
             argument = argument._replace(values=shifted)
     return argument._replace(origin=origin.ravel())
 

@@ -75,22 +75,33 @@ class Levels:
         forms = [self._widened_keys(), self.keys()] if is_single else [self.keys()]
         return {key: place for keys in forms for place, key in enumerate(keys)}
 
-    def find(self, factor: "Factor") -> np.ndarray:
-        """The codes of new labels among these levels, and -1 where they are missing."""
+    def _keys_of(self, factor: "Factor") -> list[Any]:
+        """Those of new labels, in the form in which these levels have them."""
         keys = factor.levels.keys()
-        if not all(map(self.places.__contains__, keys)):
-            forms = zip(keys, factor.levels._widened_keys(), strict=True)
-            keys = [
-                wide if key not in self.places and wide in self.places else key
-                for key, wide in forms
-            ]
-        if unseen := [key for key in keys if key not in self.places]:
+        if all(map(self.places.__contains__, keys)):
+            return keys
+        forms = zip(keys, factor.levels._widened_keys(), strict=True)
+        return [
+            wide if key not in self.places and wide in self.places else key for key, wide in forms
+        ]
+
+    def unseen(self, factor: "Factor") -> list[Any]:
+        return [key for key in self._keys_of(factor) if key not in self.places]
+
+    def codes_of(self, factor: "Factor") -> np.ndarray:
+        """The codes of new labels among these levels, and -1 where they are missing or unseen."""
+        codes = [self.places.get(key, -1) for key in self._keys_of(factor)]
+        return np.array([*codes, -1], np.int32).take(factor.codes)
+
+    def find(self, factor: "Factor") -> np.ndarray:
+        """The same, where an unseen label is an error."""
+        if unseen := self.unseen(factor):
             raise ValueError(
                 f"{':'.join(self.titles(factor.argument))} has the level{'s' * (len(unseen) > 1)} "
                 f"{listing(unseen)}, which the fit has not seen; it knows {listing(self.keys())}. "
                 "Correct or remove those rows, or fit again with them."
             )
-        return np.array([*map(self.places.get, keys), -1], np.int32).take(factor.codes)
+        return self.codes_of(factor)
 
     def state(self) -> dict[str, Any]:
         """As plain values, for JSON."""

@@ -30,6 +30,7 @@ from .arrays import Argument, as_columns, in_memory, is_dask, read
 from .coordinates import check_indexes
 from .diagnosis import diagnose
 from .frames import Labels, Names, is_real
+from .integers import unless_blurred
 from .levels import Factor, read_clusters
 from .options import check_choice, check_flag
 
@@ -318,6 +319,8 @@ def open_problem(
         dtype = choose_dtype([first] if y is None or y_name != "y" else [first, y], target)
     else:
         target, dtype = _beside_model(arguments, model)
+    if model is None and not target.has_float64:
+        given |= {name: _in_a_trace(given[name]) for name in given.keys() & {"x", "y"}}
     data = _block_of(given, target, model)
     reading = Reading(dtype, missing == "drop")
     with target.scope():
@@ -326,6 +329,14 @@ def open_problem(
     labels = Labels(first.columns, None if y is None else y.columns, first.library)
     origin = _origin(first.origin, None if y is None else y.origin)
     return Problem(source, labels, one_response, sizes, by_rows, first.row_labels, y_name, origin)
+
+
+def _in_a_trace(argument: Argument) -> Argument:
+    values = argument.values
+    is_whole = str(values.dtype).endswith("int32") and argument.kind == "memory"
+    if not is_whole or argument.backend.is_concrete(values) or not argument.shape[-2]:
+        return argument
+    return argument._replace(values=unless_blurred(values, -2))
 
 
 def _origin(x: np.ndarray | None, y: np.ndarray | None) -> Origin | None:

@@ -14,7 +14,13 @@ from eigenfit._core.eigen.covariance import solve_covariance
 from eigenfit._core.eigen.solve import solve_axes
 from eigenfit._core.lstsq.solve import is_small, needs_gram, solve_least_squares
 from eigenfit._core.summary.solve import Summary, rows_behind
-from eigenfit._core.summary.triangle import Triangle, merge_triangles, summary_of, triangle_of
+from eigenfit._core.summary.triangle import (
+    Triangle,
+    merge_in_stages,
+    merge_triangles,
+    summary_of,
+    triangle_of,
+)
 from eigenfit._data import Origin, Problem, open_problem
 from eigenfit._data.chunks import chunks_of, gathered, is_stream, joined
 from eigenfit._data.diagnosis import DROP_REMEDY, out_of_range
@@ -29,6 +35,7 @@ from eigenfit._engine.backend import (
     T,
     backend_of,
     check_fits,
+    compiled,
     eager,
     entry,
     leaves,
@@ -40,8 +47,8 @@ from eigenfit._engine.backend import (
     tree_map,
 )
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.matrices import at_least, with_zero_rows
-from eigenfit._engine.linalg.precision import precision_for, precision_of, widened
+from eigenfit._engine.linalg.matrices import at_least, ratio, safe_norm, with_zero_rows
+from eigenfit._engine.linalg.precision import SINGLE, precision_for, precision_of, widened
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import Source, UnusableDataError
 
@@ -52,7 +59,7 @@ from .pca.result import pca_result
 from .regression import OLSResult
 from .regression.fit import check_regression_fits, read_ridge, result_of
 from .regression.solution import About, Regression
-from .result import Record, mean_plus, on_host, scoped, static, unwrapped
+from .result import Record, mean_plus, on_host, placed_like, scoped, static, unwrapped
 
 # A column's sum is known to this many roundings of its size.
 TOTAL_ROUNDINGS = 100
@@ -153,8 +160,8 @@ def _summary(problem: Problem) -> "Moments":
             _log_weight=unwrapped(summary.sums.log_weight[..., 0, 0]),
             n_samples=unwrapped(tally[..., 0, 1]),
             n_dropped=unwrapped(tally[..., 0, 2]),
-            _depth=np.int64(1),
-            _x_eps=_column_rounding(source, summary),
+            _depth=unwrapped(np.ones(source.batch, np.int64)),
+            _x_eps=_column_rounding(source, summary) + np.zeros((*source.batch, 1), np.float32),
             ok=unwrapped(summary.ok),
             labels=problem.labels,
             _n_variables=p,
@@ -224,6 +231,8 @@ class Moments(Record):
     """The rows that `missing="drop"` has left out."""
     # Of x and y. Floats here are the backend's widest.
     _triangle: Triangle
+    # Further rows, where a trace has only float32: see `merge_in_stages`.
+    _recent: Triangle | None = None
     _log_weight: Native
     # The longest chain of factorisations behind the triangle, which sets its rounding error.
     _depth: Any = on_host()
@@ -246,7 +255,16 @@ class Moments(Record):
         return replace(Record._cast(self, 32), _float_bits=32)
 
     def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
-        return replace(self, _triangle=self._triangle._replace(mean=change(self._triangle.mean)))
+        whole = self._whole
+        return replace(self, _triangle=whole._replace(mean=change(whole.mean)), _recent=None)
+
+    @property
+    def _whole(self) -> Triangle:
+        """Of all the rows."""
+        if self._recent is None:
+            return self._triangle
+        with self._backend.scope():
+            return merge_triangles(*widened((self._triangle, self._recent)), self._n_variables)
 
     def _on(self, target: Backend) -> Self:
         is_narrowed = self._float_bits == 32 and not target.has_float64
@@ -256,12 +274,14 @@ class Moments(Record):
         """With all the rows that its factor can come to have, so that adding keeps its shapes."""
         factor = self._triangle.factor
         rows = min(factor.shape[-1], self._n_variables + 1)
-        if factor.shape[-2] == rows:
-            return self
-        with self._backend.scope():
-            return replace(
-                self, _triangle=self._triangle._replace(factor=with_zero_rows(factor, rows))
-            )
+        triangle = self._triangle
+        recent = self._recent
+        if factor.shape[-2] < rows:
+            with self._backend.scope():
+                triangle = triangle._replace(factor=with_zero_rows(factor, rows))
+        if recent is None and precision_of(factor) is SINGLE:
+            recent = tree_map(lambda array: placed_like(np.zeros(array.shape), array), triangle)
+        return replace(self, _triangle=triangle, _recent=recent)
 
     @property
     def _tallies(self) -> tuple[Any, Any, Any, Any]:
@@ -270,13 +290,21 @@ class Moments(Record):
         return (*counts, _if_known(self._x_eps, np.float64))
 
     def _member(self, index: tuple[Any, ...]) -> Self:
-        counts = {name: unwrapped(vars(self)[name][index]) for name in ("n_samples", "n_dropped")}
-        return replace(Record._member(self, index), **counts)
+        n, dropped, depth, eps = _beside(self._tallies, self._backend)
+        # Formats 1 and 2 saved one depth and one rounding for a whole batch.
+        tallies = (
+            n,
+            dropped,
+            depth + 0 * n,
+            eps + namespace(eps).zeros_like(n, dtype=eps.dtype)[..., None],
+        )
+        names = ("n_samples", "n_dropped", "_depth", "_x_eps")
+        own = {name: unwrapped(array[index]) for name, array in zip(names, tallies, strict=True)}
+        return replace(Record._member(self, index), **own)
 
     def _with_origin(self, origin: Origin) -> Self:
         parts = (origin.x + np.zeros(self._n_variables), origin.y + np.zeros(self._n_responses))
-        mean = mean_plus(self._triangle.mean, np.concatenate(parts))
-        return replace(self, _triangle=self._triangle._replace(mean=mean))
+        return self._with_means(partial(mean_plus, origin=np.concatenate(parts)))
 
     @property
     def _n_responses(self) -> int:
@@ -319,22 +347,31 @@ class Moments(Record):
     def _merged(self, other: "Moments") -> Self:
         (n, dropped, depth, eps), others = _beside((self._tallies, other._tallies), self._backend)
         xp = namespace(eps)
-        counts = [xp.sum(xp.astype(count, eps.dtype)) for count in (n, others[0])]
+        counts = [xp.astype(count[..., None], eps.dtype) for count in (n, others[0])]
         share = counts[1] / at_least(counts[0] + counts[1], 1.0)
+        triangle, recent, is_merged = self._merged_triangles(other)
         return replace(
             self,
-            _triangle=merge_triangles(
-                *widened((self._triangle, other._triangle)), self._n_variables
-            ),
+            _triangle=triangle,
+            _recent=recent,
             _log_weight=self._log_weight + other._log_weight,
             n_samples=_counted(n, others[0]),
             n_dropped=_counted(dropped, others[1]),
-            _depth=_counted(xp.maximum(depth, others[2]), xp.ones_like(depth)),
+            _depth=_counted(xp.maximum(depth, others[2]), xp.ones_like(depth) * is_merged),
             _x_eps=xp.sqrt((1 - share) * eps**2 + share * others[3] ** 2),
             ok=unwrapped(self.ok & other.ok),
             _is_weighted=self._is_weighted or other._is_weighted,
             _float_bits=max(self._float_bits, other._float_bits),
         )
+
+    def _merged_triangles(self, other: "Moments") -> tuple[Triangle, Triangle | None, Any]:
+        p = self._n_variables
+        recent = tuple(part for part in (self._recent, other._recent) if part is not None)
+        if not recent or self._backend.is_concrete(self.ok):
+            return merge_triangles(*widened((self._whole, other._whole)), p), None, 1
+        a, b = (summary._with_every_part()._triangle for summary in (self, other))
+        heavy, light, is_due = merge_in_stages(*widened((a, b, recent)), p)
+        return heavy, light, is_due[..., 0, 0]
 
     def __radd__(self, other: int) -> Self:
         """Lets `sum` start from zero."""
@@ -355,7 +392,7 @@ class Moments(Record):
             )
         xp = namespace(x_eps)
         p = self._n_variables
-        factor, mean, weight = widened(self._triangle)
+        factor, mean, weight = widened(self._whole)
         widest = backend.widest_float
         columns = slice(None if with_y else p)
         triangle = Triangle(factor[..., columns], mean.columns(columns), weight)
@@ -367,8 +404,9 @@ class Moments(Record):
         own = at_least(
             x_eps, kept if with_y else max(kept, precision_for(backend.xp, self._dtype).eps)
         )
-        eps = xp.hypot(own, kept * xp.sqrt(xp.astype(depth - 1, x_eps.dtype)))
-        rounding = move(eps[None, :], backend, widest)
+        of_merges = kept * xp.sqrt(xp.astype(depth[..., None] - 1, x_eps.dtype))
+        own, of_merges = (move(eps[..., None, :], backend, widest) for eps in (own, of_merges))
+        rounding = _rounding(Triangle(factor, mean, weight), own, of_merges, p)
         is_coarse = (
             backend_of(x_eps).known_any(x_eps > 0) if xp is HOST.xp else self._float_bits == 32
         )
@@ -460,6 +498,14 @@ class Moments(Record):
     def _repr(self) -> str:
         shape = f"variables={self._n_variables}, responses={self._n_responses}"
         return self._described(shape, lambda: f"n_samples={self.n_samples}")
+
+
+@compiled
+def _rounding(triangle: Triangle, own: Array, of_merges: Array, p: int) -> Array:
+    """As a share of each column's size. Merging rounds only its spread, however far its mean is."""
+    xp = namespace(own)
+    spread = safe_norm(triangle.factor[..., :p], -2) / xp.sqrt(triangle.weight)
+    return xp.hypot(own, of_merges * ratio(spread, xp.hypot(spread, triangle.mean.high[..., :p])))
 
 
 def _plain(counts: Any) -> Any:

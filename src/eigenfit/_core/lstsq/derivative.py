@@ -6,7 +6,7 @@ from typing import Any, cast
 from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.matrices import nonzero, ratio, root, total
+from eigenfit._engine.linalg.matrices import nonzero, ratio, root, safe_quotient, total
 from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
@@ -33,7 +33,7 @@ def linearised_fit(
     old, new = Rows.of(source, moved_source, intercept)
     given = [0.0 if r is None else r for r in (*ridges, *moved_ridges)]
     old_ridge = given[0] / old.weight
-    ridge = given[1] / new.weight
+    ridge = safe_quotient(given[1], new.weight)
     old_whitener = fit.whitener / fit.spread.mT
 
     def inverse(columns: Array) -> Array:
@@ -73,8 +73,11 @@ def linearised_fit(
 
     x_mean = cache(lambda: intercept * new.mean())
     spread = cache(lambda: nonzero(root(new.mean_squares() + ridge)))
-    squares = cache(lambda: new.shares.mT @ (new.y - new.times(coef)) ** 2)
-    variance = new.shares.mT @ (new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)) ** 2
+    # In this unit, the squares of y and their derivatives stay within range.
+    unit = backend.constant(nonzero(widened(fit.y_rms)))
+    deviations = new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)
+    squares = cache(lambda: new.shares.mT @ ((new.y - new.times(coef)) / unit) ** 2)
+    variance = new.shares.mT @ (deviations / unit) ** 2
     later: dict[str, Any] = {"spread": spread, "whitener": lambda: whitener() * spread().mT}
     workings = own.workings._replace(
         effects=lambda: whitener().mT @ new.transposed_times(new.shares * new.y),
@@ -85,13 +88,13 @@ def linearised_fit(
     )
     later |= {
         "intercept": lambda: new.y_mean - x_mean() @ coef,
-        "residual_rms": lambda: root(squares()),
+        "residual_rms": lambda: root(squares()) * unit,
         "r2": lambda: 1 - ratio(squares(), variance),
         "x_mean": fit.x_mean._replace(high=cast(Array, x_mean)),
     }
     moved = own._replace(
         coef=coef,
-        y_rms=root(variance),
+        y_rms=root(variance) * unit,
         workings=workings,
         y_mean=DoubleWord(new.y_mean, fit.y_mean.low),
         root_weight=xp.sqrt(new.weight),

@@ -9,7 +9,7 @@ its arrays as a function, so that a backward pass pays only for those that it re
 from typing import Any, NamedTuple, Self
 
 from eigenfit._engine.backend import Array, T, backend_of, tree_map
-from eigenfit._engine.linalg.matrices import largest, nonzero, total
+from eigenfit._engine.linalg.matrices import largest, nonzero, safe_quotient, total
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Reading, Standardisation, row_weights
 from eigenfit._engine.primitives.projection import standardise
@@ -66,7 +66,7 @@ class Rows(NamedTuple):
             # A row of zero weight is not read, so nothing is known of what a little would do.
             given = widened(row_weights(block))
             weights = backend.xp.where(given == 0, 0.0, given)
-            shares = weights / total(weights)
+            shares = safe_quotient(weights, total(weights))
             y = y_mean = None
             if block.y is not None:
                 rough = center * (shares.mT @ widened(block.y))

@@ -4,9 +4,10 @@ Two factors merge by a QR decomposition of both, stacked with the weighted diffe
 means, so any order of merging is as accurate as one decomposition of all the rows.
 """
 
+from functools import partial
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord, two_sum
 from eigenfit._engine.linalg.factorisations import invert_factor, is_sound
 from eigenfit._engine.linalg.matrices import (
@@ -41,6 +42,9 @@ BRIEF_QR_WORK = 2e5
 CLEAR_OF_NOISE = 1e3
 # From this many columns on, a Cholesky factor and its test take a fraction of QR's time.
 CHOLESKY_COLUMNS = 128
+# The share of a float32 triangle's weight that is worth its rounding. For a million chunks, each
+# of the two stages then holds the roundings of about a thousand merges.
+LEAST_MERGED = 2**-10
 
 
 class Triangle(NamedTuple):
@@ -240,3 +244,23 @@ def summary_of(
         coarse=coarse,
         ok=all_finite(factor),
     )
+
+
+@compiled
+def merge_in_stages(
+    a: Triangle, b: Triangle, recent: tuple[Triangle, ...], p: int
+) -> tuple[Triangle, Triangle, Array]:
+    """The heavier of two, the rest of the rows, and whether those have been merged into it.
+
+    In float32, a long run of light chunks would each round a heavy triangle the same way. So they
+    gather in one of their own until it counts for something.
+    """
+    xp = namespace(a.weight)
+    is_first = a.weight >= b.weight
+    heavy = tree_map(partial(xp.where, is_first), a, b)
+    light = tree_map(partial(xp.where, is_first), b, a)
+    for part in recent:
+        light = merge_triangles(light, part, p)
+    is_due = light.weight >= LEAST_MERGED * heavy.weight
+    heavy = tree_map(partial(xp.where, is_due), merge_triangles(heavy, light, p), heavy)
+    return heavy, tree_map(lambda array: xp.where(is_due, 0.0, array), light), is_due

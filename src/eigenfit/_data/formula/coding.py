@@ -96,9 +96,12 @@ def sample_of(kept: np.ndarray) -> np.ndarray:
 
 
 def design_rows(
-    design: Design, values: Sequence[Value], count: int, dtype: Any, shifts: bool
+    design: Design, values: Sequence[Value | None], count: int, dtype: Any, shifts: bool
 ) -> tuple[_Rows, np.ndarray | None]:
-    """If it `shifts`, a term that is just large integers is less an origin, which comes too."""
+    """If it `shifts`, a term that is just large integers is less an origin, which comes too.
+
+    A factor that has no value is averaged over its levels.
+    """
     codes = {
         i: variable.levels.find(value.factor)
         for i, (variable, value) in enumerate(zip(design.variables, values, strict=True))
@@ -110,6 +113,8 @@ def design_rows(
         coding = design.codings[part][0]
         if coding is None or variable.levels is None:
             return as_rows(values[part[0]]), None
+        if values[part[0]] is None:
+            return coding.mean(axis=0)[:, None], np.zeros(count, int)
         # A missing level takes the last column, and is NaN like one that was in no fitted row.
         by_level = np.full((coding.shape[1], len(variable.levels) + 1), np.nan)
         by_level[:, variable.used] = coding.T

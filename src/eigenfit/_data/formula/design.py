@@ -18,7 +18,7 @@ from .expression import bare_factor, parsed
 from .margins import Product
 from .syntax import label_of
 from .table import Table
-from .terms import expressions_in
+from .terms import expressions_in, respelt
 
 
 class Variable(NamedTuple):
@@ -80,17 +80,23 @@ class Design:
     learnt: dict[str, functions.State]
     weights: str | None
     """The column that held them."""
-    # A design from a file of format 2 has the defaults of these three.
+    # A design from a file of format 2 has the defaults of these four.
     margins: list[list[int]] = field(default_factory=list)
     """The variables of each margin of a term that was left to the absorbed effects."""
     constants: list[str] | None = None
     """The names that stood for constants, and not for columns."""
     reads_decimals: bool = False
     """Whether float32 values are read as the decimals that they stand for."""
+    column_means: dict[str, float] = field(default_factory=dict)
+    """Over the fitted rows, unweighted: where a variable is held while others change."""
 
     def table(self, rows: Any, needs: Collection[str] = ()) -> Table:
         """New rows, to be read as the fitted ones were."""
         return Table(rows, "x", needs, self.constants, self.reads_decimals)
+
+    def as_shown(self, text: str) -> str:
+        """With the variables in it spelt as in the fit's tables, however they were written."""
+        return respelt(text, {variable.expression for variable in self.variables})
 
     def of_response(self, place: int, count: int) -> Self:
         """For one of so many. If that is only a part of an expression, it is no longer read."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from eigenfit._data.levels import read_factor
 
-from . import functions
+from . import choices, functions
 from .functions import Basis, State
 from .large import Shifted, exactly
 from .syntax import QUOTED, tree_of
@@ -91,6 +91,8 @@ def _operands(node: ast.expr) -> list[ast.expr] | None:
             return [operand]
         case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in ARITHMETIC | LOGIC:
             return [a, b]
+        case ast.Compare(a, [ast.In() | ast.NotIn()], [ast.List() | ast.Tuple() as b]):
+            return [a, b]
         case ast.Call(_, args, keywords) if _function(node) in set(functions.NAMES) - {"Q"}:
             named = all(keyword.arg and not keyword.arg.startswith("_") for keyword in keywords)
             return [*args, *(keyword.value for keyword in keywords)] if named else None
@@ -99,10 +101,13 @@ def _operands(node: ast.expr) -> list[ast.expr] | None:
 
 def _names_in(node: ast.expr, text: str) -> list[str]:
     if (operands := _operands(node)) is None:
+        called = _function(node) if isinstance(node, ast.Call) else ""
+        why = "A formula holds column names, numbers, arithmetic, comparisons and some functions"
+        if called and called not in functions.NAMES:
+            why = f"There is no function {called}; the nearest is {functions.nearest(called)}"
         raise ValueError(
-            f"{ast.unparse(node)} is not allowed in the formula's term {text}. A formula holds "
-            "column names, numbers, arithmetic, comparisons and these functions: "
-            f"{', '.join(functions.NAMES)}. Compute anything else as a column first."
+            f"{ast.unparse(node)} is not allowed in the formula's term {text}. {why}. Compute "
+            "anything else as a column first."
         )
     own = [] if (name := _column_name(node)) is None else [name]
     operands = [operand for operand in operands if operand not in _bare_codings(node)]
@@ -140,6 +145,30 @@ def is_linear(text: str) -> bool:
 def columns_in(text: str, table: Table) -> list[str]:
     """Those that the expression reads."""
     return [name for name in parsed(text)[1] if name not in table.constants]
+
+
+def _always_read(node: ast.expr) -> Iterator[str | None]:
+    yield _column_name(node)
+    is_choice = isinstance(node, ast.Call) and _function(node) in functions.CHOICES
+    for operand in (_operands(node) or [])[: 1 if is_choice else None]:
+        yield from _always_read(operand)
+
+
+def columns_needed(text: str, table: Table) -> list[str]:
+    """Those that every row needs, as it does not the branch of an `ifelse` that it leaves."""
+    names = columns_in(text, table)
+    always = {*_always_read(parsed(text)[0])} if "(" in text else names
+    return [name for name in names if name in always]
+
+
+def bare_column(text: str) -> str | None:
+    """The column that the expression is, within `C` or not."""
+    node = parsed(text)[0]
+    return _column_name(node.args[0] if _is_factor(node) else node)
+
+
+def _is_category(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, Categories) and value.values.dtype != bool)
 
 
 def _operand(value: Any) -> Any:
@@ -206,8 +235,7 @@ class Interpreter:
         value = self._value(node) if value is None else value
         if isinstance(value, Categories):
             return value._replace(is_declared=True)
-        values = np.broadcast_to(self._numbers(value), self.table.rows)
-        return Categories(read_factor(values, self.table.name, ast.unparse(node)))
+        return Categories(read_factor(self._column(value), self.table.name, ast.unparse(node)))
 
     def _numbers(self, value: Any) -> Any:
         if isinstance(value := _operand(value), Shifted):
@@ -227,7 +255,26 @@ class Interpreter:
                 return value
         return operands
 
+    def _column(self, value: Any) -> np.ndarray:
+        return np.broadcast_to(self._numbers(value), self.table.rows)
+
+    def _is_among(self, value: Any, listed: list[Any], wanted: bool) -> Categories:
+        if not all(isinstance(item, str | int | float) for item in listed):
+            raise TypeError('in takes a list of values, as in g in ["a", "b"]')
+        if isinstance(value, Shifted):
+            listed = [item - int(value.origin) for item in listed]
+            value = value.offsets
+        column = value if isinstance(value, Categories) else self._column(value)
+        return choices.is_among(column, listed, wanted)
+
+    def _either(self, test: Any, *branches: Any) -> Any:
+        if any(map(_is_category, branches)):
+            return choices.either_category(self._column(test), *branches)
+        return choices.either_number(*map(self._column, (test, *branches)))
+
     def _operation(self, op: type, operands: list[Any]) -> Any:
+        if op in (ast.In, ast.NotIn):
+            return self._is_among(operands[0], operands[1], op is ast.In)
         if any(isinstance(value, Shifted) for value in operands):
             operands = [*map(_operand, operands)]
             if op in COMPARISONS:
@@ -243,7 +290,7 @@ class Interpreter:
             keys = column.factor.levels.keys()
             flags = np.array([*(LOGIC[op](key, level) for key in keys), False])
             return Categories.of_flags(flags[codes], codes < 0)
-        values = [np.broadcast_to(self._numbers(value), self.table.rows) for value in operands]
+        values = [*map(self._column, operands)]
         return Categories.of_flags(LOGIC[op](*values), np.isnan(values).sum(axis=0) > 0)
 
     def _call(self, call: ast.Call) -> Any:
@@ -267,6 +314,15 @@ class Interpreter:
         first = self._value(call.args[0])
         if name in functions.TRANSFORMS:
             return self._transform(call, first, others, options)
+        if name == "cut":
+            x = self._column(first)
+            is_learnt = not isinstance([*others, options.get("breaks")][0], list)
+            state = self._state(call) if is_learnt else {}
+            return choices.cut(x, self._usable(x), state, *others, **options)
+        if name in functions.CHOICES:
+            if options or len(others) != 2:
+                raise TypeError(f"{name} takes a test, a value if it holds and a value if not")
+            return self._either(first, *others)
         if options or len(others) != (name in functions.PAIRWISE):
             count = "two arguments" if name in functions.PAIRWISE else "one argument"
             raise TypeError(f"{name} takes {count}")

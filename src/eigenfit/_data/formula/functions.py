@@ -1,6 +1,7 @@
 """Every function that a formula may call."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -197,4 +198,24 @@ TRANSFORMS: dict[str, Callable[..., Any]] = {
     "cc": cc,
     "ns": ns,
 }
-NAMES = ("C", "factor", "I", "Q", *TRANSFORMS, *STATISTICS, *ELEMENTWISE, *PAIRWISE, *CODINGS)
+CHOICES = ("ifelse", "where")
+NAMES: tuple[str, ...] = (
+    "C",
+    "factor",
+    "I",
+    "Q",
+    "cut",
+    *CHOICES,
+    *TRANSFORMS,
+    *STATISTICS,
+    *ELEMENTWISE,
+)
+NAMES += (*PAIRWISE, *CODINGS)
+# Other languages' names, whose spelling would lead to the wrong function.
+OTHER_NAMES = {"ln": "log", "s": "ns", "rcs": "ns", "std": "sd", "relevel": "C", "qcut": "cut"}
+
+
+def nearest(name: str) -> str:
+    """The function that was most likely meant."""
+    known = {own.lower(): own for own in NAMES} | OTHER_NAMES
+    return known[get_close_matches(name.lower(), known, n=1, cutoff=0)[0]]

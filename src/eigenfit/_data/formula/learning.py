@@ -17,7 +17,14 @@ from eigenfit._engine.sources.nesting import is_nested
 
 from .coding import as_numbers, as_rows, sample_of
 from .design import Design, Term, Variable
-from .expression import Interpreter, Value, columns_in, is_declared_factor
+from .expression import (
+    Interpreter,
+    Value,
+    bare_column,
+    columns_in,
+    columns_needed,
+    is_declared_factor,
+)
 from .functions import MAX_COLUMNS, Basis
 from .margins import products_of
 from .syntax import label_of
@@ -26,6 +33,10 @@ from .terms import Formula
 
 # Matrices of the design's width squared that coding and solving hold at once.
 SQUARE_COPIES = 5
+GAP_CAUSES = (
+    "A logarithm or root of a negative number may be why, a value outside the breaks of cut, or "
+    "a gap that ifelse chose. "
+)
 
 
 def _gaps(value: Value) -> np.ndarray:
@@ -91,10 +102,9 @@ def _complete_rows(
     # With per_response, a gap in one of several responses leaves its row to the others.
     shared = dict.fromkeys(texts if missing == "per_response" and m > 1 else everything)
     of_x = {name for text in texts for name in columns_in(text, table)}
-    for name in dict.fromkeys(name for text in shared for name in columns_in(text, table)):
+    for name in dict.fromkeys(name for text in shared for name in columns_needed(text, table)):
         remedy = RESPONSES_REMEDY if m > 1 and name not in of_x else DROP_REMEDY
         kept = _usable(table, f"Column {name!r}", table.exact(name), kept, drop, remedy)
-    hint = "Its columns have none there, so a logarithm or root of a negative number may be why. "
     for _ in range(2):
         if not kept.any():
             raise ValueError("data has no complete row of positive weight. Pass some.")
@@ -103,7 +113,7 @@ def _complete_rows(
         values = [*map(interpreter.variable, everything)]
         for expression, value in zip(everything, values, strict=True):
             if label_of(expression) not in table.read and expression in shared:
-                kept = _usable(table, expression, value, kept, drop, hint + DROP_REMEDY)
+                kept = _usable(table, expression, value, kept, drop, GAP_CAUSES + DROP_REMEDY)
         if kept is before or np.array_equal(kept, before):
             break
     values[:m] = map(as_numbers, values[:m])
@@ -144,6 +154,23 @@ def _absorber(
     return lambda variables: any(
         all(is_within(variable, factor) for variable in variables) for factor in range(len(effects))
     )
+
+
+def _column_means(variables: list[Variable], table: Table, kept: np.ndarray) -> dict[str, float]:
+    """Of the numbers that the variables read, other than as labels."""
+    texts = (v.expression for v in variables if v.levels is None or not bare_column(v.expression))
+    rows = slice(None) if kept.all() else kept
+    means = {}
+    for name in dict.fromkeys(name for text in texts for name in columns_in(text, table)):
+        if isinstance(column := table.column(name), np.ndarray):
+            values = column[rows]
+            with np.errstate(all="ignore"):
+                mean = float(values.sum() / len(values))
+            if not math.isfinite(mean):
+                values = values[np.isfinite(values)]
+                mean = float(np.sum(values / len(values)))
+            means[name] = mean
+    return means
 
 
 def learn(
@@ -195,6 +222,7 @@ def learn(
         margins=margins,
         constants=sorted(table.constants),
         reads_decimals=table.reads_decimals,
+        column_means=_column_means(variables, table, kept),
     )
     return design, values, kept
 

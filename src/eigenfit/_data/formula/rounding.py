@@ -59,7 +59,7 @@ def _moved(table: Table, eps: dict[str, float], rows: np.ndarray, seed: int) -> 
             own = column[rows]
             # The difference of two such sizes has a mean square of one.
             sizes = 1 + 6**0.5 * rng.random(len(rows))
-            inward = np.where(own - own.min() <= own.max() - own, 1, -1)
+            inward = np.where(own - np.fmin.reduce(own) <= np.fmax.reduce(own) - own, 1, -1)
             moved.read[name] = own + inward * sizes * STEP * eps[name] * abs(own)
     return moved
 

@@ -12,7 +12,7 @@ PLACEHOLDER = "quoted_name_{}_"
 # The words of Python that a formula uses. Any other is the name of a column.
 RESERVED = ("in", "True", "False", "None", "and", "or", "not", "if", "else", "for")
 # Python's own ^, & and | bind in another order than R's. These bind as R's do.
-SIGNS = {"^": "**", "&": " and ", "|": " or ", "!": " not "}
+SIGNS = {"^": "**", "&": " and ", "|": " or ", "!": " not ", "%in%": " @ "}
 
 
 def _is_plain(name: str) -> bool:
@@ -34,7 +34,7 @@ def tree_of(source: str, text: str) -> ast.expr:
     try:
         return ast.parse(source.strip(), mode="eval").body
     except SyntaxError as error:
-        remedy = " Write R's %% as %, %/% as //, and x %in% c(1, 2) as (x == 1 | x == 2)."
+        remedy = " Write R's %% as %, and %/% as //."
         raise ValueError(
             f"The formula's term {text} cannot be read: {error.msg}.{remedy * ('%' in text)}"
         ) from None
@@ -52,6 +52,21 @@ class _ElementWise(ast.NodeTransformer):
         sign = ast.Invert() if isinstance(node.op, ast.Not) else node.op
         return ast.UnaryOp(sign, self.visit(node.operand))
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_list = ast.unparse(node.func) == "c" and not node.keywords
+        return self.generic_visit(ast.List(node.args) if is_list else node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        """`%in%` was read as `@`, though it binds tighter than a product outside brackets."""
+        left = node.left
+        if not isinstance(node.op, ast.MatMult):
+            return self.generic_visit(node)
+        is_product = isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mult | ast.Div)
+        if isinstance(left, ast.BinOp) and is_product and left.col_offset == node.col_offset:
+            test = ast.Compare(left.right, [ast.In()], [node.right])
+            return self.generic_visit(ast.BinOp(left.left, left.op, test))
+        return self.generic_visit(ast.Compare(left, [ast.In()], [node.right]))
+
 
 def standard_form(text: str) -> str:
     """An expression with standard spacing, and brackets wherever R and Python would differ."""
@@ -64,7 +79,9 @@ def standard_form(text: str) -> str:
         name = word.strip("`")
         return name if _is_plain(name) else names.setdefault(name, PLACEHOLDER.format(len(names)))
 
-    source = re.sub(rf"{QUOTED}|[\^&|]|!(?!=)|(?<![.\w])\w+(?![.\w])", rewritten, text)
+    # R's as.factor and is.na start with words of Python. So spelt, they are unknown functions.
+    source = re.sub(r"\b(as|is)\.(?=\w+\()", r"\1_", text)
+    source = re.sub(rf"{QUOTED}|%in%|[\^&|]|!(?!=)|(?<![.\w])\w+(?![.\w])", rewritten, source)
     found = ast.unparse(_ElementWise().visit(tree_of(source, text)))
     for name, placeholder in names.items():
         found = found.replace(placeholder, as_expression(name))

@@ -38,6 +38,7 @@ from .large import Shifted
 # Of a column's distinct texts, only the most frequent this many are looked at as numbers.
 TEXTS_EXAMINED = 1000
 CONSTANTS = {"pi": np.pi, "np.pi": np.pi, "TRUE": True, "FALSE": False}
+CONSTANTS |= dict.fromkeys(("Inf", "inf", "np.inf"), np.inf)
 
 
 class Categories(NamedTuple):

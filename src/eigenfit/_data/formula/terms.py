@@ -5,12 +5,13 @@ The operators are R's, from the loosest: `~`, `|`, `+` and `-`, `*` and `/`, `%i
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, product
 from typing import Any, NamedTuple
 
 from .expression import parsed
-from .syntax import QUOTED, as_expression, standard_form
+from .syntax import QUOTED, as_expression, label_of, standard_form
 
 Term = tuple[str, ...]
 # In order, by their variables, since `b:a` is `a:b`.
@@ -22,6 +23,8 @@ MAX_TERMS = 10_000
 MAX_NESTING = 50
 OPERATORS = ("~", "|", "+", "-", "*", "/", "%in%", ":", "^", "(", ")")
 TOKEN = re.compile(r"""\s*(\*\*|%in%|`[^`]*`|[^\s~|+\-*/:^(){}\[\]`%,=<>!&"']+(?:\s*\()?|\S)""")
+# The start of a call, or a quoted name. A numeral keeps its quotes, or it would be a number.
+SPELT_FREELY = re.compile(r"[\w.]+\s*\(|\{|`[^`]*[^`\d.][^`]*`")
 NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE]\d+)?")
 
 
@@ -74,6 +77,20 @@ def _is_expression(word: str) -> bool:
 
 def expressions_in(text: str) -> list[str]:
     return [*filter(_is_expression, _tokens(text))]
+
+
+def respelt(text: str, known: Collection[str]) -> str:
+    """With each call or quoted name that is one of the `known` expressions under its label."""
+    place = 0
+    while found := SPELT_FREELY.search(text, place):
+        start, place = found.span()
+        with suppress(ValueError):
+            end = place if found[0][0] == "`" else _closing(text, place - 1)
+            (expression,) = _tokens(text[start:end])
+            if expression in known:
+                text = text[:start] + label_of(expression) + text[end:]
+                place = start + len(label_of(expression))
+    return text
 
 
 @dataclass
@@ -214,7 +231,9 @@ def _split(words: list[str], operator: str) -> list[list[str]]:
     return parts
 
 
-def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()) -> Formula:
+def parse(
+    text: Any, columns: Sequence[str] = (), reserved: Collection[str] = (), has_y: bool = False
+) -> Formula:
     """A dot stands for the `columns` that are neither `reserved`, responses nor absorbed."""
     if not isinstance(text, str):
         raise TypeError(
@@ -225,7 +244,12 @@ def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()
         parsed(expression)
     left, *rights = _split(words, "~")
     right, *bars = _split(rights[0] if rights else [], "|")
-    if len(rights) != 1 or not left or "|" in left or words.count("|") != len(bars) or bars[1:]:
+    if len(rights) == 1 and bool(left) == has_y:
+        raise ValueError(
+            f'The formula {_short(text)} needs responses in one place: on its left, as in "y ~ x", '
+            'or beside it, as in lm("~ x", data, y=matrix).'
+        )
+    if len(rights) != 1 or "|" in left or words.count("|") != len(bars) or bars[1:]:
         raise ValueError(
             f'The formula {_short(text)} must have the form "y ~ x + z", or "y ~ x + z | a + b" to '
             'absorb the effects of a and b. For several responses write "y1 + y2 ~ x".'
@@ -235,7 +259,7 @@ def parse(text: Any, columns: Sequence[str] = (), reserved: Collection[str] = ()
             f"The formula {_short(text)} has arithmetic on its left. Wrap it in I(), as in "
             '"I(after - before) ~ x".'
         )
-    responses = [response for (response,) in _Side(text, left[::-1], ()).whole()]
+    responses = [response for (response,) in _Side(text, left[::-1], ()).whole()] if left else []
     absorbed = _Side(text, bars[0][::-1], ()).whole() if bars else []
     taken = {*reserved, *(name for e in chain(responses, *absorbed) for name in parsed(e)[1])}
     side = _Side(text, right[::-1], [column for column in columns if column not in taken])

@@ -112,11 +112,11 @@ def _reduce(data: Any, call: Call[Any], merge: Any, rows: int, shards: int) -> A
 
 
 def _varying_like(state: T, others: Any) -> T:
-    """Under shard_map, a loop's first state must already vary over the devices as its last will."""
+    """Under shard_map, a loop's states must vary over the devices alike, as must a derivative."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return state
     anchor = reduce(jnp.logical_or, (jnp.any(leaf != leaf) for leaf in leaves(others)))
-    return tree_map(lambda leaf: jnp.where(anchor, leaf, leaf), state)
+    return tree_map(lambda leaf: jnp.where(anchor, leaf, leaf) if _is_array(leaf) else leaf, state)
 
 
 def _kept_in_loop(step: Callable[[T], T], state: T) -> Callable[[T], T]:
@@ -395,14 +395,15 @@ class JaxBackend(Backend):
         @jax.custom_jvp  # type: ignore[untyped-decorator]
         def solved(data: Any) -> T:
             with self.scope():
-                return solve(data)
+                return _varying_like(solve(data), data)
 
         def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[T, T]:
             solution = solved(*primals)
 
             def moved(data: Any) -> T:
                 images = linearised(solution, *primals, data)
-                return tree_map(lambda image: image() if callable(image) else image, images)
+                images = tree_map(lambda image: image() if callable(image) else image, images)
+                return _varying_like(images, data)
 
             with self.scope():
                 return solution, jax.jvp(moved, primals, tangents)[1]
@@ -415,7 +416,7 @@ class JaxBackend(Backend):
         self, arrays: T, backward: Callable[[T], T], forward: Callable[[T], T] = lambda same: same
     ) -> T:
         # A second derivative fails unless they are one array.
-        joined, split = ravel_pytree(arrays)
+        joined, split = ravel_pytree(_varying_like(arrays, arrays))
 
         def through(change: Callable[[T], T], _: Any, flat: Native) -> Native:
             return ravel_pytree(change(split(flat)))[0]

@@ -10,7 +10,7 @@ FUNCTIONS = (
     *("sort", "unique_values", "__array_namespace_info__"),
 )
 LINALG = ("cholesky", "diagonal", "eigh", "inv", "qr", "svd", "trace")
-ATTRIBUTES = ("device", "mT", "__dlpack__", "__setitem__")
+OF_ARRAYS = ("device", "mT", "__dlpack__", "__setitem__")
 
 
 def check_conforms(array: Any, name: str) -> None:
@@ -20,7 +20,9 @@ def check_conforms(array: Any, name: str) -> None:
         lacks += [f"linalg.{function}" for function in LINALG if not hasattr(xp.linalg, function)]
     else:
         lacks.append("linalg")
-    lacks += [f"array.{attribute}" for attribute in ATTRIBUTES if attribute not in dir(array)]
+    lacks += [f"array.{attribute}" for attribute in OF_ARRAYS if attribute not in dir(array)]
+    if hasattr(array, "todense"):
+        lacks.append("the joining of its own arrays with dense results")
     if lacks:
         raise TypeError(
             f"{name} is an array of {xp.__name__}, which lacks {', '.join(lacks)} of the Array API "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -151,3 +151,12 @@ def asymmetric_entries(matrix: Array) -> Array:
     deviations = xp.sqrt(xp.abs(diagonal(matrix)))
     allowed = precision_of(matrix).given_slack * deviations * deviations.mT
     return xp.abs(matrix - matrix.mT) > allowed
+
+
+def safe_quotient(a: Any, b: Array) -> Array:
+    """`a / b`, whose derivative by a b of any size is within range. JAX's own would square b."""
+    backend = backend_of(b)
+    if not backend.is_differentiable(b):
+        return cast(Array, a / b)
+    size = backend.constant(nonzero(abs(b)))
+    return cast(Array, (a / size) / (b / size))

@@ -1,13 +1,13 @@
 """Linear regression: the fit, its result, and inference from it."""
 
 from .compare import compare
-from .contrasts import Contrast
 from .deficiency import RankWarning
 from .fit import ols
 from .lm import lm
 from .nested import anova
 from .per_response import PerResponseResult
 from .result import OLSResult
+from .tested import Contrast
 
 __all__ = [
     "Contrast",

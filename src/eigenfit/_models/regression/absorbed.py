@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from eigenfit._core.lstsq.model import Hyperplane
-from eigenfit._data.frames import make_frame
+from eigenfit._data.caller import warn
+from eigenfit._data.frames import listing, make_frame
 from eigenfit._data.levels import Factor, Levels
 from eigenfit._engine.backend import Array, Native, to_numpy
 from eigenfit._engine.linalg.matrices import beside
@@ -61,7 +62,8 @@ class Absorbed(Record):
                 "Pass the same ones, in the same order."
             )
         backend = self._backend
-        codes = [*map(Levels.find, self.factors, factors)]
+        codes = [*map(Levels.codes_of, self.factors, factors)]
+        self._warn_of_unseen(factors, codes)
         known = np.all([column >= 0 for column in codes], axis=0)
         places = [
             np.maximum(c, 0) + start for c, (start, _) in zip(codes, self._spans, strict=True)
@@ -78,6 +80,18 @@ class Absorbed(Record):
         if self.constraint_effects is not None:
             is_known = is_known & self._meets_constraints(indexes, rows, plane)
         return xp.where(is_known, effects, xp.nan)
+
+    def _warn_of_unseen(self, factors: Sequence[Factor], codes: list[np.ndarray]) -> None:
+        is_new = [
+            (found < 0) & (to_numpy(f.codes) >= 0) for f, found in zip(factors, codes, strict=True)
+        ]
+        if count := np.count_nonzero(np.any(is_new, axis=0)):
+            unseen = zip(self.titles, map(Levels.unseen, self.factors, factors), strict=True)
+            which = "; ".join(f"{title}: {listing(levels)}" for title, levels in unseen if levels)
+            warn(
+                f"{count} of {len(codes[0])} rows have an absorbed level that the fit has not seen "
+                f"({which}), so they get NaN. If that is a slip, correct the labels."
+            )
 
     def _meets_constraints(self, indexes: list[Array], rows: Source, plane: Hyperplane) -> Array:
         xp = self._backend.xp

@@ -1,11 +1,13 @@
 """`compare`: several fits side by side."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from eigenfit._data.frames import listing
 from eigenfit._data.options import check_count
 from eigenfit._models.report import Report
 
+from .hypothesis import columns_by_name
 from .result import OLSResult
 from .solution import Regression
 from .summary import errors_name, number
@@ -15,7 +17,14 @@ from .tables import column_keys, table_columns
 MAX_DIGITS = 17
 
 
-def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int = 4) -> Report:
+def compare(
+    fits: Mapping[Any, OLSResult] | Sequence[OLSResult],
+    *,
+    digits: int = 4,
+    keep: Any = None,
+    drop: Any = None,
+    rename: Mapping[Any, Any] | None = None,
+) -> Report:
     """A table with a column for each fit: its coefficients, their standard errors, n and R².
 
     Parameters
@@ -24,6 +33,11 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
         The keys head the columns. Terms are matched by name.
     digits : int
         Significant digits.
+    keep, drop : str or list of str, optional
+        The coefficients to show, in that order, or to leave out. A formula's term stands for all
+        its columns.
+    rename : dict, optional
+        What to call some coefficients.
 
     Returns
     -------
@@ -53,16 +67,20 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
         )
     models = [fit._single("compare")._solution for fit in fits.values()]
     if any(model._n_responses > 1 for model in models):
-        raise ValueError("compare shows one response of each fit. Fit the one to show on its own.")
+        raise ValueError("compare shows one response of each fit. Pick it, as in fit[response].")
 
     def shown(value: float) -> str:
         return f"{value:#.{digits}g}".rstrip(".")
 
     cells = [_terms(model, shown) for model in models]
     rows: list[list[str]] = []
-    for term in dict.fromkeys(term for column in cells for term in column):
+    terms = [term for column in cells for term in column]
+    terms = terms if keep is None else _named(models, keep, "keep")
+    dropped = set(_named(models, [] if drop is None else drop, "drop"))
+    titles = _titles(models, rename or {})
+    for term in dict.fromkeys(term for term in terms if term not in dropped):
         names, coef, stderr = zip(*(column.get(term, ("",) * 3) for column in cells), strict=True)
-        rows += [[next(filter(None, names), ""), *coef], ["", *stderr]]
+        rows += [[titles.get(term, next(filter(None, names), "")), *coef], ["", *stderr]]
     statistics = [_statistics(model, shown) for model in models]
     footer = ([name, *(own[name] for own in statistics)] for name in statistics[0])
     rows += [row for row in footer if any(row[1:])]
@@ -71,12 +89,46 @@ def compare(fits: Mapping[Any, OLSResult] | Sequence[OLSResult], *, digits: int 
     return Report.of("Models", notes, header, [*zip(*rows, strict=True)], whole=True)
 
 
+def _identities(model: Regression) -> list[Any]:
+    """What identifies each slope across fits, and last the intercept."""
+    return [*(column_keys(model) or [frozenset([name]) for name in model._variable_names]), None]
+
+
+def _named(models: list[Regression], names: Any, argument: str) -> list[Any]:
+    """The coefficients of any of the fits that go by these names."""
+    known = [(model, columns_by_name(model), _identities(model)) for model in models]
+    found = []
+    for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+        own = [
+            identities[j]
+            for model, columns, identities in known
+            for j in columns.get(model._as_shown(str(name)), ())
+        ]
+        if not own:
+            every = dict.fromkeys(name for model in models for name in model._variable_names)
+            raise ValueError(
+                f"{argument} names {name!r}, which no fit has. They have {listing([*every])}."
+            )
+        found += own
+    return found
+
+
+def _titles(models: list[Regression], rename: Mapping[Any, Any]) -> dict[Any, str]:
+    titles = {}
+    for name, title in rename.items():
+        term, *others = set(_named(models, [name], "rename"))
+        if others:
+            raise ValueError(f"rename names {name!r}, which has several columns. Name each one.")
+        titles[term] = str(title)
+    return titles
+
+
 def _terms(model: Regression, shown: Callable[[float], str]) -> dict[Any, tuple[str, str, str]]:
     """Each term's name, coefficient and error, by what identifies it across fits."""
     keys, columns = table_columns(model, 0.95)
     has_intercept = model.about.intercept
     names = [*map(str, keys["term"])]
-    own = column_keys(model) or [frozenset([name]) for name in names[has_intercept:]]
+    own = _identities(model)[:-1]
     errors = [f"({shown(error)})" for error in columns.get("stderr", ())] or [""] * len(names)
     cells = zip(names, map(shown, columns["coef"]), errors, strict=True)
     return dict(zip([None] * has_intercept + own, cells, strict=True))

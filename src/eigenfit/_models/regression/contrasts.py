@@ -1,9 +1,9 @@
 """Linear combinations of a fit's coefficients: their covariance, and Wald tests of them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,80 +20,15 @@ from eigenfit._engine.linalg.matrices import (
     total,
 )
 from eigenfit._engine.linalg.precision import precision_of, widened
-from eigenfit._models.report import MAX_ROWS, Report
-from eigenfit._models.result import Record, scoped_property, static, unwrapped
+from eigenfit._models.result import unwrapped
 
 from . import inference
 from .diagnostics import is_in_span, is_off_pivots, standard_errors
-from .hypothesis import independent_rows, read_hypothesis
-from .moderation import adjusted_in_family
+from .hypothesis import Hypothesis, independent_rows
 from .sandwich.solve import Robust
 from .sandwich.wald import decorrelated
 from .solution import Regression
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Contrast(Record):
-    """A test of r linear combinations. With m responses, each array has a last axis for them.
-
-    A combination that the data cannot estimate is NaN, and so is the joint test.
-    """
-
-    estimate: Native
-    """(..., r): each combination, less the value that it is tested against."""
-    stderr: Native
-    """Of each `estimate`."""
-    fvalue: Native
-    """Of the joint test."""
-    pvalue: Native
-    """Of the joint test."""
-    df_resid: Native
-    """The second degrees of freedom of the F distribution."""
-    df_tested: int = static()
-    """The combinations that are independent."""
-    names: tuple[str, ...] = static()
-    """Of the combinations."""
-    _is_grouped: bool = static(False)
-    """Whether its batch is the groups of `by`."""
-
-    @property
-    def df(self) -> tuple[int, Native]:
-        """Of the F distribution."""
-        return self.df_tested, self.df_resid
-
-    @scoped_property
-    def adjusted_pvalue(self) -> Native:
-        """The false discovery rate at each p-value, among all the responses or else groups."""
-        has_responses = self.pvalue.ndim > self.ok.ndim
-        pvalues = self.pvalue if has_responses else self.pvalue[..., None]
-        rates = adjusted_in_family(pvalues, self._is_grouped)
-        return rates if has_responses else rates[..., 0]
-
-    def _cast(self, bits: int) -> Self:
-        """P-values stay in the widest float."""
-        others = Record._cast(replace(self, pvalue=None), bits)
-        return replace(others, pvalue=self.pvalue)
-
-    def summary(self) -> Report:
-        """The estimates and the test, as text that a notebook shows as HTML."""
-        test = self._single("summary()")
-        responses = test.labels.responses or [f"y{i}" for i in range(np.size(test.fvalue))]
-        prefixes = [f"{name}: " for name in responses] if np.ndim(test.fvalue) else [""]
-        numbers = map(np.ravel, np.broadcast_arrays(test.df_resid, test.fvalue, test.pvalue))
-        notes = [
-            f"{prefix}F({test.df_tested}, {df:.10g}) = {f:.6g}, p = {p:.3g}"
-            for prefix, df, f, p in zip(prefixes, *numbers, strict=True)
-        ]
-        names = [prefix + name for prefix in prefixes for name in test.names]
-        columns = [names, test.estimate.T.ravel(), test.stderr.T.ravel()]
-        notes = notes[:MAX_ROWS]
-        if np.isnan(test.fvalue).any():
-            notes.append("NaN: the data cannot estimate a combination, or its standard error")
-        return Report.of("Wald test", notes, ["hypothesis", "estimate", "stderr"], columns)
-
-    def _repr(self) -> str:
-        is_plain = not self.ok.ndim and self._backend.is_concrete(self.ok)
-        return self.summary() if is_plain else self._described(f"df={self.df_tested}", str)
+from .tested import Contrast
 
 
 class Combinations(NamedTuple):
@@ -240,11 +175,10 @@ def _test_df(solution: Regression) -> Native:
     return unwrapped(df)
 
 
-def test_contrast(solution: Regression, given: Any, value: Any) -> Contrast:
+def test_contrast(solution: Regression, hypothesis: Hypothesis) -> Contrast:
     inference.require_covariance(solution)
     backend = solution._backend
     xp = backend.xp
-    hypothesis = read_hypothesis(solution, given, value)
     matrix = backend.from_numpy(hypothesis.matrix, backend.widest_float)
     values = backend.from_numpy(hypothesis.values[:, None], backend.widest_float)
     combinations = combinations_of(solution, matrix)
@@ -259,7 +193,7 @@ def test_contrast(solution: Regression, given: Any, value: Any) -> Contrast:
     chosen = backend.from_numpy(independent_rows(hypothesis), backend.arange(0).dtype)
     tested = chosen.shape[0]
     if tested == 1:
-        f = (estimates / stderr)[..., :1, :] ** 2
+        f = xp.take(estimates / stderr, chosen, axis=estimates.ndim - 2) ** 2
     else:
         parts = (combinations.coordinates, estimates / combinations.unit)
         coordinates, scaled = (xp.take(part, chosen, axis=part.ndim - 2) for part in parts)
@@ -280,7 +214,7 @@ def test_contrast(solution: Regression, given: Any, value: Any) -> Contrast:
         names=hypothesis.names,
         _is_grouped=solution.about.grouping is not None,
         ok=solution.ok,
-        labels=solution.labels,
+        labels=replace(solution.labels, members=solution._member_labels),
     )
 
 

@@ -52,9 +52,9 @@ def _linear(node: ast.expr, width: int) -> np.ndarray:
     raise SyntaxError("it is not linear")
 
 
-def _from_text(solution: Regression, text: str) -> Hypothesis:
+def columns_by_name(solution: Regression) -> dict[str, list[int]]:
+    """The places of each coefficient and of each term of the formula, under all its names."""
     p = solution._n_predictors
-    labels = [*map(str, solution._variable_names), "intercept"]
     known: dict[str, list[int]] = {}
     if (design := solution.about.design) is not None:
         named = [*design.term_parts(), *design.name_parts]
@@ -63,7 +63,13 @@ def _from_text(solution: Regression, text: str) -> Hypothesis:
         ):
             known |= {":".join(order): columns for order in islice(permutations(parts), MAX_ORDERS)}
     known |= {name: [p] for name in ("intercept", "Intercept") if solution.about.intercept}
-    known |= {name: [j] for j, name in enumerate(labels[:-1])}
+    return known | {str(name): [j] for j, name in enumerate(solution._variable_names)}
+
+
+def _from_text(solution: Regression, text: str) -> Hypothesis:
+    p = solution._n_predictors
+    labels = [*map(str, solution._variable_names), "intercept"]
+    known = columns_by_name(solution)
     # Names may hold any sign, so they are found whole, the longest first, with any spacing.
     bare = sorted(
         (name for name in known if not re.fullmatch(NUMERAL, name)), key=len, reverse=True
@@ -147,6 +153,7 @@ def _by_name(solution: Regression, labels: Any, values: np.ndarray) -> np.ndarra
     values = np.atleast_2d(values)
     if labels is None or list(labels) == list(range(values.shape[1])):
         return np.asarray(values)
+    labels = [*map(solution._as_shown, labels)]
     if unknown := [label for label in labels if label not in names]:
         raise ValueError(f"hypothesis names {listing(unknown)}, but the fit has {listing(names)}.")
     matrix = np.zeros((len(values), len(names)))
@@ -160,7 +167,7 @@ def read_hypothesis(solution: Regression, given: Any, value: Any) -> Hypothesis:
     if isinstance(given, str) and value is not None:
         raise ValueError('value goes with a matrix. In text, write it there, as in "a = 1".')
     found = (
-        _from_text(solution, given)
+        _from_text(solution, solution._as_shown(given))
         if isinstance(given, str)
         else _from_matrix(solution, given, value)
     )
@@ -178,7 +185,8 @@ def independent_rows(hypothesis: Hypothesis) -> np.ndarray:
 
     def scaled(matrix: np.ndarray) -> np.ndarray:
         matrix = matrix / np.where(matrix.any(axis=0), abs(matrix).max(axis=0), 1.0)
-        return np.asarray(matrix / abs(matrix).max(axis=1, keepdims=True))
+        sizes = abs(matrix).max(axis=1, keepdims=True)
+        return np.asarray(matrix / np.where(sizes > 0, sizes, 1.0))
 
     def rank_of(matrix: np.ndarray) -> int:
         return int(np.linalg.matrix_rank(matrix, rtol=FACTORISATION_ROUNDINGS * DOUBLE.eps))

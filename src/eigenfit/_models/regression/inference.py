@@ -16,7 +16,7 @@ from eigenfit._core.lstsq.model import term_rows, term_spreads
 from eigenfit._data.options import check_share
 from eigenfit._engine.backend import Array, backend_of, namespace, to_numpy, tree_map
 from eigenfit._engine.linalg.factorisations import svd
-from eigenfit._engine.linalg.matrices import count, largest, root, total
+from eigenfit._engine.linalg.matrices import count, largest, root, safe_quotient, total
 
 from .solution import Regression
 
@@ -111,7 +111,7 @@ def stderr(solution: Regression) -> Array:
     if solution.robust is None:
         model = solution.model
         unit = residual_rms(solution) / root(freedom(solution).residual)
-        errors = root(total(term_rows(model) ** 2, -1)) * unit / term_spreads(model)
+        errors = root(total(term_rows(model) ** 2, -1)) * safe_quotient(unit, term_spreads(model))
     else:
         errors = solution.robust.stderr
     return xp.where(_is_estimated(solution), errors, xp.nan)
@@ -121,7 +121,9 @@ def t_values(solution: Regression) -> Array:
     # Dividing by an absent term's NaN would spoil the other terms' gradients.
     xp = solution._backend.xp
     known = _is_estimated(solution)
-    return xp.where(known, solution.terms / xp.where(known, stderr(solution), 1.0), xp.nan)
+    return xp.where(
+        known, safe_quotient(solution.terms, xp.where(known, stderr(solution), 1.0)), xp.nan
+    )
 
 
 def p_values(solution: Regression) -> Array:
@@ -143,7 +145,7 @@ def bounds(solution: Regression, level: float) -> tuple[Array, Array]:
 def _unexplained(solution: Regression, y_rms: Array) -> Array:
     """1 - R², without the subtraction."""
     xp = namespace(y_rms)
-    return (residual_rms(solution) / xp.where(y_rms > 0, y_rms, xp.nan)) ** 2
+    return safe_quotient(residual_rms(solution), xp.where(y_rms > 0, y_rms, xp.nan)) ** 2
 
 
 def adjusted_r2(solution: Regression) -> Array:

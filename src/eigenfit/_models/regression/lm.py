@@ -10,12 +10,13 @@ from eigenfit._data.arrays import as_columns, in_memory, read
 from eigenfit._data.formula import coding
 from eigenfit._data.formula.design import Design
 from eigenfit._data.formula.expression import Interpreter, Value, columns_in
+from eigenfit._data.formula.functions import Basis
 from eigenfit._data.formula.learning import check_absorbed, learn
 from eigenfit._data.formula.rounding import aliasing_of, in_float32
 from eigenfit._data.formula.table import Categories, Table, home_of
 from eigenfit._data.formula.terms import parse
 from eigenfit._data.levels import Factor, crossed, read_factors, read_times
-from eigenfit._data.options import check_choice
+from eigenfit._data.options import check_choice, float_bits
 from eigenfit._data.problem import require_float64
 from eigenfit._engine.backend import (
     HOST,
@@ -56,6 +57,7 @@ def lm(
     formula: str,
     data: Any,
     *,
+    y: Any = None,
     weights: Any = None,
     clusters: Any = None,
     by: Any = None,
@@ -76,6 +78,8 @@ def lm(
         `"y ~ x | firm + year"`. It is never run as code, and can use only the frame's columns.
     data : pandas, polars or Arrow frame, or dict of columns
         Text, categories and booleans are factors.
+    y : array or frame, (n, m) or (n,), optional
+        The responses of a formula that has none, such as `"~ group + batch"`: a column for each.
     weights : str or array, optional
         Relative precision of each row, or the name of the column that holds it.
     clusters : str, list of str, or labels, optional
@@ -130,10 +134,12 @@ def lm(
     kind = read_errors(cov_type, clusters, lags, time if window is None else None)
     table = Table(data, "data")
     home = home_of(data)
+    home = home_of({"y": y}) if home is HOST else home
     if backend is None and home is not HOST:
         backend = home.name
     options = (weights, clusters, by, time)
-    terms = parse(formula, [*table.names], [name for o in options for name in _names(o, table)])
+    reserved = [name for option in options for name in _names(option, table)]
+    terms = parse(formula, [*table.names], reserved, y is not None)
     if not (terms.terms or terms.intercept):
         raise ValueError(
             f"The formula {formula!r} has nothing to fit. Add a term or the intercept."
@@ -156,16 +162,20 @@ def lm(
 
     # 2. Levels, means and knots are learnt from the rows that will be fitted.
     kept = _usable_rows(table, weights, [*ways, *groups, *effects] * (missing != "raise"))
+    beside = [] if y is None or missing == "raise" else [_on_host(y, table)]
+    for given in beside:
+        if missing == "drop" or len(given.values) == 1:
+            kept &= ~np.isnan(given.values).any(axis=0)
     design, values, kept = learn(formula, terms, table, effects, kept, missing, weight_name)
     design.learnt.update(absorbing.state)
     expressions = chain(*terms.terms, *terms.absorbed)
     for name in dict.fromkeys(name for text in expressions for name in columns_in(text, table)):
         table.check_spelling(name)
-    responses = values[: len(design.responses)]
+    responses = [*values[: len(design.responses)], *beside]
     variables = values[len(design.responses) :]
 
     # 3. The columns are made in float64 wherever there is one, so that they add no rounding.
-    is_single = _reads_only_float32(design, table)
+    is_single = _reads_only_float32(design, table, y)
     dtype = np.float32 if is_single and not _has_float64(backend) else np.float64
     x = coding.predictors(design, table, variables, dtype)
     if not design.names:
@@ -178,7 +188,7 @@ def lm(
         x = x._replace(values=_beside_columns(x.values, home), backend=home)
     problem = open_problem(
         x,
-        coding.responses(design, table, responses, dtype),
+        coding.responses(design, table, responses, dtype) if y is None else y,
         weights=weights,
         clusters=ways if ways and window is None else None,
         factors=effects + groups + ways * (window is not None),
@@ -216,10 +226,24 @@ def _beside_columns(values: np.ndarray, home: Backend) -> Array:
         return home.from_numpy(values)
 
 
-def _reads_only_float32(design: Design, table: Table) -> bool:
+def _on_host(y: Any, table: Table) -> Basis:
+    """Responses that came beside the formula, to see where their gaps are."""
+    given = read(y, "y")
+    values = to_numpy(in_memory(as_columns(given, len(given.shape) == 1)).values)
+    if values.shape[:-1] != (table.rows,):
+        raise ValueError(
+            f"y has shape {given.shape}, and data has {table.rows} rows. Pass a row for each of "
+            "them, transposing y if its samples are its columns."
+        )
+    return Basis(values.T, ())
+
+
+def _reads_only_float32(design: Design, table: Table, y: Any) -> bool:
     numeric = (v.expression for v in (*design.responses, *design.variables) if v.levels is None)
     names = (name for text in numeric for name in columns_in(text, table))
     single = [table.is_single[name] for name in names if name in table.is_single]
+    if y is not None:
+        single.append(float_bits(getattr(y, "dtype", None)) == 32)
     return bool(single) and all(single)
 
 

@@ -11,14 +11,15 @@ from eigenfit._data.frames import Names
 from eigenfit._engine.backend import Array, Native, backend_of, move
 from eigenfit._engine.primitives.blocks import row_weights
 from eigenfit._models.one_sample import per_sample
-from eigenfit._models.result import scoped, scoped_property, static, unwrapped
+from eigenfit._models.result import scoped, scoped_property, static
 
-from .contrasts import Contrast
+from .means import Means
 from .moderation import moderated
 from .properties import LeastSquares
 from .result import OLSResult
 from .rows import new_rows, responses_in
 from .solution import Regression
+from .tested import Contrast
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -59,15 +60,18 @@ class PerResponseResult(LeastSquares):
     @scoped
     def test(self, hypothesis: Any, value: Any = None) -> Contrast:
         """As `OLSResult.test`, with each response's own covariance and degrees of freedom."""
-        test = self.fits.test(hypothesis, value)
-        return replace(
-            test,
-            estimate=test.estimate.mT,
-            stderr=test.stderr.mT,
-            ok=unwrapped(self._backend.xp.any(self.ok)),
-            labels=self.labels,
-            _is_grouped=False,
-        )
+        return self.fits.test(hypothesis, value)._across_responses(self.labels)
+
+    @scoped
+    def means(self, factor: Any, at: Any = None, by: Any = None) -> Means:
+        """As `OLSResult.means`.
+
+        Parameters
+        ----------
+        factor, at, by
+            As there.
+        """
+        return self.fits.means(factor, at, by)._across_responses(self.labels)
 
     @scoped
     def moderated(self) -> Self:
@@ -165,7 +169,7 @@ class PerResponseResult(LeastSquares):
         return xp.where(observed, values, xp.nan).mT if is_per_row else values
 
     def _repr_html_(self) -> str:
-        return self.summary().to_html()
+        return self.summary()._repr_html_()
 
     def _repr(self) -> str:
         shape = f"predictors={self._solution._n_predictors}, responses={self.ok.shape[0]}"

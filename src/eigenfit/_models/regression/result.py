@@ -17,7 +17,7 @@ from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, unwrapped
 
 from . import inference
-from .contrasts import Contrast, test_contrast
+from .contrasts import test_contrast
 from .diagnostics import (
     Deletion,
     Interval,
@@ -26,10 +26,13 @@ from .diagnostics import (
     deletion_statistic,
     leverage_from_rows,
 )
+from .hypothesis import read_hypothesis
+from .means import Means, predicted_means
 from .moderation import moderated
 from .properties import LeastSquares
 from .rows import Compute, NewRows, new_rows
 from .solution import Regression
+from .tested import Contrast
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -120,7 +123,25 @@ class OLSResult(LeastSquares):
         value : number or array, (r,), optional
             What a matrix's combinations are tested against. By default, zero.
         """
-        return test_contrast(self._solution, hypothesis, value)
+        return test_contrast(self._solution, read_hypothesis(self._solution, hypothesis, value))
+
+    @scoped
+    def means(self, factor: Any, at: Any = None, by: Any = None) -> Means:
+        """From `lm`: the predicted mean for each level of a factor, under the fit's kind of errors.
+
+        As in R's emmeans, each number is held at its mean over the fitted rows, and other factors
+        are averaged with equal weights. The result is a `Contrast` that also has `pairwise()`.
+
+        Parameters
+        ----------
+        factor : str or list of str
+            Several give a mean for each combination. A number takes its values from `at`.
+        at : dict, optional
+            A value for each of some variables, or several to show or to average over.
+        by : str or list of str, optional
+            Gives the means, and compares them, within each level of these.
+        """
+        return predicted_means(self._solution, factor, at, by)
 
     @scoped
     def moderated(self) -> Self:

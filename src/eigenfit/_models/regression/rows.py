@@ -119,7 +119,7 @@ def _host_float(solution: Regression) -> Any:
 
 def responses_in(solution: Regression, x: Any, y: Any) -> Any:
     """`y`, or else what the fit's formula makes of the frame `x`."""
-    if y is not None or (design := solution.about.design) is None:
+    if y is not None or (design := solution.about.design) is None or not design.responses:
         return required(y)
     table = design.table(x)
     values = coding.evaluate(design, table, design.responses)

@@ -136,6 +136,12 @@ class Regression(Linear):
         xp = self._backend.xp
         return xp.where(self.fit.identified.mT | ~self.is_term, self.terms, xp.nan)
 
+    def _as_shown(self, name: Any) -> Any:
+        """Text that names terms, with the formula's variables spelt as in tables."""
+        design = self.about.design
+        is_shown = design is None or not isinstance(name, str) or name in design.names
+        return name if design is None or is_shown else design.as_shown(name)
+
     # Counts
 
     @property

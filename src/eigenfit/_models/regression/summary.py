@@ -10,7 +10,7 @@ from eigenfit._core.lstsq.precondition import SOLVER_NAMES
 from eigenfit._data.frames import listing
 from eigenfit._data.levels import Levels
 from eigenfit._engine.backend import Array
-from eigenfit._models.report import Report
+from eigenfit._models.report import Report, p_statement
 
 from . import inference
 from .solution import Regression
@@ -81,7 +81,7 @@ def _notes(solution: Regression, level: float) -> Iterator[str]:
         p = number(inference.f_p_values(solution))
         aic = number(inference.deviance(solution, 2.0))
         bic = number(inference.deviance(solution, np.log(number(solution.n))))
-        yield f"F({model_df}, {test_df}) = {f:.6g}, p = {p:.3g}; AIC {aic:.6g}, BIC {bic:.6g}"
+        yield f"F({model_df}, {test_df}) = {f:.6g}, {p_statement(p)}; AIC {aic:.6g}, BIC {bic:.6g}"
     yield _size_note(solution)
     yield from _absorbed_notes(solution)
     yield f"Standard errors: {errors_name(solution)}; {100 * level:g}% limits from t({test_df})"

@@ -43,7 +43,7 @@ def table_columns(solution: Regression, level: float) -> tuple[Columns, Columns]
 def one_term(solution: Regression, level: float, term: Any) -> tuple[Columns, Columns]:
     """A table's rows for one term, by significance."""
     keys, columns = table_columns(solution, level)
-    if not len(rows := np.flatnonzero(keys["term"] == term)):
+    if not len(rows := np.flatnonzero(keys["term"] == solution._as_shown(term))):
         known = listing([*dict.fromkeys(keys["term"])])
         raise ValueError(f"term={term!r} is unknown. The fit has {known}.")
     keys = {key: labels[rows] for key, labels in keys.items() if key != "term" or len(keys) == 1}
@@ -54,6 +54,10 @@ def one_term(solution: Regression, level: float, term: Any) -> tuple[Columns, Co
     is_grouped = solution.about.grouping is not None
     if has_family(pvalues, is_grouped):
         columns["adjusted_pvalue"] = np.asarray(adjusted_in_family(pvalues, is_grouped)).ravel()
+    return by_significance(keys, columns)
+
+
+def by_significance(keys: Columns, columns: Columns) -> tuple[Columns, Columns]:
     # The least p-values may all round to zero.
     order = np.lexsort((-abs(columns["tvalue"]), columns["pvalue"]))
     return {k: v[order] for k, v in keys.items()}, {k: v[order] for k, v in columns.items()}

@@ -12,6 +12,7 @@ from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._models.calibration.result import Calibration
 from eigenfit._models.moments import Moments
 from eigenfit._models.regression import OLSResult, PerResponseResult
+from eigenfit._models.regression.means import Means
 from eigenfit._models.regression.sandwich.solve import Robust
 from eigenfit._models.regression.solution import About, Regression
 from eigenfit._models.result import Result
@@ -152,13 +153,21 @@ def per_response_fields(_: type[Result], values: Values) -> Values:
     return {"_solution": values["fits"]._solution, "_responses": values["labels"].responses}
 
 
+def means_values(result: Means) -> Values:
+    return own_values(result) | {"fit": OLSResult(_solution=result._solution)}
+
+
+def means_fields(kind: type[Result], values: Values) -> Values:
+    return own_fields(kind, values | {"solution": values["fit"]._solution})
+
+
 # Moments
 
 TRIANGLE_SHAPES = {"mean": ROW, "mean_error": ROW, "weight": SCALAR}
 
 
 def moments_values(summary: Moments) -> Values:
-    factor, mean, weight = summary._triangle
+    factor, mean, weight = summary._whole
     parts = {"factor": factor, "mean": mean.high, "mean_error": mean.low, "weight": weight}
     return own_values(summary) | _saved(parts, TRIANGLE_SHAPES)
 

@@ -134,7 +134,7 @@ def _from_format_2(kind: str, old: Fields) -> Fields:
         rows = {name: np.reshape(old[name], (1, -1)) for name in ("r2", "y_rms")}
         return old | constraints | rows | {"is_bound": len(old["factors"]) > 2}
     if kind == "Contrast":
-        return old | {"is_grouped": False}
+        return old | {"is_grouped": False, "keys": None, "compared": 0}
     return old
 
 

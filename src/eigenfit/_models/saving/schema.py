@@ -15,6 +15,7 @@ from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.covariates import Adjustment
 from eigenfit._models.regression import Contrast, OLSResult, PerResponseResult
 from eigenfit._models.regression.absorbed import Absorbed
+from eigenfit._models.regression.means import Means
 from eigenfit._models.result import Result
 
 from . import layouts
@@ -47,7 +48,9 @@ RESTORERS: Mapping[str, Callable[[Any], Any]] = {
     "design": Design.from_state,
     "factors": lambda states: tuple(map(Levels.from_state, states)),
     "grouping": Levels.from_state,
+    "keys": Levels.from_state,
     "names": tuple,
+    **dict.fromkeys(("shown", "held"), lambda items: tuple((k, tuple(v)) for k, v in items)),
 }
 
 SCHEMAS = {
@@ -58,7 +61,16 @@ SCHEMAS = {
     ),
     "Adjustment": Schema(Adjustment, "ok coef mean mean_error", ""),
     "Contrast": Schema(
-        Contrast, "ok estimate stderr fvalue pvalue df_resid", "df_tested names is_grouped"
+        Contrast,
+        "ok estimate stderr fvalue pvalue df_resid",
+        "df_tested names is_grouped keys compared",
+    ),
+    "Means": Schema(
+        Means,
+        "ok estimate stderr fvalue pvalue df_resid fit",
+        "df_tested names is_grouped keys shown n_by held",
+        layouts.means_values,
+        layouts.means_fields,
     ),
     "Moments": Schema(
         Moments,
