@@ -99,7 +99,7 @@ def test_diagnostic_plots(plot, ax, rng):
     calibration = ef.pcr(x, y, "cv")
     assert_close(
         np.asarray(plot.cv_curve(calibration, ax=ax).lines[0].get_ydata(), float),
-        calibration.cv_mse,
+        calibration.cv_rmse,
     )
     assert f"{model.explained_variance_ratio[1]:.1%}" in plot.scores(model, x, ax=ax).get_ylabel()
 
@@ -213,4 +213,41 @@ def test_groups_positions_and_lost_coefficients(plot, ax, rng):
     assert_close(ax.lines[1].get_xydata(), np.c_[[10, 20], fit.coef])
     ax.clear()
     plot.coefficients(ef.lm("y ~ a + b + I(2 * b)", data), ax=ax)
-    assert np.isnan([bar.get_width() for bar in ax.patches]).tolist() == [False, False, True]
+    assert np.ma.getmaskarray(ax.collections[1].get_offsets()).any(axis=1).tolist() == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_other_variables_are_held_fixed(plot, ax, rng):
+    pd = need("pandas")
+    data = pd.DataFrame(rng.uniform(1, 5, (60, 3)), columns=[*"aby"]).assign(g=[*"uv"] * 30)
+    fit = ef.lm("y ~ a + b + g", data)
+    plot.fit(fit, data, along="a", ax=ax)
+    at, values = ax.lines[1].get_data()
+    assert_close(values, fit.predict({"a": at, "b": data.b.mean(), "g": "v"}))
+    ax.clear()
+    x = data[["a", "b"]].assign(log=np.log(data.a))
+    plot.fit(fit := ef.ols(x, data.y), x, data.y, along="a", ax=ax)
+    at, values = ax.lines[0].get_data()
+    assert_close(values, fit.predict(np.c_[at, np.full(60, data.b.mean()), np.log(at)]))
+
+
+def test_held_out_predictions_and_their_curve(plot, ax, gasoline):
+    x, y = gasoline
+    fit = ef.pls(x, y, "cv")
+    plot.predicted(fit, x, y, held_out=True, ax=ax)
+    assert_close(drawn(ax), np.c_[y, fit.cross_predict(x, y)])
+    ax.clear()
+    plot.cv_curve(fit, ax=ax)
+    assert_close(np.array(ax.lines[0].get_ydata(), float), fit.cv_rmse[: max(10, 2 * fit.k)])
+
+
+@pytest.mark.parametrize("name", ["loadings", "biplot", "correlations"])
+def test_labels_do_not_collide(plot, ax, gasoline, name):
+    x = need("pandas").DataFrame(gasoline[0]).add_prefix("wavelength ")
+    getattr(plot, name)(ef.pca(x, 2), *[x] * (name != "loadings"), ax=ax)
+    ax.figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in ax.texts if text.get_text()]
+    assert len(boxes) >= 8 and all(box.count_overlaps(boxes) == 1 for box in boxes)

@@ -134,7 +134,11 @@ X, Y = regression(np.random.default_rng(1), 10, 3)
         (lambda: ef.ols(X, Y, missing="skip"), ValueError, "'drop'"),
         (lambda: ef.ols(X, Y, intercept="no"), TypeError, "True or False"),
         (lambda: ef.ols(X, Y).conf_int(95), ValueError, "between 0 and 1"),
-        (lambda: ef.ols(X, Y).predict(X[0]), ValueError, "a matrix with 3 columns.*add an axis"),
+        (
+            lambda: ef.ols(X, Y).predict(X[0, :2]),
+            ValueError,
+            "a matrix with 3 columns.*add an axis",
+        ),
         (lambda: ef.ols(X, Y).residuals(X, X), ValueError, "3 responses"),
         (lambda: ef.pca(X, 4), ValueError, "k=4 is impossible.*from 1 to 3"),
         (lambda: ef.pca(X[:3], 3), ValueError, "from 1 to 2"),

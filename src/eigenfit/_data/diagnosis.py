@@ -16,6 +16,8 @@ RESPONSES_REMEDY = 'Pass missing="per_response" to fit each response on its own 
 GAPS_REMEDY = (
     'Fill the gaps with eigenfit.impute, or pass missing="drop" to leave out those samples.'
 )
+# Dropping is no remedy for gaps if it leaves less than this share of the samples.
+FEW_COMPLETE = 0.5
 FILL_REMEDY = "Remove those rows, or fill the gaps with eigenfit.impute."
 
 
@@ -65,6 +67,17 @@ def _bad_value(
     return None
 
 
+def _remedy_for_gaps(source: Source) -> str:
+    tally = to_numpy(source.widened().read_with(drop_missing=True).sums(gram=False).tally)
+    rows, complete, _ = tally[0].tolist()
+    if complete >= FEW_COMPLETE * rows:
+        return GAPS_REMEDY
+    return (
+        f'Only {complete} of {rows} samples are complete, so pass missing="impute" and k, or fill '
+        "the gaps with eigenfit.impute."
+    )
+
+
 def diagnose(
     source: Source,
     titles: tuple[Labels, str],
@@ -73,6 +86,8 @@ def diagnose(
     by_rows: bool,
     rows: Any,
 ) -> ValueError:
+    if on_nan[0] == GAPS_REMEDY and not source.batch:
+        on_nan = (_remedy_for_gaps(source), on_nan[1])
     if (error := _bad_value(source, titles, on_nan, by_rows, rows)) is not None:
         return error
     usable = to_numpy(source.widened().sums(gram=False).tally)[..., 0, 1]

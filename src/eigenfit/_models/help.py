@@ -19,6 +19,8 @@ OF_METHODS: Glossary = {
         "Samples that share one count together. By default, the labels of `folds`, or else "
         "replicates.",
     ),
+    "folds": ("int, labels or splitter, optional", "As in `pcr`, instead of the fit's own."),
+    "others": ("array or frame, optional", "Further variables of the same samples."),
     "level": ("float", "The share that the limits should cover, such as 0.95."),
     "kind": ("str", '"prediction" for a new measurement, or "confidence" for the mean.'),
     "external": ("bool", "Whether to leave each row out of the estimate of its own scatter."),

@@ -46,9 +46,9 @@ def static(default: Any = MISSING) -> Any:
     return field(default=default, metadata={"static": True})
 
 
-def on_host() -> Any:
+def on_host(default: Any = MISSING) -> Any:
     """Declare a field of counts that stay in NumPy, whose integers are wide enough for them."""
-    return field(metadata={"host": True})
+    return field(default=default, metadata={"host": True})
 
 
 def transient() -> Any:

@@ -5,12 +5,13 @@ stay visible.
 """
 
 from ._fit import fit
-from ._pca import biplot, loadings, outliers, principal_axes, scores, scree
+from ._pca import biplot, correlations, loadings, outliers, principal_axes, scores, scree
 from ._regression import coefficients, cv_curve, influence, predicted, qq, residuals
 
 __all__ = [
     "biplot",
     "coefficients",
+    "correlations",
     "cv_curve",
     "fit",
     "influence",

@@ -1,6 +1,6 @@
 """Marks and text shared by the plots."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,17 @@ from ._data import host_columns
 try:
     import matplotlib as mpl
     from matplotlib.axes import Axes
+    from matplotlib.colors import to_rgb
     from matplotlib.legend import Legend
     from matplotlib.lines import Line2D
-    from matplotlib.patches import Patch
+    from matplotlib.patches import ConnectionPatch, Patch
+    from matplotlib.patheffects import withStroke
     from matplotlib.ticker import LogLocator, MaxNLocator
+    from matplotlib.transforms import Affine2D, Bbox, offset_copy
 except ImportError as error:
     raise ImportError("Plots need Matplotlib: pip install matplotlib.") from error
 
-__all__ = ["Axes", "LogLocator"]
+__all__ = ["Axes", "LogLocator", "to_rgb", "withStroke"]
 
 POINTS = "#33668f"
 ACCENT = "#c8502a"
@@ -36,6 +39,9 @@ MARKERS = "o^s"
 MARKER_COLOURS = 10
 # Up to this many variables get a bar and a name each.
 MAX_BARS = 30
+# A label starts this many points from its mark, and moves by up to this many of its heights.
+LABEL_GAP = 4
+LABEL_RINGS = 12
 # A user's text is shown as written, never typeset.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -132,37 +138,65 @@ def _grouped_points(
             text.set(text=names[i], **PLAIN)
 
 
+def _places_around(anchor: np.ndarray, size: np.ndarray, sides: Sequence[int]) -> Iterator[Bbox]:
+    """For a label, to the right (1) or the left (-1) of its point, the nearest first."""
+    width, height = size
+    for ring in range(LABEL_RINGS):
+        for steps in sorted(range(-ring, ring + 1), key=abs, reverse=True):
+            across = LABEL_GAP + (ring - abs(steps)) * height
+            up = (steps - 0.5) * height
+            for side in sides:
+                corner = anchor + np.array([across if side > 0 else -across - width, up])
+                yield Bbox([corner, corner + size])
+
+
 def name_points(
-    ax: Axes, x: np.ndarray, y: np.ndarray, names: Sequence[str], colour: str = "black"
+    ax: Axes,
+    x: np.ndarray,
+    y: np.ndarray,
+    names: Sequence[str],
+    colour: Any = "black",
+    outward: bool = False,
 ) -> None:
-    """Label points in order of importance, moving each label clear of the earlier ones."""
-    ax.autoscale_view()
-    left, right = ax.get_xlim()
-    bottom, top = ax.get_ylim()
-    taken: list[tuple[float, float]] = []
-    for x_i, y_i, name in zip(x, y, names, strict=True):
-        across = (x_i - left) / (right - left)
-        up = (y_i - bottom) / (top - bottom)
-        inward = -1 if up > 0.5 else 1
-        place = up
-        while any(
-            abs(across - a) < 0.017 * len(name) + 0.02 and abs(place - b) < 0.04 for a, b in taken
-        ):
-            place += 0.02 * inward
-        taken.append((across, place))
-        side = -1 if across > 0.85 else 1
-        ax.annotate(
-            name,
-            (x_i, y_i),
-            (across + 0.015 * side, place),
-            textcoords="axes fraction",
-            ha="left" if side > 0 else "right",
-            va="center",
-            fontsize="small",
-            color=colour,
-            arrowprops=None if place == up else {"arrowstyle": "-", "color": "#aaaaaa", "lw": 0.5},
-            **PLAIN,
-        )
+    """Label points in order of importance, each within the axes and clear of the earlier ones.
+
+    At the tips of arrows they lie `outward`, away from the shafts.
+    """
+    if not len(names):
+        return
+    figure: Any = ax.figure.figure
+    # Sizes are known only once the layout has settled.
+    figure.draw_without_rendering()
+    to_points = Affine2D().scale(72 / figure.dpi)
+    frame = ax.get_window_extent().transformed(to_points)
+    anchors = (ax.transData + to_points).transform(np.c_[x, y])
+    taken = [Bbox([anchor, anchor]).padded(LABEL_GAP / 2) for anchor in anchors]
+    colours = np.broadcast_to(colour, len(names))
+    for point, anchor, name, ink in zip(np.c_[x, y], anchors, names, colours, strict=True):
+        style = {"fontsize": "small", "color": ink, "va": "bottom", "in_layout": False, **PLAIN}
+        label = ax.annotate(name, point, (0, 0), textcoords="offset points", **style)
+        label.set_path_effects([withStroke(linewidth=2, foreground="white", alpha=0.8)])
+        size = np.add(label.get_window_extent().transformed(to_points).size, 1)
+        side = -1 if outward and point[0] < 0 else 1
+        boxes = [*_places_around(anchor, size, [side] if outward else [1, -1])]
+        boxes += _places_around(anchor, size, [-side] * outward)
+        inside = [box for box in boxes if frame.contains(*box.p0) and frame.contains(*box.p1)]
+        box = min(inside, key=lambda box: box.count_overlaps(taken), default=None)
+        box = box or Bbox([anchor, anchor + size])
+        taken.append(box)
+        label.set_position(tuple(box.p0 - anchor))
+        nearest = np.clip(anchor, box.p0, box.p1) - anchor
+        if np.hypot(*nearest) > 1.5 * LABEL_GAP:
+            end = offset_copy(ax.transData, figure, nearest[0], nearest[1], "points")
+            leader = ConnectionPatch(point, point, ax.transData, end, color="#aaaaaa", lw=0.5)
+            ax.add_artist(leader).set_in_layout(False)
+
+
+def arrows(ax: Axes, tips: np.ndarray, colour: str) -> None:
+    """From the origin."""
+    style = {"arrowstyle": "->", "color": colour, "lw": 1, "shrinkA": 0, "shrinkB": 0}
+    for tip in tips:
+        ax.annotate("", tip, (0, 0), arrowprops=style)
 
 
 def key(ax: Axes, mark: Any) -> None:
@@ -191,17 +225,28 @@ def profile(
     positions: Any,
     top: int,
     limits: tuple[np.ndarray, str] | None = None,
+    bars: bool = True,
 ) -> Axes:
-    """A value for each variable: named bars for a few, or else points or a line.
+    """A value for each variable: named bars or points for a few, or else points or a line.
 
-    `limits` has a lower and an upper one for each, and what to call them.
+    `limits` has a lower and an upper one for each, and what to call them. A value that lacks its
+    limits is hollow.
     """
+    is_unsure = np.isfinite(values) & (limits is not None and np.isnan(limits[0][:, 0]))
+    names = [
+        name + " (no interval)" * bool(flag and positions is None)
+        for name, flag in zip(names, is_unsure, strict=True)
+    ]
     if positions is None and len(values) <= MAX_BARS:
         ax = canvas(ax, label, "")
         rows = np.arange(len(values))
-        ax.barh(rows, values, color=POINTS, alpha=1 if limits is None else 0.45)
         if limits is not None:
-            key(ax, ax.hlines(rows, *limits[0].T, color="black", lw=1.4, label=limits[1]))
+            key(ax, ax.hlines(rows, *limits[0].T, color=POINTS, lw=1.4, label=limits[1]))
+        if bars:
+            ax.barh(rows, values, color=POINTS)
+        else:
+            faces = np.where(is_unsure, "white", POINTS)
+            ax.scatter(values, rows, s=32, facecolors=faces, edgecolors=POINTS, zorder=3)
         ax.set_yticks(np.arange(len(values)), names, **PLAIN)
         ax.axvline(0, color=GUIDE, lw=0.8)
         # From the top down, with room above for the legend.
@@ -222,6 +267,8 @@ def profile(
         style: dict[str, Any] = {"color": POINTS, "alpha": 0.25, "label": limits[1]}
         draw = ax.vlines if positions is None else partial(ax.fill_between, lw=0)
         key(ax, draw(at, *limits[0].T, **style))
+    if is_unsure.any():
+        ax.scatter(at[is_unsure], values[is_unsure], s=32, facecolors="white", edgecolors=POINTS)
     peaks = np.argsort(-np.abs(values), kind="stable")[: min(top, np.isfinite(values).sum())]
     name_points(ax, at[peaks], values[peaks], [names[j] for j in peaks])
     return ax

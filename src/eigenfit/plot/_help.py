@@ -17,8 +17,11 @@ PARAMETERS = {
     "level": ("float or None", "The confidence level, or `None` to draw no limits."),
     "along": (
         "str or array, optional",
-        "For predictors that are all made from one variable, such as t and t²: that variable.",
+        "The variable to draw across. Predictors that are made from it, such as its square, follow "
+        "it, and other numbers are held at their means.",
     ),
+    "held_out": ("bool", "For a calibration's training rows: whether to use `cross_predict`."),
+    "others": ("array or frame, optional", "Supplementary variables of the same samples."),
     "positions": ("array, optional", "A place for each variable, such as its wavelength."),
     "top": ("int", "How many to name."),
     "k": ("int", "How many axes to draw."),
@@ -27,7 +30,7 @@ PARAMETERS = {
     "components": ("pair of int", "Which to draw across and up, counting from 0."),
     "groups": ("labels or numbers, optional", "A colour for each sample."),
     "covariates": ("array or frame, optional", "Of those rows, if the model regressed some out."),
-    "limits": ("OutlierLimits, optional", "From `outlier_limits`, for the same model."),
+    "limits": ("OutlierLimits, optional", "From `outlier_limits`. By default the model's own."),
     "ax": ("matplotlib Axes, optional", "Where to draw. By default, in a new figure."),
 }
 

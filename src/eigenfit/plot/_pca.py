@@ -10,7 +10,18 @@ from eigenfit._models.calibration.result import Calibration
 from eigenfit._models.pca import PCAResult
 
 from ._data import check_labels, host, host_columns, names_of, row_names
-from ._drawing import ACCENT, GUIDE, POINTS, Axes, canvas, name_points, points, profile, whole_ticks
+from ._drawing import (
+    ACCENT,
+    GUIDE,
+    POINTS,
+    Axes,
+    arrows,
+    canvas,
+    name_points,
+    points,
+    profile,
+    whole_ticks,
+)
 from ._help import GENES, described
 
 # Beyond this many components, bars and markers run together.
@@ -155,17 +166,60 @@ def biplot(
 ) -> Axes:
     """Scores, with arrows for the `top` variables in their plane, all stretched by one factor."""
     ax = scores(model, x, components=components, groups=groups, covariates=covariates, ax=ax)
-    arrows = _loadings(_components_of(model))[list(components)].T
-    lengths = np.hypot(*arrows.T)
+    directions = _loadings(_components_of(model))[list(components)].T
+    lengths = np.hypot(*directions.T)
     longest = np.argsort(-lengths, kind="stable")[:top]
     reach = 0.9 * min(np.abs(ax.get_xlim()).max(), np.abs(ax.get_ylim()).max())
-    tips = arrows[longest] * reach / (lengths.max() or 1)
-    for tip in tips:
-        style = {"arrowstyle": "->", "color": ACCENT, "lw": 1, "shrinkA": 0, "shrinkB": 0}
-        ax.annotate("", tip, (0, 0), arrowprops=style)
-    ax.update_datalim(1.1 * tips)
-    names = names_of(model, len(arrows))
-    name_points(ax, tips[:, 0], tips[:, 1], [names[j] for j in longest], ACCENT)
+    tips = directions[longest] * reach / (lengths.max() or 1)
+    arrows(ax, tips, ACCENT)
+    # The margins leave room for names.
+    ax.update_datalim(tips * [1.7, 1.1])
+    ax.autoscale_view()
+    names = names_of(model, len(directions))
+    name_points(ax, tips[:, 0], tips[:, 1], [names[j] for j in longest], outward=True)
+    return ax
+
+
+@described(GENES, "ef.pca(x, scale=True), x, y")
+def correlations(
+    model: PCAResult | PCRResult,
+    x: Any,
+    others: Any = None,
+    *,
+    components: tuple[int, int] = (0, 1),
+    covariates: Any = None,
+    top: int = 10,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each variable's correlations with two components, within the unit circle.
+
+    The `top` that lie nearest the circle get arrows and names, as do so many of the `others`.
+    """
+    if isinstance(space := _components_of(model), PLSResult):
+        raise TypeError("This plot shows principal components. Use plot.loadings.")
+    ax = canvas(ax, *(_title(space, component) for component in components))
+    turn = np.linspace(0, 2 * np.pi, 200)
+    ax.plot(np.cos(turn), np.sin(turn), color=GUIDE, lw=0.8)
+    ax.axhline(0, color=GUIDE, lw=0.5, zorder=0)
+    ax.axvline(0, color=GUIDE, lw=0.5, zorder=0)
+    tips = []
+    names = []
+    colours = []
+    for variables, colour in [(None, POINTS), *[(others, ACCENT)] * (others is not None)]:
+        titles, values = space._correlations(x, variables, covariates)[:2]
+        values = values[:, list(components)]
+        lengths = np.hypot(*values.T)
+        longest = np.argsort(-lengths, kind="stable")[: min(top, np.isfinite(lengths).sum())]
+        rest = np.delete(values, longest, axis=0)
+        ax.scatter(rest[:, 0], rest[:, 1], s=6, color=colour, alpha=0.3, lw=0)
+        arrows(ax, values[longest], colour)
+        tips += [*values[longest]]
+        names += [str(titles[j]) for j in longest]
+        colours += [colour] * len(longest)
+    # The margins leave room for names.
+    ax.set(xlim=(-1.8, 1.8), ylim=(-1.15, 1.15), aspect="equal")
+    across, up = np.reshape(tips, (-1, 2)).T
+    name_points(ax, across, up, names, colours, outward=True)
     return ax
 
 
@@ -196,7 +250,7 @@ def outliers(
 ) -> Axes:
     """Q against T², with the limits; the `top` samples furthest beyond them are named.
 
-    Training outliers are ringed, and named first. A calibration brings its own limits.
+    Training outliers are ringed, and named first. A result of `with_limits` brings its own.
     """
     space: Any = (model if isinstance(model, Calibration) else _components_of(model))._single(
         "A plot"
@@ -205,7 +259,7 @@ def outliers(
         space = space if isinstance(model, PLSResult) else space._space
         if limits is not None and isinstance(model, PLSResult) and limits is not model.limits:
             raise ValueError("A PLS calibration needs its own limits. Add them with with_limits.")
-        limits = limits or model.limits
+    limits = limits or model.limits
     k = space.k if isinstance(space, PLSResult) else len(space.components)
     if limits is not None and isinstance(space, PCAResult):
         _check_limits(space, limits.to("numpy"))

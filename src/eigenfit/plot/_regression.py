@@ -35,6 +35,9 @@ from ._response import (
     variables_of,
 )
 
+# A curve goes on to twice the chosen number of components, or to this many.
+FEWEST_SHOWN = 10
+
 
 @described(CRICKETS, "ef.ols(x, y), x, y")
 def residuals(
@@ -57,14 +60,28 @@ def residuals(
 
 @described(GENES, "ef.pls(x, y, 2), x, y")
 def predicted(
-    result: LinearModel, x: Any, y: Any = None, *, response: Any = None, ax: Axes | None = None
+    result: LinearModel,
+    x: Any,
+    y: Any = None,
+    *,
+    held_out: bool = False,
+    weights: Any = None,
+    response: Any = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Predicted against measured values, with the line on which they are equal."""
     own = Response.of(result, response)
     deviations = own.values(result.residuals(x, y))
     fitted = own.values(result.predict(x))
-    ax = canvas(ax, f"measured {own.name}", f"predicted {own.name}")
-    points(ax, fitted + deviations, fitted)
+    measured = fitted + deviations
+    if held_out:
+        if not isinstance(result, Calibration):
+            raise TypeError(
+                "Only a calibration has held-out predictions. Use pls, pcr or ridge_cv."
+            )
+        fitted = own.values(result.cross_predict(x, y, weights=weights))
+    ax = canvas(ax, f"measured {own.name}", f"predicted {own.name}{', held out' * held_out}")
+    points(ax, measured, fitted)
     middle = float(np.nanmean(fitted))
     ax.axline((middle, middle), slope=1, color=ACCENT, lw=1.2)
     ax.set_aspect("equal", adjustable="datalim")
@@ -166,29 +183,37 @@ def coefficients(
         names = [name + note for name, note in zip(names, notes, strict=True)]
     if level is not None and has_errors(result) and not isinstance(result, Calibration):
         limits = own.limits(result.conf_int(level)), f"{100 * level:g}% confidence interval"
-    return profile(ax, values, names, label, positions, top, limits)
+    return profile(ax, values, names, label, positions, top, limits, bars=False)
 
 
 @described(GENES, "ef.ridge_cv(x, y)")
 def cv_curve(result: Calibration, *, ax: Axes | None = None) -> Axes:
-    """Cross-validated error against the number of components or the penalty, with the choice."""
+    """Cross-validated RMSE against the number of components or the penalty, around the choice.
+
+    With several responses it is the curve that decided, where each is over its standard deviation.
+    """
     if (criterion := getattr(result, "_criterion", None)) is None:
         raise ValueError('This fit has no cross-validation curve. Fit with pcr(x, y, k="cv").')
     mse, stderr = criterion
-    name, values, chosen = result._candidates()
-    what = "mean squared error" if result.cv_criterion is None else "error, over each variance"
-    ax = canvas(ax, name, f"cross-validated {what}")
     best = np.argmin(mse)
+    name, values, chosen = result._candidates()
+    is_one = result._n_responses == 1 and result.cv_rmse is not None
+    if is_one:
+        mse, stderr = np.ravel(host(result.cv_rmse)) ** 2, host(result.cv_stderr)
+    ax = canvas(ax, name, "cross-validated RMSE" + ", over each deviation" * (not is_one))
     order = np.argsort(values)
     is_ridge = name == "penalty"
+    shown = order if is_ridge else order[: max(FEWEST_SHOWN, 2 * (chosen + 1))]
+    low, rmse, high = np.sqrt(np.maximum([mse - stderr, mse, mse + stderr], 0))[:, shown]
     if is_ridge:
-        ax.plot(values[order], mse[order], color=POINTS)
-        band = (mse - stderr)[order], (mse + stderr)[order]
-        ax.fill_between(values[order], *band, color=POINTS, alpha=0.2, lw=0, label="± 1 s.e.")
+        ax.plot(values[shown], rmse, color=POINTS)
+        ax.fill_between(values[shown], low, high, color=POINTS, alpha=0.2, lw=0, label="± 1 s.e.")
         ax.set_xscale("log")
     else:
-        ax.errorbar(values, mse, stderr, color=POINTS, marker="o", ms=4, capsize=2)
-        ax.axhline(mse[best] + stderr[best], color=GUIDE, lw=0.8, ls="--", label="best + 1 s.e.")
+        bars = [rmse - low, high - rmse]
+        ax.errorbar(values[shown], rmse, bars, color=POINTS, marker="o", ms=4, capsize=2)
+        reach = np.sqrt(mse[best] + stderr[best])
+        ax.axhline(reach, color=GUIDE, lw=0.8, ls="--", label="best + 1 s.e.")
         whole_ticks(ax)
     first, *others = np.unique(values[np.minimum(chosen, len(values) - 1)])
     label = "chosen" if others else f"penalty = {first:.3g}" if is_ridge else f"k = {first}"
@@ -197,9 +222,11 @@ def cv_curve(result: Calibration, *, ax: Axes | None = None) -> Axes:
         ax.axvline(value, color=ACCENT, lw=1.2)
     if best == order[-1] or (is_ridge and best == order[0]):
         ax.set_title("the best is the last tried", loc="right", fontsize="small")
-    if mse[best] > 0 and mse.max() > 10 * mse[best]:
+    elif best not in shown:
+        ax.set_title(f"the best is k = {values[best]}", loc="right", fontsize="small")
+    if rmse.min() > 0 and rmse.max() > 10 * rmse.min():
         ax.set_yscale("log")
-        if mse.max() < 1000 * mse[best]:
+        if rmse.max() < 1000 * rmse.min():
             ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             ax.yaxis.set_major_formatter("{x:g}")
     ax.legend(edgecolor="none", framealpha=0.95)

@@ -180,7 +180,7 @@ class Estimator(BaseEstimator):
         return tags
 
 
-class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
+class Regressor(RegressorMixin, MultiOutputMixin, Estimator):
     def _training_rows(self, X: Any, y: Any) -> tuple[Any, Any]:
         self._start_fit()
         # A scan for NaN beforehand would add half as much again to the time.

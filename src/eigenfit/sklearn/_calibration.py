@@ -4,7 +4,7 @@ import numbers
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn import cross_decomposition
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from eigenfit import pcr, pls
@@ -81,7 +81,7 @@ class PCR(Regressor):
         return tags
 
 
-class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor):
+class PLSRegression(Regressor, cross_decomposition.PLSRegression):
     """`sklearn.cross_decomposition.PLSRegression`, fitted by `eigenfit.pls`.
 
     Parameters
@@ -121,22 +121,19 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         tol: float = 1e-6,
         copy: bool = True,
     ) -> None:
-        self.n_components = n_components
-        self.scale = scale
-        self.max_iter = max_iter
-        self.tol = tol
-        self.copy = copy
+        super().__init__(n_components, scale=scale, max_iter=max_iter, tol=tol, copy=copy)
 
     def fit(self, X: Any, y: Any) -> Self:
         """Find the components, and fit y on them."""
         X, y = self._training_rows(X, y)
         n, p = X.shape
-        k = self.n_components
+        k: Any = self.n_components
         if not (isinstance(k, numbers.Integral) and 1 <= int(k) <= min(n, p)):
             raise ValueError(
                 f"n_components={k!r} is impossible with n_samples={n} and n_features={p}. "
                 f"It must be a whole number from 1 to {min(n, p)}."
             )
+        k = int(k)
         # scikit-learn allows n components of n samples. The last is null.
         self.result_ = pls(X, y, max(1, min(k, n - 1)), scale=self.scale)
         self.coef_, self.intercept_ = self._attributes()
@@ -155,11 +152,14 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
         *own_x, self.y_loadings_, self.x_scores_ = (_with_columns(a, k) for a in (*own, scores))
         self.x_weights_, self.x_loadings_, self.x_rotations_ = own_x
         self.y_weights_ = q = self.y_loadings_
-        self.y_rotations_ = np.linalg.pinv(q, rtol=None).T
+        self.y_rotations_ = np.linalg.pinv(q, max(q.shape) * np.finfo(q.dtype).eps).T
         # Each score of y is of what the earlier components have left.
         left = (y - self._y_mean) / self._y_std @ q - self.x_scores_ @ np.triu(q.T @ q, 1)
         self.y_scores_ = ratio(left, np.sum(q * q, axis=0))
         self.n_iter_ = [1] * k
+        # Packages that explain a PLS model read these two of scikit-learn's private attributes.
+        self._x_mean = np.ravel(fit._plane.x_mean.high[0, :])
+        self._x_std = fit.scale
         return self
 
     def _attributes(self) -> tuple[np.ndarray, Any]:
@@ -213,5 +213,5 @@ class PLSRegression(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Regressor
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.regressor_tags.poor_score = True
+        tags.target_tags.required = True
         return tags

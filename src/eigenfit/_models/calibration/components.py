@@ -10,10 +10,14 @@ from eigenfit._data import Problem
 from eigenfit._data.caller import warn
 from eigenfit._data.options import check_choice, check_count
 from eigenfit._engine.backend import Native
+from eigenfit._engine.sources import Source
 from eigenfit._models.result import static
 
 from .folds import Splits, read_folds
+from .held_out import held_out_predictions
+from .paths import Path
 from .result import Calibration
+from .training import Training
 from .validate import Validated
 
 DEFAULT_MAX_K = 200
@@ -34,9 +38,23 @@ class ComponentCalibration(Calibration):
         count = 0 if self.cv_mse is None else self.cv_mse.shape[0]
         return "components", np.arange(1, count + 1), self.k - 1
 
+    def _path_for(self, training: Training) -> Path:
+        """Up to k components."""
+        raise NotImplementedError
+
+    def _cross_predicted(self, source: Source, splits: Splits) -> np.ndarray:
+        fewest = splits.fewest_training_rows
+        check_count("k", self.k, 1, fewest - 1, f"the smallest training set has {fewest} rows")
+
+        def at_k(training: Training) -> Path:
+            path = self._path_for(training)
+            return path._replace(filters=path.filters[..., -1:])
+
+        return held_out_predictions(source, splits, at_k, True, self.is_scaled)
+
     def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
         why = " is the smallest within one standard error of the best"
-        why += " for every response" * (self.cv_criterion is not None)
+        why += " for every response" * (self._n_responses > 1)
         notes = [f"k = {self.k}{why * self.is_chosen}"]
         if mean is not None and np.argmin(mean) == len(mean) - 1:
             more = ", so more components may do better" * (len(mean) < self._n_predictors)

@@ -120,15 +120,19 @@ class Curve(NamedTuple):
         if self.mean.any() and not precision.tiny <= mse.max() <= precision.huge:
             raise out_of_range(backend.xp.finfo(source.dtype).bits)
         rmse = np.sqrt(self.by_response) * self.unit
+        judge = judge or self
         arrays = {
+            "cv_criterion": np.stack([judge.mean[:, 0], judge.stderr[:, 0]]),
+            "_y_rms": self.unit,
             "cv_mse": mse,
             "cv_stderr": stderr,
             "cv_rmse": rmse[:, 0] if problem.one_response else rmse,
             "chance_rmse": self._chance_rmse(problem, folds, float(rows[0, 0])),
         }
-        if len(self.unit) > 1:
-            judge = judge or self
-            arrays["cv_criterion"] = np.stack([judge.mean[:, 0], judge.stderr[:, 0]])
-        fields = {name: backend.from_numpy(a, source.dtype) for name, a in arrays.items()}
+        fields: dict[str, Any] = {
+            name: backend.from_numpy(a, source.dtype) for name, a in arrays.items()
+        }
         codes = folds.groups if folds.is_labelled else None
+        fields["_folds"] = folds.rule or folds.splits.folds
+        fields["_splits"] = None if folds.rule else folds.splits.labels.astype(np.int32)
         return fields | {"held_out": folds.description, "fold_codes": codes}

@@ -51,6 +51,8 @@ class Folds(NamedTuple):
     groups: np.ndarray | None = None
     """A code for each row, where rows were labelled or searched for replicates."""
     is_labelled: bool = False
+    rule: str | int | None = "default"
+    """What would make the same splits of the same rows again, unless they were given."""
 
     @classmethod
     def of_rows(cls, rows: int) -> "Folds":
@@ -113,11 +115,11 @@ def read_folds(folds: Any, problem: Problem) -> Folds:
         return Folds.dealt(source.host_responses(), find_replicates(source))
     if isinstance(folds, str):
         check_choice("folds", folds, ("loo",))
-        return Folds.of_rows(rows)
+        return Folds.of_rows(rows)._replace(rule="loo")
     if isinstance(folds, numbers.Number):
         count = check_count("folds", folds, 2, rows, f"x has {rows} rows")
         codes = np.repeat(np.arange(count), rows // count + (np.arange(count) < rows % count))
-        return Folds(Splits.of(codes), f"{count} folds of consecutive rows")
+        return Folds(Splits.of(codes), f"{count} folds of consecutive rows", rule=count)
     if hasattr(folds, "get_n_splits"):
         y = source.host_responses()
         try:
@@ -129,10 +131,11 @@ def read_folds(folds: Any, problem: Problem) -> Folds:
             ) from None
     folds = list(folds) if isinstance(folds, Iterator) else folds
     if isinstance(folds, list | tuple) and (not folds or _is_pair(folds[0])):
-        return Folds(_from_pairs(folds, rows), f"the test rows of each split given ({len(folds)})")
+        description = f"the test rows of each split given ({len(folds)})"
+        return Folds(_from_pairs(folds, rows), description, rule=None)
     codes = group_codes(folds, "folds", problem)
     description = f"the rows of one label at a time ({codes.max() + 1} labels)"
-    return Folds(Splits.of(codes), description, codes, is_labelled=True)
+    return Folds(Splits.of(codes), description, codes, is_labelled=True, rule=None)
 
 
 def independent_rows(values: np.ndarray, codes: np.ndarray) -> float:

@@ -7,11 +7,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from eigenfit._core.summary.solve import summarise
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.options import check_count, check_share
 from eigenfit._data.problem import Origin
 from eigenfit._engine.backend import Array, Native, entry, or_on_host, to_numpy
+from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.replicates import find_replicates
@@ -33,6 +35,8 @@ F_CHANCE = 0.02
 # A sample is a known training outlier if both its statistics agree to this share of the limits,
 # which allows for a model that has since been cast to float32.
 SAME_SAMPLE = 1e-4
+# The training rows have the model's mean to within this share of their spread, even in float32.
+SAME_MEAN = 1e-3
 # A note lists this many names.
 MOST_LISTED = 10
 
@@ -168,6 +172,34 @@ def outlier_limits(
     model = pca_of_problem(problem, k, scale=scale, on_nan=FILL_REMEDY)
     limits = limits_of_pca(problem, replace(model, variables="columns"), scale, level, codes)
     return limits._translated(problem.origin)
+
+
+def limits_of_model(model: PCAResult, problem: Problem, level: float, groups: Any) -> OutlierLimits:
+    """For a PCA that is beside its training rows."""
+    problem = problem.whole_matrix("with_limits")
+    source = problem.source
+    own = model._changed(variables="columns", limits=None)
+    if model.adjustment is not None:
+        raise ValueError(
+            "with_limits does not combine with covariates. Fit a PCA of the residuals."
+        )
+    with problem.solving(3, FILL_REMEDY):
+        summary = summarise(source.widened(), center=True, gram=False, min_rows=3)
+        gaps = abs(to_numpy(summary.given_mean.high)[0] - to_numpy(model.mean))
+        slack = SAME_MEAN * to_numpy(summary.given_spread)[0] + SINGLE.eps * abs(
+            to_numpy(model.mean)
+        )
+        if (
+            model.n_samples is None
+            or source.rows != int(model.n_samples)
+            or (np.any(gaps > slack) and not model._imputes)
+        ):
+            raise ValueError(
+                "x is not the rows that this model was centred on. Limits need the training rows "
+                "of a centred PCA without weights, less any that it dropped."
+            )
+        codes = sample_codes(problem, groups)
+    return limits_of_pca(problem, own, bool(np.any(to_numpy(model.scale) != 1)), level, codes)
 
 
 def sample_codes(

@@ -56,6 +56,9 @@ class PCRResult(ComponentCalibration):
         """How the components were found."""
         return self.pca.solver
 
+    def _path_for(self, training: Training) -> Path:
+        return _path(training, self.k, self.is_scaled)
+
     @or_on_host
     def with_limits(
         self, x: Any, y: Any = None, *, level: float = 0.95, groups: Any = None

@@ -40,9 +40,9 @@ from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
 from .components import ComponentCalibration, choose_components, is_validated
-from .nipals import Components, Scaled
+from .nipals import Components, Scaled, pls_components
 from .outliers import limits_of, sample_codes
-from .paths import finished, plane_fields
+from .paths import Path, finished, plane_fields
 from .pls_fits import Validation, fitted, refitted
 from .training import Training
 from .validate import WIDE_COPIES, one_problem, relayed
@@ -146,6 +146,9 @@ class PLSResult(ComponentCalibration):
         fields["rmse"] = self._all_rmse[..., 0 if one else slice(None), k - 1]
         fields = {name: unwrapped(array) for name, array in fields.items()}
         return replace(self, **fields, k=k, is_chosen=False, limits=None)
+
+    def _path_for(self, training: Training) -> Path:
+        return pls_components(training, Scaled(self.is_scaled, self.is_y_scaled), self.k).path
 
     def _scores(self, whiten: bool) -> Projection:
         deviations = self._all_deviations[..., : self.k] if whiten else None

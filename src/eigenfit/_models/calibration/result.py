@@ -7,20 +7,25 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from eigenfit._core.lstsq.model import Hyperplane
+from eigenfit._core.summary.solve import summarise
 from eigenfit._data import Problem
+from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import make_frame
 from eigenfit._data.options import required
 from eigenfit._data.problem import Origin
-from eigenfit._engine.backend import Native, picking
+from eigenfit._engine.backend import Native, or_on_host, picking, to_numpy
 from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.sources import Source
 from eigenfit._models.affine import affine
 from eigenfit._models.distances import Statistic
 from eigenfit._models.linear import Linear, moved_to, predictions_in_graph
 from eigenfit._models.one_sample import per_sample
 from eigenfit._models.report import Report
-from eigenfit._models.result import Record, Result, on_host, static, unwrapped
+from eigenfit._models.result import Record, Result, on_host, scoped_property, static, unwrapped
 
+from .folds import Folds, Splits, read_folds
 from .outliers import OutlierLimits, listed
+from .validate import one_problem
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -47,14 +52,19 @@ class Calibration(Linear, Record):
     cv_rmse: Native | None = None
     """For each response, the root mean square error of all the held-out rows together."""
     cv_criterion: Native | None = None
-    """With several responses: the mean and the standard error that decided, where each response's
-    squared error is divided by its variance. PCR and PLS weigh each by its best R²."""
+    """(2, candidates): the mean and the standard error that decided, where each response's squared
+    error is divided by its variance. PCR and PLS weigh several responses by their best R²."""
     chance_rmse: Native | None = None
     """For each response, the least `cv_rmse` that a model with no skill is likely to reach."""
     held_out: str | None = static(None)
     """How rows were held out, in words."""
     fold_codes: np.ndarray | None = on_host()
     """If `folds` were labels, a code for each training row's. The limits inherit them."""
+    # Each response's root mean square about its mean, which `cv_r2` measures against.
+    _y_rms: Native | None = None
+    # The `rule` of the folds; or if they were given, the two parts of their `Splits`.
+    _folds: str | int | tuple[int, ...] | None = static("default")
+    _splits: np.ndarray | None = on_host(None)
     limits: OutlierLimits | None = None
     """From `with_limits`."""
 
@@ -64,6 +74,70 @@ class Calibration(Linear, Record):
     def coef(self) -> Native:
         """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
         return self._plane.coef[..., 0] if self._one_response else self._plane.coef
+
+    @scoped_property
+    def cv_r2(self) -> Native | None:
+        """For each response, the R² of this model's held-out predictions. It can be negative."""
+        if self.cv_rmse is None or self._y_rms is None:
+            return None
+        curves = to_numpy(self.cv_rmse).reshape(-1, self._n_responses)
+        errors = curves[self._candidates()[2], np.arange(self._n_responses)]
+        is_constant = np.isnan(to_numpy(self.r2))
+        r2 = np.where(is_constant, np.nan, 1 - (errors / to_numpy(self._y_rms)) ** 2)
+        return self._squeezed(self._backend.from_numpy(r2, self._plane.coef.dtype))
+
+    @or_on_host
+    def cross_predict(self, x: Any, y: Any, *, folds: Any = None, weights: Any = None) -> Native:
+        """For the training rows: each one's prediction by this model, refitted without its fold.
+
+        By default the folds are those of the fit. A row that they hold out several times gets the
+        mean of its predictions, and one that they never do gets NaN.
+        """
+        self._single("cross_predict()")
+        self._check_weighted(weights is not None)
+        options = {"weights": weights, "centred": self._centres}
+        fit, problem = self._open(self.coef, self._n_predictors, x, required(y), **options)
+        problem = one_problem(problem.without_gradient("cross_predict"), "cross_predict")
+        problem = replace(problem, one_response=self._one_response)
+        problem.check_weights()
+        source = problem.source
+        with problem.solving(2, FILL_REMEDY):
+            sums = summarise(source.widened(), center=True, gram=False, min_rows=2)
+            shape = int(to_numpy(sums.n).item()), source.responses
+            if shape != (expected := (int(fit.n_samples), self._n_responses)):
+                raise ValueError(
+                    f"y has {shape} samples and responses, and this was fitted to {expected}. Pass "
+                    "its training rows, or for new ones use predict."
+                )
+            splits = (
+                fit._own_splits(problem) if folds is None else read_folds(folds, problem).splits
+            )
+            values = fit._cross_predicted(source, splits)
+            values = values if problem.origin is None else values + problem.origin.y
+            return self._squeezed(source.backend.from_numpy(values, source.dtype))
+
+    def _own_splits(self, problem: Problem) -> Splits:
+        if self._folds == "default":
+            return self._default_folds(problem).splits
+        if isinstance(self._folds, str | int):
+            return read_folds(self._folds, problem).splits
+        if self._folds is None or self._splits is None or len(self._splits) != problem.source.rows:
+            raise ValueError("This fit does not know the folds of these rows. Pass folds=.")
+        return Splits(to_numpy(self._splits), self._folds)
+
+    def _default_folds(self, problem: Problem) -> Folds:
+        return read_folds(None, problem)
+
+    def _check_weighted(self, has_weights: bool) -> None:
+        if has_weights:
+            raise ValueError("This fit was made without weights, so leave them out here too.")
+
+    @property
+    def _centres(self) -> bool:
+        return True
+
+    def _cross_predicted(self, source: Source, splits: Splits) -> np.ndarray:
+        raise NotImplementedError
 
     @affine(predictions_in_graph)
     @per_sample
@@ -195,6 +269,8 @@ class Calibration(Linear, Record):
         if fit.cv_rmse is not None and np.max(place := fit._candidates()[2]) < len(fit.cv_rmse):
             curves = fit.cv_rmse.reshape(len(fit.cv_rmse), -1)
             columns["cross-validated RMSE"] = errors = curves[place, np.arange(len(names))]
+            if (cv_r2 := fit.cv_r2) is not None:
+                columns["cross-validated R²"] = np.ravel(cv_r2)
             notes += fit._skill_notes(names, errors)
         notes += fit._choice_notes(criterion and criterion[0])
         notes += [] if fit.limits is None else fit.limits._notes()

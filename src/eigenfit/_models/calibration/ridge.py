@@ -5,23 +5,32 @@ from typing import Any, Self
 
 import numpy as np
 
+from eigenfit._core.summary.solve import summarise
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.diagnosis import FILL_REMEDY, out_of_range
 from eigenfit._data.options import check_flag, required
 from eigenfit._engine.backend import (
+    Array,
     Native,
+    check_fits,
     entry,
     or_on_host,
     refuse_tracked,
     to_numpy,
+    tree_map,
 )
-from eigenfit._engine.primitives.blocks import row_weights
+from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.linalg.matrices import nonzero
+from eigenfit._engine.primitives.blocks import Standardisation, row_weights
+from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.replicates import MOST_COPIES, find_replicates
+from eigenfit._models.result import static
 
-from .folds import Folds, read_folds
+from .folds import Folds, Splits, read_folds
+from .held_out import held_out_predictions
 from .leave_groups_out import leave_groups_out
 from .leave_one_out import held_out_residuals, leave_one_out
 from .outliers import (
@@ -55,7 +64,36 @@ class RidgeResult(Calibration):
     pca: PCAResult | None = None
     """From `with_limits`."""
 
+    is_scaled: bool = static()
+    """Whether each variable was divided by its standard deviation."""
+    _has_intercept: bool = static()
+    _is_weighted: bool | None = static()
+
     _title = "Ridge regression"
+
+    @property
+    def _centres(self) -> bool:
+        return self._has_intercept
+
+    def _default_folds(self, problem: Problem) -> Folds:
+        return _default_folds(problem)
+
+    def _check_weighted(self, has_weights: bool) -> None:
+        if self._is_weighted and not has_weights:
+            raise ValueError("This fit has weights, so pass weights= for these rows too.")
+        super()._check_weighted(has_weights and self._is_weighted is False)
+
+    def _cross_predicted(self, source: Source, splits: Splits) -> np.ndarray:
+        center = self._has_intercept
+        source = _standardised(source, center)[0] if self.is_scaled else source
+        penalties = np.ravel(to_numpy(self.ridge)).astype(float)
+        if not (splits.is_partition and splits.folds[0] == source.rows):
+            return held_out_predictions(source, splits, Grid(penalties).path, center, False)
+        distinct, chosen = np.unique(penalties, return_inverse=True)
+        residuals = _left_out_residuals(source, Grid(distinct), center)
+        return np.asarray(
+            source.host_responses() - residuals[:, chosen, np.arange(source.responses)]
+        )
 
     @property
     def _space(self) -> PCAResult:
@@ -80,8 +118,8 @@ class RidgeResult(Calibration):
         most = min(most_held_out_components(problem, codes), most_distinct_components(samples))
         k = round(float(to_numpy(self.effective_df).max()))
         problem = replace(problem, source=problem.source.with_data(y=None))
-        model = pca_of_problem(problem, max(1, min(k, most)))
-        limits = limits_of_pca(problem, model, False, level, codes)
+        model = pca_of_problem(problem, max(1, min(k, most)), scale=self.is_scaled)
+        limits = limits_of_pca(problem, model, self.is_scaled, level, codes)
         return replace(fit, pca=model, limits=limits)._translated(problem.origin)
 
     def _candidates(self) -> tuple[str, np.ndarray, Any]:
@@ -118,6 +156,7 @@ def ridge_cv(
     *,
     folds: Any = None,
     per_response: bool = False,
+    scale: bool = False,
     intercept: bool = True,
     weights: Any = None,
     backend: str | None = None,
@@ -138,6 +177,9 @@ def ridge_cv(
         that are near copies of it in x. With "loo" it is left out alone.
     per_response : bool
         Whether each response gets its own penalty.
+    scale : bool
+        Whether to divide each variable by its standard deviation over all the rows, or without an
+        intercept by its root mean square. It makes a dense copy of x. `coef` is in x's own units.
     intercept : bool
         Whether to fit a constant term.
     weights : array, (n,), optional
@@ -173,6 +215,8 @@ def ridge_cv(
     grid = Grid(_read_penalties(penalties))
     with problem.solving(2 + center, FILL_REMEDY):
         folds = _default_folds(problem) if folds is None else read_folds(folds, problem)
+        if scale := check_flag("scale", scale):
+            source, x_mean, deviations = _standardised(source, center)
         (curve,), whole, is_exact = _validate(source, folds, grid, center)
         is_each = per_response and not problem.one_response
         chosen = curve.by_response.argmin(axis=0) if is_each else curve.mean[:, 0].argmin()
@@ -184,7 +228,14 @@ def ridge_cv(
             path.filters, target.from_numpy(np.ravel(chosen), target.arange(0).dtype), axis=1
         )
         df = target.cast(xp.sum(filters * path.lengths, axis=0), source.dtype)
-        fields = fitted_fields(path, filters, grid.coef(whole, chosen), whole, problem.one_response)
+        coef = grid.coef(whole, chosen)
+        fields = fitted_fields(path, filters, coef, whole, problem.one_response)
+        if scale:
+            means = x_mean, whole.mean.columns(slice(source.columns, None))
+            own = plane_fields(
+                coef / deviations.mT, *means, coef, whole.dtype, problem.one_response
+            )
+            fields |= {name: own[name] for name in ("_plane", "intercept")}
         fields |= curve.fields(problem, folds, whole.n)
         if is_each:
             fields["cv_mse"] = fields["cv_rmse"] ** 2
@@ -199,9 +250,31 @@ def ridge_cv(
             fields[name] = target.from_numpy(np.asarray(values), source.dtype)
         fields["effective_df"] = df if is_each else df[0]
         fit = RidgeResult(
-            **finished(fields, whole), _one_response=problem.one_response, labels=problem.labels
+            **finished(fields, whole),
+            is_scaled=scale,
+            _has_intercept=center,
+            _is_weighted=weights is not None,
+            _one_response=problem.one_response,
+            labels=problem.labels,
         )
     return fit._translated(problem.origin)
+
+
+def _standardised(source: Source, center: bool) -> tuple[Source, DoubleWord, Array]:
+    """In memory and in the widest float, with the means and the deviations that were taken out."""
+    size = 8.0 * source.rows * source.columns
+    check_fits(source.backend, size, "A scaled copy of x", "Scale its columns yourself.")
+    xp = source.backend.xp
+    summary = summarise(source.x_alone().widened(), center=center, gram=False, min_rows=2)
+    mean = summary.given_mean
+    mean = mean if center else tree_map(xp.zeros_like, mean)
+    spread = summary.given_spread
+    deviations = nonzero(spread * xp.sqrt(summary.n / (summary.n - 1)))
+    source = source.in_memory()
+    x = source.widened().gather(standardise, Standardisation(*mean, 1 / deviations))
+    # A column keeps the rounding of its old size.
+    eps = to_numpy(source.rounding * xp.hypot(spread, mean.high) / deviations).astype(float)
+    return replace(source.with_data(x=x), x_eps=np.minimum(eps, 1)), mean, deviations
 
 
 def _can_load(source: Source) -> bool:
@@ -243,12 +316,15 @@ def leave_one_out_residuals(
 ) -> np.ndarray:
     """(n, penalties, m), on the host."""
     problem = one_problem(open_problem(x, y, weights=weights, centred=intercept), "RidgeCV")
-    source = problem.source
     grid = Grid(_read_penalties(penalties))
     with problem.solving(2 + intercept, FILL_REMEDY):
-        whole, ridges, _ = grid.for_leaving_out(source, intercept)
-        parts = held_out_residuals(source, whole, ridges)
-        return np.concatenate([*map(to_numpy, parts)], axis=1)
+        return _left_out_residuals(problem.source, grid, intercept)
+
+
+def _left_out_residuals(source: Source, grid: Grid, center: bool) -> np.ndarray:
+    whole, ridges, _ = grid.for_leaving_out(source, center)
+    parts = held_out_residuals(source, whole, ridges)
+    return np.concatenate([*map(to_numpy, parts)], axis=1)
 
 
 def ridge_of_each(

@@ -11,7 +11,9 @@ from eigenfit._core.lstsq.model import model_of
 from eigenfit._core.lstsq.solve import least_squares
 from eigenfit._core.summary.solve import summarise
 from eigenfit._data import Labels, Problem, open_problem
+from eigenfit._data.categories import coded_like
 from eigenfit._data.coordinates import check_indexes
+from eigenfit._data.levels import Levels
 from eigenfit._data.problem import Fitted
 from eigenfit._engine.backend import Array, Native, move, to_numpy
 from eigenfit._engine.linalg.double_word import DoubleWord, narrow
@@ -23,7 +25,7 @@ from eigenfit._engine.primitives.blocks import Projection, Standardisation
 from eigenfit._engine.primitives.projection import weighted_rows
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.residual import Removed, less
-from eigenfit._models.result import Record, mean_plus, unwrapped
+from eigenfit._models.result import Record, mean_plus, static, unwrapped
 
 # With less than this share of its variance left, a variable's residuals are measured directly.
 NEARLY_EXPLAINED = 1e-2
@@ -38,6 +40,8 @@ class Adjustment(Record):
     mean: Native
     """Of the covariates."""
     _mean_error: Native
+    _factors: tuple[Levels, ...] = static(())
+    """Of the covariates that are categories, whose indicators come last."""
 
     def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
         mean, error = change(DoubleWord(self.mean, self._mean_error))
@@ -52,6 +56,8 @@ class Adjustment(Record):
         count = self.coef.shape[0]
         source = rows.source.sized()
         labels = self.labels
+        if self._factors:
+            covariates = coded_like(covariates, labels.variables or (), self._factors)
         given = open_problem(
             covariates,
             model=Fitted(

@@ -10,8 +10,10 @@ from eigenfit._core.eigen.covariance import covariance_matrix
 from eigenfit._core.eigen.given import axes_of_matrix
 from eigenfit._core.eigen.solve import principal_axes
 from eigenfit._data import Problem, open_problem
+from eigenfit._data.categories import with_indicators
 from eigenfit._data.diagnosis import FILL_REMEDY, GAPS_REMEDY
-from eigenfit._data.options import check_count, check_flag
+from eigenfit._data.levels import Levels
+from eigenfit._data.options import check_choice, check_count, check_flag
 from eigenfit._data.square import explain_matrix, open_matrix
 from eigenfit._engine.backend import Backend, Native, check_fits, entry, or_on_host, to_numpy
 from eigenfit._engine.operators.plan import Costs, Solver
@@ -19,6 +21,7 @@ from eigenfit._engine.sources import UnusableDataError
 from eigenfit._models.windows import read_windows, refuse_with_window
 
 from .covariates import regress_out
+from .gaps import filled_rows
 from .request import VARIANCE_NEEDS_VALUES, leading, most_components, requested_axes
 from .result import PCAResult, pca_result
 from .windows import axes_of_windows, covariances_of_windows
@@ -41,7 +44,7 @@ def pca(
     covariates: Any = None,
     variables: Literal["columns", "rows"] = "columns",
     weights: Any = None,
-    missing: Literal["raise", "drop"] = "raise",
+    missing: Literal["raise", "drop", "impute"] = "raise",
     window: int | Literal["expanding"] | None = None,
     min_rows: int | None = None,
     solver: Solver = "auto",
@@ -64,14 +67,16 @@ def pca(
         Whether to divide each variable by its standard deviation, or without centring by its root
         mean square.
     covariates : array or frame, (n, c) or (n,), optional
-        Each variable is replaced by its residuals on these, before any scaling. Sparse x stays
-        sparse. The model's methods then need the covariates of their rows too.
+        Each variable is replaced by its residuals on these, before any scaling. Text and categories
+        are factors. Sparse x stays sparse. The model's methods then need the covariates of their
+        rows too.
     variables : {"columns", "rows"}
         With "rows", data is (p, n) both here and in the result's methods.
     weights : array, (..., n), optional
         Relative precision of each sample. One of zero weight is left out.
-    missing : {"raise", "drop"}
-        What to do with samples that hold NaN or nulls.
+    missing : {"raise", "drop", "impute"}
+        What to do with samples that hold NaN or nulls. The last fills their gaps as `impute` does,
+        and gives a model whose methods also take new rows with gaps.
     window : int or "expanding", optional
         Gives a batch with a member for each row, from so many rows up to it, or from all up to it.
     min_rows : int, optional
@@ -105,8 +110,9 @@ def pca(
     >>> print(model.explained_variance_ratio)
     [0.8 0.2]
     """
+    imputes = check_choice("missing", missing, ("raise", "drop", "impute")) == "impute"
     options: dict[str, Any] = {
-        "missing": missing,
+        "missing": "raise" if imputes else missing,
         "variables": variables,
         "backend": backend,
         "progress": progress,
@@ -114,6 +120,10 @@ def pca(
     }
     unsuited = {"variance": variance is not None, "covariates": covariates is not None}
     refuse_with_window(window, min_rows, **unsuited, solver=solver == "krylov")
+    if imputes:
+        unsuited |= {"window": window is not None, "weights": weights is not None}
+        _check_can_impute(k, unsuited | {"center=False": not center})
+    covariates, factors = (None, ()) if covariates is None else with_indicators(covariates)
     problem = open_problem(x, covariates, weights=weights, y_name="covariates", **options)
     if window is not None:
         windows = read_windows(problem, window, min_rows)
@@ -123,18 +133,38 @@ def pca(
     fit = partial(pca_of_problem, k=k, variance=variance, center=center, scale=scale, solver=solver)
     if covariates is not None and not center:
         raise ValueError("Regressing out covariates also centres. Leave out center=False.")
-    model = fit(problem) if covariates is None else _adjusted(problem, fit)
+    if imputes:
+        problem = problem.whole_matrix('pca with missing="impute"')
+        filled = filled_rows(problem, k, check_flag("scale", scale))
+        model = fit(replace(problem, source=problem.source.with_data(x=filled)))
+        return replace(model, _imputes=True)._translated(problem.origin)
+    model = fit(problem) if covariates is None else _adjusted(problem, fit, factors)
     return model._translated(problem.origin)
 
 
-def _adjusted(problem: Problem, fit: Callable[[Problem], PCAResult]) -> PCAResult:
+def _check_can_impute(k: int | None, options: dict[str, bool]) -> None:
+    """`options` are each true if they were given."""
+    if given := [name for name, is_given in options.items() if is_given]:
+        raise ValueError(
+            f'missing="impute" does not combine with {given[0]}. Fill the gaps first, with '
+            "eigenfit.impute."
+        )
+    if k is None:
+        raise ValueError('missing="impute" fills the gaps from a few components. Pass k too.')
+
+
+def _adjusted(
+    problem: Problem, fit: Callable[[Problem], PCAResult], factors: tuple[Levels, ...]
+) -> PCAResult:
     """`fit` of the residuals, for a problem whose y holds the covariates."""
     with problem.one_matrix("pca with covariates").solving(2, GAPS_REMEDY):
         residuals, adjustment, (mean, error) = regress_out(problem.source, problem.labels)
         mean = mean[0, :]
         error = error[0, :]
     model = fit(replace(problem, source=residuals, labels=replace(problem.labels, responses=None)))
-    return replace(model, mean=mean, _mean_error=error, adjustment=adjustment)
+    return replace(
+        model, mean=mean, _mean_error=error, adjustment=replace(adjustment, _factors=factors)
+    )
 
 
 def pca_of_problem(

@@ -11,7 +11,7 @@ from eigenfit._data.coordinates import is_xarray, row_index
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import as_frame, as_names, listing, refill_frame
 from eigenfit._data.options import check_count, check_flag, check_share
-from eigenfit._engine.backend import check_fits, entry, to_numpy
+from eigenfit._engine.backend import Array, check_fits, entry, to_numpy
 from eigenfit._engine.sources import UnusableDataError
 
 from .imputation.solve import fill_gaps
@@ -20,6 +20,9 @@ from .imputation.solve import fill_gaps
 MATRIX_COPIES = 6
 # And arrays as large as x, at the least.
 IMPUTING_COPIES = 3
+# The gaps are never known to this share of a deviation, and hard tables take hundreds of steps.
+TOLERANCE = 1e-6
+MAX_ITERATIONS = 10_000
 
 
 @entry
@@ -29,8 +32,8 @@ def impute(
     *,
     scale: bool = False,
     variables: Literal["columns", "rows"] = "columns",
-    tolerance: float = 1e-6,
-    max_iterations: int = 10_000,
+    tolerance: float = TOLERANCE,
+    max_iterations: int = MAX_ITERATIONS,
     backend: str | None = None,
 ) -> Any:
     """`x` with its gaps (NaN, nulls or masked entries) filled from a rank-`k` fit to the rest.
@@ -81,6 +84,22 @@ def impute(
     scale = check_flag("scale", scale)
     max_iterations = check_count("max_iterations", max_iterations, 1, np.inf)
     problem = open_problem(x, variables=variables, backend=backend).whole_matrix("impute")
+    filled = filled_rows(problem, k, scale, tolerance, max_iterations)
+    filled = filled.mT if problem.by_rows else filled
+    if is_xarray(x):
+        return x.copy(data=to_numpy(filled))
+    frame = None if array_api_compat.is_array_api_obj(x) else as_frame(x, "x")
+    return filled if frame is None else refill_frame(frame, to_numpy(filled))
+
+
+def filled_rows(
+    problem: Problem,
+    k: Any,
+    scale: bool,
+    tolerance: float = TOLERANCE,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Array:
+    """For one dense matrix in memory."""
     source = problem.source
     xp = source.backend.xp
     n = int(source.rows)
@@ -114,11 +133,7 @@ def impute(
                     "raise max_iterations."
                 )
             filled = xp.where(gaps, source.backend.cast(fitted, source.dtype), values)
-    filled = filled.mT if problem.by_rows else filled
-    if is_xarray(x):
-        return x.copy(data=to_numpy(filled))
-    frame = None if array_api_compat.is_array_api_obj(x) else as_frame(x, "x")
-    return filled if frame is None else refill_frame(frame, to_numpy(filled))
+    return filled
 
 
 def _check_observed(gaps: np.ndarray, problem: Problem) -> None:

@@ -1,22 +1,26 @@
 """The result of a principal component analysis."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from eigenfit._core.eigen.axes import Axes, Taps
 from eigenfit._core.eigen.ties import coupled, is_live, noted, sized
-from eigenfit._data import Labels, Origin, Problem
-from eigenfit._data.arrays import swapped
+from eigenfit._data import Labels, Origin, Problem, open_problem
+from eigenfit._data.arrays import sample_labels, swapped
+from eigenfit._data.coordinates import check_indexes
 from eigenfit._data.frames import as_names, make_frame
 from eigenfit._data.options import check_choice, check_count
 from eigenfit._engine.backend import (
     Array,
     Native,
+    check_fits,
     compiled,
     eager,
+    entry,
     or_on_host,
     to_numpy,
 )
@@ -43,6 +47,11 @@ from eigenfit._models.result import (
 )
 
 from .covariates import Adjustment
+from .imputation.new_rows import FactorModel, block_filled
+from .reading import NamedRows, computed, correlations_with, frame_of_samples
+
+if TYPE_CHECKING:
+    from eigenfit._models.calibration.outliers import OutlierLimits
 
 
 def _as_type(values: Native, source: Source) -> Native:
@@ -128,6 +137,9 @@ class PCAResult(Record):
     _solver_code: Native
     adjustment: Adjustment | None = None
     """With covariates: its `coef` has the variables' slopes on them."""
+    limits: "OutlierLimits | None" = None
+    """From `with_limits`."""
+    _imputes: bool = static(False)
     _taps: Taps | None = transient()
     variables: Literal["columns", "rows"] = static()
     """How the data was laid out, and so how its methods take and give samples."""
@@ -175,7 +187,8 @@ class PCAResult(Record):
     @property
     def _graph_parts(self) -> list[Any] | None:
         taps = self._taps
-        if self.adjustment is not None or (taps is not None and taps.axes_read is not None):
+        needs_more = self.adjustment is not None or self._imputes
+        if needs_more or (taps is not None and taps.axes_read is not None):
             return None
         coupling = None if taps is None else taps.coupling
         return [*(getattr(self, name) for name in GRAPH_FIELDS), coupling]
@@ -198,7 +211,23 @@ class PCAResult(Record):
 
     def _rows(self, x: Any) -> tuple[Self, Problem]:
         options: dict[str, Any] = {"variables": self.variables, "centred": self.mean is not None}
-        return self._open(self.components, self.components.shape[-1], x, **options)
+        model, problem = self._open(self.components, self.components.shape[-1], x, **options)
+        return model, replace(problem, source=model._filled(problem)) if self._imputes else problem
+
+    def _filled(self, problem: Problem) -> Source:
+        """The rows in memory, with each gap at its expected value."""
+        p = self.components.shape[-1]
+        source = problem.source.sized()
+        size = 8.0 * math.prod(source.batch) * source.rows * p
+        check_fits(source.backend, size, "Filling these rows' gaps", "Pass fewer at a time.")
+        with source.backend.scope():
+            source = source.in_memory()
+            parts = widened(
+                (self.components, self.explained_variance[:, None], self.total_variance)
+            )
+            how = widened(self._standardisation)
+            filled = source.widened().gather(block_filled, how, FactorModel.of(*parts))
+            return source.with_data(x=source.backend.cast(filled, source.dtype))
 
     def _with_origin(self, origin: Origin) -> Self:
         """The covariates take the place of y."""
@@ -206,7 +235,8 @@ class PCAResult(Record):
         if adjustment is not None:
             adjustment = adjustment._with_means(lambda mean: mean_plus(mean, origin.y))
         model = self._with_means(lambda mean: mean_plus(mean, origin.x))
-        return model._changed(adjustment=adjustment)
+        limits = self.limits and self.limits._with_origin(origin)
+        return model._changed(adjustment=adjustment, limits=limits)
 
     def _with_means(self, change: Callable[[DoubleWord], DoubleWord]) -> Self:
         if self.mean is None or self._mean_error is None:
@@ -301,6 +331,61 @@ class PCAResult(Record):
         statistic = check_choice("statistic", statistic, ("q", "t2"))
         return self._per_sample(x, covariates, statistic, False)
 
+    def with_limits(self, x: Any, *, level: float = 0.95, groups: Any = None) -> Self:
+        """This model with limits from its training rows: see `outlier_limits`."""
+        # The limits are found by refitting, and so their module imports this one.
+        from eigenfit._models.calibration.outliers import limits_of_model
+
+        self._single("with_limits()")
+        model, problem = self._rows(x)
+        limits = limits_of_model(model, problem, level, groups)
+        return model._changed(limits=limits)._translated(problem.origin)
+
+    @per_sample
+    def outliers(self, x: Any) -> Native:
+        """Whether each sample is beyond either limit, has no score, or is a training outlier."""
+        if self.limits is None:
+            raise ValueError("This model has no limits. Add them with model.with_limits(x).")
+        t2 = self.t2(x)
+        q = self.q(x)
+        with self._backend.scope():
+            return self.limits._flags(t2, q)
+
+    def _host_scores(self, x: Any, what: str, **options: Any) -> np.ndarray:
+        self._single(what)
+        scores = np.atleast_2d(computed(self.transform(x, **options)))
+        if scores.ndim > 2:
+            raise ValueError(f"{what} takes one matrix. For a batch of them, use transform.")
+        return scores
+
+    def scores(self, x: Any, *, whiten: bool = False, covariates: Any = None) -> Any:
+        """Those of `transform` as a frame, with x's index and a column for each component."""
+        scores = self._host_scores(x, "scores()", whiten=whiten, covariates=covariates)
+        columns = dict(zip(_component_names(scores.shape[1]), scores.T, strict=True))
+        return frame_of_samples(columns, x, self.variables == "rows", self.labels.library)
+
+    def correlations(self, x: Any, others: Any = None, *, covariates: Any = None) -> Any:
+        """A frame of each variable's correlation with each component's scores, over these samples.
+
+        The variables are the model's own, or else the `others`, which have a column each.
+        """
+        names, values, library = self._correlations(x, others, covariates)
+        columns = dict(zip(_component_names(values.shape[1]), values.T, strict=True))
+        return make_frame({"variable": names}, columns, self.labels.library or library)
+
+    @entry
+    def _correlations(self, x: Any, others: Any, covariates: Any) -> NamedRows:
+        scores = self._host_scores(x, "correlations()", covariates=covariates)
+        if others is None:
+            variables = replace(self._rows(x)[1], labels=self.labels)
+        else:
+            variables = open_problem(others, centred=True)
+            index = sample_labels(x, self.variables == "rows")
+            check_indexes({"x": index, "others": variables.index})
+        values = correlations_with(scores, variables)
+        names = list(variable_names(variables.labels, len(values)))
+        return NamedRows(names, values, variables.labels.library)
+
     def loadings(self) -> Any:
         """A frame with a row for each variable and a column for each component."""
         components = self._single("loadings()").components
@@ -345,7 +430,9 @@ class PCAResult(Record):
         header = ["component", "variance", "share", "cumulative", "largest loading"]
         titles = [*_component_names(k)]
         columns = [titles, model.explained_variance, shares, shares.cumsum(), tops]
-        return Report.of("Principal components", [size, f"Solver: {model.solver}"], header, columns)
+        notes = [size, f"Solver: {model.solver}", *["Gaps are imputed"] * self._imputes]
+        notes += [] if model.limits is None else model.limits._notes()
+        return Report.of("Principal components", notes, header, columns)
 
     def _repr(self) -> str:
         k, p = self.components.shape[-2:]

@@ -64,12 +64,16 @@ class PerResponseResult(LeastSquares):
 
     @scoped
     def means(self, factor: Any, at: Any = None, by: Any = None) -> Means:
-        """As `OLSResult.means`.
+        """As `OLSResult.means`, with each response's own errors.
 
         Parameters
         ----------
-        factor, at, by
-            As there.
+        factor : str or list of str
+            Those that get a mean for each level.
+        at : dict, optional
+            Values for some variables.
+        by : str or list of str, optional
+            Gives the means within each level of these.
         """
         return self.fits.means(factor, at, by)._across_responses(self.labels)
 

@@ -57,7 +57,7 @@ def _restore(entry: dict[str, Any], prefix: str, arrays: dict[str, Any], version
         values[name] = _restore(part, f"{prefix}{name}.", arrays, version)
     values = migrated(entry["kind"], values, version)
     for name in values.keys() & RESTORERS:
-        values[name] = values[name] and RESTORERS[name](values[name])
+        values[name] = None if values[name] is None else RESTORERS[name](values[name])
     schema = SCHEMAS[entry["kind"]]
     saved = ("labels", *schema.arrays.split(), *schema.static.split())
     values = {name: unwrapped(values[name]) for name in saved}

@@ -119,9 +119,28 @@ def _from_format_1(kind: str, old: Fields) -> Fields:
     return old
 
 
+@np.errstate(all="ignore")
+def _calibration(old: Fields) -> Fields:
+    new: Fields = dict.fromkeys(("chance_rmse", "held_out", "fold_codes", "splits", "y_rms"))
+    new["folds"] = "default" if old["cv_mse"] is None else None
+    if old["cv_mse"] is not None and old["rmse"] is not None and np.all(old["r2"] < 1):
+        new["y_rms"] = np.ravel(old["rmse"] / np.sqrt(1 - old["r2"]))
+        if old["cv_criterion"] is None:
+            curves = np.stack([np.ravel(old["cv_mse"]), old["cv_stderr"]])
+            new["cv_criterion"] = curves / new["y_rms"] ** 2
+    if "penalties" in old:
+        has_intercept = bool(np.any(old["x_mean"]) or np.any(old["y_mean"]))
+        new |= {"is_scaled": False, "has_intercept": has_intercept, "is_weighted": None}
+    return old | new
+
+
 def _from_format_2(kind: str, old: Fields) -> Fields:
     if kind in ("PCRResult", "PLSResult", "RidgeResult"):
-        return old | dict.fromkeys(("chance_rmse", "held_out", "fold_codes"))
+        return _calibration(old)
+    if kind == "PCAResult":
+        return old | {"limits": None, "imputes": False}
+    if kind == "Adjustment":
+        return old | {"factors": []}
     if kind == "OutlierLimits":
         return old | dict.fromkeys(("training_outliers", "outlier_statistics"))
     if kind == "OLSResult":

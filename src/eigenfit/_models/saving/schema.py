@@ -38,7 +38,8 @@ class Schema(NamedTuple):
 
 _HYPERPLANE = "ok coef intercept r2 x_mean x_mean_error y_mean y_mean_error n_samples"
 _CALIBRATION = (
-    f"{_HYPERPLANE} rmse cv_mse cv_stderr cv_rmse cv_criterion chance_rmse fold_codes limits"
+    f"{_HYPERPLANE} rmse cv_mse cv_stderr cv_rmse cv_criterion chance_rmse y_rms fold_codes "
+    "splits limits"
 )
 
 _AS_CALIBRATION = (layouts.calibration_values, layouts.calibration_fields)
@@ -47,6 +48,7 @@ _AS_CALIBRATION = (layouts.calibration_values, layouts.calibration_fields)
 RESTORERS: Mapping[str, Callable[[Any], Any]] = {
     "design": Design.from_state,
     "factors": lambda states: tuple(map(Levels.from_state, states)),
+    "folds": lambda folds: tuple(folds) if isinstance(folds, list) else folds,
     "grouping": Levels.from_state,
     "keys": Levels.from_state,
     "names": tuple,
@@ -59,7 +61,7 @@ SCHEMAS = {
         "ok table links r2 y_rms constraint_slopes constraint_effects constraint_slack",
         "factors n_parameters n_singletons is_bound",
     ),
-    "Adjustment": Schema(Adjustment, "ok coef mean mean_error", ""),
+    "Adjustment": Schema(Adjustment, "ok coef mean mean_error", "factors"),
     "Contrast": Schema(
         Contrast,
         "ok estimate stderr fvalue pvalue df_resid",
@@ -95,11 +97,11 @@ SCHEMAS = {
     "PCAResult": Schema(
         PCAResult,
         "ok components explained_variance total_variance mean mean_error scale rank n_samples "
-        "n_dropped solver_code adjustment",
-        "variables",
+        "n_dropped solver_code adjustment limits",
+        "variables imputes",
     ),
     "PCRResult": Schema(
-        PCRResult, f"{_CALIBRATION} pca", "held_out k is_scaled is_chosen", *_AS_CALIBRATION
+        PCRResult, f"{_CALIBRATION} pca", "held_out folds k is_scaled is_chosen", *_AS_CALIBRATION
     ),
     "PerResponseResult": Schema(
         PerResponseResult, "fits", "", layouts.per_response_values, layouts.per_response_fields
@@ -108,13 +110,13 @@ SCHEMAS = {
         PLSResult,
         f"{_CALIBRATION} scale all_weights all_rotations all_loadings all_y_loadings "
         "all_deviations all_importances all_r2 all_rmse",
-        "held_out k is_scaled is_y_scaled is_chosen",
+        "held_out folds k is_scaled is_y_scaled is_chosen",
         *_AS_CALIBRATION,
     ),
     "RidgeResult": Schema(
         RidgeResult,
         f"{_CALIBRATION} ridge penalties effective_df pca",
-        "held_out",
+        "held_out folds is_scaled has_intercept is_weighted",
         *_AS_CALIBRATION,
     ),
 }
