@@ -31,7 +31,7 @@ EVERYDAY = ROOT / "bench/results/everyday/cpu.json"
 # Each table of the page, and the benchmark files that it draws on.
 TOPICS = {
     "Tall data and batches": ("tall",),
-    "Options, formulas and effects": ("options", "models"),
+    "Options, formulas and effects": ("options", "models", "windows"),
     "Calibration, genes and cells": ("calibration", "analyses", "cells"),
     "Files, streams and clusters": ("large_data",),
     "A few components of a large matrix": ("top_k",),

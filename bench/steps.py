@@ -12,7 +12,7 @@ import sys
 # Where these are set they hold OpenBLAS to old kernels, which would distort the timings.
 PINS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 SCALING, TALL, TOP_K = (f"bench/test_{name}.py" for name in ("scaling", "tall", "top_k"))
-OWN_STEPS = ("analyses", "calibration", "models", "shapes")
+OWN_STEPS = ("analyses", "calibration", "models", "shapes", "windows")
 OTHERS = ("scaling", "cells", "traced")
 # Compiling its kernels is most of a test's time on a GPU, and several workers share that out.
 TESTS = ("--gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal")

@@ -14,6 +14,8 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from sklearn import cross_decomposition, decomposition, linear_model, model_selection, preprocessing
 from sklearn.covariance import empirical_covariance
+from sklearn.feature_selection import r_regression
+from statsmodels.regression.rolling import RollingOLS
 
 import eigenfit as ef
 import eigenfit.sklearn as ours
@@ -29,6 +31,9 @@ PENALTIES = np.geomspace(1e-3, 1e3, 13)
 VARIANCE_RANGE = {"float64": 1e-12, "float32": 1e-6}
 # A formula names every column.
 MAX_FORMULA_COLUMNS = 40
+# Windows are for a few regressors, with this many rows for each.
+MAX_WINDOW_COLUMNS = 13
+ROWS_PER_TERM = 10
 
 
 class Race(NamedTuple):
@@ -238,6 +243,52 @@ def by_groups(table):
     return Race(lambda x, y: ef.ols(x, y, by=groups).coef, peers, lambda b: error(b * spreads))
 
 
+@call("ols, window", is_unpenalised=True)
+def rolling(table):
+    x, y = table.exact
+    n, p = x.shape
+    window = ROWS_PER_TERM * (p + 1)
+    ends = range(window, n + 1, max(1, n // 20))
+    pieces = [(x[end - window : end], y[end - window : end]) for end in ends]
+    if p > MAX_WINDOW_COLUMNS or not pieces or not all(right.has_full_rank(x) for x, _ in pieces):
+        return None
+    spreads = x.std(axis=0)
+    error = right.norm_error(np.array([right.slopes(*piece) for piece in pieces]) * spreads)
+
+    def theirs(x, y):
+        return np.asarray(RollingOLS(y, sm.add_constant(x), window).fit(params_only=True).params)
+
+    def own(x, y):
+        return ef.ols(x, y, window=window, min_rows=window).coef
+
+    peers = {"RollingOLS": theirs} if n < 10_000 else {}
+    return Race(own, peers, lambda b: error(b[np.array(ends) - 1, -p:] * spreads))
+
+
+@call("lm, pairs of means", is_unpenalised=True)
+def pairs_of_means(table):
+    groups = np.arange(len(table.x)) % 3
+    x = np.c_[table.exact[0], groups == 1, groups == 2]
+    if not ((formula := _formula(table)) and len(x) > 2 * x.shape[1] and right.has_full_rank(x)):
+        return None
+    formula += " + C(g)"
+    second, third = right.slopes(x, table.exact[1])[-2:]
+
+    def theirs(x, y):
+        fit = smf.ols(formula, x.assign(y=y, g=groups)).fit()
+        return fit.t_test_pairwise("C(g)").result_frame["coef"].to_numpy()
+
+    def own(x, y):
+        pairs = ef.lm(formula, x.assign(y=y, g=groups)).means("g").pairwise()
+        return -pairs.table()["estimate"].to_numpy()
+
+    def error(found):
+        """In y's deviation, since tiling can make the differences zero."""
+        return np.max(abs(found - [second, third, third - second])) / table.exact[1].std()
+
+    return Race(own, {"statsmodels": theirs}, error)
+
+
 # Principal components
 
 
@@ -301,6 +352,25 @@ def transform(table):
     error = right.norm_error(abs(left[:, :k] * values[:k]))
     peers = {"PCA": lambda x, _: peer.transform(x)}
     return Race(lambda x, _: model.transform(x), peers, lambda scores: error(abs(scores)))
+
+
+@call("pca, correlations")
+def correlations(table):
+    k = _few(table)
+    z = right.centred(table.exact[0])
+    if not np.ptp(table.exact[0], axis=0).all():
+        return None
+    scores = np.linalg.svd(z, full_matrices=False)[0][:, :k]
+    error = right.norm_error(abs(z.T @ scores) / np.linalg.norm(z, axis=0)[:, None])
+    model = ef.pca(table.given[0], k)
+    peer = decomposition.PCA(k, svd_solver="full").fit(table.given[0])
+
+    def theirs(x, _):
+        return np.stack([r_regression(x, column) for column in peer.transform(x).T], axis=1)
+
+    return Race(
+        lambda x, _: model.correlations(x), {"r_regression": theirs}, lambda r: error(abs(r))
+    )
 
 
 @call("covariance")
@@ -436,6 +506,30 @@ def pls_curve(table, k=None):
     return Race(lambda x, y: ef.pls(x, y, "cv", folds=folds, max_k=k).cv_mse, peers, error)
 
 
+@call("pls, held-out predictions")
+def held_out(table):
+    k = _few(table)
+    x, y = table.exact
+    folds = np.arange(len(x)) * FOLDS // len(x)
+    reference = np.empty(len(x))
+    for fold in range(FOLDS):
+        train = folds != fold
+        slopes = right.pls_path(x[train], y[train], k)[:, -1]
+        reference[~train] = y[train].mean() + (x[~train] - x[train].mean(axis=0)) @ slopes
+    fit = ef.pls(*table.given, k)
+
+    def theirs(x, y):
+        model = cross_decomposition.PLSRegression(k, scale=False)
+        return model_selection.cross_val_predict(
+            model, x, y, cv=model_selection.PredefinedSplit(folds)
+        )
+
+    def own(x, y):
+        return fit.cross_predict(x, y, folds=folds)
+
+    return Race(own, {"cross_val_predict": theirs}, right.norm_error(reference))
+
+
 def _chosen_ridge_error(table):
     """Of the slopes, for whichever penalty was chosen."""
     errors = {}
@@ -543,6 +637,17 @@ def choose_k(table):
 @call("outlier_limits")
 def outlier_limits(table):
     return _alone(table, lambda x, _: ef.outlier_limits(x, 2))
+
+
+@call("pca, imputing")
+def imputing(table):
+    is_gap = np.random.default_rng(0).random(table.shape) < 0.02
+
+    def own(x, _):
+        x = np.where(is_gap, np.nan, x)
+        return ef.pca(x, 2, scale=True, missing="impute").transform(x)
+
+    return _alone(table, own)
 
 
 @call("impute")

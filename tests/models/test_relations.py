@@ -333,3 +333,33 @@ def test_a_fold_of_pls_is_a_fit_to_the_other_rows(seed):
     fit = ef.pls(x, y, 3, scale=scale, folds=folds)
     np.testing.assert_allclose(fit.cv_rmse, np.sqrt(np.mean(errors**2, axis=1)), 1e-8)
     np.testing.assert_allclose(fit.coef, ef.pls(x, y, 3, scale=scale).coef, 1e-7, 1e-12)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_window_is_the_fit_to_its_rows(seed):
+    rng, case = draw(seed, ["classical", "ridge"])
+    case = case.with_gaps(rng, ["x0", "y1"])
+    for fit in (Case.ols, *[Case.lm] * (case.errors != "ridge")):
+        windows = fit(case, window=30, by=case.data.g, missing="drop")
+        for end in rng.choice(np.flatnonzero(case.data.groupby("g").cumcount() > 20), 3):
+            group = case.data.g[end]
+            rows = case.data[: end + 1].query("g == @group").tail(30)
+            assert_same(windows[group, end], fit(case.of(rows), missing="drop"))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_responses_beside_a_formula_are_those_within_it(seed):
+    rng, case = draw(seed, without("ridge"))
+    case = case.with_gaps(rng, ["x0", "y1"])
+    for missing in ("drop", "per_response"):
+        beside = replace(case, ys=[]).lm(" + C(f)", y=case.data[case.ys], missing=missing)
+        assert_same(beside, case.lm(" + C(f)", missing=missing))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_pair_of_means_is_a_coefficient(seed):
+    case = replace(draw(seed, without("ridge"))[1], intercept=True)
+    fit = case.lm(" + C(f) + C(g)")
+    pairs = fit.means("g").pairwise()
+    np.testing.assert_allclose(pairs.estimate[:2], -fit.coef[-2:], 1e-8)
+    np.testing.assert_allclose(pairs.stderr[:2], fit.stderr[-2:], 1e-8)

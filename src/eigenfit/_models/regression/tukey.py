@@ -72,9 +72,12 @@ def tukey_multipliers(level: float, means: int, df: np.ndarray) -> np.ndarray:
     def multiplier(df: float) -> float:
         if not df > 0:
             return math.nan
-        # Twice Bonferroni's multiplier is well beyond Tukey's.
-        most = -2 * stdtrit(df, (1 - level) / means**2)
-        return float(brentq(lambda t: tukey_pvalues(t, means, df) - (1 - level), 0, most))
+        # It lies between those for half a pair and, by Bonferroni's rule, for over twice them all.
+        least, most = np.maximum(-stdtrit(df, (1 - level) / np.array([1, 2 * means**2])), 0)
+        column = np.full((1, 1), df)
+        return float(
+            brentq(lambda t: _tail(np.full((1, 1), t), means, column)[0] - 1 + level, least, most)
+        )
 
     distinct, which = np.unique(df, return_inverse=True)
     return np.array([*map(multiplier, distinct)])[which].reshape(df.shape)
