@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.linalg.factorisations import inverse_cholesky
 from eigenfit._engine.linalg.matrices import largest, nonzero, ratio, root, total
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Block, Standardisation
@@ -39,7 +40,8 @@ def block_filled(block: Block, how: Standardisation, factors: FactorModel) -> Ar
     products = xp.reshape(loadings.mT[:, :, None] * loadings.mT[:, None, :], (p, k * k))
     moments = xp.reshape(observed @ products, (*rows.shape[:-1], k, k))
     evidence = xp.where(gaps, 0.0, rows) @ loadings.mT
-    scores = xp.linalg.solve(moments + noise * backend.eye(k, rows.dtype), evidence[..., None])
+    whitener = inverse_cholesky(moments + noise * backend.eye(k, rows.dtype))
+    scores = whitener @ (whitener.mT @ evidence[..., None])
     assert how.shift is not None and how.multiplier is not None
     expected = how.shift + ratio(scores[..., 0] @ loadings, how.multiplier)
     is_filled = gaps & ~xp.all(gaps, axis=-1, keepdims=True)
