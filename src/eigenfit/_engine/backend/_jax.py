@@ -8,6 +8,7 @@ from functools import cache, partial, reduce
 from typing import Any, Self
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg  # noqa: F401
@@ -29,6 +30,9 @@ MAX_BLOCKS = 256
 FROM_A_TREE = "_is_from_a_tree"
 
 find_new_pools()
+
+# JAX has had this at its top level since 0.8.
+_enable_x64 = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
 
 _registered: set[type] = set()
 _registering = fork_safe_lock()
@@ -247,7 +251,7 @@ class JaxBackend(Backend):
         if _is_tracing():
             return None
         # The host's steps are in float64, and so must be the sums that they are given.
-        return Visit(home, jax.enable_x64(True), lambda array: array, home._returned, False)
+        return Visit(home, _enable_x64(True), lambda array: array, home._returned, False)
 
     def _returned(self, array: Any) -> Native:
         """On this device, in the caller's widths. Narrowing on the device would be compiled."""
