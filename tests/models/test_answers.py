@@ -311,3 +311,28 @@ def test_an_unknown_function_gets_the_nearest(data, name, nearest):
     with pytest.raises(ValueError, match=f"the nearest is {nearest}\\.") as error:
         ef.lm(f"y ~ {name}(x)", data)
     assert "arctan" not in str(error.value)
+
+
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+@pytest.mark.parametrize("order", ["abc", "cba", "bac"])
+def test_means_do_not_depend_on_which_columns_are_omitted(data, order):
+    data = data.assign(g=pd.Categorical(data.g, [*order]), unit=data.g + data.h)
+    gapped = data[(data.g != "a") | (data.h != "v")]
+    cells = ef.lm("y ~ g * h", gapped).means("g", by="h").table()
+    expected = gapped.groupby(["h", "g"], observed=True).y.mean().to_dict()
+    np.testing.assert_allclose(cells.estimate, [expected.get(key, np.nan) for key in cells.index])
+    assert cells.stderr.isna().sum() == 1
+    assert ef.lm("y ~ g + unit", data).means("g").pairwise().table().isna().all(axis=None)
+
+
+def test_one_response_of_a_fit_with_absorbed_effects(data):
+    one, alone = (ef.lm(f"{left} ~ x | firm + h", data, clusters="firm") for left in ("y + z", "z"))
+    assert one["z"].summary().split()[10:] == alone.summary().split()[8:]
+    assert_close(one["z"].predict(data), alone.predict(data), 1e-9)
+
+
+def test_terms_that_are_renamed_alike_share_a_row(data):
+    table = ef.compare([ef.lm("y ~ x", data), ef.lm("y ~ z", data)], rename={"x": "s", "z": "s"})
+    assert table._columns[0].count("s") == 1
+    with pytest.raises(ValueError, match="same name"):
+        ef.compare([ef.lm("y ~ x + z", data)], rename={"x": "z"})

@@ -105,3 +105,15 @@ def test_the_estimator_is_one_of_scikit_learns():
     from eigenfit.sklearn import PLSRegression
 
     assert isinstance(PLSRegression(), peer)
+
+
+def test_rows_in_another_order_cannot_leak_between_folds(rng):
+    labels = np.repeat(np.arange(12), 4)
+    x = rng.standard_normal((12, 60))[labels] + rng.normal(0, 0.05, (48, 60))
+    y = rng.standard_normal(12)[labels]
+    fit = ef.pls(x, y, 5, folds=labels)
+    order = rng.permutation(48)
+    with pytest.raises(ValueError, match="in their order"):
+        fit.cross_predict(x[order], y[order])
+    found = fit.cross_predict(x[order], y[order], folds=labels[order])
+    assert_close(found, fit.cross_predict(x, y)[order], 1e-8)

@@ -121,3 +121,15 @@ def test_covariates_may_be_categories(xp, rng, frame):
     assert_close(model.transform(x[:2], covariates=table[:2]), scores[:2], 1e-10)
     with pytest.raises(ValueError, match="has not seen"):
         model.transform(x, covariates=table.assign(batch="d"))
+
+
+def test_correlations_are_of_the_residuals_and_of_what_others_have(rng, frame):
+    batch = pd.Series(rng.choice(["a", "b"], 80), frame.index)
+    shifted = frame.add(9.0 * (batch == "a"), axis=0)
+    residuals = frame - frame.groupby(batch).transform("mean")
+    found = ef.pca(shifted, 2, covariates=batch).correlations(shifted, covariates=batch)
+    model = ef.pca(residuals, 2)
+    assert_close(found, model.correlations(residuals), 0, 1e-9)
+    others = frame.mask(rng.random(frame.shape) < 0.1)
+    expected = others.corrwith(model.scores(residuals).PC2)
+    assert_close(model.correlations(residuals, others).PC2, expected, 0, 1e-10)

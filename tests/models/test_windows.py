@@ -196,3 +196,13 @@ def test_bad_values_and_large_results(rng):
         ef.ols(x, y, window=10, min_rows=10)
     with pytest.raises(ValueError, match="each of 1,000,000 windows needs about"):
         ef.covariance(np.broadcast_to(1.0, (10**6, 3000)), window=10)
+
+
+def test_each_row_can_be_predicted_by_its_own_window(rng):
+    x, y = regression(rng, 300_000, 1)
+    fit = ef.ols(x, y, window=20)
+    with pytest.raises((ValueError, MemoryError), match="its own rows"):
+        fit.predict(x)
+    assert_close(
+        fit.predict(x[:, None, :])[99], ef.ols(x[80:100], y[80:100]).predict(x[99:100]), 1e-9
+    )

@@ -74,7 +74,11 @@ def coded_like(covariates: Any, names: Names, factors: Sequence[Levels]) -> Argu
     """Those of new rows, given the `names` of all the fitted columns."""
     name = str(factors[0].names[0])
     is_table = isinstance(covariates, Mapping) or as_frame(covariates, "covariates") is not None
-    table = _as_table(covariates if is_table else {name: covariates}, name)
+    if not is_table and np.shape(covariates)[1:] not in ((), (1,)):
+        raise TypeError(
+            "The covariates have categories, so pass them as a frame, with their names."
+        )
+    table = _as_table(covariates if is_table else {name: np.ravel(covariates)}, name)
     assert table is not None
     indicators = sum(len(levels) - 1 for levels in factors)
     return _coded(table, [*map(str, names[: len(names) - indicators])], factors)

@@ -1,5 +1,6 @@
 """What all results share: frozen fields that can be moved, pickled, saved and traced."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache, wraps
@@ -20,6 +21,7 @@ from eigenfit._engine.backend import (
     backend_named,
     backend_of,
     backend_of_device,
+    check_fits,
     eager,
     entry,
     is_tracked,
@@ -33,6 +35,7 @@ from eigenfit._engine.backend import (
 from eigenfit._engine.backend.types import Array, Native, P, T
 from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, narrow
 from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.sources import Source
 
 from .help import OF_METHODS, complete
 
@@ -343,8 +346,18 @@ class Result:
         fitted = Fitted(name, labels, columns, tuple(self.ok.shape), backend, bits, tracked)
         problem = open_problem(x, y, model=fitted, **more)
         target = problem.source.backend
+        self._check_answers_fit(problem.source)
         result = (self if target.has_float64 else self._in_float32())._on(target)
         return result._translated(problem.origin and problem.origin.negated()), problem
+
+    def _check_answers_fit(self, rows: Source) -> None:
+        """Each member of a batch answers for every row, unless it is one of some groups."""
+        if not self.ok.ndim or rows.is_lazy or getattr(self, "_grouping", None) is not None:
+            return
+        members = math.prod(self.ok.shape)
+        what = f"An answer from each of {members:,} members for each of {rows.rows:,} rows"
+        remedy = "Pick one, as in result[member], or give each its own rows, as in x[:, None, :]."
+        check_fits(rows.backend, rows.value_bytes * members * rows.rows, what, remedy)
 
     def _translated(self, origin: Origin | None) -> Self:
         """The result for the same rows with `origin` added."""

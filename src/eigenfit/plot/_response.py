@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from eigenfit._data.formula.design import Design
-from eigenfit._data.formula.expression import columns_in
+from eigenfit._data.formula.expression import bare_column, columns_in
 from eigenfit._data.frames import listing
 from eigenfit._data.levels import Factor, Levels
 from eigenfit._data.options import check_count
@@ -32,7 +32,7 @@ class Response(NamedTuple):
         if result.ok.ndim and not (is_apart or is_grouped):
             raise ValueError(
                 f"This plot shows one problem, but coef has shape {tuple(result.coef.shape)}. "
-                "Fit the one to plot on its own."
+                "Pick one, as in fit[member]."
             )
         count = 1 if result.coef.ndim == 1 + is_grouped else result.coef.shape[-1]
         names = [
@@ -92,7 +92,8 @@ def variables_of(result: LinearModel, x: Any) -> dict[str, np.ndarray | Factor]:
         found |= {name: table.factor(name) for name in columns_in(text, table)}
     for variable in design.variables:
         for name in columns_in(variable.expression, table):
-            if isinstance(column := table.column(name), np.ndarray) and variable.levels is None:
+            is_label = variable.levels is not None and bare_column(variable.expression)
+            if isinstance(column := table.column(name), np.ndarray) and not is_label:
                 found[name] = column
             elif name not in found:
                 found[name] = table.factor(name)

@@ -35,6 +35,7 @@ def tree_of(source: str, text: str) -> ast.expr:
         return ast.parse(source.strip(), mode="eval").body
     except SyntaxError as error:
         remedy = " Write R's %% as %, and %/% as //."
+        remedy = " List the values, as in x in [1, 2]." if "%in%" in text else remedy
         raise ValueError(
             f"The formula's term {text} cannot be read: {error.msg}.{remedy * ('%' in text)}"
         ) from None
@@ -81,6 +82,7 @@ def standard_form(text: str) -> str:
 
     # R's as.factor and is.na start with words of Python. So spelt, they are unknown functions.
     source = re.sub(r"\b(as|is)\.(?=\w+\()", r"\1_", text)
+    source = re.sub(r"\binclude\.lowest(?=\s*=[^=])", "include_lowest", source)
     source = re.sub(rf"{QUOTED}|%in%|[\^&|]|!(?!=)|(?<![.\w])\w+(?![.\w])", rewritten, source)
     found = ast.unparse(_ElementWise().visit(tree_of(source, text)))
     for name, placeholder in names.items():

@@ -32,7 +32,7 @@ FROM_A_TREE = "_is_from_a_tree"
 find_new_pools()
 
 # JAX has had this at its top level since 0.8.
-_enable_x64 = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
+_enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 _registered: set[type] = set()
 _registering = fork_safe_lock()

@@ -14,7 +14,7 @@ from eigenfit._engine.sources import Source
 from eigenfit._models.result import static
 
 from .folds import Splits, read_folds
-from .held_out import held_out_predictions
+from .held_out import HeldOut, held_out_errors
 from .paths import Path
 from .result import Calibration
 from .training import Training
@@ -42,7 +42,7 @@ class ComponentCalibration(Calibration):
         """Up to k components."""
         raise NotImplementedError
 
-    def _cross_predicted(self, source: Source, splits: Splits) -> np.ndarray:
+    def _held_out_errors(self, source: Source, splits: Splits) -> HeldOut:
         fewest = splits.fewest_training_rows
         check_count("k", self.k, 1, fewest - 1, f"the smallest training set has {fewest} rows")
 
@@ -50,7 +50,7 @@ class ComponentCalibration(Calibration):
             path = self._path_for(training)
             return path._replace(filters=path.filters[..., -1:])
 
-        return held_out_predictions(source, splits, at_k, True, self.is_scaled)
+        return held_out_errors(source, splits, at_k, True, self.is_scaled)
 
     def _choice_notes(self, mean: np.ndarray | None) -> list[str]:
         why = " is the smallest within one standard error of the best"

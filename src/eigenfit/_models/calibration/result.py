@@ -15,6 +15,7 @@ from eigenfit._data.options import required
 from eigenfit._data.problem import Origin
 from eigenfit._engine.backend import Native, or_on_host, picking, to_numpy
 from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.primitives.blocks import row_weights
 from eigenfit._engine.sources import Source
 from eigenfit._models.affine import affine
 from eigenfit._models.distances import Statistic
@@ -24,8 +25,12 @@ from eigenfit._models.report import Report
 from eigenfit._models.result import Record, Result, on_host, scoped_property, static, unwrapped
 
 from .folds import Folds, Splits, read_folds
+from .held_out import HeldOut
 from .outliers import OutlierLimits, listed
 from .validate import one_problem
+
+# The training rows give their errors again to this share of y's deviation, even in float32.
+SAME_RMSE = 1e-3
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,15 +80,18 @@ class Calibration(Linear, Record):
         """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
         return self._plane.coef[..., 0] if self._one_response else self._plane.coef
 
+    @property
+    def _chosen_rmse(self) -> np.ndarray:
+        curves = to_numpy(self.cv_rmse).reshape(-1, self._n_responses)
+        return np.asarray(curves[self._candidates()[2], np.arange(self._n_responses)])
+
     @scoped_property
     def cv_r2(self) -> Native | None:
         """For each response, the R² of this model's held-out predictions. It can be negative."""
         if self.cv_rmse is None or self._y_rms is None:
             return None
-        curves = to_numpy(self.cv_rmse).reshape(-1, self._n_responses)
-        errors = curves[self._candidates()[2], np.arange(self._n_responses)]
         is_constant = np.isnan(to_numpy(self.r2))
-        r2 = np.where(is_constant, np.nan, 1 - (errors / to_numpy(self._y_rms)) ** 2)
+        r2 = np.where(is_constant, np.nan, 1 - (self._chosen_rmse / to_numpy(self._y_rms)) ** 2)
         return self._squeezed(self._backend.from_numpy(r2, self._plane.coef.dtype))
 
     @or_on_host
@@ -112,9 +120,22 @@ class Calibration(Linear, Record):
             splits = (
                 fit._own_splits(problem) if folds is None else read_folds(folds, problem).splits
             )
-            values = fit._cross_predicted(source, splits)
+            held_out = fit._held_out_errors(source, splits)
+            if folds is None:
+                self._check_order(held_out.rmse(to_numpy(source.widened().gather(row_weights))))
+            values = held_out.predictions(source.host_responses())
             values = values if problem.origin is None else values + problem.origin.y
             return self._squeezed(source.backend.from_numpy(values, source.dtype))
+
+    def _check_order(self, rmse: np.ndarray) -> None:
+        """Folds go by position, so rows in another order could leak from one into another."""
+        if self._y_rms is None or self._folds in ("default", "loo"):
+            return
+        if np.any(abs(rmse - self._chosen_rmse) > SAME_RMSE * to_numpy(self._y_rms)):
+            raise ValueError(
+                "These rows do not give the fit's own cross-validated errors. Pass its training "
+                "rows in their order, or else pass folds= for them."
+            )
 
     def _own_splits(self, problem: Problem) -> Splits:
         if self._folds == "default":
@@ -136,7 +157,7 @@ class Calibration(Linear, Record):
     def _centres(self) -> bool:
         return True
 
-    def _cross_predicted(self, source: Source, splits: Splits) -> np.ndarray:
+    def _held_out_errors(self, source: Source, splits: Splits) -> HeldOut:
         raise NotImplementedError
 
     @affine(predictions_in_graph)
@@ -266,9 +287,8 @@ class Calibration(Linear, Record):
         notes = [f"{fit.n_samples} samples of {fit._n_predictors} variables"]
         notes += ["A response that is constant has no R²"] * bool(np.isnan(fit.r2).any())
         notes += [f"Held out: {fit.held_out}"] * (fit.held_out is not None)
-        if fit.cv_rmse is not None and np.max(place := fit._candidates()[2]) < len(fit.cv_rmse):
-            curves = fit.cv_rmse.reshape(len(fit.cv_rmse), -1)
-            columns["cross-validated RMSE"] = errors = curves[place, np.arange(len(names))]
+        if fit.cv_rmse is not None and np.max(fit._candidates()[2]) < len(fit.cv_rmse):
+            columns["cross-validated RMSE"] = errors = fit._chosen_rmse
             if (cv_r2 := fit.cv_r2) is not None:
                 columns["cross-validated R²"] = np.ravel(cv_r2)
             notes += fit._skill_notes(names, errors)

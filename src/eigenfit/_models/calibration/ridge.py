@@ -30,7 +30,7 @@ from eigenfit._models.replicates import MOST_COPIES, find_replicates
 from eigenfit._models.result import static
 
 from .folds import Folds, Splits, read_folds
-from .held_out import held_out_predictions
+from .held_out import HeldOut, held_out_errors
 from .leave_groups_out import leave_groups_out
 from .leave_one_out import held_out_residuals, leave_one_out
 from .outliers import (
@@ -83,17 +83,15 @@ class RidgeResult(Calibration):
             raise ValueError("This fit has weights, so pass weights= for these rows too.")
         super()._check_weighted(has_weights and self._is_weighted is False)
 
-    def _cross_predicted(self, source: Source, splits: Splits) -> np.ndarray:
+    def _held_out_errors(self, source: Source, splits: Splits) -> HeldOut:
         center = self._has_intercept
         source = _standardised(source, center)[0] if self.is_scaled else source
         penalties = np.ravel(to_numpy(self.ridge)).astype(float)
         if not (splits.is_partition and splits.folds[0] == source.rows):
-            return held_out_predictions(source, splits, Grid(penalties).path, center, False)
+            return held_out_errors(source, splits, Grid(penalties).path, center, False)
         distinct, chosen = np.unique(penalties, return_inverse=True)
         residuals = _left_out_residuals(source, Grid(distinct), center)
-        return np.asarray(
-            source.host_responses() - residuals[:, chosen, np.arange(source.responses)]
-        )
+        return HeldOut.once(residuals[:, chosen, np.arange(source.responses)])
 
     @property
     def _space(self) -> PCAResult:

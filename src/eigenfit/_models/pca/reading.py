@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eigenfit._core.summary.solve import summarise
-from eigenfit._data import Problem
+from eigenfit._data import Problem, open_problem
 from eigenfit._data.arrays import sample_labels
 from eigenfit._data.coordinates import row_index
 from eigenfit._data.diagnosis import FILL_REMEDY
 from eigenfit._data.frames import as_frame, make_frame
 from eigenfit._engine.backend import Native, to_numpy
+from eigenfit._engine.primitives.blocks import Standardisation
+from eigenfit._engine.primitives.projection import standardise
 
 
 class NamedRows(NamedTuple):
@@ -40,8 +42,6 @@ def frame_of_samples(
 def correlations_with(scores: np.ndarray, variables: Problem) -> np.ndarray:
     """(variables, components), over the samples that have scores. A constant has NaN."""
     source = variables.source.sized().widened()
-    if source.batch or source.rows != len(scores):
-        raise ValueError(f"others must be one matrix with a row for each of {len(scores)} samples.")
     has_scores = np.isfinite(scores).all(axis=1, keepdims=True)
     weights = None if has_scores.all() else has_scores.astype(float)
     with variables.solving(2, FILL_REMEDY):
@@ -52,3 +52,20 @@ def correlations_with(scores: np.ndarray, variables: Problem) -> np.ndarray:
     lengths = np.sqrt(np.where(squares > 0, squares, np.nan))
     p = source.columns
     return np.asarray(np.clip(products / lengths[:, :p].T / lengths[:, p:], -1, 1), scores.dtype)
+
+
+def pairwise_correlations(scores: np.ndarray, others: Problem) -> np.ndarray:
+    """The same, where each variable leaves out its own gaps."""
+    source = others.source.sized()
+    if source.batch or source.rows != len(scores):
+        raise ValueError(f"others must be one matrix with a row for each of {len(scores)} samples.")
+    with source.backend.scope():
+        values = to_numpy(source.widened().gather(standardise, Standardisation()))
+    is_known = np.isfinite(values) & np.isfinite(scores).all(axis=1, keepdims=True)
+    patterns, which = np.unique(np.packbits(is_known.T, axis=1), axis=0, return_inverse=True)
+    found = np.full((source.columns, scores.shape[1]), np.nan, scores.dtype)
+    for columns in (which.ravel() == i for i in range(len(patterns))):
+        rows = is_known[:, columns.argmax()]
+        if np.count_nonzero(rows) > 1:
+            found[columns] = correlations_with(scores[rows], open_problem(values[rows][:, columns]))
+    return found

@@ -10,7 +10,7 @@ import numpy as np
 from eigenfit._core.eigen.axes import Axes, Taps
 from eigenfit._core.eigen.ties import coupled, is_live, noted, sized
 from eigenfit._data import Labels, Origin, Problem, open_problem
-from eigenfit._data.arrays import sample_labels, swapped
+from eigenfit._data.arrays import read, sample_labels, swapped
 from eigenfit._data.coordinates import check_indexes
 from eigenfit._data.frames import as_names, make_frame
 from eigenfit._data.options import check_choice, check_count
@@ -48,7 +48,7 @@ from eigenfit._models.result import (
 
 from .covariates import Adjustment
 from .imputation.new_rows import FactorModel, block_filled
-from .reading import NamedRows, computed, correlations_with, frame_of_samples
+from .reading import NamedRows, computed, correlations_with, frame_of_samples, pairwise_correlations
 
 if TYPE_CHECKING:
     from eigenfit._models.calibration.outliers import OutlierLimits
@@ -257,6 +257,14 @@ class PCAResult(Record):
             )
         return None
 
+    def _adjusted_rows(self, rows: Problem, covariates: Any) -> Source:
+        """With covariates, their centred residuals."""
+        if (fitted := self._covariates(covariates, rows)) is None:
+            return rows.source
+        shift, low, _ = widened(self._standardisation)
+        assert shift is not None and low is not None
+        return less(rows.source.sized(), Removed(shift, low, *fitted, 1 + 0 * shift))
+
     @affine(_scores_in_graph)
     @or_on_host
     @per_sample
@@ -298,16 +306,12 @@ class PCAResult(Record):
     def _per_sample(self, x: Any, covariates: Any, statistic: Statistic, summed: bool) -> Native:
         model, problem = self._rows(x)
         with model._backend.scope():
-            rows = problem.source
+            rows = model._adjusted_rows(problem, covariates)
             axes = model._axes(0, is_noted=False)
             to_scores = (model._axes(-0.5, is_noted=False) if statistic == "t2" else axes).mT
             space = Space(model._standardisation, to_scores, axes)
-            if (fitted := model._covariates(covariates, problem)) is not None:
-                space = widened(space)
-                how = space.how
-                assert how.shift is not None and how.low is not None
-                rows = less(rows.sized(), Removed(how.shift, how.low, *fitted, 1 + 0 * how.shift))
-                space = space._replace(how=how._replace(shift=None, low=None))
+            if model.adjustment is not None:
+                space = widened(space._replace(how=space.how._replace(shift=None, low=None)))
             if summed:
                 return _as_type(rows.map(1, block_distances, space, statistic)[..., 0], rows)
             parts = rows.map(rows.columns, block_contributions, space, statistic)
@@ -367,7 +371,8 @@ class PCAResult(Record):
     def correlations(self, x: Any, others: Any = None, *, covariates: Any = None) -> Any:
         """A frame of each variable's correlation with each component's scores, over these samples.
 
-        The variables are the model's own, or else the `others`, which have a column each.
+        The variables are the model's own, less any covariates. Or they are the `others`, a column
+        for each, over the samples that have it.
         """
         names, values, library = self._correlations(x, others, covariates)
         columns = dict(zip(_component_names(values.shape[1]), values.T, strict=True))
@@ -377,12 +382,16 @@ class PCAResult(Record):
     def _correlations(self, x: Any, others: Any, covariates: Any) -> NamedRows:
         scores = self._host_scores(x, "correlations()", covariates=covariates)
         if others is None:
-            variables = replace(self._rows(x)[1], labels=self.labels)
+            model, variables = self._rows(x)
+            with model._backend.scope():
+                rows = model._adjusted_rows(variables, covariates)
+            variables = replace(variables, source=rows, labels=self.labels)
+            values = correlations_with(scores, variables)
         else:
-            variables = open_problem(others, centred=True)
+            variables = open_problem(read(others, "others"))
             index = sample_labels(x, self.variables == "rows")
             check_indexes({"x": index, "others": variables.index})
-        values = correlations_with(scores, variables)
+            values = pairwise_correlations(scores, variables)
         names = list(variable_names(variables.labels, len(values)))
         return NamedRows(names, values, variables.labels.library)
 

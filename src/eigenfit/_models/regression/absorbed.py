@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, combinations, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -53,6 +53,10 @@ class Absorbed(Record):
     @property
     def titles(self) -> list[str]:
         return [":".join(f.titles(f"factor{i}")) for i, f in enumerate(self.factors)]
+
+    def _of_responses(self, which: slice) -> Self:
+        own = {name: getattr(self, name)[..., which] for name in ("table", "r2", "y_rms")}
+        return self._changed(**own)
 
     def _at(self, factors: Sequence[Factor], rows: Source, plane: Hyperplane) -> Native:
         """The sum of each row's effects, (n, m), or NaN if the fit cannot estimate that row."""

@@ -37,7 +37,7 @@ def compare(
         The coefficients to show, in that order, or to leave out. A formula's term stands for all
         its columns.
     rename : dict, optional
-        What to call some coefficients.
+        What to call some coefficients. Those of different fits that get one name share a row.
 
     Returns
     -------
@@ -78,7 +78,11 @@ def compare(
     terms = terms if keep is None else _named(models, keep, "keep")
     dropped = set(_named(models, [] if drop is None else drop, "drop"))
     titles = _titles(models, rename or {})
-    for term in dict.fromkeys(term for term in terms if term not in dropped):
+    # Terms that are given one name share a row.
+    merged = {term: frozenset([title]) for term, title in titles.items()}
+    cells = [_merged(column, merged) for column in cells]
+    titles = {merged[term]: title for term, title in titles.items()}
+    for term in dict.fromkeys(merged.get(term, term) for term in terms if term not in dropped):
         names, coef, stderr = zip(*(column.get(term, ("",) * 3) for column in cells), strict=True)
         rows += [[titles.get(term, next(filter(None, names), "")), *coef], ["", *stderr]]
     statistics = [_statistics(model, shown) for model in models]
@@ -121,6 +125,13 @@ def _titles(models: list[Regression], rename: Mapping[Any, Any]) -> dict[Any, st
             raise ValueError(f"rename names {name!r}, which has several columns. Name each one.")
         titles[term] = str(title)
     return titles
+
+
+def _merged(cells: dict[Any, Any], keys: dict[Any, Any]) -> dict[Any, Any]:
+    merged = {keys.get(term, term): cell for term, cell in cells.items()}
+    if len(merged) < len(cells):
+        raise ValueError("rename gives two terms of one fit the same name. Give each its own.")
+    return merged
 
 
 def _terms(model: Regression, shown: Callable[[float], str]) -> dict[Any, tuple[str, str, str]]:

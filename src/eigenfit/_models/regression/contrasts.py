@@ -42,8 +42,13 @@ class Combinations(NamedTuple):
     estimable: Array
 
 
-def combinations_of(solution: Regression, matrix: Array) -> Combinations:
-    """`matrix` has a column for each slope and last the intercept, in the widest float."""
+def combinations_of(
+    solution: Regression, matrix: Array, of_predictions: bool = False
+) -> Combinations:
+    """`matrix` has a column for each slope and last the intercept, in the widest float.
+
+    Those `of_predictions` must not depend on which columns were omitted.
+    """
     xp = namespace(matrix)
     fit = solution.fit
     model = solution.model.widened()
@@ -62,7 +67,7 @@ def combinations_of(solution: Regression, matrix: Array) -> Combinations:
         # Terms that have an estimate each are those of the model without its omitted columns.
         of_estimates = ~xp.any((matrix != 0) & ~fit.identified, axis=-1, keepdims=True)
         in_span = is_in_span(cast(rows), cast(coordinates), fit.span, solution.n)
-        estimable = known = of_estimates | in_span
+        estimable = known = in_span if of_predictions else of_estimates | in_span
     if solution.robust is not None and solution.robust.pivotal is not None:
         known = known & is_off_pivots(cast(coordinates), solution.robust.pivotal)
     return Combinations(coordinates, unit, known, estimable)
@@ -175,20 +180,23 @@ def _test_df(solution: Regression) -> Native:
     return unwrapped(df)
 
 
-def test_contrast(solution: Regression, hypothesis: Hypothesis) -> Contrast:
+def test_contrast(
+    solution: Regression, hypothesis: Hypothesis, of_predictions: bool = False
+) -> Contrast:
     inference.require_covariance(solution)
     backend = solution._backend
     xp = backend.xp
     matrix = backend.from_numpy(hypothesis.matrix, backend.widest_float)
     values = backend.from_numpy(hypothesis.values[:, None], backend.widest_float)
-    combinations = combinations_of(solution, matrix)
+    combinations = combinations_of(solution, matrix, of_predictions)
     estimates = _estimates(solution, matrix) - values
 
     # A single term has its standard error already, and to more digits if the noise is very unequal.
     of_terms = inference.stderr(solution)
     own = xp.take(of_terms, xp.argmax(abs(matrix), axis=-1), axis=of_terms.ndim - 2)
     own = own * largest(abs(matrix), -1)
-    stderr = xp.where(count(matrix != 0, -1) == 1, own, _errors_of(solution, combinations))
+    is_own = (count(matrix != 0, -1) == 1) & combinations.estimable
+    stderr = xp.where(is_own, own, _errors_of(solution, combinations))
 
     chosen = backend.from_numpy(independent_rows(hypothesis), backend.arange(0).dtype)
     tested = chosen.shape[0]

@@ -91,9 +91,8 @@ def _tested(solution: Regression, rows: np.ndarray, labels: Settings) -> Contras
         )
     columns = zip(*product(*labels.values()), strict=True)
     keys = Levels(tuple(labels), tuple(np.array(column, object) for column in columns))
-    return replace(
-        test_contrast(solution, Hypothesis(rows, np.zeros(len(rows)), names)), _keys=keys
-    )
+    hypothesis = Hypothesis(rows, np.zeros(len(rows)), names)
+    return replace(test_contrast(solution, hypothesis, of_predictions=True), _keys=keys)
 
 
 def _design(solution: Regression) -> Design:

@@ -48,7 +48,7 @@ class OLSResult(LeastSquares):
     def __getitem__(self, member: Any) -> Self:
         """One member of a batch; or if this is not one, one of its responses, by name or place."""
         solution = self._solution
-        if self.ok.ndim or solution.about.one_response or solution.absorbed is not None:
+        if self.ok.ndim or solution.about.one_response:
             return super().__getitem__(member)
         names = self.labels.responses or range(solution._n_responses)
         place = Members(("response",), (np.array(names, object),), (None,)).place_of(member)

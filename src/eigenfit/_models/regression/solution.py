@@ -200,7 +200,7 @@ class Regression(Linear):
         return self.with_about(labels=labels, grouping=None, n_unlabelled=0)
 
     def _of_response(self, place: int) -> Self:
-        """Of several that were fitted together, and that have no absorbed effects."""
+        """Of several that were fitted together."""
         which = slice(place, place + 1)
         names = ("coef", "intercept", "y_mean", "residual_rms", "y_rms", "r2")
         own = {name: tree_map(lambda a: a[..., which], getattr(self.fit, name)) for name in names}
@@ -212,7 +212,8 @@ class Regression(Linear):
         labels = self.labels
         labels = replace(labels, responses=labels.responses and labels.responses[which])
         design = self.about.design and self.about.design.of_response(place, self._n_responses)
-        solution = replace(self.with_fit(**own), robust=robust)
+        absorbed = self.absorbed and self.absorbed._of_responses(which)
+        solution = replace(self.with_fit(**own), robust=robust, absorbed=absorbed)
         return solution.with_about(labels=labels, one_response=True, design=design)
 
     def _with_every_part(self) -> Self:
