@@ -229,7 +229,7 @@ def imported(data: Any) -> Array | None:
 
 
 def _in_words(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.2g} MB"
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.3g} MB"
 
 
 def check_fits(backend: Backend, size: float, what: str, alternative: str) -> None:
