@@ -137,7 +137,7 @@ X, Y = regression(np.random.default_rng(1), 10, 3)
         (
             lambda: ef.ols(X, Y).predict(X[0, :2]),
             ValueError,
-            "a matrix with 3 columns.*add an axis",
+            "2 values.*3 variables",
         ),
         (lambda: ef.ols(X, Y).residuals(X, X), ValueError, "3 responses"),
         (lambda: ef.pca(X, 4), ValueError, "k=4 is impossible.*from 1 to 3"),
