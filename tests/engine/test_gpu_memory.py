@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
-from eigenfit._engine import backend
+from eigenfit._engine.backend import fallback
 from tests.libraries import assert_close, need_cupy
 
 pytestmark = [pytest.mark.backends("cupy"), pytest.mark.not_on("cupy-large"), pytest.mark.slow]
@@ -90,7 +90,7 @@ def test_a_small_result_needs_little_room(xp, rng, name, place, monkeypatch):
     # A small card has no room for the fixed needs of a wide or adjusted PCA.
     is_small = place == "twice the card" and name in ("wide pca", "covariates")
     if name in BOUNDED and not is_small:
-        monkeypatch.setattr(backend, "_device_for", lambda *_: None)
+        monkeypatch.setattr(fallback, "device_for", lambda *_: None)
     size = x.nbytes + y.nbytes
     with card_of(2 * size if place == "half the card" else size // 2) as cupy:
         given = map(cupy.asarray if place == "half the card" else np.asarray, (x, y))
