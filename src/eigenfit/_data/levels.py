@@ -85,23 +85,30 @@ class Levels:
             wide if key not in self.places and wide in self.places else key for key, wide in forms
         ]
 
+    def _places_of(self, factor: "Factor") -> np.ndarray:
+        """For each of its levels, and last for a missing label."""
+        return np.array(
+            [*(self.places.get(key, -1) for key in self._keys_of(factor)), -1], np.int32
+        )
+
     def unseen(self, factor: "Factor") -> list[Any]:
         return [key for key in self._keys_of(factor) if key not in self.places]
 
     def codes_of(self, factor: "Factor") -> np.ndarray:
         """The codes of new labels among these levels, and -1 where they are missing or unseen."""
-        codes = [self.places.get(key, -1) for key in self._keys_of(factor)]
-        return np.array([*codes, -1], np.int32).take(factor.codes)
+        return self._places_of(factor).take(factor.codes)
 
     def find(self, factor: "Factor") -> np.ndarray:
         """The same, where an unseen label is an error."""
-        if unseen := self.unseen(factor):
+        places = self._places_of(factor)
+        if np.any(places[:-1] < 0):
+            unseen = self.unseen(factor)
             raise ValueError(
                 f"{':'.join(self.titles(factor.argument))} has the level{'s' * (len(unseen) > 1)} "
                 f"{listing(unseen)}, which the fit has not seen; it knows {listing(self.keys())}. "
                 "Correct or remove those rows, or fit again with them."
             )
-        return self.codes_of(factor)
+        return places.take(factor.codes)
 
     def state(self) -> dict[str, Any]:
         """As plain values, for JSON."""

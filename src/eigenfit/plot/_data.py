@@ -9,14 +9,14 @@ from eigenfit._data.arrays import sample_labels
 from eigenfit._data.codes import host_labels
 from eigenfit._data.coordinates import check_indexes, row_index
 from eigenfit._data.frames import Names
-from eigenfit._engine.backend import to_numpy
 from eigenfit._engine.primitives.blocks import Standardisation
 from eigenfit._engine.primitives.projection import standardise
+from eigenfit._models.pca.reading import computed
 from eigenfit._models.result import Result, variable_names
 
 
 def host(array: Any) -> np.ndarray:
-    return np.asarray(to_numpy(array.compute() if hasattr(array, "compute") else array), float)
+    return np.asarray(computed(array), float)
 
 
 def host_columns(data: Any, names: Names | None = None, by: str = "columns") -> np.ndarray:

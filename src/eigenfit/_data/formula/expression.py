@@ -286,10 +286,7 @@ class Interpreter:
             return ARITHMETIC[op](*map(self._numbers, operands))
         if _is_text_test(op, operands):
             column, level = sorted(operands, key=lambda value: not isinstance(value, Categories))
-            codes = column.factor.codes
-            keys = column.factor.levels.keys()
-            flags = np.array([*(LOGIC[op](key, level) for key in keys), False])
-            return Categories.of_flags(flags[codes], codes < 0)
+            return choices.is_among(column, [level], op is ast.Eq)
         values = [*map(self._column, operands)]
         return Categories.of_flags(LOGIC[op](*values), np.isnan(values).sum(axis=0) > 0)
 

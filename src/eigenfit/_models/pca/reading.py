@@ -21,8 +21,9 @@ class NamedRows(NamedTuple):
     library: str | None
 
 
-def computed(scores: Native) -> np.ndarray:
-    return to_numpy(scores.compute() if hasattr(scores, "compute") else scores)
+def computed(array: Native) -> np.ndarray:
+    """On the host, even if it was lazy."""
+    return to_numpy(array.compute() if hasattr(array, "compute") else array)
 
 
 def frame_of_samples(
