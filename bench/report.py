@@ -126,7 +126,7 @@ def everyday_section(run, docs):
         for name, own in sorted(parts.items(), key=lambda item: everyday.PARTS.index(item[0]))
     ]
     yield table(["Tables", "Races", "Geometric mean", "Lost", "The worst"], rows)
-    yield "### Large and awkward shapes"
+    yield "### Chosen shapes"
     rows = [
         [everyday.title(r), seconds(r["seconds"]), versus(everyday.speedup(r), r["peer"])]
         for r in reversed(large)

@@ -1,4 +1,7 @@
-"""Large and awkward shapes, each with the speed that it should reach beside its peer."""
+"""Chosen shapes, most of them large or awkward, each with the speed that it should reach beside its peer."""
+
+import os
+from functools import partial
 
 import numpy as np
 import scipy.linalg
@@ -12,7 +15,7 @@ from bench.peers import normal_equations
 from . import races
 from . import references as right
 from .races import Race
-from .tables import Table, simulated
+from .tables import Table, real_tables, simulated
 
 LARGE = {}
 
@@ -25,6 +28,39 @@ def large(name, target=None):
         return function
 
     return register
+
+
+def _small(rng, is_frame=False):
+    return simulated(rng, 400, 5).in_form(float, is_frame)
+
+
+@large("ols, small", 2)
+def small(rng):
+    table = _small(rng)
+    race = races.ols(table)
+    return table, race._replace(peers={"LinearRegression": race.peers["LinearRegression"]})
+
+
+def _of_call(make_table, call):
+    return lambda rng: (table := make_table(rng), races.CALLS[call](table))
+
+
+def _real(name, copies=1):
+    def make(_):
+        table = next(table for table in real_tables(False) if table.name == name)
+        return Table(name, np.tile(table.x, (copies, 1)), np.tile(table.y, copies))
+
+    return make
+
+
+large("ols, small, HC3")(_of_call(_small, "ols, HC3"))
+large("ols, small, clusters")(_of_call(_small, "ols, clusters"))
+large("ols, small, from a frame")(_of_call(partial(_small, is_frame=True), "ols"))
+large("lm, small")(_of_call(partial(_small, is_frame=True), "lm"))
+if os.environ.get("EIGENFIT_DATA"):
+    large("ols, HC1 on spectra", 3)(_of_call(_real("meats", 500), "ols, HC1"))
+    large("pls, ten folds of spectra", 2.5)(_of_call(_real("meats"), "pls, ten folds"))
+    large("covariance of genes", 2.5)(_of_call(_real("Spellman"), "covariance"))
 
 
 def _wide(rng):

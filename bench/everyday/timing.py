@@ -71,9 +71,11 @@ def measure(race, x, y):
     """eigenfit's time and error, and the name and time of the fastest peer that is right."""
     tolerance = RIGHT[y.dtype.name]
     first, answer = _once(race.ours, x, y)
+    error = None if race.error is None else float(race.error(answer))
+    # While a large answer is held, the next call waits for fresh memory, which no peer does.
+    del answer
     record = {"seconds": _typical(race.ours, x, y, first), "peer": None, "peer_seconds": None}
-    record["error"] = None if race.error is None else float(race.error(answer))
-    record["is_right"] = race.error is None or record["error"] <= tolerance
+    record |= {"error": error, "is_right": error is None or error <= tolerance}
 
     peers = sorted(_right_peers(race, x, y, tolerance), key=lambda peer: peer[0])
     near = [peer for peer in peers if peer[0] <= FAR_BEHIND * peers[0][0]]

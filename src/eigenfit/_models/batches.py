@@ -15,6 +15,8 @@ def _blank(member: Array) -> Array:
 
 def joined(parts: Sequence[T], backend: Backend) -> T:
     """One batch of them all, in order."""
+    if len(parts) == 1:
+        return parts[0]
     fields = [*zip(*map(leaves, parts), strict=True)]
     whole = iter(backend.each(lambda arrays: backend.xp.concat(arrays, axis=0), fields))
     return tree_map(lambda _: next(whole), parts[0])

@@ -9,7 +9,8 @@ import math
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of
-from eigenfit._engine.linalg.matrices import anywhere, at_most, largest, nonzero
+from eigenfit._engine.linalg.factorisations import invert_factor
+from eigenfit._engine.linalg.matrices import anywhere, at_most, largest, nonzero, take_sorted
 
 # Entries above this share of a typical one are never taken for noise, so a pivot always remains.
 MAX_NOISE = 0.1
@@ -17,9 +18,10 @@ MAX_NOISE = 0.1
 
 class _Elimination(NamedTuple):
     remaining: Array
-    echelon: Array
+    vectors: Array
+    """A row for each null vector found so far. It is one at its pivot, and zero at earlier ones."""
     pivots: Array
-    """A column for each null vector found so far, and a one in the row of its pivot."""
+    """For each coefficient, the place of the vector whose pivot it is, or -1."""
     found: Array
     pending: Array
 
@@ -43,23 +45,30 @@ def minimum_norm_basis(
     noise = at_most(noise, MAX_NOISE / math.sqrt(order))
 
     def eliminate(old: _Elimination) -> _Elimination:
-        lengths = xp.sqrt(backend.column_squares(old.remaining.mT)).mT
-        merit = xp.where(lengths > noise, lengths * units, 0.0)
-        pivot = backend.cast(index == xp.argmax(merit, axis=-2, keepdims=True), null.dtype)
-        direction = (pivot.mT @ old.remaining) / nonzero(pivot.mT @ lengths)
+        is_free = old.pivots < 0
+        lengths = xp.sqrt(backend.row_squares(old.remaining))
+        merit = xp.where(is_free & (lengths > noise), lengths * units, 0.0)
+        pivot = backend.cast(xp.argmax(merit, axis=-2, keepdims=True), index.dtype)
+        length = nonzero(take_sorted(lengths, pivot, -2))
+        direction = take_sorted(old.remaining, pivot, -2) / length
         vector = old.remaining @ direction.mT
-        remaining = (old.remaining - vector * direction) * (1 - pivot)
-        vector = xp.where(abs(vector) > noise, vector, 0.0) / nonzero(pivot.mT @ vector)
-        slot = backend.cast(slots == backend.cast(old.found, slots.dtype), null.dtype)
-        echelon = old.echelon + vector * (slot - pivot.mT @ old.echelon)
-        found = old.found + 1
-        pivots = old.pivots + pivot * slot
-        return _Elimination(remaining, echelon, pivots, found, anywhere(found < nullity))
+        cleaned = xp.where(is_free & (abs(vector) > noise), vector / length, 0.0)
+        return _Elimination(
+            remaining=old.remaining - vector * direction,
+            vectors=xp.where(slots[:, None] == old.found, cleaned.mT, old.vectors),
+            pivots=xp.where(index == pivot, old.found, old.pivots),
+            found=old.found + 1,
+            pending=anywhere(old.found + 1 < nullity),
+        )
 
-    zeros = xp.zeros_like(null)
     pending = anywhere(nullity > 0)
-    done = backend.loop(eliminate, _Elimination(null, zeros, zeros, nullity * 0, pending))
-    echelon = done.echelon @ done.pivots.mT
+    found = backend.cast(nullity * 0, slots.dtype)
+    start = _Elimination(null, xp.zeros_like(null.mT), found + 0 * index - 1, found, pending)
+    done = backend.loop(eliminate, start)
+    pivots = backend.cast(done.pivots == slots, null.dtype)
+    # Back substitution then clears the later pivots from each vector.
+    reduced = invert_factor(done.vectors @ pivots) @ done.vectors
+    echelon = xp.where(done.pivots < 0, reduced.mT, pivots) @ pivots.mT
     significant = abs(echelon) > noise * largest(abs(echelon), -2)
     echelon = xp.where(significant | (index == index.mT), echelon, 0.0)
     relative = xp.where(echelon == 0, 0.0, units / units.mT)

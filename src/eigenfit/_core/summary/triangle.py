@@ -84,10 +84,11 @@ def triangle_of(source: Source) -> tuple[Triangle, Summary]:
 
 
 @compiled
-def triangle_of_sums(sums: Sums) -> tuple[Triangle, Array]:
+def triangle_of_sums(sums: Sums, is_fitted: bool = True) -> tuple[Triangle, Array]:
     """From a Cholesky factor, and whether that is in doubt.
 
-    It has the errors of the sums, which its user must hold against what it makes of them.
+    It has the errors of the sums, which its user must hold against what it makes of them. Rows
+    that are only predicted, and not fitted, may have columns of zeros or of next to nothing.
     """
     assert sums.xx is not None and sums.xy is not None
     backend = backend_of(sums.weight)
@@ -105,7 +106,7 @@ def triangle_of_sums(sums: Sums) -> tuple[Triangle, Array]:
     factor = above(beside(upper * x_sizes, effects), last)
 
     is_clear = is_sound(unit, CLEAR_OF_NOISE * precision.gram_noise)
-    doubtful = ~is_clear | is_doubtful(sums, precision, True, True, 1)
+    doubtful = ~is_clear | is_doubtful(sums, precision, True, True, 1) if is_fitted else ~is_clear
     return Triangle(factor, two_sum(*sums.mean), sums.weight), doubtful
 
 

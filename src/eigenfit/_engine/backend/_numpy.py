@@ -217,7 +217,11 @@ class NumpyBackend(Backend):
         try:
             return _cholesky(matrix)
         except np.linalg.LinAlgError:
-            return super().cholesky(matrix) if matrix.ndim > 2 else np.zeros_like(matrix)
+            if matrix.ndim == 2:
+                return np.zeros_like(matrix)
+        # Where one member has failed many may, and each would cost LAPACK several calls.
+        is_small = matrix.shape[-1] <= DIRECT_INVERSE_ORDER
+        return _factor_by_columns(matrix) if is_small else super().cholesky(matrix)
 
     def inverse_cholesky(self, matrix: Native) -> Native:
         # A factor that LAPACK does not refuse needs no cleaning.

@@ -127,7 +127,7 @@ def _heavy_residuals(complete: Path, vectors: Array, roots: Array) -> Iterator[A
 def _standing_for(source: Source, is_heavy: np.ndarray, whole: Training) -> Array:
     """A few rows like those of `joint_rows`, with the same products as all that are not heavy."""
     summaries = FoldSummaries(source, Splits(2 * is_heavy[:, None].astype(np.int32), (1,)), True)
-    light = as_triangle(summaries.first_fold)
+    light = as_triangle(summaries.first_fold.moments)
     x, y = whole.centred(light)
     is_mean = source.backend.arange(x.shape[0])[:, None] == x.shape[0] - 1
     return (

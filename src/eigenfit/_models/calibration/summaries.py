@@ -25,7 +25,7 @@ from eigenfit._engine.linalg.matrices import (
     with_zero_rows,
 )
 from eigenfit._engine.linalg.precision import widened
-from eigenfit._engine.primitives.sums import merge_sums
+from eigenfit._engine.primitives.sums import Sums, merge_sums
 from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.buckets import buckets
 
@@ -87,10 +87,10 @@ def _slab_parts(exact: bool, slab: Source) -> dict[tuple[int, int], Part]:
     return parts
 
 
-def as_triangle(part: Part) -> Triangle:
-    if isinstance(part.moments, Triangle):
-        return part.moments
-    triangle, doubtful = triangle_of_sums(part.moments)
+def as_triangle(moments: Sums | Triangle, is_fitted: bool = True) -> Triangle:
+    if isinstance(moments, Triangle):
+        return moments
+    triangle, doubtful = triangle_of_sums(moments, is_fitted)
     if backend_of(doubtful).known_any(doubtful):
         raise TooCoarseError
     return triangle
@@ -118,7 +118,7 @@ def all_rows(source: Source, exact: bool, center: bool = True) -> Training:
         moments = sums = source.widened().sums(gram=True)
     count = sums.tally[..., 1:2]
     part = _enough(Part(moments, int(to_numpy(count).min())), center)
-    return Training.of(as_triangle(part), widened(count), source, center)
+    return Training.of(as_triangle(part.moments), widened(count), source, center)
 
 
 class _Node(NamedTuple):
@@ -167,7 +167,7 @@ class FoldSummaries:
     @property
     def whole(self) -> Training:
         part = _enough(self.all, self.center)
-        return self._training(as_triangle(part), part.n)
+        return self._training(as_triangle(part.moments), part.n)
 
     def batches(self) -> Iterator[tuple[Training, Triangle, np.ndarray]]:
         """Training sets, the folds that they leave out, and those folds' numbers of rows."""
@@ -177,13 +177,14 @@ class FoldSummaries:
         size = max(1, int(BATCH_VALUES // (min(self.source.rows, p + 1) * (p + m))))
         while batch := list(islice(pairs, size)):
             rest, folds = zip(*batch, strict=True)
-            training = self._training(_stacked(rest), [part.n for part in rest])
-            yield training, _stacked(folds), np.array([part.n for part in folds])
+            training = self._training(_stacked(rest, True), [part.n for part in rest])
+            yield training, _stacked(folds, False), np.array([part.n for part in folds])
 
 
-def _stacked(parts: Sequence[Part]) -> Triangle:
-    triangles = [*map(as_triangle, parts)]
-    xp = namespace(triangles[0].weight)
-    rows = max(t.factor.shape[-2] for t in triangles)
-    padded = (t._replace(factor=with_zero_rows(t.factor, rows)) for t in triangles)
-    return tree_map(lambda *arrays: xp.stack(arrays), *padded)
+def _stacked(parts: Sequence[Part], is_fitted: bool) -> Triangle:
+    moments = [part.moments for part in parts]
+    xp = namespace(moments[0].weight)
+    if isinstance(moments[0], Triangle):
+        rows = max(t.factor.shape[-2] for t in moments)
+        moments = [t._replace(factor=with_zero_rows(t.factor, rows)) for t in moments]
+    return as_triangle(tree_map(lambda *arrays: xp.stack(arrays), *moments), is_fitted)

@@ -68,7 +68,9 @@ def _distances(points: Points, leaf: np.ndarray) -> tuple[np.ndarray, float]:
 
 def _links(points: Points, leaf: np.ndarray, radii: np.ndarray) -> np.ndarray:
     """Each pair in a leaf of which the second lies within the first's radius."""
-    return np.asarray(leaf[np.argwhere(np.maximum(*_distances(points, leaf)) <= radii[leaf, None])])
+    distances, floor = _distances(points, leaf)
+    is_within = distances <= np.where(radii[leaf] >= floor, radii[leaf], np.nan)[:, None]
+    return np.asarray(leaf[np.stack(np.divmod(np.flatnonzero(is_within), len(leaf)), axis=1)])
 
 
 class _Neighbours(NamedTuple):
