@@ -7,6 +7,7 @@ import eigenfit as ef
 from eigenfit._bench import cases
 from eigenfit._bench.lanes import host
 
+from .peers import normal_equations
 from .problems import factor_data, norm_error, response, slopes
 
 K = 10
@@ -70,6 +71,22 @@ def test_compiled(race, lane):
         f"ols, {len(x):,} × {x.shape[1]}",
         lane.run(cases.slopes, *there),
         {"jnp.linalg.lstsq": lane.run(lstsq, *there)},
+        error=norm_error(slopes(x, y)),
+        tolerance=lane.contract.coef_error,
+    )
+
+
+@on_jax
+def test_compiled_batch(race, lane):
+    count = lane.size(10_000, 200)
+    x = lane.rounded(factor_data(count * 200, 5)).reshape(count, 200, 5)
+    y = lane.rounded(response(x))
+    narrow = x.astype(np.float32), y.astype(np.float32)
+    race.target(["NumPy by hand"], 0.7, "float32")
+    race.run(
+        f"{count:,} regressions of 200 × 5",
+        lane.run(cases.slopes, lane.put(x), lane.put(y)),
+        {"NumPy by hand": lambda: normal_equations(*narrow)},
         error=norm_error(slopes(x, y)),
         tolerance=lane.contract.coef_error,
     )

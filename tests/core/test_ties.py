@@ -164,6 +164,23 @@ def test_a_gap_that_comes_up_by_chance_is_used(xp, calculus, dtype, gap, allowed
     assert np.linalg.norm(host(found) - expected) < allowed * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("gap", [3e-10, 3e-9, 2e-8, 5e-7])
+def test_a_float32_loss_cannot_swamp_a_float64_gap(xp, calculus, gap):
+    x = with_variances([3, 2, 2 * (1 - gap), 1])
+
+    def loss(x, new, narrowed=lambda scores: scores):
+        return (narrowed(ef.pca(x, 3).transform(new, whiten=True)) ** 2).sum()
+
+    def narrowed(scores):
+        return scores.astype(np.float32) if xp.name == "jax" else scores.float()
+
+    expected = differences(lambda x: loss(x, NEW), x)
+    assert_close(calculus.grad(lambda x: loss(x, xp(NEW)))(xp(x)), expected, 0, 1e-5)
+    coarse = calculus.grad(lambda x: loss(x, xp(NEW), narrowed))
+    if not is_refused(coarse, xp(x)):
+        assert_close(coarse(xp(x)), expected, 0, 1e-3)
+
+
 def test_jacobians(xp, calculus):
     x = with_variances([3, 2, 2, 1])
     found = calculus.jacobian(lambda x: ef.pca(x, 3).t2(xp(NEW)))(xp(x))

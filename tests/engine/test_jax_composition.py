@@ -201,6 +201,17 @@ def test_a_gradient_does_not_depend_on_units(jax, data):
             assert_close(found * unit, own, 0, 1e-4)
 
 
+@pytest.mark.parametrize("scale", [False, True])
+def test_nor_does_that_of_a_pca(jax, data, scale):
+    def loss(x):
+        model = ef.pca(x, 2, scale=scale)
+        return (model.components**3).sum() + model.t2(x[0])
+
+    gradient = jax.jit(jax.grad(loss))
+    for unit in (1e-15, 1e16, 1e18):
+        assert_close(gradient(data[0] * unit) * unit, gradient(data[0]), 0, 1e-4)
+
+
 def test_a_count_that_overflows_spoils_only_what_needs_it(xp, jax, data):
     x, y = data
     total = ef.moments(x, y)
@@ -287,6 +298,21 @@ def test_a_p_value_has_no_gradient(jax, data):
 
 
 @pytest.mark.slow
+def test_nor_do_summaries_formulas_and_inference(xp, rng, programs, monkeypatch):
+    monkeypatch.setattr("eigenfit._engine.backend._jax.JaxBackend.accelerator", True)
+    x, y = (array.astype(np.float32) for array in regression(rng, 140_003, 2))
+    there = xp(x), xp(y)
+    columns = {"a": xp(x[:, 0]), "b": xp(x[:, 1]), "y": there[1]}
+    expected = ef.ols(x, y)
+    for call in (lambda: ef.moments(*there).ols(), lambda: ef.lm("y ~ a + b", columns)):
+        with programs() as compiled:
+            fit = call()
+            found = fit.stderr, fit.conf_int()
+        assert 0 < len(compiled) <= 4
+        assert xp.holds(*found)
+        assert_close(found[0], expected.stderr, 1e-5)
+
+
 def test_the_length_of_the_programs(jax, data):
     def lines(function):
         return len(jax.jit(function).lower(*data).as_text().splitlines())

@@ -152,6 +152,8 @@ def _summary(problem: Problem) -> "Moments":
     columns = p + source.responses
     size = 8 * columns * min(p + 1, source.rows)
     check_fits(source.backend, size, f"A summary of {columns:,} columns", "Use pca(x, k) instead.")
+    # On a device that compiles, each small step would be a program of its own.
+    source = source.relayed(columns**2) if source.backend.compiles else source
     with problem.solving(0, DROP_REMEDY):
         triangle, summary = triangle_of(source)
         tally = _if_known(summary.sums.tally, np.int64)
@@ -169,7 +171,7 @@ def _summary(problem: Problem) -> "Moments":
             _is_weighted=source.data.weights is not None,
             _float_bits=int(source.backend.xp.finfo(source.dtype).bits),
         )
-    return found._translated(problem.origin)
+    return found._translated(problem.origin)._on(source.device)
 
 
 def _if_known(array: Any, dtype: DType) -> Any:

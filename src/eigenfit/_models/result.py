@@ -28,6 +28,7 @@ from eigenfit._engine.backend import (
     leaves,
     move,
     register_result,
+    suits_the_host,
     to_numpy,
     transfer,
     tree_map,
@@ -224,6 +225,13 @@ class Result:
             for leaf in self._leaves()
         )
 
+    def _most_values(self) -> int:
+        """In any one of its arrays."""
+        return max(
+            leaf._most_values() if isinstance(leaf, Result) else math.prod(np.shape(leaf))
+            for leaf in self._leaves()
+        )
+
     def _mapped(self, of_array: Callable[[Any], Any], of_result: Callable[[Any], Any]) -> Self:
         """With a function applied to each array in its library, and one to each inner result."""
         xp = self._backend.xp
@@ -245,6 +253,8 @@ class Result:
         xp = self._backend.xp
         if bits == 64:
             require_float64(backend, "The result asked for")
+        if backend.compiles and backend.relays_passes and suits_the_host((), self._most_values()):
+            return self._on(HOST)._cast(bits)._on(backend)
         dtype = xp.float32 if bits == 32 else xp.float64
 
         def cast(array: Any) -> Any:

@@ -17,21 +17,31 @@ from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .axes import Axes
-from .ties import Ties, at_ties, gaps_between
+from .ties import Ties, at_ties, close_gap, gaps_between
 
 # Variances within a factor of two are too alike for one's rounding to swamp the other.
 NEAR = 0.5
 
 
+def _unit(axes: Axes) -> Array:
+    """A variance, in whose terms the others and their derivatives stay within range."""
+    return backend_of(axes.variances).constant(nonzero(widened(axes.total_variance)))
+
+
 def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Any) -> Axes:
-    """First-order perturbation theory, in the widest float. `times` is by the moved covariance."""
+    """First-order perturbation theory, in the widest float.
+
+    `times` is by the moved covariance over `_unit`.
+    """
     backend = backend_of(axes.variances)
     basis = every.components
-    others = every.variances.mT
+    unit = _unit(axes)
+    others = every.variances.mT / unit
     coupling = every.taps and widened(every.taps.coupling)
     xp = backend.xp
-    own = widened(axes.variances)
-    tie = precision_of(axes.variances).residual
+    own = widened(axes.variances) / unit
+    precision = precision_of(axes.variances)
+    tie = precision.residual
     k = own.shape[-2]
     places = backend.arange(others.shape[-1])
     itself = (places[:k, None] == places) & (own > 0)
@@ -61,8 +71,10 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     )
     is_tied = (beside(gaps, beyond[..., k:]) == 0) & (own > 0) & ~itself
     distances = beside(own - own.mT, exact - others[..., k:])
-    ties = Ties(above(components, basis[..., k:, :]), own, distances, is_tied)
-    return at_ties(moved, ties, residuals, precision_of(axes.variances))
+    is_close = is_tied | ((abs(distances) < close_gap(precision) * own) & ~itself)
+    ties = Ties(above(components, basis[..., k:, :]), own, distances, is_tied, is_close)
+    moved = at_ties(moved, ties, residuals, precision)
+    return moved._replace(variances=moved.variances * unit)
 
 
 def linearised_axes(
@@ -76,17 +88,21 @@ def linearised_axes(
 ) -> Axes:
     own = axes
     rows = Rows.of(source, moved_source, center)[1]
-    variances = cache(lambda: rows.unbias * rows.mean_squares())
-    deviations = nonzero(root(variances())) if scale else widened(axes.scale)
+    unit = _unit(axes)
+    scales = source.backend.constant(widened(axes.scale))
+    sizes = scales * root(unit)
+    variances = cache(lambda: rows.unbias * rows.mean_squares(sizes))
+    stretch = nonzero(root(variances() * unit)) if scale else 1.0
 
     def times(vectors: Array) -> Array:
-        return rows.unbias * rows.gram_times((vectors / deviations).mT).mT / deviations
+        images = rows.gram_times((vectors / stretch / sizes).mT).mT
+        return rows.unbias * images / sizes / stretch
 
     assert axes.mean is not None
     mean = DoubleWord(cast(Array, lambda: center * rows.mean()), axes.mean.low)
-    axes = axes._replace(mean=mean, scale=deviations)
+    axes = axes._replace(mean=mean, scale=scales * stretch)
     every = all_axes(replace(source.widened(), dtype=rows.shifted.dtype))
-    moved = _perturbed(axes, every, times, lambda: total(variances() / deviations**2))
+    moved = _perturbed(axes, every, times, lambda: total(variances() / stretch**2) * unit)
     return in_types_of(own, moved)
 
 
@@ -103,7 +119,8 @@ def linearised_given_axes(
         axes = axes._replace(mean=DoubleWord(mean, axes.mean.low))
     every = all_axes(inputs[0])
     every = every._replace(components=widened(every.components), variances=widened(every.variances))
-    found = _perturbed(axes, every, lambda v: v @ (matrix + matrix.mT) / 2, total(diagonal(matrix)))
+    symmetric = (matrix / 2 + matrix.mT / 2) / _unit(axes)
+    found = _perturbed(axes, every, lambda vectors: vectors @ symmetric, total(diagonal(matrix)))
     return in_types_of(own, found)
 
 

@@ -27,6 +27,10 @@ RESOLVED = 0.1
 FELT = 10
 # ...and this many times the rounding of the products that made those.
 PRODUCT_ROUNDINGS = 4
+# The loss of a float64 fit may be in float32, whose rounding would swamp a gap under this size...
+SWAMPED_GAP = RESOLVED * SINGLE.residual
+# ...by more than this share of the gradient.
+HARMLESS = 1e-4
 # float16 has this many bits. bfloat16 has fewer, and rounds by this much.
 HALF_BITS = 11
 BFLOAT16_ERROR = 2.0**-8
@@ -34,7 +38,7 @@ NO_GRADIENT = (
     "Two principal components have equal variances, so their directions are arbitrary. This loss "
     "changes when they are rotated, or reads explained_variance as well as components or scores, "
     "and so has no sure gradient. Keep both components or neither, and use q, t2, whiten=True, "
-    "inverse_transform or covariance."
+    "inverse_transform or covariance. If the fit is in float64, keep the loss in float64 too."
 )
 
 
@@ -45,15 +49,20 @@ def gaps_between(own: Array, others: Array, tie: float) -> Array:
     return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
 
 
+def close_gap(precision: Precision) -> float:
+    """The relative gap within which a backward pass examines the loss."""
+    return max(precision.residual, SWAMPED_GAP)
+
+
 def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
     def solve_tapped(inputs: T) -> Axes:
         axes = solve(inputs)
         variances = axes.variances
         backend = backend_of(variances)
         zeros = backend.xp.zeros_like(variances)
-        # Twice the tolerance is sure to include every pair that the derivative takes for tied.
+        # Twice the tolerance is sure to include every pair that the derivative takes for close.
         gaps = variances[..., :-1, :] - variances[..., 1:, :]
-        is_close = gaps < 2 * precision_of(variances).residual * variances[..., :-1, :]
+        is_close = gaps < 2 * close_gap(precision_of(variances)) * variances[..., :-1, :]
         reads = [zeros + 0 if backend.possibly_any(is_close) else None for _ in Taps._fields[1:]]
         return axes._replace(taps=Taps(zeros * zeros.mT, *reads))
 
@@ -152,6 +161,7 @@ class Ties(NamedTuple):
     """A column, of the kept axes."""
     gaps: Array
     is_tied: Array
+    is_close: Array
 
 
 class _Moved(NamedTuple):
@@ -176,15 +186,26 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
         """Of the other axis of each pair. A discarded one has zero."""
         return with_zero_rows((values + 0 * turns)[..., :k], order).mT
 
-    slack = FELT * precision.residual * norm(by.components, -1)
-    slack = slack + PRODUCT_ROUNDINGS * rounding
-    is_felt = abs(turns - mirrored(turns)) > slack + mirrored(slack)
+    def exceeds(slope: Array, share: Array | float) -> Array:
+        slack = share * norm(by.components, -1) + PRODUCT_ROUNDINGS * rounding
+        return abs(slope) > slack + mirrored(slack)
+
+    slope = turns - mirrored(turns)
+    is_felt = exceeds(slope, FELT * precision.residual)
     # q, t2 and contributions are known to ignore rotations of the kept axes, and leave no note.
     reads_axes, reads_variances = (total(tap) != 0 for tap in (axes_read, variances_read))
     is_kept = backend.arange(order) < k
     mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_felt)
 
-    is_unknown = mixes & ~(abs(ties.gaps) > RESOLVED * precision.residual * ties.variances)
+    gaps = ratio(ties.gaps, ties.variances)
+    is_unknown = mixes & ~(abs(gaps) > RESOLVED * precision.residual)
+    if precision is not SINGLE:
+        # Whitening explains a slope in proportion to the gap. Any other may be real or rounding.
+        coupling = with_zero_rows(by.taps.coupling.mT, order).mT
+        rest = slope - gaps * (coupling + mirrored(coupling))
+        is_faint = exceeds(rest, HARMLESS * abs(gaps)) & ~exceeds(rest, FELT * SINGLE.residual)
+        is_divided = mixes | (ties.is_close & ~ties.is_tied)
+        is_unknown = is_unknown | (is_divided & is_faint & ~(reads_axes & reads_variances))
     backend.refuse_if(is_unknown, NO_GRADIENT)
     by_products = xp.where(is_unknown, xp.nan, xp.where(mixes, turns / nonzero(ties.gaps), 0.0))
     by_coupling = xp.where(mixes[..., :k], 0.0, by.taps.coupling)
@@ -210,7 +231,7 @@ def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> 
     """Axes that were moved without mixing at ties, completed. `residuals` are C vᵢ - λᵢ vᵢ."""
     backend = backend_of(residuals)
     k = residuals.shape[-2]
-    if moved.taps is None or not backend.possibly_any(ties.is_tied):
+    if moved.taps is None or not backend.possibly_any(ties.is_close):
         return moved
     xp = backend.xp
     products = residuals @ ties.directions.mT

@@ -72,7 +72,8 @@ def linearised_fit(
         return moved + outside(scores @ xp.linalg.solve(products, old_whitener.mT @ old_whitener))
 
     x_mean = cache(lambda: intercept * new.mean())
-    spread = cache(lambda: nonzero(root(new.mean_squares() + ridge)))
+    sizes = backend.constant(fit.spread)
+    spread = cache(lambda: nonzero(root(new.mean_squares(sizes) + ridge / sizes / sizes) * sizes))
     # In this unit, the squares of y and their derivatives stay within range.
     unit = backend.constant(nonzero(widened(fit.y_rms)))
     deviations = new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)

@@ -16,6 +16,7 @@ from eigenfit._engine.linalg.factorisations import (
     checked_cholesky,
     invert_factor,
     is_sound,
+    reorthonormalised,
     revealing_svd,
 )
 from eigenfit._engine.linalg.matrices import (
@@ -91,7 +92,7 @@ def precondition(
     backend = rows.backend
     # A factor that has kept a digit can be mended by one more.
     has_digits = (tolerances.noise * preconditioner.growth**2 < 1)[..., 0, 0]
-    if not how.from_factor and backend.known_any(doubtful & has_digits):
+    if not how.from_factor and backend.possibly_any(doubtful & has_digits):
         again = partial(_by_second_factor, center=tolerances.intercept)
         old = preconditioner, doubtful
         preconditioner, doubtful = rows.when(
@@ -139,6 +140,17 @@ def _span(factor: Array, rank: Array, equations: Equations) -> Array:
     backend = backend_of(factor)
     right = revealing_svd(factor / equations.span_units, equations.threshold)[2]
     return backend.xp.where(backend.arange(right.shape[-2]) < rank, right.mT, 0.0)
+
+
+def _spanned(left: Array, kept: Array, factor: Array, equations: Equations) -> Array:
+    """The same from the `kept` left singular vectors in other units.
+
+    As a product it has the span to a rounding or two, which a library's Q need not.
+    """
+    backend = backend_of(factor)
+    images = backend.xp.where(kept.mT, (factor / equations.span_units).mT @ left, 0.0)
+    basis = backend.xp.where(kept.mT, images @ invert_factor(backend.qr_factor(images)), 0.0)
+    return reorthonormalised(reorthonormalised(basis.mT)).mT
 
 
 def _omitting(factor: Array, equations: Equations, aliasing: Aliasing) -> Preconditioner:
@@ -264,7 +276,7 @@ def _from_factor(factor: Array, equations: Equations, is_uneven: bool) -> Precon
     identified = xp.concat([xp.all(echelon == 0, axis=-1)[..., None, :], intercept], axis=-1)
     used = diagonal(echelon) == 0
     rank = count(kept)
-    span = _span(factor, rank, equations) if is_uneven else xp.where(kept, right, 0.0).mT
+    span = _spanned(left, kept, factor, equations) if is_uneven else xp.where(kept, right, 0.0).mT
     return _within(scaled @ basis, basis / equations.size.mT, used, rank, identified, span)
 
 
@@ -295,7 +307,7 @@ def _from_wide_rows(rows: Array, equations: Equations, is_uneven: bool) -> Preco
     basis = ratio(basis, largest(xp.abs(basis), -2))
     images = rows @ basis
     rank = count(kept)
-    right = _span(rows, rank, equations).mT if is_uneven else xp.where(kept, right, 0.0)
+    right = _spanned(left, kept, rows, equations).mT if is_uneven else xp.where(kept, right, 0.0)
     share = equations.x(equations.mean.high) / equations.span_units
     slack = IDENTIFICATION_SLACK * equations.threshold + precision_of(rows).gram_noise
     intercept = norm(share - (share @ right.mT) @ right) <= slack * norm(share)

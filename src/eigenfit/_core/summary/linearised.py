@@ -99,7 +99,8 @@ class Rows(NamedTuple):
         return images - self.shares.mT @ images if self.center else images
 
     def _uncentred_sums(self, columns: Array) -> Array:
-        sums = self.shifted.mT @ columns
+        # The other way round, XLA would make a transposed copy of the rows.
+        sums = (columns.mT @ self.shifted).mT
         return sums if self.change is None else sums + _narrow_product(self.change.mT, columns)
 
     def transposed_times(self, columns: Array) -> Array:
@@ -113,8 +114,8 @@ class Rows(NamedTuple):
         """Of x, whether or not it is centred."""
         return self.shift + self._uncentred_sums(self.shares).mT
 
-    def mean_squares(self) -> Array:
-        """Of the centred columns."""
-        x = self.shifted if self.change is None else self.shifted + self.change
-        offset = self.center * self._uncentred_sums(self.shares).mT
+    def mean_squares(self, units: Array) -> Array:
+        """Of the centred columns over their `units`, which keep the derivatives within range."""
+        x = (self.shifted if self.change is None else self.shifted + self.change) / units
+        offset = self.center * (self.shares.mT @ x)
         return self.shares.mT @ (x * x) - offset * offset

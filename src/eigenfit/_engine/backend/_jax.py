@@ -16,6 +16,7 @@ from jax.core import eval_jaxpr
 from jax.flatten_util import ravel_pytree
 
 from . import _jax_linalg as jax_linalg
+from . import suits_the_host
 from ._jax_mesh import explicit_mesh, on_automatic_axes
 from .base import MAX_EIGH_VALUES, MAX_PACKED_VALUES, VISITED, Backend, State, Visit
 from .forks import fork_safe_lock
@@ -246,7 +247,8 @@ class JaxBackend(Backend):
         home = cls(jnp, device, has_float64)
         if others or device.platform == "tpu":
             return None
-        if not home.accelerator:
+        # A device would compile each step of a small call, such as reading a fit's errors.
+        if not home.accelerator or suits_the_host((), values):
             return Visit(home, nullcontext(), _lent, home._returned, True)
         if _is_tracing():
             return None

@@ -79,18 +79,22 @@ def exact_cross(a: tuple[Array, ...], b: Sliced) -> DoubleWord:
     step = 2.0 ** -slice_bits(precision)
     width = b.scale.shape[-1]
     depth = len(b.slices) - 1
-    joined = _split_rows(xp.concat(b.slices, axis=-1), precision.exact_terms)
-    # The products of slices i and j belong to level i + j, and those below `depth` are exact.
-    levels: dict[int, Array] = {}
+    zeros = xp.zeros_like(b.slices[0])
+    # The products of slices i and j belong to level i + j, and those below `depth` are exact. The
+    # others are rounded anyway, so for those the tail of b's slices is taken as one.
+    tail = zeros
+    products = []
     for i, part in enumerate(a):
-        products = _split_rows(part, precision.exact_terms).mT @ joined
-        for j in range(depth + 1):
-            product = products[..., j * width : (j + 1) * width]
-            levels[i + j] = levels[i + j] + product if i + j in levels else product
-    inexact = sum(levels[level] * step**level for level in levels if level >= depth)
-    result = as_double_word(xp.sum(inexact, axis=-3))
+        tail = b.slices[depth - i] + tail * step if i else b.slices[depth]
+        right = xp.concat([*[zeros] * i, *b.slices[: depth - i], tail], axis=-1)
+        left, right = (_split_rows(side, precision.exact_terms) for side in (part, right))
+        products.append(left.mT @ right)
+    levels = sum(products[1:], products[0])
+
+    result = as_double_word(xp.sum(levels[..., depth * width :], axis=-3))
+    exact = _add_exactly(levels[..., : depth * width])
     for level in reversed(range(depth)):
-        result = add(result, _add_exactly(levels[level]).scaled(step**level))
+        result = add(result.scaled(step), exact.columns(slice(level * width, (level + 1) * width)))
     return result.scaled(b.scale)
 
 

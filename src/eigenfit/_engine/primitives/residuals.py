@@ -84,7 +84,7 @@ def residual_products(
     right = slice_columns(exact, depth)
     return Residuals(
         exact_cross(sliced.slices, right).scaled(sliced.scale.mT * multiplier),
-        exact_cross((block.ones(),), right),
+        exact if block.x.shape[-2] == 1 else exact_cross((block.ones(),), right),
         column_sums(exact.high * residuals.high),
     )
 

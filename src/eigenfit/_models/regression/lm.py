@@ -28,6 +28,7 @@ from eigenfit._engine.backend import (
     refuse_tracked,
     results_on,
     to_numpy,
+    transfer,
 )
 from eigenfit._engine.linalg.matrices import norm
 from eigenfit._engine.linalg.precision import SINGLE
@@ -253,11 +254,10 @@ def _has_float64(name: str | None) -> bool:
 
 def _narrowed(solution: Regression) -> Regression:
     """In float32, unless its predictions would then cancel too much to meet the contract."""
-    backend = solution._backend
     fit = solution.fit
-    sizes = backend.xp.hypot(fit.spread, fit.x_mean.high) / fit.spread
-    growth = norm(fit.whitener * sizes.mT)
-    if backend.known_any(SINGLE.eps * growth > SINGLE.coef_error):
+    spread, mean, whitener = transfer((fit.spread, fit.x_mean.high, fit.whitener), HOST)
+    growth = norm(whitener * (HOST.xp.hypot(spread, mean) / spread).mT)
+    if HOST.known_any(SINGLE.eps * growth > SINGLE.coef_error):
         return solution
     return solution._cast(32)
 
