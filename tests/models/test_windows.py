@@ -198,6 +198,52 @@ def test_bad_values_and_large_results(rng):
         ef.covariance(np.broadcast_to(1.0, (10**6, 3000)), window=10)
 
 
+@pytest.mark.parametrize(("dtype", "spike"), [(np.float32, 9.97e36), (np.float64, 1e300)])
+@pytest.mark.parametrize("window", [3, 10])
+def test_a_window_that_overflows_fails_alone(xp, rng, dtype, spike, window):
+    x = rng.standard_normal((60, 4)).astype(dtype)
+    x[25, 1] = spike
+    matrices = host(ef.covariance(xp(x, dtype), window=window))
+    model = host(ef.pca(xp(x, dtype), 2, window=window))
+    for end in range(2, 60):
+        if 25 <= end < 25 + window:
+            assert np.isnan(matrices[end]).all()
+            assert not model.ok[end]
+        else:
+            expected = np.cov(x[rows_of(end, window)].T)
+            assert_close(matrices[end], expected, 0, 1e-5)
+            assert_close(model.explained_variance[end], np.linalg.eigvalsh(expected)[:1:-1], 1e-3)
+    with pytest.raises(ValueError, match="float"):
+        ef.covariance(xp(x[25:35], dtype), window=10)
+
+
+def test_covariances_drop_rows(xp, rng):
+    x = rng.standard_normal((40, 3))
+    x[[4, 17, 18], [0, 2, 1]] = np.nan
+    frame = pd.DataFrame(x)
+    assert_close(ef.covariance(xp(x), missing="drop"), frame.dropna().cov(), 0, 1e-5)
+    found = host(ef.covariance(xp(x), window=8, missing="drop"))
+    for end in range(1, 40):
+        assert_close(found[end], frame[rows_of(end, 8)].dropna().cov(), 0, 1e-5)
+    with pytest.raises(ValueError, match='missing="drop"'):
+        ef.covariance(xp(x), window=8)
+
+
+@pytest.mark.parametrize(("min_rows", "gaps"), [(None, 0), (250, 0), (None, 250)])
+def test_parts_with_no_answer_are_blank(rng, monkeypatch, min_rows, gaps):
+    x, y = regression(rng, 1000, 2)
+    y[1000 - gaps :] = np.nan
+    options = {"window": 20 if min_rows is None else 300, "min_rows": min_rows, "missing": "drop"}
+    y[400:700] = np.nan
+    whole = ef.ols(x, y, **options)
+    monkeypatch.setattr(windows._Solver, "_per_chunk", lambda *_: 1)
+    parts = ef.ols(x, y, **options)
+    assert parts.ok.tolist() == whole.ok.tolist()
+    assert 0 < parts.ok.sum() < 1000
+    assert_close(parts.coef[whole.ok], whole.coef[whole.ok], 1e-9)
+    assert np.isnan(parts.coef[~whole.ok]).all()
+
+
 def test_each_row_can_be_predicted_by_its_own_window(rng):
     x, y = regression(rng, 300_000, 1)
     fit = ef.ols(x, y, window=20)

@@ -1,6 +1,7 @@
 """One batch of results from parts that were solved apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,27 @@ def _blank(member: Array) -> Array:
     return xp.full_like(member, xp.nan) if is_float else xp.zeros_like(member)
 
 
-def joined(parts: Sequence[T], backend: Backend) -> T:
-    """One batch of them all, in order."""
-    if len(parts) == 1:
-        return parts[0]
-    fields = [*zip(*map(leaves, parts), strict=True)]
-    whole = iter(backend.each(lambda arrays: backend.xp.concat(arrays, axis=0), fields))
-    return tree_map(lambda _: next(whole), parts[0])
+def filled(
+    solve: Callable[[Any], T | None], parts: Sequence[Any], edges: Sequence[int], backend: Backend
+) -> T | None:
+    """One batch of parts that lie between `edges`. Each is written in place as it is solved.
+
+    Their memory is then reused, where fresh memory would take as long to get as to fill. A part
+    with no answer is blank, and if the last has none, nothing is solved.
+    """
+    if (last := solve(parts[-1])) is None or len(parts) == 1:
+        return last
+    whole = tree_map(lambda own: backend.empty((edges[-1], *own.shape[1:]), own.dtype), last)
+    blank = tree_map(lambda array: _blank(array[:1, ...]), last)
+
+    def fill(i: int) -> None:
+        answers = last if i == len(parts) - 1 else solve(parts[i])
+        answers = blank if answers is None else answers
+        for array, own in zip(leaves(whole), leaves(answers), strict=True):
+            array[edges[i] : edges[i + 1], ...] = backend.cast(own, array.dtype)
+
+    list(backend.each(fill, range(len(parts))))
+    return whole
 
 
 def assembled(parts: Sequence[tuple[np.ndarray, T]], groups: int, backend: Backend) -> T:

@@ -19,11 +19,11 @@ from eigenfit._data.options import check_count
 from eigenfit._engine.backend import Array, T, backend_of, check_fits, namespace, to_numpy, tree_map
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.windows import middle_of_three, window_sums
-from eigenfit._engine.sources import Source
+from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._engine.sources.base import rows_at
 from eigenfit._engine.sources.buckets import Bucket
 
-from .batches import assembled, joined
+from .batches import assembled, filled
 
 # The sums of the windows that are solved together hold about this many blocks of values.
 CHUNK_BLOCKS = 2
@@ -136,7 +136,8 @@ class Method(NamedTuple, Generic[T]):
 
     from_summary: Callable[[Summary], Answers[T] | None]
     """For those of the windows that it is sure of."""
-    from_rows: Callable[[Source], T]
+    from_rows: Callable[[Source], Answers[T] | None]
+    """For those whose answers its float type can hold."""
     center: bool
     fewest: int
     """The rows that it can do anything with."""
@@ -159,6 +160,15 @@ def trusted(summary: Summary, is_sure: Array) -> Answers[Summary] | None:
     return places, summary._replace(**parts, noise=precision_of(summary.n).gram_noise)
 
 
+def solved_where(is_ok: Array, solve: Callable[[Source], T], rows: Source) -> Answers[T] | None:
+    """Likewise for a batch of rows."""
+    if not len(places := np.flatnonzero(to_numpy(is_ok))):
+        return None
+    index = rows.backend.from_numpy(places, rows.backend.arange(0).dtype)
+    data = tree_map(lambda array: rows.backend.xp.take(array, index, axis=0), rows.data)
+    return places, solve(rows.with_block(data))
+
+
 def over_windows(source: Source, windows: Windows, method: Method[T]) -> tuple[T, np.ndarray]:
     """The answers, blank for a window with too few rows; and each one's rows used and dropped."""
     backend = source.backend
@@ -174,10 +184,14 @@ def over_windows(source: Source, windows: Windows, method: Method[T]) -> tuple[T
     source = source.with_block(rows_at(source.data, windows.order, backend))
     solver = _Solver(source, windows, method)
 
-    parts = [*backend.each(solver.solved, [*solver.chunks()])]
-    found = [part for part in parts if part is not None]
-    if windows.order is None and len(windows.edges) == 2 and len(found) == len(parts):
-        return joined([answers for _, answers in found], backend), solver.tally[:, 1:]
+    chunks = [*solver.chunks()]
+    if windows.order is None and len(windows.edges) == 2 and not backend.compiles:
+        edges = [*(int(chunk.firsts[0, 0]) for chunk in chunks), rows]
+        if (whole := filled(solver.answers, chunks, edges, backend)) is not None:
+            return whole, solver.tally[:, 1:]
+    found = [part for part in backend.each(solver.solved, chunks) if part is not None]
+    if not found:
+        raise UnusableDataError
     given = np.arange(rows) if windows.order is None else windows.order
     whole = assembled([(given[places], answers) for places, answers in found], rows, backend)
     return whole, solver.tally[np.argsort(given), 1:]
@@ -278,6 +292,9 @@ class _Solver(Generic[T]):
         parts += [(own[some], answers) for some, answers in self._from_rows(places[own])]
         return (places, assembled(parts, len(places), backend)) if parts else None
 
+    def answers(self, chunk: _Chunk) -> T | None:
+        return None if (found := self.solved(chunk)) is None else found[1]
+
     def _from_rows(self, ends: np.ndarray) -> Iterator[Answers[T]]:
         """For the windows that end at these places, in batches of similar lengths."""
         source = self.source
@@ -288,4 +305,6 @@ class _Solver(Generic[T]):
             step = self._per_chunk(length * (source.columns + source.responses) // CHUNK_BLOCKS)
             for some in np.split(alike, range(step, len(alike), step)):
                 places = self.firsts[ends[some], None] + np.arange(length)
-                yield some, self.method.from_rows(self._rows(places, places <= ends[some, None]))
+                found = self.method.from_rows(self._rows(places, places <= ends[some, None]))
+                if found is not None:
+                    yield some[found[0]], found[1]

@@ -34,6 +34,11 @@ def solve_covariance(summary: Summary, rows: Source | None, dtype: DType) -> Arr
     return _from_rows(scaled, dtype)
 
 
+def has_covariance(summary: Summary, dtype: DType) -> Array:
+    """One that `dtype` can hold."""
+    return _factors(summary, dtype)[2]
+
+
 @compiled
 def _factors(summary: Summary, dtype: DType) -> tuple[Array, Array, Array]:
     """What to multiply the sums by, or else the rows, and whether `dtype` can hold the matrix."""

@@ -62,6 +62,12 @@ def _are_many(matrices: np.ndarray) -> bool:
     return bool(matrices.size >= DIRECT_INVERSE_ORDER * matrices.shape[-1] ** 2)
 
 
+def _is_batch_fastest(matrices: np.ndarray) -> bool:
+    """If so, einsum's loops run along the batch, where others would be a few values long."""
+    is_narrow = matrices.ndim > 2 and matrices.shape[-1] <= NARROW_COLUMNS
+    return is_narrow and matrices.strides[0] == matrices.itemsize
+
+
 def _is_large(matrices: np.ndarray) -> bool:
     return matrices.ndim == 2 and len(matrices) >= SCIPY_ORDER
 
@@ -163,11 +169,14 @@ class NumpyBackend(Backend):
     def cast(self, array: Native, dtype: DType) -> Native:
         return array if array.dtype == dtype else array.astype(dtype)
 
+    def leading_bit(self, positive: Native, eps: float) -> Native:
+        # The significand's other bits are the lowest, and there are -log2(eps) of them.
+        return (positive.view(f"i{positive.itemsize}") & -int(1 / eps)).view(positive.dtype)
+
     def matmul(self, a: Native, b: Native) -> Native:
         if a.ndim == b.ndim == 2 and a.shape[0] * b.shape[1] <= MATMUL_UNLOCKS_ABOVE:
             return a.dot(b)
-        if a.shape[-1] <= NARROW_COLUMNS and a.ndim > 2 and a.strides[0] == a.itemsize:
-            # This keeps the batch as the fast axis, which matmul would undo.
+        if _is_batch_fastest(a):
             return np.einsum("...ij,...jk->...ik", a, b)
         return a @ b
 
@@ -208,6 +217,8 @@ class NumpyBackend(Backend):
         return np.subtract(values, repeated, out=repeated)
 
     def row_squares(self, values: Native) -> Native:
+        if _is_batch_fastest(values):
+            return np.einsum("...j,...j->...", values, values)[..., None]
         return np.vecdot(values, values)[..., None]
 
     def column_squares(self, values: Native) -> Native:

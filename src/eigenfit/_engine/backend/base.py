@@ -342,6 +342,10 @@ class Backend:
         """Of the user's own products. On a GPU they may keep only ten bits of each factor."""
         return 2.0**-10 if self.accelerator else 0.0
 
+    def leading_bit(self, positive: Array, eps: float) -> Array:
+        """From the gap to the next float, because `2 ** n` is not exact on every device."""
+        return (self.xp.nextafter(positive, positive + positive) - positive) / eps
+
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b
 

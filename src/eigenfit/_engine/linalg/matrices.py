@@ -44,15 +44,11 @@ def at_most(array: Array, ceiling: float) -> Array:
 
 
 def power_of_two(array: Array) -> Array:
-    """The power of two just below each magnitude, kept clear of the float's limits.
-
-    It comes from the gap to the next float, because `2 ** n` is not exact on every device.
-    """
+    """The power of two just below each magnitude, kept clear of the float's limits."""
     backend = backend_of(array)
     precision = precision_for(backend.xp, array.dtype)
     safe = backend.at_least(backend.constant(array), 2 * precision.tiny / precision.eps)
-    safe = backend.at_most(safe, precision.huge / 4)
-    return (backend.xp.nextafter(safe, safe + safe) - safe) / precision.eps
+    return backend.leading_bit(backend.at_most(safe, precision.huge / 4), precision.eps)
 
 
 def total(array: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:

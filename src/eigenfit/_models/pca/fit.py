@@ -11,7 +11,7 @@ from eigenfit._core.eigen.given import axes_of_matrix
 from eigenfit._core.eigen.solve import principal_axes
 from eigenfit._data import Problem, open_problem
 from eigenfit._data.categories import with_indicators
-from eigenfit._data.diagnosis import FILL_REMEDY, GAPS_REMEDY
+from eigenfit._data.diagnosis import DROP_REMEDY, GAPS_REMEDY
 from eigenfit._data.levels import Levels
 from eigenfit._data.options import check_choice, check_count, check_flag
 from eigenfit._data.square import explain_matrix, open_matrix
@@ -207,6 +207,7 @@ def covariance(
     x: Any,
     *,
     weights: Any = None,
+    missing: Literal["raise", "drop"] = "raise",
     window: int | Literal["expanding"] | None = None,
     min_rows: int | None = None,
     backend: str | None = None,
@@ -220,6 +221,8 @@ def covariance(
         A row for each sample.
     weights : array, (..., n), optional
         Relative precision of each row. A row of zero weight is left out.
+    missing : {"raise", "drop"}
+        What to do with rows that hold NaN or nulls.
     window : int or "expanding", optional
         Gives a batch with a member for each row, from so many rows up to it, or from all up to it.
     min_rows : int, optional
@@ -252,14 +255,16 @@ def covariance(
     [[1. 2.]
      [2. 4.]]
     """
-    problem = open_problem(x, weights=weights, backend=backend, progress=progress, centred=True)
+    problem = open_problem(
+        x, weights=weights, missing=missing, backend=backend, progress=progress, centred=True
+    )
     refuse_with_window(window, min_rows)
     if window is not None:
         windows = read_windows(problem, window, min_rows)
-        with problem.solving(2, FILL_REMEDY):
+        with problem.solving(2, DROP_REMEDY):
             return covariances_of_windows(problem.source, windows)
     check_covariance_fits(problem.source.backend, problem.source.batch, problem.source.columns)
-    with problem.solving(2, FILL_REMEDY, order=problem.source.columns):
+    with problem.solving(2, DROP_REMEDY, order=problem.source.columns):
         return covariance_matrix(problem.source)
 
 

@@ -7,7 +7,7 @@ from eigenfit._core.lstsq.solve import least_squares, solve_if_easy
 from eigenfit._core.summary.solve import Summary
 from eigenfit._engine.backend import Array, to_numpy, tree_map
 from eigenfit._engine.linalg.aliasing import Aliasing
-from eigenfit._engine.sources import Source, UnusableDataError
+from eigenfit._engine.sources import Source
 from eigenfit._models.windows import Answers, Method, Windows, over_windows
 
 from .parts import with_counts
@@ -41,11 +41,9 @@ def fit_windows(
         fit = solve_if_easy(summary, ridges(members), source.dtype, aliasing is not None)
         return np.where(to_numpy(fit.ok), np.arange(members), -1), kept(fit)
 
-    def from_rows(rows: Source) -> Fit:
+    def from_rows(rows: Source) -> Answers[Fit]:
         fit = least_squares(rows, intercept=intercept, ridge=ridges(*rows.batch), aliasing=aliasing)
-        if backend.known_any(~fit.ok):
-            raise UnusableDataError
-        return kept(fit)
+        return np.arange(*rows.batch), kept(fit)
 
     fewest = intercept + (p if ridge is None else 1)
     values = 2 * p * p + (p + 3) * (source.responses + 6)
