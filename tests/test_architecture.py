@@ -212,3 +212,25 @@ def test_concurrent_calls_agree_and_leave_global_state_alone(rng):
             fits = list(pool.map(lambda _: ef.ols(x, y).coef, range(12)))
         assert state() == before
     assert all(np.allclose(coef, fits[0], 1e-13, 0) for coef in fits)
+
+
+def test_no_private_part_of_another_library_is_imported_but_one():
+    private = {
+        name
+        for module, text in modules()
+        for name in imports(module, text)
+        if not name.startswith("eigenfit") and re.search(r"\._[a-z]", name)
+    }
+    assert private == {"torch._dynamo.eval_frame.skip_code"}
+
+
+@pytest.mark.slow
+def test_a_change_to_that_one_breaks_no_call():
+    need("torch")
+    script = (
+        "import torch, torch._dynamo.eval_frame as frames, eigenfit as ef; del frames.skip_code;"
+        "x = torch.arange(3.0); slope = lambda x: ef.ols(x, 2 * x).coef.sum();"
+        "print(float(slope(x)), float(torch.compile(slope, backend='eager')(x)))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert_close([*map(float, printed.split())], [2, 2], 1e-6)

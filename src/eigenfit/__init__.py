@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from ._engine.backend import BackendInfo, backends
 from ._models.calibration import (
@@ -63,8 +64,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import the modules that need optional libraries when they are first used."""
-    if name in ("datasets", "plot", "scanpy", "sklearn"):
-        return importlib.import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from . import datasets as datasets
+    from . import plot as plot
+    from . import scanpy as scanpy
+    from . import sklearn as sklearn
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import the modules that need optional libraries when they are first used."""
+        if name in ("datasets", "plot", "scanpy", "sklearn"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -313,3 +313,21 @@ def test_a_penalty_for_each_of_many_targets(ours, rng, meats, least, intercept):
         alone = ef.ols(x, y[:, j], ridge=alpha, weights=weights, intercept=intercept)
         assert_close(model.coef_[j], alone.coef, 0, 1e-10 * np.linalg.norm(alone.coef))
         assert_close(model.intercept_[j], alone.intercept, 1e-10)
+
+
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge", "RidgeCV", "PCA"])
+def test_parameters_are_refused_where_scikit_learn_refuses_them(ours, rng, name):
+    x, y = rng.standard_normal((30, 3)), rng.standard_normal(30)
+    theirs = getattr(
+        need("sklearn.decomposition" if name == "PCA" else "sklearn.linear_model"), name
+    )
+    for parameter in theirs().get_params():
+        for value in (None, "nonsense", -1, 0, 2, 0.5, np.inf, object()):
+            try:
+                theirs(**{parameter: value}).fit(x, y)
+            except (ValueError, TypeError) as error:
+                if "parameter of" in str(error):
+                    with pytest.raises(ValueError, match=f"'{parameter}' parameter of {name}"):
+                        getattr(ours, name)(**{parameter: value}).fit(x, y)
+            else:
+                getattr(ours, name)(**{parameter: value}).fit(x, y)

@@ -201,6 +201,21 @@ def test_a_gradient_does_not_depend_on_units(jax, data):
             assert_close(found * unit, own, 0, 1e-4)
 
 
+def test_nor_on_those_of_x(jax, data):
+    def loss(x, y):
+        fit = ef.ols(x, y)
+        return fit.coef.sum() + fit.stderr[0]
+
+    x, y = data
+    both = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    value, slopes = both(x, y)
+    for unit in (1e-20, 1e-14, 1e20):
+        found, own = both(x * unit, y * unit)
+        assert_close(found, value, 1e-4)
+        for a, b in zip(own, slopes, strict=True):
+            assert_close(a * unit, b, 0, 1e-5)
+
+
 @pytest.mark.parametrize("scale", [False, True])
 def test_nor_does_that_of_a_pca(jax, data, scale):
     def loss(x):

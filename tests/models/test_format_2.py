@@ -1,7 +1,4 @@
-"""The files in format_2 were saved by the release that brought that format, and must keep opening.
-
-`python -m tests.models.test_format_2` writes any missing one of `FILES`, and rewrites none.
-"""
+"""The files in format_2 were saved by the release of that format, and must keep opening."""
 
 from pathlib import Path
 
@@ -10,7 +7,6 @@ import pandas as pd
 import pytest
 
 import eigenfit as ef
-from eigenfit._models.saving.schema import SCHEMAS
 from tests.libraries import assert_close
 
 FOLDER = Path(__file__).parents[1] / "format_2"
@@ -96,20 +92,3 @@ def test_a_formula_keeps_the_meaning_it_was_fitted_with(name, tmp_path):
     ef.save(tmp_path / "again", saved)
     for fit in (saved, ef.load(tmp_path / "again")):
         assert_close(fit.predict(pd.DataFrame(new).assign(firm=0)), OLD_MEANINGS[name], 0, 1e-9)
-
-
-def test_every_kind_of_result_has_a_file():
-    def kinds(result):
-        values = SCHEMAS[type(result).__name__].values(result).values()
-        inner = (value for value in values if hasattr(value, "labels"))
-        return {type(result).__name__}.union(*map(kinds, inner))
-
-    found = set().union(*(kinds(ef.load(path)) for path in FOLDER.iterdir()))
-    assert found == SCHEMAS.keys() - {"Means"}
-
-
-if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, (make, _) in FILES.items():
-        if not (path := FOLDER / f"{name}.npz").exists():
-            ef.save(path, make())

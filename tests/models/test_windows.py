@@ -1,5 +1,7 @@
 """Rolling and expanding windows, against a fit to each window's own rows."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -76,6 +78,47 @@ def test_easy_windows_of_any_length_are_not_read_again(rng, window, reread):
     for end in (99, 599, 600, 18_000, 39_999):
         own = rows_of(end, window)
         assert_close(fit.coef[end], ef.ols(x[own], y[own]).coef, 1e-9)
+
+
+@pytest.mark.parametrize("window", [700, "expanding"])
+@pytest.mark.parametrize(
+    "options", [{}, {"intercept": False}, {"ridge": 1e-3}, {"missing": "drop", "weights": True}]
+)
+def test_nor_are_long_windows_of_trending_series(xp, rng, window, options, reread):
+    n = 1501
+    walk = 100 + np.cumsum(rng.standard_normal(n))
+    x = np.c_[walk, walk + rng.standard_normal(n) / 20, np.arange(n) > 900]
+    y = x @ [[1, 3], [2, -1], [0.5, 1]] + 40 + rng.standard_normal((n, 2)) / 10
+    weights = rng.uniform(0.5, 2, n) if "weights" in options else None
+    y[rng.integers(n, size=50 * ("missing" in options)), 0] = np.nan
+
+    def fit(rows, to=np.asarray, **more):
+        given = {"weights": None if weights is None else to(weights[rows])}
+        return host(ef.ols(to(x[rows]), to(y[rows]), **options | given, **more))
+
+    with warnings.catch_warnings(action="ignore", category=ef.RankWarning):
+        found = fit(slice(None), xp, window=window)
+        # Only its rows can show that a column so far from zero makes no constant.
+        assert max(reread) < 600 or "intercept" in options
+        for end in range(600, n, 60):
+            own = fit(rows_of(end, window))
+            assert found.rank[end] == own.rank
+            names = ("coef", "intercept", "r2")
+            for name in names + ("stderr", "aic") * ("ridge" not in options):
+                pair = (np.nan_to_num(a) for a in (getattr(found, name)[end], getattr(own, name)))
+                assert_close(*pair, 1e-10, 1e-10)
+
+
+def test_nor_those_far_from_their_shift(xp, rng, reread):
+    x = rng.standard_normal((3000, 3)) + 1e4 * (np.arange(3000) >= 1500)[:, None]
+    x[900:1500] = np.nan
+    matrices = host(ef.covariance(xp(x), window=1000, missing="drop"))
+    model = host(ef.pca(xp(x), 2, window=1000, missing="drop", scale=True))
+    assert max(reread, default=0) < 600
+    for end in range(600, 3000, 70):
+        rows = pd.DataFrame(x[rows_of(end, 1000)]).dropna().to_numpy()
+        assert_close(matrices[end], np.cov(rows.T), 1e-9, 1e-10)
+        assert_close(model.explained_variance[end], svd_pca(rows, 2, scale=True)[0], 1e-8)
 
 
 def test_hard_windows_keep_the_contract(meats):

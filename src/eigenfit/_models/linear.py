@@ -16,6 +16,7 @@ from eigenfit._engine.linalg.matrices import beside, largest, take_sorted, total
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, row_weights
 from eigenfit._engine.sources import Source
+from eigenfit._models.hints import A
 
 from .affine import projected
 from .result import Result, mean_plus, unwrapped, variable_names
@@ -29,7 +30,7 @@ def predictions_in_graph(
     return values[..., 0] if one_response else values
 
 
-class Linear(Result):
+class Linear(Result[A]):
     if TYPE_CHECKING:
 
         @property

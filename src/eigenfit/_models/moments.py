@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypedDict, Unpack, cast, overload
 
 import numpy as np
 
@@ -51,6 +51,7 @@ from eigenfit._engine.linalg.matrices import at_least, ratio, safe_norm, with_ze
 from eigenfit._engine.linalg.precision import SINGLE, precision_for, precision_of, widened
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import Source, UnusableDataError
+from eigenfit._models.hints import A, HostData, Kept, NumPy, OnHost
 
 from .pca import PCAResult
 from .pca.fit import check_covariance_fits
@@ -65,6 +66,28 @@ from .result import Record, mean_plus, on_host, placed_like, scoped, static, unw
 TOTAL_ROUNDINGS = 100
 
 
+class MomentsOptions(TypedDict, total=False):
+    weights: Any
+    missing: Literal["raise", "drop"]
+    progress: bool
+
+
+@overload
+def moments(
+    x: HostData,
+    y: HostData | None = ...,
+    *,
+    backend: OnHost = ...,
+    **options: Unpack[MomentsOptions],
+) -> "Moments[NumPy]": ...
+@overload
+def moments(
+    x: Kept, y: Any = ..., *, backend: None = ..., **options: Unpack[MomentsOptions]
+) -> "Moments[Kept]": ...
+@overload
+def moments(
+    x: Any, y: Any = ..., *, backend: str | None = ..., **options: Unpack[MomentsOptions]
+) -> "Moments": ...
 @eager
 def moments(
     x: Any,
@@ -224,7 +247,7 @@ def _column_rounding(source: Source, summary: Summary) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Moments(Record):
+class Moments(Record[A]):
     """An immutable summary of rows. Add summaries with `+` or `sum`, in any order."""
 
     n_samples: Any = on_host()
@@ -444,7 +467,7 @@ class Moments(Record):
         n, dropped, *_ = self._tallies
         return {"n_samples": _plain(n), "n_dropped": _plain(dropped)}
 
-    def ols(self, *, intercept: bool = True, ridge: float = 0.0) -> OLSResult:
+    def ols(self, *, intercept: bool = True, ridge: float = 0.0) -> OLSResult[A]:
         """The regression of y on x, as `eigenfit.ols` would fit it from all the rows."""
         if not self._n_responses:
             raise ValueError("This summary has no response. Make it with moments(x, y).")
@@ -477,7 +500,7 @@ class Moments(Record):
         center: bool = True,
         scale: bool = False,
         solver: Solver = "auto",
-    ) -> PCAResult:
+    ) -> PCAResult[A]:
         """The principal components of x, as `eigenfit.pca` would find them from all the rows."""
         center = check_flag("center", center)
         scale = check_flag("scale", scale)
@@ -491,11 +514,11 @@ class Moments(Record):
             axes = requested_axes(solve, costs, most, k, variance, solver)
             return replace(pca_result(axes, self.labels, False), **self._counts)
 
-    def covariance(self) -> Native:
+    def covariance(self) -> A:
         """The covariance matrix of x."""
         check_covariance_fits(self._backend, tuple(self.ok.shape), self._n_variables)
         with self._solving():
-            return solve_covariance(self._summary(2, True, False, True), None, self._dtype)
+            return cast(A, solve_covariance(self._summary(2, True, False, True), None, self._dtype))
 
     def _repr(self) -> str:
         shape = f"variables={self._n_variables}, responses={self._n_responses}"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache, wraps
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, Self, TypeVar
 
 import numpy as np
 from array_api_compat import is_array_api_obj
@@ -33,10 +33,11 @@ from eigenfit._engine.backend import (
     transfer,
     tree_map,
 )
-from eigenfit._engine.backend.types import Array, Native, P, T
+from eigenfit._engine.backend.types import Array, Getter, Native, P, T
 from eigenfit._engine.linalg.double_word import DoubleWord, add, as_double_word, narrow
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.sources import Source
+from eigenfit._models.hints import A, moving
 
 from .help import OF_METHODS, complete
 
@@ -71,7 +72,7 @@ def scoped(method: Callable[Concatenate[R, P], T]) -> Callable[Concatenate[R, P]
     return run
 
 
-def scoped_property(method: Callable[[R], Native]) -> Native:
+def scoped_property(method: Callable[[R], T]) -> Getter[T]:
     """A property that computes, and so stays out of compiled graphs as the methods do."""
     return property(entry(scoped(method)))
 
@@ -120,7 +121,7 @@ def _moved(array: Any, target: Backend) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Result:
+class Result(Generic[A]):
     """A field holds an array, another result, or a tuple of those, unless it is declared not to."""
 
     if TYPE_CHECKING:
@@ -132,11 +133,17 @@ class Result:
 
     def __init_subclass__(cls) -> None:
         """Its public methods get their parameters described, and stay out of compiled graphs."""
+        super().__init_subclass__()
         KINDS[cls.__name__] = cls
         for name, member in [item for item in vars(cls).items() if not item[0].startswith("_")]:
             if isinstance(member, FunctionType):
                 complete(member, OF_METHODS)
                 setattr(cls, name, member if hasattr(member, "compiles") else entry(member))
+
+    if TYPE_CHECKING:
+
+        @property
+        def _array_type(self) -> A: ...
 
     def __post_init__(self) -> None:
         register_result(type(self))
@@ -165,6 +172,7 @@ class Result:
             **{name: own[name] for name in _field_names(type(self).__name__, False)} | changes
         )
 
+    @moving
     @eager
     def to(self, *where: Any, backend: Any = None, device: Any = None, dtype: Any = None) -> Self:
         """The same result in another library, on another device, or in another float type.
@@ -412,7 +420,7 @@ class Result:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Record(Result):
+class Record(Result[A]):
     """A result that holds its answers as its own fields."""
 
     ok: Native

@@ -1,7 +1,8 @@
 """`window=`: a batch with a member for each row, whose window ends there.
 
 Running sums give every window's summary at a cost that does not grow with its length. Those that
-cannot vouch for the contract are gathered and solved from their rows, as any batch is.
+cannot vouch for the contract are gathered and solved from their rows, as any batch is. A long one
+is first tried from a triangular factor, which keeps twice the digits and needs few of its rows.
 """
 
 import math
@@ -11,12 +12,23 @@ from typing import Any, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
+from eigenfit._core.summary.runs import RunTree
 from eigenfit._core.summary.solve import Summary, summarise, summarise_windows
+from eigenfit._core.summary.triangle import summary_of
 from eigenfit._data import Labels, Problem
 from eigenfit._data.levels import Factor, crossed, read_times
 from eigenfit._data.members import Members
 from eigenfit._data.options import check_count
-from eigenfit._engine.backend import Array, T, backend_of, check_fits, namespace, to_numpy, tree_map
+from eigenfit._engine.backend import (
+    Array,
+    T,
+    backend_of,
+    cached_property,
+    check_fits,
+    namespace,
+    to_numpy,
+    tree_map,
+)
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.windows import middle_of_three, window_sums
 from eigenfit._engine.sources import Source, UnusableDataError
@@ -27,6 +39,10 @@ from .batches import assembled, filled
 
 # The sums of the windows that are solved together hold about this many blocks of values.
 CHUNK_BLOCKS = 2
+# Up to this many rows, and this many for each column, reading a window costs little more than
+# merging the triangles that make it up.
+SHORT_WINDOW = 512
+SHORT_WINDOW_COLUMNS = 16
 # A result is held this many times while its parts are joined.
 RESULT_COPIES = 2
 
@@ -135,7 +151,7 @@ class Method(NamedTuple, Generic[T]):
     """An analysis of a batch, which gives a tuple of arrays."""
 
     from_summary: Callable[[Summary], Answers[T] | None]
-    """For those of the windows that it is sure of."""
+    """For those of the windows that it is sure of. The summary may have a factor."""
     from_rows: Callable[[Source], Answers[T] | None]
     """For those whose answers its float type can hold."""
     center: bool
@@ -153,7 +169,8 @@ def trusted(summary: Summary, is_sure: Array) -> Answers[Summary] | None:
         return None
     xp = namespace(is_sure)
     index = backend_of(is_sure).from_numpy(places, summary.sums.tally.dtype)
-    names = ("sums", "about_mean", "n", "ok", "factor")
+    names: tuple[str, ...] = ("sums", "about_mean", "n", "ok", "factor")
+    names += ("units",) * (not summary.units.are_plain)
     parts = {name: getattr(summary, name) for name in names}
     if len(places) < is_sure.shape[0]:
         parts = {name: tree_map(lambda a: xp.take(a, index, axis=0), parts[name]) for name in names}
@@ -289,11 +306,38 @@ class _Solver(Generic[T]):
                 parts.append((np.where(members < 0, -1, np.cumsum(is_real)[members] - 1), answers))
 
         own = np.flatnonzero(is_pending[is_real])
+        is_left = np.ones(len(own), bool)
+        for some, answers in self._from_triangles(places[own]):
+            is_left[some[some >= 0]] = False
+            parts.append((np.where(some < 0, -1, own[some]), answers))
+        own = own[is_left]
         parts += [(own[some], answers) for some, answers in self._from_rows(places[own])]
         return (places, assembled(parts, len(places), backend)) if parts else None
 
     def answers(self, chunk: _Chunk) -> T | None:
         return None if (found := self.solved(chunk)) is None else found[1]
+
+    @cached_property
+    def _tree(self) -> RunTree:
+        return RunTree.of(self.source.widened().already_read().data, self.source.columns)
+
+    def _from_triangles(self, ends: np.ndarray) -> Iterator[Answers[T]]:
+        """For those of the windows that end at these places which are long."""
+        source = self.source
+        p = source.columns
+        long = np.flatnonzero(self.tally[ends, 0] > SHORT_WINDOW + SHORT_WINDOW_COLUMNS * p)
+        nodes = self.windows.length.bit_length()
+        step = self._per_chunk(nodes * (p + 2) * (p + source.responses) // CHUNK_BLOCKS)
+        for some in (long[start : start + step] for start in range(0, len(long), step)):
+            triangle, log_weight = self._tree.of_runs(self.firsts[ends[some]], ends[some] + 1)
+            n = source.backend.from_numpy(self.tally[ends[some], 1:2, None], log_weight.dtype)
+            about = source.rounding, source.is_coarse, p, self.method.center, True
+            summary = summary_of(triangle, n, log_weight, *about)
+            # Compiling makes arrays of these, and the solvers need their values.
+            summary = summary._replace(coarse=source.is_coarse, noise=precision_of(n).gram_noise)
+            if (found := self.method.from_summary(summary)) is not None:
+                members, answers = found
+                yield np.where(members < 0, -1, some[members]), answers
 
     def _from_rows(self, ends: np.ndarray) -> Iterator[Answers[T]]:
         """For the windows that end at these places, in batches of similar lengths."""

@@ -1,7 +1,7 @@
 """What the estimators share: scikit-learn's checks, and following edited attributes."""
 
-from collections.abc import Callable
-from functools import cache, wraps
+from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import array_api_compat
@@ -17,6 +17,8 @@ from eigenfit._data.frames import Names, plain_pandas
 from eigenfit._engine.backend import HOST, Backend, backend_of, refuse_tracked, to_numpy
 from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
+
+from ._parameters import Allowed, check_parameters
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 FLOATS = (np.float64, np.float32)
@@ -105,13 +107,7 @@ def checks_gaps(fit: Fit) -> Fit:
 
 
 class Estimator(BaseEstimator):
-    _parameter_constraints: ClassVar[dict[str, Any]] = {}
-
-    @classmethod
-    @cache
-    def _get_param_names(cls) -> Any:
-        """scikit-learn would inspect the signature at every fit, which a small one notices."""
-        return super()._get_param_names()
+    _allowed: ClassVar[Mapping[str, Allowed]] = {}
 
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool, **checks: Any) -> Any:
         """scikit-learn's checks and bookkeeping; eigenfit's own cover arrays on a device."""
@@ -143,7 +139,7 @@ class Estimator(BaseEstimator):
 
     def _start_fit(self) -> None:
         """Check the parameters, and forget a result that the new fit may not replace."""
-        self._validate_params()
+        check_parameters(self, self._allowed)
         self.__dict__.pop("result_", None)
 
     def _placed_beside(self, X: Any) -> Self:

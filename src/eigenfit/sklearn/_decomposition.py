@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import sklearn.decomposition._pca
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
@@ -18,6 +17,7 @@ from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._models.pca.evidence import most_evident
 
 from ._base import FLOATS, Estimator, affine, as_precise_as, checks_gaps, like, on_device
+from ._parameters import PRINCIPAL_COMPONENTS
 
 SOLVERS: dict[str, Any] = {"full": "eigh", "covariance_eigh": "eigh"}
 # A share of the variance this many roundings from the one asked for counts as equal to it.
@@ -67,7 +67,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     [0.8]
     """
 
-    _parameter_constraints = sklearn.decomposition._pca.PCA._parameter_constraints
+    _allowed = PRINCIPAL_COMPONENTS
 
     components_: Any
     explained_variance_: Any
@@ -150,7 +150,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _keep(self, model: PCAResult, count: int, rows: Any) -> None:
         self.result_ = model if count == model.components.shape[0] else _with_count(model, count)
         n, p = rows.shape
-        host = self.result_.to("numpy")
+        host: PCAResult = self.result_.to("numpy")
         self.components_, self.mean_, self.explained_variance_ = map(np.copy, self._attributes())
         self.explained_variance_ratio_ = host.explained_variance_ratio
         self.singular_values_ = np.sqrt(host.explained_variance * (n - 1))

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn import get_config
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.linear_model import _base, _ridge
 
 from eigenfit import moments, ols, ridge_cv
 from eigenfit._data.arrays import is_sparse
@@ -15,6 +14,7 @@ from eigenfit._engine.backend import refuse_tracked, to_numpy
 from eigenfit._models.calibration.ridge import leave_one_out_residuals, ridge_of_each
 
 from ._base import ATTRIBUTES, Regressor, checks_gaps, following, like
+from ._parameters import LINEAR_REGRESSION, RIDGE, RIDGE_CV
 
 # Each variable enters and leaves the active set a few times at most; SciPy allows only three.
 NNLS_STEPS = 30
@@ -100,7 +100,7 @@ class LinearRegression(_Linear):
     [2. 1.]
     """
 
-    _parameter_constraints = _base.LinearRegression._parameter_constraints
+    _allowed = LINEAR_REGRESSION
 
     def __init__(
         self,
@@ -205,7 +205,7 @@ class Ridge(_Penalised):
     [0.5]
     """
 
-    _parameter_constraints = _ridge.Ridge._parameter_constraints
+    _allowed = RIDGE
 
     def __init__(
         self,
@@ -276,7 +276,7 @@ class RidgeCV(_Penalised):
     0.01
     """
 
-    _parameter_constraints = _ridge.RidgeCV._parameter_constraints
+    _allowed = RIDGE_CV
 
     def __init__(
         self,

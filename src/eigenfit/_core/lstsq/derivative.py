@@ -6,8 +6,17 @@ from typing import Any, cast
 from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.matrices import nonzero, ratio, root, safe_quotient, total
-from eigenfit._engine.linalg.precision import precision_of, widened
+from eigenfit._engine.linalg.matrices import (
+    largest,
+    least_positive,
+    nonzero,
+    power_of_two,
+    ratio,
+    root,
+    safe_quotient,
+    total,
+)
+from eigenfit._engine.linalg.precision import SINGLE, precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .fit import Fit
@@ -34,6 +43,14 @@ def linearised_fit(
     given = [0.0 if r is None else r for r in (*ridges, *moved_ridges)]
     old_ridge = given[0] / old.weight
     ridge = safe_quotient(given[1], new.weight)
+    x_unit: Any = 1.0
+    if precision_of(fit.coef) is SINGLE:
+        # With nothing wider to work in, (XᵀX)⁻¹ is out of range unless x is brought near one.
+        x_unit = power_of_two(root(largest(fit.spread)) * root(least_positive(fit.spread)))
+        old, new = old.over(x_unit), new.over(x_unit)
+        if ridges[0] is not None:
+            old_ridge, ridge = (value / x_unit / x_unit for value in (old_ridge, ridge))
+        fit = fit._replace(coef=fit.coef * x_unit, spread=fit.spread / x_unit)
     old_whitener = fit.whitener / fit.spread.mT
 
     def inverse(columns: Array) -> Array:
@@ -79,7 +96,10 @@ def linearised_fit(
     deviations = new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)
     squares = cache(lambda: new.shares.mT @ ((new.y - new.times(coef)) / unit) ** 2)
     variance = new.shares.mT @ (deviations / unit) ** 2
-    later: dict[str, Any] = {"spread": spread, "whitener": lambda: whitener() * spread().mT}
+    later: dict[str, Any] = {
+        "spread": lambda: spread() * x_unit,
+        "whitener": lambda: whitener() * spread().mT,
+    }
     workings = own.workings._replace(
         effects=lambda: whitener().mT @ new.transposed_times(new.shares * new.y),
         constant_axis=lambda: xp.where(
@@ -91,10 +111,10 @@ def linearised_fit(
         "intercept": lambda: new.y_mean - x_mean() @ coef,
         "residual_rms": lambda: root(squares()) * unit,
         "r2": lambda: 1 - ratio(squares(), variance),
-        "x_mean": fit.x_mean._replace(high=cast(Array, x_mean)),
+        "x_mean": fit.x_mean._replace(high=cast(Array, lambda: x_mean() * x_unit)),
     }
     moved = own._replace(
-        coef=coef,
+        coef=coef / x_unit,
         y_rms=root(variance) * unit,
         workings=workings,
         y_mean=DoubleWord(new.y_mean, fit.y_mean.low),

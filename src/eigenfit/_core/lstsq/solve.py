@@ -17,6 +17,7 @@ from eigenfit._engine.sources import Source
 from .accuracy import Tolerances, first_solution
 from .constant import constant_in_summary, spans_constant
 from .derivative import linearised_fit
+from .direct import from_triangle
 from .dual import solve_dual
 from .equilibrate import Rereader, equilibrate
 from .fit import Fit, in_user_units
@@ -127,6 +128,10 @@ def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType, omits: bo
     equations = equilibrate(summary, ridge)
     preconditioner, doubtful = from_cholesky(equations, tolerances, omits)
     solution = first_solution(equations, preconditioner.matrix, preconditioner.growth, tolerances)
+    if summary.factor is not None:
+        preconditioner, solution, doubtful = from_triangle(
+            summary.factor, equations, preconditioner, tolerances
+        )
     has_constant = None
     if not summary.is_centred:
         has_constant, is_unsure = constant_in_summary(summary, tolerances)

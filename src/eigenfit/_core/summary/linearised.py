@@ -82,6 +82,11 @@ class Rows(NamedTuple):
         rows = cls(shifted, None, shift, center=center, **before)
         return rows, rows._replace(change=new.x - old.x, **weighted(new))
 
+    def over(self, unit: Array) -> Self:
+        """With x divided by it."""
+        shifted, change, shift = tree_map(lambda array: array / unit, self[:3])
+        return self._replace(shifted=shifted, change=change, shift=shift)
+
     @property
     def weight(self) -> Array:
         return total(self.weights)

@@ -15,7 +15,7 @@ from .base import VISITED, Backend, is_bfloat16
 from .conformance import check_conforms
 from .forks import cached_property
 from .trees import Call, is_array_leaf, leaves, merge_in_order, spans, take_rows, tree_map
-from .types import Array, DType, Namespace, Native, P, T
+from .types import Array, DType, Getter, Namespace, Native, P, T
 
 __all__ = [
     "HOST",
@@ -361,7 +361,7 @@ def _visit(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return visit(function, args, kwargs)
 
 
-def picking(getter: Callable[[Any], Native]) -> Native:
+def picking(getter: Callable[[Any], T]) -> Getter[T]:
     """A result's property that only indexes its arrays. JAX would compile even that."""
 
     @wraps(getter)

@@ -1,10 +1,10 @@
 """What `torch.compile` is told about eigenfit. This is imported only once it is in use."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
 
 from . import eager, graphs
 from .types import Native, T
@@ -34,5 +34,9 @@ def is_compiling(x: Any) -> bool:
 
 
 # The wrappers all share this code. Compiled as a frame of its own, it would be a second break, and
-# would be compiled again for each function until the compiler complained.
-skip_code(eager(outside_graph).__code__)
+# would be compiled again for each function until the compiler complained. Only a private function
+# prevents that, so if PyTorch changes it, calls still run and merely compile more.
+with suppress(Exception):
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(eager(outside_graph).__code__)

@@ -8,6 +8,13 @@ DType: TypeAlias = Any
 Native: TypeAlias = Any
 T = TypeVar("T")
 P = ParamSpec("P")
+Got = TypeVar("Got", covariant=True)
+
+
+class Getter(Protocol[Got]):
+    """A property, of which a type checker would otherwise not know the type."""
+
+    def __get__(self, instance: Any, owner: Any = None, /) -> Got: ...
 
 
 class Array(Protocol):

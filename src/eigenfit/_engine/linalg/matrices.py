@@ -154,5 +154,6 @@ def safe_quotient(a: Any, b: Array) -> Array:
     backend = backend_of(b)
     if not backend.is_differentiable(b):
         return cast(Array, a / b)
-    size = backend.constant(nonzero(abs(b)))
-    return cast(Array, (a / size) / (b / size))
+    # XLA would rearrange a quotient of quotients into products that overflow.
+    unit = 1 / power_of_two(nonzero(abs(b)))
+    return cast(Array, (a * unit) / (b * unit))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from eigenfit._data.caller import warn
 from eigenfit._data.options import check_choice, check_count
 from eigenfit._engine.backend import Native
 from eigenfit._engine.sources import Source
+from eigenfit._models.hints import A
 from eigenfit._models.result import static
 
 from .folds import Splits, read_folds
@@ -23,8 +24,14 @@ from .validate import Validated
 DEFAULT_MAX_K = 200
 
 
+class ComponentOptions(TypedDict, total=False):
+    scale: bool
+    folds: Any
+    max_k: int | None
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ComponentCalibration(Calibration):
+class ComponentCalibration(Calibration[A]):
     """Row i of each curve is for i + 1 components."""
 
     k: int = static()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack, overload
 
 from eigenfit._core.eigen.solve import solve_axes
 from eigenfit._core.lstsq.fit import Fit
@@ -19,13 +19,14 @@ from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.operators.plan import Costs
 from eigenfit._engine.primitives.blocks import Projection
 from eigenfit._engine.sources import Source, UnusableDataError
+from eigenfit._models.hints import A, HostData, Kept, NumPy, OnHost
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.pca.request import requested_axes
 from eigenfit._models.pca.result import pca_result
 from eigenfit._models.result import unwrapped
 
-from .components import ComponentCalibration, choose_components, is_validated
+from .components import ComponentCalibration, ComponentOptions, choose_components, is_validated
 from .folds import Splits
 from .outliers import limits_of_pca, sample_codes
 from .paths import Path, fitted_fields, nested_path, plane_fields
@@ -34,10 +35,10 @@ from .validate import Validated, cross_validate, final_path, one_problem, relaye
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PCRResult(ComponentCalibration):
+class PCRResult(ComponentCalibration[A]):
     """A principal component regression."""
 
-    pca: PCAResult
+    pca: PCAResult[A]
     """The components that y is regressed on."""
 
     _title = "Principal component regression"
@@ -70,6 +71,33 @@ class PCRResult(ComponentCalibration):
         return replace(fit, limits=limits)._translated(problem.origin)
 
 
+@overload
+def pcr(
+    x: HostData,
+    y: HostData,
+    k: int | Literal["cv"],
+    *,
+    backend: OnHost = ...,
+    **options: Unpack[ComponentOptions],
+) -> PCRResult[NumPy]: ...
+@overload
+def pcr(
+    x: Kept,
+    y: Any,
+    k: int | Literal["cv"],
+    *,
+    backend: None = ...,
+    **options: Unpack[ComponentOptions],
+) -> PCRResult[Kept]: ...
+@overload
+def pcr(
+    x: Any,
+    y: Any,
+    k: int | Literal["cv"],
+    *,
+    backend: str | None = ...,
+    **options: Unpack[ComponentOptions],
+) -> PCRResult: ...
 @entry
 @or_on_host
 def pcr(

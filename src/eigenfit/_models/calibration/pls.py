@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack, cast, overload
 
 import numpy as np
 
@@ -36,10 +36,11 @@ from eigenfit._models.distances import (
     block_distances,
     block_t2,
 )
+from eigenfit._models.hints import A, HostData, Kept, NumPy, OnHost, on_rows
 from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
-from .components import ComponentCalibration, choose_components, is_validated
+from .components import ComponentCalibration, ComponentOptions, choose_components, is_validated
 from .nipals import Components, Scaled, pls_components
 from .outliers import limits_of, sample_codes
 from .paths import Path, finished, plane_fields
@@ -66,10 +67,10 @@ def _scores_in_graph(x: Native, whiten: bool, *parts: Any) -> Native:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PLSResult(ComponentCalibration):
+class PLSResult(ComponentCalibration[A]):
     """A partial least squares regression. Weights and loadings are for the scaled variables."""
 
-    scale: Native
+    scale: A
     """The divisor of each variable: one without scaling, and for a constant variable."""
     # The rest has a last axis for every component that was found, of which k are in use.
     _all_weights: Native
@@ -92,24 +93,24 @@ class PLSResult(ComponentCalibration):
         return super()._choice_notes(mean) + [note] * (self.is_y_scaled and not self.is_scaled)
 
     @scoped_property
-    def x_weights(self) -> Native:
+    def x_weights(self) -> A:
         """(..., p, k), orthonormal. The first of each column's largest entries is positive."""
-        return self._all_weights[..., : self.k]
+        return cast(A, self._all_weights[..., : self.k])
 
     @scoped_property
-    def x_rotations(self) -> Native:
+    def x_rotations(self) -> A:
         """(..., p, k): from centred and scaled rows to their scores."""
-        return self._all_rotations[..., : self.k]
+        return cast(A, self._all_rotations[..., : self.k])
 
     @scoped_property
-    def x_loadings(self) -> Native:
+    def x_loadings(self) -> A:
         """(..., p, k): the slope of each variable on each score."""
-        return self._all_loadings[..., : self.k]
+        return cast(A, self._all_loadings[..., : self.k])
 
     @scoped_property
-    def y_loadings(self) -> Native:
+    def y_loadings(self) -> A:
         """(..., m, k): the same for the responses, in their own units."""
-        return self._all_y_loadings[..., : self.k]
+        return cast(A, self._all_y_loadings[..., : self.k])
 
     @scoped_property
     def rank(self) -> Native:
@@ -117,11 +118,11 @@ class PLSResult(ComponentCalibration):
         return unwrapped(count(self._all_deviations[..., : self.k] > 0)[..., 0, 0])
 
     @scoped_property
-    def vip(self) -> Native:
+    def vip(self) -> A:
         """Each variable's importance in the projection. Their squares average one."""
         shares = self._all_importances[..., : self.k]
         squares = total(self.x_weights**2 * shares, -1) / total(shares)
-        return self._backend.xp.sqrt(squares * self._n_predictors)[..., 0]
+        return cast(A, self._backend.xp.sqrt(squares * self._n_predictors)[..., 0])
 
     def loadings(self) -> Any:
         """A frame with a row for each variable, a column for each component, and one for VIP."""
@@ -160,6 +161,7 @@ class PLSResult(ComponentCalibration):
         of_scores = (self.scale, self._all_rotations, self._all_deviations, self.k)
         return self._one_response, coef, *x_mean, *y_mean, *of_scores
 
+    @on_rows
     @affine(_scores_in_graph)
     @per_sample
     def transform(self, x: Any, *, whiten: bool = False) -> Native:
@@ -183,16 +185,19 @@ class PLSResult(ComponentCalibration):
                 return rows.map(1, block_t2, fit._scores(True))[..., 0]
             return rows.map(1, block_distances, fit._space_for("q"), "q")[..., 0]
 
+    @on_rows
     @per_sample
     def t2(self, x: Any) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         return self._distances(x, "t2")
 
+    @on_rows
     @per_sample
     def q(self, x: Any) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
         return self._distances(x, "q")
 
+    @on_rows
     @per_sample
     def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
         """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
@@ -221,6 +226,33 @@ class PLSResult(ComponentCalibration):
         return replace(fit, limits=limits)._translated(problem.origin)
 
 
+@overload
+def pls(
+    x: HostData,
+    y: HostData,
+    k: int | Literal["cv"],
+    *,
+    backend: OnHost = ...,
+    **options: Unpack[ComponentOptions],
+) -> PLSResult[NumPy]: ...
+@overload
+def pls(
+    x: Kept,
+    y: Any,
+    k: int | Literal["cv"],
+    *,
+    backend: None = ...,
+    **options: Unpack[ComponentOptions],
+) -> PLSResult[Kept]: ...
+@overload
+def pls(
+    x: Any,
+    y: Any,
+    k: int | Literal["cv"],
+    *,
+    backend: str | None = ...,
+    **options: Unpack[ComponentOptions],
+) -> PLSResult: ...
 @entry
 @or_on_host
 def pls(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from eigenfit._engine.primitives.blocks import row_weights
 from eigenfit._engine.sources import Source
 from eigenfit._models.affine import affine
 from eigenfit._models.distances import Statistic
+from eigenfit._models.hints import A, on_rows
 from eigenfit._models.linear import Linear, moved_to, predictions_in_graph
 from eigenfit._models.one_sample import per_sample
 from eigenfit._models.report import Report
@@ -34,7 +35,7 @@ SAME_RMSE = 1e-3
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Calibration(Linear, Record):
+class Calibration(Linear[A], Record[A]):
     """A linear model with `coef` and `intercept` in the original variables.
 
     The curves have a row for each candidate, and are `None` without cross-validation.
@@ -50,13 +51,13 @@ class Calibration(Linear, Record):
     """The rows of positive weight."""
     rmse: Native | None
     """Of each response in the training rows."""
-    cv_mse: Native | None = None
+    cv_mse: A | None = None
     """The folds' average mean squared error, averaged over the responses too."""
-    cv_stderr: Native | None = None
+    cv_stderr: A | None = None
     """The standard error of that average."""
     cv_rmse: Native | None = None
     """For each response, the root mean square error of all the held-out rows together."""
-    cv_criterion: Native | None = None
+    cv_criterion: A | None = None
     """(2, candidates): the mean and the standard error that decided, where each response's squared
     error is divided by its variance. PCR and PLS weigh several responses by their best R²."""
     chance_rmse: Native | None = None
@@ -76,9 +77,9 @@ class Calibration(Linear, Record):
     _title: ClassVar[str]
 
     @picking
-    def coef(self) -> Native:
+    def coef(self) -> A:
         """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
-        return self._plane.coef[..., 0] if self._one_response else self._plane.coef
+        return cast(A, self._plane.coef[..., 0] if self._one_response else self._plane.coef)
 
     @property
     def _chosen_rmse(self) -> np.ndarray:
@@ -94,6 +95,7 @@ class Calibration(Linear, Record):
         r2 = np.where(is_constant, np.nan, 1 - (self._chosen_rmse / to_numpy(self._y_rms)) ** 2)
         return self._squeezed(self._backend.from_numpy(r2, self._plane.coef.dtype))
 
+    @on_rows
     @or_on_host
     def cross_predict(self, x: Any, y: Any, *, folds: Any = None, weights: Any = None) -> Native:
         """For the training rows: each one's prediction by this model, refitted without its fold.
@@ -160,6 +162,7 @@ class Calibration(Linear, Record):
     def _held_out_errors(self, source: Source, splits: Splits) -> HeldOut:
         raise NotImplementedError
 
+    @on_rows
     @affine(predictions_in_graph)
     @per_sample
     def predict(self, x: Any) -> Native:
@@ -168,6 +171,7 @@ class Calibration(Linear, Record):
         with rows.backend.scope():
             return fit._squeezed(fit._predictions(rows))
 
+    @on_rows
     @per_sample
     def residuals(self, x: Any, y: Any) -> Native:
         """`y - predict(x)`."""
@@ -224,21 +228,25 @@ class Calibration(Linear, Record):
             )
         return fit, replace(problem, source=source)
 
+    @on_rows
     @per_sample
     def t2(self, x: Any) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         return self._space.t2(x)
 
+    @on_rows
     @per_sample
     def q(self, x: Any) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
         return self._space.q(x)
 
+    @on_rows
     @per_sample
     def contributions(self, x: Any, statistic: Statistic = "q") -> Native:
         """Each variable's part in each sample's "q" or "t2"; the parts add up to it."""
         return self._space.contributions(x, statistic)
 
+    @on_rows
     @per_sample
     def outliers(self, x: Any) -> Native:
         """Whether each sample is beyond either limit, has a gap, or is a training outlier."""

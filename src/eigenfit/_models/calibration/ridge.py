@@ -1,7 +1,7 @@
 """`ridge_cv`: ridge regression, with its penalty cross-validated."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from eigenfit._engine.linalg.matrices import nonzero
 from eigenfit._engine.primitives.blocks import Standardisation, row_weights
 from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
+from eigenfit._models.hints import A, HostData, Kept, NumPy, OnHost
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.replicates import MOST_COPIES, find_replicates
@@ -52,16 +53,16 @@ LOADED_VALUES = 2**27
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RidgeResult(Calibration):
+class RidgeResult(Calibration[A]):
     """A ridge regression. With `per_response`, `cv_mse` has a column for each response."""
 
     ridge: Native
     """The penalty with the least cross-validated error, or one for each response."""
-    penalties: Native
+    penalties: A
     """Those that were tried."""
     effective_df: Native
     """The trace of the hat matrix, without the intercept."""
-    pca: PCAResult | None = None
+    pca: PCAResult[A] | None = None
     """From `with_limits`."""
 
     is_scaled: bool = static()
@@ -145,6 +146,36 @@ class RidgeResult(Calibration):
         return self._described(f"predictors={self._n_predictors}", details)
 
 
+class RidgeOptions(TypedDict, total=False):
+    folds: Any
+    per_response: bool
+    scale: bool
+    intercept: bool
+    weights: Any
+
+
+@overload
+def ridge_cv(
+    x: HostData,
+    y: HostData,
+    penalties: Any = ...,
+    *,
+    backend: OnHost = ...,
+    **options: Unpack[RidgeOptions],
+) -> RidgeResult[NumPy]: ...
+@overload
+def ridge_cv(
+    x: Kept, y: Any, penalties: Any = ..., *, backend: None = ..., **options: Unpack[RidgeOptions]
+) -> RidgeResult[Kept]: ...
+@overload
+def ridge_cv(
+    x: Any,
+    y: Any,
+    penalties: Any = ...,
+    *,
+    backend: str | None = ...,
+    **options: Unpack[RidgeOptions],
+) -> RidgeResult: ...
 @entry
 @or_on_host
 def ridge_cv(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from eigenfit._core.eigen.covariance import covariance_matrix
 from eigenfit._core.eigen.given import axes_of_matrix
@@ -18,6 +18,7 @@ from eigenfit._data.square import explain_matrix, open_matrix
 from eigenfit._engine.backend import Backend, Native, check_fits, entry, or_on_host, to_numpy
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import UnusableDataError
+from eigenfit._models.hints import HostData, Kept, NumPy, OnHost
 from eigenfit._models.windows import read_windows, refuse_with_window
 
 from .covariates import regress_out
@@ -32,6 +33,32 @@ ASSUME_TALL_COLUMNS = 2000
 COVARIANCE_COPIES = 2
 
 
+class PCAOptions(TypedDict, total=False):
+    variance: float | None
+    center: bool
+    scale: bool
+    covariates: Any
+    variables: Literal["columns", "rows"]
+    weights: Any
+    missing: Literal["raise", "drop", "impute"]
+    window: int | Literal["expanding"] | None
+    min_rows: int | None
+    solver: Solver
+    progress: bool
+
+
+@overload
+def pca(
+    x: HostData, k: int | None = ..., *, backend: OnHost = ..., **options: Unpack[PCAOptions]
+) -> PCAResult[NumPy]: ...
+@overload
+def pca(
+    x: Kept, k: int | None = ..., *, backend: None = ..., **options: Unpack[PCAOptions]
+) -> PCAResult[Kept]: ...
+@overload
+def pca(
+    x: Any, k: int | None = ..., *, backend: str | None = ..., **options: Unpack[PCAOptions]
+) -> PCAResult: ...
 @entry
 @or_on_host
 def pca(
@@ -202,6 +229,24 @@ def pca_of_problem(
         return pca_result(axes, problem.labels, problem.by_rows)._on(problem.source.backend)
 
 
+class CovarianceOptions(TypedDict, total=False):
+    weights: Any
+    missing: Literal["raise", "drop"]
+    window: int | Literal["expanding"] | None
+    min_rows: int | None
+    progress: bool
+
+
+@overload
+def covariance(
+    x: HostData, *, backend: OnHost = ..., **options: Unpack[CovarianceOptions]
+) -> NumPy: ...
+@overload
+def covariance(x: Kept, *, backend: None = ..., **options: Unpack[CovarianceOptions]) -> Kept: ...
+@overload
+def covariance(
+    x: Any, *, backend: str | None = ..., **options: Unpack[CovarianceOptions]
+) -> Any: ...
 @entry
 def covariance(
     x: Any,
@@ -274,6 +319,24 @@ def check_covariance_fits(backend: Backend, batch: tuple[int, ...], p: int) -> N
     check_fits(backend, size, f"The {p:,} × {p:,} covariance matrix", remedy)
 
 
+class MatrixOptions(TypedDict, total=False):
+    variance: float | None
+    mean: Any
+    solver: Solver
+
+
+@overload
+def pca_from_covariance(
+    c: HostData, k: int | None = ..., *, backend: OnHost = ..., **options: Unpack[MatrixOptions]
+) -> PCAResult[NumPy]: ...
+@overload
+def pca_from_covariance(
+    c: Kept, k: int | None = ..., *, backend: None = ..., **options: Unpack[MatrixOptions]
+) -> PCAResult[Kept]: ...
+@overload
+def pca_from_covariance(
+    c: Any, k: int | None = ..., *, backend: str | None = ..., **options: Unpack[MatrixOptions]
+) -> PCAResult: ...
 @entry
 def pca_from_covariance(
     c: Any,

@@ -1,7 +1,7 @@
 """`impute`: filling the gaps of a table from its low-rank structure."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import array_api_compat
 import numpy as np
@@ -13,6 +13,7 @@ from eigenfit._data.frames import as_frame, as_names, listing, refill_frame
 from eigenfit._data.options import check_count, check_flag, check_share
 from eigenfit._engine.backend import Array, check_fits, entry, to_numpy
 from eigenfit._engine.sources import UnusableDataError
+from eigenfit._models.hints import Kept, Numbers, NumPy, OnHost
 
 from .imputation.solve import fill_gaps
 
@@ -25,6 +26,23 @@ TOLERANCE = 1e-6
 MAX_ITERATIONS = 10_000
 
 
+class ImputeOptions(TypedDict, total=False):
+    scale: bool
+    variables: Literal["columns", "rows"]
+    tolerance: float
+    max_iterations: int
+
+
+@overload
+def impute(
+    x: NumPy | Numbers, k: int, *, backend: OnHost = ..., **options: Unpack[ImputeOptions]
+) -> NumPy: ...
+@overload
+def impute(x: Kept, k: int, *, backend: None = ..., **options: Unpack[ImputeOptions]) -> Kept: ...
+@overload
+def impute(
+    x: Any, k: int, *, backend: str | None = ..., **options: Unpack[ImputeOptions]
+) -> Any: ...
 @entry
 def impute(
     x: Any,

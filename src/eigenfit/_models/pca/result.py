@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.residual import Removed, less
 from eigenfit._models.affine import affine, projected
 from eigenfit._models.distances import Space, Statistic, block_contributions, block_distances
+from eigenfit._models.hints import A, on_rows
 from eigenfit._models.one_sample import per_sample
 from eigenfit._models.report import Report
 from eigenfit._models.result import (
@@ -110,23 +111,23 @@ def _points_in_graph(scores: Native, whiten: bool, *parts: Any) -> Native:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PCAResult(Record):
+class PCAResult(Record[A]):
     """Principal components. The result is frozen and holds no training rows."""
 
-    components: Native = _Noted()
+    components: A = _Noted()  # type: ignore[assignment]
     """(..., k, p). The first `rank` rows are orthonormal, and any others are zero.
 
     The first of a row's largest loadings is positive.
     """
-    explained_variance: Native = _Noted()
+    explained_variance: A = _Noted()  # type: ignore[assignment]
     """(..., k): of the scores on each component, dividing by n - 1."""
     total_variance: Native
     """Of all the variables, after any scaling."""
-    mean: Native | None
+    mean: A | None
     """Zero without centring, and `None` for a covariance matrix given without one."""
     # What rounding took from `mean`; it keeps scores right under large offsets.
     _mean_error: Native | None
-    scale: Native
+    scale: A
     """The divisor of each variable: one without scaling, and for a constant variable."""
     rank: Native
     """How many of the k components are not null."""
@@ -145,9 +146,9 @@ class PCAResult(Record):
     """How the data was laid out, and so how its methods take and give samples."""
 
     @scoped_property
-    def explained_variance_ratio(self) -> Native:
+    def explained_variance_ratio(self) -> A:
         """Each component's share of the total variance, kept or not."""
-        return ratio(self.explained_variance, self.total_variance[..., None])
+        return cast(A, ratio(self.explained_variance, self.total_variance[..., None]))
 
     @property
     @eager
@@ -162,7 +163,7 @@ class PCAResult(Record):
                 "This model came from a covariance matrix, so it does not know where the data is "
                 "centred. Pass mean= to pca_from_covariance."
             )
-        rows = (self.mean, self._mean_error, 1 / self.scale)
+        rows: Any = (self.mean, self._mean_error, 1 / self.scale)
         return Standardisation(*(row[..., None, :] for row in rows))
 
     def _axes(self, power: float, is_noted: bool = True) -> Array:
@@ -265,6 +266,7 @@ class PCAResult(Record):
         assert shift is not None and low is not None
         return less(rows.source.sized(), Removed(shift, low, *fitted, 1 + 0 * shift))
 
+    @on_rows
     @affine(_scores_in_graph)
     @or_on_host
     @per_sample
@@ -281,6 +283,7 @@ class PCAResult(Record):
             scores = scores - fitted[0] @ (fitted[1] @ projection.folded().matrix)
             return _as_type(scores, source)
 
+    @on_rows
     @affine(_points_in_graph)
     @per_sample
     def inverse_transform(
@@ -317,16 +320,19 @@ class PCAResult(Record):
             parts = rows.map(rows.columns, block_contributions, space, statistic)
             return model._as_given(_as_type(parts, rows))
 
+    @on_rows
     @per_sample
     def t2(self, x: Any, *, covariates: Any = None) -> Native:
         """Hotelling's T² of each sample: its squared distance within the model, in variances."""
         return self._per_sample(x, covariates, "t2", True)
 
+    @on_rows
     @per_sample
     def q(self, x: Any, *, covariates: Any = None) -> Native:
         """Each sample's squared distance from the model, after any scaling."""
         return self._per_sample(x, covariates, "q", True)
 
+    @on_rows
     @per_sample
     def contributions(
         self, x: Any, statistic: Statistic = "q", *, covariates: Any = None
@@ -345,6 +351,7 @@ class PCAResult(Record):
         limits = limits_of_model(model, problem, level, groups)
         return model._changed(limits=limits)._translated(problem.origin)
 
+    @on_rows
     @per_sample
     def outliers(self, x: Any) -> Native:
         """Whether each sample is beyond either limit, has no score, or is a training outlier."""

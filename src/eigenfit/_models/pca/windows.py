@@ -31,9 +31,12 @@ def axes_of_windows(source: Source, windows: Windows, k: Any, center: bool, scal
 
     def from_summary(summary: Summary) -> Answers[Axes] | None:
         least = SAFETY * summary.noise / source.precision.variance_error
-        factor, is_sound = factor_if_sound(summary.sums, least)
-        sure = trusted(summary._replace(factor=factor), is_in_range(summary) & is_sound)
-        if sure is None:
+        if summary.factor is None:
+            factor, is_sound = factor_if_sound(summary.sums, least)
+            summary = summary._replace(factor=factor)
+        else:
+            is_sound = factor_if_sound(summary.sums, max(least**2, SAFETY * summary.noise))[1]
+        if (sure := trusted(summary, is_in_range(summary) & is_sound)) is None:
             return None
         return sure[0], solve_axes(sure[1], None, question, scale, source.dtype)
 

@@ -4,7 +4,7 @@ import math
 import numbers
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, TypedDict, Unpack, cast, get_args, overload
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from eigenfit._engine.backend import (
 )
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
+from eigenfit._models.hints import HostData, Kept, NumPy, OnHost
 from eigenfit._models.result import unwrapped
 from eigenfit._models.windows import Window, Windows, read_windows, refuse_with_window
 
@@ -47,10 +48,39 @@ from .solution import About, Regression
 # Arrays of size p × min(n, p) that a solve holds at once, at the least.
 SOLVE_COPIES = 5
 
+CovName = CovType | Literal["HC0", "HC1", "HC2", "HC3", "HAC"]
 Missing = Literal["raise", "drop", "per_response"]
 MISSING: tuple[Missing, ...] = get_args(Missing)
 
 
+class OLSOptions(TypedDict, total=False):
+    intercept: bool
+    weights: Any
+    ridge: Any
+    cov_type: CovName | None
+    clusters: Any
+    lags: int | None
+    time: Any
+    absorb: Any
+    by: Any
+    window: int | Literal["expanding"] | None
+    min_rows: int | None
+    missing: Missing
+    progress: bool
+
+
+@overload
+def ols(
+    x: HostData, y: HostData, *, backend: OnHost = ..., **options: Unpack[OLSOptions]
+) -> OLSResult[NumPy]: ...
+@overload
+def ols(
+    x: Kept, y: Any, *, backend: None = ..., **options: Unpack[OLSOptions]
+) -> OLSResult[Kept]: ...
+@overload
+def ols(
+    x: Any, y: Any, *, backend: str | None = ..., **options: Unpack[OLSOptions]
+) -> OLSResult: ...
 @entry
 @or_on_host
 def ols(
@@ -59,8 +89,8 @@ def ols(
     *,
     intercept: bool = True,
     weights: Any = None,
-    ridge: float = 0.0,
-    cov_type: CovType | None = None,
+    ridge: Any = 0.0,
+    cov_type: CovName | None = None,
     clusters: Any = None,
     lags: int | None = None,
     time: Any = None,

@@ -1,7 +1,8 @@
 """`lm`: a regression from a formula and a frame."""
 
+from collections.abc import Mapping
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -32,11 +33,13 @@ from eigenfit._engine.backend import (
 )
 from eigenfit._engine.linalg.matrices import norm
 from eigenfit._engine.linalg.precision import SINGLE
+from eigenfit._models.hints import HostData, NumPy, OnHost
 from eigenfit._models.windows import read_windows
 
 from .contrasts import with_terms_judged
 from .fit import (
     MISSING,
+    CovName,
     Missing,
     at_origin,
     check_window_options,
@@ -48,10 +51,34 @@ from .fit import (
     result_of,
 )
 from .result import OLSResult
-from .sandwich.solve import CovType
 from .solution import Regression
 
 
+class LMOptions(TypedDict, total=False):
+    y: Any
+    weights: Any
+    clusters: Any
+    by: Any
+    cov_type: CovName | None
+    lags: int | None
+    time: Any
+    window: int | Literal["expanding"] | None
+    min_rows: int | None
+    missing: Missing
+
+
+@overload
+def lm(
+    formula: str,
+    data: HostData | Mapping[str, HostData],
+    *,
+    backend: OnHost = ...,
+    **options: Unpack[LMOptions],
+) -> OLSResult[NumPy]: ...
+@overload
+def lm(
+    formula: str, data: Any, *, backend: str | None = ..., **options: Unpack[LMOptions]
+) -> OLSResult: ...
 @entry
 @or_on_host
 def lm(
@@ -62,7 +89,7 @@ def lm(
     weights: Any = None,
     clusters: Any = None,
     by: Any = None,
-    cov_type: CovType | None = None,
+    cov_type: CovName | None = None,
     lags: int | None = None,
     time: Any = None,
     window: int | Literal["expanding"] | None = None,

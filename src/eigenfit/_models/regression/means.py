@@ -12,6 +12,7 @@ from eigenfit._data.formula.design import Design
 from eigenfit._data.formula.grid import Settings, rows_at, setting_named, usual_values
 from eigenfit._data.levels import Levels
 from eigenfit._engine.backend import HOST, check_fits, to_numpy
+from eigenfit._models.hints import A
 from eigenfit._models.result import scoped, static
 
 from .contrasts import test_contrast
@@ -26,7 +27,7 @@ Items = tuple[tuple[str, tuple[Any, ...]], ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Means(Contrast):
+class Means(Contrast[A]):
     """Predicted means, on the scale of the formula's response."""
 
     _solution: Regression
@@ -36,7 +37,7 @@ class Means(Contrast):
     _held: Items = static()
 
     @scoped
-    def pairwise(self) -> Contrast:
+    def pairwise(self) -> Contrast[A]:
         """The differences 1-2, 1-3, 2-3 and so on, within each combination of `by`.
 
         Their joint test is that the means are equal.

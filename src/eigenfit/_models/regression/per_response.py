@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from eigenfit._data import Labels, open_problem
 from eigenfit._data.arrays import sample_labels
@@ -10,6 +10,7 @@ from eigenfit._data.coordinates import check_indexes
 from eigenfit._data.frames import Names
 from eigenfit._engine.backend import Array, Native, backend_of, move
 from eigenfit._engine.primitives.blocks import row_weights
+from eigenfit._models.hints import A, on_rows
 from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, static
 
@@ -23,7 +24,7 @@ from .tested import Contrast
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PerResponseResult(LeastSquares):
+class PerResponseResult(LeastSquares[A]):
     """Least squares for each response on its own observed rows.
 
     Its numbers have the shapes of those of an `OLSResult` of m responses, and a term that a
@@ -44,7 +45,7 @@ class PerResponseResult(LeastSquares):
         return replace(self._solution.labels, responses=self._responses)
 
     @property
-    def fits(self) -> OLSResult:
+    def fits(self) -> OLSResult[A]:
         """A batch with a member for each response."""
         return OLSResult(_solution=self._solution)
 
@@ -53,17 +54,17 @@ class PerResponseResult(LeastSquares):
         return self.fits[response]
 
     @scoped
-    def vif(self) -> Native:
+    def vif(self) -> A:
         """As `OLSResult.vif`."""
-        return self.fits.vif().mT
+        return cast(A, self.fits.vif().mT)
 
     @scoped
-    def test(self, hypothesis: Any, value: Any = None) -> Contrast:
+    def test(self, hypothesis: Any, value: Any = None) -> Contrast[A]:
         """As `OLSResult.test`, with each response's own covariance and degrees of freedom."""
         return self.fits.test(hypothesis, value)._across_responses(self.labels)
 
     @scoped
-    def means(self, factor: Any, at: Any = None, by: Any = None) -> Means:
+    def means(self, factor: Any, at: Any = None, by: Any = None) -> Means[A]:
         """As `OLSResult.means`, with each response's own errors.
 
         Parameters
@@ -98,6 +99,7 @@ class PerResponseResult(LeastSquares):
     def _ungrouped(self) -> Regression:
         return self._solution.with_about(grouping=None)
 
+    @on_rows
     @scoped
     @per_sample
     def predict(self, x: Any) -> Native:
@@ -106,6 +108,7 @@ class PerResponseResult(LeastSquares):
         with rows.source.backend.scope():
             return self._shown(rows.solution._predictions(rows.source.in_memory()))
 
+    @on_rows
     @scoped
     @per_sample
     def residuals(self, x: Any, y: Any = None) -> Native:
@@ -117,6 +120,7 @@ class PerResponseResult(LeastSquares):
         """R² for each response, on those of these rows in which it was observed."""
         return self._on_observed(OLSResult.score, x, y, weights)
 
+    @on_rows
     @scoped
     @per_sample
     def predict_interval(
@@ -127,17 +131,20 @@ class PerResponseResult(LeastSquares):
         limits = batch.predict_interval(x, level, kind=kind, weights=weights)
         return backend_of(limits).xp.moveaxis(limits, 0, -2)
 
+    @on_rows
     @per_sample
     def leverage(self, x: Any, y: Any = None, *, weights: Any = None) -> Native:
         """(n, m), and NaN at a gap. It needs y, to know where those are."""
         return self._on_observed(OLSResult.leverage, x, y, weights)
 
+    @on_rows
     def studentized_residuals(
         self, x: Any, y: Any = None, *, weights: Any = None, external: bool = True
     ) -> Native:
         """As `OLSResult.studentized_residuals`, and NaN at a gap."""
         return self._on_observed(OLSResult.studentized_residuals, x, y, weights, external=external)
 
+    @on_rows
     def cooks_distance(self, x: Any, y: Any = None, *, weights: Any = None) -> Native:
         """As `OLSResult.cooks_distance`, and NaN at a gap."""
         return self._on_observed(OLSResult.cooks_distance, x, y, weights)

@@ -1,7 +1,7 @@
 """The numbers and tables of a least-squares result, worked out from its solution on request."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from eigenfit._data import Labels
 from eigenfit._data.frames import make_frame
 from eigenfit._data.members import Members
 from eigenfit._engine.backend import Array, Native, eager, picking, to_numpy
+from eigenfit._models.hints import A
 from eigenfit._models.report import Report
 from eigenfit._models.result import Result, scoped, scoped_property, unwrapped
 
@@ -23,7 +24,7 @@ from .tables import one_term, statistic_columns, table_columns
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LeastSquares(Result):
+class LeastSquares(Result[A]):
     _solution: Regression
 
     def _shown(self, matrix: Array) -> Native:
@@ -58,11 +59,11 @@ class LeastSquares(Result):
     # The fit
 
     @picking
-    def coef(self) -> Native:
+    def coef(self) -> A:
         """The slope on each predictor: (..., p), or (..., p, m) for several responses."""
         if self._shows_gaps:
-            return self._slopes(_estimates(self._solution))
-        return self._shown(self._solution.fit.coef)
+            return cast(A, self._slopes(_estimates(self._solution)))
+        return cast(A, self._shown(self._solution.fit.coef))
 
     @picking
     def intercept(self) -> Native:
@@ -164,9 +165,9 @@ class LeastSquares(Result):
         return self._last(inference.sigma(self._solution))
 
     @scoped_property
-    def stderr(self) -> Native:
+    def stderr(self) -> A:
         """Standard errors of `coef`; NaN where the data cannot give one, and `summary` says why."""
-        return self._slopes(inference.stderr(self._solution))
+        return cast(A, self._slopes(inference.stderr(self._solution)))
 
     @scoped_property
     def intercept_stderr(self) -> Native:
@@ -174,9 +175,9 @@ class LeastSquares(Result):
         return self._last(inference.stderr(self._solution))
 
     @scoped_property
-    def tvalue(self) -> Native:
+    def tvalue(self) -> A:
         """`coef` over `stderr`."""
-        return self._slopes(inference.t_values(self._solution))
+        return cast(A, self._slopes(inference.t_values(self._solution)))
 
     @scoped_property
     def intercept_tvalue(self) -> Native:
@@ -184,9 +185,9 @@ class LeastSquares(Result):
         return self._last(inference.t_values(self._solution))
 
     @scoped_property
-    def pvalue(self) -> Native:
+    def pvalue(self) -> A:
         """Two-sided, on `df_resid` degrees of freedom, or G - 1 with G clusters or times."""
-        return self._slopes(inference.p_values(self._solution))
+        return cast(A, self._slopes(inference.p_values(self._solution)))
 
     @scoped_property
     def intercept_pvalue(self) -> Native:
@@ -194,24 +195,24 @@ class LeastSquares(Result):
         return self._last(inference.p_values(self._solution))
 
     @scoped_property
-    def adjusted_pvalue(self) -> Native:
+    def adjusted_pvalue(self) -> A:
         """The false discovery rate at each p-value, among that term's tests of all responses.
 
         With one response it is among the groups of `by`, and with neither it is an error.
         """
-        return self._slopes(self._adjusted(inference.p_values(self._solution)))
+        return cast(A, self._slopes(self._adjusted(inference.p_values(self._solution))))
 
     @scoped
-    def conf_int(self, level: float = 0.95) -> Native:
+    def conf_int(self, level: float = 0.95) -> A:
         """Confidence limits for `coef`, lower and upper along a new last axis."""
         bounds = inference.bounds(self._solution, level)
-        return self._backend.xp.stack([*map(self._slopes, bounds)], axis=-1)
+        return cast(A, self._backend.xp.stack([*map(self._slopes, bounds)], axis=-1))
 
     @scoped
-    def intercept_conf_int(self, level: float = 0.95) -> Native:
+    def intercept_conf_int(self, level: float = 0.95) -> A:
         """Confidence limits for `intercept`."""
         bounds = inference.bounds(self._solution, level)
-        return self._backend.xp.stack([*map(self._last, bounds)], axis=-1)
+        return cast(A, self._backend.xp.stack([*map(self._last, bounds)], axis=-1))
 
     @scoped_property
     def adjusted_r2(self) -> Native:
@@ -253,10 +254,10 @@ class LeastSquares(Result):
         return self._last(inference.deviance(self._solution, price))
 
     @scoped_property
-    def cov(self) -> Native:
+    def cov(self) -> A:
         """The covariance matrix of `coef`: (..., p, p), or (..., m, p, p) for m responses."""
         matrices = covariance_matrix(self._solution)
-        return matrices[..., 0, :, :] if self._solution.about.one_response else matrices
+        return cast(A, matrices[..., 0, :, :] if self._solution.about.one_response else matrices)
 
     def _adjusted(self, pvalues: Array) -> Array:
         return adjusted_in_family(pvalues, self._solution.about.grouping is not None)

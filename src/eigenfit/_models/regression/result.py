@@ -1,7 +1,7 @@
 """The result of `ols` and `lm`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from eigenfit._engine.backend import Array, Native, eager, entry, picking, to_nu
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.sources import Source
 from eigenfit._models.affine import affine
+from eigenfit._models.hints import A, on_rows
 from eigenfit._models.linear import predictions_in_graph
 from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, unwrapped
@@ -36,7 +37,7 @@ from .tested import Contrast
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class OLSResult(LeastSquares):
+class OLSResult(LeastSquares[A]):
     """A least-squares fit. It is frozen and holds no training rows.
 
     Methods that take rows need `weights` too if the fit had them and the answer depends on them,
@@ -102,16 +103,16 @@ class OLSResult(LeastSquares):
     # Tests
 
     @scoped
-    def vif(self) -> Native:
+    def vif(self) -> A:
         """The factor by which collinearity inflates each coefficient's variance: 1 / (1 - R²).
 
         That R² is of its column on the others: uncentred without an intercept, and within any
         absorbed effects. The factor is infinite for a coefficient that is not identified.
         """
-        return inference.inflation(self._solution)
+        return cast(A, inference.inflation(self._solution))
 
     @scoped
-    def test(self, hypothesis: Any, value: Any = None) -> Contrast:
+    def test(self, hypothesis: Any, value: Any = None) -> Contrast[A]:
         """Test linear combinations of the coefficients together, under the fit's kind of errors.
 
         Parameters
@@ -126,7 +127,7 @@ class OLSResult(LeastSquares):
         return test_contrast(self._solution, read_hypothesis(self._solution, hypothesis, value))
 
     @scoped
-    def means(self, factor: Any, at: Any = None, by: Any = None) -> Means:
+    def means(self, factor: Any, at: Any = None, by: Any = None) -> Means[A]:
         """From `lm`: the predicted mean for each level of a factor, under the fit's kind of errors.
 
         As in R's emmeans, each number is held at its mean over the fitted rows, and other factors
@@ -165,6 +166,7 @@ class OLSResult(LeastSquares):
 
     # Single rows
 
+    @on_rows
     @affine(predictions_in_graph)
     @per_sample
     def predict(self, x: Any, *, by: Any = None, absorb: Any = None) -> Native:
@@ -175,6 +177,7 @@ class OLSResult(LeastSquares):
         rows = new_rows(self._solution, x, by=by, absorb=absorb)
         return self._per_row(rows, Regression._predictions, 1)
 
+    @on_rows
     @per_sample
     def residuals(self, x: Any, y: Any = None, *, by: Any = None, absorb: Any = None) -> Native:
         """`y - predict(x)`."""
@@ -195,6 +198,7 @@ class OLSResult(LeastSquares):
         with rows.source.backend.scope():
             return self._last(scores)
 
+    @on_rows
     @per_sample
     def predict_interval(
         self,
@@ -240,6 +244,7 @@ class OLSResult(LeastSquares):
             signs = backend.from_numpy(np.array([-1.0, 1.0]), rows.solution.fit.coef.dtype)
             return centre[..., None] + width[..., None] * signs
 
+    @on_rows
     @per_sample
     def leverage(self, x: Any, *, weights: Any = None, by: Any = None) -> Native:
         """The diagonal of the hat matrix, for the rows that were fitted.
@@ -257,6 +262,7 @@ class OLSResult(LeastSquares):
         with rows.source.backend.scope():
             return rows.each(leverages)[..., 0]
 
+    @on_rows
     @per_sample
     def studentized_residuals(
         self, x: Any, y: Any = None, *, weights: Any = None, external: bool = True, by: Any = None
@@ -265,6 +271,7 @@ class OLSResult(LeastSquares):
         statistic: Deletion = "external" if external else "internal"
         return self._deletion("studentized_residuals", statistic, x, y, weights=weights, by=by)
 
+    @on_rows
     @per_sample
     def cooks_distance(
         self, x: Any, y: Any = None, *, weights: Any = None, by: Any = None

@@ -10,6 +10,7 @@ from eigenfit._data.frames import make_frame
 from eigenfit._data.levels import Levels
 from eigenfit._data.options import check_share
 from eigenfit._engine.backend import Native
+from eigenfit._models.hints import A
 from eigenfit._models.report import Report, p_statement
 from eigenfit._models.result import Record, scoped_property, static, unwrapped
 
@@ -19,15 +20,15 @@ from .tukey import tukey_multipliers, tukey_pvalues
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Contrast(Record):
+class Contrast(Record[A]):
     """A test of r linear combinations. With m responses, each array has a last axis for them.
 
     A combination that the data cannot estimate is NaN, and so is the joint test.
     """
 
-    estimate: Native
+    estimate: A
     """(..., r): each combination, less the value that it is tested against."""
-    stderr: Native
+    stderr: A
     """Of each `estimate`."""
     fvalue: Native
     """Of the joint test."""
@@ -77,7 +78,8 @@ class Contrast(Record):
         rate among them. For pairs that is Tukey's p-value, or with several responses the rate at
         Tukey's p-values, and the limits cover all the pairs together.
         """
-        return make_frame(*self.to("numpy")._columns(level), self.labels.library)
+        keys, columns = self.to("numpy")._columns(level)
+        return make_frame(keys, columns, self.labels.library)
 
     def summary(self) -> Report:
         """The table and the joint test, as text that a notebook shows as HTML."""
