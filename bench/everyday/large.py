@@ -1,4 +1,4 @@
-"""Chosen shapes, most of them large or awkward, each with the speed that it should reach beside its peer."""
+"""Chosen shapes, most of them large, each with the speed that it should reach beside its peer."""
 
 import os
 from functools import partial
