@@ -237,3 +237,14 @@ def test_a_library_is_refused_by_what_it_lacks():
 
     with pytest.raises(TypeError, match="x is an array of other.*argsort.*linalg.*array.device"):
         ef.pca(Sparse())
+
+
+def test_an_array_that_borrows_numpys_operators_is_not_numpys():
+    class Sparse(np.lib.mixins.NDArrayOperatorsMixin):
+        shape, dtype, ndim, todense = (3, 2), np.dtype(float), 2, None
+
+        def __array_namespace__(self, api_version=None):
+            return np
+
+    with pytest.raises(TypeError, match="Convert it"):
+        ef.pca(Sparse())

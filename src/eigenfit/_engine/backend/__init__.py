@@ -103,7 +103,8 @@ def _load(name: str) -> type[Backend]:
 def _backend_class(array_type: type) -> type[Backend]:
     for ancestor in array_type.__mro__:
         package = ancestor.__module__.partition(".")[0].replace("jaxlib", "jax")
-        if package in LIBRARIES:
+        # Other libraries borrow their operators from this one class of NumPy's.
+        if package in LIBRARIES and ancestor is not np.lib.mixins.NDArrayOperatorsMixin:
             return _load(package)
     return Backend
 
