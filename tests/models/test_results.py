@@ -264,6 +264,8 @@ def test_a_pickle_keeps_any_names(rng):
 def described(kind):
     """The names that the reference lists: those of a class and its bases that have a docstring."""
     for base in kind.__mro__[:-1]:
+        if not base.__module__.startswith("eigenfit"):
+            continue
         body = ast.parse(inspect.getsource(base)).body[0].body
         for node, after in itertools.pairwise([*body, None]):
             if isinstance(node, ast.FunctionDef) and inspect.getdoc(getattr(kind, node.name)):
