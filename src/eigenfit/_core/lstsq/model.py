@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.matrices import above, beside, norm
+from eigenfit._engine.linalg.matrices import above, beside, norm, safe_quotient
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation, times
 from eigenfit._engine.primitives.projection import project, row_squares
@@ -71,7 +71,7 @@ def term_rows(model: Model, origin: Array | float = 0.0) -> Array:
     """The coordinates of each slope times its column's spread, and last of the fit at `origin`."""
     mean = model.plane.x_mean
     zeros = namespace(model.spread).zeros_like(model.spread.mT)
-    offset = ((origin - mean.high) - mean.low) / model.spread @ model.whitener
+    offset = safe_quotient((origin - mean.high) - mean.low, model.spread) @ model.whitener
     return above(beside(model.whitener, zeros), with_constant(offset, model))
 
 
