@@ -321,8 +321,10 @@ def test_parameters_are_refused_where_scikit_learn_refuses_them(ours, rng, name)
     theirs = getattr(
         need("sklearn.decomposition" if name == "PCA" else "sklearn.linear_model"), name
     )
-    for parameter in theirs().get_params():
-        for value in (None, "nonsense", -1, 0, 2, 0.5, np.inf, object()):
+    for parameter in getattr(ours, name)().get_params():
+        # While that one was being renamed, scikit-learn had None for its default.
+        none = [None] * (parameter != "store_cv_results")
+        for value in (*none, "nonsense", -1, 0, 2, 0.5, np.inf, object()):
             try:
                 theirs(**{parameter: value}).fit(x, y)
             except (ValueError, TypeError) as error:

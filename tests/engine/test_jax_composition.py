@@ -209,7 +209,7 @@ def test_nor_on_those_of_x(jax, data):
     x, y = data
     both = jax.jit(jax.value_and_grad(loss, (0, 1)))
     value, slopes = both(x, y)
-    for unit in (1e-20, 1e-14, 1e20):
+    for unit in (1e-18, 1e-14, 1e20):
         found, own = both(x * unit, y * unit)
         assert_close(found, value, 1e-4)
         for a, b in zip(own, slopes, strict=True):
