@@ -209,7 +209,9 @@ def test_nor_on_those_of_x(jax, data):
     x, y = data
     both = jax.jit(jax.value_and_grad(loss, (0, 1)))
     value, slopes = both(x, y)
-    for unit in (1e-18, 1e-14, 1e20):
+    # In JAX 0.7 a standard error's gradient is NaN in smaller units.
+    least = 1e-18 if jax.__version_info__ < (0, 8) else 1e-20
+    for unit in (least, 1e-14, 1e20):
         found, own = both(x * unit, y * unit)
         assert_close(found, value, 1e-4)
         for a, b in zip(own, slopes, strict=True):

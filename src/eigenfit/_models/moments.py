@@ -439,8 +439,7 @@ class Moments(Record[A]):
         # Degrees of freedom need the true count, which a device's integers may have lost.
         is_counted = (n >= min_rows) & ((n < _greatest(n)) | (not with_y))
         ok = summary.ok & self.ok & move(xp.asarray(is_counted), backend)
-        # Compiling has made arrays of these two, and the solvers need their values.
-        return summary._replace(ok=ok, coarse=is_coarse, noise=precision_of(factor).gram_noise)
+        return summary._replace(ok=ok)
 
     @property
     def _longest(self) -> float:

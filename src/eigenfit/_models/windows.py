@@ -181,6 +181,8 @@ def solved_where(is_ok: Array, solve: Callable[[Source], T], rows: Source) -> An
     """Likewise for a batch of rows."""
     if not len(places := np.flatnonzero(to_numpy(is_ok))):
         return None
+    if len(places) == is_ok.shape[0]:
+        return places, solve(rows)
     index = rows.backend.from_numpy(places, rows.backend.arange(0).dtype)
     data = tree_map(lambda array: rows.backend.xp.take(array, index, axis=0), rows.data)
     return places, solve(rows.with_block(data))
@@ -333,8 +335,6 @@ class _Solver(Generic[T]):
             n = source.backend.from_numpy(self.tally[ends[some], 1:2, None], log_weight.dtype)
             about = source.rounding, source.is_coarse, p, self.method.center, True
             summary = summary_of(triangle, n, log_weight, *about)
-            # Compiling makes arrays of these, and the solvers need their values.
-            summary = summary._replace(coarse=source.is_coarse, noise=precision_of(n).gram_noise)
             if (found := self.method.from_summary(summary)) is not None:
                 members, answers = found
                 yield np.where(members < 0, -1, some[members]), answers

@@ -127,8 +127,10 @@ def solve_if_easy(summary: Summary, ridge: Array | None, dtype: DType, omits: bo
     tolerances = Tolerances.of(summary, dtype, False)
     equations = equilibrate(summary, ridge)
     preconditioner, doubtful = from_cholesky(equations, tolerances, omits)
-    solution = first_solution(equations, preconditioner.matrix, preconditioner.growth, tolerances)
-    if summary.factor is not None:
+    if summary.factor is None:
+        w = preconditioner.matrix
+        solution = first_solution(equations, w, preconditioner.growth, tolerances)
+    else:
         preconditioner, solution, doubtful = from_triangle(
             summary.factor, equations, preconditioner, tolerances
         )

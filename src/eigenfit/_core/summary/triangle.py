@@ -200,7 +200,6 @@ def merge_triangles(a: Triangle, b: Triangle, p: int) -> Triangle:
     return Triangle(factor, two_sum(*mean), a.weight + b.weight)
 
 
-@compiled
 def summary_of(
     triangle: Triangle,
     count: Array,
@@ -212,6 +211,21 @@ def summary_of(
     gram: bool,
 ) -> Summary:
     """A triangle as the solvers want it: per unit of weight, with its columns in a safe range."""
+    summary = _summary_of(triangle, count, log_weight, rounding, p, center, gram)
+    # Compiling would make arrays of these two, and the solvers need their values.
+    return summary._replace(coarse=coarse, noise=precision_of(count).gram_noise)
+
+
+@compiled
+def _summary_of(
+    triangle: Triangle,
+    count: Array,
+    log_weight: Array,
+    rounding: Array | float,
+    p: int,
+    center: bool,
+    gram: bool,
+) -> Summary:
     backend = backend_of(count)
     xp = backend.xp
     precision = precision_of(count)
@@ -242,7 +256,7 @@ def summary_of(
         factor=factor,
         noise=precision.gram_noise,
         rounding=rounding,
-        coarse=coarse,
+        coarse=False,
         ok=all_finite(factor),
     )
 
