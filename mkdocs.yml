@@ -41,7 +41,7 @@ plugins:
             show_source: false
             show_attribute_values: false
 
-# The hook adds a reference page for each public name.
+# The hook adds the last two pages, and a reference page for each public name.
 nav:
   - Start: index.md
   - choosing.md
@@ -67,3 +67,5 @@ nav:
   - Inside:
       - methods.md
       - architecture.md
+      - CONTRIBUTING.md
+      - CHANGELOG.md

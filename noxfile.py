@@ -60,6 +60,12 @@ def scanpy(session):
 
 
 @nox.session
+def arm(session):
+    """The NEON kernels under qemu-user. The script says what it needs."""
+    session.run(".ci/arm", *session.posargs, external=True)
+
+
+@nox.session
 def bench(session):
     """Race the peers on the CPU. Arguments name the steps: see bench/steps.py."""
     packages = ["dask-ml", "ikpls", "polars-ds", "pyfixest"]

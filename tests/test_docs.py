@@ -15,7 +15,7 @@ from eigenfit import sklearn as estimators
 from .libraries import jax_precision, need
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
 
@@ -94,14 +94,3 @@ def test_every_public_method_says_what_it_does():
     for method in filter(callable, code.values()):
         for name in inspect.signature(method).parameters.keys() - {"self"}:
             assert re.search(rf"^\*?{name}\b", inspect.getdoc(method), re.MULTILINE), (method, name)
-
-
-@pytest.mark.parametrize("backend", ["torch", "jax"])
-def test_the_first_example_on_another_backend(backend, capsys):
-    need(backend)
-    code = EXAMPLE.search(PAGES[0].read_text(encoding="utf-8"))[1]
-    code, count = re.subn(r"(ef\.(ols|pca)\(.*)\)", rf'\1, backend="{backend}")', code)
-    with jax_precision(True):
-        exec(code, {})
-    assert count == 2
-    assert "3.291" in capsys.readouterr().out

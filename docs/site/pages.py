@@ -1,10 +1,13 @@
-"""A MkDocs hook: one reference page for each public function and class."""
+"""A MkDocs hook: a reference page for each public name, and the pages kept beside the README."""
 
 from importlib import import_module
+from pathlib import Path
 
 from mkdocs.structure.files import File
 
 import eigenfit
+
+ROOT = Path(__file__).parents[2]
 
 
 def _names(module, keep=lambda name: True):
@@ -36,6 +39,9 @@ def on_config(config):
 
 
 def on_files(files, config):
+    for name in ("CONTRIBUTING.md", "CHANGELOG.md"):
+        content = (ROOT / name).read_text(encoding="utf-8").replace("](docs/", "](")
+        files.append(File.generated(config, name, content=content))
     for paths in SECTIONS.values():
         for path in paths:
             module, _, name = path.rpartition(".")

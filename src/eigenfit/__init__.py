@@ -30,7 +30,7 @@ from ._models.regression import (
 from ._models.saving import load, save
 from ._models.saving.pickles import _unpickled  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendInfo",
