@@ -14,6 +14,7 @@ from eigenfit._engine.sources.sparse import SparseSource
 from eigenfit._models import moments
 from eigenfit._models.regression.absorb import solve as absorbing
 from eigenfit._models.regression.sandwich import solve as sandwich
+from tests import exact
 from tests.libraries import need
 
 
@@ -60,12 +61,33 @@ def test_each_factor_gives_the_errors_of_qr(rng, condition, solver):
 
 @pytest.mark.parametrize(("condition", "rtol"), [(3e2, 1e-10), (3e6, 1e-8)])
 def test_robust_errors_of_collinear_columns_need_no_exact_pass(rng, monkeypatch, condition, rtol):
-    exact = calls_of(monkeypatch, sandwich, "exact_covariance")
+    redone = calls_of(monkeypatch, sandwich, "exact_covariance")
     x = with_condition(rng, 4000, 30, condition)
     y = x @ rng.standard_normal(30) + rng.standard_normal(4000)
     fit = ef.ols(x, y, cov_type="hc0")
     np.testing.assert_allclose(fit.stderr, robust_errors_by_qr(x, y), rtol)
-    assert not exact
+    assert not redone
+
+
+@pytest.mark.parametrize("responses", [1, 2])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_nor_do_those_of_a_few_large_clusters(rng, monkeypatch, responses, weighted):
+    redone = calls_of(monkeypatch, sandwich, "exact_covariance")
+    stepped = calls_of(monkeypatch, sandwich.plain, "corrected")
+    table = np.tile(need("sklearn.datasets").load_breast_cancer().data, (16, 1))
+    x, y = table[:, [2, 3, 4, 5, 6, 20, 22, 23]], table[:, [1, 0][-responses:]]
+    options = {"clusters": rng.choice(5, len(x), p=[0.5, 0.2, 0.1, 0.1, 0.1])}
+    options["weights"] = rng.uniform(0.5, 2, len(x)) if weighted else None
+    fit = ef.ols(x, y, **options)
+    expected = exact.robust_errors(x, y[:, -1], "cluster", **options)
+    np.testing.assert_allclose(fit.stderr[:, -1], expected[:-1], 1e-10)
+    assert stepped and not redone
+
+
+def test_a_rank_warning_names_float32(rng):
+    x = with_condition(rng, 200, 4, 1e8)
+    with pytest.warns(ef.RankWarning, match="float64 may tell them apart"):
+        ef.ols(np.float32(x), np.float32(x[:, 0]))
 
 
 @pytest.mark.parametrize("clustered", [False, True])

@@ -7,6 +7,7 @@ import numpy as np
 from eigenfit._data.caller import warn
 from eigenfit._data.frames import listing
 from eigenfit._engine.backend import to_numpy
+from eigenfit._engine.linalg.precision import SINGLE, precision_of
 
 from .solution import Regression
 
@@ -49,6 +50,8 @@ def _message(solution: Regression, members: np.ndarray) -> str:
     elif solution.about.design is not None:
         outcome = "they are omitted, and their coefficients are NaN"
         remedy = "The others are those of the model without them"
+    if precision_of(fit.coef).bits == SINGLE.bits:
+        remedy += ". That is to float32's digits, so float64 may tell them apart"
     return (
         f"x has rank {to_numpy(fit.rank)[first].item()} but {p} columns{where}. Columns {columns} "
         f"are constant or combinations of {others}: {outcome}. {remedy}."

@@ -15,7 +15,7 @@ from eigenfit._core.lstsq.model import (
     term_rows,
     unused_axes,
 )
-from eigenfit._engine.backend import Array, backend_of, compiled, namespace
+from eigenfit._engine.backend import Array, backend_of, compiled, namespace, tree_map
 from eigenfit._engine.linalg.factorisations import square_factor, svd
 from eigenfit._engine.linalg.matrices import (
     anywhere,
@@ -85,6 +85,19 @@ def scoring_of(model: Model) -> Scoring:
     matrix = beside(axes.matrix, axes.matrix @ probe, fitted.matrix)
     images = Projection(axes.how, matrix, beside(axes.offset, axes.offset @ probe, fitted.offset))
     return Scoring(images, plane.y_mean.high, nonzero(model.residual_rms), model.root_weight)
+
+
+@compiled
+def corrected(scoring: Scoring, gradient: Array) -> Scoring:
+    """The same after a step of refinement, from the `gradient` that a pass with it measured."""
+    how, matrix, offset = scoring.images
+    q = gradient.shape[-2]
+    step = gradient * scoring.y_scale
+
+    def stepped(images: Array) -> Array:
+        return beside(images[..., : q + 1], images[..., q + 1 :] + images[..., :q] @ step)
+
+    return scoring._replace(images=Projection(how, *tree_map(stepped, (matrix, offset))))
 
 
 def block_stretch(block: Block, scoring: Scoring, lags: int) -> Stretch:

@@ -208,7 +208,12 @@ def _solve(
         scores = _plain_scores(own, model, estimator) if which.start else first
         known = (unwanted, pivotal, outlying, n)
         covariance, doubtful = plain_covariance(scores, model, estimator, *known)
-        needed = doubtful & fit.ok & all_finite(correction)
+        is_wanted = fit.ok & all_finite(correction)
+        if estimator.clusters and backend.known_any(doubtful & is_wanted):
+            # The rows of a large cluster add up the error of the coefficients, which is now known.
+            scores = _plain_scores(own, model, estimator, scores.gradient)
+            covariance, doubtful = plain_covariance(scores, model, estimator, *known)
+        needed = doubtful & is_wanted
         covariance = own.when(needed, exact_covariance, covariance, model, estimator, heavy)
         workings = fit.workings._replace(effects=fit.workings.effects[..., which])
         stderr, wald, factor = _in_user_units(covariance, model, workings, correction, rows.dtype)
@@ -242,13 +247,16 @@ def _response_groups(rows: Source, order: int, estimator: SandwichRule) -> tuple
     return [slice(*span) for span in spans(m, step)], keep
 
 
-def _plain_scores(rows: Source, model: Model, estimator: SandwichRule) -> Scores:
+def _plain_scores(
+    rows: Source, model: Model, estimator: SandwichRule, gradient: Array | None = None
+) -> Scores:
     # Rows whose leverage is closer to one than this either fit themselves or are redone exactly.
     least = estimator.data.eps**0.5
     options = (estimator.clusters, HEAVY, estimator.leverage_power, least)
     # Every block returns a row for each cluster, so it should be at least that long.
     rows = rows.in_blocks_of(estimator.clusters)
     scoring = plain.scoring_of(model)
+    scoring = scoring if gradient is None else plain.corrected(scoring, gradient)
     scores = rows.reduce(score_sums, merge_scores, scoring, *options)
     if not estimator.lags:
         return scores
