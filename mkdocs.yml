@@ -30,7 +30,8 @@ plugins:
             docstring_options: { warn_missing_types: false }
             heading_level: 1
             inherited_members: true
-            members_order: source
+            members_order: alphabetical
+            show_overloads: false
             filters: ["!^_"]
             separate_signature: true
             line_length: 76
