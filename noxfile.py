@@ -26,6 +26,14 @@ def lint(session):
 
 
 @nox.session
+def types(session):
+    """A user's program, under both checkers."""
+    session.install("-e", ".[jax,plot,torch]", "mypy", "pyright[nodejs]")
+    session.run("mypy", "--config-file", "tests/types/mypy.ini", "tests/types/program.py")
+    session.run("pyright", "--project", "tests/types", "--pythonpath", f"{session.bin}/python")
+
+
+@nox.session
 def oldest(session):
     """The tests on the oldest versions that pyproject.toml allows, which are Colab's."""
     project = nox.project.load_toml("pyproject.toml")["project"]

@@ -24,7 +24,7 @@ def test_page(page, request, tmp_path, monkeypatch, capsys):
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    if "import torch" in text:
+    if re.search(r"^import .*\btorch\b", text, re.MULTILINE):
         need("torch")
     elif page.name.startswith("tutorial"):
         request.getfixturevalue("data_folder")

@@ -22,17 +22,18 @@ pytestmark = [
 
 
 @pytest.fixture
-def table(name, dtype, request, data_folder):
+def table(name, dtype, request):
     """Predictors and a response."""
     if name in EMBEDDED:
         options = {"scaled": False} if name == "diabetes" else {}
         x, y = getattr(need("sklearn.datasets"), f"load_{name}")(return_X_y=True, **options)
         y = y.reshape(len(x), -1)[:, 0]
     elif name == "Longley":
-        problem = nist.load(data_folder, name)
+        problem = nist.load(request.getfixturevalue("data_folder"), name)
         x, y = problem.x, problem.y
     elif name == "spellman_with_gaps":
-        genes = need("pandas").read_csv(data_folder / f"{name}.csv", index_col=0).to_numpy()
+        path = request.getfixturevalue("data_folder") / f"{name}.csv"
+        genes = need("pandas").read_csv(path, index_col=0).to_numpy()
         genes = genes[np.isfinite(genes[:, 4:]).all(axis=1), 4:][:700]
         x, y = genes[:, 1:], genes[:, 0]
     else:

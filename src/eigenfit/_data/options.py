@@ -47,7 +47,7 @@ def check_share(name: str, value: Any, *, may_be_one: bool = False) -> float:
 
 def float_bits(dtype: Any) -> int | None:
     """The size of any library's float type, or of its name; `None` for anything else."""
-    found = re.search(r"float(\d+)", str(np.float64 if dtype is float else dtype))
+    found = re.search(r"float(\d+)", str(np.float64 if dtype is float else dtype).lower())
     return None if found is None else int(found[1])
 
 

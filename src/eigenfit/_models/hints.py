@@ -45,6 +45,7 @@ class DeviceArray(Protocol):
 NumPy: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Numbers: TypeAlias = Sequence["float | NumPy | Numbers"]
 HostData: TypeAlias = NumPy | Numbers | HasValues | SparseArray
+Count: TypeAlias = int | np.integer[Any]
 OnHost: TypeAlias = Literal["numpy"] | None
 Kept = TypeVar("Kept", bound=DeviceArray)
 Own = TypeVar("Own", covariant=True)

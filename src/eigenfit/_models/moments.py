@@ -51,7 +51,7 @@ from eigenfit._engine.linalg.matrices import at_least, ratio, safe_norm, with_ze
 from eigenfit._engine.linalg.precision import SINGLE, precision_for, precision_of, widened
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import Source, UnusableDataError
-from eigenfit._models.hints import A, HostData, Kept, NumPy, OnHost
+from eigenfit._models.hints import A, Count, HostData, Kept, NumPy, OnHost
 
 from .pca import PCAResult
 from .pca.fit import check_covariance_fits
@@ -80,6 +80,14 @@ def moments(
     backend: OnHost = ...,
     **options: Unpack[MomentsOptions],
 ) -> "Moments[NumPy]": ...
+@overload
+def moments(
+    x: HostData,
+    y: Kept,
+    *,
+    backend: None = ...,
+    **options: Unpack[MomentsOptions],
+) -> "Moments[Kept]": ...
 @overload
 def moments(
     x: Kept, y: Any = ..., *, backend: None = ..., **options: Unpack[MomentsOptions]
@@ -493,7 +501,7 @@ class Moments(Record[A]):
 
     def pca(
         self,
-        k: int | None = None,
+        k: Count | None = None,
         *,
         variance: float | None = None,
         center: bool = True,

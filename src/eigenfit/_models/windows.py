@@ -36,6 +36,7 @@ from eigenfit._engine.sources.base import rows_at
 from eigenfit._engine.sources.buckets import Bucket
 
 from .batches import assembled, filled
+from .hints import Count
 
 # The sums of the windows that are solved together hold about this many blocks of values.
 CHUNK_BLOCKS = 2
@@ -46,7 +47,7 @@ SHORT_WINDOW_COLUMNS = 16
 # A result is held this many times while its parts are joined.
 RESULT_COPIES = 2
 
-Window: TypeAlias = int | str | None
+Window: TypeAlias = Count | str | None
 # The members that the entries of a batch answer for, or -1; and that batch.
 Answers: TypeAlias = tuple[np.ndarray, T]
 

@@ -11,7 +11,7 @@ from eigenfit._data.caller import warn
 from eigenfit._data.options import check_choice, check_count
 from eigenfit._engine.backend import Native
 from eigenfit._engine.sources import Source
-from eigenfit._models.hints import A
+from eigenfit._models.hints import A, Count
 from eigenfit._models.result import static
 
 from .folds import Splits, read_folds
@@ -27,7 +27,7 @@ DEFAULT_MAX_K = 200
 class ComponentOptions(TypedDict, total=False):
     scale: bool
     folds: Any
-    max_k: int | None
+    max_k: Count | None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -91,7 +91,7 @@ def choose_components(
     problem: Problem,
     k: Any,
     folds: Any,
-    max_k: int | None,
+    max_k: Count | None,
     validate: Callable[[Splits, int], Validated],
 ) -> Choice:
     """`validate` gives one or more curves, up to some number of components.

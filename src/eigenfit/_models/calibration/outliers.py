@@ -14,6 +14,7 @@ from eigenfit._data.options import check_count, check_share
 from eigenfit._data.problem import Origin
 from eigenfit._engine.backend import Array, Native, entry, or_on_host, to_numpy
 from eigenfit._engine.linalg.precision import SINGLE
+from eigenfit._models.hints import Count
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.replicates import find_replicates
@@ -112,7 +113,7 @@ def listed(names: list[str]) -> str:
 @or_on_host
 def outlier_limits(
     x: Any,
-    k: int,
+    k: Count,
     level: float = 0.95,
     *,
     scale: bool = False,
@@ -229,7 +230,7 @@ def most_distinct_components(codes: np.ndarray) -> int:
     return _fewest_training_rows(np.unique(codes)) - 1
 
 
-def _checked(k: int, problem: Problem, codes: np.ndarray) -> int:
+def _checked(k: Count, problem: Problem, codes: np.ndarray) -> int:
     n = problem.source.rows
     p = problem.source.columns
     why = f"x has {n} samples of {p} variables, and some samples are held out"

@@ -19,7 +19,7 @@ from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.operators.plan import Costs
 from eigenfit._engine.primitives.blocks import Projection
 from eigenfit._engine.sources import Source, UnusableDataError
-from eigenfit._models.hints import A, HostData, Kept, NumPy, OnHost
+from eigenfit._models.hints import A, Count, HostData, Kept, NumPy, OnHost
 from eigenfit._models.pca import PCAResult
 from eigenfit._models.pca.fit import pca_of_problem
 from eigenfit._models.pca.request import requested_axes
@@ -75,16 +75,25 @@ class PCRResult(ComponentCalibration[A]):
 def pcr(
     x: HostData,
     y: HostData,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     backend: OnHost = ...,
     **options: Unpack[ComponentOptions],
 ) -> PCRResult[NumPy]: ...
 @overload
 def pcr(
+    x: HostData,
+    y: Kept,
+    k: Count | Literal["cv"],
+    *,
+    backend: None = ...,
+    **options: Unpack[ComponentOptions],
+) -> PCRResult[Kept]: ...
+@overload
+def pcr(
     x: Kept,
     y: Any,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     backend: None = ...,
     **options: Unpack[ComponentOptions],
@@ -93,7 +102,7 @@ def pcr(
 def pcr(
     x: Any,
     y: Any,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     backend: str | None = ...,
     **options: Unpack[ComponentOptions],
@@ -103,11 +112,11 @@ def pcr(
 def pcr(
     x: Any,
     y: Any,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     scale: bool = False,
     folds: Any = None,
-    max_k: int | None = None,
+    max_k: Count | None = None,
     backend: str | None = None,
 ) -> PCRResult:
     """Regress `y` on the first `k` principal components of `x`.

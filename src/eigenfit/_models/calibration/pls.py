@@ -36,7 +36,7 @@ from eigenfit._models.distances import (
     block_distances,
     block_t2,
 )
-from eigenfit._models.hints import A, HostData, Kept, NumPy, OnHost, on_rows
+from eigenfit._models.hints import A, Count, HostData, Kept, NumPy, OnHost, on_rows
 from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
@@ -132,7 +132,7 @@ class PLSResult(ComponentCalibration[A]):
         return make_frame(keys, columns | {"VIP": fit.vip}, self.labels.library)
 
     @scoped
-    def with_k(self, k: int) -> Self:
+    def with_k(self, k: Count) -> Self:
         """The model with another number of components, up to all that were found, and no limits."""
         found = self._all_weights.shape[-1]
         one = self._one_response
@@ -230,16 +230,25 @@ class PLSResult(ComponentCalibration[A]):
 def pls(
     x: HostData,
     y: HostData,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     backend: OnHost = ...,
     **options: Unpack[ComponentOptions],
 ) -> PLSResult[NumPy]: ...
 @overload
 def pls(
+    x: HostData,
+    y: Kept,
+    k: Count | Literal["cv"],
+    *,
+    backend: None = ...,
+    **options: Unpack[ComponentOptions],
+) -> PLSResult[Kept]: ...
+@overload
+def pls(
     x: Kept,
     y: Any,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     backend: None = ...,
     **options: Unpack[ComponentOptions],
@@ -248,7 +257,7 @@ def pls(
 def pls(
     x: Any,
     y: Any,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     backend: str | None = ...,
     **options: Unpack[ComponentOptions],
@@ -258,11 +267,11 @@ def pls(
 def pls(
     x: Any,
     y: Any,
-    k: int | Literal["cv"],
+    k: Count | Literal["cv"],
     *,
     scale: bool = False,
     folds: Any = None,
-    max_k: int | None = None,
+    max_k: Count | None = None,
     backend: str | None = None,
 ) -> PLSResult:
     """Regress `y` on the `k` directions of `x` that covary most with it.

@@ -165,6 +165,15 @@ def ridge_cv(
 ) -> RidgeResult[NumPy]: ...
 @overload
 def ridge_cv(
+    x: HostData,
+    y: Kept,
+    penalties: Any = ...,
+    *,
+    backend: None = ...,
+    **options: Unpack[RidgeOptions],
+) -> RidgeResult[Kept]: ...
+@overload
+def ridge_cv(
     x: Kept, y: Any, penalties: Any = ..., *, backend: None = ..., **options: Unpack[RidgeOptions]
 ) -> RidgeResult[Kept]: ...
 @overload

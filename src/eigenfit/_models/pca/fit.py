@@ -18,7 +18,7 @@ from eigenfit._data.square import explain_matrix, open_matrix
 from eigenfit._engine.backend import Backend, Native, check_fits, entry, or_on_host, to_numpy
 from eigenfit._engine.operators.plan import Costs, Solver
 from eigenfit._engine.sources import UnusableDataError
-from eigenfit._models.hints import HostData, Kept, NumPy, OnHost
+from eigenfit._models.hints import Count, HostData, Kept, NumPy, OnHost
 from eigenfit._models.windows import read_windows, refuse_with_window
 
 from .covariates import regress_out
@@ -41,29 +41,29 @@ class PCAOptions(TypedDict, total=False):
     variables: Literal["columns", "rows"]
     weights: Any
     missing: Literal["raise", "drop", "impute"]
-    window: int | Literal["expanding"] | None
-    min_rows: int | None
+    window: Count | Literal["expanding"] | None
+    min_rows: Count | None
     solver: Solver
     progress: bool
 
 
 @overload
 def pca(
-    x: HostData, k: int | None = ..., *, backend: OnHost = ..., **options: Unpack[PCAOptions]
+    x: HostData, k: Count | None = ..., *, backend: OnHost = ..., **options: Unpack[PCAOptions]
 ) -> PCAResult[NumPy]: ...
 @overload
 def pca(
-    x: Kept, k: int | None = ..., *, backend: None = ..., **options: Unpack[PCAOptions]
+    x: Kept, k: Count | None = ..., *, backend: None = ..., **options: Unpack[PCAOptions]
 ) -> PCAResult[Kept]: ...
 @overload
 def pca(
-    x: Any, k: int | None = ..., *, backend: str | None = ..., **options: Unpack[PCAOptions]
+    x: Any, k: Count | None = ..., *, backend: str | None = ..., **options: Unpack[PCAOptions]
 ) -> PCAResult: ...
 @entry
 @or_on_host
 def pca(
     x: Any,
-    k: int | None = None,
+    k: Count | None = None,
     *,
     variance: float | None = None,
     center: bool = True,
@@ -72,8 +72,8 @@ def pca(
     variables: Literal["columns", "rows"] = "columns",
     weights: Any = None,
     missing: Literal["raise", "drop", "impute"] = "raise",
-    window: int | Literal["expanding"] | None = None,
-    min_rows: int | None = None,
+    window: Count | Literal["expanding"] | None = None,
+    min_rows: Count | None = None,
     solver: Solver = "auto",
     backend: str | None = None,
     progress: bool = False,
@@ -169,7 +169,7 @@ def pca(
     return model._translated(problem.origin)
 
 
-def _check_can_impute(k: int | None, options: dict[str, bool]) -> None:
+def _check_can_impute(k: Count | None, options: dict[str, bool]) -> None:
     """`options` are each true if they were given."""
     if given := [name for name, is_given in options.items() if is_given]:
         raise ValueError(
@@ -196,7 +196,7 @@ def _adjusted(
 
 def pca_of_problem(
     problem: Problem,
-    k: int | None,
+    k: Count | None,
     variance: float | None = None,
     *,
     center: bool = True,
@@ -232,8 +232,8 @@ def pca_of_problem(
 class CovarianceOptions(TypedDict, total=False):
     weights: Any
     missing: Literal["raise", "drop"]
-    window: int | Literal["expanding"] | None
-    min_rows: int | None
+    window: Count | Literal["expanding"] | None
+    min_rows: Count | None
     progress: bool
 
 
@@ -253,8 +253,8 @@ def covariance(
     *,
     weights: Any = None,
     missing: Literal["raise", "drop"] = "raise",
-    window: int | Literal["expanding"] | None = None,
-    min_rows: int | None = None,
+    window: Count | Literal["expanding"] | None = None,
+    min_rows: Count | None = None,
     backend: str | None = None,
     progress: bool = False,
 ) -> Native:
@@ -327,20 +327,20 @@ class MatrixOptions(TypedDict, total=False):
 
 @overload
 def pca_from_covariance(
-    c: HostData, k: int | None = ..., *, backend: OnHost = ..., **options: Unpack[MatrixOptions]
+    c: HostData, k: Count | None = ..., *, backend: OnHost = ..., **options: Unpack[MatrixOptions]
 ) -> PCAResult[NumPy]: ...
 @overload
 def pca_from_covariance(
-    c: Kept, k: int | None = ..., *, backend: None = ..., **options: Unpack[MatrixOptions]
+    c: Kept, k: Count | None = ..., *, backend: None = ..., **options: Unpack[MatrixOptions]
 ) -> PCAResult[Kept]: ...
 @overload
 def pca_from_covariance(
-    c: Any, k: int | None = ..., *, backend: str | None = ..., **options: Unpack[MatrixOptions]
+    c: Any, k: Count | None = ..., *, backend: str | None = ..., **options: Unpack[MatrixOptions]
 ) -> PCAResult: ...
 @entry
 def pca_from_covariance(
     c: Any,
-    k: int | None = None,
+    k: Count | None = None,
     *,
     variance: float | None = None,
     mean: Any = None,

@@ -13,7 +13,7 @@ from eigenfit._data.frames import as_frame, as_names, listing, refill_frame
 from eigenfit._data.options import check_count, check_flag, check_share
 from eigenfit._engine.backend import Array, check_fits, entry, to_numpy
 from eigenfit._engine.sources import UnusableDataError
-from eigenfit._models.hints import Kept, Numbers, NumPy, OnHost
+from eigenfit._models.hints import Count, Kept, Numbers, NumPy, OnHost
 
 from .imputation.solve import fill_gaps
 
@@ -30,28 +30,28 @@ class ImputeOptions(TypedDict, total=False):
     scale: bool
     variables: Literal["columns", "rows"]
     tolerance: float
-    max_iterations: int
+    max_iterations: Count
 
 
 @overload
 def impute(
-    x: NumPy | Numbers, k: int, *, backend: OnHost = ..., **options: Unpack[ImputeOptions]
+    x: NumPy | Numbers, k: Count, *, backend: OnHost = ..., **options: Unpack[ImputeOptions]
 ) -> NumPy: ...
 @overload
-def impute(x: Kept, k: int, *, backend: None = ..., **options: Unpack[ImputeOptions]) -> Kept: ...
+def impute(x: Kept, k: Count, *, backend: None = ..., **options: Unpack[ImputeOptions]) -> Kept: ...
 @overload
 def impute(
-    x: Any, k: int, *, backend: str | None = ..., **options: Unpack[ImputeOptions]
+    x: Any, k: Count, *, backend: str | None = ..., **options: Unpack[ImputeOptions]
 ) -> Any: ...
 @entry
 def impute(
     x: Any,
-    k: int,
+    k: Count,
     *,
     scale: bool = False,
     variables: Literal["columns", "rows"] = "columns",
     tolerance: float = TOLERANCE,
-    max_iterations: int = MAX_ITERATIONS,
+    max_iterations: Count = MAX_ITERATIONS,
     backend: str | None = None,
 ) -> Any:
     """`x` with its gaps (NaN, nulls or masked entries) filled from a rank-`k` fit to the rest.

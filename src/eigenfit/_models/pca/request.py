@@ -9,6 +9,7 @@ from eigenfit._data.options import check_choice, check_count, check_share
 from eigenfit._engine.backend import backend_of, check_fits, take_rows, to_numpy
 from eigenfit._engine.linalg.matrices import at_most
 from eigenfit._engine.operators.plan import Costs, Solver, TooLargeError
+from eigenfit._models.hints import Count
 
 # With `variance=`, Krylov tries this many components first, then this many times more.
 FIRST_GUESS = 16
@@ -39,7 +40,7 @@ def requested_axes(
     solve: Callable[[Question], Axes],
     costs: Costs,
     most: tuple[int, str],
-    k: int | None,
+    k: Count | None,
     variance: float | None,
     solver: Solver,
 ) -> Axes:

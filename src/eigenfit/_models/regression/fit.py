@@ -30,7 +30,7 @@ from eigenfit._engine.backend import (
 )
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
-from eigenfit._models.hints import HostData, Kept, NumPy, OnHost
+from eigenfit._models.hints import Count, HostData, Kept, NumPy, OnHost
 from eigenfit._models.result import unwrapped
 from eigenfit._models.windows import Window, Windows, read_windows, refuse_with_window
 
@@ -59,12 +59,12 @@ class OLSOptions(TypedDict, total=False):
     ridge: Any
     cov_type: CovName | None
     clusters: Any
-    lags: int | None
+    lags: Count | None
     time: Any
     absorb: Any
     by: Any
-    window: int | Literal["expanding"] | None
-    min_rows: int | None
+    window: Count | Literal["expanding"] | None
+    min_rows: Count | None
     missing: Missing
     progress: bool
 
@@ -73,6 +73,10 @@ class OLSOptions(TypedDict, total=False):
 def ols(
     x: HostData, y: HostData, *, backend: OnHost = ..., **options: Unpack[OLSOptions]
 ) -> OLSResult[NumPy]: ...
+@overload
+def ols(
+    x: HostData, y: Kept, *, backend: None = ..., **options: Unpack[OLSOptions]
+) -> OLSResult[Kept]: ...
 @overload
 def ols(
     x: Kept, y: Any, *, backend: None = ..., **options: Unpack[OLSOptions]
@@ -92,12 +96,12 @@ def ols(
     ridge: Any = 0.0,
     cov_type: CovName | None = None,
     clusters: Any = None,
-    lags: int | None = None,
+    lags: Count | None = None,
     time: Any = None,
     absorb: Any = None,
     by: Any = None,
-    window: int | Literal["expanding"] | None = None,
-    min_rows: int | None = None,
+    window: Count | Literal["expanding"] | None = None,
+    min_rows: Count | None = None,
     missing: Missing = "raise",
     backend: str | None = None,
     progress: bool = False,

@@ -33,7 +33,7 @@ from eigenfit._engine.backend import (
 )
 from eigenfit._engine.linalg.matrices import norm
 from eigenfit._engine.linalg.precision import SINGLE
-from eigenfit._models.hints import HostData, NumPy, OnHost
+from eigenfit._models.hints import Count, HostData, NumPy, OnHost
 from eigenfit._models.windows import read_windows
 
 from .contrasts import with_terms_judged
@@ -60,10 +60,10 @@ class LMOptions(TypedDict, total=False):
     clusters: Any
     by: Any
     cov_type: CovName | None
-    lags: int | None
+    lags: Count | None
     time: Any
-    window: int | Literal["expanding"] | None
-    min_rows: int | None
+    window: Count | Literal["expanding"] | None
+    min_rows: Count | None
     missing: Missing
 
 
@@ -90,10 +90,10 @@ def lm(
     clusters: Any = None,
     by: Any = None,
     cov_type: CovName | None = None,
-    lags: int | None = None,
+    lags: Count | None = None,
     time: Any = None,
-    window: int | Literal["expanding"] | None = None,
-    min_rows: int | None = None,
+    window: Count | Literal["expanding"] | None = None,
+    min_rows: Count | None = None,
     missing: Missing = "raise",
     backend: str | None = None,
 ) -> OLSResult:
