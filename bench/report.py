@@ -88,7 +88,7 @@ def topic_table(races):
     cells = defaultdict(dict)
     for info in sorted(races, key=lambda info: info["dtype"] == "float64"):
         cells[title(info)][backend_title(info)] = info
-    backends = list(dict.fromkeys(map(backend_title, races)))
+    backends = sorted({*map(backend_title, races)}, key=lambda name: (name != "numpy", name))
     rows = []
     for name in dict.fromkeys(map(title, races)):
         is_single = all(info["dtype"] == "float32" for info in cells[name].values())
