@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import eigenfit as ef
+from eigenfit._models.saving.schema import SCHEMAS
 from tests.libraries import assert_close
 
 FOLDER = Path(__file__).parents[1] / "format_2"
@@ -48,13 +49,32 @@ FILES = {
 }
 
 
+def saved_and_new_answers(path, make, answers):
+    saved, new = ef.load(path), make()
+    assert (type(saved), saved.labels) == (type(new), new.labels)
+    return zip(answers(saved), answers(new), strict=True)
+
+
+def kinds_in(folder):
+    """The kinds of result that its files hold, with those inside others."""
+
+    def kinds(result):
+        schema = SCHEMAS[type(result).__name__]
+        values = map(schema.values(result).get, schema.arrays.split())
+        inner = (value for value in values if hasattr(value, "labels"))
+        return {type(result).__name__}.union(*map(kinds, inner))
+
+    return set().union(*(kinds(ef.load(path)) for path in folder.iterdir()))
+
+
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_answers_as_a_new_fit_does(name):
-    make, answers = FILES[name]
-    saved, new = ef.load(FOLDER / f"{name}.npz"), make()
-    assert (type(saved), saved.labels) == (type(new), new.labels)
-    for found, expected in zip(answers(saved), answers(new), strict=True):
+    for found, expected in saved_and_new_answers(FOLDER / f"{name}.npz", *FILES[name]):
         assert_close(found, expected, 1e-8, 1e-11)
+
+
+def test_every_kind_of_result_has_a_file():
+    assert kinds_in(FOLDER) == SCHEMAS.keys() - {"Means"}
 
 
 @pytest.mark.parametrize("name", ["pcr", "pls", "ridge"])

@@ -14,7 +14,7 @@ from eigenfit._models.saving.schema import SCHEMAS
 from tests.libraries import assert_close
 
 from . import test_format_2
-from .test_format_2 import DATA, ROW, X, Y, calibration, inference
+from .test_format_2 import DATA, ROW, X, Y, calibration, inference, kinds_in, saved_and_new_answers
 
 FOLDER = Path(__file__).parents[1] / "format_3"
 DATED = DATA.set_index(pd.date_range("2020-01-01", periods=len(DATA)))
@@ -71,24 +71,14 @@ FILES = test_format_2.FILES | {
 @pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_answers_as_a_new_fit_does(name):
-    make, answers = FILES[name]
-    saved, new = ef.load(FOLDER / f"{name}.npz"), make()
-    assert (type(saved), saved.labels) == (type(new), new.labels)
-    for found, expected in zip(answers(saved), answers(new), strict=True):
+    for found, expected in saved_and_new_answers(FOLDER / f"{name}.npz", *FILES[name]):
         found, expected = (np.asarray(values, float) for values in (found, expected))
         assert np.array_equal(np.isnan(found), np.isnan(expected))
         assert_close(np.nan_to_num(found), np.nan_to_num(expected), 1e-8, 1e-11)
 
 
 def test_every_kind_of_result_has_a_file():
-    def kinds(result):
-        schema = SCHEMAS[type(result).__name__]
-        values = map(schema.values(result).get, schema.arrays.split())
-        inner = (value for value in values if hasattr(value, "labels"))
-        return {type(result).__name__}.union(*map(kinds, inner))
-
-    found = set().union(*(kinds(ef.load(path)) for path in FOLDER.iterdir()))
-    assert found == SCHEMAS.keys()
+    assert kinds_in(FOLDER) == SCHEMAS.keys()
 
 
 if __name__ == "__main__":
