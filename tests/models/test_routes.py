@@ -84,6 +84,19 @@ def test_nor_do_those_of_a_few_large_clusters(rng, monkeypatch, responses, weigh
     assert stepped and not redone
 
 
+@pytest.mark.parametrize("clusters", [3, 20])
+@pytest.mark.parametrize("condition", [3e5, 3e7])
+def test_nor_do_large_clusters_of_collinear_columns(rng, monkeypatch, clusters, condition):
+    redone = calls_of(monkeypatch, sandwich, "exact_covariance")
+    x = with_condition(rng, 4000, 8, condition)
+    y = x @ rng.standard_normal(8) + rng.standard_normal(4000)
+    labels = rng.integers(clusters, size=4000)
+    fit = ef.ols(x, y, clusters=labels)
+    expected = exact.robust_errors(x, y, "cluster", clusters=labels)
+    np.testing.assert_allclose(fit.stderr, expected[:-1], 1e-15 * condition)
+    assert not redone
+
+
 def test_a_rank_warning_names_float32(rng):
     x = with_condition(rng, 200, 4, 1e8)
     with pytest.warns(ef.RankWarning, match="float64 may tell them apart"):

@@ -180,7 +180,9 @@ def plain_covariance(
     errors = errors + 2 * whitening_error * lengths * images + (2 * root(variances) + shift) * shift
     misses = ~(errors <= 2 * data.coef_error / SAFETY * variances) & ~decided & (lengths > 0)
     if backend.known_any(misses):
-        misses = misses & ~(errors <= 2 * _beyond_contract(model, data) / SAFETY * variances)
+        # The rows of a cluster add up QR's rounding as they do ours.
+        allowed = _beyond_contract(model, data) * xp.sqrt(n / units)
+        misses = misses & ~(errors <= 2 * allowed / SAFETY * variances)
     misses = misses if unresolved is None else misses | unresolved
     if estimator.leverage_power:
         # One minus a heavy row's leverage has lost its digits.
