@@ -116,6 +116,25 @@ def test_shifted_sums(variant, stored, rng, gram):
         check(sums.shifted_sums, raw(x, y, weights), gram)
 
 
+@pytest.mark.parametrize("slab_values", [2**10, 2**20])
+def test_sums_of_projected_rows(variant, stored, rng, monkeypatch, slab_values):
+    monkeypatch.setattr(native.sums, "PROJECTED_VALUES", slab_values)
+
+    def onto(p, k, *batch):
+        how = Standardisation(*rng.random((3, *batch, 1, p)))
+        return (Projection(how, rng.normal(0, p**-0.5, (*batch, p, k))),)
+
+    for (n, p), k in itertools.product(SHAPES[1:], [1, 9, 70]):
+        x, y = (stored(rng.normal(3, 1, (n, width))) for width in (p, 2))
+        weights = stored(weights_for(rng, n))
+        check(sums.shifted_sums, raw(x, y, steps=onto(p, k)), True)
+        check(sums.shifted_sums, raw(x, y, steps=onto(p + 2, k), join_y=True), False)
+        x[weights[:, 0] == 0, -1] = np.nan
+        check(sums.shifted_sums, raw(x, y, weights, steps=onto(p, k)), True)
+        check(sums.shifted_sums, raw(x, y, steps=onto(p, k), drop_missing=True), True)
+    check(sums.shifted_sums, raw(stored(rng.normal(3, 1, (4, 300, 5))), steps=onto(5, 3, 4)), True)
+
+
 def test_dropped_rows(variant, stored, rng):
     for (n, p), weighted in itertools.product(SHAPES[:-1], [False, True]):
         arrays = [rng.normal(3, 1, (n, p)), rng.normal(0, 1, (n, 2)), weights_for(rng, n)]
@@ -276,6 +295,7 @@ def test_any_number_of_threads_gives_the_same_bits(variant, rng):
         fit = ef.ols(x, y, weights=abs(y), clusters=labels)
         yield from (fit.coef, fit.stderr, fit.predict(x), ef.ols(x, y, cov_type="hc1").stderr)
         yield ef.ols(x, x @ np.arange(30)).coef
+        yield ef.ols(x[:, :1] + 1e-5 * x, y).stderr
         yield ef.covariance(wide.T.astype(np.float32))
         yield ef.pca_from_covariance(wide[:, :1500].T @ wide[:, :1500], 3).components
         for data, solver in ((wide, "eigh"), (wide, "krylov"), (counts, "krylov")):

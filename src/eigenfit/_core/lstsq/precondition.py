@@ -285,7 +285,7 @@ def _sorted_orthonormal(columns: Array) -> Array:
     xp = namespace(columns)
     order = xp.argsort(-largest(xp.abs(columns), -1), axis=-2)
     basis = backend_of(columns).qr(take_sorted(columns, order, -2))[0]
-    return take_sorted(basis, xp.argsort(order, axis=-2), -2)
+    return take_sorted(basis, xp.argsort(order, axis=-2, stable=False), -2)
 
 
 @compiled

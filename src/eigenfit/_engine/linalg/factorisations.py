@@ -49,7 +49,7 @@ def graded_svd(matrix: Array) -> tuple[Array, Array, Array]:
     order = xp.argsort(-xp.max(abs(matrix), axis=-2, keepdims=True), axis=-1)
     left, values, right = svd(take_sorted(matrix, order, -1))
     left = left if turn is None else turn.mT @ left
-    return left, values, take_sorted(right, xp.argsort(order, axis=-1), -1)
+    return left, values, take_sorted(right, xp.argsort(order, axis=-1, stable=False), -1)
 
 
 def reorthonormalised(rows: Array) -> Array:

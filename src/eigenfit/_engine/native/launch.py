@@ -22,6 +22,8 @@ else:
 
 # Thin matrices are padded to whole cache lines, which are also the widest vectors.
 PAD = 8
+# Work on single columns goes in panels this wide, which are long stretches of memory.
+WIDE_PANEL = 512
 # Work is counted in multiply-adds. Reading a value from memory costs about this many.
 READ_WORK = 24
 # A task should take some tens of microseconds, and starting a thread pays after a few tasks.

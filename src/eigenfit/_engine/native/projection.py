@@ -9,8 +9,7 @@ from eigenfit._engine.backend import HOST, Native
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Reading, Standardisation, times
 
-from .launch import column_panels, job_for, padded, padded_zeros, shifted_rows_of
-from .sums import WIDE_PANEL
+from .launch import WIDE_PANEL, column_panels, job_for, padded, padded_zeros, shifted_rows_of
 
 # With more columns than this in the thin matrix, arithmetic outweighs reading and BLAS is as good.
 THIN = {np.dtype(np.float64): 64, np.dtype(np.float32): 24}
@@ -35,10 +34,16 @@ def standardise(block: Any, how: Standardisation) -> Any:
 
 
 def project(block: Any, projection: Projection) -> Any:
+    is_thin = 0 < projection.matrix.shape[-1] <= THIN.get(np.dtype(block.dtype), 0)
+    if not is_thin or (block.reading and block.weights is not None):
+        return NotImplemented
+    return projected(block, projection)
+
+
+def projected(block: Any, projection: Projection) -> Any:
+    """The same, however many columns the matrix has."""
     dtype = np.dtype(block.dtype)
     p, k = projection.matrix.shape[-2:]
-    if not 0 < k <= THIN.get(dtype, 0) or (block.reading and block.weights is not None):
-        return NotImplemented
     folded: Any = widened(projection).folded()
     how, matrix, offset = folded
     if (job := shifted_rows_of(block, how, matrix, offset)) is None:

@@ -6,24 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from eigenfit._engine.backend import Native
-from eigenfit._engine.primitives.blocks import Standardisation
+from eigenfit._engine.backend import Native, leaves, merge_in_order, spans, take_rows
+from eigenfit._engine.linalg.matrices import beside
+from eigenfit._engine.primitives.blocks import Block, Projection, Reading, Standardisation
 from eigenfit._engine.primitives.sums import (
     MAX_FREE_GRAM,
     MAX_SHIFTS,
     Sums,
     centred_sums,
     far_from_shift,
+    gram_rows,
+    merge_sums,
 )
+from eigenfit._engine.primitives.sums import shifted_sums as any_shifted_sums
 
-from .launch import Job, added, as_panels, column_panels, cuts, rows_of, shifted_rows_of
+from .launch import WIDE_PANEL, Job, added, as_panels, column_panels, cuts, rows_of, shifted_rows_of
+from .projection import projected
 
 # A panel of products, and the rows that make it, fit a second-level cache. Its width is a
 # multiple of every variant's patch.
 PANEL = 240
 PANEL_UNIT = 48
-# Sums of single columns go in wider panels, which are longer stretches of memory.
-WIDE_PANEL = 512
 # With this many columns for each row, writing a Gram matrix is its cost, and BLAS does that faster.
 WRITING_BOUND = 8
 # With up to this many responses, their products with each other cost less than another pass.
@@ -33,6 +36,10 @@ SMALL_MEMBER = 2**14
 # With this many members for each column, the batch becomes the fast axis of the sums. NumPy keeps
 # that layout through the solver, where its loops would otherwise be a few values long.
 MANY_MEMBERS = 64
+# Projected rows are made this many values at a time, which pays for starting the kernels' threads.
+PROJECTED_VALUES = 2**20
+# A matrix to project by stays in the cache up to this many values. Beyond that, BLAS is better.
+CACHED_MATRIX_VALUES = 2**18
 
 
 @lru_cache(maxsize=64)
@@ -112,7 +119,35 @@ def _sums_about(job: Job, p: int, gram: bool, jointly: bool, missing: Native, sa
     )
 
 
+def _projected_sums(block: Any, gram: bool) -> Any:
+    """For rows that are read through one projection. Both kernels run on each slab in turn."""
+    reading = block.reading
+    projection, *others = reading.steps
+    if others or block.row_scaling or not isinstance(projection, Projection):
+        return NotImplemented
+    p, k = projection.matrix.shape[-2:]
+    if not 0 < p * k <= CACHED_MATRIX_VALUES or reading.dtype != np.float64:
+        return NotImplemented
+    raw = block._replace(reading=None)
+    if not raw.x.size or (job := rows_of(raw, *leaves(projection), with_y=True)) is None:
+        return NotImplemented
+
+    def of_slab(span: tuple[int, int]) -> Any:
+        slab = take_rows(raw, *span)
+        if reading.join_y and slab.y is not None:
+            slab = slab._replace(x=beside(slab.x, slab.y), y=None)
+        images = projected(Block(slab.x, reading=Reading(reading.dtype)), projection)
+        rest = reading._replace(join_y=False, steps=())
+        return any_shifted_sums(slab._replace(x=images, reading=rest), gram)
+
+    width = math.prod(job.batch) * (p + k if reading.join_y else k)
+    rows = max(PROJECTED_VALUES // width, gram_rows(k) if gram else 1)
+    return merge_in_order(merge_sums, map(of_slab, spans(raw.x.shape[-2], rows)))
+
+
 def shifted_sums(block: Any, gram: bool) -> Any:
+    if block.reading and block.reading.steps:
+        return _projected_sums(block, gram)
     if (job := rows_of(block, with_y=True)) is None:
         return NotImplemented
     q = block.x.shape[-1] + (0 if block.y is None else block.y.shape[-1])
