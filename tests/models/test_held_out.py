@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
+from eigenfit._models.calibration import pls_fits
 from tests.libraries import assert_close, host, need
 
 pytestmark = pytest.mark.not_on("jax-xla", "jax-x32-xla")
@@ -55,6 +56,19 @@ def test_predictions_are_those_of_refits(xp, rng, shape, scale, name):
     assert_close(fit.cv_r2, 1 - np.mean((y - expected) ** 2) / y.var(), 1e-8)
     assert_close(fit.predict(xp(x)), peer.fit(rows, y).predict(rows), 1e-9)
     assert host(fit.cv_criterion).shape == (2, 1 if name == "ridge" else 3)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("folds", [2, 5, "loo"])
+def test_pls_predicts_the_same_from_rows_as_from_summaries(rng, monkeypatch, scale, folds):
+    x, y = examples(rng, 30, 40)
+    x = x + 1e5
+    fit = ef.pls(x, y * [1, 100], 4, scale=scale, folds=folds)
+    predictions = []
+    for on_rows in (True, False):
+        monkeypatch.setattr(pls_fits, "_are_rows_cheaper", lambda *_, answer=on_rows: answer)
+        predictions.append(fit.cross_predict(x, y * [1, 100]) / [1, 100])
+    assert_close(*predictions, 0, 1e-10)
 
 
 @pytest.mark.parametrize("folds", [None, "loo", 3, "labels", "splits"])

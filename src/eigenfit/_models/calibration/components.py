@@ -52,7 +52,9 @@ class ComponentCalibration(Calibration[A]):
     def _held_out_errors(self, source: Source, splits: Splits) -> HeldOut:
         fewest = splits.fewest_training_rows
         check_count("k", self.k, 1, fewest - 1, f"the smallest training set has {fewest} rows")
+        return self._errors_of_refits(source, splits)
 
+    def _errors_of_refits(self, source: Source, splits: Splits) -> HeldOut:
         def at_k(training: Training) -> Path:
             path = self._path_for(training)
             return path._replace(filters=path.filters[..., -1:])

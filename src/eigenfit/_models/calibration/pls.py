@@ -27,6 +27,7 @@ from eigenfit._engine.linalg.factorisations import svd
 from eigenfit._engine.linalg.matrices import count, largest, nonzero, ratio, safe_norm, total
 from eigenfit._engine.linalg.precision import precision_for, widened
 from eigenfit._engine.primitives.blocks import Projection, Standardisation
+from eigenfit._engine.sources import Source
 from eigenfit._engine.sources.base import SMALL_ORDER
 from eigenfit._models.affine import affine, projected
 from eigenfit._models.distances import (
@@ -41,10 +42,12 @@ from eigenfit._models.one_sample import per_sample
 from eigenfit._models.result import scoped, scoped_property, static, unwrapped
 
 from .components import ComponentCalibration, ComponentOptions, choose_components, is_validated
+from .folds import Splits
+from .held_out import HeldOut
 from .nipals import Components, Scaled, pls_components
 from .outliers import limits_of, sample_codes
 from .paths import Path, finished, plane_fields
-from .pls_fits import Validation, fitted, refitted
+from .pls_fits import Validation, fitted, held_out_on_rows, refitted
 from .training import Training
 from .validate import WIDE_COPIES, one_problem, relayed
 
@@ -148,8 +151,16 @@ class PLSResult(ComponentCalibration[A]):
         fields = {name: unwrapped(array) for name, array in fields.items()}
         return replace(self, **fields, k=k, is_chosen=False, limits=None)
 
+    @property
+    def _scaled(self) -> Scaled:
+        return Scaled(self.is_scaled, self.is_y_scaled)
+
     def _path_for(self, training: Training) -> Path:
-        return pls_components(training, Scaled(self.is_scaled, self.is_y_scaled), self.k).path
+        return pls_components(training, self._scaled, self.k).path
+
+    def _errors_of_refits(self, source: Source, splits: Splits) -> HeldOut:
+        found = held_out_on_rows(source, splits, self.k, self._scaled)
+        return found or super()._errors_of_refits(source, splits)
 
     def _scores(self, whiten: bool) -> Projection:
         deviations = self._all_deviations[..., : self.k] if whiten else None

@@ -10,7 +10,7 @@ from eigenfit._core.summary.solve import Summary, summarise
 from eigenfit._core.summary.triangle import triangle_of
 from eigenfit._data import Problem
 from eigenfit._data.options import check_count
-from eigenfit._engine.backend import Array, backend_of, compiled, merge_in_order, tree_map
+from eigenfit._engine.backend import Array, backend_of, compiled, merge_in_order, to_numpy, tree_map
 from eigenfit._engine.linalg.matrices import nonzero, ratio, total
 from eigenfit._engine.primitives.blocks import Standardisation, add_all
 from eigenfit._engine.sources import Source
@@ -18,6 +18,7 @@ from eigenfit._models.pca.request import most_components
 
 from .curves import Curve, FoldErrors
 from .folds import Splits
+from .held_out import HeldOut
 from .held_out_distances import weighted_out
 from .masks import masked, unmasked
 from .nipals import Components, Scaled, pls_components
@@ -99,6 +100,26 @@ def refitted(
         yield some, training, pls_components(training, scaled, k)
 
 
+def held_out_on_rows(source: Source, splits: Splits, k: int, scaled: Scaled) -> HeldOut | None:
+    """Each row's error with k components, unless summaries would find those sooner."""
+    if not splits.is_partition or _if_rows_serve(source, k, splits.folds[0]) is None:
+        return None
+    folds = splits.labels[:, 0]
+    is_used = np.ones(len(folds), bool)
+    errors = np.zeros((len(folds), source.responses))
+    for some, training in masked(source, folds, splits.folds[0], is_used, _values(source, k)):
+        found = pls_components(training, scaled, k)
+        residuals = to_numpy(_residuals(found, training, source.data.y))
+        member, row = np.nonzero(folds == some[:, None])
+        errors[row] = residuals[member, row]
+    return HeldOut.once(errors)
+
+
+def _values(source: Source, k: int) -> int:
+    """How many a fold's model and its errors hold for each row."""
+    return k * (2 + source.responses)
+
+
 class Validation:
     """Cross-validates each of the `ways` of scaling, and then gives one's fit to all the rows."""
 
@@ -133,7 +154,7 @@ class Validation:
         folds = splits.labels[:, 0] + 1
         is_used = np.ones(len(folds), bool)
         sums: list[list[FoldErrors]] = [[] for _ in self.ways]
-        values = k * (2 + source.responses)
+        values = _values(source, k)
         for some, training in masked(source, folds, 1 + splits.folds[0], is_used, values):
             found = tuple(pls_components(training, way, k) for way in self.ways)
             if not some[0]:
@@ -151,17 +172,28 @@ def _path(training: Training, k: int, scaled: Scaled) -> Path:
     return pls_components(training, scaled, k).path
 
 
+def _scores_and_responses(found: Components, training: Training, y: Array) -> tuple[Array, Array]:
+    """Of every row, held out or not, about the training set's mean."""
+    assert training.mask is not None
+    scores = found.images.mT - training.mask.offset @ found.path.directions
+    y_mean = training.mean.columns(slice(training.x.shape[-1], None))
+    return scores, Standardisation(*y_mean).apply(backend_of(scores).cast(y, scores.dtype))
+
+
+@compiled
+def _residuals(found: Components, training: Training, y: Array) -> Array:
+    scores, y = _scores_and_responses(found, training, y)
+    return y - scores @ (found.path.filters[..., -1:] * found.path.effects)
+
+
 @compiled
 def _errors(
     found: Components, training: Training, y: Array, is_held: Array, unit: Array
 ) -> FoldErrors:
-    assert training.mask is not None
     backend = backend_of(unit)
     counts = total(is_held)
     roots = is_held / backend.xp.sqrt(nonzero(counts))
-    scores = found.images.mT - training.mask.offset @ found.path.directions
-    y_mean = training.mean.columns(slice(training.x.shape[-1], None))
-    y = Standardisation(*y_mean).apply(backend.cast(y, unit.dtype))
+    scores, y = _scores_and_responses(found, training, y)
     errors = found.path.mean_squares(scores * roots, y * roots, unit)
     # Folds count equally.
     return FoldErrors.of(errors, ratio(counts, counts), counts, unit, each=True)
