@@ -249,11 +249,45 @@ def test_backward_ignores_later_edits_and_autocast(torch, rng):
         torch.ones(30).index_fill(0, torch.tensor(0), 0),
     )
     loss = ef.ols(x, y, weights=weights.requires_grad_()).coef.sum()
-    before, of_weights = torch.autograd.grad(loss, (x, weights), retain_graph=True)
+    before = torch.autograd.grad(loss, x, retain_graph=True)[0]
     y[:] = 1
     with torch.autocast(x.device.type):
         assert torch.equal(torch.autograd.grad(loss, x)[0], before)
-    assert of_weights[0] == 0
+
+
+def first_of_two(values):
+    return values.reshape(-1)[0] / values.reshape(-1)[1]
+
+
+# Each is a ratio, since the count of rows in a variance jumps when a weight leaves zero.
+OF_WEIGHTS = {
+    "coef": lambda x, y, w: ef.ols(x, y, weights=w).coef,
+    "ridge": lambda x, y, w: ef.ols(x, y, weights=w, ridge=0.7).coef,
+    "stderr": lambda x, y, w: ef.ols(x, y, weights=w).stderr,
+    "hc3": lambda x, y, w: ef.ols(x, y, weights=w, cov_type="hc3").stderr,
+    "clusters": lambda x, y, w: ef.ols(x, y, weights=w, clusters=np.arange(len(x)) % 4).stderr,
+    "pca": lambda x, _, w: ef.pca(x, 2, weights=w, scale=True).components,
+    "covariance": lambda x, _, w: ef.covariance(x, weights=w),
+}
+
+
+@pytest.mark.parametrize("unread", [np.nan, np.inf, 1e300])
+@pytest.mark.parametrize(
+    ("name", "columns"), [*((name, 3) for name in OF_WEIGHTS), ("ridge", 80), ("pca", 80)]
+)
+def test_a_weight_of_zero_has_its_one_sided_gradient(torch, rng, name, columns, unread):
+    x, y = rng.normal(3, 1, (20, columns)), rng.standard_normal(20)
+    weights = rng.uniform(0.5, 2, 20)
+    weights[[2, 5]] = 0
+    x[5, 0] = unread
+    near, far = (
+        first_of_two(OF_WEIGHTS[name](x, y, weights + step * (np.arange(20) == 2)))
+        for step in (1e-7, 2e-7)
+    )
+    tensors = [torch.tensor(array, requires_grad=True) for array in (x, y, weights)]
+    first_of_two(OF_WEIGHTS[name](*tensors)).backward()
+    assert_close(tensors[2].grad[[2, 5]], [(far - near) / 1e-7, 0], 1e-3)
+    assert tensors[0].grad.isfinite().all()
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -60,8 +60,8 @@ def linearised_fit(
     deficient = (fit.rank < source.columns) | (source.columns > source.rows)
     may_be_deficient = backend.possibly_any(deficient)
 
-    def outside(mix: Array) -> Array:
-        combined = new.transposed_times(old.shares * mix)
+    def outside(mix: Array, shares: Array = old.shares) -> Array:
+        combined = new.transposed_times(shares * mix)
         for _ in range(REPEATS):
             combined = combined - inverse(old.gram_times(combined) + old_ridge * combined)
         return xp.where(deficient, combined, 0.0)
@@ -75,7 +75,8 @@ def linearised_fit(
             # Under a small penalty those residuals are mostly rounding, which this takes out.
             for _ in range(REPEATS):
                 mix = inside + mix - old.times(inverse(old.transposed_times(old.shares * mix)))
-        coef = coef + outside(mix)
+        # Under a penalty, a row that gains its first weight brings in its own direction.
+        coef = coef + outside(mix, old.shares if ridges[0] is None else new.shares)
 
     @cache
     def whitener() -> Array:

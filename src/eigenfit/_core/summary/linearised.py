@@ -9,8 +9,8 @@ its arrays as a function, so that a backward pass pays only for those that it re
 from typing import Any, NamedTuple, Self
 
 from eigenfit._engine.backend import Array, T, backend_of, tree_map
-from eigenfit._engine.linalg.matrices import largest, nonzero, safe_quotient, total
-from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.linalg.matrices import beside, largest, nonzero, safe_quotient, total
+from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.primitives.blocks import Block, Reading, Standardisation, row_weights
 from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
@@ -35,10 +35,30 @@ def _narrow_product(change: Array, matrix: Array) -> Array:
     return backend.cast(change @ backend.cast(matrix / size, change.dtype), matrix.dtype) * size
 
 
+def nudges(block: Block) -> Array:
+    """For each zero weight, the least number that has its row read, and so gives it a derivative.
+
+    A row with a gap gets none, and nor does one so far beyond the others that it could overflow.
+    """
+    assert block.weights is not None
+    backend = backend_of(block.weights)
+    xp = backend.xp
+    values, weights = tree_map(backend.constant, widened((beside(*block.values), block.weights)))
+    precision = precision_of(values)
+    sizes = abs(values)
+    usual = nonzero(largest(xp.where((weights > 0) & xp.isfinite(sizes), sizes, 0.0), -2))
+    is_tame = xp.all(sizes / usual < precision.huge**0.25, axis=-1, keepdims=True)
+    return xp.where((weights == 0) & is_tame, precision.tiny, xp.zeros_like(weights))
+
+
 def _read(source: Source) -> Block:
     """In the data's own type, unless that would round its weights."""
-    rows = source if source.data.weights is None else source.widened()
-    return source.data._replace(reading=rows.reading).read()
+    data = source.data
+    if data.weights is None:
+        return data._replace(reading=source.reading).read()
+    block = data._replace(weights=data.weights + nudges(data), reading=source.widened().reading)
+    block = block.read()
+    return block._replace(weights=source.backend.xp.where(block.weights == 0, 0.0, data.weights))
 
 
 class Rows(NamedTuple):
@@ -63,9 +83,7 @@ class Rows(NamedTuple):
         new = _read(moved)
 
         def weighted(block: Block) -> dict[str, Any]:
-            # A row of zero weight is not read, so nothing is known of what a little would do.
-            given = widened(row_weights(block))
-            weights = backend.xp.where(given == 0, 0.0, given)
+            weights = widened(row_weights(block))
             shares = safe_quotient(weights, total(weights))
             y = y_mean = None
             if block.y is not None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from eigenfit._core.lstsq.fit import Fit, Workings, degrees_of_freedom
 from eigenfit._core.lstsq.model import Model, model_of, term_rows, term_spreads
+from eigenfit._core.summary.linearised import nudges
 from eigenfit._engine.backend import (
     Array,
     DType,
@@ -306,6 +307,10 @@ def _linearised(
     xp = namespace(fit.coef)
     model = model_of(fit, intercept)
     correction = _correction(fit, robust.n_clusters, intercept, kind)[0]
+    if (weights := rows.data.weights) is not None:
+        # Lags count only the rows that have weight, and so must go on skipping the others.
+        weights = weights if estimator.lags else weights + nudges(rows.data)
+        rows = rows.with_data(weights=xp.where(weights == 0, 0.0, weights))
     meat = plain.meat_of(_plain_scores(rows, model, estimator), estimator)
     # With P the projector on the rows of F, the change F⁺ᵀ dM (I - P/2) changes FᵀF by dM.
     old = xp.astype(robust.factor, meat.dtype) / correction[..., None]
