@@ -196,3 +196,17 @@ def test_lazy_cluster_labels(rng):
     assert_close(lazy.stderr, ef.ols(x, y, clusters=labels).stderr, 1e-12)
     with pytest.raises(ValueError, match="has 10 missing labels"):
         ef.ols(x, y, clusters=da.from_array(np.where(labels, labels, np.nan), 25))
+
+
+@pytest.mark.parametrize("cov_type", ["classical", "hc1"])
+def test_a_group_that_a_shared_basis_cannot_resolve_is_nan(rng, cov_type):
+    pd = need("pandas")
+    x = np.r_[rng.uniform(0, 1, 30), rng.uniform(0, 1e5, 30), np.full(30, 7.0)]
+    frame = pd.DataFrame({"x": x, "y": np.sin(6 * x), "g": np.repeat(["a", "b", "c"], 30)})
+    with pytest.warns(ef.RankWarning), pytest.warns(UserWarning, match="1 of the groups cover"):
+        fit = ef.lm("y ~ poly(x, 4)", frame, by="g", cov_type=cov_type)
+    assert host(fit.ok).tolist() == [False, True, True]
+    assert np.isnan(host(fit.stderr)[0]).all() and np.isnan(host(fit.predict(frame[:30]))).all()
+    assert "No accurate fit in 'a'" in fit.summary()
+    own = frame[30:60]
+    assert_close(fit.predict(own), np.polynomial.Polynomial.fit(own.x, own.y, 4)(own.x), 0, 1e-10)

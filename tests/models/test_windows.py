@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 import eigenfit as ef
+from eigenfit._data import open_problem
+from eigenfit._data.levels import read_factors
 from eigenfit._models import windows
 from tests import exact
 from tests.examples import regression, svd_pca
@@ -295,3 +297,39 @@ def test_each_row_can_be_predicted_by_its_own_window(rng):
     assert_close(
         fit.predict(x[:, None, :])[99], ef.ols(x[80:100], y[80:100]).predict(x[99:100]), 1e-9
     )
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 8, "expanding"])
+def test_the_largest_value_in_each(rng, length):
+    groups, time = rng.integers(3, size=50), rng.permutation(50)
+    values = np.where(rng.random(50) < 0.2, np.nan, rng.standard_normal(50))
+    problem = open_problem(np.ones((50, 1)))
+    members = windows.read_windows(problem, length, None, time, read_factors(groups, "by"))
+    ordered = pd.Series(values).iloc[np.argsort(time)].groupby(pd.Series(groups))
+    rolled = ordered.expanding() if length == "expanding" else ordered.rolling(length, 1)
+    np.testing.assert_array_equal(members.largest(values), rolled.max().droplevel(0).sort_index())
+
+
+@pytest.mark.parametrize(
+    ("term", "wild", "is_lost"),
+    [
+        ("poly(x, 2)", 1e3, False),
+        ("poly(x, 2)", 1e9, True),
+        ("poly(x, 2, raw=True)", 1e6, False),
+        ("scale(x)", 1e6, False),
+        ("I(2 * center(x))", 1e13, True),
+        ("scale(x)", 1e36, True),
+        ("scale(x, center=False)", 1e13, False),
+    ],
+)
+def test_a_wild_value_in_a_shared_basis_leaves_no_wrong_number(rng, term, wild, is_lost):
+    x = rng.standard_normal(60)
+    frame = pd.DataFrame({"x": np.r_[wild, x[1:]], "y": x + x * x + rng.normal(0, 0.1, 60)})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit = ef.lm(f"y ~ {term}", frame, window=20)
+    assert any("40 of the windows cover too little" in str(w.message) for w in caught) == is_lost
+    line = np.polyval(np.polyfit(x[40:], frame.y[40:], 1 + ("poly" in term)), x[40:])
+    expected = 1 - np.var(frame.y[40:] - line) / np.var(frame.y[40:])
+    np.testing.assert_allclose(fit.r2[-1], np.nan if is_lost else expected, 1e-8)
+    assert fit.ok[-1] != is_lost and fit.n_samples[-1] == 20

@@ -50,3 +50,9 @@ def assembled(parts: Sequence[tuple[np.ndarray, T]], groups: int, backend: Backe
         return xp.take(xp.concat(pieces, axis=0), index, axis=0)
 
     return tree_map(join, *(part for _, part in parts))
+
+
+def blanked(batch: T, is_blank: np.ndarray, backend: Backend) -> T:
+    """With no answer for those members."""
+    members = np.arange(len(is_blank))
+    return assembled([(np.where(is_blank, -1, members), batch)], len(members), backend)

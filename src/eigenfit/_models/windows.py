@@ -65,9 +65,14 @@ class Windows:
     labels: Labels
 
     @property
+    def _starts(self) -> np.ndarray:
+        """The place at which each window's group starts."""
+        return self.edges[:-1].repeat(np.diff(self.edges))
+
+    @property
     def firsts(self) -> np.ndarray:
         """The place at which each window starts."""
-        starts = self.edges[:-1].repeat(np.diff(self.edges))
+        starts = self._starts
         return np.asarray(
             np.maximum(starts, np.arange(1 - self.length, len(starts) + 1 - self.length))
         )
@@ -86,8 +91,22 @@ class Windows:
         return (int(self.edges[-1]),) * 2
 
     def __matmul__(self, flags: np.ndarray) -> np.ndarray:
-        counts = self.counts(self.in_order(flags))
-        return counts if self.order is None else counts[np.argsort(self.order)]
+        return self._as_given(self.counts(self.in_order(flags)))
+
+    def largest(self, values: np.ndarray) -> np.ndarray:
+        """In each window, leaving out NaN. Both are as given."""
+        largest = self.in_order(values)
+        places = np.arange(len(values))
+        starts = self._starts
+        covered = 1
+        while covered < self.length:
+            step = min(covered, self.length - covered)
+            largest = np.fmax(largest, largest[np.maximum(places - step, starts)])
+            covered += step
+        return self._as_given(largest)
+
+    def _as_given(self, values: np.ndarray) -> np.ndarray:
+        return values if self.order is None else values[np.argsort(self.order)]
 
 
 def refuse_with_window(window: Window, min_rows: Any, **others: Any) -> None:

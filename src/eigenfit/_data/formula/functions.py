@@ -104,6 +104,11 @@ def poly(x: np.ndarray, state: State, degree: float = 1, raw: bool = False) -> B
     return Basis(values.T, tuple(str(k + 1) for k in range(degree)))
 
 
+def is_centred(state: State) -> bool:
+    """Whether it is that of an orthogonal `poly`, or of a transform that takes out a mean."""
+    return "alpha" in state or bool(state.get("center"))
+
+
 def bs(
     x: np.ndarray,
     state: State,

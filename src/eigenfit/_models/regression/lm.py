@@ -36,6 +36,7 @@ from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._models.hints import Count, HostData, NumPy, OnHost
 from eigenfit._models.windows import read_windows
 
+from .batches.bases import centred_in, without_unresolved
 from .contrasts import with_terms_judged
 from .fit import (
     MISSING,
@@ -238,8 +239,10 @@ def lm(
     with solution._backend.scope():
         if solution.fit.span is not None:
             solution = solution.with_about(omits=True)
-        if solution.about.omits and solution.about.grouping is not None:
+        centred = centred_in(design, table) if groups or window is not None else []
+        if (solution.about.omits or centred) and solution.about.grouping is not None:
             members = _rows_by_member(groups, responses, kept)
+        solution = without_unresolved(solution, centred, members, kept, problem.source.precision)
         if solution.about.omits and members is not None:
             solution = _without_rebased_terms(solution, design, variables, members, kept)
         if is_single:

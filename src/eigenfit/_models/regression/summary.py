@@ -149,8 +149,11 @@ def _group_notes(solution: Regression, grouping: Levels, level: float) -> Iterat
         yield f"{ok.size} groups; {rows.sum()} rows, {dropped} dropped"
     if about.cov_type is not None:
         yield f"Standard errors: {about.cov_type}; {100 * level:g}% limits from t"
-    if failed := list(compress(grouping.keys(), ~ok)):
+    is_short = solution.fit.n_samples < solution._n_predictors + about.intercept
+    if failed := list(compress(grouping.keys(), ~ok & is_short)):
         yield f"Too few rows in {listing(failed)}"
+    if failed := list(compress(grouping.keys(), ~ok & ~is_short)):
+        yield f"No accurate fit in {listing(failed)}"
 
     used = slice(None if about.intercept else -1)
     reasons = ("is constant or a combination of others", "rests on a single row or cluster")
