@@ -12,6 +12,7 @@ import pytest
 import scipy.sparse
 
 import eigenfit as ef
+from eigenfit._engine.operators.plan import Costs
 from tests.libraries import need
 
 pytestmark = pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
@@ -317,6 +318,20 @@ def test_a_wide_ridge_is_least_squares_with_more_rows(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_an_iterated_sparse_ridge_is_the_dense_one(seed, monkeypatch):
+    monkeypatch.setattr(Costs, "steps_before_factoring", lambda *_: 1000)
+    rng, case = draw(seed)
+    x, y, weights = (case.data[names].to_numpy() for names in (case.xs[:1], case.ys, "w"))
+    x = np.c_[x, rng.poisson(0.02, (len(x), 50))]
+    options = {"weights": weights if case.is_weighted else None, "ridge": 3.0}
+    fit, dense = (ef.ols(form, y, **options) for form in (scipy.sparse.csr_array(x), x))
+    assert fit.solver == "dual" != dense.solver
+    np.testing.assert_allclose(fit.coef, dense.coef, 0, 1e-10 * abs(dense.coef).max())
+    np.testing.assert_allclose(fit.predict(x), dense.predict(x), 1e-9, 1e-9)
+    np.testing.assert_allclose(fit.r2, dense.r2, 1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_fold_of_pls_is_a_fit_to_the_other_rows(seed):
     rng, case = draw(seed)
     x, y, _ = widened(rng, case)
@@ -333,6 +348,7 @@ def test_a_fold_of_pls_is_a_fit_to_the_other_rows(seed):
     fit = ef.pls(x, y, 3, scale=scale, folds=folds)
     np.testing.assert_allclose(fit.cv_rmse, np.sqrt(np.mean(errors**2, axis=1)), 1e-8)
     np.testing.assert_allclose(fit.coef, ef.pls(x, y, 3, scale=scale).coef, 1e-7, 1e-12)
+    np.testing.assert_allclose(y - fit.cross_predict(x, y), errors[2], 1e-8, 1e-8)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -132,6 +132,35 @@ def test_a_sparse_ridge_forms_no_matrix(rng, monkeypatch):
     assert not formed
 
 
+@pytest.mark.parametrize("steps", [0, 3, 500])
+@pytest.mark.parametrize("ridge", [1e-4, 2.0])
+def test_a_tall_sparse_ridge_iterates_or_gives_way(rng, monkeypatch, tmp_path, steps, ridge):
+    monkeypatch.setattr(plan.Costs, "steps_before_factoring", lambda *_: steps)
+    dense = rng.uniform(1, 2, (900, 120)) * (rng.random((900, 120)) < 0.03)
+    dense[:, 0], dense[:, 1] = 0, rng.normal(1e3, 1, 900)
+    x, y = scipy.sparse.csr_array(dense), dense[:, 2:4] + rng.normal(5, 1, (900, 2))
+    weights = rng.uniform(0.5, 2, 900) * (rng.random(900) < 0.8)
+    z, left = (weights[:, None] ** 0.5 * (a - np.average(a, 0, weights)) for a in (dense, y))
+    hat = np.linalg.solve(z.T @ z + ridge * np.eye(120), z.T)
+    ef.save(tmp_path / "fit.npz", ef.ols(x, y, weights=weights, ridge=ridge))
+    fit = ef.load(tmp_path / "fit.npz")
+    assert (fit.solver == "dual") == (steps == 500) == np.isnan(fit.condition)
+    np.testing.assert_allclose(fit.coef, hat @ left, 0, 1e-10)
+    r2 = 1 - np.sum((left - z @ hat @ left) ** 2, axis=0) / np.sum(left**2, axis=0)
+    np.testing.assert_allclose(fit.r2, r2, 1e-10)
+    leverage = np.diag(z @ hat) + weights / weights.sum()
+    np.testing.assert_allclose(fit.leverage(x, weights=weights), leverage, 0, 1e-10)
+
+
+def test_empty_columns_and_zero_weights_leave_a_matrix_sparse(rng, monkeypatch):
+    made_dense = calls_of(monkeypatch, SparseSource, "_read")
+    x, y, _ = sparse_problem(rng)
+    weights = 1.0 * (np.arange(700) >= 100)
+    fit = ef.ols(x, y, weights=weights, ridge=0.5)
+    assert not made_dense
+    np.testing.assert_allclose(fit.coef, ef.ols(x[100:], y[100:], ridge=0.5).coef, 0, 1e-11)
+
+
 def test_slow_conjugate_gradients_give_way_or_say_so(rng, monkeypatch):
     tried = calls_of(monkeypatch, ridge_solves, "_conjugate_gradients")
     monkeypatch.setattr(plan.Costs, "steps_before_factoring", lambda *_: 3)

@@ -78,8 +78,9 @@ def next_deflation(
     return _lock(pairs, old.locked, more.values[..., :1, :], sums, data)
 
 
-def fine_gram(rows: Source, how: Standardisation) -> DataGram:
-    return DataGram(rows.widened(), how, precision_for(rows.backend.xp, rows.backend.widest_float))
+def fine_gram(rows: Source, how: Standardisation, dual: bool = False) -> DataGram:
+    widest = precision_for(rows.backend.xp, rows.backend.widest_float)
+    return DataGram(rows.widened(), how, widest, dual=dual)
 
 
 def vouched_for(

@@ -3,6 +3,7 @@
 For centred and weighted rows Z, the coefficients are Zᵀ a with (K + λ) a = y, and the residuals
 are λ a. Steps on the true residuals remove the rounding of K, and measure what is left. Without a
 ridge this is the fit of minimum norm, which serves only if the rows are clearly independent.
+Conjugate gradients never form K, so with a ridge they serve tall sparse rows too.
 """
 
 from collections.abc import Iterable
@@ -118,7 +119,7 @@ def solve_dual(
     # 1. Find a way to solve with K + λ.
     p = rows.columns
     how = Standardisation(*summary.sums.mean)
-    operator = fine_gram(rows, how.columns(slice(p)))
+    operator = fine_gram(rows, how.columns(slice(p)), dual=True)
     both = operator.rows.without_x().gather(_roots_and_responses, how.columns(slice(p, None)))
     roots = both[:, :1]
     y = both[:, 1:]

@@ -23,6 +23,7 @@ from .equilibrate import Rereader, equilibrate
 from .fit import Fit, in_user_units
 from .precondition import from_cholesky, precondition
 from .refine import refine
+from .ridge_solves import is_worth_iterating
 
 # Up to this many values, an exact pass costs no more than the Python around it.
 SMALL_PROBLEM = 10_000
@@ -49,6 +50,8 @@ def least_squares(
     small = is_small(source.batch, source.rows, source.columns + source.responses)
 
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
+        if in_dual and iterates(rows, intercept, ridge) and (fit := _iterated(rows, ridge, small)):
+            return fit
         summary = summarise_regression(rows, intercept, small)
         if _needs_wider_sums(summary, ridge, rows.dtype, for_sandwich):
             summary = summarise_regression(rows.widened(), intercept, small)
@@ -56,6 +59,20 @@ def least_squares(
         return solve_least_squares(summary, rows, ridge, rows.dtype, *options)
 
     return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
+
+
+def iterates(rows: Source, intercept: bool, ridge: Array | None) -> bool:
+    """Whether tall rows are tried in dual form. With no intercept, R² would need a spectrum."""
+    return ridge is not None and intercept and is_worth_iterating(rows)
+
+
+def _iterated(rows: Source, ridge: Array | None, small: bool) -> Fit | None:
+    summary = summarise(rows.widened(), center=True, gram=False, min_rows=2)
+    equations = equilibrate(summary, ridge)
+    tolerances = Tolerances.of(summary, rows.dtype, small)
+    if (dual := solve_dual(summary, rows, equations, ridge, tolerances)) is None:
+        return None
+    return in_user_units(dual.solution, equations, dual.basis, summary, None, rows.dtype)
 
 
 def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:

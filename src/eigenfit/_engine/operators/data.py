@@ -38,6 +38,10 @@ SPARSE_VECTORS = 16
 RowKernel: TypeAlias = Callable[[Array, Any], Array]
 
 
+def is_sparse(rows: Source) -> bool:
+    return rows.stored_values < SPARSE_DENSITY * rows.rows * rows.columns
+
+
 @compiled
 def scaled_gram(gram: Array, multiplier: Array | None) -> Array:
     return gram if multiplier is None else gram * multiplier * multiplier.mT
@@ -92,18 +96,24 @@ def _centred(vectors: Array) -> Array:
 class DataGram:
     """The smaller of ZᵀZ and ZZᵀ, for the standardised and weighted rows Z.
 
-    `known` is the centred but unscaled ZᵀZ, if the summary has it.
+    `known` is the centred but unscaled ZᵀZ, if the summary has it. `dual` asks for ZZᵀ whatever
+    the shape.
     """
 
     def __init__(
-        self, rows: Source, how: Standardisation, precision: Precision, known: Array | None = None
+        self,
+        rows: Source,
+        how: Standardisation,
+        precision: Precision,
+        known: Array | None = None,
+        dual: bool = False,
     ) -> None:
         self.rows = rows
         self.how = how
         self.precision = precision
         self.known = known
-        self.wide = rows.columns > rows.rows
-        self.order = int(min(rows.rows, rows.columns))
+        self.wide = dual or rows.columns > rows.rows
+        self.order = int(rows.rows if self.wide else rows.columns)
         self._how: Any = how.in_dtype(rows.reading.dtype) if known is None else how
         if self.wide:
             self._how = rows.without_x().gather(row_weights) if rows.weighted else None
@@ -134,8 +144,7 @@ class DataGram:
     def matrix(self, locked: Array | None) -> Array:
         if self.known is not None:
             return scaled_gram(self.known, self.how.multiplier)
-        is_sparse = self.rows.stored_values < SPARSE_DENSITY * self.rows.rows * self.rows.columns
-        if is_sparse and self.wide and locked is None and self._sparse is not None:
+        if is_sparse(self.rows) and self.wide and locked is None and self._sparse is not None:
             backend = self.rows.backend
             identity = backend.eye(self.order, backend.widest_float)
             groups = spans(self.order, SPARSE_VECTORS)

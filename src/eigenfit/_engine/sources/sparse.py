@@ -80,12 +80,15 @@ class SparseSource(StreamedSource):
             return tree_map(self._to_backend, self._matrix.sums(self._beside_x(self.data.y), gram))
 
     def magnitudes(self) -> Array:
-        if not (isinstance(self._x, HostSparse) and self._is_plain and self._matrix.weights.all()):
+        if not (isinstance(self._x, HostSparse) and self._is_plain):
             return super().magnitudes()
+        matrix = self._x.matrix
+        is_read = self._matrix.weights != 0
+        values = abs(matrix.data) * np.repeat(is_read[:, 0], np.diff(matrix.indptr))
         own: Any = np.zeros((1, self.columns))
-        np.maximum.at(own[0], self._x.matrix.indices, abs(self._x.values))
+        np.maximum.at(own[0], matrix.indices, values)
         others = abs(beside(*leaves(self._beside_x(self.data.y)), self._matrix.weights))
-        return self._to_backend(beside(own, largest(others, -2)))
+        return self._to_backend(beside(own, largest(HOST.xp.where(is_read, others, 0.0), -2)))
 
     def project(self, projection: Projection) -> Array:
         *batch, _, width = projection.matrix.shape

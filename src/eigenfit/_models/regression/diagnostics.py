@@ -151,9 +151,9 @@ def _are_other_rows(rows: Source, sums: Sums, fit: Fit, intercept: bool, ridge: 
 
 
 def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) -> Array:
-    """For a wide ridge fit, which keeps no whitener and so needs all its rows again."""
+    """For a ridge fit that keeps no whitener, and so needs all its rows again."""
     refusal = ValueError(
-        "A ridge fit with more columns than rows finds its leverages from all the rows that were "
+        "A wide or large sparse ridge fit finds its leverages from all the rows that were "
         "fitted, with their weights, and these are not those. Pass them all, but for any whose y "
         "was missing, and select from the result."
     )
@@ -173,6 +173,7 @@ def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) 
         raise refusal
 
     is_plain = not (rows.batch or rows.is_differentiable or rows.reading.drop_missing)
+    is_plain = is_plain and rows.rows < rows.columns
     if is_plain and not backend.known_any(is_doubtful(sums, rows.value_range, True, False, 1)):
         found = dual_leverage(rows, Standardisation(*widened(fit.x_mean)), ridge, intercept)
         if found is not None:

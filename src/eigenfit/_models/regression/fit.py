@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, Unpack, cast, get_args, overload
 
 import numpy as np
 
-from eigenfit._core.lstsq.solve import least_squares, needs_gram
+from eigenfit._core.lstsq.solve import iterates, least_squares, needs_gram
 from eigenfit._data import Labels, Origin, Problem, open_problem
 from eigenfit._data.diagnosis import DROP_REMEDY, RESPONSES_REMEDY
 from eigenfit._data.integers import would_blur
@@ -162,8 +162,8 @@ def ols(
     equations. If the estimated error is too large, further passes refine the answer on its
     residuals.
 
-    A ridge fit with more columns than rows keeps nothing as large as x. Its `condition` is NaN, and
-    `leverage` needs all the fitted rows.
+    A ridge fit with more columns than rows keeps nothing as large as x, and nor does one to sparse
+    rows of thousands of columns. Its `condition` is NaN, and `leverage` needs all the fitted rows.
 
     With robust errors, each response has its own covariance matrix. Those are not kept if they
     would hold over half a million values and over 2.5 times the input's. The fit then has errors
@@ -296,7 +296,8 @@ def regress(
         penalty = read_ridge(ridge, backend, batch)
         # One wide ridge fit holds only n × n matrices, and a sparse one can do without them.
         is_dual = penalty is not None and not (batch or needs_gram(rows, p)) and source.is_concrete
-        if not (is_dual and source.stored_values < rows * p):
+        holds_vectors = is_dual and source.stored_values < rows * p
+        if not (holds_vectors or iterates(source, intercept, penalty)):
             check_regression_fits(backend, batch, rows, int(rows) if is_dual else p)
         if penalty is not None and wanted is not None:
             raise ValueError(

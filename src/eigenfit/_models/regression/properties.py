@@ -118,7 +118,7 @@ class LeastSquares(Result[A]):
     def condition(self) -> Native:
         """The condition number of the centred, scaled design; infinite if it is deficient.
 
-        It is NaN for a ridge fit with more columns than rows.
+        It is NaN for a wide or large sparse ridge fit.
         """
         return unwrapped(inference.condition(self._solution))
 

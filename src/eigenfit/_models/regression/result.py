@@ -249,7 +249,7 @@ class OLSResult(LeastSquares[A]):
     def leverage(self, x: Any, *, weights: Any = None, by: Any = None) -> Native:
         """The diagonal of the hat matrix, for the rows that were fitted.
 
-        A ridge fit with more columns than rows needs them all at once.
+        A wide or large sparse ridge fit needs them all at once.
         """
 
         def leverages(solution: Regression, source: Source) -> Array:

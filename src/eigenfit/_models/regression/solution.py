@@ -55,7 +55,7 @@ class Regression(Linear):
     """If moderated, (..., 3): the prior's degrees of freedom, its deviation, and the degrees of
     freedom that it was estimated from."""
     wide_ridge: Array | None = None
-    """The penalty, (..., 1, 1), if x had more columns than rows. There is then no whitener."""
+    """The penalty, (..., 1, 1), if x was wide, or sparse and large. There is then no whitener."""
     about: About = static()
 
     @classmethod
@@ -80,7 +80,7 @@ class Regression(Linear):
             return cls(fit=fit, robust=robust, absorbed=absorbed, about=about)
 
         about = about._replace(cov_type=None)
-        if rows >= p:
+        if rows >= p and fit.whitener.shape[-1]:
             return cls(fit=fit, about=about)
         # The whitener would be as large as a dense x.
         none = backend.full((*fit.ok.shape, p, 0), 0.0, fit.coef.dtype)

@@ -183,7 +183,8 @@ def _other_gaps(solution: Regression) -> list[str]:
     )
     if solution.about.cov_type is None:
         is_wide = is_single and bool(fit.n_samples < solution._n_predictors)
-        return notes + ["A ridge fit with more columns than rows has no condition number"] * is_wide
+        is_wide = is_wide or solution.wide_ridge is not None
+        return notes + ["A wide or large sparse ridge fit has no condition number"] * is_wide
 
     is_own = solution.prior is None
     is_spent = np.asarray(solution.df_resid == 0)[..., None, None]
