@@ -293,3 +293,11 @@ def test_whitening_beyond_a_transformation(xp):
     expected = differences(lambda x: ef.pca(x, 3).t2(NEW).sum(), x)
     for derivative in (jax.grad, jax.jacfwd):
         assert_close(derivative(loss)(xp(x)), expected, 1e-6, 1e-8)
+
+
+@pytest.mark.parametrize("gap", [1.5e-10, 3e-10, 9e-10, 3e-9, 1e-7])
+@pytest.mark.parametrize("k", [2, 3])
+def test_a_pairing_across_a_gap_that_can_be_divided_by(xp, calculus, gap, k):
+    x = with_variances([2.3 * (1 + gap), 2.3, 1.1, 0.7])
+    found = calculus.grad(lambda x: zca(ef.pca(x, k), xp(MIXING)))(xp(x))
+    assert_close(found, differences(lambda x: zca(ef.pca(x, k), MIXING), x), 0, 1e-4)

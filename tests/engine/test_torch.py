@@ -271,7 +271,7 @@ OF_WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("unread", [np.nan, np.inf, 1e300])
+@pytest.mark.parametrize("unread", [np.nan, np.inf, 1e21, 1e300])
 @pytest.mark.parametrize(
     ("name", "columns"), [*((name, 3) for name in OF_WEIGHTS), ("ridge", 80), ("pca", 80)]
 )

@@ -12,7 +12,16 @@ from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.factorisations import remainder_of
-from eigenfit._engine.linalg.matrices import above, beside, diagonal, nonzero, ratio, root, total
+from eigenfit._engine.linalg.matrices import (
+    above,
+    beside,
+    diagonal,
+    nonzero,
+    power_of_two,
+    ratio,
+    root,
+    total,
+)
 from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
@@ -24,8 +33,12 @@ NEAR = 0.5
 
 
 def _unit(axes: Axes) -> Array:
-    """A variance, in whose terms the others and their derivatives stay within range."""
-    return backend_of(axes.variances).constant(nonzero(widened(axes.total_variance)))
+    """A variance, in whose terms the others and their derivatives stay within range.
+
+    It is a power of two. Otherwise a compiler that fuses the division with a subtraction would
+    round the gap from i to j unlike that from j to i, and their large terms would not cancel.
+    """
+    return power_of_two(nonzero(widened(axes.total_variance)))
 
 
 def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Any) -> Axes:

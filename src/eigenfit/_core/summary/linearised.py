@@ -15,6 +15,10 @@ from eigenfit._engine.primitives.blocks import Block, Reading, Standardisation, 
 from eigenfit._engine.primitives.projection import standardise
 from eigenfit._engine.sources import Source
 
+# A row this many times as large as any that has weight is a placeholder. The derivative by its
+# weight grows with its square at least, and could overflow float32.
+WILD_MULTIPLE = 1e9
+
 
 def in_types_of(solution: T, moved: T) -> T:
     """`moved`, with each array in the type that it has in `solution`."""
@@ -38,17 +42,16 @@ def _narrow_product(change: Array, matrix: Array) -> Array:
 def nudges(block: Block) -> Array:
     """For each zero weight, the least number that has its row read, and so gives it a derivative.
 
-    A row with a gap gets none, and nor does one so far beyond the others that it could overflow.
+    A row with a gap gets none, and nor does a wild one.
     """
     assert block.weights is not None
     backend = backend_of(block.weights)
     xp = backend.xp
     values, weights = tree_map(backend.constant, widened((beside(*block.values), block.weights)))
-    precision = precision_of(values)
     sizes = abs(values)
     usual = nonzero(largest(xp.where((weights > 0) & xp.isfinite(sizes), sizes, 0.0), -2))
-    is_tame = xp.all(sizes / usual < precision.huge**0.25, axis=-1, keepdims=True)
-    return xp.where((weights == 0) & is_tame, precision.tiny, xp.zeros_like(weights))
+    is_tame = xp.all(sizes / usual < WILD_MULTIPLE, axis=-1, keepdims=True)
+    return xp.where((weights == 0) & is_tame, precision_of(values).tiny, xp.zeros_like(weights))
 
 
 def _read(source: Source) -> Block:
