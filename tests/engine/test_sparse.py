@@ -111,3 +111,20 @@ def test_the_whole_is_never_dense(rng):
     tracemalloc.stop()
     assert peak < 0.02 * 8 * 60_000 * 20_000
     assert_close(scores.var(axis=0, ddof=1), model.explained_variance, 1e-10)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ridge": 2.0}, {"cov_type": "hc1"}, {"clusters": [None, *"abcde"] * 500}]
+)
+def test_rows_with_gaps_beside_x_are_dropped(rng, options):
+    x = counts(rng, 3000, 120, 0.01)[:, 2:]
+    y, weights = rng.standard_normal((3000, 2)), rng.random(3000) * (rng.random(3000) < 0.9)
+    y[::7, 1] = weights[::11] = np.nan
+    for given in ({}, {"weights": weights}):
+        forms = (scipy.sparse.csr_array(x), x)
+        fit, dense = (ef.ols(form, y, missing="drop", **given, **options) for form in forms)
+        assert (fit.n_samples, fit.n_dropped) == (dense.n_samples, dense.n_dropped)
+        assert_close(fit.coef, dense.coef, 1e-9, 1e-11)
+        assert "ridge" in options or np.allclose(fit.stderr, dense.stderr, 1e-9, 0, True)
+    model, dense = (ef.pca(form[:100], 3, weights=weights[:100], missing="drop") for form in forms)
+    assert_close(model.explained_variance, dense.explained_variance, 1e-10)

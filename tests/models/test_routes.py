@@ -157,7 +157,9 @@ def test_empty_columns_and_zero_weights_leave_a_matrix_sparse(rng, monkeypatch):
     x, y, _ = sparse_problem(rng)
     weights = 1.0 * (np.arange(700) >= 100)
     fit = ef.ols(x, y, weights=weights, ridge=0.5)
+    dropped = ef.ols(x, np.where(weights[:, None], y, np.nan), ridge=0.5, missing="drop")
     assert not made_dense
+    np.testing.assert_allclose(dropped.coef, fit.coef, 0, 1e-11)
     np.testing.assert_allclose(fit.coef, ef.ols(x[100:], y[100:], ridge=0.5).coef, 0, 1e-11)
 
 

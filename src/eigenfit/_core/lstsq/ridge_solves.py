@@ -44,7 +44,8 @@ def ridge_solves(operator: DataGram, ridge: Array, constant: Array | None) -> It
     """Those worth trying, in turn. Centring makes the unit vector `constant` null."""
     rows = operator.rows
     if steps := _steps_allowed(rows):
-        yield partial(_conjugate_gradients, operator, ridge, constant, steps)
+        # The first solve and those that refine it all draw on the same steps.
+        yield partial(_conjugate_gradients, operator, ridge, constant, iter(range(steps)))
     if steps and not Costs.of_rows(rows).fits:
         raise RuntimeError(
             "The regression did not converge, and x is too large to solve directly. "
@@ -66,7 +67,12 @@ def ridge_solves(operator: DataGram, ridge: Array, constant: Array | None) -> It
 
 
 def _conjugate_gradients(
-    operator: DataGram, ridge: Array, constant: Array | None, steps: int, right: Array, error: float
+    operator: DataGram,
+    ridge: Array,
+    constant: Array | None,
+    steps: Iterator[int],
+    right: Array,
+    error: float,
 ) -> Array:
     """Errors are measured in the norm of K + λ, in which a residual r leaves at most ‖r‖ / √λ."""
     backend = backend_of(right)
@@ -74,7 +80,7 @@ def _conjugate_gradients(
     direction = residual = given = deflate(right.mT, null)
     solution = 0 * given
     square = backend.row_squares(residual)
-    for _ in range(steps):
+    for _ in steps:
         image = deflate(operator.times(direction), null) + ridge * direction
         length = ratio(square, total(direction * image, -1))
         solution = solution + length * direction

@@ -16,8 +16,14 @@ from eigenfit._engine.backend import (
     tree_map,
 )
 from eigenfit._engine.linalg.matrices import beside, largest
-from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
-from eigenfit._engine.primitives.sums import Sums
+from eigenfit._engine.primitives.blocks import (
+    Block,
+    Projection,
+    Standardisation,
+    add_all,
+    row_weights,
+)
+from eigenfit._engine.primitives.sums import Sums, tally_of
 
 from .base import Source, SparseRows, to_device
 from .sparse_matrix import SparseMatrix, StandardisedSparse
@@ -49,10 +55,14 @@ class SparseSource(StreamedSource):
     def _is_plain(self) -> bool:
         """Whether the stored values can be used as they are. If not, dense slabs cope."""
         xp = self._x.backend.xp
-        return self.reading.only_casts and bool(xp.all(xp.isfinite(self._x.values)))
+        only_drops = self.reading._replace(drop_missing=False).only_casts
+        return only_drops and bool(xp.all(xp.isfinite(self._x.values)))
 
     @cached_property
     def _matrix(self) -> SparseMatrix:
+        if self.reading.drop_missing:
+            weights = self.without_x().widened().gather(row_weights)
+            return SparseMatrix(self._x, self._beside_x(weights))
         return SparseMatrix(self._x, self._beside_x(self.data.weights))
 
     def _beside_x(self, arrays: Any) -> Any:
@@ -77,7 +87,11 @@ class SparseSource(StreamedSource):
         if not self._is_plain or (gram and not self._x.has_sparse_gram):
             return super().sums(gram)
         with self._x.backend.scope():
-            return tree_map(self._to_backend, self._matrix.sums(self._beside_x(self.data.y), gram))
+            sums = tree_map(self._to_backend, self._matrix.sums(self._beside_x(self.data.y), gram))
+        if not self.reading.drop_missing:
+            return sums
+        # The matrix takes a dropped row for one of zero weight.
+        return sums._replace(tally=self.without_x().reduce(tally_of, add_all)[0])
 
     def magnitudes(self) -> Array:
         if not (isinstance(self._x, HostSparse) and self._is_plain):
