@@ -203,10 +203,41 @@ def test_a_group_that_a_shared_basis_cannot_resolve_is_nan(rng, cov_type):
     pd = need("pandas")
     x = np.r_[rng.uniform(0, 1, 30), rng.uniform(0, 1e5, 30), np.full(30, 7.0)]
     frame = pd.DataFrame({"x": x, "y": np.sin(6 * x), "g": np.repeat(["a", "b", "c"], 30)})
-    with pytest.warns(ef.RankWarning), pytest.warns(UserWarning, match="1 of the groups cover"):
+    with pytest.warns(ef.RankWarning), pytest.warns(UserWarning, match="1 of the 3 fits cover"):
         fit = ef.lm("y ~ poly(x, 4)", frame, by="g", cov_type=cov_type)
     assert host(fit.ok).tolist() == [False, True, True]
     assert np.isnan(host(fit.stderr)[0]).all() and np.isnan(host(fit.predict(frame[:30]))).all()
     assert "No accurate fit in 'a'" in fit.summary()
+    assert "No fit: its 30 rows" in fit["a"].summary()
     own = frame[30:60]
     assert_close(fit.predict(own), np.polynomial.Polynomial.fit(own.x, own.y, 4)(own.x), 0, 1e-10)
+
+
+def near_and_far(rng, far):
+    u = np.linspace(-1, 1, 30)
+    x = np.r_[21 + u, far * (2 + u)].round(2)
+    y = np.r_[5 * u**3, u] + rng.normal(0, 0.1, 60)
+    near = np.where(x < 23, y, np.nan)
+    return need("pandas").DataFrame({"x": x, "y": y, "near": near, "g": np.repeat(["a", "b"], 30)})
+
+
+@pytest.mark.parametrize("curve", ["poly(x, 3)", "scale(x) + I(scale(x)^2) + I(center(x)^3)"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_shared_curve_is_each_members_own_or_nan(rng, curve, dtype):
+    def sigmas(frame):
+        frame = frame.astype({"x": dtype})
+        yield ef.lm(f"y ~ {curve}", frame, by="g").sigma[0]
+        yield ef.lm(f"near + y ~ {curve}", frame, missing="per_response").sigma[0]
+
+    frame = near_and_far(rng, 100)
+    squares = np.polyfit(frame.x[:30] - 21, frame.y[:30], 3, full=True)[1]
+    assert_close([*sigmas(frame)], np.repeat(np.sqrt(squares / 26), 2), 1e-6)
+    with pytest.warns(UserWarning, match="1 of the 2 fits cover"):
+        assert np.isnan([*sigmas(near_and_far(rng, 1e4))]).all()
+
+
+def test_a_scaled_response_is_a_shared_basis_too(rng):
+    frame = near_and_far(rng, 100)
+    frame.loc[59, "y"] = 1e15
+    with pytest.warns(UserWarning, match=r"scale\(y\) is made from all the rows"):
+        assert ef.lm("scale(y) ~ x", frame, by="g").ok.tolist() == [False, True]

@@ -328,7 +328,7 @@ def test_a_wild_value_in_a_shared_basis_leaves_no_wrong_number(rng, term, wild, 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit = ef.lm(f"y ~ {term}", frame, window=20)
-    assert any("40 of the windows cover too little" in str(w.message) for w in caught) == is_lost
+    assert any("40 of the 60 fits cover too little" in str(w.message) for w in caught) == is_lost
     line = np.polyval(np.polyfit(x[40:], frame.y[40:], 1 + ("poly" in term)), x[40:])
     expected = 1 - np.var(frame.y[40:] - line) / np.var(frame.y[40:])
     np.testing.assert_allclose(fit.r2[-1], np.nan if is_lost else expected, 1e-8)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -198,14 +198,6 @@ def _within_term(text: str) -> Iterator[None]:
         raise kind(f"In the formula's term {text}: {str(error).rstrip('.')}.") from None
 
 
-class Centred(NamedTuple):
-    """A call that makes powers of x less its mean."""
-
-    text: str
-    x: np.ndarray
-    degree: int
-
-
 @dataclass
 class Interpreter:
     table: Table
@@ -213,8 +205,8 @@ class Interpreter:
     """What each call has learnt, by its text."""
     fitted: np.ndarray | None = None
     """While it learns: the rows to learn from. Others get NaN from a transform."""
-    centred: list[Centred] = field(default_factory=list)
-    """Those that it has made so far."""
+    centred: dict[str, np.ndarray] = field(default_factory=dict)
+    """The argument of each call so far that has measured it from its mean."""
 
     def variable(self, text: str) -> Value:
         for name in columns_in(text, self.table):
@@ -381,7 +373,7 @@ class Interpreter:
         result = transform(x[usable], state, *others, **options)
         values = result.values if isinstance(result, Basis) else result
         if functions.is_centred(state):
-            self.centred.append(Centred(ast.unparse(call), x, len(np.atleast_2d(values))))
+            self.centred[ast.unparse(call)] = x
         whole = np.empty((*values.shape[:-1], len(x)))
         whole[...] = np.where(np.isinf(x), x, np.nan)
         whole[..., usable] = values

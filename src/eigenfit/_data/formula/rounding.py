@@ -65,12 +65,17 @@ def _moved(table: Table, eps: dict[str, float], rows: np.ndarray, seed: int) -> 
 
 
 def aliasing_of(
-    design: Design, table: Table, values: Sequence[Value], kept: np.ndarray
+    design: Design, table: Table, values: Sequence[Value], kept: np.ndarray, exact: set[str]
 ) -> Aliasing:
-    """For a design made in float64 from its variables' `values`, in the rows that are `kept`."""
+    """For a design made in float64 from its variables' `values`, in the rows that are `kept`.
+
+    The `exact` columns are those of a curve that several fits share. Their rounding only moves
+    a row along the curve, but that of distant rows would hide a narrow fit's highest power.
+    """
     p = len(design.names)
     numeric = [v.expression for v in design.variables if v.levels is None]
     eps = {name: _eps_of(name, table, kept) for text in numeric for name in columns_in(text, table)}
+    eps |= dict.fromkeys(exact & eps.keys(), DOUBLE.eps)
     coarsest = max(eps.values(), default=DOUBLE.eps)
     own = np.full((1, max(p, 1)), DOUBLE.eps)
     if coarsest == DOUBLE.eps and all(label_of(text) in table.names for text in numeric):

@@ -36,7 +36,7 @@ from eigenfit._engine.linalg.precision import SINGLE
 from eigenfit._models.hints import Count, HostData, NumPy, OnHost
 from eigenfit._models.windows import read_windows
 
-from .batches.bases import centred_in, without_unresolved
+from .batches.bases import in_curves, shared_bases, without_unresolved
 from .contrasts import with_terms_judged
 from .fit import (
     MISSING,
@@ -209,7 +209,9 @@ def lm(
     x = coding.predictors(design, table, variables, dtype)
     if not design.names:
         x = x._replace(values=np.zeros((table.rows, 1), dtype))
-    aliasing = aliasing_of(design, table, variables, kept)
+    has_members = bool(groups) or window is not None or missing == "per_response"
+    bases = shared_bases(design, table) if has_members else []
+    aliasing = aliasing_of(design, table, variables, kept, in_curves(bases))
     if dtype is np.float32:
         aliasing = in_float32(aliasing, design, variables, kept)
     x = x._replace(eps=aliasing.of_each_column)
@@ -239,10 +241,10 @@ def lm(
     with solution._backend.scope():
         if solution.fit.span is not None:
             solution = solution.with_about(omits=True)
-        centred = centred_in(design, table) if groups or window is not None else []
-        if (solution.about.omits or centred) and solution.about.grouping is not None:
+        if (solution.about.omits or bases) and solution.about.grouping is not None:
             members = _rows_by_member(groups, responses, kept)
-        solution = without_unresolved(solution, centred, members, kept, problem.source.precision)
+        for basis in bases if members is not None else ():
+            solution = without_unresolved(solution, basis, members, kept, problem.source.precision)
         if solution.about.omits and members is not None:
             solution = _without_rebased_terms(solution, design, variables, members, kept)
         if is_single:

@@ -27,6 +27,9 @@ def regression_report(solution: Regression, level: float) -> Report:
 
     keys, columns = table_columns(solution, level)
     cells: list[Any] = [*(list(map(str, labels)) for labels in keys.values()), *columns.values()]
+    if about.grouping is None and not solution.ok:
+        note = f"No fit: its {solution.fit.n_samples} rows are too few, or give no accurate answer"
+        return Report.of(title, [note], [*keys, *columns], cells)
     with solution._backend.scope():
         if about.grouping is None:
             notes = [*_notes(solution, level)]
