@@ -119,15 +119,18 @@ def _sparse_error(table, ridge):
     return right.norm_error(scipy.sparse.linalg.lsqr(centred, y, ridge**0.5, 1e-15, 1e-15)[0])
 
 
-@large("ols, ridge")
-def sparse_ridge(rng):
-    table = _sparse(rng, 6000, 50_000, 1e-3)
+def sparse_ridge(rng, shape):
+    table = _sparse(rng, *shape, 1e-3)
 
     def with_solver(solver):
         return lambda x, y: linear_model.Ridge(1.0, solver=solver, tol=1e-11).fit(x, y).coef_
 
     peers = {f"Ridge, {solver}": with_solver(solver) for solver in ("sparse_cg", "lsqr")}
     return table, Race(lambda x, y: ef.ols(x, y, ridge=1.0).coef, peers, _sparse_error(table, 1))
+
+
+large("ols, ridge")(partial(sparse_ridge, shape=(6000, 50_000)))
+large("ols, ridge, tall")(partial(sparse_ridge, shape=(50_000, 10_000)))
 
 
 @large("ols")
