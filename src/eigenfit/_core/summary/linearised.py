@@ -54,13 +54,12 @@ def nudges(block: Block) -> Array:
     return xp.where((weights == 0) & is_tame, precision_of(values).tiny, xp.zeros_like(weights))
 
 
-def _read(source: Source) -> Block:
+def _read(source: Source, nudge: Array | None) -> Block:
     """In the data's own type, unless that would round its weights."""
     data = source.data
-    if data.weights is None:
+    if data.weights is None or nudge is None:
         return data._replace(reading=source.reading).read()
-    block = data._replace(weights=data.weights + nudges(data), reading=source.widened().reading)
-    block = block.read()
+    block = data._replace(weights=data.weights + nudge, reading=source.widened().reading).read()
     return block._replace(weights=source.backend.xp.where(block.weights == 0, 0.0, data.weights))
 
 
@@ -82,8 +81,9 @@ class Rows(NamedTuple):
     def of(cls, source: Source, moved: Source, center: bool) -> tuple[Self, Self]:
         """Before the move, and after."""
         backend = source.backend
-        old = _read(source)
-        new = _read(moved)
+        nudge = None if source.data.weights is None else nudges(source.data)
+        old = _read(source, nudge)
+        new = _read(moved, nudge)
 
         def weighted(block: Block) -> dict[str, Any]:
             weights = widened(row_weights(block))
