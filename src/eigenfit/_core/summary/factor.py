@@ -114,10 +114,13 @@ def _root(gram: Array) -> Array:
     backend = backend_of(gram)
     size = backend.xp.sqrt(at_least(diagonal(gram), 0.0))
     unit = gram / nonzero(size) / nonzero(size).mT
-    if not backend.possibly_any(~is_sound(unit, precision_of(gram).well_conditioned)):
-        return backend.cholesky(unit).mT * size
-    values, vectors = descending_eigh(unit)
-    return backend.qr_factor(backend.xp.sqrt(at_least(values, 0.0)) * vectors * size)
+
+    def by_eigenvectors() -> Array:
+        values, vectors = descending_eigh(unit)
+        return backend.qr_factor(backend.xp.sqrt(at_least(values, 0.0)) * vectors * size)
+
+    is_blurred = ~is_sound(unit, precision_of(gram).well_conditioned)
+    return backend.when(is_blurred, by_eigenvectors, backend.cholesky(unit).mT * size)
 
 
 def _as_rotation(axes: Array) -> Array:

@@ -5,12 +5,13 @@ needs nothing beyond the standard, and works on a device with no float64.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, namespace
 
 from .double_word import DoubleWord, add, as_double_word, two_sum
-from .matrices import largest, power_of_two, with_zero_rows
+from .matrices import beside, largest, power_of_two, with_zero_rows
 from .precision import Precision, precision_of
 
 
@@ -62,6 +63,21 @@ def _split_rows(array: Array, run: int) -> Array:
     return namespace(array).reshape(with_zero_rows(array, runs * run), (*batch, runs, run, width))
 
 
+def _crosses(a: Array, b: Array, run: int) -> Array:
+    """`a.mT @ b` for each run. Only b, the thin one, is transposed, since XLA would copy a."""
+    return (_split_rows(b, run).mT @ _split_rows(a, run)).mT
+
+
+def _products(a: Array, b: Array, run: int) -> Array:
+    """`a @ b` for each run, likewise."""
+    xp = namespace(a)
+    right = _split_rows(b, run)
+    runs, run = right.shape[-3:-1]
+    if spare := runs * run - a.shape[-1]:
+        a = beside(a, xp.zeros_like(a[..., :spare]))
+    return xp.moveaxis(xp.reshape(a, (*a.shape[:-1], runs, run)), -2, -3) @ right
+
+
 def _add_exactly(integers: Array) -> DoubleWord:
     """Sum along the axis of runs, the upper and lower halves of the bits apart."""
     if integers.shape[-3] == 1:
@@ -72,8 +88,9 @@ def _add_exactly(integers: Array) -> DoubleWord:
     return two_sum(xp.sum(upper, axis=-3), xp.sum(integers - upper, axis=-3))
 
 
-def exact_cross(a: tuple[Array, ...], b: Sliced) -> DoubleWord:
-    """`a.mT @ b` for a matrix `a` given by its slices alone."""
+def _by_levels(
+    in_runs: Callable[[Array, Array, int], Array], a: tuple[Array, ...], b: Sliced
+) -> DoubleWord:
     xp = namespace(b.scale)
     precision = precision_of(b.scale)
     step = 2.0 ** -slice_bits(precision)
@@ -87,8 +104,7 @@ def exact_cross(a: tuple[Array, ...], b: Sliced) -> DoubleWord:
     for i, part in enumerate(a):
         tail = b.slices[depth - i] + tail * step if i else b.slices[depth]
         right = xp.concat([*[zeros] * i, *b.slices[: depth - i], tail], axis=-1)
-        left, right = (_split_rows(side, precision.exact_terms) for side in (part, right))
-        products.append(left.mT @ right)
+        products.append(in_runs(part, right, precision.exact_terms))
     levels = sum(products[1:], products[0])
 
     result = as_double_word(xp.sum(levels[..., depth * width :], axis=-3))
@@ -98,7 +114,12 @@ def exact_cross(a: tuple[Array, ...], b: Sliced) -> DoubleWord:
     return result.scaled(b.scale)
 
 
+def exact_cross(a: tuple[Array, ...], b: Sliced) -> DoubleWord:
+    """`a.mT @ b` for a matrix `a` given by its slices alone."""
+    return _by_levels(_crosses, a, b)
+
+
 def exact_product(a: Sliced, b: DoubleWord) -> DoubleWord:
     """`a @ b`."""
     scaled = slice_columns(b.scaled(a.scale.mT), len(a.slices) - 1)
-    return exact_cross(tuple(part.mT for part in a.slices), scaled)
+    return _by_levels(_products, a.slices, scaled)

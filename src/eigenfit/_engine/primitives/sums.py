@@ -94,8 +94,9 @@ def _tile_products(
     p = values.shape[-1]
     x = times(backend.subtract_row(values, shift), root_weights)
     if gram and backend.compiles and others.shape[-1] <= p <= x.shape[-2] // GRAM_ROWS_PER_COLUMN:
-        # A compiler shifts, transposes and joins in one sweep, for one product in its best layout.
-        joined = above(x.mT, others.mT).mT
+        # A compiler shifts and joins in one sweep, for one product. Transposing as well speeds up
+        # XLA's product in float64, but in float32 costs more than it saves.
+        joined = beside(x, others) if precision_of(x) is SINGLE else above(x.mT, others.mT).mT
         products = cross(joined, joined)
         return products[..., :p, :p], products[..., p:, :p]
     return cross(x, x) if gram else column_squares(x), cross(others, x)
