@@ -153,6 +153,22 @@ def test_an_axis_beside_a_tie_has_a_gradient(xp, calculus):
     assert_close(calculus.grad(loss)(xp(x)), differences(loss, x), 1e-6, 1e-8)
 
 
+@pytest.mark.parametrize("rows", [60, 300])
+def test_it_has_whichever_tied_axis_was_kept(xp, calculus, rng, rows):
+    """Lanczos keeps one, and the full decomposition for the gradient another."""
+    spreads = np.r_[3, 2.5, 2, 2, 2, np.linspace(1, 0.1, 45)]
+    scores = np.linalg.qr(np.c_[np.ones(rows), rng.standard_normal((rows, 50))])[0][:, 1:]
+    x = scores * spreads @ np.linalg.qr(rng.standard_normal((100, 50)))[0].T
+    new, step = rng.standard_normal(100), 1e-6 * rng.standard_normal(x.shape)
+
+    def by_hand(x):
+        return (np.linalg.svd(x - x.mean(0))[2][0] @ new) ** 2
+
+    gradient = calculus.grad(lambda x: (ef.pca(x, 3, solver="krylov").components[0] @ xp(new)) ** 2)
+    expected = (by_hand(x + step) - by_hand(x - step)) / 2
+    assert_close((host(gradient(xp(x))) * step).sum(), expected, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("dtype", "gap", "allowed"), [(np.float32, 5e-6, 3e-2), (np.float64, 5e-10, 1e-5)]
 )

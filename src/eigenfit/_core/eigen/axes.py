@@ -1,5 +1,6 @@
 """From eigenpairs to principal axes: null components, signs and the user's units."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, DType, backend_of, compiled, namespace
@@ -111,9 +112,14 @@ def beyond_rounding(pairs: Eigenpairs, rounding: Array, tiny: Array) -> Array:
 
 @compiled
 def as_axes(
-    pairs: Eigenpairs, totals: Totals, null_share: float, tie: float, polish: bool, dtype: DType
+    pairs: Eigenpairs,
+    totals: Totals,
+    null_share: float,
+    tie: float,
+    polish: Array | None,
+    dtype: DType,
 ) -> Axes:
-    """Zero the null components and fix the signs; `polish` also re-orthonormalises.
+    """Zero the null components and fix the signs; re-orthonormalise the members to `polish`.
 
     With a `null_share` of zero, every positive value is taken to be real.
     """
@@ -126,17 +132,17 @@ def as_axes(
     if may_be_null:
         real = beyond_rounding(pairs, totals.rounding, null_share * top)
     values = xp.where(real, pairs.values, 0.0)
-    if polish or null_share:
+    if polish is not None or null_share:
         # A later level's rounding can put two nearly equal values out of order.
         values = -xp.sort(-values, axis=-2)
     if may_be_null and backend.possibly_any(real != (values > 0)):
         # The rounding of loud variables can outweigh a real component of quiet ones.
         vectors = take_sorted(vectors, xp.argsort(xp.astype(~real, xp.int8), axis=-2), -2)
     real = values > 0
-    if polish:
-        vectors = orthonormalise(vectors, real)
-    elif backend.possibly_any(~real):
+    if backend.possibly_any(~real):
         vectors = xp.where(real, vectors, 0.0)
+    if polish is not None:
+        vectors = backend.when(polish, partial(orthonormalise, vectors, real), vectors)
     ok = totals.ok & pairs.ok
     final = finisher(ok, dtype)
 

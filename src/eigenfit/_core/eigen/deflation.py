@@ -50,14 +50,15 @@ def _lock(
 
 
 @compiled
-def any_untrusted(values: Array, sums: Precision) -> Array:
-    return values[..., -1, 0] < sums.trusted_share * values[..., 0, 0]
+def any_untrusted(values: Array, sums: Precision, kept: int | None) -> Array:
+    """Among the first `kept`, or all."""
+    return values[..., :kept, 0][..., -1] < sums.trusted_share * values[..., 0, 0]
 
 
 @compiled
-def first_deflation(pairs: Eigenpairs, sums: Precision) -> Deflation:
+def first_deflation(pairs: Eigenpairs, sums: Precision, kept: int | None = None) -> Deflation:
     locked = count(pairs.values >= sums.trusted_share * pairs.values[..., :1, :])
-    return Deflation(pairs, locked, any_untrusted(pairs.values, sums) & pairs.ok)
+    return Deflation(pairs, locked, any_untrusted(pairs.values, sums, kept) & pairs.ok)
 
 
 @compiled

@@ -6,12 +6,12 @@ Where a kept variance is tied with another, see `ties.py`.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from eigenfit._core.summary.linearised import Rows, in_types_of
-from eigenfit._engine.backend import Array, backend_of
+from eigenfit._engine.backend import Array, Call, backend_of, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.factorisations import remainder_of
+from eigenfit._engine.linalg.factorisations import deflate, remainder_of
 from eigenfit._engine.linalg.matrices import (
     above,
     beside,
@@ -41,17 +41,50 @@ def _unit(axes: Axes) -> Array:
     return power_of_two(nonzero(widened(axes.total_variance)))
 
 
-def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: Any) -> Axes:
+class _Complement(NamedTuple):
+    """For each kept axis, λᵢ - P C P, where P projects out all the kept `axes`.
+
+    A higher derivative differentiates this operator, and not the discarded eigenvectors that invert
+    it. Those may turn wildly among themselves, to no effect but rounding.
+    """
+
+    covariance: Call[Array]
+    axes: Array
+    variances: Array
+
+    def times(self, vectors: Array) -> Array:
+        images = self.covariance(deflate(vectors, self.axes))
+        return self.variances * vectors - deflate(images, self.axes)
+
+
+class _Inverse(NamedTuple):
+    """That of a `_Complement`, from 1 / (λᵢ - λⱼ) = (1 + λⱼ / (λᵢ - λⱼ)) / λᵢ."""
+
+    axes: Array
+    variances: Array
+    basis: Array
+    gains: Array
+    """λⱼ / (λᵢ - λⱼ), or -1 at a tie, where the axes are not to mix."""
+
+    def times(self, vectors: Array) -> Array:
+        along = deflate(vectors, self.axes) @ self.basis.mT
+        return ratio(
+            vectors + deflate((along * self.gains) @ self.basis, self.axes), self.variances
+        )
+
+
+def _perturbed(
+    axes: Axes, every: Axes, before: Call[Array], after: Call[Array], trace: Any
+) -> Axes:
     """First-order perturbation theory, in the widest float.
 
-    `times` is by the moved covariance over `_unit`.
+    The calls multiply by the covariance over `_unit`, `before` the move and `after`.
     """
     backend = backend_of(axes.variances)
-    basis = every.components
-    unit = _unit(axes)
-    others = every.variances.mT / unit
-    coupling = every.taps and widened(every.taps.coupling)
     xp = backend.xp
+    unit = _unit(axes)
+    basis = widened(every.components)
+    others = widened(every.variances.mT) / unit
     own = widened(axes.variances) / unit
     precision = precision_of(axes.variances)
     tie = precision.residual
@@ -61,24 +94,24 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     exact = total(xp.where(itself, others, 0.0), -1)
 
     # A narrow float's rounding towards a large axis would swamp the derivative of a small one.
+    rounded = widened(axes.components)
+    fixed = backend.constant(rounded)
     is_near = gaps_between(exact, others, NEAR) == 0
-    components = xp.where(is_near, widened(axes.components) @ basis.mT, 0.0) @ basis
-    images = times(components)
+    refined = xp.where(is_near, fixed @ basis.mT, 0.0) @ basis
+    components = refined + (rounded - fixed)
+    images = after(components)
     residuals = images - own * components
 
     # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
     # differ by a rounding over the gap, and that difference would be divided by the gap again.
     products = residuals @ components.mT
     gaps = gaps_between(own, own.mT, tie)
-    is_kept = xp.any(itself, axis=-2, keepdims=True)
-    beyond = xp.where(is_kept, 0.0, gaps_between(exact, others, tie))
-    mixing = ratio(residuals @ basis.mT, beyond)
-    if coupling is not None:
-        # Nothing in value, but a second derivative needs it where discarded variances are tied.
-        mixing = mixing + ratio((mixing * others) @ coupling, beyond)
-    outside = ratio(remainder_of(residuals, basis), exact)
+    beyond = gaps_between(exact, others, tie)
+    inverse = _Inverse(refined, exact, basis, xp.where(beyond == 0, -1.0, ratio(others, beyond)))
+    complement = _Complement(before, components, own)
+    outside = backend.linear_solve(complement, inverse, remainder_of(residuals, components))
     moved = axes._replace(
-        components=components + ratio(products, gaps) @ components + mixing @ basis + outside,
+        components=components + ratio(products, gaps) @ components + outside,
         variances=total(images * components, -1),
         total_variance=trace,
     )
@@ -88,6 +121,11 @@ def _perturbed(axes: Axes, every: Axes, times: Callable[[Array], Array], trace: 
     ties = Ties(above(components, basis[..., k:, :]), own, distances, is_tied, is_close)
     moved = at_ties(moved, ties, residuals, precision)
     return moved._replace(variances=moved.variances * unit)
+
+
+def _covariance_times(vectors: Array, rows: Rows, sizes: Array, stretch: Array | float) -> Array:
+    images = rows.gram_times((vectors / stretch / sizes).mT).mT
+    return rows.unbias * images / sizes / stretch
 
 
 def linearised_axes(
@@ -100,23 +138,28 @@ def linearised_axes(
     scale: bool,
 ) -> Axes:
     own = axes
-    rows = Rows.of(source, moved_source, center)[1]
+    constant = source.backend.constant
+    old, rows = Rows.of(source, moved_source, center)
     unit = _unit(axes)
-    scales = source.backend.constant(widened(axes.scale))
+    scales = constant(widened(axes.scale))
     sizes = scales * root(unit)
     variances = cache(lambda: rows.unbias * rows.mean_squares(sizes))
     stretch = nonzero(root(variances() * unit)) if scale else 1.0
-
-    def times(vectors: Array) -> Array:
-        images = rows.gram_times((vectors / stretch / sizes).mT).mT
-        return rows.unbias * images / sizes / stretch
+    before = Call(_covariance_times, (old, sizes, axes.scale / scales if scale else 1.0))
+    after = Call(_covariance_times, (rows, sizes, stretch))
 
     assert axes.mean is not None
     mean = DoubleWord(cast(Array, lambda: center * rows.mean()), axes.mean.low)
     axes = axes._replace(mean=mean, scale=scales * stretch)
-    every = all_axes(replace(source.widened(), dtype=rows.shifted.dtype))
-    moved = _perturbed(axes, every, times, lambda: total(variances() / stretch**2) * unit)
+    fixed = tree_map(constant, source.data)
+    every = all_axes(replace(source, data=fixed, dtype=rows.shifted.dtype).widened())
+    moved = _perturbed(axes, every, before, after, lambda: total(variances() / stretch**2) * unit)
     return in_types_of(own, moved)
+
+
+def _matrix_times(vectors: Array, matrix: Array, unit: Array) -> Array:
+    matrix = widened(matrix)
+    return vectors @ ((matrix / 2 + matrix.mT / 2) / unit)
 
 
 def linearised_given_axes(
@@ -130,11 +173,9 @@ def linearised_given_axes(
     matrix, mean = widened(moved)
     if axes.mean is not None and mean is not None:
         axes = axes._replace(mean=DoubleWord(mean, axes.mean.low))
-    every = all_axes(inputs[0])
-    every = every._replace(components=widened(every.components), variances=widened(every.variances))
-    symmetric = (matrix / 2 + matrix.mT / 2) / _unit(axes)
-    found = _perturbed(axes, every, lambda vectors: vectors @ symmetric, total(diagonal(matrix)))
-    return in_types_of(own, found)
+    every = all_axes(backend_of(matrix).constant(inputs[0]))
+    before, after = (Call(_matrix_times, (each, _unit(axes))) for each in (inputs[0], matrix))
+    return in_types_of(own, _perturbed(axes, every, before, after, total(diagonal(matrix))))
 
 
 def linearised_covariance(matrix: Array, source: Source, moved_source: Source, *_: object) -> Array:

@@ -60,7 +60,7 @@ def axes_of_matrix(matrix: Array, mean: Array | None, question: Question) -> Axe
 
 
 def _solve(question: Question, arrays: tuple[Array, Array | None]) -> Axes:
-    k, plan, share = question
+    k, plan, share, _ = question
     matrix, mean = arrays
     given = RelayedMatrix(matrix, k)
     backend = given.backend
@@ -88,12 +88,13 @@ def _solve(question: Question, arrays: tuple[Array, Array | None]) -> Axes:
     if not (plan.widths or plan.can_decompose):
         raise TooLargeError
     pairs = given.run(_leading_pairs, k, probe.trace, plan, probe.first)
-    if backend.possibly_any(_may_be_rounding(pairs.values)):
-        pairs = given.run(_multiplied_out, pairs)
+    is_doubtful = anywhere(_may_be_rounding(pairs.values))
+    pairs = backend.when(is_doubtful, partial(given.run, _multiplied_out, pairs), pairs)
     progress = first_progress(reaching(pairs, totals.trace, share, data), probe.variances, data)
 
     # 4. Find again any that the matrix holds more accurately than the solver could show.
-    if refined := backend.possibly_any(progress.pending):
+    refined = progress.pending if backend.possibly_any(progress.pending) else None
+    if refined is not None:
         progress = given.run(
             complement_pairs, progress, probe.variances, totals.rounding, plan, data
         )
@@ -170,7 +171,7 @@ def _conclude(
     totals: Totals,
     data: Precision,
     dtype: DType,
-    polish: bool = False,
+    polish: Array | None = None,
 ) -> tuple[Axes, Array]:
     """Also whether the matrix is indefinite, as it is if a `negative` value was already seen."""
     slack = data.given_slack * pairs.values[..., :1, :]

@@ -44,14 +44,14 @@ class Found(NamedTuple):
     """As in `Graded`, if the search went down to each variable's rounding."""
 
 
-def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan) -> Found:
+def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan, kept: int | None) -> Found:
     """The `pairs` made accurate, less any that constant variables leave null."""
     backend = backend_of(pairs.values)
     squares = times(times(z.summary.sums.squares, z.how.multiplier), z.how.multiplier)
     pairs = _without_constants(pairs, squares)
     if (direct := _by_svd(z, pairs, squares, plan)) is not None:
         return direct
-    state = first_deflation(pairs, z.gram.precision)
+    state = first_deflation(pairs, z.gram.precision, kept)
 
     # Near the end of the contract's range, the rounding of loud variables starts to matter.
     if backend.possibly_any(is_graded(pairs, max(2 * z.contract.variance_range, z.null_share))):

@@ -31,6 +31,8 @@ class Question(NamedTuple):
     k: int
     plan: Plan
     share: float | None = None
+    kept: int | None = None
+    """For a derivative of so many leading axes, which needs the others no finer than those are."""
 
 
 def principal_axes(source: Source, question: Question, *, center: bool, scale: bool) -> Axes:
@@ -49,7 +51,9 @@ def principal_axes(source: Source, question: Question, *, center: bool, scale: b
 
     def all_axes(rows: Source) -> Axes:
         costs = Costs.of_rows(rows)
-        every = Question(costs.order, costs.plan(costs.order, "eigh"))
+        # The loadings of wide data are independent only if their variances are resolved.
+        kept = question.k if rows.columns <= rows.rows else None
+        every = Question(costs.order, costs.plan(costs.order, "eigh"), kept=kept)
         return principal_axes(rows, every, center=center, scale=scale)
 
     linearised = partial(linearised_axes, all_axes=all_axes, center=center, scale=scale)
@@ -72,8 +76,8 @@ def solve_axes(
 
     # 3. Find again those that are too far below the first to be accurate.
     found = Found(pairs, z.totals)
-    if backend.possibly_any(any_untrusted(pairs.values, z.gram.precision)):
-        found = with_small_pairs(z, pairs, question.plan)
+    if backend.possibly_any(any_untrusted(pairs.values, z.gram.precision, question.kept)):
+        found = with_small_pairs(z, pairs, question.plan, question.kept)
 
     # 4. For wide data, go from the samples' eigenvectors to the variables' loadings.
     if z.gram.wide:
@@ -83,7 +87,8 @@ def solve_axes(
     # Only a search down to each variable's rounding leaves values that may be nothing else.
     null_share = 0.0 if found.spent_at is None else z.null_share
     tie = z.contract.sign_tie
-    axes = as_axes(found.pairs, found.totals, null_share, tie, found.needs_polish, dtype)
+    polish = found.pairs.ok if found.needs_polish else None
+    axes = as_axes(found.pairs, found.totals, null_share, tie, polish, dtype)
     return with_null_components(axes, pairs.values.shape[-2])
 
 

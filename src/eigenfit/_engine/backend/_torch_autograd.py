@@ -1,13 +1,14 @@
 """Implicit derivatives for PyTorch's autograd, and a refusal where there is no derivative."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Generic, NoReturn
 
 import torch
 
 from . import eager
 from .trees import leaves, tree_map
-from .types import Native, T
+from .types import Linear, Native, T
 
 
 def _tensors(tree: Any) -> list[Native]:
@@ -30,6 +31,16 @@ def _alias(tensor: Native, is_varied: bool) -> Native:
         # torch.func.vjp has stopped tracking it by now, and forbids requires_grad_ under jacrev.
         return alias + alias.new_zeros((), requires_grad=True)
     return alias
+
+
+def _pulled_back(used: list[tuple[Native, Native]], moved: list[Native], again: bool) -> list[Any]:
+    """The gradients of the `moved` tensors, from pairs of a tensor and its gradient."""
+    if not used:
+        return [None] * len(moved)
+    varied = [tensor for tensor in moved if tensor.requires_grad]
+    ends, seeds = zip(*used, strict=True)
+    found = iter(torch.autograd.grad(ends, varied, seeds, create_graph=again, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in moved]
 
 
 class _Rule(Generic[T]):
@@ -100,14 +111,7 @@ class _Implicit(torch.autograd.Function):
             pairs = zip(context.rule.moved(outputs, inputs, moved), outputs, gradients, strict=True)
             reached = [(a() if callable(a) else a, own, g) for a, own, g in pairs if g is not None]
         used = [(a, g) for a, own, g in reached if a is not own and a.requires_grad]
-        if not used:
-            return (None,) * (1 + count)
-        varied = [tensor for tensor in moved if tensor.requires_grad]
-        ends, seeds = zip(*used, strict=True)
-        found = iter(
-            torch.autograd.grad(ends, varied, seeds, create_graph=again, allow_unused=True)
-        )
-        return None, *(next(found) if tensor.requires_grad else None for tensor in moved)
+        return None, *_pulled_back(used, moved, again)
 
 
 def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any, scope: Any) -> T:
@@ -115,6 +119,36 @@ def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any,
     rule = _Rule(solve, linearised, data, scope)
     outputs = _Implicit.apply(rule, *_tensors(data))
     return _refilled(rule.solution, outputs)
+
+
+class _LinearSolve(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    @eager
+    def forward(maps: Callable[..., Any], scope: Any, right: Native, *parts: Native) -> Native:
+        return maps(parts)[1].times(right)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Native) -> None:
+        context.maps, context.scope, _, *parts = inputs
+        context.save_for_backward(output, *parts)
+
+    @staticmethod
+    def backward(context: Any, gradient: Native) -> tuple[Native, ...]:
+        solution, *parts = context.saved_tensors
+        is_varied = context.needs_input_grad[-len(parts) :]
+        again = torch.is_grad_enabled()
+        with context.scope(), torch.enable_grad():
+            adjoint = _LinearSolve.apply(context.maps, context.scope, gradient, *parts)
+            moved = [*map(_alias, parts, is_varied)]
+            used = [(context.maps(moved)[0].times(solution), -adjoint)] if any(is_varied) else []
+            return None, None, adjoint, *_pulled_back(used, moved, again)
+
+
+def linear_solve(operator: Linear, inverse: Linear, right: Native, scope: Any) -> Native:
+    maps = partial(_refilled, _outline((operator, inverse)))
+    return _LinearSolve.apply(maps, scope, right, *_tensors((operator, inverse)))
 
 
 class _Reseeded(torch.autograd.Function):

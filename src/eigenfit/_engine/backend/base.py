@@ -15,7 +15,7 @@ import numpy as np
 from .kernels import STANDARD
 from .memory import host_memory
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
-from .types import Array, DType, Namespace, Native, P, T
+from .types import Array, DType, Linear, Namespace, Native, P, T
 
 FLOAT32_BITS = 24
 # With fewer rows than these, merging the results costs as much as making them.
@@ -309,6 +309,10 @@ class Backend:
     def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
         """`solve(data)`, with the derivative of `linearised(solution, data, moved_data)`."""
         return solve(data)
+
+    def linear_solve(self, operator: Linear, inverse: Linear, right: Array) -> Array:
+        """`inverse.times(right)`, differentiated through the symmetric `operator` alone."""
+        return inverse.times(right)
 
     def reseeded(
         self, arrays: T, backward: Callable[[T], T], forward: Callable[[T], T] = lambda same: same

@@ -58,6 +58,12 @@ class Array(Protocol):
     def __ne__(self, other: Any, /) -> "Array": ...  # type: ignore[override]
 
 
+class Linear(Protocol):
+    """A linear map of rows, as a tuple of the arrays that define it."""
+
+    def times(self, vectors: Array, /) -> Array: ...
+
+
 class _Linalg(Protocol):
     def qr(self, matrix: Array, /) -> tuple[Array, Array]: ...
     def eigh(self, matrix: Array, /) -> tuple[Array, Array]: ...
