@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 
 import eigenfit as ef
 from tests.libraries import assert_close, host
@@ -21,7 +22,7 @@ class Calculus(NamedTuple):
 
 @pytest.fixture
 def calculus(xp):
-    if xp.name == "jax":
+    if xp.name.startswith("jax"):
         import jax
 
         return Calculus(
@@ -169,6 +170,30 @@ def test_it_has_whichever_tied_axis_was_kept(xp, calculus, rng, rows):
     assert_close((host(gradient(xp(x))) * step).sum(), expected, 1e-6)
 
 
+def test_the_last_kept_axis_is_refused_at_a_turning_point(xp, calculus):
+    gradient = calculus.grad(lambda x: (ef.pca(x, 2).components[1, 1:3] ** 4).sum())
+    assert is_refused(gradient, xp(with_variances([3, 2, 2, 1], turned=False)))
+
+
+@pytest.mark.slow
+@pytest.mark.float32
+@pytest.mark.backends("torch", "jax-x32")
+@pytest.mark.not_on("jax-x32-xla")
+@pytest.mark.parametrize("shape", [(32, 8), (8, 32)])
+def test_a_tie_that_a_loud_component_blurs(xp, calculus, rng, shape):
+    """The designs are exact in float32, but its arithmetic parts their equal variances."""
+    new = rng.standard_normal((3, shape[1])).astype(np.float32)
+    both, one = (calculus.grad(lambda x, k=k: ef.pca(x, k).t2(xp(new)).sum()) for k in (3, 2))
+    for loud in [10_001, 30_001] * 4:
+        scores, axes = (hadamard(order)[1 + rng.permutation(order - 1)[:6]] for order in shape)
+        x = scores.T * [loud, 7.0, 7, 5, 3, 1] @ axes
+        expected = differences(lambda x: ef.pca(x, 3).t2(new.astype(float)).sum(), x, 1e-3)
+        error = host(both(xp(x, np.float32))) - expected
+        # One rounding over the least gap that is not a tie.
+        assert np.linalg.norm(error) < 2.0**-23 / 1e-5 * np.linalg.norm(expected)
+        assert is_refused(one, xp(x, np.float32))
+
+
 @pytest.mark.parametrize(
     ("dtype", "gap", "allowed"), [(np.float32, 5e-6, 3e-2), (np.float64, 5e-10, 1e-5)]
 )
@@ -227,7 +252,7 @@ def test_second_derivatives(xp, calculus):
         return (ef.pca(x, 2).explained_variance ** 2).sum() + ef.pca(x, 2).q(xp(NEW)).sum()
 
     hessian, gradient = calculus.hessian(loss), calculus.grad(loss)
-    for kept_tie in ([3, 3, 2, 1], [3, 2, 2, 1]):
+    for kept_tie in ([3, 3, 2, 1], [3, 2, 2, 1], [3, 3 - 1e-7, 2, 1]):
         assert is_refused(hessian, xp(with_variances(kept_tie)))
     x = with_variances([3, 2, 1, 1])
     expected = differences(lambda x: host(gradient(xp(x)))[0, 1], x)

@@ -6,12 +6,12 @@ Where a kept variance is tied with another, see `ties.py`.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array, Call, backend_of, tree_map
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.factorisations import deflate, remainder_of
+from eigenfit._engine.linalg.factorisations import remainder_of
 from eigenfit._engine.linalg.matrices import (
     above,
     beside,
@@ -26,6 +26,7 @@ from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .axes import Axes
+from .resolvent import Resolvent, Shifted
 from .ties import Ties, at_ties, close_gap, gaps_between
 
 # Variances within a factor of two are too alike for one's rounding to swamp the other.
@@ -41,36 +42,10 @@ def _unit(axes: Axes) -> Array:
     return power_of_two(nonzero(widened(axes.total_variance)))
 
 
-class _Complement(NamedTuple):
-    """For each kept axis, λᵢ - P C P, where P projects out all the kept `axes`.
-
-    A higher derivative differentiates this operator, and not the discarded eigenvectors that invert
-    it. Those may turn wildly among themselves, to no effect but rounding.
-    """
-
-    covariance: Call[Array]
-    axes: Array
-    variances: Array
-
-    def times(self, vectors: Array) -> Array:
-        images = self.covariance(deflate(vectors, self.axes))
-        return self.variances * vectors - deflate(images, self.axes)
-
-
-class _Inverse(NamedTuple):
-    """That of a `_Complement`, from 1 / (λᵢ - λⱼ) = (1 + λⱼ / (λᵢ - λⱼ)) / λᵢ."""
-
-    axes: Array
-    variances: Array
-    basis: Array
-    gains: Array
-    """λⱼ / (λᵢ - λⱼ), or -1 at a tie, where the axes are not to mix."""
-
-    def times(self, vectors: Array) -> Array:
-        along = deflate(vectors, self.axes) @ self.basis.mT
-        return ratio(
-            vectors + deflate((along * self.gains) @ self.basis, self.axes), self.variances
-        )
+def _blur(axes: Array, variances: Array, basis: Array, others: Array) -> Array:
+    """The relative error of each variance, from a rounding of the variables that load on it."""
+    loudness = (axes * axes) @ (others @ (basis * basis)).mT
+    return precision_of(basis).eps * root(ratio(loudness, variances))
 
 
 def _perturbed(
@@ -105,20 +80,28 @@ def _perturbed(
     # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
     # differ by a rounding over the gap, and that difference would be divided by the gap again.
     products = residuals @ components.mT
+    # The large terms of a close pair then cancel here, before the rows' rounding can part them.
+    products = (products + products.mT) / 2
     gaps = gaps_between(own, own.mT, tie)
+    inward = ratio(products, gaps) @ rounded
+
     beyond = gaps_between(exact, others, tie)
-    inverse = _Inverse(refined, exact, basis, xp.where(beyond == 0, -1.0, ratio(others, beyond)))
-    complement = _Complement(before, components, own)
-    outside = backend.linear_solve(complement, inverse, remainder_of(residuals, components))
+    system = Shifted(before, components, own)
+    resolvent = Resolvent(refined, exact, basis, others, beyond)
+    outward = backend.linear_solve(system, resolvent, remainder_of(residuals, components))
     moved = axes._replace(
-        components=components + ratio(products, gaps) @ components + outside,
+        components=components + inward + outward,
         variances=total(images * components, -1),
         total_variance=trace,
     )
+
     is_tied = (beside(gaps, beyond[..., k:]) == 0) & (own > 0) & ~itself
     distances = beside(own - own.mT, exact - others[..., k:])
     is_close = is_tied | ((abs(distances) < close_gap(precision) * own) & ~itself)
-    ties = Ties(above(components, basis[..., k:, :]), own, distances, is_tied, is_close)
+    blur = _blur(refined, exact, basis, others)
+    is_blurred = (abs(distances) < blur * own) & ~itself
+    directions = above(rounded, basis[..., k:, :])
+    ties = Ties(directions, own, distances, is_tied, is_close | is_blurred, blur)
     moved = at_ties(moved, ties, residuals, precision)
     return moved._replace(variances=moved.variances * unit)
 

@@ -162,6 +162,8 @@ class Ties(NamedTuple):
     gaps: Array
     is_tied: Array
     is_close: Array
+    blur: Array
+    """A column: the relative gap that the rounding of loud variables could have opened in a tie."""
 
 
 class _Moved(NamedTuple):
@@ -195,10 +197,14 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     # q, t2 and contributions are known to ignore rotations of the kept axes, and leave no note.
     reads_axes, reads_variances = (total(tap) != 0 for tap in (axes_read, variances_read))
     is_kept = backend.arange(order) < k
-    mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_felt)
+    # No loss ignores a turn towards a discarded axis, though its slope may happen to be zero.
+    is_used = exceeds(norm(by.components, -1), 0.0)
+    mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_used)
 
     gaps = ratio(ties.gaps, ties.variances)
     is_unknown = mixes & ~(abs(gaps) > RESOLVED * precision.residual)
+    may_be_tied = ties.is_close & (abs(gaps) < ties.blur)
+    is_unknown = is_unknown | (may_be_tied & is_felt & exceeds(slope, FELT * ties.blur))
     if precision is not SINGLE:
         # Whitening explains a slope in proportion to the gap. Any other may be real or rounding.
         coupling = with_zero_rows(by.taps.coupling.mT, order).mT
@@ -227,21 +233,33 @@ def _forward(ties: Ties, moved: _Moved) -> _Moved:
     return moved._replace(components=components, taps=moved.taps._replace(axes_read=read))
 
 
+def _parting(variances: Array, pairs: Array) -> Array:
+    """One, with no derivative if any of the `pairs` is true, so that a second derivative is NaN.
+
+    It is 1 + |t| at zero, which is how tied variances part.
+    """
+    backend = backend_of(variances)
+    xp = backend.xp
+    is_paired = xp.any(pairs, axis=-1, keepdims=True)
+    change = variances - backend.constant(variances)
+    return 1 + total(xp.where(is_paired, xp.sqrt(xp.where(is_paired, change**2, 1.0)), 0.0))
+
+
 def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> Axes:
     """Axes that were moved without mixing at ties, completed. `residuals` are C vᵢ - λᵢ vᵢ."""
     backend = backend_of(residuals)
+    xp = backend.xp
     k = residuals.shape[-2]
+    # A second derivative by kept axes divides by their gap twice, and so needs a wider one.
+    is_narrow = ratio(ties.gaps[..., :k], ties.variances) ** 2 < RESOLVED * precision.residual
+    is_narrow = is_narrow & (ties.variances > 0) & (backend.eye(k, residuals.dtype) == 0)
+    moved = moved._replace(components=moved.components * _parting(ties.variances, is_narrow))
     if moved.taps is None or not backend.possibly_any(ties.is_close):
         return moved
-    xp = backend.xp
     products = residuals @ ties.directions.mT
     coupling = ratio(xp.where(ties.is_tied, products, 0.0)[..., :k], ties.variances)
     taps = tree_map(lambda _: 0 * moved.variances, moved.taps)._replace(coupling=coupling)
-    # Tied variances part like |t| at zero. This is such a zero, with no derivative, so that second
-    # derivatives are NaN and not some other number.
-    is_tied = xp.any(ties.is_tied, axis=-1, keepdims=True)
-    change = ties.variances - backend.constant(ties.variances)
-    parting = 1 + total(xp.where(is_tied, xp.sqrt(xp.where(is_tied, change**2, 1.0)), 0.0))
+    parting = _parting(ties.variances, ties.is_tied)
     leaving = tree_map(lambda array: array * parting, _Moved(moved.components, taps, products))
     ties = tree_map(backend.constant, ties)
     left = backend.reseeded(leaving, partial(_backward, ties, precision), partial(_forward, ties))

@@ -23,7 +23,7 @@ from .forks import fork_safe_lock
 from .kernels import STANDARD, chosen_kernels
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map
-from .types import DType, Linear, Native, P, T
+from .types import DType, LinearMap, Native, P, T
 
 # A compiled loop adds its blocks one after another, so rounding grows with their number.
 MAX_BLOCKS = 256
@@ -418,7 +418,7 @@ class JaxBackend(Backend):
         result: T = solved(data)
         return result
 
-    def linear_solve(self, operator: Linear, inverse: Linear, right: Native) -> Native:
+    def linear_solve(self, operator: LinearMap, inverse: LinearMap, right: Native) -> Native:
         return jax.lax.custom_linear_solve(
             operator.times, right, lambda _, vectors: inverse.times(vectors), symmetric=True
         )

@@ -16,7 +16,7 @@ from .forks import fork_safe_lock
 from .kernels import HOST_KERNELS, STANDARD, chosen_kernels
 from .threads import using_cores
 from .trees import leaves, tree_map
-from .types import DType, Linear, Native, T
+from .types import DType, LinearMap, Native, T
 
 
 class SharedSetting:
@@ -221,7 +221,7 @@ class TorchBackend(Backend):
 
         return autograd.implicit(on_device, linearised, data, self.scope)
 
-    def linear_solve(self, operator: Linear, inverse: Linear, right: Native) -> Native:
+    def linear_solve(self, operator: LinearMap, inverse: LinearMap, right: Native) -> Native:
         return autograd.linear_solve(operator, inverse, right, self.scope)
 
     def reseeded(self, arrays: T, backward: Callable[[T], T], forward: Any = None) -> T:

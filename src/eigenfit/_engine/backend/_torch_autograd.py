@@ -8,7 +8,7 @@ import torch
 
 from . import eager
 from .trees import leaves, tree_map
-from .types import Linear, Native, T
+from .types import LinearMap, Native, T
 
 
 def _tensors(tree: Any) -> list[Native]:
@@ -146,7 +146,7 @@ class _LinearSolve(torch.autograd.Function):
             return None, None, adjoint, *_pulled_back(used, moved, again)
 
 
-def linear_solve(operator: Linear, inverse: Linear, right: Native, scope: Any) -> Native:
+def linear_solve(operator: LinearMap, inverse: LinearMap, right: Native, scope: Any) -> Native:
     maps = partial(_refilled, _outline((operator, inverse)))
     return _LinearSolve.apply(maps, scope, right, *_tensors((operator, inverse)))
 

@@ -15,7 +15,7 @@ import numpy as np
 from .kernels import STANDARD
 from .memory import host_memory
 from .trees import Call, leaves, merge_in_order, spans, take_rows, tree_map
-from .types import Array, DType, Linear, Namespace, Native, P, T
+from .types import Array, DType, LinearMap, Namespace, Native, P, T
 
 FLOAT32_BITS = 24
 # With fewer rows than these, merging the results costs as much as making them.
@@ -310,7 +310,7 @@ class Backend:
         """`solve(data)`, with the derivative of `linearised(solution, data, moved_data)`."""
         return solve(data)
 
-    def linear_solve(self, operator: Linear, inverse: Linear, right: Array) -> Array:
+    def linear_solve(self, operator: LinearMap, inverse: LinearMap, right: Array) -> Array:
         """`inverse.times(right)`, differentiated through the symmetric `operator` alone."""
         return inverse.times(right)
 

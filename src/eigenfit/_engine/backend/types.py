@@ -58,7 +58,7 @@ class Array(Protocol):
     def __ne__(self, other: Any, /) -> "Array": ...  # type: ignore[override]
 
 
-class Linear(Protocol):
+class LinearMap(Protocol):
     """A linear map of rows, as a tuple of the arrays that define it."""
 
     def times(self, vectors: Array, /) -> Array: ...
