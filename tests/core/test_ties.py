@@ -170,6 +170,26 @@ def test_it_has_whichever_tied_axis_was_kept(xp, calculus, rng, rows):
     assert_close((host(gradient(xp(x))) * step).sum(), expected, 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_distances_of_the_training_rows_near_a_tie(xp, calculus, rng, dtype):
+    """The sum of their T² is constant, and their Q sends back to the components only rounding."""
+
+    def loss(x):
+        model = ef.pca(x, 3)
+        return model.q(x).sum() + model.t2(x).sum()
+
+    gradient = calculus.grad(loss)
+    scores = np.linalg.qr(np.c_[np.ones(50), rng.standard_normal((50, 4))])[0][:, 1:]
+    for first, gap in [(4, 0), (1e4, 1e-7), (1e6, 0), (1e6, 1e-4)]:
+        x = (scores * np.sqrt([first, 1 + gap, 1, 0.3]) @ np.linalg.qr(MIXING)[0]).astype(dtype)
+        left, values, right = np.linalg.svd(x - x.mean(0, dtype=float), full_matrices=False)
+        expected = 2 * values[3] * np.outer(left[:, 3], right[3])
+        # T² adds up to 147 with as many roundings of the loud values. Only a gap in float64 is
+        # wide enough to be divided by.
+        divisor = gap if gap and dtype is np.float64 else 0.1
+        assert_close(gradient(xp(x)), expected, 0, 147 * np.finfo(dtype).eps * first**0.5 / divisor)
+
+
 def test_the_last_kept_axis_is_refused_at_a_turning_point(xp, calculus):
     gradient = calculus.grad(lambda x: (ef.pca(x, 2).components[1, 1:3] ** 4).sum())
     assert is_refused(gradient, xp(with_variances([3, 2, 2, 1], turned=False)))

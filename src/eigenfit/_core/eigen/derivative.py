@@ -26,8 +26,8 @@ from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .axes import Axes
-from .resolvent import Resolvent, Shifted
-from .ties import Ties, at_ties, close_gap, gaps_between
+from .resolvent import Resolvent, ShiftedCovariance
+from .ties import Ties, at_ties, blur_of, close_gap, gaps_between, tolerance
 
 # Variances within a factor of two are too alike for one's rounding to swamp the other.
 NEAR = 0.5
@@ -40,12 +40,6 @@ def _unit(axes: Axes) -> Array:
     round the gap from i to j unlike that from j to i, and their large terms would not cancel.
     """
     return power_of_two(nonzero(widened(axes.total_variance)))
-
-
-def _blur(axes: Array, variances: Array, basis: Array, others: Array) -> Array:
-    """The relative error of each variance, from a rounding of the variables that load on it."""
-    loudness = (axes * axes) @ (others @ (basis * basis)).mT
-    return precision_of(basis).eps * root(ratio(loudness, variances))
 
 
 def _perturbed(
@@ -62,7 +56,6 @@ def _perturbed(
     others = widened(every.variances.mT) / unit
     own = widened(axes.variances) / unit
     precision = precision_of(axes.variances)
-    tie = precision.residual
     k = own.shape[-2]
     places = backend.arange(others.shape[-1])
     itself = (places[:k, None] == places) & (own > 0)
@@ -77,16 +70,20 @@ def _perturbed(
     images = after(components)
     residuals = images - own * components
 
+    spreads = others @ (basis * basis)
+    blur = blur_of(ratio((refined * refined) @ spreads.mT, exact), precision)
+    tie = tolerance(blur, precision)
+
     # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
     # differ by a rounding over the gap, and that difference would be divided by the gap again.
     products = residuals @ components.mT
     # The large terms of a close pair then cancel here, before the rows' rounding can part them.
     products = (products + products.mT) / 2
-    gaps = gaps_between(own, own.mT, tie)
+    gaps = gaps_between(own, own.mT, xp.maximum(tie, tie.mT))
     inward = ratio(products, gaps) @ rounded
 
     beyond = gaps_between(exact, others, tie)
-    system = Shifted(before, components, own)
+    system = ShiftedCovariance(before, components, own)
     resolvent = Resolvent(refined, exact, basis, others, beyond)
     outward = backend.linear_solve(system, resolvent, remainder_of(residuals, components))
     moved = axes._replace(
@@ -98,10 +95,8 @@ def _perturbed(
     is_tied = (beside(gaps, beyond[..., k:]) == 0) & (own > 0) & ~itself
     distances = beside(own - own.mT, exact - others[..., k:])
     is_close = is_tied | ((abs(distances) < close_gap(precision) * own) & ~itself)
-    blur = _blur(refined, exact, basis, others)
-    is_blurred = (abs(distances) < blur * own) & ~itself
     directions = above(rounded, basis[..., k:, :])
-    ties = Ties(directions, own, distances, is_tied, is_close | is_blurred, blur)
+    ties = Ties(directions, own, distances, is_tied, is_close, blur)
     moved = at_ties(moved, ties, residuals, precision)
     return moved._replace(variances=moved.variances * unit)
 

@@ -11,7 +11,7 @@ from eigenfit._engine.linalg.factorisations import deflate
 from eigenfit._engine.linalg.matrices import ratio
 
 
-class Shifted(NamedTuple):
+class ShiftedCovariance(NamedTuple):
     """λᵢ - P C P, which multiplies row i."""
 
     covariance: Call[Array]

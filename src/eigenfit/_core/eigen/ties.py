@@ -14,11 +14,25 @@ from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, T, backend_of, namespace, take_rows, tree_map
 from eigenfit._engine.backend.trees import is_array_leaf
-from eigenfit._engine.linalg.matrices import anywhere, nonzero, norm, ratio, total, with_zero_rows
+from eigenfit._engine.linalg.matrices import (
+    anywhere,
+    at_least,
+    at_most,
+    nonzero,
+    norm,
+    ratio,
+    root,
+    total,
+    with_zero_rows,
+)
 from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_of
 
 from .axes import Axes, Taps
 
+# The tolerance for ties is at least this many times the blur, as it is in float32 with none loud.
+BLURS_IN_A_TIE = 80
+# Louder variables than this leave a variance beyond float32's contract, and would tie everything.
+MAX_LOUDNESS = 1e3
 # A gap above this share of the tolerance for ties is still several roundings wide, and so can be
 # divided by. Among many float32 components such gaps come up by chance.
 RESOLVED = 0.1
@@ -42,11 +56,24 @@ NO_GRADIENT = (
 )
 
 
-def gaps_between(own: Array, others: Array, tie: float) -> Array:
+def gaps_between(own: Array, others: Array, tie: Array | float) -> Array:
     """From a column of variances to a row of them; zero within a relative distance of `tie`."""
     xp = namespace(own)
     gaps = own - others
     return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
+
+
+def blur_of(squared_loudness: Array, precision: Precision) -> Array:
+    """The relative rounding of an axis's scores.
+
+    Its loudness is the spread of the variables that load on it, over that of the scores.
+    """
+    return at_most(precision.eps * root(squared_loudness), SINGLE.eps * MAX_LOUDNESS)
+
+
+def tolerance(blur: Array, precision: Precision) -> Array:
+    """The relative gap within which variances are tied."""
+    return at_least(BLURS_IN_A_TIE * blur, precision.residual)
 
 
 def close_gap(precision: Precision) -> float:
@@ -61,8 +88,10 @@ def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[
         backend = backend_of(variances)
         zeros = backend.xp.zeros_like(variances)
         # Twice the tolerance is sure to include every pair that the derivative takes for close.
-        gaps = variances[..., :-1, :] - variances[..., 1:, :]
-        is_close = gaps < 2 * close_gap(precision_of(variances)) * variances[..., :-1, :]
+        precision = precision_of(variances)
+        upper, lower = variances[..., :-1, :], variances[..., 1:, :]
+        widest = tolerance(blur_of(ratio(variances[..., :1, :], lower), precision), precision)
+        is_close = upper - lower < 2 * at_least(widest, close_gap(precision)) * upper
         reads = [zeros + 0 if backend.possibly_any(is_close) else None for _ in Taps._fields[1:]]
         return axes._replace(taps=Taps(zeros * zeros.mT, *reads))
 
@@ -163,7 +192,7 @@ class Ties(NamedTuple):
     is_tied: Array
     is_close: Array
     blur: Array
-    """A column: the relative gap that the rounding of loud variables could have opened in a tie."""
+    """A column."""
 
 
 class _Moved(NamedTuple):
@@ -193,7 +222,9 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
         return abs(slope) > slack + mirrored(slack)
 
     slope = turns - mirrored(turns)
-    is_felt = exceeds(slope, FELT * precision.residual)
+    gaps = ratio(ties.gaps, ties.variances)
+    stretching = xp.where(abs(gaps) < precision.residual, FELT * precision.residual, 0 * gaps)
+    is_felt = exceeds(slope, stretching + PRODUCT_ROUNDINGS * ties.blur)
     # q, t2 and contributions are known to ignore rotations of the kept axes, and leave no note.
     reads_axes, reads_variances = (total(tap) != 0 for tap in (axes_read, variances_read))
     is_kept = backend.arange(order) < k
@@ -201,16 +232,13 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     is_used = exceeds(norm(by.components, -1), 0.0)
     mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_used)
 
-    gaps = ratio(ties.gaps, ties.variances)
-    is_unknown = mixes & ~(abs(gaps) > RESOLVED * precision.residual)
-    may_be_tied = ties.is_close & (abs(gaps) < ties.blur)
-    is_unknown = is_unknown | (may_be_tied & is_felt & exceeds(slope, FELT * ties.blur))
+    is_unknown = mixes & ~(abs(gaps) > RESOLVED * tolerance(ties.blur, precision))
     if precision is not SINGLE:
         # Whitening explains a slope in proportion to the gap. Any other may be real or rounding.
         coupling = with_zero_rows(by.taps.coupling.mT, order).mT
         rest = slope - gaps * (coupling + mirrored(coupling))
         is_faint = exceeds(rest, HARMLESS * abs(gaps)) & ~exceeds(rest, FELT * SINGLE.residual)
-        is_divided = mixes | (ties.is_close & ~ties.is_tied)
+        is_divided = mixes | (ties.is_close & ~ties.is_tied & (reads_axes | ~is_kept))
         is_unknown = is_unknown | (is_divided & is_faint & ~(reads_axes & reads_variances))
     backend.refuse_if(is_unknown, NO_GRADIENT)
     by_products = xp.where(is_unknown, xp.nan, xp.where(mixes, turns / nonzero(ties.gaps), 0.0))
@@ -257,7 +285,10 @@ def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> 
     if moved.taps is None or not backend.possibly_any(ties.is_close):
         return moved
     products = residuals @ ties.directions.mT
-    coupling = ratio(xp.where(ties.is_tied, products, 0.0)[..., :k], ties.variances)
+    # This is the variance of a tied pair. In this form, whitening is right across any gap.
+    deviations = root(ties.variances)
+    shared = deviations.mT * (deviations + deviations.mT) / 2
+    coupling = ratio(xp.where(ties.is_tied, products, 0.0)[..., :k], shared)
     taps = tree_map(lambda _: 0 * moved.variances, moved.taps)._replace(coupling=coupling)
     parting = _parting(ties.variances, ties.is_tied)
     leaving = tree_map(lambda array: array * parting, _Moved(moved.components, taps, products))
