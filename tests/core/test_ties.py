@@ -214,6 +214,42 @@ def test_a_tie_that_a_loud_component_blurs(xp, calculus, rng, shape):
         assert is_refused(one, xp(x, np.float32))
 
 
+@pytest.mark.float32
+@pytest.mark.backends("torch", "jax-x32")
+@pytest.mark.not_on("jax-x32-xla")
+def test_a_loud_component_does_not_hide_a_rotation(xp, calculus):
+    def rows(first, gap):
+        return with_variances([first, 1 + gap, 1, 0.3]).astype(np.float32)
+
+    def by_hand(x, new):
+        return ((new - x.mean(0)) @ np.linalg.svd(x - x.mean(0))[2][1]) ** 2
+
+    new = (MIXING[0] @ rows(1e8, 0)[:4]).astype(np.float32)
+    gradient = calculus.grad(lambda x: ef.pca(x, 3).transform(xp(new))[1] ** 2)
+    x = rows(1e8, 5e-3)
+    expected = differences(lambda x: by_hand(x, new), x.astype(float))
+    # One rounding of the loud values over the gap.
+    allowed = 2.0**-24 * 1e4 / 5e-3
+    assert np.linalg.norm(host(gradient(xp(x))) - expected) < allowed * np.linalg.norm(expected)
+    assert is_refused(gradient, xp(rows(1e6, 0)))
+
+
+@pytest.mark.parametrize(("dtype", "first"), [(np.float32, 1e4), (np.float64, 1e9)])
+def test_a_tie_that_a_matrix_rounds_apart(xp, calculus, dtype, first):
+    x = with_variances([first, 1, 1, 0.3])
+    matrix, new = xp(np.cov(x.T), dtype), xp(NEW, dtype)
+
+    def t2(matrix, k):
+        return ef.pca_from_covariance(matrix, k, mean=0 * new[0]).t2(new).sum()
+
+    assert is_refused(calculus.grad(lambda matrix: t2(matrix, 2)), matrix)
+    inverse = np.linalg.inv(host(matrix).astype(float))
+    expected = -inverse @ NEW.T @ NEW @ inverse
+    found = calculus.grad(lambda matrix: t2(matrix, 4))(matrix)
+    allowed = np.finfo(dtype).eps * np.linalg.cond(inverse)
+    assert_close(found, expected, 0, allowed * np.linalg.norm(expected))
+
+
 @pytest.mark.parametrize(
     ("dtype", "gap", "allowed"), [(np.float32, 5e-6, 3e-2), (np.float64, 5e-10, 1e-5)]
 )

@@ -43,7 +43,7 @@ def _unit(axes: Axes) -> Array:
 
 
 def _perturbed(
-    axes: Axes, every: Axes, before: Call[Array], after: Call[Array], trace: Any
+    axes: Axes, every: Axes, before: Call[Array], after: Call[Array], trace: Any, is_given: bool
 ) -> Axes:
     """First-order perturbation theory, in the widest float.
 
@@ -71,7 +71,7 @@ def _perturbed(
     residuals = images - own * components
 
     spreads = others @ (basis * basis)
-    blur = blur_of(ratio((refined * refined) @ spreads.mT, exact), precision)
+    blur = blur_of(ratio((refined * refined) @ spreads.mT, exact), precision, is_given)
     tie = tolerance(blur, precision)
 
     # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
@@ -131,8 +131,11 @@ def linearised_axes(
     axes = axes._replace(mean=mean, scale=scales * stretch)
     fixed = tree_map(constant, source.data)
     every = all_axes(replace(source, data=fixed, dtype=rows.shifted.dtype).widened())
-    moved = _perturbed(axes, every, before, after, lambda: total(variances() / stretch**2) * unit)
-    return in_types_of(own, moved)
+
+    def trace() -> Array:
+        return total(variances() / stretch**2) * unit
+
+    return in_types_of(own, _perturbed(axes, every, before, after, trace, is_given=False))
 
 
 def _matrix_times(vectors: Array, matrix: Array, unit: Array) -> Array:
@@ -153,7 +156,8 @@ def linearised_given_axes(
         axes = axes._replace(mean=DoubleWord(mean, axes.mean.low))
     every = all_axes(backend_of(matrix).constant(inputs[0]))
     before, after = (Call(_matrix_times, (each, _unit(axes))) for each in (inputs[0], matrix))
-    return in_types_of(own, _perturbed(axes, every, before, after, total(diagonal(matrix))))
+    trace = total(diagonal(matrix))
+    return in_types_of(own, _perturbed(axes, every, before, after, trace, is_given=True))
 
 
 def linearised_covariance(matrix: Array, source: Source, moved_source: Source, *_: object) -> Array:

@@ -63,12 +63,14 @@ def gaps_between(own: Array, others: Array, tie: Array | float) -> Array:
     return xp.where((xp.abs(gaps) <= tie * xp.maximum(own, others)) | (own == 0), 0.0, gaps)
 
 
-def blur_of(squared_loudness: Array, precision: Precision) -> Array:
+def blur_of(squared_loudness: Array, precision: Precision, is_given: bool) -> Array:
     """The relative rounding of an axis's scores.
 
-    Its loudness is the spread of the variables that load on it, over that of the scores.
+    Its loudness is the spread of the variables that load on it, over that of the scores. A given
+    matrix was rounded after those were squared.
     """
-    return at_most(precision.eps * root(squared_loudness), SINGLE.eps * MAX_LOUDNESS)
+    loudness = squared_loudness if is_given else root(squared_loudness)
+    return at_most(precision.eps * loudness, SINGLE.eps * MAX_LOUDNESS)
 
 
 def tolerance(blur: Array, precision: Precision) -> Array:
@@ -90,7 +92,8 @@ def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[
         # Twice the tolerance is sure to include every pair that the derivative takes for close.
         precision = precision_of(variances)
         upper, lower = variances[..., :-1, :], variances[..., 1:, :]
-        widest = tolerance(blur_of(ratio(variances[..., :1, :], lower), precision), precision)
+        blur = blur_of(ratio(variances[..., :1, :], lower), precision, is_given=True)
+        widest = tolerance(blur, precision)
         is_close = upper - lower < 2 * at_least(widest, close_gap(precision)) * upper
         reads = [zeros + 0 if backend.possibly_any(is_close) else None for _ in Taps._fields[1:]]
         return axes._replace(taps=Taps(zeros * zeros.mT, *reads))
@@ -204,6 +207,16 @@ class _Moved(NamedTuple):
     """vⱼᵀ dC vᵢ, for each pair."""
 
 
+def _levelled(gradient: Array, turns: Array, ties: Ties) -> Array:
+    """The gradient by the components, as if the rows varied no more along any louder axis.
+
+    Its slope along one grows with that spread, and would hide a real rotation of quiet axes.
+    """
+    k = ties.variances.shape[-2]
+    excess = 1 - at_most(root(ratio(ties.variances, ties.variances.mT)), 1.0)
+    return gradient - (excess * turns[..., :k]) @ ties.directions[..., :k, :]
+
+
 def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     """With the derivatives by the products that turn tied axes, if the loss needs them."""
     backend = backend_of(ties.gaps)
@@ -217,19 +230,22 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
         """Of the other axis of each pair. A discarded one has zero."""
         return with_zero_rows((values + 0 * turns)[..., :k], order).mT
 
-    def exceeds(slope: Array, share: Array | float) -> Array:
-        slack = share * norm(by.components, -1) + PRODUCT_ROUNDINGS * rounding
+    whole = norm(by.components, -1)
+    levelled = norm(_levelled(by.components, turns, ties), -1)
+
+    def exceeds(slope: Array, allowed: Array | float) -> Array:
+        slack = allowed + PRODUCT_ROUNDINGS * (rounding + precision.eps * whole)
         return abs(slope) > slack + mirrored(slack)
 
     slope = turns - mirrored(turns)
     gaps = ratio(ties.gaps, ties.variances)
     stretching = xp.where(abs(gaps) < precision.residual, FELT * precision.residual, 0 * gaps)
-    is_felt = exceeds(slope, stretching + PRODUCT_ROUNDINGS * ties.blur)
+    is_felt = exceeds(slope, (stretching + PRODUCT_ROUNDINGS * ties.blur) * levelled)
     # q, t2 and contributions are known to ignore rotations of the kept axes, and leave no note.
     reads_axes, reads_variances = (total(tap) != 0 for tap in (axes_read, variances_read))
     is_kept = backend.arange(order) < k
     # No loss ignores a turn towards a discarded axis, though its slope may happen to be zero.
-    is_used = exceeds(norm(by.components, -1), 0.0)
+    is_used = exceeds(whole, 0.0)
     mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_used)
 
     is_unknown = mixes & ~(abs(gaps) > RESOLVED * tolerance(ties.blur, precision))
@@ -237,7 +253,8 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
         # Whitening explains a slope in proportion to the gap. Any other may be real or rounding.
         coupling = with_zero_rows(by.taps.coupling.mT, order).mT
         rest = slope - gaps * (coupling + mirrored(coupling))
-        is_faint = exceeds(rest, HARMLESS * abs(gaps)) & ~exceeds(rest, FELT * SINGLE.residual)
+        is_harmful = exceeds(rest, HARMLESS * abs(gaps) * levelled)
+        is_faint = is_harmful & ~exceeds(rest, FELT * SINGLE.residual * whole)
         is_divided = mixes | (ties.is_close & ~ties.is_tied & (reads_axes | ~is_kept))
         is_unknown = is_unknown | (is_divided & is_faint & ~(reads_axes & reads_variances))
     backend.refuse_if(is_unknown, NO_GRADIENT)
