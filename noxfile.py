@@ -18,6 +18,17 @@ def tests(session):
 
 
 @nox.session
+def thorough(session):
+    """What `tests` leaves out: PyTorch, the slow tests and the standard path."""
+    session.install("-e", ".[test,torch]")
+    pytest = ["pytest", "-n", "auto", "--dist", "worksteal", *session.posargs]
+    session.run(*pytest)
+    session.run(*pytest, "--rest")
+    standard = ["--backend", "numpy", "-k", "numpy", "tests/core", "tests/models"]
+    session.run(*pytest, *standard, env={"EIGENFIT_KERNELS": "standard"})
+
+
+@nox.session
 def lint(session):
     session.install("-e", ".[plot]", "mypy", "ruff")
     session.run("ruff", "check")

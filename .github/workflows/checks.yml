@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, tests, oldest, scanpy, docs, arm]
+        session: [lint, types, tests, thorough, oldest, scanpy, docs, arm]
         python: ["3.11"]
         include:
           - { session: tests, python: "3.x" }

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from eigenfit._bench.results import seconds
 
-from .timing import is_lost, speedup
+from .timing import LOST_FACTOR, LOST_MARGIN, is_lost, speedup
 
 PARTS = ("real", "tiled", "held out", "held out, tiled", "random")
 
@@ -67,7 +67,8 @@ def draw(races, path):
         ax.xaxis.set_major_formatter("{x:g}×")
         ax.set_yticks(range(len(order)), order)
     figure.supxlabel(
-        "eigenfit's speed over that of the best peer that is right. Red races are lost.",
+        "eigenfit's speed over that of the best peer that is right.\n"
+        f"Red calls take over {LOST_FACTOR} times the peer's time, plus {1e3 * LOST_MARGIN:g} ms.",
         size="medium",
     )
     figure.savefig(path, dpi=100)

@@ -368,6 +368,13 @@ def test_tensors_and_chunks_use_the_kernels(variant, rng, monkeypatch, library):
     assert seen == {variant}
 
 
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_libraries_on_a_cpu_report_the_kernels(variant, library):
+    need(library)
+    info = ef.backends()[library]
+    assert (info.kernels == variant) == all(name.startswith("cpu") for name in info.devices)
+
+
 def test_the_environment_selects_the_kernels():
     def selected(name):
         script = "import eigenfit as ef; print(ef._engine.backend.HOST.kernels)"

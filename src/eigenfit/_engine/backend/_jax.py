@@ -20,7 +20,7 @@ from . import suits_the_host
 from ._jax_mesh import explicit_mesh, on_automatic_axes
 from .base import MAX_EIGH_VALUES, MAX_PACKED_VALUES, VISITED, Backend, State, Visit
 from .forks import fork_safe_lock
-from .kernels import STANDARD, chosen_kernels
+from .kernels import HOST_KERNELS, STANDARD, chosen_kernels
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, merge_in_order, take_rows, tree_map
 from .types import DType, LinearMap, Native, P, T
@@ -211,6 +211,13 @@ class JaxBackend(Backend):
     @property
     def accelerator(self) -> bool:
         return bool((self.device or jax.devices()[0]).platform != "cpu")
+
+    @property
+    def kernels(self) -> str:
+        return STANDARD if self.accelerator else HOST_KERNELS.name
+
+    # An eager call reaches them by visiting NumPy. What stays in XLA has none.
+    has_kernels = False
 
     @property
     def widest_float(self) -> DType:
