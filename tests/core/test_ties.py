@@ -1,7 +1,6 @@
 """Gradients at equal kept variances: which losses are right, and which are refused."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,28 +11,6 @@ from tests.libraries import assert_close, host
 
 pytestmark = [pytest.mark.backends("torch", "jax"), pytest.mark.not_on("jax-xla")]
 NEW, MIXING = (np.random.default_rng(1).standard_normal(shape) for shape in [(3, 4), (4, 4)])
-
-
-class Calculus(NamedTuple):
-    grad: object
-    jacobian: object
-    hessian: object
-
-
-@pytest.fixture
-def calculus(xp):
-    if xp.name.startswith("jax"):
-        import jax
-
-        return Calculus(
-            *(lambda f, d=d: jax.jit(d(f)) for d in (jax.grad, jax.jacrev, jax.hessian))
-        )
-    import torch
-
-    def grad(loss):
-        return lambda x: torch.autograd.grad(loss(x.requires_grad_()), x)[0]
-
-    return Calculus(grad, torch.func.jacrev, lambda f: torch.func.jacrev(torch.func.grad(f)))
 
 
 def with_variances(variances, turned=True):

@@ -13,6 +13,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, T, backend_of, namespace, take_rows, tree_map
+from eigenfit._engine.backend.derivatives import if_differentiated
 from eigenfit._engine.backend.trees import is_array_leaf
 from eigenfit._engine.linalg.matrices import (
     anywhere,
@@ -50,9 +51,10 @@ HALF_BITS = 11
 BFLOAT16_ERROR = 2.0**-8
 NO_GRADIENT = (
     "Two principal components have equal variances, so their directions are arbitrary. This loss "
-    "changes when they are rotated, or reads explained_variance as well as components or scores, "
-    "and so has no sure gradient. Keep both components or neither, and use q, t2, whiten=True, "
-    "inverse_transform or covariance. If the fit is in float64, keep the loss in float64 too."
+    "changes when they are rotated, or reads explained_variance or its ratio as well as components "
+    "or scores, and so has no sure gradient. Keep both components or neither, and use q, t2, "
+    "whiten=True, inverse_transform or covariance. If the fit is in float64, keep the loss in "
+    "float64 too."
 )
 
 
@@ -101,14 +103,6 @@ def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[
     return solve_tapped if is_differentiable else solve
 
 
-def _if_differentiated(moved: Callable[..., T], value: Callable[..., T], *arrays: Any) -> T:
-    """`moved(*arrays)`. A trace that takes no derivative gets its `value` alone, at no cost."""
-    backend = backend_of(arrays[0])
-    if backend.is_concrete(arrays[-1]):
-        return moved(*arrays)
-    return backend.implicit(value, lambda _, __, inputs: moved(*inputs), arrays)
-
-
 def is_live(tap: Any) -> bool:
     """Whether a derivative may yet be taken through it. A placeholder has none."""
     return is_array_leaf(tap) and backend_of(tap).is_differentiable(tap)
@@ -144,7 +138,7 @@ def noted(array: Array, tap: Array | None, rounding: Array | None) -> Array:
         return backend.reseeded((array + 0 * tap, tap, rounding), mark)[0]
 
     taps = take_rows((rounding, tap), 0, array.shape[-2])
-    return _if_differentiated(moved, itemgetter(0), array, *taps)
+    return if_differentiated(moved, itemgetter(0), array, *taps)
 
 
 def sized(points: Array, mean: Array, scale: Array, tap: Array | None) -> Array:
@@ -167,7 +161,7 @@ def sized(points: Array, mean: Array, scale: Array, tap: Array | None) -> Array:
 
         return backend.reseeded((points, tap), measure)[0]
 
-    return _if_differentiated(moved, itemgetter(0), points, mean, scale, tap)
+    return if_differentiated(moved, itemgetter(0), points, mean, scale, tap)
 
 
 def coupled(
@@ -182,7 +176,7 @@ def coupled(
         return axes + power * (coupling @ axes), values
 
     coupling = taps.coupling[..., :k, :k]
-    return _if_differentiated(moved, itemgetter(0, 1), components, variances, coupling)
+    return if_differentiated(moved, itemgetter(0, 1), components, variances, coupling)
 
 
 class Ties(NamedTuple):

@@ -16,7 +16,7 @@ FIRST_GUESS = 16
 GUESS_GROWTH = 4
 VARIANCE_NEEDS_VALUES = (
     "variance= makes the number of components depend on the values, which a batch or a traced "
-    "function cannot allow. Pass k instead."
+    "function, even under JAX's grad alone, cannot allow. Pass k instead."
 )
 
 

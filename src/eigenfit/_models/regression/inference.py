@@ -15,6 +15,7 @@ from eigenfit._core.lstsq.fit import Freedom, degrees_of_freedom
 from eigenfit._core.lstsq.model import term_rows, term_spreads
 from eigenfit._data.options import check_share
 from eigenfit._engine.backend import Array, backend_of, namespace, to_numpy, tree_map
+from eigenfit._engine.backend.derivatives import spoiling
 from eigenfit._engine.linalg.factorisations import svd
 from eigenfit._engine.linalg.matrices import count, largest, root, safe_quotient, total
 
@@ -114,16 +115,15 @@ def stderr(solution: Regression) -> Array:
         errors = root(total(term_rows(model) ** 2, -1)) * safe_quotient(unit, term_spreads(model))
     else:
         errors = solution.robust.stderr
-    return xp.where(_is_estimated(solution), errors, xp.nan)
+    return spoiling(xp.where(_is_estimated(solution), errors, xp.nan), solution.fit.coef)
 
 
 def t_values(solution: Regression) -> Array:
     # Dividing by an absent term's NaN would spoil the other terms' gradients.
     xp = solution._backend.xp
     known = _is_estimated(solution)
-    return xp.where(
-        known, safe_quotient(solution.terms, xp.where(known, stderr(solution), 1.0)), xp.nan
-    )
+    values = safe_quotient(solution.terms, xp.where(known, stderr(solution), 1.0))
+    return spoiling(xp.where(known, values, xp.nan), solution.fit.coef)
 
 
 def p_values(solution: Regression) -> Array:
@@ -163,7 +163,7 @@ def f_values(solution: Regression) -> Array:
     if solution.robust is None:
         wald = tested.r2 / _unexplained(solution, tested.y_rms) * df.residual
     else:
-        wald = solution.robust.wald
+        wald = spoiling(solution.robust.wald, solution.fit.coef)
     return xp.divide(wald, xp.where(df.model > 0, df.model, xp.nan))
 
 
