@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, namespace
+from eigenfit._engine.backend import Array, backend_of, namespace
 
 from .double_word import DoubleWord, add, as_double_word, two_sum
 from .matrices import beside, largest, power_of_two, with_zero_rows
@@ -64,8 +64,10 @@ def _split_rows(array: Array, run: int) -> Array:
 
 
 def _crosses(a: Array, b: Array, run: int) -> Array:
-    """`a.mT @ b` for each run. Only b, the thin one, is transposed, since XLA would copy a."""
-    return (_split_rows(b, run).mT @ _split_rows(a, run)).mT
+    """`a.mT @ b` for each run. Only b, the thin one, is transposed."""
+    # XLA would fold the transposes into the product, which then takes four times as long.
+    barrier = backend_of(a).barrier
+    return barrier(barrier(_split_rows(b, run).mT) @ _split_rows(a, run)).mT
 
 
 def _products(a: Array, b: Array, run: int) -> Array:
