@@ -191,6 +191,22 @@ def test_a_tie_that_a_loud_component_blurs(xp, calculus, rng, shape):
         assert is_refused(one, xp(x, np.float32))
 
 
+@pytest.mark.slow
+@pytest.mark.float32
+@pytest.mark.backends("torch", "jax-x32")
+@pytest.mark.not_on("jax-x32-xla")
+@pytest.mark.parametrize("k", [2, 3])
+def test_a_tie_that_the_solver_rounds_apart(xp, calculus, rng, k):
+    """At a hundredth of the first, variances come from a Gram matrix that rounds them coarsely."""
+    deviations = np.sqrt(300 * np.r_[90, 1, 1, np.linspace(0.3, 0.01, 17)])
+    one = calculus.grad(lambda x: (ef.pca(x, k).components[1] ** 4).sum())
+    for _ in range(6):
+        scores = rng.standard_normal((300, 20))
+        scores = np.linalg.qr(scores - scores.mean(axis=0))[0]
+        x = scores * deviations @ np.linalg.qr(rng.standard_normal((20, 20)))[0]
+        assert is_refused(one, xp(x, np.float32))
+
+
 @pytest.mark.float32
 @pytest.mark.backends("torch", "jax-x32")
 @pytest.mark.not_on("jax-x32-xla")

@@ -27,10 +27,7 @@ from eigenfit._engine.sources import Source
 
 from .axes import Axes
 from .resolvent import Resolvent, ShiftedCovariance
-from .ties import Ties, at_ties, blur_of, close_gap, gaps_between, tolerance
-
-# Variances within a factor of two are too alike for one's rounding to swamp the other.
-NEAR = 0.5
+from .ties import NEAR, Ties, at_ties, blur_of, close_gap, gaps_between, solver_blur, tolerance
 
 
 def _unit(axes: Axes) -> Array:
@@ -67,11 +64,16 @@ def _perturbed(
     is_near = gaps_between(exact, others, NEAR) == 0
     refined = xp.where(is_near, fixed @ basis.mT, 0.0) @ basis
     components = refined + (rounded - fixed)
-    images = after(components)
-    residuals = images - own * components
+    leading = above(components, basis[..., k : k + 1, :])
+    images = after(leading)
+    measured = total(images * leading, -1)
+    residuals = images[..., :k, :] - own * components
 
     spreads = others @ (basis * basis)
     blur = blur_of(ratio((refined * refined) @ spreads.mT, exact), precision, is_given)
+    found = above(own, others.mT[..., k : k + 1, :])
+    along = backend.constant(ratio(measured, total(leading * leading, -1)))
+    blur = xp.maximum(blur, solver_blur(found, along, k, precision))
     tie = tolerance(blur, precision)
 
     # Kept axes turn towards each other as the loss saw them, not as `every` has them. The two
@@ -88,7 +90,7 @@ def _perturbed(
     outward = backend.linear_solve(system, resolvent, remainder_of(residuals, components))
     moved = axes._replace(
         components=components + inward + outward,
-        variances=total(images * components, -1),
+        variances=measured[..., :k, :],
         total_variance=trace,
     )
 
@@ -162,7 +164,6 @@ def linearised_given_axes(
 
 def linearised_covariance(matrix: Array, source: Source, moved_source: Source, *_: object) -> Array:
     rows = Rows.of(source, moved_source, True)[1]
-    assert rows.change is not None
-    x = rows.shifted + rows.change
+    x = rows.uncentred
     x = x - rows.shares.mT @ x
     return in_types_of(matrix, x.mT @ (x * (rows.shares * rows.unbias)))

@@ -34,6 +34,11 @@ from .axes import Axes, Taps
 BLURS_IN_A_TIE = 80
 # Louder variables than this leave a variance beyond float32's contract, and would tie everything.
 MAX_LOUDNESS = 1e3
+# Errors in two variances can part them by twice the larger. With this many to a blur, a gap is
+# resolved only if it is twice as wide again.
+ERRORS_IN_A_BLUR = 2
+# Variances within a factor of two are too alike for one's rounding to swamp the other.
+NEAR = 0.5
 # A gap above this share of the tolerance for ties is still several roundings wide, and so can be
 # divided by. Among many float32 components such gaps come up by chance.
 RESOLVED = 0.1
@@ -75,6 +80,24 @@ def blur_of(squared_loudness: Array, precision: Precision, is_given: bool) -> Ar
     return at_most(precision.eps * loudness, SINGLE.eps * MAX_LOUDNESS)
 
 
+def _greatest_blur(variances: Array, precision: Precision) -> Array:
+    """That of a decomposition, which rounds every variance in proportion to the first."""
+    return blur_of(ratio(variances[..., :1, :], variances), precision, is_given=True)
+
+
+def solver_blur(variances: Array, measured: Array, k: int, precision: Precision) -> Array:
+    """How far the solver's rounding may have parted each of k axes from its neighbours.
+
+    That shows in the `variances` that it found, beside those `measured` along its axes. Both may
+    go on to the first discarded axis, whose error counts against the kept ones that are near it.
+    """
+    xp = namespace(variances)
+    errors = ratio(abs(measured - variances), variances) / ERRORS_IN_A_BLUR
+    kept = variances[..., :k, :]
+    beyond = xp.where(variances[..., -1:, :] > NEAR * kept, errors[..., -1:, :], 0.0)
+    return xp.minimum(xp.maximum(errors[..., :k, :], beyond), _greatest_blur(kept, precision))
+
+
 def tolerance(blur: Array, precision: Precision) -> Array:
     """The relative gap within which variances are tied."""
     return at_least(BLURS_IN_A_TIE * blur, precision.residual)
@@ -94,8 +117,7 @@ def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[
         # Twice the tolerance is sure to include every pair that the derivative takes for close.
         precision = precision_of(variances)
         upper, lower = variances[..., :-1, :], variances[..., 1:, :]
-        blur = blur_of(ratio(variances[..., :1, :], lower), precision, is_given=True)
-        widest = tolerance(blur, precision)
+        widest = tolerance(_greatest_blur(variances, precision)[..., 1:, :], precision)
         is_close = upper - lower < 2 * at_least(widest, close_gap(precision)) * upper
         reads = [zeros + 0 if backend.possibly_any(is_close) else None for _ in Taps._fields[1:]]
         return axes._replace(taps=Taps(zeros * zeros.mT, *reads))

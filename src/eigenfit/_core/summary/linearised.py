@@ -33,8 +33,6 @@ def in_types_of(solution: T, moved: T) -> T:
 def _narrow_product(change: Array, matrix: Array) -> Array:
     """In the type of the `change`, which saves a wider copy of the rows and of their gradient."""
     backend = backend_of(matrix)
-    if change.dtype == matrix.dtype:
-        return change @ matrix
     size = backend.constant(nonzero(largest(abs(matrix), -2)))
     return backend.cast(change @ backend.cast(matrix / size, change.dtype), matrix.dtype) * size
 
@@ -67,9 +65,9 @@ class Rows(NamedTuple):
     """The centred x is `shifted + change`, less the weighted mean of that. It is never formed."""
 
     shifted: Array
-    """Before any move, and in the widest float: a derivative's error grows with the condition."""
+    """In the widest float: a derivative's error grows with the condition."""
     change: Array | None
-    """Zeros, with the move's derivative."""
+    """Zeros that carry the move's derivative in its place, if the rows are of a narrower float."""
     shift: Array
     y: Any
     y_mean: Any
@@ -101,7 +99,10 @@ class Rows(NamedTuple):
         shift = backend.constant(widened(center * rough))
         shifted = standardise(Block(old.x, reading=Reading(shift.dtype)), Standardisation(shift))
         rows = cls(shifted, None, shift, center=center, **before)
-        return rows, rows._replace(change=new.x - old.x, **weighted(new))
+        moved_rows = rows._replace(**weighted(new))
+        if new.x.dtype == shift.dtype:
+            return rows, moved_rows._replace(shifted=new.x - shift)
+        return rows, moved_rows._replace(change=new.x - old.x)
 
     def over(self, unit: Array) -> Self:
         """With x divided by it."""
@@ -117,6 +118,10 @@ class Rows(NamedTuple):
         """n / (n - 1)."""
         count = total(backend_of(self.weights).cast(self.weights > 0, self.weights.dtype))
         return count / (count - 1)
+
+    @property
+    def uncentred(self) -> Array:
+        return self.shifted if self.change is None else self.shifted + self.change
 
     def times(self, matrix: Array) -> Array:
         """The centred x times it."""
@@ -142,6 +147,6 @@ class Rows(NamedTuple):
 
     def mean_squares(self, units: Array) -> Array:
         """Of the centred columns over their `units`, which keep the derivatives within range."""
-        x = (self.shifted if self.change is None else self.shifted + self.change) / units
+        x = self.uncentred / units
         offset = self.center * (self.shares.mT @ x)
         return self.shares.mT @ (x * x) - offset * offset
