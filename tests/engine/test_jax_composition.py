@@ -330,6 +330,30 @@ def test_nor_do_summaries_formulas_and_inference(xp, rng, programs, monkeypatch)
         assert_close(found[0], expected.stderr, 1e-5)
 
 
+@pytest.mark.slow
+def test_small_variances_of_many_variables(jax, xp, rng):
+    """Two near copies grow louder, until their products lose the variance of their difference."""
+    loudness = np.array([3, 15, 30, 80, 150, 1000])[:, None, None]
+    x = rng.standard_normal((len(loudness), 2000, 130)) * np.r_[2, 2, np.ones(128)]
+    x[..., :2] += loudness * rng.standard_normal((2000, 1))
+    x = x.astype(np.float32)
+    found = jax.jit(lambda x: ef.pca(x, 2, solver="eigh").explained_variance)(xp(x, np.float32))
+    assert_close(found, np.stack([svd_pca(member, 2)[0] for member in x]), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [8, 18, 40, 300])
+def test_the_gradient_of_a_small_component_of_many_variables(jax, xp, rng, first):
+    turn = np.linalg.qr(rng.standard_normal((130, 130)))[0]
+    x = rng.standard_normal((1000, 130)) * np.r_[first, 1, np.full(128, 0.5)] @ turn
+    x = x.astype(np.float32)
+    gradient = jax.jit(jax.grad(lambda x: (ef.pca(x, 2).components[1] ** 4).sum()))
+    found = host(gradient(xp(x, np.float32)))
+    step = 1e-4 * found / np.linalg.norm(found)
+    above, below = ((svd_pca(x.astype(float) + s, 2)[1][1] ** 4).sum() for s in (step, -step))
+    assert_close(np.linalg.norm(found), (above - below) / 2e-4, 1e-3)
+
+
 def test_the_length_of_the_programs(jax, data):
     def lines(function):
         return len(jax.jit(function).lower(*data).as_text().splitlines())

@@ -6,8 +6,8 @@ accurate. They are locked, and the Gram matrix of Z (I - Vᵀ V) has the next on
 
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, compiled
-from eigenfit._engine.linalg.matrices import anywhere, count, norm
+from eigenfit._engine.backend import Array, compiled, take_rows
+from eigenfit._engine.linalg.matrices import anywhere, count, nonzero, norm
 from eigenfit._engine.linalg.noise import fixed_noise
 from eigenfit._engine.linalg.precision import Precision, precision_for
 from eigenfit._engine.operators import DataGram
@@ -28,6 +28,9 @@ from .eigenpairs import (
 # times, and then only if it lies along one direction. The bound itself is seldom near.
 ERROR_PROBES = 8
 ERROR_MARGIN = 3
+# A pair's residual also turns its vector, by its size over the gap. With this margin that too is
+# within the contract, down to gaps of a tenth.
+RESIDUAL_MARGIN = 10
 
 
 class Deflation(NamedTuple):
@@ -85,19 +88,31 @@ def fine_gram(rows: Source, how: Standardisation, dual: bool = False) -> DataGra
 
 
 def vouched_for(
-    state: Deflation, operator: DataGram, how: Standardisation, data: Precision
+    state: Deflation, operator: DataGram, how: Standardisation, data: Precision, kept: int | None
 ) -> Deflation:
     """Lock every pair if the Gram matrix's rounding, once measured, proves too small to matter.
 
     No eigenvalue moves by more than the Frobenius norm of the error E (Weyl), and its square is
-    the mean of ‖E r‖² for standard normal r. Exact products with a few r cost one thin pass.
+    the mean of ‖E r‖² for standard normal r. The rows' products with a few r cost one thin pass.
+    With no wider float, that pass adds a rounding of its own, which only raises the bound.
     """
     backend = operator.rows.backend
-    values = state.pairs.values
-    probes = fixed_noise(backend, values.shape[:-2], ERROR_PROBES, operator.order)
-    error = fine_gram(operator.rows, how).times(probes) - probes @ operator.matrix(None)
-    bound = ERROR_MARGIN * norm(error) / ERROR_PROBES**0.5
-    return state._replace(pending=state.pending & anywhere(~(bound < data.variance_error * values)))
+    values, vectors = take_rows(state.pairs[:2], 0, kept or state.pairs.values.shape[-2])
+    first = nonzero(values[..., :1, :])
+    allowed = data.variance_error * values / first
+
+    def is_doubtful() -> Array:
+        matrix = operator.matrix(None)
+        probes = fixed_noise(backend, values.shape[:-2], ERROR_PROBES, operator.order)
+        error = fine_gram(operator.rows, how).times(probes) - probes @ matrix
+        of_sums = ERROR_MARGIN * norm(error / first) / ERROR_PROBES**0.5
+        of_solver = RESIDUAL_MARGIN * norm((vectors @ matrix - values * vectors) / first, -1)
+        return anywhere(~(of_sums + of_solver < allowed))
+
+    # A variance that one rounding of the first would spoil is not worth the pass.
+    has_hope = ~anywhere(allowed < data.eps)
+    pending = backend.when(state.pending & has_hope, is_doubtful, state.pending)
+    return state._replace(pending=pending)
 
 
 def deflated_pairs(

@@ -13,10 +13,11 @@ from eigenfit._core.summary.triangle import SHORT_ROWS_PER_COLUMN
 from eigenfit._engine.backend import Array, backend_of, take_rows, to_numpy
 from eigenfit._engine.linalg.factorisations import graded_svd
 from eigenfit._engine.linalg.matrices import above, count, largest, least_positive
-from eigenfit._engine.linalg.precision import DOUBLE, precision_of
+from eigenfit._engine.linalg.precision import DOUBLE, SINGLE, precision_of
 from eigenfit._engine.operators.plan import Plan
 from eigenfit._engine.primitives.blocks import Projection, Standardisation, times
 from eigenfit._engine.primitives.projection import weighted_rows
+from eigenfit._engine.primitives.sums import MAX_FREE_GRAM
 from eigenfit._engine.sources import Source
 
 from .axes import Totals
@@ -52,6 +53,8 @@ def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan, kept: int |
     if (direct := _by_svd(z, pairs, squares, plan)) is not None:
         return direct
     state = first_deflation(pairs, z.gram.precision, kept)
+    if _is_worth_measuring(z):
+        state = vouched_for(state, z.gram, z.how, z.contract, kept)
 
     # Near the end of the contract's range, the rounding of loud variables starts to matter.
     if backend.possibly_any(is_graded(pairs, max(2 * z.contract.variance_range, z.null_share))):
@@ -63,12 +66,15 @@ def with_small_pairs(z: Standardised, pairs: Eigenpairs, plan: Plan, kept: int |
         end = rows.when(state.pending, graded_pairs, start, how, start, limits, plan, z.contract)
         return Found(end.deflation.pairs, totals, True, end.spent_at)
 
-    if z.gram.known is not None and z.rows.could_sum_finer:
-        state = vouched_for(state, z.gram, z.how, z.contract)
     rows, how = _fewest_rows(z, state.pending)
     trace = z.totals.trace
     state = rows.when(state.pending, deflated_pairs, state, how, state, trace, plan, z.contract)
     return Found(state.pairs, z.totals, True)
+
+
+def _is_worth_measuring(z: Standardised) -> bool:
+    """Whether a Gram matrix was summed in float32, and costs much more than a thin pass."""
+    return z.gram.known is not None and z.summed_in is SINGLE and z.rows.columns > MAX_FREE_GRAM
 
 
 def _with_rounding(z: Standardised, squares: Array) -> Totals:

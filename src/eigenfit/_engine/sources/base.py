@@ -210,11 +210,6 @@ class Source:
         """That of the narrowest float whose limits its values must stay within."""
         return SINGLE if self._flushes else precision_for(self.backend.xp, self.reading.dtype)
 
-    @property
-    def could_sum_finer(self) -> bool:
-        """Whether it is read in a narrower float than it could be at little cost."""
-        return self.device.widens_freely and self.reading.dtype != self.backend.widest_float
-
     def summed_in(self, otherwise: Precision) -> Precision:
         """The precision of its sums, on a device where a wider one is a choice."""
         own = precision_for(self.backend.xp, self.reading.dtype)
