@@ -354,6 +354,20 @@ def test_the_gradient_of_a_small_component_of_many_variables(jax, xp, rng, first
     assert_close(np.linalg.norm(found), (above - below) / 2e-4, 1e-3)
 
 
+@pytest.mark.slow
+def test_vmap_gives_lapack_no_batch_on_few_threads(jax, xp, rng, monkeypatch):
+    """Each would hold one of XLA's threads while it waited for the others."""
+    monkeypatch.setattr("eigenfit._engine.backend._jax_linalg.allowed_threads", lambda: 2)
+    jax.clear_caches()
+    x = np.stack([factors(rng, 70, 6) for _ in range(3)]).astype(np.float32)
+    mapped = jax.jit(jax.vmap(lambda x: ef.pca(x, 2).explained_variance))
+    program = mapped.lower(xp(x, np.float32))
+    calls = [line for line in program.as_text().splitlines() if "custom_call @lapack" in line]
+    assert calls
+    assert not [line for line in calls if "tensor<3x" in line]
+    assert_close(program.compile()(x), np.stack([svd_pca(member, 2)[0] for member in x]), 1e-3)
+
+
 def test_the_length_of_the_programs(jax, data):
     def lines(function):
         return len(jax.jit(function).lower(*data).as_text().splitlines())

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 
 from .threads import allowed_threads
@@ -18,15 +19,42 @@ NARROW_ORDER = 12
 FEW_THREADS = 4
 
 
-def factored(factorise: Callable[[Native], T], matrix: Native) -> T:
+def _may_stall() -> bool:
+    return jax.default_backend() == "cpu" and allowed_threads() < FEW_THREADS
+
+
+def _seeing_batches(factorise: Callable[[Native], T]) -> Callable[[Native], T]:
+    """Where a batch might stall, `factorise` is given the axes that vmap would hide from it."""
+    batched = jax.custom_batching.custom_vmap(factorise)
+
+    def whole_batch(_: int, __: object, matrices: Native) -> tuple[T, T]:
+        parts = differentiable(matrices)
+        return parts, jax.tree.map(lambda _: True, parts)
+
+    batched.def_vmap(whole_batch)
+    # A function with its own rule for vmap has no reverse mode, so derivatives go round it.
+    differentiable = jax.custom_jvp(lambda matrix: batched(matrix))
+    differentiable.defjvp(partial(jax.jvp, factorise))
+
+    def call(matrix: Native) -> T:
+        may_be_hidden = isinstance(matrix, jax.core.Tracer) and _may_stall()
+        return (differentiable if may_be_hidden else factorise)(matrix)
+
+    return call
+
+
+def _in_turn(factorise: Callable[[Native], T], matrix: Native) -> T:
     """`factorise(matrix)`, one member at a time where a whole batch might never return."""
     *batch, rows, columns = matrix.shape
-    is_at_risk = jax.default_backend() == "cpu" and allowed_threads() < FEW_THREADS
-    if math.prod(batch) < 2 or not is_at_risk:
+    if math.prod(batch) < 2 or not _may_stall():
         return factorise(matrix)
     parts = jax.lax.map(factorise, matrix.reshape(-1, rows, columns))
     whole: T = jax.tree.map(lambda part: part.reshape(*batch, *part.shape[1:]), parts)
     return whole
+
+
+def factored(factorise: Callable[[Native], T], matrix: Native) -> T:
+    return _seeing_batches(partial(_in_turn, factorise))(matrix)
 
 
 def _are_many(matrices: Native) -> bool:
@@ -62,10 +90,11 @@ def _invert_by_rows(upper: Native) -> Native:
     return jax.lax.fori_loop(0, len(index), step, jnp.zeros_like(upper))
 
 
+@_seeing_batches
 def cholesky(matrix: Native) -> Native:
     if _are_many(matrix):
         return _factor_by_columns(matrix)
-    return factored(partial(jax.lax.linalg.cholesky, symmetrize_input=False), matrix)
+    return _in_turn(partial(jax.lax.linalg.cholesky, symmetrize_input=False), matrix)
 
 
 def _inverse(upper: Native) -> Native:
@@ -73,5 +102,6 @@ def _inverse(upper: Native) -> Native:
     return jax.lax.linalg.triangular_solve(upper, identity, left_side=True)
 
 
+@_seeing_batches
 def invert_upper(upper: Native) -> Native:
-    return _invert_by_rows(upper) if _are_many(upper) else factored(_inverse, upper)
+    return _invert_by_rows(upper) if _are_many(upper) else _in_turn(_inverse, upper)
