@@ -376,7 +376,7 @@ def test_p_values_can_be_read_but_not_differentiated(torch, tensors):
             (value.sum() + fit.coef.sum()).backward(retain_graph=True)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:`torch.jit.:FutureWarning")
 def test_forward_mode_refuses(torch, tensors):
     (x,), forward = tensors((5, 2)), torch.autograd.forward_ad
     with forward.dual_level(), pytest.raises(ValueError, match="forward-mode"):
