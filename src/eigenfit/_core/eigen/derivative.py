@@ -88,6 +88,7 @@ def _perturbed(
     system = ShiftedCovariance(before, components, own)
     resolvent = Resolvent(refined, exact, basis, others, beyond)
     outward = backend.linear_solve(system, resolvent, remainder_of(residuals, components))
+    # A backward pass comes the other way, and must not bring a loud axis's rounding into the solve.
     outward = remainder_of(outward, components)
     moved = axes._replace(
         components=components + inward + outward,

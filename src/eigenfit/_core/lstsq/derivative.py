@@ -7,6 +7,7 @@ from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import (
+    count,
     largest,
     least_positive,
     nonzero,
@@ -20,10 +21,9 @@ from eigenfit._engine.linalg.precision import SINGLE, precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .fit import Fit
+from .row_space import Normal, mix_of_rows, outside_span, projections_needed
 
 USED = ("coef", "whitener", "spread")
-# A projection leaves the rounding of the whitener, and doing it again leaves only its square.
-REPEATS = 2
 
 
 def linearised_fit(
@@ -38,6 +38,7 @@ def linearised_fit(
     backend = source.backend
     own = fit
     xp = backend.xp
+    data = precision_of(fit.coef)
     fit = fit._replace(**{name: widened(getattr(fit, name)) for name in USED})
     old, new = Rows.of(source, moved_source, intercept)
     given = [0.0 if r is None else r for r in (*ridges, *moved_ridges)]
@@ -52,29 +53,26 @@ def linearised_fit(
             old_ridge, ridge = (value / x_unit / x_unit for value in (old_ridge, ridge))
         fit = fit._replace(coef=fit.coef * x_unit, spread=fit.spread / x_unit)
     old_whitener = fit.whitener / fit.spread.mT
-
-    def inverse(columns: Array) -> Array:
-        return old_whitener @ (old_whitener.mT @ columns)
+    normal = Normal(old, old_ridge, old_whitener)
+    inverse = normal.inverse
 
     # A minimum-norm solution and its whitener are combinations of the rows, and move with them.
-    deficient = (fit.rank < source.columns) | (source.columns > source.rows)
-    may_be_deficient = backend.possibly_any(deficient)
+    is_short = count(largest(abs(fit.whitener), -2) > 0) < source.columns
+    may_be_short = backend.possibly_any(is_short)
 
     def outside(mix: Array, shares: Array = old.shares) -> Array:
-        combined = new.transposed_times(shares * mix)
-        for _ in range(REPEATS):
-            combined = combined - inverse(old.gram_times(combined) + old_ridge * combined)
-        return xp.where(deficient, combined, 0.0)
+        needed = projections_needed(fit.spread, fit.whitener, data)
+        projections = backend.constant(xp.where(is_short, needed, 0.0))
+        return outside_span(new.transposed_times(shares * mix), normal, projections)
 
-    gradient = new.transposed_times(new.shares * (new.y - new.times(fit.coef))) - ridge * fit.coef
+    residuals = new.y - new.times(fit.coef)
+    if may_be_short:
+        noise = data.gram_noise * total(abs(fit.coef * fit.spread.mT), -2)
+        mix, finer = mix_of_rows(normal, fit.coef, xp.where(is_short, noise, 0.0))
+        residuals = backend.constant(finer) + (residuals - backend.constant(residuals))
+    gradient = new.transposed_times(new.shares * residuals) - ridge * fit.coef
     coef = fit.coef + inverse(gradient)
-    if may_be_deficient:
-        mix = inside = old.times(inverse(fit.coef))
-        if ridges[0] is not None:
-            mix = ratio(old.y - old.times(fit.coef), old_ridge)
-            # Under a small penalty those residuals are mostly rounding, which this takes out.
-            for _ in range(REPEATS):
-                mix = inside + mix - old.times(inverse(old.transposed_times(old.shares * mix)))
+    if may_be_short:
         # Under a penalty, a row that gains its first weight brings in its own direction.
         coef = coef + outside(mix, old.shares if ridges[0] is None else new.shares)
 
@@ -82,7 +80,7 @@ def linearised_fit(
     def whitener() -> Array:
         image = new.gram_times(old_whitener) + ridge * old_whitener
         moved = 1.5 * old_whitener - 0.5 * inverse(image)
-        if not may_be_deficient:
+        if not may_be_short:
             return moved
         scores = old.times(old_whitener)
         floor = precision_of(scores).gram_noise * backend.eye(scores.shape[-1], scores.dtype)

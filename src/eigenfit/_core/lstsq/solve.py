@@ -52,9 +52,10 @@ def least_squares(
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
         if in_dual and iterates(rows, intercept, ridge) and (fit := _iterated(rows, ridge, small)):
             return fit
-        summary = summarise_regression(rows, intercept, small)
+        gram = needs_gram(rows.rows, rows.columns) and not _needs_span(rows, intercept, ridge)
+        summary = summarise_regression(rows, intercept, small, gram)
         if _needs_wider_sums(summary, ridge, rows.dtype, for_sandwich):
-            summary = summarise_regression(rows.widened(), intercept, small)
+            summary = summarise_regression(rows.widened(), intercept, small, gram)
         options = (small, aliasing, in_dual, for_sandwich)
         return solve_least_squares(summary, rows, ridge, rows.dtype, *options)
 
@@ -75,10 +76,18 @@ def _iterated(rows: Source, ridge: Array | None, small: bool) -> Fit | None:
     return in_user_units(dual.solution, equations, dual.basis, summary, None, rows.dtype)
 
 
-def summarise_regression(rows: Source, intercept: bool, small: bool) -> Summary:
+def _needs_span(rows: Source, intercept: bool, ridge: Array | None) -> bool:
+    """Whether a derivative may need a whitener that spans only the rows.
+
+    A square one is as large as 1 / √λ outside their span, and its rounding would swamp the rest.
+    """
+    is_wide = rows.columns > rows.rows - intercept
+    return is_wide and ridge is not None and rows.may_be_differentiated
+
+
+def summarise_regression(rows: Source, intercept: bool, small: bool, gram: bool) -> Summary:
     # One pass in float64 beats the two that float32 sums would usually need.
     rows = rows.widened() if small else rows.widened_unless_slow()
-    gram = needs_gram(rows.rows, rows.columns)
     return summarise(rows, center=intercept, gram=gram, min_rows=1 + intercept)
 
 

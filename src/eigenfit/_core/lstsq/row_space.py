@@ -1,0 +1,126 @@
+"""The span of a fit's rows. A minimum-norm solution lies in it, and so moves when the rows do."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from eigenfit._core.summary.linearised import Rows
+from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.linalg.matrices import (
+    anywhere,
+    at_least,
+    at_most,
+    beside,
+    largest,
+    least_positive,
+    norm,
+    ratio,
+)
+from eigenfit._engine.linalg.precision import Precision, precision_of
+
+# Past the contract's range the bound on a projection's error says nothing, but it still gains this.
+SLOWEST_GAIN = 0.1
+# A step on the residuals leaves a rounding of their rounding, and another leaves only its square.
+RESIDUAL_STEPS = 2
+
+
+class Normal(NamedTuple):
+    """The matrix of the normal equations, and its inverse W Wᵀ within the span of the rows."""
+
+    rows: Rows
+    ridge: Array
+    whitener: Array
+
+    def times(self, columns: Array) -> Array:
+        return self.rows.gram_times(columns) + self.ridge * columns
+
+    def inverse(self, columns: Array) -> Array:
+        return self.whitener @ (self.whitener.mT @ columns)
+
+    def less_rows(self, columns: Array) -> Array:
+        """A projection that takes away a true combination of the rows, whatever W's errors."""
+        return columns - self.times(self.inverse(columns))
+
+    def less_fit(self, columns: Array) -> Array:
+        """Its transpose, which leaves no fitted values, however loud a column is."""
+        return columns - self.inverse(self.times(columns))
+
+
+def mix_of_rows(normal: Normal, coef: Array, noise: Array) -> tuple[Array, Array]:
+    """The a for which `coef` is the weighted mean of a times the rows, and the residuals.
+
+    Under a penalty those are λ a. As y - X b they may be mostly rounding, or all if within `noise`.
+    """
+    rows, ridge, _ = normal
+    xp = namespace(coef)
+    inside = rows.times(normal.inverse(coef))
+    residuals = rows.y - rows.times(coef)
+    is_noise = (rows.shares.mT @ abs(residuals) < noise) & (rows.shares > 0)
+    residuals = xp.where(is_noise, residuals - backend_of(coef).constant(residuals), residuals)
+    for _ in range(RESIDUAL_STEPS):
+        fitted = rows.times(normal.inverse(rows.transposed_times(rows.shares * residuals)))
+        residuals = ridge * inside + (residuals - fitted)
+    return xp.where(ridge > 0, ratio(residuals, ridge), inside), residuals
+
+
+def projections_needed(spread: Array, whitener: Array, data: Precision) -> Array:
+    """For each entry of a vector to be right in its own column's units, or NaN if none will do.
+
+    A loud column's entry may start as many times too large as its spread is, and end as many times
+    small. A projection leaves one rounding of it, times the condition of the scaled `whitener`.
+    """
+    xp = namespace(spread)
+    spread = xp.where(norm(whitener, -1).mT > 0, spread, 0.0)
+    condition = 1 + norm(whitener)
+    excess = 2 * (xp.log(largest(spread)) - xp.log(least_positive(spread)) + xp.log(condition))
+    gain = at_most(data.eps * condition, SLOWEST_GAIN)
+    needed = xp.ceil((math.log(data.coef_error) - excess) / xp.log(gain))
+    # Each kind leaves a rounding of a rounding outside the span, where no more of them can find it.
+    lost = xp.exp(excess) * data.eps * precision_of(spread).eps ** 3
+    return xp.where(lost < data.coef_error, at_least(needed, 1.0), xp.nan)
+
+
+class _Repeating(NamedTuple):
+    columns: Array
+    left: Array
+    pending: Array
+
+
+def _repeated(project: Callable[[Array], Array], columns: Array, times: Array) -> Array:
+    def trip(old: _Repeating) -> _Repeating:
+        left = old.left - 1
+        return _Repeating(project(old.columns), left, anywhere(left >= 1))
+
+    return backend_of(columns).loop(trip, _Repeating(columns, times, anywhere(times >= 1))).columns
+
+
+class _Exchange(NamedTuple):
+    """Two matrices, side by side, swap their parts within the span. So it is its own inverse."""
+
+    normal: Normal
+    projections: Array | None
+    """How many of each kind. `None` is a single one, which can be differentiated."""
+
+    def times(self, pair: Array) -> Array:
+        width = pair.shape[-1] // 2
+        first, second = pair[..., :width], pair[..., width:]
+        outside = self._outside(first - second)
+        return beside(second + outside, first - outside)
+
+    def _outside(self, columns: Array) -> Array:
+        if self.projections is None:
+            return self.normal.less_fit(columns)
+        columns = _repeated(self.normal.less_rows, columns, self.projections)
+        return _repeated(self.normal.less_fit, columns, self.projections)
+
+
+def outside_span(columns: Array, normal: Normal, projections: Array) -> Array:
+    """What the `columns` have outside the span, or zeros if no `projections` are needed.
+
+    A loop has no transpose. As the solution of a symmetric system, it serves a backward pass too.
+    """
+    backend = backend_of(columns)
+    xp = backend.xp
+    pair = beside(columns, xp.zeros_like(columns))
+    solved = backend.linear_solve(_Exchange(normal, None), _Exchange(normal, projections), pair)
+    return solved[..., : columns.shape[-1]] * xp.sign(projections)
