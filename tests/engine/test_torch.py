@@ -1,5 +1,7 @@
 """Gradients and compilation in PyTorch, against finite differences and the eager answers."""
 
+import subprocess
+import sys
 from contextlib import nullcontext
 from functools import partial
 
@@ -448,3 +450,15 @@ def test_a_data_loader(torch, rng, capsys):
         ef.moments(data.TensorDataset(x))
     for rows in (x, data.TensorDataset(x)):
         assert_close(ef.moments(data.DataLoader(rows, 7)).covariance(), torch.cov(x.T).cpu())
+
+
+@pytest.mark.slow
+def test_a_first_call_inside_a_transformation(torch):
+    script = (
+        "import torch, eigenfit as ef\n"
+        "x = torch.arange(4.0)\n"
+        "torch.func.grad(lambda y: ef.ols(x, y).coef.sum())(x)\n"
+        "torch.func.jacrev(lambda y: ef.ols(x, y).coef)(x)\n"
+        "print(ef.ols(x, 2 * x).coef.item())"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(2)

@@ -74,7 +74,6 @@ NUMPY_FLOATS = {torch.float64: np.float64, torch.float32: np.float32}
 LENT_TYPES = {*NUMPY_FLOATS, torch.int64, torch.int32, torch.bool}
 # Up to this size PyTorch's dispatch is most of a call's time. Beyond, its own threads should work.
 MAX_LENT_VALUES = 2**17
-_ORDINARY = torch.zeros((), device="cpu")
 
 
 def _is_tracked(leaf: Any) -> bool:
@@ -94,7 +93,8 @@ def _as_numpy(leaf: Any) -> Any:
 
 
 def _is_any_transformed() -> bool:
-    return _is_transformed(_ORDINARY)
+    # One made at import might belong to a transformation that has ended since.
+    return _is_transformed(torch.empty((), device="cpu"))
 
 
 def _can_be_lent(tensor: Native) -> bool:
