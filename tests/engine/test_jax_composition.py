@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import eigenfit as ef
+from eigenfit._engine.backend import backend_of
 from tests.examples import factors, lstsq, regression, svd_pca
 from tests.libraries import assert_close, host, need
 
@@ -366,6 +367,27 @@ def test_vmap_gives_lapack_no_batch_on_few_threads(jax, xp, rng, monkeypatch):
     assert calls
     assert not [line for line in calls if "tensor<3x" in line]
     assert_close(program.compile()(x), np.stack([svd_pca(member, 2)[0] for member in x]), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [31, 32, 33, 100, 1024, 1025])
+def test_factors_on_both_sides_of_the_blocked_orders(xp, rng, order):
+    turn = np.linalg.qr(rng.standard_normal((order, order)))[0]
+    gram = (turn * np.logspace(0, -5, order) @ turn.T).astype(np.float32)
+    matrices = xp(np.stack([gram, gram - np.float32(1e-3) * np.eye(order)]), np.float32)
+    backend = backend_of(matrices)
+    lower = backend.cholesky(matrices)
+    factor, failed = host(lower).astype(float)
+    inverse = host(backend.invert_upper(lower.mT))[0].astype(float)
+    assert np.isnan(failed[-1, -1])
+    assert not np.triu(factor, 1).any()
+    assert not np.tril(inverse, -1).any()
+    # The bounds of substitution, entry by entry (Higham 2002, theorems 10.3 and 8.5).
+    roundings = order * np.finfo(np.float32).eps
+    assert (abs(factor @ factor.T - gram) <= roundings * abs(factor) @ abs(factor.T)).all()
+    assert (
+        abs(factor.T @ inverse - np.eye(order)) <= roundings * abs(factor.T) @ abs(inverse)
+    ).all()
 
 
 def test_the_length_of_the_programs(jax, data):
