@@ -65,7 +65,7 @@ def prediction(xp, dtype, y, row, ridge):
 
 
 def assert_along(gradient, direction, expected, allowed):
-    assert np.sum(host(gradient).astype(float) * direction) == pytest.approx(expected, rel=allowed)
+    assert np.sum(host(gradient).astype(float) * direction) == pytest.approx(expected, allowed, 0)
 
 
 @pytest.mark.parametrize(("rows", "ridge"), [(5, 0), (5, 2.0**-10), (P, 2.0**-10)])
@@ -87,11 +87,37 @@ def test_a_wide_regression(xp, calculus, rng, rows, ridge):
 
 @pytest.mark.parametrize("ridge", [0, 2.0**-10])
 def test_its_second_derivative(xp, calculus, rng, ridge):
-    x, direction, y, row = draws(rng, 5, np.logspace(1, -1, P))
+    x, direction, y, row = draws(rng, 5, np.array([1e5, 1e5, *np.ones(P - 2)]))
+    x[:, -1] = 3
     expected = differences(exact_prediction(y, row, ridge), x, direction)[1]
-    dtype, allowed = float_types(xp)[0]
-    hessian = calculus.hessian(prediction(xp, dtype, y, row, ridge))(xp(x, dtype))
-    assert_along(np.tensordot(host(hessian), direction), direction, expected, allowed)
+    for dtype, allowed in float_types(xp):
+        hessian = calculus.hessian(prediction(xp, dtype, y, row, ridge))
+        assert_along(
+            np.tensordot(host(hessian(xp(x, dtype))), direction), direction, expected, allowed
+        )
+    x[:, 0] *= 1e4
+    assert np.isnan(host(hessian(xp(x, np.float32)))).all()
+
+
+def test_a_fit_that_all_but_interpolates(xp, calculus, rng):
+    """Its residuals are far below their rounding, and a row's weight hardly matters."""
+    x, _, y, row = draws(rng, 5, np.array([1e3, 1e3, *np.ones(P - 2)]))
+    x[:, 1] = 2 * x[:, 0]
+    ridge = 2.0**-30
+
+    def exact_r2(ridges):
+        rows, response = (centred(mpmath.matrix(array.tolist())) for array in (x, y))
+        mix = mpmath.lu_solve(rows * rows.T + ridges[0] * mpmath.eye(len(x)), response)
+        return 1 - (ridges[0] * mpmath.norm(mix) / mpmath.norm(response)) ** 2
+
+    def fit(**options):
+        return ef.ols(xp(x, np.float32), xp(y, np.float32), **options)
+
+    by_ridge = calculus.grad(lambda ridge: fit(ridge=ridge).r2)(xp(np.array(ridge), np.float32))
+    expected = differences(exact_r2, np.array([ridge]), np.ones(1))[0]
+    np.testing.assert_allclose(host(by_ridge), expected, rtol=1e-4)
+    by_weights = calculus.grad(lambda w: fit(ridge=ridge, weights=w).coef @ xp(row, np.float32))
+    assert abs(host(by_weights(xp(np.ones(len(x)), np.float32)))).max() < 1e-6
 
 
 @pytest.mark.backends("jax-x32")

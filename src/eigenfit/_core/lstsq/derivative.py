@@ -65,16 +65,23 @@ def linearised_fit(
         projections = backend.constant(xp.where(is_short, needed, 0.0))
         return outside_span(new.transposed_times(shares * mix), normal, projections)
 
-    residuals = new.y - new.times(fit.coef)
     if may_be_short:
         noise = data.gram_noise * total(abs(fit.coef * fit.spread.mT), -2)
-        mix, finer = mix_of_rows(normal, fit.coef, xp.where(is_short, noise, 0.0))
-        residuals = backend.constant(finer) + (residuals - backend.constant(residuals))
-    gradient = new.transposed_times(new.shares * residuals) - ridge * fit.coef
+        mix, finer = mix_of_rows(normal, fit.coef, noise)
+
+    def residuals(coef: Array) -> Array:
+        plain: Array = new.y - new.times(coef)
+        if not may_be_short:
+            return plain
+        change = plain - backend.constant(plain)
+        return xp.where(is_short, backend.constant(finer) + change, plain)
+
+    gradient = new.transposed_times(new.shares * residuals(fit.coef)) - ridge * fit.coef
     coef = fit.coef + inverse(gradient)
     if may_be_short:
         # Under a penalty, a row that gains its first weight brings in its own direction.
-        coef = coef + outside(mix, old.shares if ridges[0] is None else new.shares)
+        is_joining = (old.shares == 0) & (old_ridge > 0)
+        coef = coef + outside(mix, xp.where(is_joining, new.shares, old.shares))
 
     @cache
     def whitener() -> Array:
@@ -89,11 +96,11 @@ def linearised_fit(
 
     x_mean = cache(lambda: intercept * new.mean())
     sizes = backend.constant(fit.spread)
-    spread = cache(lambda: nonzero(root(new.mean_squares(sizes) + ridge / sizes / sizes) * sizes))
+    spread = cache(lambda: nonzero(root(new.mean_squares(sizes) + ridge / sizes / sizes)) * sizes)
     # In this unit, the squares of y and their derivatives stay within range.
     unit = backend.constant(nonzero(widened(fit.y_rms)))
     deviations = new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)
-    squares = cache(lambda: new.shares.mT @ ((new.y - new.times(coef)) / unit) ** 2)
+    squares = cache(lambda: new.shares.mT @ (residuals(coef) / unit) ** 2)
     variance = new.shares.mT @ (deviations / unit) ** 2
     later: dict[str, Any] = {
         "spread": lambda: spread() * x_unit,

@@ -22,6 +22,9 @@ from eigenfit._engine.linalg.precision import Precision, precision_of
 SLOWEST_GAIN = 0.1
 # A step on the residuals leaves a rounding of their rounding, and another leaves only its square.
 RESIDUAL_STEPS = 2
+# A second derivative cannot go through a loop, so it gets this many projections of each kind. It is
+# NaN unless they come to more in all than a gradient needs of one kind.
+UNROLLED = 2
 
 
 class Normal(NamedTuple):
@@ -98,8 +101,9 @@ class _Exchange(NamedTuple):
     """Two matrices, side by side, swap their parts within the span. So it is its own inverse."""
 
     normal: Normal
-    projections: Array | None
-    """How many of each kind. `None` is a single one, which can be differentiated."""
+    projections: Array
+    """How many of each kind."""
+    is_unrolled: bool = False
 
     def times(self, pair: Array) -> Array:
         width = pair.shape[-1] // 2
@@ -108,10 +112,16 @@ class _Exchange(NamedTuple):
         return beside(second + outside, first - outside)
 
     def _outside(self, columns: Array) -> Array:
-        if self.projections is None:
-            return self.normal.less_fit(columns)
-        columns = _repeated(self.normal.less_rows, columns, self.projections)
-        return _repeated(self.normal.less_fit, columns, self.projections)
+        kinds = self.normal.less_rows, self.normal.less_fit
+        if not self.is_unrolled:
+            for project in kinds:
+                columns = _repeated(project, columns, self.projections)
+            return columns
+        for project in kinds:
+            for _ in range(UNROLLED):
+                columns = project(columns)
+        xp = namespace(columns)
+        return columns * xp.where(self.projections < len(kinds) * UNROLLED, 1.0, xp.nan)
 
 
 def outside_span(columns: Array, normal: Normal, projections: Array) -> Array:
@@ -122,5 +132,6 @@ def outside_span(columns: Array, normal: Normal, projections: Array) -> Array:
     backend = backend_of(columns)
     xp = backend.xp
     pair = beside(columns, xp.zeros_like(columns))
-    solved = backend.linear_solve(_Exchange(normal, None), _Exchange(normal, projections), pair)
+    exchange = _Exchange(normal, projections)
+    solved = backend.linear_solve(exchange._replace(is_unrolled=True), exchange, pair)
     return solved[..., : columns.shape[-1]] * xp.sign(projections)
