@@ -68,7 +68,7 @@ def assert_along(gradient, direction, expected, allowed):
     assert np.sum(host(gradient).astype(float) * direction) == pytest.approx(expected, allowed, 0)
 
 
-@pytest.mark.parametrize(("rows", "ridge"), [(5, 0), (5, 2.0**-10), (P, 2.0**-10)])
+@pytest.mark.parametrize(("rows", "ridge"), [(5, 0), (5, 2.0**-10), (P - 1, 2.0**-10)])
 def test_a_wide_regression(xp, calculus, rng, rows, ridge):
     for dtype, allowed in float_types(xp):
         # The response and the new row follow x, so that one program serves every case.

@@ -145,8 +145,7 @@ def solve_dual(
     # Without a spectrum the effects are one sum of squares, whose error does not grow.
     growth = backend.xp.ones_like(ridge)
     if spectrum is not None:
-        in_units = operator.how._replace(multiplier=1 / equations.x(equations.units))
-        scaled = fine_gram(rows, in_units, dual=True)
+        scaled = fine_gram(rows, operator.how._replace(multiplier=1 / equations.x(equations.units)))
         # As from an SVD, there is a column for each row: one of zeros for any constant.
         mixes = with_zero_rows(_whitening_mixes(spectrum, ridge, equations.weight), operator.order)
         whitener = scaled.loadings(mixes).mT

@@ -52,7 +52,7 @@ def least_squares(
     def from_rows(rows: Source, ridge: Array | None) -> Fit:
         if in_dual and iterates(rows, intercept, ridge) and (fit := _iterated(rows, ridge, small)):
             return fit
-        gram = needs_gram(rows.rows, rows.columns) and not _needs_span(rows, intercept, ridge)
+        gram = needs_gram(rows.rows, rows.columns) and not _needs_span(rows, ridge)
         summary = summarise_regression(rows, intercept, small, gram)
         if _needs_wider_sums(summary, ridge, rows.dtype, for_sandwich):
             summary = summarise_regression(rows.widened(), intercept, small, gram)
@@ -76,13 +76,12 @@ def _iterated(rows: Source, ridge: Array | None, small: bool) -> Fit | None:
     return in_user_units(dual.solution, equations, dual.basis, summary, None, rows.dtype)
 
 
-def _needs_span(rows: Source, intercept: bool, ridge: Array | None) -> bool:
+def _needs_span(rows: Source, ridge: Array | None) -> bool:
     """Whether a derivative may need a whitener that spans only the rows.
 
     A square one is as large as 1 / √λ outside their span, and its rounding would swamp the rest.
     """
-    is_wide = rows.columns > rows.rows - intercept
-    return is_wide and ridge is not None and rows.may_be_differentiated
+    return rows.columns > rows.rows and ridge is not None and rows.may_be_differentiated
 
 
 def summarise_regression(rows: Source, intercept: bool, small: bool, gram: bool) -> Summary:
