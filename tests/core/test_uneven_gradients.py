@@ -3,6 +3,8 @@
 Each column moves in its own units, so that an error in a loud one's small gradient shows.
 """
 
+from functools import partial
+
 import mpmath
 import numpy as np
 import pytest
@@ -59,23 +61,25 @@ def exact_prediction(y, row, ridge):
     return prediction
 
 
+def slopes(x, y, ridge):
+    return (ef.ols(x, y, ridge=ridge) if ridge else ef.ols(x, y)).coef
+
+
 def prediction(xp, dtype, y, row, ridge):
-    options = {"ridge": ridge} if ridge else {}
-    return lambda x: ef.ols(x, xp(y, dtype), **options).coef @ xp(row, dtype)
+    return lambda x: slopes(x, xp(y, dtype), ridge) @ xp(row, dtype)
 
 
 def assert_along(gradient, direction, expected, allowed):
     assert np.sum(host(gradient).astype(float) * direction) == pytest.approx(expected, allowed, 0)
 
 
-@pytest.mark.parametrize(("rows", "ridge"), [(5, 0), (5, 2.0**-10), (P - 1, 2.0**-10)])
+@pytest.mark.parametrize(("rows", "ridge"), [(5, 0), (5, 2.0**-10), (P, 2.0**-10)])
 def test_a_wide_regression(xp, calculus, rng, rows, ridge):
     for dtype, allowed in float_types(xp):
         # The response and the new row follow x, so that one program serves every case.
         def loss(joined):
-            options = {"ridge": ridge} if ridge else {}
             x, y, row = joined[1:, 1:], joined[1:, 0], joined[0, 1:]
-            return ef.ols(x, y, **options).coef @ row
+            return slopes(x, y, ridge) @ row
 
         gradient = calculus.grad(loss)
         for units in UNITS.values():
@@ -95,8 +99,45 @@ def test_its_second_derivative(xp, calculus, rng, ridge):
         assert_along(
             np.tensordot(host(hessian(xp(x, dtype))), direction), direction, expected, allowed
         )
-    x[:, 0] *= 1e4
+    x[:, 0] *= 1e10
     assert np.isnan(host(hessian(xp(x, np.float32)))).all()
+
+
+@pytest.mark.parametrize("padding", ["weights", "gaps"])
+def test_padding_leaves_too_few_rows(xp, calculus, rng, padding):
+    x, direction, y, row = draws(rng, 12, np.linspace(3, 1, P))
+    ridge = 2.0**-30
+    is_kept = np.arange(12) < 5
+    exact = partial(exact_prediction, y[:5], row)
+    by_x = differences(exact(ridge), x[:5], direction[:5])[0]
+    rows = mpmath.matrix(x[:5].tolist())
+    by_ridge = differences(lambda r: exact(r[0])(rows), np.array([ridge]), np.ones(1))[0]
+
+    for dtype, allowed in float_types(xp):
+
+        def loss(joined, dtype=dtype):
+            x, ridge = joined[1:], joined[0, 0]
+            if padding == "weights":
+                fit = ef.ols(x, xp(y, dtype), ridge=ridge, weights=xp(1.0 * is_kept, dtype))
+            else:
+                fit = ef.ols(
+                    x, xp(np.where(is_kept, y, np.nan), dtype), ridge=ridge, missing="drop"
+                )
+            return fit.coef @ xp(row, dtype)
+
+        gradient = host(calculus.grad(loss)(xp(np.r_[np.full((1, P), ridge), x], dtype)))
+        assert_along(gradient[1:], direction, by_x, allowed)
+        assert gradient[0, 0] == pytest.approx(by_ridge, allowed, 0)
+
+
+@pytest.mark.backends("torch", "jax")
+def test_a_row_that_is_nearly_a_mix_of_others(xp, calculus, rng):
+    x, direction = rng.standard_normal((2, 5, P))
+    x[1] = (x[0] + x[2]) / 2 + 1e-7 * rng.standard_normal(P)
+    y, row = rng.standard_normal(5), rng.standard_normal(P)
+    expected = differences(exact_prediction(y, row, 2.0**-10), x, direction)[0]
+    gradient = calculus.grad(prediction(xp, np.float64, y, row, 2.0**-10))
+    assert_along(gradient(xp(x, np.float64)), direction, expected, 1e-10)
 
 
 def test_a_fit_that_all_but_interpolates(xp, calculus, rng):
@@ -121,9 +162,10 @@ def test_a_fit_that_all_but_interpolates(xp, calculus, rng):
 
 
 @pytest.mark.backends("jax-x32")
-def test_units_too_far_apart_for_float32_alone(xp, calculus, rng):
-    x, _, y, row = draws(rng, 5, np.array([1e14, *np.ones(P - 1)]))
-    gradient = calculus.grad(prediction(xp, np.float32, y, row, 0))(xp(x, np.float32))
+@pytest.mark.parametrize(("quiet", "ridge"), [(1, 0), (1e-9, 1.0)])
+def test_units_too_far_apart_for_float32_alone(xp, calculus, rng, quiet, ridge):
+    x, _, y, row = draws(rng, 5, np.array([1e14, *np.full(P - 1, quiet)]))
+    gradient = calculus.grad(prediction(xp, np.float32, y, row, ridge))(xp(x, np.float32))
     assert np.isnan(host(gradient)).all()
 
 
@@ -144,3 +186,18 @@ def test_a_quiet_component(xp, calculus, rng, k):
             x, direction, *_ = draws(rng, 30, units)
             expected = differences(exact, x, direction)[0]
             assert_along(gradient(xp(x, dtype)), direction, expected, allowed)
+
+
+@pytest.mark.backends("torch")
+def test_a_second_derivative_of_every_component(xp, calculus, rng):
+    units = np.logspace(6, -6, P)
+    x, direction, _, row = draws(rng, 20, units)
+
+    def exact(x):
+        offset = mpmath.matrix(row.tolist()) - (mpmath.ones(1, x.rows) * x / x.rows).T
+        matrix = centred(x).T * centred(x) / (x.rows - 1)
+        return mpmath.fdot(offset, mpmath.lu_solve(matrix, offset))
+
+    hessian = calculus.hessian(lambda x: ef.pca(x).t2(xp(row, np.float32)))(xp(x, np.float32))
+    expected = differences(exact, x, direction)[1]
+    assert_along(np.tensordot(host(hessian), direction), direction, expected, 1e-4)

@@ -15,6 +15,7 @@ from eigenfit._engine.linalg.factorisations import remainder_of
 from eigenfit._engine.linalg.matrices import (
     above,
     beside,
+    count,
     diagonal,
     nonzero,
     power_of_two,
@@ -90,6 +91,8 @@ def _perturbed(
     outward = backend.linear_solve(system, resolvent, remainder_of(residuals, components))
     # A backward pass comes the other way, and must not bring a loud axis's rounding into the solve.
     outward = remainder_of(outward, components)
+    # Where the kept axes leave no direction to turn to, that is nothing but rounding.
+    outward = xp.where(count(own > 0) < basis.shape[-1], outward, 0.0)
     moved = axes._replace(
         components=components + inward + outward,
         variances=measured[..., :k, :],

@@ -7,7 +7,6 @@ from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import (
-    count,
     largest,
     least_positive,
     nonzero,
@@ -21,9 +20,7 @@ from eigenfit._engine.linalg.precision import SINGLE, precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .fit import Fit
-from .row_space import Normal, mix_of_rows, outside_span, projections_needed
-
-USED = ("coef", "whitener", "spread")
+from .row_space import MovingSpan, Normal, mix_of_rows
 
 
 def linearised_fit(
@@ -36,90 +33,84 @@ def linearised_fit(
     intercept: bool,
 ) -> Fit:
     backend = source.backend
-    own = fit
     xp = backend.xp
     data = precision_of(fit.coef)
-    fit = fit._replace(**{name: widened(getattr(fit, name)) for name in USED})
+    old_coef, old_spread = widened((fit.coef, fit.workings.spread))
     old, new = Rows.of(source, moved_source, intercept)
     given = [0.0 if r is None else r for r in (*ridges, *moved_ridges)]
     old_ridge = given[0] / old.weight
     ridge = safe_quotient(given[1], new.weight)
     x_unit: Any = 1.0
-    if precision_of(fit.coef) is SINGLE:
+    if precision_of(old_coef) is SINGLE:
         # With nothing wider to work in, (XᵀX)⁻¹ is out of range unless x is brought near one.
-        x_unit = power_of_two(root(largest(fit.spread)) * root(least_positive(fit.spread)))
+        x_unit = power_of_two(root(largest(old_spread)) * root(least_positive(old_spread)))
         old, new = old.over(x_unit), new.over(x_unit)
         if ridges[0] is not None:
             old_ridge, ridge = (value / x_unit / x_unit for value in (old_ridge, ridge))
-        fit = fit._replace(coef=fit.coef * x_unit, spread=fit.spread / x_unit)
-    old_whitener = fit.whitener / fit.spread.mT
-    normal = Normal(old, old_ridge, old_whitener)
-    inverse = normal.inverse
+        old_coef = old_coef * x_unit
+        old_spread = old_spread / x_unit
 
-    # A minimum-norm solution and its whitener are combinations of the rows, and move with them.
-    is_short = count(largest(abs(fit.whitener), -2) > 0) < source.columns
-    may_be_short = backend.possibly_any(is_short)
+    def span_of(whitener: Array) -> MovingSpan:
+        normal = Normal(old, old_ridge, widened(whitener) / old_spread.mT)
+        return MovingSpan.of(normal, new, ridge, old_spread, data)
 
-    def outside(mix: Array, shares: Array = old.shares) -> Array:
-        needed = projections_needed(fit.spread, fit.whitener, data)
-        projections = backend.constant(xp.where(is_short, needed, 0.0))
-        return outside_span(new.transposed_times(shares * mix), normal, projections)
+    span = whole = span_of(fit.workings.whitener)
+    if fit.workings.row_whitener is not None:
+        span = span_of(fit.workings.row_whitener)
 
-    if may_be_short:
-        noise = data.gram_noise * total(abs(fit.coef * fit.spread.mT), -2)
-        mix, finer = mix_of_rows(normal, fit.coef, noise)
-
-    def residuals(coef: Array) -> Array:
-        plain: Array = new.y - new.times(coef)
-        if not may_be_short:
-            return plain
-        change = plain - backend.constant(plain)
-        return xp.where(is_short, backend.constant(finer) + change, plain)
-
-    gradient = new.transposed_times(new.shares * residuals(fit.coef)) - ridge * fit.coef
-    coef = fit.coef + inverse(gradient)
-    if may_be_short:
+    residuals = new.y - new.times(old_coef)
+    outward: Any = 0.0
+    if span.projections is not None:
+        noise = data.gram_noise * total(abs(old_coef * old_spread.mT), -2)
+        mix, finer = mix_of_rows(span.before, old_coef, noise)
+        change = residuals - backend.constant(residuals)
+        residuals = xp.where(span.is_short, backend.constant(finer) + change, residuals)
         # Under a penalty, a row that gains its first weight brings in its own direction.
         is_joining = (old.shares == 0) & (old_ridge > 0)
-        coef = coef + outside(mix, xp.where(is_joining, new.shares, old.shares))
+        outward = span.outside(xp.where(is_joining, new.shares, old.shares) * mix)
 
-    @cache
-    def whitener() -> Array:
-        image = new.gram_times(old_whitener) + ridge * old_whitener
-        moved = 1.5 * old_whitener - 0.5 * inverse(image)
-        if not may_be_short:
-            return moved
-        scores = old.times(old_whitener)
-        floor = precision_of(scores).gram_noise * backend.eye(scores.shape[-1], scores.dtype)
-        products = scores.mT @ (old.shares * scores) + floor
-        return moved + outside(scores @ xp.linalg.solve(products, old_whitener.mT @ old_whitener))
+    def step_from(coef: Array, residuals: Array) -> Array:
+        return span.before.inverse(new.transposed_times(new.shares * residuals) - ridge * coef)
 
-    x_mean = cache(lambda: intercept * new.mean())
-    sizes = backend.constant(fit.spread)
-    spread = cache(lambda: nonzero(root(new.mean_squares(sizes) + ridge / sizes / sizes)) * sizes)
+    step = step_from(old_coef, residuals)
+    coef = old_coef + step + outward
+
     # In this unit, the squares of y and their derivatives stay within range.
     unit = backend.constant(nonzero(widened(fit.y_rms)))
+
+    @cache
+    def squares() -> Array:
+        left = residuals - old.times(step)
+        # Where the fit all but interpolates, that difference is mostly rounding.
+        left = left - old.times(step_from(old_coef + step, left))
+        return cast(Array, new.shares.mT @ (left / unit) ** 2)
+
+    whitener = cache(whole.whitener)
+    x_mean = cache(lambda: intercept * new.mean())
+    sizes = backend.constant(old_spread)
+    spread = cache(lambda: nonzero(root(new.mean_squares(sizes) + ridge / sizes / sizes)) * sizes)
     deviations = new.y - xp.where(fit.has_constant, new.shares.mT @ new.y, 0.0)
-    squares = cache(lambda: new.shares.mT @ (residuals(coef) / unit) ** 2)
     variance = new.shares.mT @ (deviations / unit) ** 2
     later: dict[str, Any] = {
         "spread": lambda: spread() * x_unit,
         "whitener": lambda: whitener() * spread().mT,
     }
-    workings = own.workings._replace(
+    workings = fit.workings._replace(
         effects=lambda: whitener().mT @ new.transposed_times(new.shares * new.y),
         constant_axis=lambda: xp.where(
             fit.has_constant, new.shares.mT @ new.times(whitener()), 0.0
         ),
         **later,
     )
+    if workings.row_whitener is not None:
+        workings = workings._replace(row_whitener=lambda: span.whitener() * spread().mT)
     later |= {
         "intercept": lambda: new.y_mean - x_mean() @ coef,
         "residual_rms": lambda: root(squares()) * unit,
         "r2": lambda: 1 - ratio(squares(), variance),
         "x_mean": fit.x_mean._replace(high=cast(Array, lambda: x_mean() * x_unit)),
     }
-    moved = own._replace(
+    moved = fit._replace(
         coef=coef / x_unit,
         y_rms=root(variance) * unit,
         workings=workings,
@@ -128,4 +119,4 @@ def linearised_fit(
         log_weight=total(xp.log(nonzero(new.weights))),
         **later,
     )
-    return in_types_of(own, moved)
+    return in_types_of(fit, moved)

@@ -44,7 +44,7 @@ FIRST_SOLVE_ERROR = 1e-2
 # So many random errors show what a step leaves of rounding, down to this share of it.
 ROUNDING_PROBES = 4
 PROBE_ERROR = 1e-8
-# The whitener comes from K alone, and errs by its rounding over the least eigenvalue of K + λ.
+# The whitener comes from K alone, and errs by its rounding over its least eigenvalue.
 MAX_WHITENER_ERROR = 1e-8
 # A unit vector with more of its square than this in the rows' span may lie wholly there.
 NEARLY_INSIDE = 0.9999
@@ -130,7 +130,7 @@ def solve_dual(
     solves: Iterable[Solve] = ridge_solves(operator, ridge, constant)
     if whitens:
         spectrum = _spectrum(operator.matrix(None), constant)
-        if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum, ridge)):
+        if not spectrum.values.shape[0] or backend.known_any(_too_coarse(spectrum)):
             return None
         solves = [lambda right, _: _solved(spectrum, ridge, right)]
 
@@ -211,14 +211,9 @@ def _unseen(rounding: Array, solve: Solve, operator: DataGram) -> Array:
 
 
 @compiled
-def _too_coarse(spectrum: DualSpectrum, ridge: Array) -> Array:
-    """For a whitener."""
-    values = spectrum.values
-    noise = spectrum.noise
-    coarse = ~(noise < MAX_WHITENER_ERROR * (values + ridge))
-    # It has a unit vector along each direction, however little the data varies there.
-    blurred = (values > noise) & (noise > MAX_WHITENER_ERROR**0.5 * values)
-    return anywhere(coarse | blurred)
+def _too_coarse(spectrum: DualSpectrum) -> Array:
+    """For a whitener, which needs every direction of the rows, whatever the ridge."""
+    return anywhere(~(spectrum.noise < MAX_WHITENER_ERROR * spectrum.values))
 
 
 @compiled
@@ -229,8 +224,7 @@ def _effects(spectrum: DualSpectrum, ridge: Array, y: Array, equations: Equation
 
 @compiled
 def _whitening_mixes(spectrum: DualSpectrum, ridge: Array, weight: Array) -> Array:
-    values = namespace(ridge).where(spectrum.values > spectrum.noise, spectrum.values, 0.0)
-    return ratio(spectrum.vectors, root(values) * root((values + ridge) / weight))
+    return spectrum.vectors / (root(spectrum.values) * root((spectrum.values + ridge) / weight))
 
 
 @compiled

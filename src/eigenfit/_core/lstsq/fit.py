@@ -38,6 +38,8 @@ class Workings(NamedTuple):
     spread: Array
     whitener: Array
     """Both as they were before narrowing, whose rounding the condition number would magnify."""
+    row_whitener: Any = None
+    """For derivatives, if a ridge fit's whitener may reach outside the span of its rows."""
 
 
 class Fit(NamedTuple):

@@ -101,6 +101,16 @@ def precondition(
     return rows.when(doubtful, by_rank, preconditioner, how, equations)
 
 
+def row_whitener(equations: Equations, reread: Rereader, center: bool) -> Array:
+    """A ridge fit's `Fit.whitener`, but within the span of its rows."""
+    assert equations.gram is not None
+    assert equations.penalty is not None
+    gram = equations.gram - diagonal_matrix(equations.penalty.mT)
+    factor = _factor(*reread(), equations._replace(gram=gram, penalty=None), center)
+    w = _from_wide_rows(_varying(factor, equations), equations, False).matrix
+    return w * nonzero(equations.spread).mT
+
+
 def _by_second_factor(
     rows: Source, how: Rereading, first: Preconditioner, equations: Equations, center: bool
 ) -> tuple[Preconditioner, Array]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from eigenfit._core.summary.linearised import Rows
 from eigenfit._engine.backend import Array, backend_of, namespace
@@ -11,6 +11,7 @@ from eigenfit._engine.linalg.matrices import (
     at_least,
     at_most,
     beside,
+    count,
     largest,
     least_positive,
     norm,
@@ -22,9 +23,9 @@ from eigenfit._engine.linalg.precision import Precision, precision_of
 SLOWEST_GAIN = 0.1
 # A step on the residuals leaves a rounding of their rounding, and another leaves only its square.
 RESIDUAL_STEPS = 2
-# A second derivative cannot go through a loop, so it gets this many projections of each kind. It is
-# NaN unless they come to more in all than a gradient needs of one kind.
-UNROLLED = 2
+# A second derivative cannot go through a loop, so it makes this many projections of each kind.
+# Where the two kinds together are too few, it is NaN.
+UNROLLED = 3
 
 
 class Normal(NamedTuple):
@@ -73,7 +74,6 @@ def projections_needed(spread: Array, whitener: Array, data: Precision) -> Array
     small. A projection leaves one rounding of it, times the condition of the scaled `whitener`.
     """
     xp = namespace(spread)
-    spread = xp.where(norm(whitener, -1).mT > 0, spread, 0.0)
     condition = 1 + norm(whitener)
     excess = 2 * (xp.log(largest(spread)) - xp.log(least_positive(spread)) + xp.log(condition))
     gain = at_most(data.eps * condition, SLOWEST_GAIN)
@@ -135,3 +135,45 @@ def outside_span(columns: Array, normal: Normal, projections: Array) -> Array:
     exchange = _Exchange(normal, projections)
     solved = backend.linear_solve(exchange._replace(is_unrolled=True), exchange, pair)
     return solved[..., : columns.shape[-1]] * xp.sign(projections)
+
+
+class MovingSpan(NamedTuple):
+    """A whitener's normal equations, before the rows move and after."""
+
+    before: Normal
+    after: Normal
+    is_short: Array
+    """Whether it spans less than all the columns."""
+    projections: Array | None
+    """How many `outside` takes, unless the span is known to be whole."""
+
+    @classmethod
+    def of(cls, before: Normal, rows: Rows, ridge: Array, spread: Array, data: Precision) -> Self:
+        backend = backend_of(spread)
+        scaled = before.whitener * spread.mT
+        is_short = count(largest(abs(scaled), -2) > 0) < spread.shape[-1]
+        projections = None
+        if backend.possibly_any(is_short):
+            # A constant column has no spread of its own, unless a penalty gives it one.
+            has_spread = (norm(scaled, -1).mT > 0) | (before.ridge > 0)
+            needed = projections_needed(backend.xp.where(has_spread, spread, 0.0), scaled, data)
+            projections = backend.constant(backend.xp.where(is_short, needed, 0.0))
+        return cls(before, Normal(rows, ridge, before.whitener), is_short, projections)
+
+    def outside(self, mix: Array) -> Array:
+        """What the move takes this combination of the rows outside their span."""
+        assert self.projections is not None
+        return outside_span(self.after.rows.transposed_times(mix), self.before, self.projections)
+
+    def whitener(self) -> Array:
+        """After the move."""
+        rows, _, w = self.before
+        moved = 1.5 * w - 0.5 * self.before.inverse(self.after.times(w))
+        if self.projections is None:
+            return moved
+        backend = backend_of(w)
+        scores = rows.times(w)
+        floor = precision_of(scores).gram_noise * backend.eye(scores.shape[-1], scores.dtype)
+        products = scores.mT @ (rows.shares * scores) + floor
+        mix = scores @ backend.xp.linalg.solve(products, w.mT @ w)
+        return moved + self.outside(rows.shares * mix)

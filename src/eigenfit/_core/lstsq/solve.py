@@ -11,6 +11,7 @@ from functools import partial
 from eigenfit._core.summary.solve import Summary, summarise
 from eigenfit._engine.backend import Array, DType, backend_of
 from eigenfit._engine.linalg.aliasing import Aliasing
+from eigenfit._engine.linalg.matrices import anywhere
 from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.sources import Source
 
@@ -21,7 +22,7 @@ from .direct import from_triangle
 from .dual import solve_dual
 from .equilibrate import Rereader, equilibrate
 from .fit import Fit, in_user_units
-from .precondition import from_cholesky, precondition
+from .precondition import from_cholesky, precondition, row_whitener
 from .refine import refine
 from .ridge_solves import is_worth_iterating
 
@@ -57,7 +58,10 @@ def least_squares(
         if _needs_wider_sums(summary, ridge, rows.dtype, for_sandwich):
             summary = summarise_regression(rows.widened(), intercept, small, gram)
         options = (small, aliasing, in_dual, for_sandwich)
-        return solve_least_squares(summary, rows, ridge, rows.dtype, *options)
+        fit = solve_least_squares(summary, rows, ridge, rows.dtype, *options)
+        if gram and ridge is not None and rows.may_be_differentiated:
+            return _with_row_whitener(fit, summary, rows, ridge)
+        return fit
 
     return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
 
@@ -82,6 +86,22 @@ def _needs_span(rows: Source, ridge: Array | None) -> bool:
     A square one is as large as 1 / √λ outside their span, and its rounding would swamp the rest.
     """
     return rows.columns > rows.rows and ridge is not None and rows.may_be_differentiated
+
+
+def _with_row_whitener(fit: Fit, summary: Summary, rows: Source, ridge: Array) -> Fit:
+    """For the same reason, where an intercept, zero weights or gaps may leave too few rows."""
+    parameters = rows.columns + summary.is_centred
+    may_lose_rows = rows.data.weights is not None or rows.reading.drop_missing
+    if not (may_lose_rows or rows.rows < parameters):
+        return fit
+    is_wide = (fit.n_samples < parameters) & anywhere(ridge > 0)
+    if not rows.backend.possibly_any(is_wide):
+        return fit
+    equations = equilibrate(summary, ridge)
+    reread = Rereader(summary, equations, rows)
+    within_span = partial(row_whitener, equations, reread, summary.is_centred)
+    whitener = rows.backend.when(is_wide, within_span, fit.workings.whitener)
+    return fit._replace(workings=fit.workings._replace(row_whitener=whitener))
 
 
 def summarise_regression(rows: Source, intercept: bool, small: bool, gram: bool) -> Summary:
