@@ -130,6 +130,25 @@ def test_padding_leaves_too_few_rows(xp, calculus, rng, padding):
         assert gradient[0, 0] == pytest.approx(by_ridge, allowed, 0)
 
 
+def test_weights_far_apart(xp, calculus, rng):
+    x, direction, y, row = draws(rng, 12, np.ones(P))
+    weights = np.where(np.arange(12) < 5, 1, 2.0**-20)
+
+    def exact(x):
+        weighted = x.T * mpmath.diag(weights.tolist())
+        coef = mpmath.lu_solve(weighted * x, weighted * mpmath.matrix(y.tolist()))
+        return mpmath.fdot(row.tolist(), coef)
+
+    def loss(x, dtype):
+        fit = ef.ols(x, xp(y, dtype), weights=xp(weights, dtype), intercept=False)
+        return fit.coef @ xp(row, dtype)
+
+    expected = differences(exact, x, direction)[0]
+    for dtype, allowed in float_types(xp):
+        gradient = calculus.grad(partial(loss, dtype=dtype))
+        assert_along(gradient(xp(x, dtype)), direction, expected, allowed)
+
+
 @pytest.mark.backends("torch", "jax")
 def test_a_row_that_is_nearly_a_mix_of_others(xp, calculus, rng):
     x, direction = rng.standard_normal((2, 5, P))

@@ -1,7 +1,7 @@
-"""The implicit derivative of a least-squares fit: one step of refinement on the moved data."""
+"""The implicit derivative of a least-squares fit: refinement on the moved data."""
 
 from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array
@@ -20,7 +20,29 @@ from eigenfit._engine.linalg.precision import SINGLE, precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .fit import Fit
+from .model import model_of
 from .row_space import MovingSpan, Normal, mix_of_rows
+
+# Where weights are far apart, a step errs in the heavy rows by a rounding times the squared
+# condition. Each one before it gains a rounding times the condition, and two cover the contract.
+STIFF_STEPS = 2
+
+
+class _Iterate(NamedTuple):
+    """Coefficients, and their residuals in the moved rows."""
+
+    span: MovingSpan
+    coef: Array
+    residuals: Array
+
+    def step(self) -> Array:
+        rows, ridge, _ = self.span.after
+        gradient = rows.transposed_times(rows.shares * self.residuals) - ridge * self.coef
+        return self.span.before.inverse(gradient)
+
+    def after(self, step: Array) -> Self:
+        residuals = self.residuals - self.span.before.rows.times(step)
+        return self._replace(coef=self.coef + step, residuals=residuals)
 
 
 def linearised_fit(
@@ -35,7 +57,8 @@ def linearised_fit(
     backend = source.backend
     xp = backend.xp
     data = precision_of(fit.coef)
-    old_coef, old_spread = widened((fit.coef, fit.workings.spread))
+    model = model_of(fit, intercept)
+    old_coef, old_spread = model.plane.coef, model.spread
     old, new = Rows.of(source, moved_source, intercept)
     given = [0.0 if r is None else r for r in (*ridges, *moved_ridges)]
     old_ridge = given[0] / old.weight
@@ -69,21 +92,20 @@ def linearised_fit(
         is_joining = (old.shares == 0) & (old_ridge > 0)
         outward = span.outside(xp.where(is_joining, new.shares, old.shares) * mix)
 
-    def step_from(coef: Array, residuals: Array) -> Array:
-        return span.before.inverse(new.transposed_times(new.shares * residuals) - ridge * coef)
-
-    step = step_from(old_coef, residuals)
-    coef = old_coef + step + outward
+    start = _Iterate(span, old_coef, residuals)
+    for _ in range(0 if source.data.weights is None else STIFF_STEPS):
+        start = start.after(start.step())
+    step = start.step()
+    coef = start.coef + step + outward
 
     # In this unit, the squares of y and their derivatives stay within range.
     unit = backend.constant(nonzero(widened(fit.y_rms)))
 
     @cache
     def squares() -> Array:
-        left = residuals - old.times(step)
-        # Where the fit all but interpolates, that difference is mostly rounding.
-        left = left - old.times(step_from(old_coef + step, left))
-        return cast(Array, new.shares.mT @ (left / unit) ** 2)
+        # Where the fit all but interpolates, the residuals after one step are mostly rounding.
+        last = start.after(step)
+        return new.shares.mT @ (last.after(last.step()).residuals / unit) ** 2
 
     whitener = cache(whole.whitener)
     x_mean = cache(lambda: intercept * new.mean())
