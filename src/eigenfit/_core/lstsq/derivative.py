@@ -1,7 +1,7 @@
 """The implicit derivative of a least-squares fit: refinement on the moved data."""
 
 from functools import cache
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, cast
 
 from eigenfit._core.summary.linearised import Rows, in_types_of
 from eigenfit._engine.backend import Array
@@ -21,28 +21,8 @@ from eigenfit._engine.sources import Source
 
 from .fit import Fit
 from .model import model_of
-from .row_space import MovingSpan, Normal, mix_of_rows
-
-# Where weights are far apart, a step errs in the heavy rows by a rounding times the squared
-# condition. Each one before it gains a rounding times the condition, and two cover the contract.
-STIFF_STEPS = 2
-
-
-class _Iterate(NamedTuple):
-    """Coefficients, and their residuals in the moved rows."""
-
-    span: MovingSpan
-    coef: Array
-    residuals: Array
-
-    def step(self) -> Array:
-        rows, ridge, _ = self.span.after
-        gradient = rows.transposed_times(rows.shares * self.residuals) - ridge * self.coef
-        return self.span.before.inverse(gradient)
-
-    def after(self, step: Array) -> Self:
-        residuals = self.residuals - self.span.before.rows.times(step)
-        return self._replace(coef=self.coef + step, residuals=residuals)
+from .moved_steps import STIFF_STEPS, Iterate
+from .row_space import MovingSpan, Normal
 
 
 def linearised_fit(
@@ -79,24 +59,16 @@ def linearised_fit(
 
     span = whole = span_of(fit.workings.whitener)
     if fit.workings.row_whitener is not None:
-        span = span_of(fit.workings.row_whitener)
+        span = span_of(fit.workings.row_whitener).free_to_grow(old_spread, data)
 
-    residuals = new.y - new.times(old_coef)
-    outward: Any = 0.0
+    start = Iterate(span, old_coef, new.y - new.times(old_coef))
     if span.projections is not None:
-        noise = data.gram_noise * total(abs(old_coef * old_spread.mT), -2)
-        mix, finer = mix_of_rows(span.before, old_coef, noise)
-        change = residuals - backend.constant(residuals)
-        residuals = xp.where(span.is_short, backend.constant(finer) + change, residuals)
-        # Under a penalty, a row that gains its first weight brings in its own direction.
-        is_joining = (old.shares == 0) & (old_ridge > 0)
-        outward = span.outside(xp.where(is_joining, new.shares, old.shares) * mix)
-
-    start = _Iterate(span, old_coef, residuals)
-    for _ in range(0 if source.data.weights is None else STIFF_STEPS):
+        start = start.with_span(data.gram_noise * total(abs(old_coef * old_spread.mT), -2))
+    is_stiff = source.data.weights is not None or span.is_free is not None
+    for _ in range(STIFF_STEPS if is_stiff else 0):
         start = start.after(start.step())
     step = start.step()
-    coef = start.coef + step + outward
+    coef = start.coef + step + start.step_outside()
 
     # In this unit, the squares of y and their derivatives stay within range.
     unit = backend.constant(nonzero(widened(fit.y_rms)))

@@ -39,7 +39,7 @@ class Workings(NamedTuple):
     whitener: Array
     """Both as they were before narrowing, whose rounding the condition number would magnify."""
     row_whitener: Any = None
-    """For derivatives, if a ridge fit's whitener may reach outside the span of its rows."""
+    """For the derivatives of a ridge fit that may have too few rows: one within their span."""
 
 
 class Fit(NamedTuple):

@@ -19,6 +19,8 @@ from eigenfit._engine.linalg.matrices import (
 )
 from eigenfit._engine.linalg.precision import Precision, precision_of
 
+from .accuracy import SAFETY
+
 # Past the contract's range the bound on a projection's error says nothing, but it still gains this.
 SLOWEST_GAIN = 0.1
 # A step on the residuals leaves a rounding of their rounding, and another leaves only its square.
@@ -103,6 +105,7 @@ class _Exchange(NamedTuple):
     normal: Normal
     projections: Array
     """How many of each kind."""
+    is_sure: Array
     is_unrolled: bool = False
 
     def times(self, pair: Array) -> Array:
@@ -121,20 +124,8 @@ class _Exchange(NamedTuple):
             for _ in range(UNROLLED):
                 columns = project(columns)
         xp = namespace(columns)
-        return columns * xp.where(self.projections < len(kinds) * UNROLLED, 1.0, xp.nan)
-
-
-def outside_span(columns: Array, normal: Normal, projections: Array) -> Array:
-    """What the `columns` have outside the span, or zeros if no `projections` are needed.
-
-    A loop has no transpose. As the solution of a symmetric system, it serves a backward pass too.
-    """
-    backend = backend_of(columns)
-    xp = backend.xp
-    pair = beside(columns, xp.zeros_like(columns))
-    exchange = _Exchange(normal, projections)
-    solved = backend.linear_solve(exchange._replace(is_unrolled=True), exchange, pair)
-    return solved[..., : columns.shape[-1]] * xp.sign(projections)
+        is_enough = self.projections < len(kinds) * UNROLLED
+        return columns * xp.where(self.is_sure & is_enough, 1.0, xp.nan)
 
 
 class MovingSpan(NamedTuple):
@@ -144,26 +135,54 @@ class MovingSpan(NamedTuple):
     after: Normal
     is_short: Array
     """Whether it spans less than all the columns."""
-    projections: Array | None
+    is_sure: Array
+    """Whether its second derivatives are. With a ridge, they are not if the rank can grow."""
+    projections: Array | None = None
     """How many `outside` takes, unless the span is known to be whole."""
+    is_free: Array | None = None
+    """Whether the derivative follows a growing rank, if it was asked to be `free_to_grow`."""
 
     @classmethod
     def of(cls, before: Normal, rows: Rows, ridge: Array, spread: Array, data: Precision) -> Self:
         backend = backend_of(spread)
+        xp = backend.xp
+        p = spread.shape[-1]
         scaled = before.whitener * spread.mT
-        is_short = count(largest(abs(scaled), -2) > 0) < spread.shape[-1]
-        projections = None
-        if backend.possibly_any(is_short):
-            # A constant column has no spread of its own, unless a penalty gives it one.
-            has_spread = (norm(scaled, -1).mT > 0) | (before.ridge > 0)
-            needed = projections_needed(backend.xp.where(has_spread, spread, 0.0), scaled, data)
-            projections = backend.constant(backend.xp.where(is_short, needed, 0.0))
-        return cls(before, Normal(rows, ridge, before.whitener), is_short, projections)
+        rank = count(largest(abs(scaled), -2) > 0)
+        is_short = rank < p
+        after = Normal(rows, ridge, before.whitener)
+        if not backend.possibly_any(is_short):
+            return cls(before, after, is_short, ~is_short)
+        # A tall fit is short only if its ridge is lost in the data's rounding.
+        n = count(before.rows.shares > 0)
+        can_grow = (before.ridge > 0) & (rank + int(rows.center) < n) & (n <= p)
+        # A constant column has no spread of its own, unless a penalty gives it one.
+        has_spread = (norm(scaled, -1).mT > 0) | (before.ridge > 0)
+        needed = projections_needed(xp.where(has_spread, spread, 0.0), scaled, data)
+        projections = backend.constant(xp.where(is_short, needed, 0.0))
+        return cls(before, after, is_short, ~can_grow, projections)
 
-    def outside(self, mix: Array) -> Array:
-        """What the move takes this combination of the rows outside their span."""
+    def free_to_grow(self, spread: Array, data: Precision) -> Self:
+        """That divides by the ridge, and so is only done where the rounding allows."""
+        if self.projections is None:
+            return self
+        # After refinement, what lies outside the span is a rounding of a rounding.
+        noise = SAFETY * (precision_of(spread).eps * norm(spread)) ** 2
+        is_free = noise < data.coef_error * self.before.ridge
+        return self._replace(is_sure=self.is_sure | is_free, is_free=is_free)
+
+    def outside(self, columns: Array) -> Array:
+        """What they have outside the span.
+
+        A loop has no transpose. As the solution of a symmetric system, it serves a backward pass.
+        """
         assert self.projections is not None
-        return outside_span(self.after.rows.transposed_times(mix), self.before, self.projections)
+        backend = backend_of(columns)
+        xp = backend.xp
+        pair = beside(columns, xp.zeros_like(columns))
+        exchange = _Exchange(self.before, self.projections, self.is_sure)
+        solved = backend.linear_solve(exchange._replace(is_unrolled=True), exchange, pair)
+        return solved[..., : columns.shape[-1]] * xp.sign(self.projections)
 
     def whitener(self) -> Array:
         """After the move."""
@@ -173,7 +192,10 @@ class MovingSpan(NamedTuple):
             return moved
         backend = backend_of(w)
         scores = rows.times(w)
-        floor = precision_of(scores).gram_noise * backend.eye(scores.shape[-1], scores.dtype)
-        products = scores.mT @ (rows.shares * scores) + floor
+        identity = backend.eye(scores.shape[-1], scores.dtype)
+        products = scores.mT @ (rows.shares * scores) + precision_of(scores).gram_noise * identity
+        if self.is_free is not None:
+            # The span need not follow a nearly dependent row, which would turn it wildly.
+            products = backend.xp.where(self.is_free, identity, products)
         mix = scores @ backend.xp.linalg.solve(products, w.mT @ w)
-        return moved + self.outside(rows.shares * mix)
+        return moved + self.outside(self.after.rows.transposed_times(rows.shares * mix))

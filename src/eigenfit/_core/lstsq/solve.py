@@ -59,7 +59,7 @@ def least_squares(
             summary = summarise_regression(rows.widened(), intercept, small, gram)
         options = (small, aliasing, in_dual, for_sandwich)
         fit = solve_least_squares(summary, rows, ridge, rows.dtype, *options)
-        if gram and ridge is not None and rows.may_be_differentiated:
+        if ridge is not None and rows.may_be_differentiated:
             return _with_row_whitener(fit, summary, rows, ridge)
         return fit
 
@@ -89,7 +89,9 @@ def _needs_span(rows: Source, ridge: Array | None) -> bool:
 
 
 def _with_row_whitener(fit: Fit, summary: Summary, rows: Source, ridge: Array) -> Fit:
-    """For the same reason, where an intercept, zero weights or gaps may leave too few rows."""
+    """Besides a wide fit, an intercept, zero weights or gaps can leave too few rows."""
+    if summary.sums.xx is None:
+        return fit._replace(workings=fit.workings._replace(row_whitener=fit.workings.whitener))
     parameters = rows.columns + summary.is_centred
     may_lose_rows = rows.data.weights is not None or rows.reading.drop_missing
     if not (may_lose_rows or rows.rows < parameters):
