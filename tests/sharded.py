@@ -78,6 +78,14 @@ def main():
     assert_close(slopes[3], ef.ols(*last).coef, 1e-9)
     assert_close(variances[3], svd_pca(last[0], 1)[0], 1e-8)
 
+    def running(x):
+        chunks = x.reshape(4, -1, x.shape[-1])
+        total, _ = jax.lax.scan(lambda s, c: (s + ef.moments(c), None), ef.moments(x[:0]), chunks)
+        return total.covariance()
+
+    each = jax.shard_map(running, mesh=mesh, in_specs=rows, out_specs=rows)
+    assert_close(np.asarray(jax.jit(each)(x))[-x.shape[1] :], np.cov(last[0].T), 1e-9)
+
     def slopes_of(x):
         each = jax.shard_map(
             lambda x, y: ef.ols(x, y).coef, mesh=mesh, in_specs=rows, out_specs=rows

@@ -159,6 +159,40 @@ def test_a_row_that_is_nearly_a_mix_of_others(xp, calculus, rng):
     assert_along(gradient(xp(x, np.float64)), direction, expected, 1e-10)
 
 
+@pytest.mark.parametrize("rows", [5, P])
+def test_a_second_derivative_that_parts_repeated_rows(xp, calculus, rng, rows):
+    x, direction, y, row = draws(rng, rows, np.ones(P))
+    x[1] = x[0]
+    expected = differences(exact_prediction(y, row, 0.25), x, direction)[1]
+    for dtype, allowed in float_types(xp):
+        hessian = calculus.hessian(prediction(xp, dtype, y, row, 0.25))
+        assert_along(
+            np.tensordot(host(hessian(xp(x, dtype))), direction), direction, expected, allowed
+        )
+
+
+def test_derivatives_by_next_to_no_weight(xp, calculus, rng):
+    x, _, y, row = draws(rng, 5, np.ones(P))
+    weights = np.array([1, 1, 1, 2.0**-110, 0])
+    direction = rng.standard_normal(5)
+
+    def exact(weights):
+        rows = mpmath.matrix(x.tolist())
+        weighted = rows.T * mpmath.diag(weights)
+        right = weighted * mpmath.matrix(y.tolist())
+        return mpmath.fdot(row.tolist(), mpmath.lu_solve(weighted * rows + mpmath.eye(P), right))
+
+    def loss(weights, dtype):
+        fit = ef.ols(xp(x, dtype), xp(y, dtype), weights=weights, ridge=1.0, intercept=False)
+        return fit.coef @ xp(row, dtype)
+
+    first, second = differences(exact, weights, direction)
+    for dtype, allowed in float_types(xp):
+        own, at = partial(loss, dtype=dtype), xp(weights, dtype)
+        assert_along(calculus.grad(own)(at), direction, first, allowed)
+        assert_along(host(calculus.hessian(own)(at)) @ direction, direction, second, allowed)
+
+
 def test_a_fit_that_all_but_interpolates(xp, calculus, rng):
     """Its residuals are far below their rounding, and a row's weight hardly matters."""
     x, _, y, row = draws(rng, 5, np.array([1e3, 1e3, *np.ones(P - 2)]))

@@ -298,3 +298,10 @@ def test_numbered_columns_keywords_and_large_integers(data):
     named = data.rename(columns={"a": "effect", "x": "intercept"})
     assert len(ef.lm("y ~ z | effect", named).effects()["effect"]["effect"]) == 3
     assert ef.lm("y ~ intercept", named).table().index.is_unique
+
+
+def test_columns_of_another_array_library():
+    strict = need("array_api_strict")
+    x = np.arange(5.0)
+    fit = ef.lm("y ~ x", {"y": strict.asarray(1 + 2 * x), "x": strict.asarray(x)})
+    assert_close([fit.intercept, *fit.coef], [1, 2], 1e-12)

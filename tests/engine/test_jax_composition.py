@@ -248,6 +248,52 @@ def test_a_model_maps_over_samples(jax, data):
     assert_close(jax.grad(fit.predict)(x[0]), fit.coef, 1e-6)
 
 
+def test_one_component_maps_there_and_back(jax, data):
+    x = data[0]
+    model = ef.pca(x, 1)
+    points = jax.vmap(lambda row: model.inverse_transform(model.transform(row)))(x)
+    assert points.shape == x.shape
+    assert_close(points, host(model.inverse_transform(model.transform(x))), 0, 1e-5)
+
+
+def test_fits_along_a_path_of_ridges_stack(xp, jax, data):
+    fits = [ef.ols(*data, ridge=ridge) for ridge in xp(np.array([0.0, 1.0]), np.float32)]
+    path = jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *fits)
+    assert_close(path.coef[0], host(ef.ols(*data).coef), 1e-4)
+
+
+def test_host_data_follows_a_traced_ridge(jax, data):
+    def slope(x, y):
+        return jax.jit(jax.grad(lambda ridge: ef.ols(x, y, ridge=ridge).coef[0]))(np.float32(2))
+
+    x, y = (host(array) for array in data)
+    centred = x - x.mean(axis=0, dtype=float)
+    matrix = centred.T @ centred + 2 * np.eye(x.shape[1])
+    expected = -np.linalg.solve(matrix, np.linalg.solve(matrix, centred.T @ y))[0]
+    assert_close(slope(x, y), expected, 1e-4)
+
+
+def test_a_fit_can_be_donated(jax, data):
+    expected = host(ef.ols(*data).coef)
+    assert_close(jax.jit(lambda fit: fit, donate_argnums=0)(ef.ols(*data)).coef, expected, 0)
+
+
+def test_a_summary_of_a_traced_gap_names_it(jax, data):
+    summary = jax.jit(ef.moments)(data[0].at[3, 1].set(np.nan))
+    with pytest.raises(ValueError, match="traced chunk held NaN"):
+        summary.pca(2)
+
+
+def test_a_traced_summary_of_wide_rows(xp, jax, rng):
+    x = (rng.standard_normal((20, 80)) + 1e3).astype(np.float32)
+    y = rng.standard_normal(20).astype(np.float32)
+    centred = x - x.mean(axis=0, dtype=float)
+    expected = np.linalg.pinv(centred, rcond=1e-10) @ y
+    with pytest.warns(ef.RankWarning):
+        fit = jax.jit(ef.moments)(xp(x, np.float32), xp(y, np.float32)).ols()
+    assert_close(fit.coef, expected, 0, 1e-4 * abs(expected).max())
+
+
 @pytest.mark.backends("jax-x32")
 @pytest.mark.not_on()
 def test_what_has_no_float64(xp, jax, data):

@@ -350,7 +350,7 @@ WITHOUT_GRADIENT = {
     "hypothesis": lambda x, y: ef.ols(x, y).test(x[0]),
     "another backend": lambda x, y: ef.ols(x, y, backend="numpy"),
     "a matrix elsewhere": lambda x, y: ef.pca_from_covariance(x.T @ x, backend="numpy"),
-    "ridge elsewhere": lambda x, y: ef.ols(np.eye(20, 2), np.arange(20), ridge=y[0]),
+    "ridge elsewhere": lambda x, y: ef.ols(np.eye(20, 2), GROUPS, ridge=y[0], backend="numpy"),
     "sparse x": lambda x, y: ef.ols(scipy.sparse.eye_array(20, 3), y),
     "sparse rows": lambda x, y: ef.ols(x, y).predict(scipy.sparse.eye_array(20, 3)),
 }

@@ -66,7 +66,8 @@ class Linear(Result[A]):
 
     def _layout(self, method: str) -> tuple[int | None, bool, int]:
         """See `per_sample`."""
-        return self._n_predictors, False, self.ok.ndim * (self._grouping is None)
+        length = None if self._n_predictors == 1 else self._n_predictors
+        return length, False, self.ok.ndim * (self._grouping is None)
 
     def _rows(
         self, x: Any, y: Any = None, weights: Any = None, factors: Sequence[Factor] = ()

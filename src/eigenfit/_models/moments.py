@@ -463,6 +463,11 @@ class Moments(Record[A]):
 
     @contextmanager
     def _solving(self) -> Iterator[None]:
+        if self._backend.is_concrete(self.ok) and not to_numpy(self.ok).all():
+            raise ValueError(
+                "This summary is not ok: a traced chunk held NaN, an infinity or a negative "
+                'weight. Summarise that chunk eagerly to see where, or pass missing="drop".'
+            )
         try:
             with self._backend.scope():
                 yield
@@ -488,7 +493,8 @@ class Moments(Record[A]):
             refuse_tracked(ridge, "ridge", "a fit from moments")
             penalty = read_ridge(ridge, backend, batch)
             small = is_small(batch, rows, columns)
-            summary = self._summary(1 + intercept, intercept, True, needs_gram(rows, p))
+            gram = needs_gram(min(rows, self._longest), p)
+            summary = self._summary(1 + intercept, intercept, True, gram)
             fit = solve_least_squares(summary, None, penalty, self._dtype, small)
             if backend.known_any(~fit.ok):
                 raise UnusableDataError

@@ -56,7 +56,8 @@ def _for_one_row(name: str, value: Any) -> Any:
 def per_sample(method: Method) -> Method:
     """For a method that answers for each row of its first argument, which is x or `scores`.
 
-    The model's `_layout` says how long a sample is, and where the samples' axis lies.
+    The model's `_layout` says how long a sample is, or `None` if a vector is never one, and where
+    the samples' axis lies.
     """
     names = method.__code__.co_varnames[1 : method.__code__.co_argcount]
 
@@ -66,7 +67,7 @@ def per_sample(method: Method) -> Method:
         if getattr(x, "ndim", 1) != 1:
             return method(model, *args, **options)
         length, is_column, axis = model._layout(method.__name__)
-        if length in (None, 1) or _length(x, model.labels.variables is not None) != length:
+        if length is None or _length(x, model.labels.variables is not None) != length:
             return method(model, *args, **options)
         given = dict(zip(names, args, strict=False)) | options
         given = {name: _for_one_row(name, value) for name, value in given.items()}

@@ -323,7 +323,7 @@ class Result(Generic[A]):
         is_place = [isinstance(place, int | np.integer) for place in places]
         if len(places) > len(batch) or not all(is_place):
             raise KeyError(
-                f"The members have no labels. Pass a place in the batch's shape, {batch}."
+                f"The members have no labels. Pass Python integers within the shape {batch}."
             )
         if not all(-size <= place < size for place, size in zip(places, batch, strict=False)):
             raise IndexError(f"There is no member {member} in a batch of shape {batch}.")

@@ -65,7 +65,8 @@ def mix_of_rows(normal: Normal, coef: Array, noise: Array) -> tuple[Array, Array
     residuals = xp.where(is_noise, residuals - backend_of(coef).constant(residuals), residuals)
     for _ in range(RESIDUAL_STEPS):
         fitted = rows.times(normal.inverse(rows.transposed_times(rows.shares * residuals)))
-        residuals = ridge * inside + (residuals - fitted)
+        mean = rows.center * (rows.shares.mT @ residuals)
+        residuals = ridge * inside + (residuals - mean - fitted)
     return xp.where(ridge > 0, ratio(residuals, ridge), inside), residuals
 
 

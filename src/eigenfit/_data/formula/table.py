@@ -31,7 +31,6 @@ from eigenfit._engine.backend import (
     refuse_tracked,
     to_numpy,
 )
-from eigenfit._engine.backend.trees import is_array_leaf
 
 from .large import Shifted
 
@@ -115,8 +114,12 @@ def _is_date(value: Any) -> bool:
 def home_of(data: Any) -> Backend:
     """Where the columns of a table are, since a formula reads them on the host."""
     columns = data.values() if isinstance(data, Mapping) else ()
-    homes = (backend_of(c) for c in columns if is_array_leaf(c) and not is_dask(c))
-    return next((home for home in homes if home.name in LIBRARIES and home is not HOST), HOST)
+    homes = map(backend_of, filter(_is_foreign, columns))
+    return next((home for home in homes if home.name in LIBRARIES), HOST)
+
+
+def _is_foreign(column: Any) -> bool:
+    return is_array_api_obj(column) and not is_dask(column) and backend_of(column) is not HOST
 
 
 def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
@@ -130,7 +133,7 @@ def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
         if is_xarray(values):
             return values.to_series() if values.ndim else values.item()
         lent = values if is_array_api_obj(values) else imported(values)
-        if lent is not None and (lent is not values or home_of({name: lent}) is not HOST):
+        if lent is not None and (lent is not values or _is_foreign(lent)):
             return to_numpy(lent)
         return pd.Series(values) if isinstance(values, Mapping) else values
 

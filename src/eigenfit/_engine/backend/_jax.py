@@ -49,9 +49,13 @@ def _register_pytree(kind: type) -> None:
     arrays = [field.name for field in fields(kind) if field.name not in static]
 
     def flatten(result: Any) -> tuple[Any, Any]:
-        own = vars(result if vars(result).get(FROM_A_TREE) else result._with_every_part())
-        children = [(jax.tree_util.GetAttrKey(name), own[name]) for name in arrays]
-        return children, tuple(own[name] for name in static)
+        is_new = not vars(result).get(FROM_A_TREE)
+        own = vars(result._with_every_part() if is_new else result)
+        parts = tuple(own[name] for name in arrays)
+        if is_new and _is_traced(parts):
+            parts = _varying_like(parts, parts)
+        children = zip(map(jax.tree_util.GetAttrKey, arrays), parts, strict=True)
+        return list(children), tuple(own[name] for name in static)
 
     def unflatten(constants: Any, children: Any) -> Any:
         result = kind(**dict(zip(static + arrays, (*constants, *children), strict=True)))
@@ -121,7 +125,12 @@ def _varying_like(state: T, others: Any) -> T:
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return state
     anchor = reduce(jnp.logical_or, (jnp.any(leaf != leaf) for leaf in leaves(others)))
-    return tree_map(lambda leaf: jnp.where(anchor, leaf, leaf) if _is_array(leaf) else leaf, state)
+
+    def varying(leaf: Any) -> Any:
+        is_value = _is_array(leaf) or isinstance(leaf, np.generic)
+        return jnp.where(anchor, leaf, leaf) if is_value else leaf
+
+    return tree_map(varying, state)
 
 
 def _kept_in_loop(step: Callable[[T], T], state: T) -> Callable[[T], T]:

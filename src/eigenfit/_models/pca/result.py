@@ -203,11 +203,13 @@ class PCAResult(Record[A]):
         ]
         return self._changed(_taps=Taps(*taps))
 
-    def _layout(self, method: str) -> tuple[int, bool, int]:
+    def _layout(self, method: str) -> tuple[int | None, bool, int]:
         """See `per_sample`."""
         *batch, k, p = vars(self)["components"].shape
         by_rows = self.variables == "rows"
         axis = len(batch) + (by_rows and method in ("inverse_transform", "contributions"))
+        if p == 1:
+            return None, False, axis
         return (k, False, axis) if method == "inverse_transform" else (p, by_rows, axis)
 
     def _rows(self, x: Any) -> tuple[Self, Problem]:

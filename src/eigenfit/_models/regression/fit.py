@@ -16,6 +16,7 @@ from eigenfit._data.levels import Factor, Levels, crossed, read_factors, read_ti
 from eigenfit._data.options import check_choice, check_count, check_flag, required
 from eigenfit._data.problem import check_gradients
 from eigenfit._engine.backend import (
+    HOST,
     Array,
     Backend,
     backend_of,
@@ -25,9 +26,11 @@ from eigenfit._engine.backend import (
     move,
     or_on_host,
     refuse_tracked,
+    results_on,
     to_numpy,
     transfer,
 )
+from eigenfit._engine.backend.trees import is_array_leaf
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._models.hints import Count, HostData, Kept, NumPy, OnHost
@@ -200,6 +203,9 @@ def ols(
         progress=progress,
     )
     problem = opened(centred=True)
+    if backend is None and problem.source.backend is HOST and (own := _library_of_tuned(ridge)):
+        opened = partial(opened, backend=own)
+        problem = opened(centred=True)
     if problem.origin is not None and not (intercept or effects):
         _check_unshifted(problem, problem.origin)
         problem = opened(centred=False)
@@ -480,6 +486,14 @@ def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float,
     check_fits(backend, size, f"A regression on {p:,} columns", remedy)
 
 
+def _library_of_tuned(ridge: Any) -> str | None:
+    """That of a ridge which is traced or differentiated. Host data follows it there."""
+    if not is_array_leaf(ridge):
+        return None
+    backend = backend_of(ridge)
+    return backend.name if is_tracked(ridge) or not backend.is_concrete(ridge) else None
+
+
 def read_ridge(ridge: Any, backend: Backend, batch: tuple[int, ...]) -> Array | None:
     if type(ridge) is float and ridge == 0:
         return None
@@ -493,5 +507,7 @@ def read_ridge(ridge: Any, backend: Backend, batch: tuple[int, ...]) -> Array | 
         if not 0 <= (value := float(to_numpy(ridge))) < math.inf:
             raise ValueError(f"ridge={value} is impossible. Pass zero or a finite positive number.")
         if not is_tracked(ridge):
-            return backend.full(shape, value, dtype) if value else None
+            # As under tracing, the value of an array must not decide a result's tree.
+            is_option = type(ridge) in (int, float) or not results_on(backend).compiles
+            return None if is_option and not value else backend.full(shape, value, dtype)
     return backend.xp.broadcast_to(move(ridge, backend, dtype), shape)
