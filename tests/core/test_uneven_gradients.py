@@ -193,6 +193,24 @@ def test_derivatives_by_next_to_no_weight(xp, calculus, rng):
         assert_along(host(calculus.hessian(own)(at)) @ direction, direction, second, allowed)
 
 
+def test_a_light_row_beside_ones_that_are_fitted_exactly(xp, calculus, rng):
+    x, direction, y, _ = draws(rng, 6, np.ones(P))
+    weights = 2.0 ** np.array([26, 13, 0, 0, 0, -10])
+
+    def exact_squares(x):
+        kernel = x * x.T + mpmath.diag((0.125 / weights).tolist())
+        mix = mpmath.lu_solve(kernel, mpmath.matrix(y.tolist()))
+        return mpmath.fsum((0.125 * a) ** 2 / w for a, w in zip(mix, weights.tolist(), strict=True))
+
+    def unexplained(x):
+        options = {"weights": xp(weights, np.float32), "ridge": 0.125, "intercept": False}
+        return -ef.ols(x, xp(y, np.float32), **options).r2
+
+    total = weights @ (y - np.average(y, weights=weights)) ** 2
+    expected = differences(exact_squares, x, direction)[0] / total
+    assert_along(calculus.grad(unexplained)(xp(x, np.float32)), direction, expected, 1e-3)
+
+
 def test_a_fit_that_all_but_interpolates(xp, calculus, rng):
     """Its residuals are far below their rounding, and a row's weight hardly matters."""
     x, _, y, row = draws(rng, 5, np.array([1e3, 1e3, *np.ones(P - 2)]))

@@ -284,6 +284,14 @@ def test_a_summary_of_a_traced_gap_names_it(jax, data):
         summary.pca(2)
 
 
+def test_merging_in_a_trace_invents_no_component(xp, jax):
+    x = xp(need("sklearn.datasets").load_breast_cancer().data[:480, :20], np.float32)
+    ranks = jax.lax.map(
+        lambda x: (ef.moments(x[:3]) + ef.moments(x[3:])).pca().rank, x.reshape(60, 8, 20)
+    )
+    assert (host(ranks) == 7).all()
+
+
 def test_a_traced_summary_of_wide_rows(xp, jax, rng):
     x = (rng.standard_normal((20, 80)) + 1e3).astype(np.float32)
     y = rng.standard_normal(20).astype(np.float32)

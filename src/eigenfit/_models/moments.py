@@ -10,8 +10,9 @@ from typing import Any, Literal, Self, TypedDict, Unpack, cast, overload
 
 import numpy as np
 
+from eigenfit._core.eigen.axes import Axes, with_rank_at_most
 from eigenfit._core.eigen.covariance import solve_covariance
-from eigenfit._core.eigen.solve import solve_axes
+from eigenfit._core.eigen.solve import Question, solve_axes
 from eigenfit._core.lstsq.solve import is_small, needs_gram, solve_least_squares
 from eigenfit._core.summary.solve import Summary, rows_behind
 from eigenfit._core.summary.triangle import (
@@ -522,7 +523,11 @@ class Moments(Record[A]):
             if variance is not None and not self._backend.is_concrete(summary.n):
                 raise TypeError(VARIANCE_NEEDS_VALUES)
             costs = Costs.of_rows(rows_behind(summary, None, self._n_variables)[0])
-            solve = partial(solve_axes, summary, None, scale=scale, dtype=self._dtype)
+
+            def solve(question: Question) -> Axes:
+                axes = solve_axes(summary, None, question, scale=scale, dtype=self._dtype)
+                return with_rank_at_most(axes, summary.n - int(center))
+
             most = most_components(self._longest, self._n_variables, center)
             axes = requested_axes(solve, costs, most, k, variance, solver)
             return replace(pca_result(axes, self.labels, False), **self._counts)

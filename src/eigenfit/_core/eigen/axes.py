@@ -18,7 +18,7 @@ from eigenfit._engine.linalg.matrices import (
 )
 from eigenfit._engine.linalg.precision import Precision
 
-from .eigenpairs import Eigenpairs, orthonormalise
+from .eigenpairs import Eigenpairs, orthonormalise, places
 
 # What rounding can make of a component: half a unit in every variable, all in the same direction,
 # and a few independent roundings more from the arithmetic that produced the data.
@@ -156,6 +156,19 @@ def as_axes(
         tally=totals.tally,
         solver=pairs.solver,
         ok=ok,
+    )
+
+
+@compiled
+def with_rank_at_most(axes: Axes, most: Array) -> Axes:
+    """Beyond what its rows can span, a factor that has been merged holds only rounding."""
+    backend = backend_of(axes.variances)
+    is_beyond = backend.cast(places(axes.variances), most.dtype) >= most
+    is_null = is_beyond & (axes.variances > 0)
+    return axes._replace(
+        components=backend.xp.where(is_null, 0.0, axes.components),
+        variances=backend.xp.where(is_null, 0.0, axes.variances),
+        rank=axes.rank - backend.cast(count(is_null), axes.rank.dtype),
     )
 
 

@@ -55,13 +55,13 @@ class Normal(NamedTuple):
 def mix_of_rows(normal: Normal, coef: Array, noise: Array) -> tuple[Array, Array]:
     """The a for which `coef` is the weighted mean of a times the rows, and the residuals.
 
-    Under a penalty those are λ a. As y - X b they may be mostly rounding, or all if within `noise`.
+    Under a penalty those are λ a. As y - X b each may be mostly rounding, or all if within `noise`.
     """
     rows, ridge, _ = normal
     xp = namespace(coef)
     inside = rows.times(normal.inverse(coef))
     residuals = rows.y - rows.times(coef)
-    is_noise = (rows.shares.mT @ abs(residuals) < noise) & (rows.shares > 0)
+    is_noise = (abs(residuals) < noise) & (rows.shares > 0)
     residuals = xp.where(is_noise, residuals - backend_of(coef).constant(residuals), residuals)
     for _ in range(RESIDUAL_STEPS):
         fitted = rows.times(normal.inverse(rows.transposed_times(rows.shares * residuals)))
