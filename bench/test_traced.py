@@ -84,7 +84,7 @@ def test_compiled_batch(race, lane):
     narrow = x.astype(np.float32), y.astype(np.float32)
     race.target(["NumPy by hand"], 0.7, "float32")
     race.run(
-        f"{count:,} regressions of 200 × 5",
+        f"a batch of {count:,} regressions of 200 × 5",
         lane.run(cases.slopes, lane.put(x), lane.put(y)),
         {"NumPy by hand": lambda: normal_equations(*narrow)},
         error=norm_error(slopes(x, y)),
