@@ -61,12 +61,8 @@ def exact_prediction(y, row, ridge):
     return prediction
 
 
-def slopes(x, y, ridge):
-    return (ef.ols(x, y, ridge=ridge) if ridge else ef.ols(x, y)).coef
-
-
 def prediction(xp, dtype, y, row, ridge):
-    return lambda x: slopes(x, xp(y, dtype), ridge) @ xp(row, dtype)
+    return lambda x: ef.ols(x, xp(y, dtype), ridge=ridge).coef @ xp(row, dtype)
 
 
 def assert_along(gradient, direction, expected, allowed):
@@ -79,7 +75,7 @@ def test_a_wide_regression(xp, calculus, rng, rows, ridge):
         # The response and the new row follow x, so that one program serves every case.
         def loss(joined):
             x, y, row = joined[1:, 1:], joined[1:, 0], joined[0, 1:]
-            return slopes(x, y, ridge) @ row
+            return ef.ols(x, y, ridge=ridge).coef @ row
 
         gradient = calculus.grad(loss)
         for units in UNITS.values():

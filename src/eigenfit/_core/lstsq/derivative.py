@@ -57,8 +57,10 @@ def linearised_fit(
         normal = Normal(old, old_ridge, widened(whitener) / old_spread.mT)
         return MovingSpan.of(normal, new, ridge, old_spread, data)
 
-    span = whole = span_of(fit.workings.whitener)
-    if fit.workings.row_whitener is not None:
+    own_span = cache(lambda: span_of(fit.workings.whitener))
+    if fit.workings.row_whitener is None:
+        span = own_span()
+    else:
         span = span_of(fit.workings.row_whitener).free_to_grow(old_spread, data)
 
     start = Iterate(span, old_coef, new.y - new.times(old_coef))
@@ -79,7 +81,7 @@ def linearised_fit(
         last = start.after(step)
         return new.shares.mT @ (last.after(last.step()).residuals / unit) ** 2
 
-    whitener = cache(whole.whitener)
+    whitener = cache(lambda: own_span().whitener())
     x_mean = cache(lambda: intercept * new.mean())
     sizes = backend.constant(old_spread)
     spread = cache(lambda: nonzero(root(new.mean_squares(sizes) + ridge / sizes / sizes)) * sizes)
