@@ -8,6 +8,7 @@ import pytest
 
 import eigenfit as ef
 from eigenfit._engine.backend import HOST
+from tests.exact import minimum_norm, wide_ridge
 from tests.examples import lstsq
 from tests.libraries import assert_close, float_types, host
 
@@ -125,6 +126,26 @@ def test_which_terms_are_identified(coarse_lapack, rng):
     assert_close(fit.intercept_stderr, expected.intercept_stderr, 1e-10)
     assert_close(fit.test("x0 + x3").stderr, expected.stderr[:1], 1e-10)
     assert fit.anova()["df"].tolist() == [0, 0, 1, 0, 36]
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("rows", [9, 60])
+def test_indicators_beside_a_float32_column_that_they_explain(xp, rng, rows):
+    x = 100 + rng.standard_normal((rows, 12))
+    x[:, :3] = np.eye(3)[np.arange(rows) % 3]
+    x[:, 3] = x[:, :3] @ x[:3, 3]
+    x, y = x.astype(np.float32), rng.standard_normal(rows).astype(np.float32)
+    assert_close(ef.ols(xp(x, np.float32), xp(y, np.float32)).coef, minimum_norm(x, y), 1e-4)
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("columns", [12, 64, 65])
+def test_too_few_rows_far_from_zero(xp, rng, columns):
+    x = (3e3 + rng.standard_normal((12, columns))).astype(np.float32)
+    y = rng.standard_normal(12).astype(np.float32)
+    expected = wide_ridge(x, y, 1e-60)
+    coef = host(ef.ols(xp(x, np.float32), xp(y, np.float32)).coef)
+    assert np.linalg.norm(coef - expected) < 1e-5 * np.linalg.norm(expected)
 
 
 def test_nested_factors(coarse_lapack, rng):

@@ -10,14 +10,27 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.linalg.factorisations import invert_factor
-from eigenfit._engine.linalg.matrices import anywhere, at_most, largest, nonzero, take_sorted
+from eigenfit._engine.linalg.matrices import anywhere, at_most, largest, nonzero, norm, take_sorted
 
 # Entries above this share of a typical one are never taken for noise, so a pivot always remains.
 MAX_NOISE = 0.1
 
 
+class Noise(NamedTuple):
+    """Of the null vectors. Each has a row for each coefficient."""
+
+    errors: Array
+    """How the entries move if all the columns are off by as much as the rank allows."""
+    shares: Array
+    """How much of that each column can be off."""
+    floor: Array
+    """What any entry may be off besides."""
+
+
 class _Elimination(NamedTuple):
     remaining: Array
+    errors: Array
+    """`Noise.errors` of those. What rows have in common, a pivot takes away."""
     vectors: Array
     """A row for each null vector found so far. It is one at its pivot, and zero at earlier ones."""
     pivots: Array
@@ -27,13 +40,12 @@ class _Elimination(NamedTuple):
 
 
 def minimum_norm_basis(
-    null: Array, nullity: Array, noise: Array, units: Array
+    null: Array, nullity: Array, noise: Noise, units: Array
 ) -> tuple[Array, Array]:
     """A basis of the b orthogonal to the null space when measured as `units * b`.
 
-    The last `nullity` columns of `null` are orthonormal null vectors, with error `noise` in each
-    row, and the others are zero. Also returns the echelon form: column j is the null vector with
-    pivot j, or zero.
+    The last `nullity` columns of `null` are orthonormal null vectors, and the others are zero. Also
+    returns the echelon form: column j is the null vector with pivot j, or zero.
     """
     backend = backend_of(null)
     xp = backend.xp
@@ -42,19 +54,24 @@ def minimum_norm_basis(
         null = null[..., order - max(1, int(xp.max(nullity))) :]
     index = backend.arange(order)[:, None]
     slots = backend.arange(null.shape[-1])
-    noise = at_most(noise, MAX_NOISE / math.sqrt(order))
+    ceiling = at_most(noise.floor + norm(noise.errors, -1), MAX_NOISE / math.sqrt(order))
+
+    def level_of(errors: Array, share: Array) -> Array:
+        return xp.minimum(noise.floor + share * xp.sqrt(backend.row_squares(errors)), ceiling)
 
     def eliminate(old: _Elimination) -> _Elimination:
         is_free = old.pivots < 0
         lengths = xp.sqrt(backend.row_squares(old.remaining))
-        merit = xp.where(is_free & (lengths > noise), lengths * units, 0.0)
+        level = level_of(old.errors, at_most(norm(noise.shares * lengths), 1.0))
+        merit = xp.where(is_free & (lengths > level), lengths * units, 0.0)
         pivot = backend.cast(xp.argmax(merit, axis=-2, keepdims=True), index.dtype)
         length = nonzero(take_sorted(lengths, pivot, -2))
         direction = take_sorted(old.remaining, pivot, -2) / length
         vector = old.remaining @ direction.mT
-        cleaned = xp.where(is_free & (abs(vector) > noise), vector / length, 0.0)
+        cleaned = xp.where(is_free & (abs(vector) > level), vector / length, 0.0)
         return _Elimination(
             remaining=old.remaining - vector * direction,
+            errors=old.errors - cleaned * take_sorted(old.errors, pivot, -2),
             vectors=xp.where(slots[:, None] == old.found, cleaned.mT, old.vectors),
             pivots=xp.where(index == pivot, old.found, old.pivots),
             found=old.found + 1,
@@ -63,13 +80,15 @@ def minimum_norm_basis(
 
     pending = anywhere(nullity > 0)
     found = backend.cast(nullity * 0, slots.dtype)
-    start = _Elimination(null, xp.zeros_like(null.mT), found + 0 * index - 1, found, pending)
+    no_pivots = found + 0 * index - 1
+    start = _Elimination(null, noise.errors, xp.zeros_like(null.mT), no_pivots, found, pending)
     done = backend.loop(eliminate, start)
     pivots = backend.cast(done.pivots == slots, null.dtype)
     # Back substitution then clears the later pivots from each vector.
     reduced = invert_factor(done.vectors @ pivots) @ done.vectors
     echelon = xp.where(done.pivots < 0, reduced.mT, pivots) @ pivots.mT
-    significant = abs(echelon) > noise * largest(abs(echelon), -2)
+    sizes = abs(echelon) / nonzero(largest(abs(echelon), -2))
+    significant = sizes > level_of(done.errors, largest(noise.shares * sizes, -2))
     echelon = xp.where(significant | (index == index.mT), echelon, 0.0)
     relative = xp.where(echelon == 0, 0.0, units / units.mT)
     return backend.eye(order, null.dtype) - ((echelon * relative) * relative).mT, echelon

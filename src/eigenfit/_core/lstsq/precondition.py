@@ -42,7 +42,7 @@ from eigenfit._engine.sources import Source
 from .accuracy import SAFETY, Tolerances
 from .aliases import leading_whitener
 from .equilibrate import Equations, Rereader, Rereading, rank_threshold, with_exact_columns
-from .null_space import minimum_norm_basis
+from .null_space import Noise, minimum_norm_basis
 
 # The least singular value must clear the threshold of rank by this factor to be taken on trust.
 RANK_MARGIN = 2
@@ -82,9 +82,10 @@ class Preconditioner(NamedTuple):
 def precondition(
     equations: Equations, reread: Rereader, tolerances: Tolerances, aliasing: Aliasing | None = None
 ) -> Preconditioner:
+    n = reread.summary.n
     by_rank = partial(_by_rank, center=tolerances.intercept, aliasing=aliasing)
     if equations.gram is None:
-        return by_rank(*reread(), equations)
+        return by_rank(*reread(), equations, n)
     preconditioner, doubtful = from_cholesky(equations, tolerances, aliasing is not None)
     if not backend_of(doubtful).possibly_any(doubtful):
         return preconditioner
@@ -98,7 +99,7 @@ def precondition(
         preconditioner, doubtful = rows.when(
             doubtful & has_digits, again, old, how, preconditioner, equations
         )
-    return rows.when(doubtful, by_rank, preconditioner, how, equations)
+    return rows.when(doubtful, by_rank, preconditioner, how, equations, n)
 
 
 def row_whitener(equations: Equations, reread: Rereader, center: bool) -> Array:
@@ -119,7 +120,12 @@ def _by_second_factor(
 
 
 def _by_rank(
-    rows: Source, how: Rereading, equations: Equations, center: bool, aliasing: Aliasing | None
+    rows: Source,
+    how: Rereading,
+    equations: Equations,
+    n: Array,
+    center: bool,
+    aliasing: Aliasing | None,
 ) -> Preconditioner:
     """From a factor that is accurate enough to show the rank."""
     factor = _varying(_factor(rows, how, equations, center), equations)
@@ -127,8 +133,10 @@ def _by_rank(
         return _omitting(factor, equations, aliasing)
     # If the columns may differ in their rounding, the rank and the span are in different units.
     is_uneven = rows.is_coarse or how.from_factor
-    minimum_norm = _from_wide_rows if equations.gram is None else _from_factor
-    return minimum_norm(factor, with_exact_columns(equations, rows), is_uneven)
+    equations = with_exact_columns(equations, rows)
+    if equations.gram is None:
+        return _from_wide_rows(factor, equations, is_uneven)
+    return _from_factor(factor, equations, is_uneven, n - int(center))
 
 
 def _factor(rows: Source, how: Rereading, equations: Equations, center: bool) -> Array:
@@ -263,9 +271,23 @@ def _varying(factor: Array, equations: Equations) -> Array:
     return namespace(factor).where(equations.spread > 0, factor, 0.0)
 
 
+def _null_noise(
+    scaled: Array, pseudo_inverse: Array, equations: Equations, is_exact: Array
+) -> Noise:
+    """Where too few rows make the null space, it `is_exact` however the data was rounded."""
+    threshold = equations.threshold
+    arithmetic = rank_threshold(precision_of(scaled).eps, scaled.shape[-1]) * norm(scaled, -2).mT
+    shares = namespace(scaled).where(is_exact, arithmetic / threshold, 1.0)
+    # A finely rounded column is long in these units, so its part in a dependence is small.
+    floor = threshold * (equations.size / equations.magnitude).mT
+    return Noise(threshold * pseudo_inverse, shares, floor)
+
+
 @compiled
-def _from_factor(factor: Array, equations: Equations, is_uneven: bool) -> Preconditioner:
-    """From a square factor of any rank. Its SVD gives the rank and the null space."""
+def _from_factor(
+    factor: Array, equations: Equations, is_uneven: bool, most: Array
+) -> Preconditioner:
+    """From a square factor of any rank up to the `most` that its rows allow, by its SVD."""
     xp = namespace(factor)
     scaled = factor / equations.size
     left, values, right = revealing_svd(scaled, equations.threshold)
@@ -274,18 +296,17 @@ def _from_factor(factor: Array, equations: Equations, is_uneven: bool) -> Precon
     null = xp.where(kept, 0.0, right).mT
     # One correction makes the small entries of the null vectors accurate in relative terms.
     null = null - pseudo_inverse @ (scaled @ null)
-    # A finely rounded column is long in these units, so its part in a dependence is small.
-    least_part = (equations.size / equations.magnitude).mT
-    noise = equations.threshold * (least_part + norm(pseudo_inverse, -1))
+    rank = count(kept)
+    noise = _null_noise(scaled, pseudo_inverse, equations, rank >= most)
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size
     drift = xp.abs(share @ echelon)
-    allowed = IDENTIFICATION_SLACK * (xp.abs(share) @ xp.where(echelon == 0, 0.0, noise))
+    level = noise.floor + norm(noise.errors, -1)
+    allowed = IDENTIFICATION_SLACK * (xp.abs(share) @ xp.where(echelon == 0, 0.0, level))
     intercept = xp.all(drift <= allowed * norm(echelon, -2), axis=-1, keepdims=True)
     identified = xp.concat([xp.all(echelon == 0, axis=-1)[..., None, :], intercept], axis=-1)
     used = diagonal(echelon) == 0
-    rank = count(kept)
     span = _spanned(left, kept, factor, equations) if is_uneven else xp.where(kept, right, 0.0).mT
     return _within(scaled @ basis, basis / equations.size.mT, used, rank, identified, span)
 
