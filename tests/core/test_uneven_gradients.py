@@ -189,6 +189,17 @@ def test_derivatives_by_next_to_no_weight(xp, calculus, rng):
         assert_along(host(calculus.hessian(own)(at)) @ direction, direction, second, allowed)
 
 
+def test_a_second_derivative_by_a_zero_weight_needs_a_ridge_above_rounding(xp, calculus, rng):
+    x, _, y, row = draws(rng, 5, np.ones(P))
+
+    def loss(weights):
+        fit = ef.ols(xp(x, np.float32), xp(y, np.float32), weights=weights, ridge=1e-32)
+        return fit.coef @ xp(row, np.float32)
+
+    hessian = calculus.hessian(loss)(xp(np.array([1, 1, 1, 1, 0]), np.float32))
+    assert np.isnan(host(hessian)[-1, -1])
+
+
 def test_a_light_row_beside_ones_that_are_fitted_exactly(xp, calculus, rng):
     x, direction, y, _ = draws(rng, 6, np.ones(P))
     weights = 2.0 ** np.array([26, 13, 0, 0, 0, -10])

@@ -4,7 +4,8 @@ from functools import cache
 from typing import Any, cast
 
 from eigenfit._core.summary.linearised import Rows, in_types_of
-from eigenfit._engine.backend import Array
+from eigenfit._engine.backend import Array, namespace
+from eigenfit._engine.backend.derivatives import spoiled
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import (
     largest,
@@ -16,13 +17,24 @@ from eigenfit._engine.linalg.matrices import (
     safe_quotient,
     total,
 )
-from eigenfit._engine.linalg.precision import SINGLE, precision_of, widened
+from eigenfit._engine.linalg.precision import MAX_GRADIENT_ERROR, SINGLE, precision_of, widened
+from eigenfit._engine.primitives.projection import row_squares
 from eigenfit._engine.sources import Source
 
 from .fit import Fit
 from .model import model_of
 from .moved_steps import STIFF_STEPS, Iterate
 from .row_space import MovingSpan, Normal
+
+
+def _heavy_row_error(normal: Normal, spread: Array) -> Array:
+    """Of the whitener's derivative by a heavy row, in the directions that light rows decide."""
+    rows, _, whitener = normal
+    xp = namespace(spread)
+    inflation = largest(row_squares(whitener * spread.mT))
+    extent = largest(xp.where(rows.shares > 0, row_squares(rows.times(whitener)), 0.0))
+    growth = root(inflation) * root(xp.minimum(inflation, extent))
+    return precision_of(spread).eps * largest(rows.shares) * growth
 
 
 def linearised_fit(
@@ -81,7 +93,13 @@ def linearised_fit(
         last = start.after(step)
         return new.shares.mT @ (last.after(last.step()).residuals / unit) ** 2
 
-    whitener = cache(lambda: own_span().whitener())
+    @cache
+    def whitener() -> Array:
+        moved = own_span().whitener()
+        if source.data.weights is None:
+            return moved
+        return spoiled(moved, _heavy_row_error(own_span().before, old_spread) > MAX_GRADIENT_ERROR)
+
     x_mean = cache(lambda: intercept * new.mean())
     sizes = backend.constant(old_spread)
     spread = cache(lambda: nonzero(root(new.mean_squares(sizes) + ridge / sizes / sizes)) * sizes)

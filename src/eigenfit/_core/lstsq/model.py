@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, namespace
 from eigenfit._engine.linalg.double_word import DoubleWord
-from eigenfit._engine.linalg.matrices import above, beside, norm, safe_quotient
+from eigenfit._engine.linalg.matrices import above, beside, largest, norm, safe_quotient
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation, times
 from eigenfit._engine.primitives.projection import project, row_squares
@@ -102,6 +102,11 @@ def unused_axes(model: Model) -> Array:
 def shares(block: Block, model: Model) -> Array:
     """Each row's share of the total weight."""
     return times(1 / model.root_weight, block.weights) / model.root_weight
+
+
+def block_cancellation(block: Block, model: Model) -> Array:
+    """About how much a gradient by each row may cancel: its share times the largest VIF."""
+    return shares(block, model) * largest(row_squares(model.whitener))
 
 
 def block_leverage(block: Block, model: Model) -> Array:

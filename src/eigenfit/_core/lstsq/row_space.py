@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from eigenfit._core.summary.linearised import Rows
 from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.backend.derivatives import spoiling
 from eigenfit._engine.linalg.matrices import (
     anywhere,
     at_least,
@@ -170,7 +171,12 @@ class MovingSpan(NamedTuple):
         # After refinement, what lies outside the span is a rounding of a rounding.
         noise = SAFETY * (precision_of(spread).eps * norm(spread)) ** 2
         is_free = noise < data.coef_error * self.before.ridge
-        return self._replace(is_sure=self.is_sure | is_free, is_free=is_free)
+        # Elsewhere a second derivative cannot follow a row that gains its first weight.
+        rows = self.before.rows
+        is_stuck = self.is_short & (self.before.ridge > 0) & ~is_free & (rows.shares == 0)
+        rows = rows._replace(shares=spoiling(rows.shares, rows.shares, is_stuck))
+        before = self.before._replace(rows=rows)
+        return self._replace(before=before, is_sure=self.is_sure | is_free, is_free=is_free)
 
     def outside(self, columns: Array) -> Array:
         """What they have outside the span.

@@ -16,20 +16,28 @@ def if_differentiated(moved: Callable[..., T], value: Callable[..., T], *arrays:
     return backend.implicit(value, lambda _, __, inputs: moved(*inputs), arrays)
 
 
-def spoiling(values: Array, origin: Array) -> Array:
+def spoiled(values: Array, is_unsure: Array) -> Array:
+    """With NaN for those that are unsure, and for the gradient of any loss that uses the array."""
+    xp = backend_of(values).xp
+    return values * xp.where(is_unsure, xp.nan, xp.ones_like(values))
+
+
+def spoiling(values: Array, origin: Array, is_unsure: Array | None = None) -> Array:
     """`values`. A loss that uses a NaN among them gets NaN for its gradient by their `origin`.
 
+    So does one that uses a value whose own gradient `is_unsure`.
     A NaN that `where` put there has a gradient of zero, and one that was multiplied in would
     spoil the losses that leave it out.
     """
     backend = backend_of(origin)
     xp = backend.xp
-    if not (backend.is_differentiable(origin) and backend.possibly_any(xp.isnan(values))):
+    if not backend.is_differentiable(origin):
+        return values
+    is_nan = xp.isnan(values) if is_unsure is None else xp.isnan(values) | is_unsure
+    if not backend.possibly_any(is_nan):
         return values
 
-    def moved(values: Array, origin: Array) -> Array:
-        is_nan = xp.isnan(values)
-
+    def moved(values: Array, is_nan: Array, origin: Array) -> Array:
         def backward(seeds: tuple[Array, Array]) -> tuple[Array, Array]:
             return seeds[0], xp.where(is_nan & (seeds[0] != 0), xp.nan, seeds[1])
 
@@ -39,4 +47,4 @@ def spoiling(values: Array, origin: Array) -> Array:
         tap = xp.zeros_like(values) + 0 * xp.sum(origin, axis=-2, keepdims=True)
         return backend.reseeded((values, tap), backward, forward)[0]
 
-    return if_differentiated(moved, itemgetter(0), values, origin)
+    return if_differentiated(moved, itemgetter(0), values, is_nan, origin)

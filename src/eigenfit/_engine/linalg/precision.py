@@ -7,6 +7,8 @@ from eigenfit._engine.backend import Array, DType, Namespace, T, backend_of, nam
 # Libraries differ in how much a factorisation rounds: from a few times eps to about a hundred.
 # Nothing under this many is taken on a factorisation's word.
 FACTORISATION_ROUNDINGS = 1000
+# Where cancellation may cost a gradient more than this share, it is NaN instead.
+MAX_GRADIENT_ERROR = 1e-3
 
 
 class Precision(NamedTuple):

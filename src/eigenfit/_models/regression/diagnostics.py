@@ -1,14 +1,16 @@
 """What a fit says about single rows. Only wide data makes an n × n matrix here."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from eigenfit._core.lstsq.accuracy import SAFETY
 from eigenfit._core.lstsq.dual import dual_leverage
 from eigenfit._core.lstsq.fit import Fit, Freedom, Span, degrees_of_freedom
 from eigenfit._core.lstsq.model import (
     Model,
+    block_cancellation,
     block_coordinates,
     block_leverage,
     block_residuals,
@@ -18,9 +20,15 @@ from eigenfit._core.lstsq.model import (
 from eigenfit._core.lstsq.solve import least_squares
 from eigenfit._core.summary.solve import is_doubtful
 from eigenfit._engine.backend import Array, backend_of, namespace, spans
+from eigenfit._engine.backend.derivatives import spoiling
 from eigenfit._engine.linalg.factorisations import remainder_of
 from eigenfit._engine.linalg.matrices import all_finite, anywhere, count, nonzero, norm, total
-from eigenfit._engine.linalg.precision import precision_for, precision_of, widened
+from eigenfit._engine.linalg.precision import (
+    MAX_GRADIENT_ERROR,
+    precision_for,
+    precision_of,
+    widened,
+)
 from eigenfit._engine.primitives.blocks import (
     Block,
     Projection,
@@ -190,6 +198,20 @@ def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) 
     )
 
 
+def _guarded(values: Array, block: Block, model: Model, leverage: Array, divisor: Any = 1) -> Array:
+    """A heavy row's have no gradient where its path through the fit cancels the direct one."""
+    origin = model.spread.mT
+    if not backend_of(origin).is_differentiable(origin):
+        return values
+    error = SAFETY * precision_of(origin).eps * block_cancellation(block, model) / divisor
+    return spoiling(values, origin, (leverage > HEAVY) & (error > MAX_GRADIENT_ERROR))
+
+
+def block_hat_values(block: Block, model: Model) -> Array:
+    leverage = block_leverage(block, model)
+    return _guarded(leverage, block, model, leverage)
+
+
 class Scale(NamedTuple):
     sigma: Array
     df: Freedom
@@ -206,7 +228,7 @@ def block_deletion(
     leverage = block_leverage(block, model)
     free = xp.where(1 - leverage > least, 1 - leverage, xp.nan)
     residuals = root_weighted(block_residuals(block, model.plane), block.weights)
-    internal = residuals / (scale.sigma * xp.sqrt(free))
+    internal = _guarded(residuals / (scale.sigma * xp.sqrt(free)), block, model, leverage, free)
     if statistic == "cook":
         return xp.divide(internal**2 * leverage / free, scale.df.parameters)
     if statistic == "internal":

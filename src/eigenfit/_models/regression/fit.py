@@ -16,7 +16,6 @@ from eigenfit._data.levels import Factor, Levels, crossed, read_factors, read_ti
 from eigenfit._data.options import check_choice, check_count, check_flag, required
 from eigenfit._data.problem import check_gradients
 from eigenfit._engine.backend import (
-    HOST,
     Array,
     Backend,
     backend_of,
@@ -199,13 +198,10 @@ def ols(
         clusters=clusters if times is None or window is not None else times,
         factors=effects + groups + ([] if window is None or times is None else [times]),
         missing=for_rows(missing),
-        backend=backend,
+        backend=_library_of_tuned(ridge) if backend is None else backend,
         progress=progress,
     )
     problem = opened(centred=True)
-    if backend is None and problem.source.backend is HOST and (own := _library_of_tuned(ridge)):
-        opened = partial(opened, backend=own)
-        problem = opened(centred=True)
     if problem.origin is not None and not (intercept or effects):
         _check_unshifted(problem, problem.origin)
         problem = opened(centred=False)
@@ -487,7 +483,7 @@ def check_regression_fits(backend: Backend, batch: tuple[int, ...], rows: float,
 
 
 def _library_of_tuned(ridge: Any) -> str | None:
-    """That of a ridge which is traced or differentiated. Host data follows it there."""
+    """That of a ridge which is traced or differentiated. The data follows it there."""
     if not is_array_leaf(ridge):
         return None
     backend = backend_of(ridge)

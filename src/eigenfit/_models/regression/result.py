@@ -5,7 +5,6 @@ from typing import Any, Literal, Self, cast
 
 import numpy as np
 
-from eigenfit._core.lstsq.model import block_leverage
 from eigenfit._data.members import Members
 from eigenfit._data.options import check_choice
 from eigenfit._engine.backend import Array, Native, eager, entry, picking, to_numpy
@@ -24,6 +23,7 @@ from .diagnostics import (
     Interval,
     Scale,
     block_half_width,
+    block_hat_values,
     deletion_statistic,
     leverage_from_rows,
 )
@@ -255,7 +255,7 @@ class OLSResult(LeastSquares[A]):
         def leverages(solution: Regression, source: Source) -> Array:
             ridge = solution.wide_ridge
             if ridge is None or solution.fit.whitener.shape[-1]:
-                return source.map(1, block_leverage, solution.model)
+                return source.map(1, block_hat_values, solution.model)
             return leverage_from_rows(source, solution.fit, solution.about.intercept, ridge)
 
         rows = self._measured("leverage", x, weights=weights, weighted=True, by=by)

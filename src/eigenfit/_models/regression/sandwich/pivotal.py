@@ -36,6 +36,7 @@ from eigenfit._engine.linalg.matrices import (
     nonzero,
     norm,
     ratio,
+    root,
     take_sorted,
     total,
     with_zero_rows,
@@ -97,11 +98,15 @@ def _settle(source: Source, model: Model, found: Any, marks: Array | None) -> Di
     return refined(step, Step(start, start.leak, start.active)).value
 
 
+def heaviest_rows(source: Source, model: Model, how_many: Array) -> Array:
+    """The weighted coordinates of at least that many rows, those of highest leverage."""
+    slots = _slots(how_many, most_heavy(model.whitener.shape[-1] + 1))
+    return source.reduce(_block_heaviest, _merge_heaviest, model, slots)
+
+
 def heavy_rows(source: Source, model: Model, how_many: Array) -> Directions:
     """The directions of the rows whose leverage is near one."""
-    slots = _slots(how_many, most_heavy(model.whitener.shape[-1] + 1))
-    heaviest = source.reduce(_block_heaviest, _merge_heaviest, model, slots)
-    return _settle(source, model, _row_axes(heaviest), None)
+    return _settle(source, model, _row_axes(heaviest_rows(source, model, how_many)), None)
 
 
 def may_rest_on_a_cluster(source: Source, model: Model) -> bool:
@@ -163,8 +168,7 @@ def _longest(rows: Array, slots: int) -> Array:
 
 
 def _block_heaviest(block: Block, model: Model, slots: int) -> Array:
-    """The weighted coordinates of the rows of highest leverage."""
-    return _longest(block_coordinates(block, model) * shares(block, model) ** 0.5, slots)
+    return _longest(block_coordinates(block, model) * root(shares(block, model)), slots)
 
 
 def _merge_heaviest(a: Array, b: Array) -> Array:
@@ -310,7 +314,9 @@ def _improve(old: Directions, sums: Leak, model: Model) -> Step[Directions]:
     backend = backend_of(old.axes)
     xp = backend.xp
     basis = term_rows(model, old.anchor)
-    is_pivotal = old.is_pivotal | (old.active & (sums.cleaned <= sums.rounding))
+    # A row that is heavy by its weight alone may leave no term above the noise, and decides none.
+    has_terms = xp.any(_significant(old, model, _noise(model)) != 0, axis=-2, keepdims=True)
+    is_pivotal = old.is_pivotal | (old.active & has_terms & (sums.cleaned <= sums.rounding))
     moving = old.active & ~is_pivotal
     leak = ratio(sums.outside, sums.inside)
     step = xp.where(moving, basis.mT @ sums.gradient, 0.0)

@@ -5,7 +5,7 @@ A score belongs to a row (White 1980; MacKinnon and White 1985) or to a cluster 
 follow where that falls short.
 """
 
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from eigenfit._core.lstsq.fit import Fit, Workings, degrees_of_freedom
 from eigenfit._core.lstsq.model import Model, model_of, term_rows, term_spreads
@@ -20,6 +20,7 @@ from eigenfit._engine.backend import (
     to_numpy,
     tree_map,
 )
+from eigenfit._engine.backend.derivatives import spoiled
 from eigenfit._engine.linalg.matrices import (
     all_finite,
     anywhere,
@@ -29,7 +30,7 @@ from eigenfit._engine.linalg.matrices import (
     nonzero,
     root,
 )
-from eigenfit._engine.linalg.precision import widened
+from eigenfit._engine.linalg.precision import MAX_GRADIENT_ERROR, widened
 from eigenfit._engine.primitives.blocks import Block, add_all, row_weights
 from eigenfit._engine.primitives.labels import sums_by_label
 from eigenfit._engine.primitives.scores import Scores, merge_scores, score_sums
@@ -37,6 +38,7 @@ from eigenfit._engine.primitives.sums import gram_rows
 from eigenfit._engine.sources import Source
 
 from . import plain
+from .derivative import heavy_scores, moved_covariance, wald_error
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows, may_rest_on_a_cluster
 from .plain import HEAVY, RobustCovariance, SandwichRule, plain_covariance
@@ -55,8 +57,6 @@ MAX_GROUP_VALUES = 2**23
 # values, or too few to matter.
 MAX_KEPT_RATIO = 2.5
 ALWAYS_KEPT_VALUES = 2**19
-# The plain formula gives the derivative of a standard error only if it gives its value this well.
-PLAIN_AGREEMENT = 1e-3
 
 
 class Robust(NamedTuple):
@@ -249,10 +249,14 @@ def _response_groups(rows: Source, order: int, estimator: SandwichRule) -> tuple
 
 
 def _plain_scores(
-    rows: Source, model: Model, estimator: SandwichRule, gradient: Array | None = None
+    rows: Source,
+    model: Model,
+    estimator: SandwichRule,
+    gradient: Array | None = None,
+    light_only: bool = False,
 ) -> Scores:
-    # Rows whose leverage is closer to one than this either fit themselves or are redone exactly.
-    least = estimator.data.eps**0.5
+    # Rows whose leverage is closer to one than this either fit themselves or are scored apart.
+    least = 1 - HEAVY if light_only else estimator.data.eps**0.5
     options = (estimator.clusters, HEAVY, estimator.leverage_power, least)
     # Every block returns a row for each cluster, so it should be at least that long.
     rows = rows.in_blocks_of(estimator.clusters)
@@ -311,14 +315,25 @@ def _linearised(
         # Lags count only the rows that have weight, and so must go on skipping the others.
         weights = weights if estimator.lags else weights + nudges(rows.data)
         rows = rows.with_data(weights=xp.where(weights == 0, 0.0, weights))
-    meat = plain.meat_of(_plain_scores(rows, model, estimator), estimator)
-    # With P the projector on the rows of F, the change F⁺ᵀ dM (I - P/2) changes FᵀF by dM.
+    # There are pivotal directions, if only of zeros, whenever a row may be heavy.
+    pivotal = widened(robust.pivotal) if estimator.leverage_power else None
+    scores = _plain_scores(rows, model, estimator, light_only=pivotal is not None)
+    meat = plain.meat_of(scores, estimator)
+    heavy = meat[..., :0, :]
+    if pivotal is not None:
+        heavy = heavy_scores(rows, model, estimator, scores.units[..., :1], pivotal)
     old = xp.astype(robust.factor, meat.dtype) / correction[..., None]
-    inverse = xp.linalg.pinv(old, rtol=estimator.data.gram_noise)
-    change = inverse.mT @ (meat - old.mT @ old)
-    factor = old + change - change @ inverse @ old / 2
-    covariance = RobustCovariance(plain.term_variances(term_rows(model), meat), factor)
+    covariance = moved_covariance(old, meat, heavy, term_rows(model), estimator.data)
     stderr, wald, factor = _in_user_units(covariance, model, fit.workings, correction, rows.dtype)
-    differs = abs(stderr - robust.stderr) > PLAIN_AGREEMENT * robust.stderr
-    stderr = stderr * xp.where(differs, xp.nan, xp.ones_like(stderr))
-    return robust._replace(stderr=stderr, wald=wald, factor=factor)
+    differs = abs(stderr - robust.stderr) > MAX_GRADIENT_ERROR * robust.stderr
+    any_differs = xp.any(differs, axis=-2, keepdims=True)
+
+    def checked_wald() -> Array:
+        error = wald_error(rows.data, old, fit.workings, model, estimator.data)
+        return spoiled(wald, any_differs | (error > MAX_GRADIENT_ERROR))
+
+    return robust._replace(
+        stderr=spoiled(stderr, differs),
+        wald=cast(Array, checked_wald),
+        factor=spoiled(factor, any_differs.mT[..., None]),
+    )

@@ -3,12 +3,13 @@
 from eigenfit._core.lstsq.fit import Workings
 from eigenfit._core.lstsq.model import Model, unused_axes, with_constant
 from eigenfit._engine.backend import Array, backend_of, namespace
-from eigenfit._engine.linalg.factorisations import invert_factor, square_factor
+from eigenfit._engine.linalg.factorisations import invert_factor, square_factor, svd
 from eigenfit._engine.linalg.matrices import (
     above,
     count,
     diagonal,
     diagonal_matrix,
+    largest,
     norm,
     ratio,
     total,
@@ -40,16 +41,29 @@ def decorrelated(estimates: Array, factor: Array, shared: Array | None, noise: A
     return backend.xp.where(count(pivots > noise) == order, scores, backend.xp.nan)
 
 
-def wald_statistic(factor: Array, shared: Array | None, workings: Workings, model: Model) -> Array:
-    """For the hypothesis that the fit is constant, or zero if it cannot be: (..., 1, m)."""
+def _projectors(workings: Workings, model: Model) -> tuple[Array, Array]:
+    """On the coordinates that the hypothesis is about, and on the rest."""
     axis = with_constant(workings.constant_axis, model)
     axis = ratio(axis, norm(axis))
     untested = (axis.mT @ axis + diagonal_matrix(unused_axes(model)))[..., None, :, :]
-    tested = backend_of(factor).eye(axis.shape[-1], axis.dtype) - untested
+    return backend_of(axis).eye(axis.shape[-1], axis.dtype) - untested, untested
+
+
+def tested_condition(factor: Array, workings: Workings, model: Model) -> Array:
+    """Of the factor within those coordinates: (..., 1, m)."""
+    tested, untested = _projectors(workings, model)
+    size = largest(norm(factor @ tested, -2))
+    least = svd(above(factor @ tested, size * untested))[1][..., -1:, :]
+    return ratio(size, least)[..., 0].mT
+
+
+def wald_statistic(factor: Array, shared: Array | None, workings: Workings, model: Model) -> Array:
+    """For the hypothesis that the fit is constant, or zero if it cannot be: (..., 1, m)."""
+    tested, untested = _projectors(workings, model)
     size = norm(factor)
     xp = namespace(factor)
     effects = ratio(workings.effects, model.residual_rms)
-    effects = with_zero_rows(effects, axis.shape[-1]).mT[..., None]
+    effects = with_zero_rows(effects, tested.shape[-1]).mT[..., None]
     factors = above(factor @ tested, size * untested), None if shared is None else shared @ tested
     scores = decorrelated(tested @ effects, *factors, precision_of(factor).gram_noise * size)
     return xp.squeeze(total(scores * scores), axis=-1).mT

@@ -1,0 +1,98 @@
+"""Gradients where a row's leverage nears one, beside differences in many digits."""
+
+from functools import cache
+
+import mpmath
+import numpy as np
+import pytest
+
+import eigenfit as ef
+from tests.libraries import float_types, host
+
+pytestmark = [
+    pytest.mark.backends("torch", "jax", "jax-x32"),
+    pytest.mark.not_on("jax-xla", "jax-x32-xla"),
+    pytest.mark.float32,
+    pytest.mark.slow,
+]
+N, P = 15, 3
+DIGITS, STEP = 100, 1e-30
+# The cells of [x, y, weights] that make a row heavy, and what they hold.
+CASES = {
+    "outlier": (np.s_[2, 1], 1e2),
+    "weight": (np.s_[3, -1], 1e3),
+    "far outlier": (np.s_[2, 1], 1e6),
+    "great weight": (np.s_[3, -1], 1e12),
+    "two great weights": (np.s_[3:5, -1], 1e8),
+}
+
+
+def fit(table, **options):
+    return ef.ols(table[:, :P], table[:, P], weights=table[:, -1], **options)
+
+
+LOSSES = {
+    "hc2": lambda t: fit(t, cov_type="hc2").stderr.prod(),
+    "hc3": lambda t: fit(t, cov_type="hc3").stderr.prod(),
+    "fvalue": lambda t: fit(t, cov_type="hc0").fvalue,
+    "leverage": lambda t: (fit(t).leverage(t[:, :P], weights=t[:, -1]) ** 2).sum(),
+}
+
+
+def exact_losses(table):
+    x = mpmath.matrix([[*row[:P], 1] for row in table.tolist()])
+    weighted = x.T * mpmath.diag(table[:, P + 1])
+    influence = (weighted * x) ** -1 * weighted
+    coef = influence * table[:, P]
+    leverages = [mpmath.fdot(x[i, :], influence[:, i]) for i in range(N)]
+
+    def covariance(power):
+        residuals = table[:, P] - x * coef
+        squares = [e**2 / (1 - h) ** power for e, h in zip(residuals, leverages, strict=True)]
+        return (influence * mpmath.diag(squares) * influence.T)[:P, :P]
+
+    def errors(power):
+        return mpmath.sqrt(mpmath.fprod(covariance(power)[j, j] for j in range(P)))
+
+    wald = mpmath.fdot(coef[:P], mpmath.lu_solve(covariance(0), coef[:P]))
+    return mpmath.matrix([errors(1), errors(2), wald / P, mpmath.fdot(leverages, leverages)])
+
+
+@cache
+@mpmath.workdps(DIGITS)
+def table_and_gradients(case):
+    table = np.c_[np.random.default_rng(0).standard_normal((N, P + 1)), np.ones(N)]
+    cells, value = CASES[case]
+    table[cells] = value
+    table = table.astype(np.float32).astype(float)
+    start = exact_losses(mpmath.matrix(table))
+    gradients = np.zeros((len(LOSSES), *table.shape))
+    for i, j in np.ndindex(table.shape):
+        moved = mpmath.matrix(table)
+        moved[i, j] += STEP
+        gradients[:, i, j] = [*map(float, (exact_losses(moved) - start) / STEP)]
+    return table, dict(zip(LOSSES, gradients, strict=True))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_gradient_is_right_or_nan(xp, calculus, loss):
+    gradient = calculus.grad(LOSSES[loss])
+    for dtype, _ in float_types(xp):
+        for case in CASES:
+            table, gradients = table_and_gradients(case)
+            error = abs(host(gradient(xp(table, dtype))) - gradients[loss]).max()
+            is_mild = case in ("outlier", "weight")
+            is_sure = is_mild or (dtype == np.float64 and loss != "fvalue")
+            if is_sure or not np.isnan(error):
+                assert error < 1e-4 * abs(gradients[loss]).max(), (case, dtype)
+
+
+@pytest.mark.backends("jax-x32")
+def test_a_row_that_is_heavy_by_its_weight_still_counts(xp):
+    import jax
+
+    table = table_and_gradients("great weight")[0]
+    with mpmath.workdps(DIGITS):
+        expected = float(exact_losses(mpmath.matrix(table))[1])
+    found = jax.jit(LOSSES["hc3"])(xp(table, np.float32))
+    assert host(found) == pytest.approx(expected, 1e-4)
