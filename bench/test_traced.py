@@ -77,15 +77,18 @@ def test_compiled(race, lane):
 
 
 @on_jax
-def test_compiled_batch(race, lane):
+@pytest.mark.parametrize("is_mapped", [False, True], ids=["batch", "vmap"])
+def test_compiled_batch(race, lane, is_mapped):
+    import jax
+
     count = lane.size(10_000, 200)
     x = lane.rounded(factor_data(count * 200, 5)).reshape(count, 200, 5)
     y = lane.rounded(response(x))
     narrow = x.astype(np.float32), y.astype(np.float32)
     race.target(["NumPy by hand"], 0.7, "float32")
     race.run(
-        f"a batch of {count:,} regressions of 200 × 5",
-        lane.run(cases.slopes, lane.put(x), lane.put(y)),
+        f"{'vmap over' if is_mapped else 'a batch of'} {count:,} regressions of 200 × 5",
+        lane.run(jax.vmap(cases.slopes) if is_mapped else cases.slopes, lane.put(x), lane.put(y)),
         {"NumPy by hand": lambda: normal_equations(*narrow)},
         error=norm_error(slopes(x, y)),
         tolerance=lane.contract.coef_error,

@@ -86,6 +86,18 @@ def main():
     each = jax.shard_map(running, mesh=mesh, in_specs=rows, out_specs=rows)
     assert_close(np.asarray(jax.jit(each)(x))[-x.shape[1] :], np.cov(last[0].T), 1e-9)
 
+    def summed(chunks):
+        start = ef.moments(chunks[0, :0])
+        return jax.lax.scan(lambda s, c: (s + ef.moments(c), None), start, chunks)[0].covariance()
+
+    # Chunks with fewer rows than columns, and with just as many.
+    for length in (4, 8):
+        table = rng.standard_normal((3, length, 8))
+        chunks = jax.device_put(table, NamedSharding(mesh, PartitionSpec(None, "rows")))
+        with jax.set_mesh(mesh):
+            assert_close(jax.jit(summed)(chunks), np.cov(table.reshape(-1, 8).T), 1e-9)
+            assert ef.moments(chunks[0, :0]).n_samples == 0
+
     def slopes_of(x):
         each = jax.shard_map(
             lambda x, y: ef.ols(x, y).coef, mesh=mesh, in_specs=rows, out_specs=rows

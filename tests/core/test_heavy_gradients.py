@@ -19,7 +19,7 @@ N, P = 15, 3
 DIGITS, STEP = 100, 1e-30
 # The cells of [x, y, weights] that make a row heavy, and what they hold.
 CASES = {
-    "outlier": (np.s_[2, 1], 1e2),
+    "outlier": (np.s_[2, 1], 1e3),
     "weight": (np.s_[3, -1], 1e3),
     "far outlier": (np.s_[2, 1], 1e6),
     "great weight": (np.s_[3, -1], 1e12),
@@ -85,6 +85,17 @@ def test_a_gradient_is_right_or_nan(xp, calculus, loss):
             is_sure = is_mild or (dtype == np.float64 and loss != "fvalue")
             if is_sure or not np.isnan(error):
                 assert error < 1e-4 * abs(gradients[loss]).max(), (case, dtype)
+
+
+@pytest.mark.backends("torch")
+def test_a_second_derivative_of_the_f_statistic_is_lost_sooner(xp, calculus):
+    table = xp(table_and_gradients("far outlier")[0])
+
+    def loss(table):
+        return fit(table, cov_type="hc3").fvalue
+
+    assert np.isnan(host(calculus.hessian(loss)(table))).all()
+    assert np.isfinite(host(calculus.grad(loss)(table))).all()
 
 
 @pytest.mark.backends("jax-x32")

@@ -1,8 +1,10 @@
 """jit, vmap, grad and sharding."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +42,36 @@ def test_jit_and_vmap_meet_the_contract(xp, jax, rng):
         expected = exact.least_squares(x[member], y[member])
         assert_close(fit.coef[member], expected.coef, 1e-10)
         assert_close(fit.sigma[member], expected.sigma, 1e-10, 1e-28)
+
+
+def test_vmap_refines_only_what_a_batch_would(xp, jax, rng):
+    x, y = (xp(rng.standard_normal(shape), np.float32) for shape in ((100, 50, P), (100, 50)))
+    with jax.enable_x64(False):
+        fit = jax.jit(ef.ols)
+        mapped = jax.vmap(fit)(x, y)
+        assert fit(x[0], y[0]).solver == "cholesky+refinement"
+        assert mapped.solver == "cholesky"
+        assert_close(mapped.coef, host(ef.ols(x, y).coef), 1e-4, 1e-5)
+
+
+def test_the_leverage_of_a_mean(xp, rng):
+    data = {"y": xp(rng.standard_normal(8))}
+    assert_close(ef.lm("y ~ 1", data).leverage(data), np.full(8, 1 / 8))
+
+
+def test_a_program_keeps_no_tracer(xp, jax, rng):
+    """As `jax.checking_leaks` would find, with one collection of garbage instead of hundreds."""
+    tracers = []
+
+    def analyse(x, y):
+        tracers.append(weakref.ref(x))
+        fit = ef.ols(x, y, cov_type="hc3")
+        return fit.fvalue, fit.leverage(x), ef.pca(x, 2).transform(x), ef.covariance(x)
+
+    program = jax.make_jaxpr(analyse)(*map(xp, regression(rng, 20)))
+    gc.collect()
+    assert program.eqns
+    assert tracers[0]() is None
 
 
 def test_captured_constants_are_as_accurate(xp, jax, rng):

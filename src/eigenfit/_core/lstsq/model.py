@@ -106,7 +106,8 @@ def shares(block: Block, model: Model) -> Array:
 
 def block_cancellation(block: Block, model: Model) -> Array:
     """About how much a gradient by each row may cancel: its share times the largest VIF."""
-    return shares(block, model) * largest(row_squares(model.whitener))
+    inflation = row_squares(term_rows(model, model.plane.x_mean.high))
+    return shares(block, model) * largest(inflation)
 
 
 def block_leverage(block: Block, model: Model) -> Array:

@@ -297,7 +297,8 @@ def _from_factor(
     # One correction makes the small entries of the null vectors accurate in relative terms.
     null = null - pseudo_inverse @ (scaled @ null)
     rank = count(kept)
-    noise = _null_noise(scaled, pseudo_inverse, equations, rank >= most)
+    is_short_of_rows = xp.astype(rank, most.dtype) >= most
+    noise = _null_noise(scaled, pseudo_inverse, equations, is_short_of_rows)
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size

@@ -13,6 +13,7 @@ from eigenfit._engine.backend import Array, DType, backend_of
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.linalg.matrices import anywhere
 from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.blocks import Block
 from eigenfit._engine.sources import Source
 
 from .accuracy import Tolerances, first_solution
@@ -48,9 +49,10 @@ def least_squares(
     data is first tried `in_dual` form, which may give a ridge fit no whitener. Robust errors
     need a finer whitener, which `for_sandwich` asks for.
     """
-    small = is_small(source.batch, source.rows, source.columns + source.responses)
+    batch = source.batch
+    size = (source.rows, source.columns + source.responses)
 
-    def from_rows(rows: Source, ridge: Array | None) -> Fit:
+    def from_rows(rows: Source, ridge: Array | None, small: bool) -> Fit:
         if in_dual and iterates(rows, intercept, ridge) and (fit := _iterated(rows, ridge, small)):
             return fit
         gram = needs_gram(rows.rows, rows.columns) and not _needs_span(rows, ridge)
@@ -63,7 +65,17 @@ def least_squares(
             return _with_row_whitener(fit, summary, rows, ridge)
         return fit
 
-    return source.differentiably(from_rows, partial(linearised_fit, intercept=intercept), ridge)
+    def solve(rows: Source, ridge: Array | None) -> Fit:
+        if not is_small(batch, *size):
+            return from_rows(rows, ridge, False)
+        refill = rows.refiller()
+
+        def among(members: int, given: tuple[Block, Array | None]) -> Fit:
+            return from_rows(refill(given[0]), given[1], is_small((members, *batch), *size))
+
+        return rows.backend.counting_members(among, (rows.data, ridge))
+
+    return source.differentiably(solve, partial(linearised_fit, intercept=intercept), ridge)
 
 
 def iterates(rows: Source, intercept: bool, ridge: Array | None) -> bool:

@@ -8,6 +8,7 @@ from functools import cache, partial, reduce
 from typing import Any, Self
 
 import jax
+import jax.custom_batching
 import jax.experimental
 import jax.numpy as jnp
 import numpy as np
@@ -156,7 +157,7 @@ def _row_shards(array: Native) -> int:
     if _is_traced(array):
         # A tracer hides its layout, and any even split over the devices divides this one.
         return math.gcd(length, jax.device_count())
-    return int(length // array.sharding.shard_shape(array.shape)[-2])
+    return int(length // array.sharding.shard_shape(array.shape)[-2]) if length else 1
 
 
 def _is_tracing() -> bool:
@@ -394,6 +395,21 @@ class JaxBackend(Backend):
             return value + jnp.nan * sum(jnp.sum(origin) for origin in moved)
 
         return self.implicit(lambda _: value, unknown, tuple(traced))
+
+    def counting_members(self, solve: Callable[[int, Any], T], data: Any) -> T:
+        if not _is_traced(data):
+            return solve(1, data)
+
+        def mapped(count: int, is_mapped: list[Any], data: Any) -> tuple[T, T]:
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
+            with self.scope():
+                solved = jax.vmap(partial(solve, count), axes)(data)
+            return solved, jax.tree.map(lambda _: True, solved)
+
+        alone = jax.custom_batching.custom_vmap(lambda data: solve(1, data))
+        alone.def_vmap(mapped)
+        result: T = alone(data)
+        return result
 
     def known_any(self, condition: Native) -> bool:
         return not _is_traced(condition) and bool(np.any(jax.device_get(condition)))

@@ -1,5 +1,6 @@
 """Rows on a mesh with explicit axes. The solvers run on the same mesh with automatic ones."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,14 +16,14 @@ def explicit_mesh(arrays: list[Native]) -> Any:
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def _spec_like(array: Native, given: Native) -> PartitionSpec:
+def _spec_like(array: Native, given: Native) -> list[Any]:
     """An answer is split like the `given` input, along the batch axes and rows that they share."""
     spec = []
     for length, own, axis in zip(array.shape, given.shape, jax.typeof(given).sharding.spec):  # noqa: B905
         if length != own:
             break
         spec.append(axis)
-    return PartitionSpec(*spec[: max(given.ndim - 1, 1)])
+    return spec[: max(given.ndim - 1, 1)]
 
 
 def on_automatic_axes(home: Backend, mesh: Any, arrays: list[Native]) -> Visit:
@@ -33,9 +34,10 @@ def on_automatic_axes(home: Backend, mesh: Any, arrays: list[Native]) -> Visit:
     def enter(array: Native) -> Native:
         return reshard(array, NamedSharding(automatic, PartitionSpec()))
 
-    def leave(array: Native) -> Native:
-        spec = PartitionSpec() if largest is None else _spec_like(array, largest)
+    def leave(axes: int | None, array: Native) -> Native:
+        spec = () if largest is None else _spec_like(array, largest)[:axes]
         with use_abstract_mesh(mesh):
-            return reshard(array, NamedSharding(mesh, spec))
+            return reshard(array, NamedSharding(mesh, PartitionSpec(*spec)))
 
-    return Visit(home, use_abstract_mesh(automatic), enter, leave, False)
+    # A fit has no rows, even if one of its axes is as long as they are.
+    return Visit(home, use_abstract_mesh(automatic), enter, partial(leave, None), False, leave)

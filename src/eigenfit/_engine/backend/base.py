@@ -52,6 +52,8 @@ class Visit(NamedTuple):
     leave: Callable[[Native], Native]
     """These change each array of the arguments, and of the result."""
     is_on_host: bool
+    leave_fit: Callable[[int, Native], Native] | None = None
+    """In place of `leave`, for the arrays of a fit or a summary with so many batch axes."""
 
 
 @cache
@@ -525,6 +527,10 @@ class Backend:
         blocks = spans(rows, self.block_rows(data))
         parts = self.each(lambda span: call(take_rows(data, *span)), blocks)
         return self.joined_in_turn(parts, rows)
+
+    def counting_members(self, solve: Callable[[int, Any], T], data: Any) -> T:
+        """`solve(count, data)`, with how many problems a transformation passes off as this one."""
+        return solve(1, data)
 
     def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
         """`solve(data)`, perhaps a slice of the first batch axis at a time."""

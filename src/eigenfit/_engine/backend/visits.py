@@ -7,6 +7,7 @@ difference.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,11 +72,15 @@ def _entered(item: Any, enter: Callable[[Native], Native]) -> Any:
 
 
 def _left(result: Any, plan: Visit) -> Any:
+    is_fit = hasattr(type(result), "_leaves")
+    if is_fit and plan.leave_fit is not None:
+        plan = plan._replace(leave=partial(plan.leave_fit, np.ndim(result.ok)))
+
     def leave(array: Any) -> Any:
         is_own = isinstance(array, np.ndarray | np.generic) if plan.is_on_host else _library(array)
         return plan.leave(array) if is_own else array
 
-    if hasattr(type(result), "_leaves"):
+    if is_fit:
         return (result if plan.home.has_float64 else result._in_float32())._with_arrays(leave)
     return tuple(map(leave, result)) if type(result) is tuple else leave(result)
 

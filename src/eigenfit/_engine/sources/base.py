@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, ClassVar, Concatenate, NamedTuple, Self, TypeAlias
 
@@ -253,6 +253,13 @@ class Source:
     def with_block(self, data: Block) -> Self:
         is_same = all(map(operator.is_, data, self.data))
         return self if is_same else replace(self, data=data)
+
+    def refiller(self) -> Callable[[Block], "Source"]:
+        """`with_block`, for a function that may outlive a trace and so must hold none of it."""
+        if not self.backend.compiles or self.is_concrete:
+            return self.with_block
+        own = [f.name for f in fields(self) if f.init and f.name != "data"]
+        return partial(type(self), **{name: getattr(self, name) for name in own})
 
     def x_alone(self) -> Self:
         """For passes that read only x. It keeps y if that decides which rows there are, or is x."""
@@ -547,20 +554,17 @@ class Source:
         if type(self) is not Source or self.remote is not None:
             return solve(self, *arrays)
 
+        backend = self.backend
         tracked = is_tracked((*self.data, *arrays))
-
-        def of(data: Block) -> Source:
-            if data is self.data:
-                return self
-            return replace(self, data=data, is_differentiated=tracked)
+        of = (replace(self, is_differentiated=True) if tracked else self).refiller()
 
         def solve_batch(inputs: Any) -> T:
-            return self.backend.map_batch(lambda part: solve(of(part[0]), *part[1]), inputs)
+            return backend.map_batch(lambda part: solve(of(part[0]), *part[1]), inputs)
 
         def first_order(solution: T, inputs: Any, moved: Any) -> T:
             return linearised(solution, of(inputs[0]), of(moved[0]), inputs[1], moved[1])
 
-        return self.backend.implicit(solve_batch, first_order, (self.data, arrays))
+        return backend.implicit(solve_batch, first_order, (self.data, arrays))
 
 
 def _weights_and_gaps(block: Block) -> Array:

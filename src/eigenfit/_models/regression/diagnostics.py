@@ -199,7 +199,7 @@ def leverage_from_rows(source: Source, fit: Fit, intercept: bool, ridge: Array) 
 
 
 def _guarded(values: Array, block: Block, model: Model, leverage: Array, divisor: Any = 1) -> Array:
-    """A heavy row's have no gradient where its path through the fit cancels the direct one."""
+    """With no gradient at a heavy row, if its path through the fit would cancel the direct one."""
     origin = model.spread.mT
     if not backend_of(origin).is_differentiable(origin):
         return values

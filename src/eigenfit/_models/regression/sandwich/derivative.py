@@ -4,16 +4,17 @@ A row whose leverage h nears one has lost both 1 - h and its residual e to cance
 H of the hat matrix gives each from the other rows alone: h (1 - h) = Σ H², and h e = -Σ H e.
 """
 
-from eigenfit._core.lstsq.fit import Workings
+from typing import NamedTuple
+
 from eigenfit._core.lstsq.model import (
     Model,
-    block_cancellation,
     block_coordinates,
     block_residuals,
     shares,
 )
 from eigenfit._engine.backend import Array, backend_of, namespace
-from eigenfit._engine.linalg.matrices import largest, nonzero, total
+from eigenfit._engine.backend.derivatives import spoiled, spoiling
+from eigenfit._engine.linalg.matrices import at_least, nonzero, ratio, total
 from eigenfit._engine.linalg.precision import MAX_GRADIENT_ERROR, Precision, precision_of
 from eigenfit._engine.linalg.products import cross
 from eigenfit._engine.primitives.blocks import Block, add_all
@@ -21,16 +22,33 @@ from eigenfit._engine.sources import Source
 
 from .pivotal import at_home, heaviest_rows
 from .plain import HEAVY, RobustCovariance, SandwichRule, row_scores, term_variances
-from .wald import tested_condition
 
 
-def _block_others(block: Block, model: Model, heaviest: Array) -> tuple[Array, Array]:
-    """Σ H² and Σ H e over the other rows, with a row for each of the `heaviest`."""
+class _Others(NamedTuple):
+    """Sums over the other rows, with a row for each of the heaviest."""
+
+    squares: Array
+    """Σ H²."""
+    products: Array
+    """Σ H e."""
+    weighted_squares: Array
+    """Σ H² times each row's share of the weight."""
+    own_share: Array
+
+
+def _block_others(block: Block, model: Model, heaviest: Array) -> _Others:
+    xp = namespace(heaviest)
     share = shares(block, model)
     values = block_coordinates(block, model) @ heaviest.mT
-    weighted = namespace(values).where(at_home(values * share**0.5), 0.0, values * share)
+    is_own = at_home(values * share**0.5)
+    weighted = xp.where(is_own, 0.0, values * share)
     residuals = block_residuals(block, model.plane) / nonzero(model.residual_rms)
-    return total(weighted * values, -2).mT, cross(weighted, residuals)
+    return _Others(
+        squares=total(weighted * values, -2).mT,
+        products=cross(weighted, residuals),
+        weighted_squares=total(weighted * weighted, -2).mT,
+        own_share=total(xp.where(is_own, share, 0.0), -2).mT,
+    )
 
 
 def heavy_scores(
@@ -44,21 +62,28 @@ def heavy_scores(
     heaviest = heaviest_rows(rows, model, how_many)
     leverage = total(heaviest * heaviest, -1)
     counted = (leverage > HEAVY) & ~at_home(total((heaviest @ pivotal) ** 2, -1))
-    squares, products = rows.reduce(_block_others, add_all, model, heaviest)
+    others = rows.reduce(_block_others, add_all, model, heaviest)
     leverage = xp.where(counted, leverage, 1.0)
-    residuals = xp.where(counted, -products, 0.0) / leverage
-    divisor = (xp.where(counted, squares, 1.0) / leverage) ** estimator.leverage_power
+    residuals = xp.where(counted, -others.products, 0.0) / leverage
+    free = xp.where(counted, others.squares, 1.0) / leverage
+    power = estimator.leverage_power
+
     # The gradient by such a row is the difference of two that are this many times as large.
-    is_lost = estimator.data.eps / divisor > MAX_GRADIENT_ERROR
-    return row_scores(heaviest, residuals / xp.where(is_lost, xp.nan, divisor))
+    extra_weight = at_least(others.own_share * ratio(others.squares, others.weighted_squares), 1.0)
+    cancellation = extra_weight ** (power - 0.5) / xp.sqrt(free)
+    is_lost = counted & (estimator.data.eps * cancellation > MAX_GRADIENT_ERROR)
+    return row_scores(heaviest, spoiled(residuals / free**power, is_lost))
 
 
-def wald_error(
-    block: Block, factor: Array, workings: Workings, model: Model, data: Precision
+def checked_wald(
+    wald: Array, old: Array, condition: Array, cancellation: Array, data: Precision
 ) -> Array:
-    """About the relative error of the gradient of a statistic that inverts the covariance."""
-    of_rows = precision_of(factor).eps * largest(block_cancellation(block, model))
-    return (data.eps + of_rows) * tested_condition(factor, workings, model) ** 2
+    """With NaN for the derivatives that inverting a covariance of this `condition` would spoil."""
+    error = (data.eps + precision_of(condition).eps * cancellation) * condition
+    second_error = error * condition**0.5
+    # Only a second derivative sees the `old` statistic move.
+    one = spoiling(namespace(old).ones_like(old), old, second_error > MAX_GRADIENT_ERROR)
+    return spoiled(wald * one, error > MAX_GRADIENT_ERROR)
 
 
 def moved_covariance(

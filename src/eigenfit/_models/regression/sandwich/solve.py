@@ -8,7 +8,7 @@ follow where that falls short.
 from typing import Any, Literal, NamedTuple, cast, get_args
 
 from eigenfit._core.lstsq.fit import Fit, Workings, degrees_of_freedom
-from eigenfit._core.lstsq.model import Model, model_of, term_rows, term_spreads
+from eigenfit._core.lstsq.model import Model, block_cancellation, model_of, term_rows, term_spreads
 from eigenfit._core.summary.linearised import nudges
 from eigenfit._engine.backend import (
     Array,
@@ -38,12 +38,12 @@ from eigenfit._engine.primitives.sums import gram_rows
 from eigenfit._engine.sources import Source
 
 from . import plain
-from .derivative import heavy_scores, moved_covariance, wald_error
+from .derivative import checked_wald, heavy_scores, moved_covariance
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows, may_rest_on_a_cluster
 from .plain import HEAVY, RobustCovariance, SandwichRule, plain_covariance
 from .serial import join_stretches, lags_for, serial_meat, serial_sums
-from .wald import wald_statistic
+from .wald import tested_condition, wald_statistic
 
 CovType = Literal["classical", "hc0", "hc1", "hc2", "hc3", "cluster", "hac"]
 COV_TYPES = get_args(CovType)
@@ -97,12 +97,13 @@ def robust_errors(source: Source, fit: Fit, intercept: bool, kind: Sandwich) -> 
     clusters = sum(kind.clusters)
     lags = _lags(source, fit, clusters) if kind.lags is None else kind.lags
     options = (intercept, kind, SandwichRule(power, clusters, source.precision, lags))
+    refill = source.refiller()
 
     def solve(data: Any) -> Robust:
-        return _solve(source.with_block(data[0]).widened(), data[1], *options)
+        return _solve(refill(data[0]).widened(), data[1], *options)
 
     def linearised(robust: Robust, data: Any, moved: Any) -> Robust:
-        return _linearised(robust, source.with_block(moved[0]).widened(), moved[1], *options)
+        return _linearised(robust, refill(moved[0]).widened(), moved[1], *options)
 
     return source.backend.implicit(solve, linearised, (source.data, fit))
 
@@ -328,12 +329,14 @@ def _linearised(
     differs = abs(stderr - robust.stderr) > MAX_GRADIENT_ERROR * robust.stderr
     any_differs = xp.any(differs, axis=-2, keepdims=True)
 
-    def checked_wald() -> Array:
-        error = wald_error(rows.data, old, fit.workings, model, estimator.data)
-        return spoiled(wald, any_differs | (error > MAX_GRADIENT_ERROR))
+    def moved_wald() -> Array:
+        condition = tested_condition(old, fit.workings, model) ** 2
+        cancellation = largest(block_cancellation(rows.data, model))
+        checked = checked_wald(wald, robust.wald, condition, cancellation, estimator.data)
+        return spoiled(checked, any_differs)
 
     return robust._replace(
         stderr=spoiled(stderr, differs),
-        wald=cast(Array, checked_wald),
+        wald=cast(Array, moved_wald),
         factor=spoiled(factor, any_differs.mT[..., None]),
     )
