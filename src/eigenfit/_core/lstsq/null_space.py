@@ -20,7 +20,10 @@ class Noise(NamedTuple):
     """Of the null vectors. Each has a row for each coefficient."""
 
     errors: Array
-    """How the entries move if all the columns are off by as much as the rank allows."""
+    """How the entries move if all the columns are off by as much as the rank allows.
+
+    Its last columns are zero, one for each null vector.
+    """
     shares: Array
     """How much of that each column can be off."""
     floor: Array
@@ -52,6 +55,7 @@ def minimum_norm_basis(
     order = null.shape[-1]
     if backend.is_concrete(nullity):
         null = null[..., order - max(1, int(xp.max(nullity))) :]
+        noise = noise._replace(errors=noise.errors[..., : max(1, order - int(xp.min(nullity)))])
     index = backend.arange(order)[:, None]
     slots = backend.arange(null.shape[-1])
     ceiling = at_most(noise.floor + norm(noise.errors, -1), MAX_NOISE / math.sqrt(order))

@@ -271,16 +271,14 @@ def _varying(factor: Array, equations: Equations) -> Array:
     return namespace(factor).where(equations.spread > 0, factor, 0.0)
 
 
-def _null_noise(
-    scaled: Array, pseudo_inverse: Array, equations: Equations, is_exact: Array
-) -> Noise:
+def _null_noise(scaled: Array, whitener: Array, equations: Equations, is_exact: Array) -> Noise:
     """Where too few rows make the null space, it `is_exact` however the data was rounded."""
     threshold = equations.threshold
     arithmetic = rank_threshold(precision_of(scaled).eps, scaled.shape[-1]) * norm(scaled, -2).mT
     shares = namespace(scaled).where(is_exact, arithmetic / threshold, 1.0)
     # A finely rounded column is long in these units, so its part in a dependence is small.
     floor = threshold * (equations.size / equations.magnitude).mT
-    return Noise(threshold * pseudo_inverse, shares, floor)
+    return Noise(threshold * whitener, shares, floor)
 
 
 @compiled
@@ -292,13 +290,13 @@ def _from_factor(
     scaled = factor / equations.size
     left, values, right = revealing_svd(scaled, equations.threshold)
     kept = values > equations.threshold
-    pseudo_inverse = right.mT @ (xp.where(kept, 1 / nonzero(values), 0.0) * left.mT)
+    whitener = xp.where(kept, right / nonzero(values), 0.0).mT
     null = xp.where(kept, 0.0, right).mT
     # One correction makes the small entries of the null vectors accurate in relative terms.
-    null = null - pseudo_inverse @ (scaled @ null)
+    null = null - whitener @ (left.mT @ (scaled @ null))
     rank = count(kept)
     is_short_of_rows = xp.astype(rank, most.dtype) >= most
-    noise = _null_noise(scaled, pseudo_inverse, equations, is_short_of_rows)
+    noise = _null_noise(scaled, whitener, equations, is_short_of_rows)
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size
