@@ -391,3 +391,32 @@ def test_a_pairing_across_a_gap_that_can_be_divided_by(xp, calculus, gap, k):
     x = with_variances([2.3 * (1 + gap), 2.3, 1.1, 0.7])
     found = calculus.grad(lambda x: zca(ef.pca(x, k), xp(MIXING)))(xp(x))
     assert_close(found, differences(lambda x: zca(ef.pca(x, k), MIXING), x), 0, 1e-4)
+
+
+@pytest.mark.backends("torch", "jax", "jax-x32")
+@pytest.mark.float32
+def test_a_narrow_gap_costs_float32_nothing_if_the_loss_ignores_it(xp, calculus):
+    def distances(x, new):
+        scores = ef.pca(x, 3).transform(new, whiten=True)
+        return ((scores[1:] - scores[:-1]) ** 2).sum()
+
+    def deviations(x):
+        return (ef.pca(x, 3).explained_variance ** 0.5).sum()
+
+    x = with_variances([3, 2 + 6e-5, 2, 1]).astype(np.float32)
+    expected = differences(lambda x: distances(x, NEW), x.astype(float))
+    found = calculus.grad(lambda x: distances(x, xp(NEW, np.float32)))(xp(x, np.float32))
+    allowed = 1e-3 if xp.name == "jax-x32" else 1e-5
+    assert abs(host(found) - expected).max() < allowed * abs(expected).max()
+    assert np.isfinite(host(calculus.hessian(deviations)(xp(x, np.float32)))).all()
+
+
+@pytest.mark.backends("torch")
+def test_a_narrow_gap_can_be_vectorised(xp):
+    from torch.autograd.functional import jacobian
+
+    def distances(x):
+        return ef.pca(x, 3).t2(x)
+
+    x = xp(with_variances([3, 2 + 6e-4, 2, 1]), np.float32)
+    assert_close(jacobian(distances, x, vectorize=True), host(jacobian(distances, x)), 1e-4, 1e-5)

@@ -237,6 +237,9 @@ def test_a_library_is_refused_by_what_it_lacks():
 
     with pytest.raises(TypeError, match="x is an array of other.*argsort.*linalg.*array.device"):
         ef.pca(Sparse())
+    need("formulaic")
+    with pytest.raises(TypeError, match="data is an array of other"):
+        ef.lm("y ~ 1", {"y": Sparse()})
 
 
 def test_an_array_that_borrows_numpys_operators_is_not_numpys():

@@ -51,6 +51,8 @@ PRODUCT_ROUNDINGS = 4
 SWAMPED_GAP = RESOLVED * SINGLE.residual
 # ...by more than this share of the gradient.
 HARMLESS = 1e-4
+# Under this gap, a float32 loss's own rounding along a rotation costs that share too.
+NOISY_GAP = SINGLE.eps / HARMLESS
 # float16 has this many bits. bfloat16 has fewer, and rounds by this much.
 HALF_BITS = 11
 BFLOAT16_ERROR = 2.0**-8
@@ -105,7 +107,7 @@ def tolerance(blur: Array, precision: Precision) -> Array:
 
 def close_gap(precision: Precision) -> float:
     """The relative gap within which a backward pass examines the loss."""
-    return max(precision.residual, SWAMPED_GAP)
+    return NOISY_GAP if precision is SINGLE else SWAMPED_GAP
 
 
 def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
@@ -223,6 +225,12 @@ class _Moved(NamedTuple):
     """vⱼᵀ dC vᵢ, for each pair."""
 
 
+def _shared_variances(variances: Array) -> Array:
+    """That of each tied pair. In this form, whitening is right across any gap."""
+    deviations = root(variances)
+    return deviations.mT * (deviations + deviations.mT) / 2
+
+
 def _levelled(gradient: Array, turns: Array, ties: Ties) -> Array:
     """The gradient by the components, as if the rows varied no more along any louder axis.
 
@@ -265,16 +273,26 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_used)
 
     is_unknown = mixes & ~(abs(gaps) > RESOLVED * tolerance(ties.blur, precision))
-    if precision is not SINGLE:
-        # Whitening explains a slope in proportion to the gap. Any other may be real or rounding.
-        coupling = with_zero_rows(by.taps.coupling.mT, order).mT
-        rest = slope - gaps * (coupling + mirrored(coupling))
+    by_products = xp.where(mixes, turns / nonzero(ties.gaps), 0.0)
+    # Whitening explains a slope in proportion to the gap. Any other may be real or rounding.
+    coupling = ratio(by.taps.coupling, _shared_variances(ties.variances))
+    coupling = with_zero_rows(coupling.mT, order).mT
+    rest = slope - ties.gaps * (coupling + mirrored(coupling))
+    may_pair = reads_axes & reads_variances
+    if precision is SINGLE:
+        # A close pair's slope has been divided by its gap, so its rounding is taken out again.
+        is_rounding = ~exceeds(rest, PRODUCT_ROUNDINGS * ties.blur * levelled) & ~may_pair
+        is_divided = ties.is_close & ~ties.is_tied & is_kept
+        is_taken = is_divided & is_rounding
+        by_products = by_products - xp.where(is_taken, ratio(rest, ties.gaps) / 2, 0.0)
+    else:
         is_harmful = exceeds(rest, HARMLESS * abs(gaps) * levelled)
         is_faint = is_harmful & ~exceeds(rest, FELT * SINGLE.residual * whole)
         is_divided = mixes | (ties.is_close & ~ties.is_tied & (reads_axes | ~is_kept))
-        is_unknown = is_unknown | (is_divided & is_faint & ~(reads_axes & reads_variances))
-    backend.refuse_if(is_unknown, NO_GRADIENT)
-    by_products = xp.where(is_unknown, xp.nan, xp.where(mixes, turns / nonzero(ties.gaps), 0.0))
+        is_unknown = is_unknown | (is_divided & is_faint & ~may_pair)
+    if precision is not SINGLE or backend.possibly_any(ties.is_tied):
+        backend.refuse_if(is_unknown, NO_GRADIENT)
+    by_products = xp.where(is_unknown, xp.nan, by_products)
     by_coupling = xp.where(mixes[..., :k], 0.0, by.taps.coupling)
     return _Moved(by.components, by.taps._replace(coupling=by_coupling), by_products)
 
@@ -314,13 +332,11 @@ def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> 
     # A second derivative by kept axes divides by their gap twice, and so needs a wider one.
     is_narrow = ratio(ties.gaps[..., :k], ties.variances) ** 2 < RESOLVED * precision.residual
     is_narrow = is_narrow & (ties.variances > 0) & (backend.eye(k, residuals.dtype) == 0)
-    moved = moved._replace(components=moved.components * _parting(ties.variances, is_narrow))
+    narrowing = _parting(ties.variances, is_narrow)
     if moved.taps is None or not backend.possibly_any(ties.is_close):
-        return moved
+        return moved._replace(components=moved.components * narrowing)
     products = residuals @ ties.directions.mT
-    # This is the variance of a tied pair. In this form, whitening is right across any gap.
-    deviations = root(ties.variances)
-    shared = deviations.mT * (deviations + deviations.mT) / 2
+    shared = _shared_variances(ties.variances)
     coupling = ratio(xp.where(ties.is_tied, products, 0.0)[..., :k], shared)
     taps = tree_map(lambda _: 0 * moved.variances, moved.taps)._replace(coupling=coupling)
     parting = _parting(ties.variances, ties.is_tied)
@@ -328,4 +344,5 @@ def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> 
     ties = tree_map(backend.constant, ties)
     left = backend.reseeded(leaving, partial(_backward, ties, precision), partial(_forward, ties))
     variances = moved.variances * parting
-    return moved._replace(components=left.components, variances=variances, taps=left.taps)
+    components = left.components * narrowing
+    return moved._replace(components=components, variances=variances, taps=left.taps)

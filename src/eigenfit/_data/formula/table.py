@@ -26,6 +26,7 @@ from eigenfit._engine.backend import (
     HOST,
     LIBRARIES,
     Backend,
+    accepted,
     backend_of,
     imported,
     refuse_tracked,
@@ -134,7 +135,7 @@ def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
             return values.to_series() if values.ndim else values.item()
         lent = values if is_array_api_obj(values) else imported(values)
         if lent is not None and (lent is not values or _is_foreign(lent)):
-            return to_numpy(lent)
+            return to_numpy(accepted(lent, name)[0])
         return pd.Series(values) if isinstance(values, Mapping) else values
 
     columns = {key: np.nan if values is None else column(values) for key, values in data.items()}

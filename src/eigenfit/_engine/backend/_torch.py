@@ -208,6 +208,11 @@ class TorchBackend(Backend):
         tracked = [*filter(_is_tracked, leaves(origins))]
         return autograd.Refusal.apply(what, value, *tracked) if tracked else value
 
+    def pad_rows(self, matrix: Native, rows: int) -> Native:
+        # A vectorised backward pass has no rule for `concat`.
+        *batch, length, width = matrix.shape
+        return torch.cat([matrix, self.full((*batch, rows - length, width), 0.0, matrix.dtype)], -2)
+
     def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
         if not any(map(_is_tracked, leaves(data))):
             return solve(data)
