@@ -120,7 +120,8 @@ def home_of(data: Any) -> Backend:
 
 
 def _is_foreign(column: Any) -> bool:
-    return is_array_api_obj(column) and not is_dask(column) and backend_of(column) is not HOST
+    is_array = is_array_api_obj(column) and not is_dask(column)
+    return is_array and accepted(column, "data")[1] is not HOST
 
 
 def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
@@ -135,7 +136,7 @@ def _as_pandas(data: Mapping[Any, Any], name: str) -> Any:
             return values.to_series() if values.ndim else values.item()
         lent = values if is_array_api_obj(values) else imported(values)
         if lent is not None and (lent is not values or _is_foreign(lent)):
-            return to_numpy(accepted(lent, name)[0])
+            return to_numpy(lent)
         return pd.Series(values) if isinstance(values, Mapping) else values
 
     columns = {key: np.nan if values is None else column(values) for key, values in data.items()}
