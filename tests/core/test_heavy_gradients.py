@@ -10,8 +10,8 @@ import eigenfit as ef
 from tests.libraries import float_types, host
 
 pytestmark = [
-    pytest.mark.backends("torch", "jax", "jax-x32"),
-    pytest.mark.not_on("jax-xla", "jax-x32-xla"),
+    pytest.mark.backends("torch", "jax-x32"),
+    pytest.mark.not_on("jax-x32-xla"),
     pytest.mark.float32,
     pytest.mark.slow,
 ]
