@@ -45,6 +45,7 @@ def test_docstrings():
         "_cupy_namespace",
         "_jax",
         "_jax_linalg",
+        "_jax_loops",
         "_jax_mesh",
         "_torch",
         "_autograd",

@@ -262,8 +262,10 @@ def test_fits_along_a_path_of_ridges_stack(xp, jax, data):
     assert_close(path.coef[0], host(ef.ols(*data).coef), 1e-4)
 
 
-def test_host_data_follows_a_traced_ridge(jax, data):
-    def slope(x, y):
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_other_data_follows_a_traced_ridge(jax, data, library):
+    def slope(*arrays):
+        x, y = (need(library).asarray(array.copy()) for array in arrays)
         return jax.jit(jax.grad(lambda ridge: ef.ols(x, y, ridge=ridge).coef[0]))(np.float32(2))
 
     x, y = (host(array) for array in data)
@@ -453,10 +455,22 @@ def test_the_length_of_the_programs(jax, data):
 
 
 @pytest.mark.slow
-def test_a_large_batch_with_a_hard_member_returns(xp, jax, rng):
-    """jaxlib waits for ever if each of its threads starts a batch of factorisations."""
-    x, y = (array.astype(np.float32) for array in regression(rng, 30, 5, batch=(10_000,)))
+@pytest.mark.parametrize("is_mapped", [False, True], ids=["batch", "vmap"])
+def test_a_large_batch_with_a_hard_member_returns(xp, jax, rng, is_mapped):
+    """jaxlib waits for ever if each of its threads starts a batch of factorisations.
+
+    The number of members is prime, so the last slice of them overlaps its neighbour.
+    """
+    x, y = (array.astype(np.float32) for array in regression(rng, 30, 5, batch=(10_007,)))
     x[7, :, 1] = x[7, :, 0]
-    fit = jax.jit(ef.ols)(xp(x), xp(y))
+    fit = jax.jit(jax.vmap(ef.ols) if is_mapped else ef.ols)(xp(x), xp(y))
     assert np.flatnonzero(fit.rank < 5).tolist() == [7]
-    assert_close(fit.coef[:3], ef.ols(x[:3], y[:3]).coef, 0, 1e-4)
+    x = x - x.mean(axis=1, keepdims=True, dtype=float)
+    assert_close(fit.coef, (np.linalg.pinv(x, rcond=1e-9) @ y[..., None])[..., 0], 0, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_large_batch_needs_less_memory_than_its_data(xp, jax):
+    x = jax.ShapeDtypeStruct((10_000, 200, 5), np.float32)
+    program = jax.jit(lambda x: ef.pca(x, 2).components).lower(x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * x.size

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any, Self
 
 import jax
@@ -13,21 +13,27 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg  # noqa: F401
-from jax.core import eval_jaxpr
 from jax.flatten_util import ravel_pytree
 
 from . import _jax_linalg as jax_linalg
 from . import suits_the_host
+from ._jax_loops import (
+    by_members,
+    is_array,
+    is_traced,
+    kept_in_loop,
+    reduce_rows,
+    row_shards,
+    varying_like,
+)
 from ._jax_mesh import explicit_mesh, on_automatic_axes
 from .base import MAX_EIGH_VALUES, MAX_PACKED_VALUES, VISITED, Backend, State, Visit
 from .forks import fork_safe_lock
 from .kernels import HOST_KERNELS, STANDARD, chosen_kernels
 from .threads import find_new_pools, holding_blas
-from .trees import Call, leaves, merge_in_order, take_rows, tree_map
+from .trees import Call, leaves, tree_map
 from .types import DType, LinearMap, Native, P, T
 
-# A compiled loop adds its blocks one after another, so rounding grows with their number.
-MAX_BLOCKS = 256
 # Marks a result that has every part already. Its leaves may be placeholders, and cannot be read.
 FROM_A_TREE = "_is_from_a_tree"
 
@@ -40,10 +46,6 @@ _registered: set[type] = set()
 _registering = fork_safe_lock()
 
 
-def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray)
-
-
 def _register_pytree(kind: type) -> None:
     """As `register_dataclass` would, but with the same leaves whether or not a fit was traced."""
     static = [field.name for field in fields(kind) if "static" in field.metadata]
@@ -53,8 +55,8 @@ def _register_pytree(kind: type) -> None:
         is_new = not vars(result).get(FROM_A_TREE)
         own = vars(result._with_every_part() if is_new else result)
         parts = tuple(own[name] for name in arrays)
-        if is_new and _is_traced(parts):
-            parts = _varying_like(parts, parts)
+        if is_new and is_traced(parts):
+            parts = varying_like(parts, parts)
         children = zip(map(jax.tree_util.GetAttrKey, arrays), parts, strict=True)
         return list(children), tuple(own[name] for name in static)
 
@@ -64,10 +66,6 @@ def _register_pytree(kind: type) -> None:
         return result
 
     jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
-
-
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves(tree))
 
 
 @cache
@@ -81,88 +79,9 @@ def _compile(kernel: Callable[..., Any]) -> Any:
     return jax.jit(call, static_argnums=(1, 2))
 
 
-def _reduce_shard(data: Any, call: Call[Any], merge: Any, rows: int) -> Any:
-    length = leaves(data)[0].shape[-2]
-    rows = max(rows, -(-length // MAX_BLOCKS))
-    if length < 2 * rows:
-        return call(data)
-    # With blocks of one length the kernel is traced only once.
-    rows = next((even for even in range(rows, 2 * rows) if length % even == 0), rows)
-    head = length % rows
-
-    def step(total: Any, start: Native) -> tuple[Any, None]:
-        block = tree_map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, rows, a.ndim - 2), data)
-        own = call(block)
-        merged = merge(total, own)
-        return merged if head else tree_map(partial(jnp.where, start == 0), own, merged), None
-
-    if head:
-        first = call(take_rows(data, 0, head))
-    else:
-        shapes = jax.eval_shape(lambda: call(take_rows(data, 0, rows)))
-        first = _varying_like(tree_map(jnp.zeros_like, shapes), data)
-    return jax.lax.scan(step, first, jnp.arange(head, length, rows))[0]
-
-
-def _reduce(data: Any, call: Call[Any], merge: Any, rows: int, shards: int) -> Any:
-    if shards == 1:
-        return _reduce_shard(data, call, merge, rows)
-
-    # Slicing sharded rows would gather them. A leading axis of shards keeps each at home.
-    def split(array: Native) -> Native:
-        *batch, length, width = array.shape
-        return jnp.moveaxis(array.reshape(*batch, shards, length // shards, width), -3, 0)
-
-    def pick(shard: int, parts: Native) -> Native:
-        chosen = jnp.arange(shards).reshape(-1, *[1] * (parts.ndim - 1)) == shard
-        return jnp.sum(jnp.where(chosen, parts, 0), axis=0, dtype=parts.dtype)
-
-    parts = jax.vmap(lambda own: _reduce_shard(own, call, merge, rows))(tree_map(split, data))
-    return merge_in_order(merge, (tree_map(partial(pick, i), parts) for i in range(shards)))
-
-
-def _varying_like(state: T, others: Any) -> T:
-    """Under shard_map, a loop's states must vary over the devices alike, as must a derivative."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return state
-    anchor = reduce(jnp.logical_or, (jnp.any(leaf != leaf) for leaf in leaves(others)))
-
-    def varying(leaf: Any) -> Any:
-        is_value = _is_array(leaf) or isinstance(leaf, np.generic)
-        return jnp.where(anchor, leaf, leaf) if is_value else leaf
-
-    return tree_map(varying, state)
-
-
-def _kept_in_loop(step: Callable[[T], T], state: T) -> Callable[[T], T]:
-    """XLA would move what does not depend on the state out of the loop, and so always run it."""
-    traced, shapes = jax.make_jaxpr(step, return_shape=True)(state)
-
-    def run(old: T) -> T:
-        own = jax.tree.leaves(old)
-        captured = jax.lax.optimization_barrier((traced.consts, own[-1]))[0]
-        # Under shard_map, that would make a constant vary over the devices.
-        pairs = zip(captured, traced.consts, strict=True)
-        captured = [a if jax.typeof(a) == jax.typeof(b) else b for a, b in pairs]
-        new: T = jax.tree.structure(shapes).unflatten(eval_jaxpr(traced.jaxpr, captured, *own))
-        return _varying_like(new, old)
-
-    return run
-
-
-def _row_shards(array: Native) -> int:
-    length: int = array.shape[-2]
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        return 1
-    if _is_traced(array):
-        # A tracer hides its layout, and any even split over the devices divides this one.
-        return math.gcd(length, jax.device_count())
-    return int(length // array.sharding.shard_shape(array.shape)[-2]) if length else 1
-
-
 def _is_tracing() -> bool:
     """Inside jit even a captured constant is traced as soon as anything is computed from it."""
-    return _is_traced(jax.device_put(np.False_))
+    return is_traced(jax.device_put(np.False_))
 
 
 def _default_device() -> Any:
@@ -202,7 +121,7 @@ class JaxBackend(Backend):
 
     @classmethod
     def of(cls, array: Native) -> Self:
-        devices = () if _is_traced(array) else tuple(array.devices())
+        devices = () if is_traced(array) else tuple(array.devices())
         return cls(jnp, devices[0] if len(devices) == 1 else None)
 
     @classmethod
@@ -258,7 +177,7 @@ class JaxBackend(Backend):
         has_float64 = cls(jnp).has_float64
         if (mesh := explicit_mesh(arrays)) is not None:
             return on_automatic_axes(cls(jnp), mesh, arrays)
-        if _is_traced(tuple(arrays)) or chosen_kernels() == STANDARD:
+        if is_traced(tuple(arrays)) or chosen_kernels() == STANDARD:
             return None
         device, *others = {d for array in arrays for d in array.devices()} or {_default_device()}
         home = cls(jnp, device, has_float64)
@@ -309,9 +228,9 @@ class JaxBackend(Backend):
         return jax.device_put(np.asarray(array, dtype=native))
 
     def to_numpy(self, array: Native) -> np.ndarray:
-        if _is_traced(array):
+        if is_traced(array):
             array = jax.lax.stop_gradient(array)
-        if _is_traced(array):
+        if is_traced(array):
             raise TypeError(
                 "This needs values, which jit and vmap hide, so it cannot be traced. Call it "
                 "outside the transformed function, which may return a result for it."
@@ -367,8 +286,8 @@ class JaxBackend(Backend):
 
     def run(self, kernel: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         mixed, structure = jax.tree.flatten((args, kwargs))
-        arrays = [leaf if _is_array(leaf) else None for leaf in mixed]
-        constants = tuple(None if _is_array(leaf) else leaf for leaf in mixed)
+        arrays = [leaf if is_array(leaf) else None for leaf in mixed]
+        constants = tuple(None if is_array(leaf) else leaf for leaf in mixed)
         result: T = _compile(kernel)(arrays, constants, structure)
         return result
 
@@ -380,15 +299,15 @@ class JaxBackend(Backend):
         return jax.lax.stop_gradient(array)
 
     def is_concrete(self, array: Native) -> bool:
-        return not _is_traced(array) and not _is_tracing()
+        return not is_traced(array) and not _is_tracing()
 
     @classmethod
     def refuse_derivative(cls, array: Native, message: str) -> None:
-        if _is_traced(array):
+        if is_traced(array):
             _without_derivative(array, message)
 
     def refusing_gradient(self, value: Native, origins: Any, what: str) -> Native:
-        if not (traced := [leaf for leaf in leaves(origins) if _is_traced(leaf)]):
+        if not (traced := [leaf for leaf in leaves(origins) if is_traced(leaf)]):
             return value
 
         def unknown(_: Any, __: Any, moved: Any) -> Native:
@@ -397,13 +316,13 @@ class JaxBackend(Backend):
         return self.implicit(lambda _: value, unknown, tuple(traced))
 
     def counting_members(self, solve: Callable[[int, Any], T], data: Any) -> T:
-        if not _is_traced(data):
+        if not is_traced(data):
             return solve(1, data)
 
         def mapped(count: int, is_mapped: list[Any], data: Any) -> tuple[T, T]:
             axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
             with self.scope():
-                solved = jax.vmap(partial(solve, count), axes)(data)
+                solved = self._sliced(jax.vmap(partial(solve, count), axes), data, is_mapped[0])
             return solved, jax.tree.map(lambda _: True, solved)
 
         alone = jax.custom_batching.custom_vmap(lambda data: solve(1, data))
@@ -411,29 +330,42 @@ class JaxBackend(Backend):
         result: T = alone(data)
         return result
 
+    def map_batch(self, solve: Callable[[Any], T], data: Any) -> T:
+        if leaves(data)[0].ndim == 2 or not is_traced(data):
+            return solve(data)
+        return self._sliced(solve, data, tree_map(lambda _: True, data))
+
+    def _sliced(self, solve: Callable[[Any], T], data: Any, axes: Any) -> T:
+        """Each slice stays in a CPU's cache, and a hard member slows only its own."""
+        # Members that are spread over devices would be gathered.
+        if self.accelerator or jax.device_count() > 1:
+            return solve(data)
+        # A slice may hold twice this, and should still be read as one block.
+        return by_members(solve, data, axes, self.block_values // 2)
+
     def known_any(self, condition: Native) -> bool:
-        return not _is_traced(condition) and bool(np.any(jax.device_get(condition)))
+        return not is_traced(condition) and bool(np.any(jax.device_get(condition)))
 
     def possibly_any(self, condition: Native) -> bool:
-        return _is_traced(condition) or self.known_any(condition)
+        return is_traced(condition) or self.known_any(condition)
 
     def loop(self, trip: Callable[[State], State], state: State) -> State:
         state = super().loop(trip, state)
-        if not _is_traced(state.pending):
+        if not is_traced(state.pending):
             return state
-        state = _varying_like(state, state)
-        step = _kept_in_loop(partial(self._advance, trip), state)
+        state = varying_like(state, state)
+        step = kept_in_loop(partial(self._advance, trip), state)
         final: State = jax.lax.while_loop(lambda old: jnp.any(old.pending), step, state)
         return final
 
     def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
-        if not _is_traced(data):
+        if not is_traced(data):
             return solve(data)
 
         @jax.custom_jvp  # type: ignore[untyped-decorator]
         def solved(data: Any) -> T:
             with self.scope():
-                return _varying_like(solve(data), data)
+                return varying_like(solve(data), data)
 
         def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[T, T]:
             solution = solved(*primals)
@@ -441,7 +373,7 @@ class JaxBackend(Backend):
             def moved(data: Any) -> T:
                 images = linearised(solution, *primals, data)
                 images = tree_map(lambda image: image() if callable(image) else image, images)
-                return _varying_like(images, data)
+                return varying_like(images, data)
 
             with self.scope():
                 return solution, jax.jvp(moved, primals, tangents)[1]
@@ -459,7 +391,7 @@ class JaxBackend(Backend):
         self, arrays: T, backward: Callable[[T], T], forward: Callable[[T], T] = lambda same: same
     ) -> T:
         # A second derivative fails unless they are one array.
-        joined, split = ravel_pytree(_varying_like(arrays, arrays))
+        joined, split = ravel_pytree(varying_like(arrays, arrays))
 
         def through(change: Callable[[T], T], _: Any, flat: Native) -> Native:
             return ravel_pytree(change(split(flat)))[0]
@@ -477,7 +409,7 @@ class JaxBackend(Backend):
                 _registered.add(kind)
 
     def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
-        result: T = self.run(_reduce, data, call, merge, rows, _row_shards(leaves(data)[0]))
+        result: T = self.run(reduce_rows, data, call, merge, rows, row_shards(leaves(data)[0]))
         return result
 
     def map_blocks(self, call: Call[Native], data: Any) -> Native:
