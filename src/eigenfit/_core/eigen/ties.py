@@ -241,54 +241,82 @@ def _levelled(gradient: Array, turns: Array, ties: Ties) -> Array:
     return gradient - (excess * turns[..., :k]) @ ties.directions[..., :k, :]
 
 
+def _mirrored(values: Array, ties: Ties) -> Array:
+    """Of the other axis of each pair. A discarded one has zero."""
+    k, order = ties.gaps.shape[-2:]
+    return with_zero_rows((values + 0 * ties.gaps)[..., :k], order).mT
+
+
+class _Slopes(NamedTuple):
+    """Of a loss. The first three are for each pair, and the others are columns."""
+
+    turning: Array
+    """Along a turn of the one axis towards the other."""
+    rotating: Array
+    """Along a rotation of both."""
+    unexplained: Array
+    """The part of that which whitening does not explain. It may be real, or rounding."""
+    whole: Array
+    levelled: Array
+    rounding: Array
+    """Of the products that gave them."""
+
+
+def _slopes(ties: Ties, precision: Precision, by: _Moved) -> _Slopes:
+    turning = by.components @ ties.directions.mT
+    rotating = turning - _mirrored(turning, ties)
+    coupling = ratio(by.taps.coupling, _shared_variances(ties.variances))
+    coupling = with_zero_rows(coupling.mT, ties.gaps.shape[-1]).mT
+    whole = norm(by.components, -1)
+    noted_rounding = 0.0 if by.taps.rounding is None else by.taps.rounding
+    return _Slopes(
+        turning,
+        rotating,
+        unexplained=rotating - ties.gaps * (coupling + _mirrored(coupling, ties)),
+        whole=whole,
+        levelled=norm(_levelled(by.components, turning, ties), -1),
+        rounding=PRODUCT_ROUNDINGS * (noted_rounding + precision.eps * whole),
+    )
+
+
 def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     """With the derivatives by the products that turn tied axes, if the loss needs them."""
     backend = backend_of(ties.gaps)
     xp = backend.xp
     k, order = ties.gaps.shape[-2:]
-    turns = by.components @ ties.directions.mT
-    zeros = 0 * ties.variances
-    axes_read, variances_read, rounding = (zeros if tap is None else tap for tap in by.taps[1:])
-
-    def mirrored(values: Array) -> Array:
-        """Of the other axis of each pair. A discarded one has zero."""
-        return with_zero_rows((values + 0 * turns)[..., :k], order).mT
-
-    whole = norm(by.components, -1)
-    levelled = norm(_levelled(by.components, turns, ties), -1)
+    slopes = _slopes(ties, precision, by)
+    gaps = ratio(ties.gaps, ties.variances)
+    is_kept = backend.arange(order) < k
+    is_near = ties.is_close & ~ties.is_tied
 
     def exceeds(slope: Array, allowed: Array | float) -> Array:
-        slack = allowed + PRODUCT_ROUNDINGS * (rounding + precision.eps * whole)
-        return abs(slope) > slack + mirrored(slack)
+        slack = allowed + slopes.rounding
+        return abs(slope) > slack + _mirrored(slack, ties)
 
-    slope = turns - mirrored(turns)
-    gaps = ratio(ties.gaps, ties.variances)
-    stretching = xp.where(abs(gaps) < precision.residual, FELT * precision.residual, 0 * gaps)
-    is_felt = exceeds(slope, (stretching + PRODUCT_ROUNDINGS * ties.blur) * levelled)
+    def is_read(tap: Array | None) -> Array:
+        return total(0 * ties.variances if tap is None else tap) != 0
+
     # q, t2 and contributions are known to ignore rotations of the kept axes, and leave no note.
-    reads_axes, reads_variances = (total(tap) != 0 for tap in (axes_read, variances_read))
-    is_kept = backend.arange(order) < k
+    reads_axes = is_read(by.taps.axes_read)
+    may_pair = reads_axes & is_read(by.taps.variances_read)
+    blurring = PRODUCT_ROUNDINGS * ties.blur * slopes.levelled
+    stretching = xp.where(abs(gaps) < precision.residual, FELT * precision.residual, 0 * gaps)
+    is_felt = reads_axes & exceeds(slopes.rotating, stretching * slopes.levelled + blurring)
     # No loss ignores a turn towards a discarded axis, though its slope may happen to be zero.
-    is_used = exceeds(whole, 0.0)
-    mixes = ties.is_tied & xp.where(is_kept, reads_axes & (is_felt | reads_variances), is_used)
-
+    mixes = ties.is_tied & xp.where(is_kept, is_felt | may_pair, exceeds(slopes.whole, 0.0))
     is_unknown = mixes & ~(abs(gaps) > RESOLVED * tolerance(ties.blur, precision))
-    by_products = xp.where(mixes, turns / nonzero(ties.gaps), 0.0)
-    # Whitening explains a slope in proportion to the gap. Any other may be real or rounding.
-    coupling = ratio(by.taps.coupling, _shared_variances(ties.variances))
-    coupling = with_zero_rows(coupling.mT, order).mT
-    rest = slope - ties.gaps * (coupling + mirrored(coupling))
-    may_pair = reads_axes & reads_variances
+    by_products = xp.where(mixes, slopes.turning / nonzero(ties.gaps), 0.0)
+
+    rest = slopes.unexplained
     if precision is SINGLE:
-        # A close pair's slope has been divided by its gap, so its rounding is taken out again.
-        is_rounding = ~exceeds(rest, PRODUCT_ROUNDINGS * ties.blur * levelled) & ~may_pair
-        is_divided = ties.is_close & ~ties.is_tied & is_kept
-        is_taken = is_divided & is_rounding
-        by_products = by_products - xp.where(is_taken, ratio(rest, ties.gaps) / 2, 0.0)
+        # A near pair's slope has been divided by its gap, so its rounding is taken out again.
+        is_rounding = is_near & is_kept & ~exceeds(rest, blurring) & ~may_pair
+        by_products = by_products - xp.where(is_rounding, ratio(rest, ties.gaps) / 2, 0.0)
     else:
-        is_harmful = exceeds(rest, HARMLESS * abs(gaps) * levelled)
-        is_faint = is_harmful & ~exceeds(rest, FELT * SINGLE.residual * whole)
-        is_divided = mixes | (ties.is_close & ~ties.is_tied & (reads_axes | ~is_kept))
+        # The loss may be in float32, whose rounding cannot be told from a faint slope.
+        is_harmful = exceeds(rest, HARMLESS * abs(gaps) * slopes.levelled)
+        is_faint = is_harmful & ~exceeds(rest, FELT * SINGLE.residual * slopes.whole)
+        is_divided = mixes | (is_near & (reads_axes | ~is_kept))
         is_unknown = is_unknown | (is_divided & is_faint & ~may_pair)
     if precision is not SINGLE or backend.possibly_any(ties.is_tied):
         backend.refuse_if(is_unknown, NO_GRADIENT)

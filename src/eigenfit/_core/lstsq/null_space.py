@@ -29,6 +29,10 @@ class Noise(NamedTuple):
     floor: Array
     """What any entry may be off besides."""
 
+    @property
+    def worst(self) -> Array:
+        return self.floor + norm(self.errors, -1)
+
 
 class _Elimination(NamedTuple):
     remaining: Array
@@ -58,7 +62,7 @@ def minimum_norm_basis(
         noise = noise._replace(errors=noise.errors[..., : max(1, order - int(xp.min(nullity)))])
     index = backend.arange(order)[:, None]
     slots = backend.arange(null.shape[-1])
-    ceiling = at_most(noise.floor + norm(noise.errors, -1), MAX_NOISE / math.sqrt(order))
+    ceiling = at_most(noise.worst, MAX_NOISE / math.sqrt(order))
 
     def level_of(errors: Array, share: Array) -> Array:
         return xp.minimum(noise.floor + share * xp.sqrt(backend.row_squares(errors)), ceiling)

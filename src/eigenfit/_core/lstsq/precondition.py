@@ -301,8 +301,7 @@ def _from_factor(
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size
     drift = xp.abs(share @ echelon)
-    level = noise.floor + norm(noise.errors, -1)
-    allowed = IDENTIFICATION_SLACK * (xp.abs(share) @ xp.where(echelon == 0, 0.0, level))
+    allowed = IDENTIFICATION_SLACK * (xp.abs(share) @ xp.where(echelon == 0, 0.0, noise.worst))
     intercept = xp.all(drift <= allowed * norm(echelon, -2), axis=-1, keepdims=True)
     identified = xp.concat([xp.all(echelon == 0, axis=-1)[..., None, :], intercept], axis=-1)
     used = diagonal(echelon) == 0

@@ -52,8 +52,9 @@ def _projectors(workings: Workings, model: Model) -> tuple[Array, Array]:
 def tested_condition(factor: Array, workings: Workings, model: Model) -> Array:
     """Of the factor within those coordinates: (..., 1, m)."""
     tested, untested = _projectors(workings, model)
-    size = largest(norm(factor @ tested, -2))
-    least = svd(above(factor @ tested, size * untested))[1][..., -1:, :]
+    within = factor @ tested
+    size = largest(norm(within, -2))
+    least = svd(above(within, size * untested))[1][..., -1:, :]
     return ratio(size, least)[..., 0].mT
 
 
