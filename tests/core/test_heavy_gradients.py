@@ -1,4 +1,4 @@
-"""Gradients where a row's leverage nears one, beside differences in many digits."""
+"""Gradients where a leverage or R² nears one, beside differences in many digits."""
 
 from functools import cache
 
@@ -36,6 +36,8 @@ LOSSES = {
     "hc3": lambda t: fit(t, cov_type="hc3").stderr.prod(),
     "fvalue": lambda t: fit(t, cov_type="hc0").fvalue,
     "leverage": lambda t: (fit(t).leverage(t[:, :P], weights=t[:, -1]) ** 2).sum(),
+    "coef": lambda t: fit(t).coef.sum(),
+    "sigma": lambda t: fit(t).sigma,
 }
 
 
@@ -55,15 +57,23 @@ def exact_losses(table):
         return mpmath.sqrt(mpmath.fprod(covariance(power)[j, j] for j in range(P)))
 
     wald = mpmath.fdot(coef[:P], mpmath.lu_solve(covariance(0), coef[:P]))
-    return mpmath.matrix([errors(1), errors(2), wald / P, mpmath.fdot(leverages, leverages)])
+    squares = mpmath.fdot(table[:, P + 1], [e**2 for e in table[:, P] - x * coef])
+    robust = [errors(1), errors(2), wald / P]
+    plain = [mpmath.fdot(leverages, leverages), sum(coef[:P]), mpmath.sqrt(squares / (N - P - 1))]
+    return mpmath.matrix(robust + plain)
 
 
 @cache
 @mpmath.workdps(DIGITS)
 def table_and_gradients(case):
     table = np.c_[np.random.default_rng(0).standard_normal((N, P + 1)), np.ones(N)]
-    cells, value = CASES[case]
-    table[cells] = value
+    if case == "nearly perfect":
+        table[:, P] = table[:, :P] @ [1, 2, -0.5] + 3 + 1e-6 * table[:, P]
+    elif case == "ill-conditioned":
+        table[3:5, -1] = 1e12
+    else:
+        cells, value = CASES[case]
+        table[cells] = value
     table = table.astype(np.float32).astype(float)
     start = exact_losses(mpmath.matrix(table))
     gradients = np.zeros((len(LOSSES), *table.shape))
@@ -85,6 +95,29 @@ def test_a_gradient_is_right_or_nan(xp, calculus, loss):
             is_sure = is_mild or (dtype == np.float64 and loss != "fvalue")
             if is_sure or not np.isnan(error):
                 assert error < 1e-4 * abs(gradients[loss]).max(), (case, dtype)
+
+
+def test_an_ill_conditioned_fit_needs_float64_to_work_in(xp, calculus):
+    table, gradients = table_and_gradients("ill-conditioned")
+    found = host(calculus.grad(LOSSES["coef"])(xp(table, np.float32)))
+    if xp.name == "jax-x32":
+        assert np.isnan(found[:, :P]).all()
+    else:
+        assert abs(found - gradients["coef"]).max() < 1e-4 * abs(gradients["coef"]).max()
+
+
+def test_sigma_of_a_nearly_perfect_fit(xp, calculus):
+    table, gradients = table_and_gradients("nearly perfect")
+    errors = host(calculus.grad(LOSSES["sigma"])(xp(table, np.float32))) - gradients["sigma"]
+    assert (abs(errors).max(axis=0) < 1e-4 * abs(gradients["sigma"]).max(axis=0)).all()
+
+
+@pytest.mark.backends("torch")
+def test_robust_errors_of_a_nearly_perfect_fit_lose_only_the_gradient_by_weights(xp, calculus):
+    table, gradients = table_and_gradients("nearly perfect")
+    found = host(calculus.grad(LOSSES["hc3"])(xp(table, np.float32)))
+    assert np.isnan(found[:, -1]).all()
+    assert abs(found - gradients["hc3"])[:, :-1].max() < 1e-4 * abs(gradients["hc3"]).max()
 
 
 @pytest.mark.backends("torch")

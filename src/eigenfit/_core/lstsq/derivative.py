@@ -8,6 +8,7 @@ from eigenfit._engine.backend import Array, namespace
 from eigenfit._engine.backend.derivatives import spoiled
 from eigenfit._engine.linalg.double_word import DoubleWord
 from eigenfit._engine.linalg.matrices import (
+    anywhere,
     largest,
     least_positive,
     nonzero,
@@ -26,12 +27,21 @@ from .model import model_of
 from .moved_steps import STIFF_STEPS, Iterate
 from .row_space import MovingSpan, Normal
 
+# A derivative errs by the widest float's rounding times the condition, as one through QR does. The
+# solve's refinement cannot mend that, so past this share the derivative is NaN.
+MAX_CONDITION_ERROR = 1e-2
+
+
+def _inflation(normal: Normal, spread: Array) -> Array:
+    """The largest VIF, which is about the squared condition."""
+    return largest(row_squares(normal.whitener * spread.mT))
+
 
 def _heavy_row_error(normal: Normal, spread: Array) -> Array:
     """Of the whitener's derivative by a heavy row, in the directions that light rows decide."""
     rows, _, whitener = normal
     xp = namespace(spread)
-    inflation = largest(row_squares(whitener * spread.mT))
+    inflation = _inflation(normal, spread)
     extent = largest(xp.where(rows.shares > 0, row_squares(rows.times(whitener)), 0.0))
     growth = root(inflation) * root(xp.minimum(inflation, extent))
     return precision_of(spread).eps * largest(rows.shares) * growth
@@ -75,9 +85,12 @@ def linearised_fit(
     else:
         span = span_of(fit.workings.row_whitener).free_to_grow(old_spread, data)
 
-    start = Iterate(span, old_coef, new.y - new.times(old_coef))
+    error = precision_of(old_coef).eps * root(_inflation(span.before, old_spread))
+    residuals = spoiled(new.y - new.times(old_coef), error > MAX_CONDITION_ERROR)
+    start = Iterate(span, old_coef, residuals)
+    terms = total(abs(old_coef * old_spread.mT), -2)
     if span.projections is not None:
-        start = start.with_span(data.gram_noise * total(abs(old_coef * old_spread.mT), -2))
+        start = start.with_span(data.gram_noise * terms)
     is_stiff = source.data.weights is not None or span.is_free is not None
     for _ in range(STIFF_STEPS if is_stiff else 0):
         start = start.after(start.step())
@@ -91,6 +104,10 @@ def linearised_fit(
     def squares() -> Array:
         # Where the fit all but interpolates, the residuals after one step are mostly rounding.
         last = start.after(step)
+        if precision_of(old_coef) is SINGLE:
+            is_coarse = anywhere(SINGLE.eps * terms > data.coef_error * fit.residual_rms)
+            needed = is_coarse & ~anywhere(span.is_short)
+            last = last.with_exact_residuals(source, model.plane, needed)
         return new.shares.mT @ (last.after(last.step()).residuals / unit) ** 2
 
     @cache

@@ -3,13 +3,18 @@
 from typing import NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, namespace
-from eigenfit._engine.linalg.double_word import DoubleWord
+from eigenfit._engine.linalg.double_word import DoubleWord, as_double_word, subtract
+from eigenfit._engine.linalg.exact_products import exact_product, slice_columns
 from eigenfit._engine.linalg.matrices import above, beside, largest, norm, safe_quotient
 from eigenfit._engine.linalg.precision import widened
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation, times
 from eigenfit._engine.primitives.projection import project, row_squares
+from eigenfit._engine.primitives.residuals import standardise_exactly
 
 from .fit import Fit
+
+# Two slices give five digits to a residual that is as small as y's own rounding.
+RESIDUAL_DEPTH = 2
 
 
 class Hyperplane(NamedTuple):
@@ -59,6 +64,13 @@ def model_of(fit: Fit, has_intercept: bool) -> Model:
 def block_residuals(block: Block, plane: Hyperplane) -> Array:
     y: Array = block.y - plane.y_mean.high
     return y - project(block, plane.prediction()._replace(offset=plane.y_mean.low))
+
+
+def exact_residuals(block: Block, plane: Hyperplane) -> DoubleWord:
+    """The same without rounding, but for a constant: the means' low parts are not used."""
+    shifts = (Standardisation(mean.high) for mean in (plane.x_mean, plane.y_mean))
+    x, y = standardise_exactly(block, *shifts)
+    return subtract(y, exact_product(slice_columns(x, RESIDUAL_DEPTH), as_double_word(plane.coef)))
 
 
 def with_constant(rows: Array, model: Model) -> Array:

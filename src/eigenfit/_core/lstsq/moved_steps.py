@@ -2,10 +2,12 @@
 
 from typing import NamedTuple, Self
 
-from eigenfit._engine.backend import Array, backend_of
+from eigenfit._engine.backend import Array, backend_of, tree_map
 from eigenfit._engine.linalg.matrices import largest, nonzero, safe_quotient
 from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.sources import Source
 
+from .model import Hyperplane, exact_residuals
 from .row_space import MovingSpan, mix_of_rows
 
 # With weights far apart, or in dividing by a small ridge, a step errs by a rounding times the
@@ -28,6 +30,22 @@ class Iterate(NamedTuple):
     def after(self, step: Array) -> Self:
         residuals = self.residuals - self.span.before.rows.times(step)
         return self._replace(coef=self.coef + step, residuals=residuals)
+
+    def with_exact_residuals(self, source: Source, plane: Hyperplane, needed: Array) -> Self:
+        """Those of the fit's own `plane`, where they are `needed`, with the same derivatives."""
+        backend = source.backend
+        rows = self.span.before.rows
+        block, plane, shares, plain = tree_map(
+            backend.constant, (source.data, plane, rows.shares, self.residuals)
+        )
+
+        def exactly() -> Array:
+            high, low = exact_residuals(block.to_be_read(source.reading), plane)
+            centred = (high - rows.center * (shares.mT @ high)) + low
+            return backend.xp.where(shares > 0, centred, plain)
+
+        change = self.residuals - plain
+        return self._replace(residuals=backend.when(needed, exactly, plain) + change)
 
     def with_span(self, noise: Array) -> Self:
         """Moved with the span of the rows, and with residuals that are more than their `noise`."""

@@ -6,6 +6,7 @@ H of the hat matrix gives each from the other rows alone: h (1 - h) = Σ H², an
 
 from typing import NamedTuple
 
+from eigenfit._core.lstsq.fit import Fit
 from eigenfit._core.lstsq.model import (
     Model,
     block_coordinates,
@@ -14,7 +15,7 @@ from eigenfit._core.lstsq.model import (
 )
 from eigenfit._engine.backend import Array, backend_of, namespace
 from eigenfit._engine.backend.derivatives import spoiled, spoiling
-from eigenfit._engine.linalg.matrices import at_least, nonzero, ratio, total
+from eigenfit._engine.linalg.matrices import at_least, largest, nonzero, ratio, total
 from eigenfit._engine.linalg.precision import MAX_GRADIENT_ERROR, Precision, precision_of
 from eigenfit._engine.linalg.products import cross
 from eigenfit._engine.primitives.blocks import Block, add_all
@@ -84,6 +85,12 @@ def checked_wald(
     # Only a second derivative sees the `old` statistic move.
     one = spoiling(namespace(old).ones_like(old), old, second_error > MAX_GRADIENT_ERROR)
     return spoiled(wald * one, error > MAX_GRADIENT_ERROR)
+
+
+def checked_weights(weights: Array, fit: Fit, data: Precision) -> Array:
+    """Each moves the means by y's spread, and all but a residual of that must cancel."""
+    error = largest(data.eps * ratio(fit.y_rms, fit.residual_rms))
+    return spoiling(weights, weights, backend_of(error).constant(error) > MAX_GRADIENT_ERROR)
 
 
 def moved_covariance(

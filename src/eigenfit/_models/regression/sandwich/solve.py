@@ -38,7 +38,7 @@ from eigenfit._engine.primitives.sums import gram_rows
 from eigenfit._engine.sources import Source
 
 from . import plain
-from .derivative import checked_wald, heavy_scores, moved_covariance
+from .derivative import checked_wald, checked_weights, heavy_scores, moved_covariance
 from .exact import exact_covariance
 from .pivotal import decided_terms, heavy_clusters, heavy_rows, may_rest_on_a_cluster
 from .plain import HEAVY, RobustCovariance, SandwichRule, plain_covariance
@@ -315,6 +315,7 @@ def _linearised(
     if (weights := rows.data.weights) is not None:
         # Lags count only the rows that have weight, and so must go on skipping the others.
         weights = weights if estimator.lags else weights + nudges(rows.data)
+        weights = checked_weights(weights, fit, estimator.data)
         rows = rows.with_data(weights=xp.where(weights == 0, 0.0, weights))
     # There are pivotal directions, if only of zeros, whenever a row may be heavy.
     pivotal = widened(robust.pivotal) if estimator.leverage_power else None
