@@ -174,3 +174,21 @@ def test_all_components_of_many_columns_with_a_dependence(xp, rng, noise, option
     assert_close(model.explained_variance[kept], np.linalg.svdvals(z)[kept] ** 2 / 899, 1e-9)
     scores = model.transform(x, whiten=True)[:, kept]
     assert_close(scores.T @ scores / 899, np.eye(model.rank), 0, 1e-8)
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize(("origin", "step"), [(2459000.5, 1), (1.7e9, 3600), (20200102, 2)])
+def test_indicators_beside_the_float32_dates_that_they_stand_for(xp, rng, origin, step):
+    day = np.arange(90) % 9
+    x = np.c_[rng.standard_normal((90, 2)), np.eye(9)[day], origin + step * day].astype(np.float32)
+    y = (day + rng.standard_normal(90)).astype(np.float32)
+    assert_close(ef.ols(xp(x, np.float32), xp(y, np.float32)).coef, minimum_norm(x, y), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_rounding_of_a_copy_hides_no_indicator(rng, dtype):
+    """With three levels, that rounding is exactly a multiple of the indicator."""
+    level = np.arange(60) % 3
+    year = 2000 + 1.1 * level
+    fit = ef.ols(np.c_[level == 1, year, 0.3 * year].astype(dtype), rng.random(60, dtype))
+    assert np.isnan(fit.stderr).tolist() == [False, True, True]

@@ -25,7 +25,7 @@ class Noise(NamedTuple):
     Its last columns are zero, one for each null vector.
     """
     shares: Array
-    """How much of that each column can be off."""
+    """How much of that, and of the floor, each column can be off."""
     floor: Array
     """What any entry may be off besides."""
 
@@ -65,7 +65,7 @@ def minimum_norm_basis(
     ceiling = at_most(noise.worst, MAX_NOISE / math.sqrt(order))
 
     def level_of(errors: Array, share: Array) -> Array:
-        return xp.minimum(noise.floor + share * xp.sqrt(backend.row_squares(errors)), ceiling)
+        return xp.minimum(share * (noise.floor + xp.sqrt(backend.row_squares(errors))), ceiling)
 
     def eliminate(old: _Elimination) -> _Elimination:
         is_free = old.pivots < 0

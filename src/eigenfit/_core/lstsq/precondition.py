@@ -21,6 +21,7 @@ from eigenfit._engine.linalg.factorisations import (
 )
 from eigenfit._engine.linalg.matrices import (
     above,
+    at_most,
     beside,
     count,
     diagonal,
@@ -48,6 +49,9 @@ from .null_space import Noise, minimum_norm_basis
 RANK_MARGIN = 2
 # Rounding in a leverage or a projection, as a multiple of the rank threshold.
 IDENTIFICATION_SLACK = 16
+# Dependences that hold exactly owe a column's rounding no more than this share of its spread. They
+# may owe it some: if a column has few values, the rounding of its copy is one of their indicators.
+EXACT_NOISE = 1e-3
 # A Gram matrix this close to the identity loses under two bits to its Cholesky factor.
 NEARLY_WHITE = 0.5
 
@@ -271,11 +275,17 @@ def _varying(factor: Array, equations: Equations) -> Array:
     return namespace(factor).where(equations.spread > 0, factor, 0.0)
 
 
-def _null_noise(scaled: Array, whitener: Array, equations: Equations, is_exact: Array) -> Noise:
-    """Where too few rows make the null space, it `is_exact` however the data was rounded."""
+def _null_noise(
+    scaled: Array, null: Array, whitener: Array, equations: Equations, is_short_of_rows: Array
+) -> Noise:
+    """Where too few rows make the null space, it is exact however the data was rounded."""
+    xp = namespace(scaled)
     threshold = equations.threshold
     arithmetic = rank_threshold(precision_of(scaled).eps, scaled.shape[-1]) * norm(scaled, -2).mT
-    shares = namespace(scaled).where(is_exact, arithmetic / threshold, 1.0)
+    is_exact = norm(scaled @ null) <= norm(arithmetic * null)
+    most = at_most(EXACT_NOISE * (equations.spread / equations.magnitude).mT / threshold, 1.0)
+    shares = xp.where(is_exact, most, 1.0)
+    shares = xp.where(is_short_of_rows, arithmetic / threshold, shares)
     # A finely rounded column is long in these units, so its part in a dependence is small.
     floor = threshold * (equations.size / equations.magnitude).mT
     return Noise(threshold * whitener, shares, floor)
@@ -296,7 +306,7 @@ def _from_factor(
     null = null - whitener @ (left.mT @ (scaled @ null))
     rank = count(kept)
     is_short_of_rows = xp.astype(rank, most.dtype) >= most
-    noise = _null_noise(scaled, whitener, equations, is_short_of_rows)
+    noise = _null_noise(scaled, null, whitener, equations, is_short_of_rows)
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size
