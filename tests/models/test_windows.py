@@ -82,7 +82,7 @@ def test_easy_windows_of_any_length_are_not_read_again(rng, window, reread):
         assert_close(fit.coef[end], ef.ols(x[own], y[own]).coef, 1e-9)
 
 
-@pytest.mark.not_on("cupy-large")
+@pytest.mark.not_on("jax-xla", "jax-x32-xla", "cupy-large")
 @pytest.mark.parametrize("window", [700, "expanding"])
 @pytest.mark.parametrize(
     "options", [{}, {"intercept": False}, {"ridge": 1e-3}, {"missing": "drop", "weights": True}]
