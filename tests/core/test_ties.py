@@ -420,3 +420,48 @@ def test_a_narrow_gap_can_be_vectorised(xp):
 
     x = xp(with_variances([3, 2 + 6e-4, 2, 1]), np.float32)
     assert_close(jacobian(distances, x, vectorize=True), host(jacobian(distances, x)), 1e-4, 1e-5)
+
+
+def whitened(rows, gap, rng):
+    """In float32, with variances that are a relative `gap` apart."""
+    order = rows.shape[1]
+    white = np.linalg.qr(rows - rows.mean(axis=0))[0] * np.sqrt(len(rows) - 1)
+    turn = np.linalg.qr(rng.standard_normal((order, order)))[0]
+    return (white * np.sqrt(1 + gap * np.arange(order)) @ turn).astype(np.float32)
+
+
+@pytest.mark.float32
+@pytest.mark.backends("torch")
+def test_a_weak_penalty_on_tied_scores_is_felt(xp, calculus, rng):
+    x = xp(whitened(rng.standard_normal((200, 6)), 0, rng), np.float32)
+    new = xp(rng.standard_normal((50, 6)), np.float32)
+
+    def gradient(penalty):
+        def loss(x):
+            scores = ef.pca(x).transform(new, whiten=True)
+            return (scores**2).sum() + penalty * abs(scores).sum()
+
+        return calculus.grad(loss)
+
+    assert is_refused(gradient(1e-3), x)
+    assert not is_refused(gradient(0), x)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("gap", [0, 3e-6])
+@pytest.mark.parametrize("few", [False, True])
+def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, gap, few):
+    x = whitened(rng.poisson(0.3, (50_000, 6)), gap, rng)
+
+    def loss(x):
+        model = ef.pca(x)
+        scores = model.transform(x[:10] if few else x, whiten=True)
+        return (model.t2(x) ** 2).sum() + ((scores**2).sum(1) ** 2).sum()
+
+    def by_hand(x):
+        x = x - x.mean(0)
+        lengths = (x @ (x.T @ x / (len(x) - 1)).inverse() * x).sum(1)
+        return (lengths**2).sum() + (lengths[: 10 if few else None] ** 2).sum()
+
+    expected = host(calculus.grad(by_hand)(xp(x.astype(float))))
+    assert_close(calculus.grad(loss)(xp(x, np.float32)), expected, 0, 1e-3 * abs(expected).max())

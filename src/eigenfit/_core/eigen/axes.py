@@ -60,9 +60,10 @@ class Taps(NamedTuple):
 
     coupling: Array
     """(..., k, k). The others are columns, and `None` if no kept variances can be tied."""
-    axes_read: Array | None
-    variances_read: Array | None
-    rounding: Array | None
+    axes_read: Array | None = None
+    variances_read: Array | None = None
+    rounding: Array | None = None
+    rows_summed: Array | None = None
 
 
 class Axes(NamedTuple):

@@ -26,7 +26,7 @@ from eigenfit._engine.linalg.matrices import (
     total,
     with_zero_rows,
 )
-from eigenfit._engine.linalg.precision import SINGLE, Precision, precision_of
+from eigenfit._engine.linalg.precision import DOUBLE, SINGLE, Precision, precision_of
 
 from .axes import Axes, Taps
 
@@ -42,11 +42,15 @@ NEAR = 0.5
 # A gap above this share of the tolerance for ties is still several roundings wide, and so can be
 # divided by. Among many float32 components such gaps come up by chance.
 RESOLVED = 0.1
-# Whitening stretches tied axes alike only to within the tolerance. So a loss feels a rotation if
-# its slope along one is this many times the tolerance, beside its slopes along the axes...
-FELT = 10
-# ...and this many times the rounding of the products that made those.
+# A loss feels a rotation if its slope along one is this many times the rounding of its products...
 PRODUCT_ROUNDINGS = 4
+# ...and of their sum over the rows. A library may add those from end to end, and then repeated
+# values cost one rounding in about 150 rows. This allows several times that...
+ROWS_TO_A_ROUNDING = 32
+# ...but no more than this many times the least tolerance for ties, and no less than float64's.
+FELT = 10
+# The user's own products with the components may be over any number of rows.
+UNKNOWN_ROWS = 1e15
 # The loss of a float64 fit may be in float32, whose rounding would swamp a gap under this size...
 SWAMPED_GAP = RESOLVED * SINGLE.residual
 # ...by more than this share of the gradient.
@@ -142,8 +146,8 @@ def _product_error(gradient: Array) -> Array:
     return backend.xp.where(is_fine, usual + 0 * gradient[..., :1], BFLOAT16_ERROR)
 
 
-def noted(array: Array, tap: Array | None, rounding: Array | None) -> Array:
-    """`array`, with a row for each axis. A backward pass that reaches it leaves ones in `tap`.
+def noted(array: Array, tap: Array | None, rounding: Array | None, note: float = 1.0) -> Array:
+    """`array`, with a row for each axis. A backward pass that reaches it adds the `note` to `tap`.
 
     It also leaves the `rounding` of each row's gradient, if that tap is given.
     """
@@ -155,7 +159,7 @@ def noted(array: Array, tap: Array | None, rounding: Array | None) -> Array:
         gradient, flags, errors = seeds
         if errors is not None:
             errors = _product_error(gradient) * norm(gradient, -1)
-        return gradient, backend.xp.ones_like(flags), errors
+        return gradient, backend.xp.full_like(flags, note), errors
 
     def moved(array: Array, rounding: Array | None, tap: Array) -> Array:
         # Going forward, the tap's NaN reaches the array through this zero.
@@ -260,6 +264,10 @@ class _Slopes(NamedTuple):
     levelled: Array
     rounding: Array
     """Of the products that gave them."""
+    drift: Array
+    """The most that summing those over the rows may have added."""
+    known_drift: Array
+    """The same, or zero if it is not known how many rows there were."""
 
 
 def _slopes(ties: Ties, precision: Precision, by: _Moved) -> _Slopes:
@@ -269,13 +277,19 @@ def _slopes(ties: Ties, precision: Precision, by: _Moved) -> _Slopes:
     coupling = with_zero_rows(coupling.mT, ties.gaps.shape[-1]).mT
     whole = norm(by.components, -1)
     noted_rounding = 0.0 if by.taps.rounding is None else by.taps.rounding
+    rows = 0 * whole if by.taps.rows_summed is None else by.taps.rows_summed
+    share = at_most(precision.eps * rows / ROWS_TO_A_ROUNDING, FELT * precision.residual)
+    levelled = norm(_levelled(by.components, turning, ties), -1)
+    drift = at_least(share, FELT * DOUBLE.residual) * levelled
     return _Slopes(
         turning,
         rotating,
         unexplained=rotating - ties.gaps * (coupling + _mirrored(coupling, ties)),
         whole=whole,
-        levelled=norm(_levelled(by.components, turning, ties), -1),
+        levelled=levelled,
         rounding=PRODUCT_ROUNDINGS * (noted_rounding + precision.eps * whole),
+        drift=drift,
+        known_drift=namespace(drift).where(rows < UNKNOWN_ROWS, drift, 0.0),
     )
 
 
@@ -300,8 +314,7 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     reads_axes = is_read(by.taps.axes_read)
     may_pair = reads_axes & is_read(by.taps.variances_read)
     blurring = PRODUCT_ROUNDINGS * ties.blur * slopes.levelled
-    stretching = xp.where(abs(gaps) < precision.residual, FELT * precision.residual, 0 * gaps)
-    is_felt = reads_axes & exceeds(slopes.rotating, stretching * slopes.levelled + blurring)
+    is_felt = reads_axes & exceeds(slopes.unexplained, blurring + slopes.drift)
     # No loss ignores a turn towards a discarded axis, though its slope may happen to be zero.
     mixes = ties.is_tied & xp.where(is_kept, is_felt | may_pair, exceeds(slopes.whole, 0.0))
     is_unknown = mixes & ~(abs(gaps) > RESOLVED * tolerance(ties.blur, precision))
@@ -310,7 +323,7 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     rest = slopes.unexplained
     if precision is SINGLE:
         # A near pair's slope has been divided by its gap, so its rounding is taken out again.
-        is_rounding = is_near & is_kept & ~exceeds(rest, blurring) & ~may_pair
+        is_rounding = is_near & is_kept & ~exceeds(rest, blurring + slopes.known_drift) & ~may_pair
         by_products = by_products - xp.where(is_rounding, ratio(rest, ties.gaps) / 2, 0.0)
     else:
         # The loss may be in float32, whose rounding cannot be told from a faint slope.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 import numpy as np
 
 from eigenfit._core.eigen.axes import Axes, Taps
-from eigenfit._core.eigen.ties import coupled, is_live, noted, sized
+from eigenfit._core.eigen.ties import UNKNOWN_ROWS, coupled, is_live, noted, sized
 from eigenfit._data import Labels, Origin, Problem, open_problem
 from eigenfit._data.arrays import read, sample_labels, swapped
 from eigenfit._data.coordinates import check_indexes
@@ -83,6 +83,7 @@ class _Noted:
             return value
         with model._backend.scope():
             if self.name == "components":
+                value = noted(value, taps.rows_summed, None, UNKNOWN_ROWS)
                 return noted(value, taps.axes_read, taps.rounding)
             return noted(value[..., None], taps.variances_read, None)[..., 0]
 
@@ -94,7 +95,7 @@ def _model_in_graph(parts: tuple[Any, ...]) -> "PCAResult":
     """With only the fields that its affine maps read."""
     model = object.__new__(PCAResult)
     *own, coupling = parts
-    taps = None if coupling is None else Taps(coupling, None, None, None)
+    taps = None if coupling is None else Taps(coupling)
     vars(model).update(zip(GRAPH_FIELDS, own, strict=True), _taps=taps)
     return model
 
@@ -166,23 +167,26 @@ class PCAResult(Record[A]):
         rows: Any = (self.mean, self._mean_error, 1 / self.scale)
         return Standardisation(*(row[..., None, :] for row in rows))
 
-    def _axes(self, power: float, is_noted: bool = True) -> Array:
-        """The components, each times a `power` of its variance."""
+    def _axes(self, power: float, rows: Source | None, is_noted: bool = True) -> Array:
+        """The components, each times a `power` of its variance, for products with the `rows`."""
         axes: Array = vars(self)["components"]
         if power:
             axes, variances = coupled(axes, vars(self)["explained_variance"], self._taps, power)
             deviations = root(variances[..., None])
             axes = axes * deviations if power > 0 else ratio(axes, deviations)
-        taps = self._taps if is_noted else None
-        return axes if taps is None else noted(axes, taps.axes_read, None)
+        if (taps := self._taps) is None:
+            return axes
+        count = UNKNOWN_ROWS if rows is None else math.prod(rows.batch) * rows.rows
+        axes = noted(axes, taps.rows_summed, None, count)
+        return noted(axes, taps.axes_read, None) if is_noted else axes
 
-    def _projection(self, whiten: bool) -> Projection:
+    def _projection(self, whiten: bool, rows: Source | None = None) -> Projection:
         """From samples to their scores."""
-        return Projection(self._standardisation, self._axes(-0.5 * whiten).mT)
+        return Projection(self._standardisation, self._axes(-0.5 * whiten, rows).mT)
 
-    def _reconstruction(self, whiten: bool) -> Projection:
+    def _reconstruction(self, whiten: bool, rows: Source | None = None) -> Projection:
         """From scores to the points that have them."""
-        axes = self._axes(0.5 * whiten) * self.scale[..., None, :]
+        axes = self._axes(0.5 * whiten, rows) * self.scale[..., None, :]
         return Projection(Standardisation(), axes, self._standardisation.shift)
 
     @property
@@ -199,7 +203,7 @@ class PCAResult(Record[A]):
         k = variances.shape[-1]
         taps = [
             placed_like(np.zeros((*variances.shape, width)), variances) if tap is None else tap
-            for tap, width in zip(self._taps or [None] * 4, (k, 1, 1, 1), strict=True)
+            for tap, width in zip(self._taps or [None] * 5, (k, 1, 1, 1, 1), strict=True)
         ]
         return self._changed(_taps=Taps(*taps))
 
@@ -277,7 +281,7 @@ class PCAResult(Record[A]):
         model, problem = self._rows(x)
         with model._backend.scope():
             source = problem.source
-            projection = model._projection(whiten)
+            projection = model._projection(whiten, source)
             if (fitted := model._covariates(covariates, problem)) is None:
                 return source.project(projection)
             projection = widened(projection)
@@ -299,7 +303,7 @@ class PCAResult(Record[A]):
         labels = Labels(names if set(names) <= set(as_names(given)) else None)
         model, problem = self._open(self.components, k, scores, name="scores", labels=labels)
         with model._backend.scope():
-            back = model._reconstruction(whiten)
+            back = model._reconstruction(whiten, problem.source)
             points = problem.source.project(back)
             if model._taps is not None and back.offset is not None:
                 points = sized(points, back.offset, model.scale[..., None, :], model._taps.rounding)
@@ -312,8 +316,8 @@ class PCAResult(Record[A]):
         model, problem = self._rows(x)
         with model._backend.scope():
             rows = model._adjusted_rows(problem, covariates)
-            axes = model._axes(0, is_noted=False)
-            to_scores = (model._axes(-0.5, is_noted=False) if statistic == "t2" else axes).mT
+            axes = model._axes(0, rows, is_noted=False)
+            to_scores = (model._axes(-0.5, rows, is_noted=False) if statistic == "t2" else axes).mT
             space = Space(model._standardisation, to_scores, axes)
             if model.adjustment is not None:
                 space = widened(space._replace(how=space.how._replace(shift=None, low=None)))
