@@ -106,6 +106,16 @@ def test_an_ill_conditioned_fit_needs_float64_to_work_in(xp, calculus):
         assert abs(found - gradients["coef"]).max() < 1e-4 * abs(gradients["coef"]).max()
 
 
+def test_a_zero_weight_in_a_nearly_perfect_fit(xp, calculus):
+    table = table_and_gradients("nearly perfect")[0].copy()
+    table[0, -1] = 0
+    x = np.c_[table[:, :P], np.ones(N)]
+    squares = (table[:, P] - x @ np.linalg.lstsq(x[1:], table[1:, P])[0]) ** 2
+    expected = squares / (2 * np.sqrt(squares[1:].sum() * (N - P - 2)))
+    found = host(calculus.grad(LOSSES["sigma"])(xp(table, np.float32)))[:, -1]
+    assert abs(found - expected).max() < 1e-4 * expected.max()
+
+
 def test_sigma_of_a_nearly_perfect_fit(xp, calculus):
     table, gradients = table_and_gradients("nearly perfect")
     errors = host(calculus.grad(LOSSES["sigma"])(xp(table, np.float32))) - gradients["sigma"]

@@ -185,6 +185,14 @@ def test_indicators_beside_the_float32_dates_that_they_stand_for(xp, rng, origin
     assert_close(ef.ols(xp(x, np.float32), xp(y, np.float32)).coef, minimum_norm(x, y), 1e-4)
 
 
+def test_a_date_that_is_mostly_rounding_hides_no_other_term(rng):
+    x = np.c_[20240101 + rng.integers(0, 31, 400), rng.random(400), np.eye(3)[np.arange(400) % 3]]
+    x, y = x.astype(np.float32), rng.random(400, np.float32)
+    fit = ef.ols(x, y)
+    assert np.isfinite(fit.stderr).tolist() == [False, True, False, False, False]
+    assert_close(fit.coef[1:], minimum_norm(x[:, 1:], y), 1e-4)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_rounding_of_a_copy_hides_no_indicator(rng, dtype):
     """With three levels, that rounding is exactly a multiple of the indicator."""

@@ -262,6 +262,24 @@ def test_fits_along_a_path_of_ridges_stack(xp, jax, data):
     assert_close(path.coef[0], host(ef.ols(*data).coef), 1e-4)
 
 
+def test_an_impossible_traced_ridge_is_not_ok(jax, data):
+    fit = jax.jit(lambda ridge: ef.ols(*data, ridge=ridge))
+    assert fit(1.0).ok
+    for ridge in (-1e-6, np.nan, np.inf):
+        assert not fit(ridge).ok
+        assert np.isnan(fit(ridge).coef).all()
+
+
+def test_vmap_over_a_numpy_constant(jax, rng):
+    x = rng.standard_normal((3, 20, 2), np.float32)
+
+    def both(x):
+        return ef.covariance(x), ef.moments(x).covariance()
+
+    for found in jax.jit(lambda: jax.vmap(both)(x))():
+        assert_close(found, np.stack([np.cov(own.T) for own in x]), 1e-4)
+
+
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_other_data_follows_a_traced_ridge(jax, data, library):
     def slope(*arrays):

@@ -160,6 +160,10 @@ def in_user_units(
     refined = backend.cast(solution.refined, tally.dtype)
     # The members of a batch must all have the same parts.
     has_span = w.ndim > 2 or backend.possibly_any(preconditioner.rank < p)
+    ok = summary.ok & ~solution.inaccurate & all_finite(coef)
+    if equations.penalty is not None:
+        # A traced ridge may be negative or NaN, which would pass every column off as constant.
+        ok = ok & all_finite(equations.penalty)
     fit = Fit(
         coef=coef,
         intercept=solution.intercept / y_units,
@@ -179,7 +183,7 @@ def in_user_units(
         n_samples=tally[..., 0, 1],
         n_dropped=tally[..., 0, 2],
         solver=backend.cast(preconditioner.method[..., 0, 0], tally.dtype) + refined,
-        ok=summary.ok & ~solution.inaccurate & all_finite(coef),
+        ok=ok,
     )
     fit = fit if coef.dtype == dtype else _narrowed(fit, dtype)
     return _with_failures_blank(fit) if backend.possibly_any(~fit.ok) else fit

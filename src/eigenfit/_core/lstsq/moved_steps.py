@@ -2,9 +2,11 @@
 
 from typing import NamedTuple, Self
 
+from eigenfit._core.summary.linearised import nudges
 from eigenfit._engine.backend import Array, backend_of, tree_map
 from eigenfit._engine.linalg.matrices import largest, nonzero, safe_quotient
 from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.primitives.blocks import row_weights
 from eigenfit._engine.sources import Source
 
 from .model import Hyperplane, exact_residuals
@@ -40,9 +42,12 @@ class Iterate(NamedTuple):
         )
 
         def exactly() -> Array:
-            high, low = exact_residuals(block.to_be_read(source.reading), plane)
+            # A row of no weight has a residual too, on which the derivative by its weight rests.
+            weights = None if block.weights is None else block.weights + nudges(block)
+            read = block._replace(weights=weights, reading=source.reading).read()
+            high, low = exact_residuals(read, plane)
             centred = (high - rows.center * (shares.mT @ high)) + low
-            return backend.xp.where(shares > 0, centred, plain)
+            return backend.xp.where(row_weights(read) > 0, centred, plain)
 
         change = self.residuals - plain
         return self._replace(residuals=backend.when(needed, exactly, plain) + change)

@@ -18,10 +18,12 @@ from eigenfit._engine.linalg.factorisations import (
     is_sound,
     reorthonormalised,
     revealing_svd,
+    svd,
 )
 from eigenfit._engine.linalg.matrices import (
     above,
-    at_most,
+    anywhere,
+    at_least,
     beside,
     count,
     diagonal,
@@ -34,7 +36,7 @@ from eigenfit._engine.linalg.matrices import (
     total,
     with_zero_rows,
 )
-from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.linalg.precision import FACTORISATION_ROUNDINGS, precision_of
 from eigenfit._engine.primitives.blocks import Projection
 from eigenfit._engine.primitives.projection import standardise, weighted_rows
 from eigenfit._engine.primitives.sums import Sums
@@ -275,16 +277,31 @@ def _varying(factor: Array, equations: Equations) -> Array:
     return namespace(factor).where(equations.spread > 0, factor, 0.0)
 
 
+def _rounding_shares(factor: Array, rank: Array, equations: Equations) -> Array:
+    """How much of each column's rounding its dependences may owe to it, as a column."""
+    backend = backend_of(factor)
+    roundings = ratio(equations.threshold * equations.size, equations.spread)
+    most = (EXACT_NOISE / at_least(roundings, EXACT_NOISE)).mT
+    whole = backend.xp.ones_like(most)
+
+    def unless_inexact() -> Array:
+        values = svd(factor / nonzero(equations.spread))[1]
+        rounding = FACTORISATION_ROUNDINGS * precision_of(factor).eps
+        return backend.xp.where(count(values > rounding) <= rank, most, whole)
+
+    return backend.when(anywhere(most < 1), unless_inexact, whole)
+
+
 def _null_noise(
-    scaled: Array, null: Array, whitener: Array, equations: Equations, is_short_of_rows: Array
+    factor: Array, rank: Array, whitener: Array, equations: Equations, most: Array
 ) -> Noise:
-    """Where too few rows make the null space, it is exact however the data was rounded."""
-    xp = namespace(scaled)
+    """If the rank is the `most` that the rows allow, no rounding of theirs moved the null space."""
+    xp = namespace(factor)
+    scaled = factor / equations.size
     threshold = equations.threshold
     arithmetic = rank_threshold(precision_of(scaled).eps, scaled.shape[-1]) * norm(scaled, -2).mT
-    is_exact = norm(scaled @ null) <= norm(arithmetic * null)
-    most = at_most(EXACT_NOISE * (equations.spread / equations.magnitude).mT / threshold, 1.0)
-    shares = xp.where(is_exact, most, 1.0)
+    is_short_of_rows = xp.astype(rank, most.dtype) >= most
+    shares = _rounding_shares(factor, rank, equations)
     shares = xp.where(is_short_of_rows, arithmetic / threshold, shares)
     # A finely rounded column is long in these units, so its part in a dependence is small.
     floor = threshold * (equations.size / equations.magnitude).mT
@@ -305,8 +322,7 @@ def _from_factor(
     # One correction makes the small entries of the null vectors accurate in relative terms.
     null = null - whitener @ (left.mT @ (scaled @ null))
     rank = count(kept)
-    is_short_of_rows = xp.astype(rank, most.dtype) >= most
-    noise = _null_noise(scaled, null, whitener, equations, is_short_of_rows)
+    noise = _null_noise(factor, rank, whitener, equations, most)
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size

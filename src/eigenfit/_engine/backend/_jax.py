@@ -101,6 +101,11 @@ def _lent(array: Native) -> Any:
     return view if view.ndim else view[()]
 
 
+def _staged(leaf: Any) -> Any:
+    """A custom derivative fails on a NumPy constant that vmap has wrapped. XLA copies nothing."""
+    return jnp.copy(leaf) if is_traced(leaf) else leaf
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _without_derivative(array: Native, message: str) -> Native:
     return array
@@ -304,7 +309,7 @@ class JaxBackend(Backend):
     @classmethod
     def refuse_derivative(cls, array: Native, message: str) -> None:
         if is_traced(array):
-            _without_derivative(array, message)
+            _without_derivative(_staged(array), message)
 
     def refusing_gradient(self, value: Native, origins: Any, what: str) -> Native:
         if not (traced := [leaf for leaf in leaves(origins) if is_traced(leaf)]):
@@ -379,7 +384,7 @@ class JaxBackend(Backend):
                 return solution, jax.jvp(moved, primals, tangents)[1]
 
         solved.defjvp(rule)
-        result: T = solved(data)
+        result: T = solved(tree_map(_staged, data))
         return result
 
     def linear_solve(self, operator: LinearMap, inverse: LinearMap, right: Native) -> Native:
