@@ -56,7 +56,7 @@ def lose_orthogonality(values: Array, sums: Precision, data: Precision) -> Array
 
 
 class Taps(NamedTuple):
-    """Zeros that are only there for their derivatives: see `ties.py`."""
+    """Zeros that are only there for their derivatives: see `taps.py`."""
 
     coupling: Array
     """(..., k, k). The others are columns, and `None` if no kept variances can be tied."""

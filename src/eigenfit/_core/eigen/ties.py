@@ -9,14 +9,10 @@ rotation, and one that has read both. A forward pass cannot see the loss, and re
 
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, T, backend_of, namespace, take_rows, tree_map
-from eigenfit._engine.backend.derivatives import if_differentiated
-from eigenfit._engine.backend.trees import is_array_leaf
+from eigenfit._engine.backend import Array, T, backend_of, namespace, tree_map
 from eigenfit._engine.linalg.matrices import (
-    anywhere,
     at_least,
     at_most,
     nonzero,
@@ -29,6 +25,7 @@ from eigenfit._engine.linalg.matrices import (
 from eigenfit._engine.linalg.precision import DOUBLE, SINGLE, Precision, precision_of
 
 from .axes import Axes, Taps
+from .taps import UNKNOWN_ROWS
 
 # The tolerance for ties is at least this many times the blur, as it is in float32 with none loud.
 BLURS_IN_A_TIE = 80
@@ -49,17 +46,12 @@ PRODUCT_ROUNDINGS = 4
 ROWS_TO_A_ROUNDING = 32
 # ...but no more than this many times the least tolerance for ties, and no less than float64's.
 FELT = 10
-# The user's own products with the components may be over any number of rows.
-UNKNOWN_ROWS = 1e15
 # The loss of a float64 fit may be in float32, whose rounding would swamp a gap under this size...
 SWAMPED_GAP = RESOLVED * SINGLE.residual
 # ...by more than this share of the gradient.
 HARMLESS = 1e-4
 # Under this gap, a float32 loss's own rounding along a rotation costs that share too.
 NOISY_GAP = SINGLE.eps / HARMLESS
-# float16 has this many bits. bfloat16 has fewer, and rounds by this much.
-HALF_BITS = 11
-BFLOAT16_ERROR = 2.0**-8
 NO_GRADIENT = (
     "Two principal components have equal variances, so their directions are arbitrary. This loss "
     "changes when they are rotated, or reads explained_variance or its ratio as well as components "
@@ -131,82 +123,6 @@ def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[
     return solve_tapped if is_differentiable else solve
 
 
-def is_live(tap: Any) -> bool:
-    """Whether a derivative may yet be taken through it. A placeholder has none."""
-    return is_array_leaf(tap) and backend_of(tap).is_differentiable(tap)
-
-
-def _product_error(gradient: Array) -> Array:
-    """Of the products that gave it. Those in half precision leave it with few bits."""
-    backend = backend_of(gradient)
-    precision = precision_of(gradient)
-    shifted = backend.barrier(gradient * 2.0 ** (precision.bits - HALF_BITS) + gradient)
-    is_fine = anywhere(shifted - (shifted - gradient) != gradient)[..., None, None]
-    usual = backend.float32_product_error * (precision is SINGLE)
-    return backend.xp.where(is_fine, usual + 0 * gradient[..., :1], BFLOAT16_ERROR)
-
-
-def noted(array: Array, tap: Array | None, rounding: Array | None, note: float = 1.0) -> Array:
-    """`array`, with a row for each axis. A backward pass that reaches it adds the `note` to `tap`.
-
-    It also leaves the `rounding` of each row's gradient, if that tap is given.
-    """
-    if tap is None or not is_live(tap):
-        return array
-    backend = backend_of(tap)
-
-    def mark(seeds: tuple[Array, Array, Array | None]) -> tuple[Array, Array, Array | None]:
-        gradient, flags, errors = seeds
-        if errors is not None:
-            errors = _product_error(gradient) * norm(gradient, -1)
-        return gradient, backend.xp.full_like(flags, note), errors
-
-    def moved(array: Array, rounding: Array | None, tap: Array) -> Array:
-        # Going forward, the tap's NaN reaches the array through this zero.
-        return backend.reseeded((array + 0 * tap, tap, rounding), mark)[0]
-
-    taps = take_rows((rounding, tap), 0, array.shape[-2])
-    return if_differentiated(moved, itemgetter(0), array, *taps)
-
-
-def sized(points: Array, mean: Array, scale: Array, tap: Array | None) -> Array:
-    """Reconstructed `points`. A backward pass leaves in `tap` the rounding of its products.
-
-    Their gradient times their scores cancels to nothing else where PCA is at its optimum.
-    """
-    if tap is None or not is_live(tap):
-        return points
-    backend = backend_of(tap)
-
-    def moved(points: Array, mean: Array, scale: Array, tap: Array) -> Array:
-        length, scale = map(backend.constant, (norm((points - mean) / scale), scale))
-
-        def measure(seeds: tuple[Array, Array]) -> tuple[Array, Array]:
-            size = precision_of(points).eps * length * norm(seeds[0] * scale)
-            for _ in range(size.ndim - tap.ndim):
-                size = backend.xp.sum(size, axis=0)
-            return seeds[0], size + 0 * seeds[1]
-
-        return backend.reseeded((points, tap), measure)[0]
-
-    return if_differentiated(moved, itemgetter(0), points, mean, scale, tap)
-
-
-def coupled(
-    components: Array, variances: Array, taps: Taps | None, power: float
-) -> tuple[Array, Array]:
-    """To whiten: the components times a power of their scores' correlation, and the variances."""
-    if taps is None or not is_live(taps.coupling):
-        return components, variances
-    k = variances.shape[-1]
-
-    def moved(axes: Array, values: Array, coupling: Array) -> tuple[Array, Array]:
-        return axes + power * (coupling @ axes), values
-
-    coupling = taps.coupling[..., :k, :k]
-    return if_differentiated(moved, itemgetter(0, 1), components, variances, coupling)
-
-
 class Ties(NamedTuple):
     """The pairs have a row for each kept axis, and a column for each axis, kept ones first."""
 
@@ -252,14 +168,12 @@ def _mirrored(values: Array, ties: Ties) -> Array:
 
 
 class _Slopes(NamedTuple):
-    """Of a loss. The first three are for each pair, and the others are columns."""
+    """Of a loss. The first two are for each pair, and the others are columns."""
 
     turning: Array
     """Along a turn of the one axis towards the other."""
-    rotating: Array
-    """Along a rotation of both."""
     unexplained: Array
-    """The part of that which whitening does not explain. It may be real, or rounding."""
+    """Along a rotation of both, less what whitening explains. It may be real, or rounding."""
     whole: Array
     levelled: Array
     rounding: Array
@@ -282,8 +196,7 @@ def _slopes(ties: Ties, precision: Precision, by: _Moved) -> _Slopes:
     levelled = norm(_levelled(by.components, turning, ties), -1)
     drift = at_least(share, FELT * DOUBLE.residual) * levelled
     return _Slopes(
-        turning,
-        rotating,
+        turning=turning,
         unexplained=rotating - ties.gaps * (coupling + _mirrored(coupling, ties)),
         whole=whole,
         levelled=levelled,
@@ -310,7 +223,7 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     def is_read(tap: Array | None) -> Array:
         return total(0 * ties.variances if tap is None else tap) != 0
 
-    # q, t2 and contributions are known to ignore rotations of the kept axes, and leave no note.
+    # q, t2 and contributions are known to ignore rotations of the kept axes, so they do not count.
     reads_axes = is_read(by.taps.axes_read)
     may_pair = reads_axes & is_read(by.taps.variances_read)
     blurring = PRODUCT_ROUNDINGS * ties.blur * slopes.levelled

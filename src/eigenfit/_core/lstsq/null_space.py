@@ -8,12 +8,28 @@ pivoting on what is largest in those units, before the units are applied.
 import math
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, backend_of
-from eigenfit._engine.linalg.factorisations import invert_factor
-from eigenfit._engine.linalg.matrices import anywhere, at_most, largest, nonzero, norm, take_sorted
+from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.linalg.factorisations import invert_factor, svd
+from eigenfit._engine.linalg.matrices import (
+    anywhere,
+    at_least,
+    at_most,
+    count,
+    largest,
+    nonzero,
+    norm,
+    ratio,
+    take_sorted,
+)
+from eigenfit._engine.linalg.precision import FACTORISATION_ROUNDINGS, precision_of
+
+from .equilibrate import Equations, rank_threshold
 
 # Entries above this share of a typical one are never taken for noise, so a pivot always remains.
 MAX_NOISE = 0.1
+# Dependences that hold exactly owe a column's rounding no more than this share of its spread. They
+# may owe it some: if a column has few values, the rounding of its copy is one of their indicators.
+EXACT_NOISE = 1e-3
 
 
 class Noise(NamedTuple):
@@ -32,6 +48,37 @@ class Noise(NamedTuple):
     @property
     def worst(self) -> Array:
         return self.floor + norm(self.errors, -1)
+
+
+def _rounding_shares(factor: Array, rank: Array, equations: Equations) -> Array:
+    """How much of each column's rounding its dependences may owe to it, as a column."""
+    backend = backend_of(factor)
+    roundings = ratio(equations.threshold * equations.size, equations.spread)
+    most = (EXACT_NOISE / at_least(roundings, EXACT_NOISE)).mT
+    whole = backend.xp.ones_like(most)
+
+    def unless_inexact() -> Array:
+        values = svd(factor / nonzero(equations.spread))[1]
+        rounding = FACTORISATION_ROUNDINGS * precision_of(factor).eps
+        return backend.xp.where(count(values > rounding) <= rank, most, whole)
+
+    return backend.when(anywhere(most < 1), unless_inexact, whole)
+
+
+def null_noise(
+    factor: Array, rank: Array, whitener: Array, equations: Equations, most: Array
+) -> Noise:
+    """If the rank is the `most` that the rows allow, no rounding of theirs moved the null space."""
+    xp = namespace(factor)
+    scaled = factor / equations.size
+    threshold = equations.threshold
+    arithmetic = rank_threshold(precision_of(scaled).eps, scaled.shape[-1]) * norm(scaled, -2).mT
+    is_short_of_rows = xp.astype(rank, most.dtype) >= most
+    shares = _rounding_shares(factor, rank, equations)
+    shares = xp.where(is_short_of_rows, arithmetic / threshold, shares)
+    # A finely rounded column is long in these units, so its part in a dependence is small.
+    floor = threshold * (equations.size / equations.magnitude).mT
+    return Noise(threshold * whitener, shares, floor)
 
 
 class _Elimination(NamedTuple):

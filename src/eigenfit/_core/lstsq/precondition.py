@@ -18,12 +18,9 @@ from eigenfit._engine.linalg.factorisations import (
     is_sound,
     reorthonormalised,
     revealing_svd,
-    svd,
 )
 from eigenfit._engine.linalg.matrices import (
     above,
-    anywhere,
-    at_least,
     beside,
     count,
     diagonal,
@@ -36,7 +33,7 @@ from eigenfit._engine.linalg.matrices import (
     total,
     with_zero_rows,
 )
-from eigenfit._engine.linalg.precision import FACTORISATION_ROUNDINGS, precision_of
+from eigenfit._engine.linalg.precision import precision_of
 from eigenfit._engine.primitives.blocks import Projection
 from eigenfit._engine.primitives.projection import standardise, weighted_rows
 from eigenfit._engine.primitives.sums import Sums
@@ -45,15 +42,12 @@ from eigenfit._engine.sources import Source
 from .accuracy import SAFETY, Tolerances
 from .aliases import leading_whitener
 from .equilibrate import Equations, Rereader, Rereading, rank_threshold, with_exact_columns
-from .null_space import Noise, minimum_norm_basis
+from .null_space import minimum_norm_basis, null_noise
 
 # The least singular value must clear the threshold of rank by this factor to be taken on trust.
 RANK_MARGIN = 2
 # Rounding in a leverage or a projection, as a multiple of the rank threshold.
 IDENTIFICATION_SLACK = 16
-# Dependences that hold exactly owe a column's rounding no more than this share of its spread. They
-# may owe it some: if a column has few values, the rounding of its copy is one of their indicators.
-EXACT_NOISE = 1e-3
 # A Gram matrix this close to the identity loses under two bits to its Cholesky factor.
 NEARLY_WHITE = 0.5
 
@@ -277,37 +271,6 @@ def _varying(factor: Array, equations: Equations) -> Array:
     return namespace(factor).where(equations.spread > 0, factor, 0.0)
 
 
-def _rounding_shares(factor: Array, rank: Array, equations: Equations) -> Array:
-    """How much of each column's rounding its dependences may owe to it, as a column."""
-    backend = backend_of(factor)
-    roundings = ratio(equations.threshold * equations.size, equations.spread)
-    most = (EXACT_NOISE / at_least(roundings, EXACT_NOISE)).mT
-    whole = backend.xp.ones_like(most)
-
-    def unless_inexact() -> Array:
-        values = svd(factor / nonzero(equations.spread))[1]
-        rounding = FACTORISATION_ROUNDINGS * precision_of(factor).eps
-        return backend.xp.where(count(values > rounding) <= rank, most, whole)
-
-    return backend.when(anywhere(most < 1), unless_inexact, whole)
-
-
-def _null_noise(
-    factor: Array, rank: Array, whitener: Array, equations: Equations, most: Array
-) -> Noise:
-    """If the rank is the `most` that the rows allow, no rounding of theirs moved the null space."""
-    xp = namespace(factor)
-    scaled = factor / equations.size
-    threshold = equations.threshold
-    arithmetic = rank_threshold(precision_of(scaled).eps, scaled.shape[-1]) * norm(scaled, -2).mT
-    is_short_of_rows = xp.astype(rank, most.dtype) >= most
-    shares = _rounding_shares(factor, rank, equations)
-    shares = xp.where(is_short_of_rows, arithmetic / threshold, shares)
-    # A finely rounded column is long in these units, so its part in a dependence is small.
-    floor = threshold * (equations.size / equations.magnitude).mT
-    return Noise(threshold * whitener, shares, floor)
-
-
 @compiled
 def _from_factor(
     factor: Array, equations: Equations, is_uneven: bool, most: Array
@@ -322,7 +285,7 @@ def _from_factor(
     # One correction makes the small entries of the null vectors accurate in relative terms.
     null = null - whitener @ (left.mT @ (scaled @ null))
     rank = count(kept)
-    noise = _null_noise(factor, rank, whitener, equations, most)
+    noise = null_noise(factor, rank, whitener, equations, most)
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size

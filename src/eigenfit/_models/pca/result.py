@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 import numpy as np
 
 from eigenfit._core.eigen.axes import Axes, Taps
-from eigenfit._core.eigen.ties import UNKNOWN_ROWS, coupled, is_live, noted, sized
+from eigenfit._core.eigen.taps import UNKNOWN_ROWS, coupled, is_live, noted, sized
 from eigenfit._data import Labels, Origin, Problem, open_problem
 from eigenfit._data.arrays import read, sample_labels, swapped
 from eigenfit._data.coordinates import check_indexes
@@ -66,7 +66,7 @@ def _component_names(k: int) -> tuple[str, ...]:
 
 
 class _Noted:
-    """A field whose use in a loss is noted in one of the result's taps: see `ties.py`."""
+    """A field whose use in a loss is noted in one of the result's taps: see `taps.py`."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
