@@ -57,7 +57,7 @@ def oldest(session):
     session.install("-e", ".[test]", *(bound.replace(">=", "==") for bound in bounds))
     some = "(everywhere or test_formula or test_frames or test_sklearn) and not jax"
     some += " or everywhere and (test_ols or test_pca or test_jax)"
-    some += " or jax.md or test_sharded_rows or test_jax_composition and not tree"
+    some += " or jax.md or test_sharded_rows or test_jax_composition and not (tree or torch)"
     tests = session.posargs or ["--backend", "numpy,jax,cupy", "-k", some]
     # Old libraries use what their own newer dependencies have deprecated.
     options = ["-n", "auto", "--dist", "worksteal", "-W", "ignore::DeprecationWarning"]
