@@ -182,7 +182,10 @@ def test_indicators_beside_the_float32_dates_that_they_stand_for(xp, rng, origin
     day = np.arange(90) % 9
     x = np.c_[rng.standard_normal((90, 2)), np.eye(9)[day], origin + step * day].astype(np.float32)
     y = (day + rng.standard_normal(90)).astype(np.float32)
-    assert_close(ef.ols(xp(x, np.float32), xp(y, np.float32)).coef, minimum_norm(x, y), 1e-4)
+    expected = minimum_norm(x, y)
+    # In norm, as the contract is: some of the indicators' coefficients are near zero.
+    error = host(ef.ols(xp(x, np.float32), xp(y, np.float32)).coef) - expected
+    assert np.linalg.norm(error) < 1e-4 * np.linalg.norm(expected)
 
 
 def test_a_date_that_is_mostly_rounding_hides_no_other_term(rng):
