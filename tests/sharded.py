@@ -50,6 +50,12 @@ def main():
     check(*program(x, y), x)
     assert_only_summaries_move(program)
 
+    def loss(x):
+        model = ef.pca(x, 2)
+        return (model.transform(x) ** 4).sum() + model.q(x).sum()
+
+    assert_only_summaries_move(jax.jit(jax.grad(loss)).lower(x).compile())
+
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))
     x, y = jax.device_put((x, y), NamedSharding(mesh, PartitionSpec("rows")))
     for context in (nullcontext, partial(jax.set_mesh, mesh)):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 from scipy.linalg import hadamard
 
 import eigenfit as ef
@@ -219,10 +220,12 @@ def test_a_loud_component_does_not_hide_a_rotation(xp, calculus):
 
     new = (MIXING[0] @ rows(1e8, 0)[:4]).astype(np.float32)
     gradient = calculus.grad(lambda x: ef.pca(x, 3).transform(xp(new))[1] ** 2)
-    x = rows(1e8, 5e-3)
+    # The tolerance for ties is 1e-2 here. Only float64 can divide by a gap within it.
+    gap = 2e-2 if xp.name == "jax-x32" else 5e-3
+    x = rows(1e8, gap)
     expected = differences(lambda x: by_hand(x, new), x.astype(float))
     # One rounding of the loud values over the gap.
-    allowed = 2.0**-24 * 1e4 / 5e-3
+    allowed = 2.0**-24 * 1e4 / gap
     assert np.linalg.norm(host(gradient(xp(x))) - expected) < allowed * np.linalg.norm(expected)
     assert is_refused(gradient, xp(rows(1e6, 0)))
 
@@ -431,28 +434,56 @@ def whitened(rows, gap, rng):
 
 
 @pytest.mark.float32
-@pytest.mark.backends("torch")
+@pytest.mark.backends("torch", "jax-x32")
+@pytest.mark.not_on("jax-x32-xla")
 def test_a_weak_penalty_on_tied_scores_is_felt(xp, calculus, rng):
     x = xp(whitened(rng.standard_normal((200, 6)), 0, rng), np.float32)
     new = xp(rng.standard_normal((50, 6)), np.float32)
 
-    def gradient(penalty):
-        def loss(x):
-            scores = ef.pca(x).transform(new, whiten=True)
-            return (scores**2).sum() + penalty * abs(scores).sum()
+    def loss(x, penalty):
+        scores = ef.pca(x).transform(new, whiten=True)
+        return (scores**2).sum() + penalty * abs(scores).sum()
 
-        return calculus.grad(loss)
-
-    assert is_refused(gradient(1e-3), x)
-    assert not is_refused(gradient(0), x)
+    assert is_refused(calculus.grad(lambda x: loss(x, 1e-3)), x)
+    assert not is_refused(calculus.grad(lambda x: loss(x, 0)), x)
 
 
-@pytest.mark.backends("torch")
-@pytest.mark.parametrize("gap", [0, 3e-6])
-@pytest.mark.parametrize("few", [False, True])
-def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, gap, few):
-    x = whitened(rng.poisson(0.3, (50_000, 6)), gap, rng)
+@pytest.mark.backends("torch", "jax")
+def test_many_rows_do_not_hide_a_weak_penalty(xp, calculus, rng):
+    new = rng.standard_normal((50_001, 4)).astype(np.float32)
 
+    def loss(x, new):
+        scores = ef.pca(x, 3).transform(new, whiten=True)
+        return (scores**2).mean() + 1e-2 * (scores**4).mean()
+
+    gradient = calculus.grad(lambda x: loss(x, xp(new, np.float32)))
+    assert is_refused(gradient, xp(with_variances([3, 2, 2, 1]), np.float32))
+    x = with_variances([3, 2 + 1e-3, 2, 1]).astype(np.float32)
+    expected = differences(lambda x: loss(x, new.astype(float)), x.astype(float), 1e-7)
+    # A few roundings over the gap.
+    assert_close(gradient(xp(x, np.float32)), expected, 0, 1e-3 * abs(expected).max())
+
+
+@pytest.mark.float32
+@pytest.mark.backends("jax-x32")
+@pytest.mark.not_on("jax-x32-xla")
+@pytest.mark.parametrize("k", [2, 3])
+def test_no_tie_is_divided_by_without_float64(xp, calculus, k):
+    def loss(x, new):
+        return (ef.pca(x, k).transform(new)[:, 1] ** 2).sum()
+
+    gradient = calculus.grad(lambda x: loss(x, xp(NEW, np.float32)))
+    for gap in (2e-6, 8e-6):
+        assert is_refused(gradient, xp(with_variances([3, 2, 2 * (1 - gap), 1]), np.float32))
+    x = with_variances([3, 2, 2 * (1 - 1e-4), 1]).astype(np.float32)
+    expected = differences(lambda x: loss(x, NEW), x.astype(float), 1e-8)
+    assert_close(gradient(xp(x, np.float32)), expected, 0, 1e-2 * abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("shape", "few"), [((50_000, 6), True), ((50_000, 2), False), ((400, 3), False)]
+)
+def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, shape, few):
     def loss(x):
         model = ef.pca(x)
         scores = model.transform(x[:10] if few else x, whiten=True)
@@ -460,8 +491,11 @@ def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, gap, few)
 
     def by_hand(x):
         x = x - x.mean(0)
-        lengths = (x @ (x.T @ x / (len(x) - 1)).inverse() * x).sum(1)
+        lengths = (x @ array_namespace(x).linalg.inv(x.T @ x / (len(x) - 1)) * x).sum(1)
         return (lengths**2).sum() + (lengths[: 10 if few else None] ** 2).sum()
 
-    expected = host(calculus.grad(by_hand)(xp(x.astype(float))))
-    assert_close(calculus.grad(loss)(xp(x, np.float32)), expected, 0, 1e-3 * abs(expected).max())
+    gradient, reference = calculus.grad(loss), calculus.grad(by_hand)
+    for gap in (0, 3e-6, 3e-5):
+        x = whitened(rng.poisson(0.3, shape), gap, rng)
+        expected = host(reference(xp(x.astype(float))))
+        assert_close(gradient(xp(x, np.float32)), expected, 0, 1e-3 * abs(expected).max())

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.linalg.matrices import count, total
+from eigenfit._engine.linalg.products import rows_times
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
 from eigenfit._engine.primitives.projection import project, standardise
 
@@ -24,9 +25,9 @@ def _off_the_model(block: Block, space: Space) -> tuple[Array, Array]:
     """What the components leave of each row, and one unless that can only be rounding."""
     how, to_scores, from_scores = space
     left = standardise(block, how)
-    left = left - left @ to_scores @ from_scores
     # The second projection takes out the rounding of the first.
-    left = left - left @ to_scores @ from_scores
+    for _ in range(2):
+        left = left - rows_times(rows_times(left, to_scores), from_scores)
     is_incomplete = count(total(abs(from_scores), -1) > 0) < left.shape[-1]
     return left, backend_of(left).cast(is_incomplete, left.dtype)
 
@@ -34,7 +35,8 @@ def _off_the_model(block: Block, space: Space) -> tuple[Array, Array]:
 def block_contributions(block: Block, space: Space, statistic: Statistic) -> Array:
     """Each variable's part in each row's statistic."""
     if statistic == "t2":
-        return (project(block, Projection(space.how, space.to_scores)) @ space.from_scores) ** 2
+        scores = project(block, Projection(space.how, space.to_scores))
+        return rows_times(scores, space.from_scores) ** 2
     left, is_real = _off_the_model(block, space)
     return left**2 * is_real
 

@@ -63,7 +63,8 @@ class Taps(NamedTuple):
     axes_read: Array | None = None
     variances_read: Array | None = None
     rounding: Array | None = None
-    rows_summed: Array | None = None
+    handed_out: Array | None = None
+    """The user has the components themselves, for products that are not ours."""
 
 
 class Axes(NamedTuple):

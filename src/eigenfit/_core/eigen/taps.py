@@ -14,8 +14,6 @@ from eigenfit._engine.linalg.precision import SINGLE, precision_of
 
 from .axes import Taps
 
-# The user's own products with the components may be over any number of rows.
-UNKNOWN_ROWS = 1e15
 # float16 has this many bits. bfloat16 has fewer, and rounds by this much.
 HALF_BITS = 11
 BFLOAT16_ERROR = 2.0**-8
@@ -36,8 +34,8 @@ def _product_error(gradient: Array) -> Array:
     return backend.xp.where(is_fine, usual + 0 * gradient[..., :1], BFLOAT16_ERROR)
 
 
-def noted(array: Array, tap: Array | None, rounding: Array | None, note: float = 1.0) -> Array:
-    """`array`, with a row for each axis. A backward pass that reaches it adds the `note` to `tap`.
+def noted(array: Array, tap: Array | None, rounding: Array | None = None) -> Array:
+    """`array`, with a row for each axis. A backward pass that reaches it adds one to `tap`.
 
     It also leaves the `rounding` of each row's gradient, if that tap is given.
     """
@@ -49,7 +47,7 @@ def noted(array: Array, tap: Array | None, rounding: Array | None, note: float =
         gradient, flags, errors = seeds
         if errors is not None:
             errors = _product_error(gradient) * norm(gradient, -1)
-        return gradient, backend.xp.full_like(flags, note), errors
+        return gradient, backend.xp.ones_like(flags), errors
 
     def moved(array: Array, rounding: Array | None, tap: Array) -> Array:
         # Going forward, the tap's NaN reaches the array through this zero.

@@ -25,7 +25,6 @@ from eigenfit._engine.linalg.matrices import (
 from eigenfit._engine.linalg.precision import DOUBLE, SINGLE, Precision, precision_of
 
 from .axes import Axes, Taps
-from .taps import UNKNOWN_ROWS
 
 # The tolerance for ties is at least this many times the blur, as it is in float32 with none loud.
 BLURS_IN_A_TIE = 80
@@ -37,14 +36,12 @@ ERRORS_IN_A_BLUR = 2
 # Variances within a factor of two are too alike for one's rounding to swamp the other.
 NEAR = 0.5
 # A gap above this share of the tolerance for ties is still several roundings wide, and so can be
-# divided by. Among many float32 components such gaps come up by chance.
+# divided by, if that is done in float64. Among many float32 components such gaps come up by chance.
 RESOLVED = 0.1
 # A loss feels a rotation if its slope along one is this many times the rounding of its products...
 PRODUCT_ROUNDINGS = 4
-# ...and of their sum over the rows. A library may add those from end to end, and then repeated
-# values cost one rounding in about 150 rows. This allows several times that...
-ROWS_TO_A_ROUNDING = 32
-# ...but no more than this many times the least tolerance for ties, and no less than float64's.
+# ...and this many times the least tolerance for ties: float64's, if the products are ours. The
+# user's may be summed from end to end, where repeated values cost a rounding in about 150 rows.
 FELT = 10
 # The loss of a float64 fit may be in float32, whose rounding would swamp a gap under this size...
 SWAMPED_GAP = RESOLVED * SINGLE.residual
@@ -180,8 +177,10 @@ class _Slopes(NamedTuple):
     """Of the products that gave them."""
     drift: Array
     """The most that summing those over the rows may have added."""
-    known_drift: Array
-    """The same, or zero if it is not known how many rows there were."""
+
+
+def _is_read(tap: Array | None, ties: Ties) -> Array:
+    return total(0 * ties.variances if tap is None else tap) != 0
 
 
 def _slopes(ties: Ties, precision: Precision, by: _Moved) -> _Slopes:
@@ -191,18 +190,15 @@ def _slopes(ties: Ties, precision: Precision, by: _Moved) -> _Slopes:
     coupling = with_zero_rows(coupling.mT, ties.gaps.shape[-1]).mT
     whole = norm(by.components, -1)
     noted_rounding = 0.0 if by.taps.rounding is None else by.taps.rounding
-    rows = 0 * whole if by.taps.rows_summed is None else by.taps.rows_summed
-    share = at_most(precision.eps * rows / ROWS_TO_A_ROUNDING, FELT * precision.residual)
     levelled = norm(_levelled(by.components, turning, ties), -1)
-    drift = at_least(share, FELT * DOUBLE.residual) * levelled
+    is_theirs = backend_of(whole).cast(_is_read(by.taps.handed_out, ties), whole.dtype)
     return _Slopes(
         turning=turning,
         unexplained=rotating - ties.gaps * (coupling + _mirrored(coupling, ties)),
         whole=whole,
         levelled=levelled,
         rounding=PRODUCT_ROUNDINGS * (noted_rounding + precision.eps * whole),
-        drift=drift,
-        known_drift=namespace(drift).where(rows < UNKNOWN_ROWS, drift, 0.0),
+        drift=FELT * at_least(is_theirs * precision.residual, DOUBLE.residual) * levelled,
     )
 
 
@@ -220,23 +216,21 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
         slack = allowed + slopes.rounding
         return abs(slope) > slack + _mirrored(slack, ties)
 
-    def is_read(tap: Array | None) -> Array:
-        return total(0 * ties.variances if tap is None else tap) != 0
-
     # q, t2 and contributions are known to ignore rotations of the kept axes, so they do not count.
-    reads_axes = is_read(by.taps.axes_read)
-    may_pair = reads_axes & is_read(by.taps.variances_read)
+    reads_axes = _is_read(by.taps.axes_read, ties)
+    may_pair = reads_axes & _is_read(by.taps.variances_read, ties)
     blurring = PRODUCT_ROUNDINGS * ties.blur * slopes.levelled
     is_felt = reads_axes & exceeds(slopes.unexplained, blurring + slopes.drift)
     # No loss ignores a turn towards a discarded axis, though its slope may happen to be zero.
     mixes = ties.is_tied & xp.where(is_kept, is_felt | may_pair, exceeds(slopes.whole, 0.0))
-    is_unknown = mixes & ~(abs(gaps) > RESOLVED * tolerance(ties.blur, precision))
+    is_resolved = abs(gaps) > RESOLVED * tolerance(ties.blur, precision)
+    is_unknown = mixes & ~is_resolved if precision_of(gaps) is DOUBLE else mixes
     by_products = xp.where(mixes, slopes.turning / nonzero(ties.gaps), 0.0)
 
     rest = slopes.unexplained
     if precision is SINGLE:
         # A near pair's slope has been divided by its gap, so its rounding is taken out again.
-        is_rounding = is_near & is_kept & ~exceeds(rest, blurring + slopes.known_drift) & ~may_pair
+        is_rounding = is_near & is_kept & ~exceeds(rest, blurring) & ~may_pair
         by_products = by_products - xp.where(is_rounding, ratio(rest, ties.gaps) / 2, 0.0)
     else:
         # The loss may be in float32, whose rounding cannot be told from a faint slope.

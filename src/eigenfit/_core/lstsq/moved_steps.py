@@ -1,8 +1,9 @@
 """Steps from a fit to that of slightly different rows. Only their derivatives are ever used."""
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
-from eigenfit._core.summary.linearised import nudges
+from eigenfit._core.summary.linearised import nudges, read_nudged
 from eigenfit._engine.backend import Array, backend_of, tree_map
 from eigenfit._engine.linalg.matrices import largest, nonzero, safe_quotient
 from eigenfit._engine.linalg.precision import precision_of
@@ -43,8 +44,7 @@ class Iterate(NamedTuple):
 
         def exactly() -> Array:
             # A row of no weight has a residual too, on which the derivative by its weight rests.
-            weights = None if block.weights is None else block.weights + nudges(block)
-            read = block._replace(weights=weights, reading=source.reading).read()
+            read = read_nudged(replace(source, data=block), nudges(block))
             high, low = exact_residuals(read, plane)
             centred = (high - rows.center * (shares.mT @ high)) + low
             return backend.xp.where(row_weights(read) > 0, centred, plain)

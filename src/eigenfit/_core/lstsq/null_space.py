@@ -50,7 +50,7 @@ class Noise(NamedTuple):
         return self.floor + norm(self.errors, -1)
 
 
-def _rounding_shares(factor: Array, rank: Array, equations: Equations) -> Array:
+def _rounding_shares(factor: Array, rank: Array, equations: Equations, is_needed: Array) -> Array:
     """How much of each column's rounding its dependences may owe to it, as a column."""
     backend = backend_of(factor)
     roundings = ratio(equations.threshold * equations.size, equations.spread)
@@ -62,7 +62,7 @@ def _rounding_shares(factor: Array, rank: Array, equations: Equations) -> Array:
         rounding = FACTORISATION_ROUNDINGS * precision_of(factor).eps
         return backend.xp.where(count(values > rounding) <= rank, most, whole)
 
-    return backend.when(anywhere(most < 1), unless_inexact, whole)
+    return backend.when(anywhere((most < 1) & is_needed), unless_inexact, whole)
 
 
 def null_noise(
@@ -70,11 +70,11 @@ def null_noise(
 ) -> Noise:
     """If the rank is the `most` that the rows allow, no rounding of theirs moved the null space."""
     xp = namespace(factor)
-    scaled = factor / equations.size
     threshold = equations.threshold
-    arithmetic = rank_threshold(precision_of(scaled).eps, scaled.shape[-1]) * norm(scaled, -2).mT
+    lengths = (norm(factor, -2) / equations.size).mT
+    arithmetic = rank_threshold(precision_of(factor).eps, factor.shape[-1]) * lengths
     is_short_of_rows = xp.astype(rank, most.dtype) >= most
-    shares = _rounding_shares(factor, rank, equations)
+    shares = _rounding_shares(factor, rank, equations, ~is_short_of_rows)
     shares = xp.where(is_short_of_rows, arithmetic / threshold, shares)
     # A finely rounded column is long in these units, so its part in a dependence is small.
     floor = threshold * (equations.size / equations.magnitude).mT

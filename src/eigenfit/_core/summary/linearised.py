@@ -37,12 +37,13 @@ def _narrow_product(change: Array, matrix: Array) -> Array:
     return backend.cast(change @ backend.cast(matrix / size, change.dtype), matrix.dtype) * size
 
 
-def nudges(block: Block) -> Array:
+def nudges(block: Block) -> Array | None:
     """For each zero weight, the least number that has its row read, and so gives it a derivative.
 
     A row with a gap gets none, and nor does a wild one.
     """
-    assert block.weights is not None
+    if block.weights is None:
+        return None
     backend = backend_of(block.weights)
     xp = backend.xp
     values, weights = tree_map(backend.constant, widened((beside(*block.values), block.weights)))
@@ -52,13 +53,21 @@ def nudges(block: Block) -> Array:
     return xp.where((weights == 0) & is_tame, precision_of(values).tiny, xp.zeros_like(weights))
 
 
-def _read(source: Source, nudge: Array | None) -> Block:
+def read_nudged(source: Source, nudge: Array | None) -> Block:
     """In the data's own type, unless that would round its weights."""
     data = source.data
     if data.weights is None or nudge is None:
         return data._replace(reading=source.reading).read()
-    block = data._replace(weights=data.weights + nudge, reading=source.widened().reading).read()
-    return block._replace(weights=source.backend.xp.where(block.weights == 0, 0.0, data.weights))
+    return data._replace(weights=data.weights + nudge, reading=source.widened().reading).read()
+
+
+def _read(source: Source, nudge: Array | None) -> Block:
+    """The same rows, with their own weights."""
+    block = read_nudged(source, nudge)
+    if nudge is None:
+        return block
+    weights = source.backend.xp.where(block.weights == 0, 0.0, source.data.weights)
+    return block._replace(weights=weights)
 
 
 class Rows(NamedTuple):
@@ -79,7 +88,7 @@ class Rows(NamedTuple):
     def of(cls, source: Source, moved: Source, center: bool) -> tuple[Self, Self]:
         """Before the move, and after."""
         backend = source.backend
-        nudge = None if source.data.weights is None else nudges(source.data)
+        nudge = nudges(source.data)
         old = _read(source, nudge)
         new = _read(moved, nudge)
 

@@ -102,7 +102,7 @@ def _lent(array: Native) -> Any:
 
 
 def _staged(leaf: Any) -> Any:
-    """A custom derivative fails on a NumPy constant that vmap has wrapped. XLA copies nothing."""
+    """A custom derivative fails on a NumPy constant that vmap has wrapped. jit drops the copy."""
     return jnp.copy(leaf) if is_traced(leaf) else leaf
 
 
@@ -416,6 +416,9 @@ class JaxBackend(Backend):
     def reduce_blocks(self, call: Call[T], merge: Callable[[T, T], T], data: Any, rows: int) -> T:
         result: T = self.run(reduce_rows, data, call, merge, rows, row_shards(leaves(data)[0]))
         return result
+
+    def row_shards(self, array: Native) -> int:
+        return row_shards(array)
 
     def map_blocks(self, call: Call[Native], data: Any) -> Native:
         return self.run(call.kernel, data, *call.args)

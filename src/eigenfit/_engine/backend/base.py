@@ -521,6 +521,10 @@ class Backend:
             return call(block)
         return self.reduce_blocks(call, merge, block, _round_rows(rows))
 
+    def row_shards(self, array: Array) -> int:
+        """Into how many equal parts its rows may be split among devices."""
+        return 1
+
     def map_blocks(self, call: Call[Array], data: Any) -> Array:
         """Stack `call(block)` over blocks."""
         rows = leaves(data)[0].shape[-2]

@@ -1,5 +1,7 @@
 """A block of rows, how it is read, and how its columns are centred and scaled."""
 
+from collections.abc import Callable
+from operator import matmul
 from typing import Any, NamedTuple
 
 from eigenfit._engine.backend import Array, DType, T, backend_of, leaves, namespace, tree_map
@@ -51,10 +53,9 @@ class Projection(NamedTuple):
             offset = -(how.low @ matrix) if offset is None else offset - how.low @ matrix
         return Projection(Standardisation(how.shift), matrix, offset)
 
-    def apply(self, values: Array, column_major: bool = False) -> Array:
+    def apply(self, values: Array, multiply: Callable[[Array, Array], Array] = matmul) -> Array:
         how, matrix, offset = tree_map(lambda a: backend_of(a).cast(a, values.dtype), self).folded()
-        rows = how.shifted(values)
-        product = (matrix.mT @ rows.mT).mT if column_major else rows @ matrix
+        product = multiply(how.shifted(values), matrix)
         return product if offset is None else product + offset
 
 

@@ -3,7 +3,7 @@
 from eigenfit._engine.backend import Array, backend_of, primitive
 from eigenfit._engine.linalg.matrices import total
 from eigenfit._engine.linalg.precision import widened
-from eigenfit._engine.linalg.products import cross
+from eigenfit._engine.linalg.products import cross, rows_times
 
 from .blocks import Block, Projection, Standardisation, root_weighted, times
 
@@ -14,11 +14,16 @@ def standardise(block: Block, how: Standardisation) -> Array:
     return how.apply(block.read().x)
 
 
+def _column_major_product(rows: Array, matrix: Array) -> Array:
+    return (matrix.mT @ rows.mT).mT
+
+
 @primitive
 def project(block: Block, projection: Projection) -> Array:
     """Z V, plus an offset: predictions, scores and whitened coordinates."""
     # The images of variables become components, which are stored as rows.
-    return projection.apply(block.read().x, column_major=block.row_scaling is not None)
+    multiply = rows_times if block.row_scaling is None else _column_major_product
+    return projection.apply(block.read().x, multiply)
 
 
 @primitive

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 import numpy as np
 
 from eigenfit._core.eigen.axes import Axes, Taps
-from eigenfit._core.eigen.taps import UNKNOWN_ROWS, coupled, is_live, noted, sized
+from eigenfit._core.eigen.taps import coupled, is_live, noted, sized
 from eigenfit._data import Labels, Origin, Problem, open_problem
 from eigenfit._data.arrays import read, sample_labels, swapped
 from eigenfit._data.coordinates import check_indexes
@@ -83,9 +83,8 @@ class _Noted:
             return value
         with model._backend.scope():
             if self.name == "components":
-                value = noted(value, taps.rows_summed, None, UNKNOWN_ROWS)
-                return noted(value, taps.axes_read, taps.rounding)
-            return noted(value[..., None], taps.variances_read, None)[..., 0]
+                return noted(noted(value, taps.handed_out), taps.axes_read, taps.rounding)
+            return noted(value[..., None], taps.variances_read)[..., 0]
 
 
 GRAPH_FIELDS = ("components", "explained_variance", "mean", "_mean_error", "scale", "variables")
@@ -167,26 +166,22 @@ class PCAResult(Record[A]):
         rows: Any = (self.mean, self._mean_error, 1 / self.scale)
         return Standardisation(*(row[..., None, :] for row in rows))
 
-    def _axes(self, power: float, rows: Source | None, is_noted: bool = True) -> Array:
-        """The components, each times a `power` of its variance, for products with the `rows`."""
+    def _axes(self, power: float, is_noted: bool = True) -> Array:
+        """The components, each times a `power` of its variance."""
         axes: Array = vars(self)["components"]
         if power:
             axes, variances = coupled(axes, vars(self)["explained_variance"], self._taps, power)
             deviations = root(variances[..., None])
             axes = axes * deviations if power > 0 else ratio(axes, deviations)
-        if (taps := self._taps) is None:
-            return axes
-        count = UNKNOWN_ROWS if rows is None else math.prod(rows.batch) * rows.rows
-        axes = noted(axes, taps.rows_summed, None, count)
-        return noted(axes, taps.axes_read, None) if is_noted else axes
+        return noted(axes, self._taps.axes_read) if self._taps is not None and is_noted else axes
 
-    def _projection(self, whiten: bool, rows: Source | None = None) -> Projection:
+    def _projection(self, whiten: bool) -> Projection:
         """From samples to their scores."""
-        return Projection(self._standardisation, self._axes(-0.5 * whiten, rows).mT)
+        return Projection(self._standardisation, self._axes(-0.5 * whiten).mT)
 
-    def _reconstruction(self, whiten: bool, rows: Source | None = None) -> Projection:
+    def _reconstruction(self, whiten: bool) -> Projection:
         """From scores to the points that have them."""
-        axes = self._axes(0.5 * whiten, rows) * self.scale[..., None, :]
+        axes = self._axes(0.5 * whiten) * self.scale[..., None, :]
         return Projection(Standardisation(), axes, self._standardisation.shift)
 
     @property
@@ -200,12 +195,13 @@ class PCAResult(Record[A]):
 
     def _with_every_part(self) -> Self:
         variances = vars(self)["explained_variance"]
-        k = variances.shape[-1]
-        taps = [
-            placed_like(np.zeros((*variances.shape, width)), variances) if tap is None else tap
-            for tap, width in zip(self._taps or [None] * 5, (k, 1, 1, 1, 1), strict=True)
-        ]
-        return self._changed(_taps=Taps(*taps))
+
+        def zeros(width: int) -> Array:
+            return placed_like(np.zeros((*variances.shape, width)), variances)
+
+        coupling, *columns = self._taps or Taps(zeros(variances.shape[-1]))
+        columns = [zeros(1) if tap is None else tap for tap in columns]
+        return self._changed(_taps=Taps(coupling, *columns))
 
     def _layout(self, method: str) -> tuple[int | None, bool, int]:
         """See `per_sample`."""
@@ -281,7 +277,7 @@ class PCAResult(Record[A]):
         model, problem = self._rows(x)
         with model._backend.scope():
             source = problem.source
-            projection = model._projection(whiten, source)
+            projection = model._projection(whiten)
             if (fitted := model._covariates(covariates, problem)) is None:
                 return source.project(projection)
             projection = widened(projection)
@@ -303,7 +299,7 @@ class PCAResult(Record[A]):
         labels = Labels(names if set(names) <= set(as_names(given)) else None)
         model, problem = self._open(self.components, k, scores, name="scores", labels=labels)
         with model._backend.scope():
-            back = model._reconstruction(whiten, problem.source)
+            back = model._reconstruction(whiten)
             points = problem.source.project(back)
             if model._taps is not None and back.offset is not None:
                 points = sized(points, back.offset, model.scale[..., None, :], model._taps.rounding)
@@ -316,8 +312,8 @@ class PCAResult(Record[A]):
         model, problem = self._rows(x)
         with model._backend.scope():
             rows = model._adjusted_rows(problem, covariates)
-            axes = model._axes(0, rows, is_noted=False)
-            to_scores = (model._axes(-0.5, rows, is_noted=False) if statistic == "t2" else axes).mT
+            axes = model._axes(0, is_noted=False)
+            to_scores = (model._axes(-0.5, is_noted=False) if statistic == "t2" else axes).mT
             space = Space(model._standardisation, to_scores, axes)
             if model.adjustment is not None:
                 space = widened(space._replace(how=space.how._replace(shift=None, low=None)))
