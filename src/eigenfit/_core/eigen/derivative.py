@@ -27,8 +27,9 @@ from eigenfit._engine.linalg.precision import precision_of, widened
 from eigenfit._engine.sources import Source
 
 from .axes import Axes
+from .gaps import NEAR, blur_of, close_gap, gaps_between, solver_blur, tolerance
 from .resolvent import Resolvent, ShiftedCovariance
-from .ties import NEAR, Ties, at_ties, blur_of, close_gap, gaps_between, solver_blur, tolerance
+from .ties import Ties, at_ties
 
 
 def _unit(axes: Axes) -> Array:

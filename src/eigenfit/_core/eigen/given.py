@@ -37,7 +37,7 @@ from .eigenpairs import Eigenpairs, reaching, top_eigenpairs
 from .low_rank import low_rank_pairs
 from .schur import complement_pairs, first_progress, resolved_pairs
 from .solve import Question
-from .ties import with_taps
+from .taps import with_taps
 
 # An entry of a covariance matrix is a long sum, so it carries a few roundings.
 ENTRY_ROUNDINGS = 4

@@ -19,7 +19,7 @@ from .derivative import linearised_axes
 from .eigenpairs import places, reaching, top_eigenpairs
 from .small import Found, with_small_pairs
 from .standardise import Standardised, standardised
-from .ties import with_taps
+from .taps import with_taps
 
 # The components are few if there are this many times more variables.
 FEW_COMPONENTS = 4

@@ -1,22 +1,38 @@
 """How a result's methods tell a backward pass what the loss has read. `ties.py` judges it."""
 
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from eigenfit._engine.backend import Array, backend_of, take_rows
+from eigenfit._engine.backend import Array, T, backend_of, take_rows
 from eigenfit._engine.backend.derivatives import if_differentiated
 from eigenfit._engine.backend.trees import is_array_leaf
-from eigenfit._engine.linalg.matrices import (
-    anywhere,
-    norm,
-)
+from eigenfit._engine.linalg.matrices import anywhere, at_least, norm
 from eigenfit._engine.linalg.precision import SINGLE, precision_of
 
-from .axes import Taps
+from .axes import Axes, Taps
+from .gaps import close_gap, greatest_blur, tolerance
 
 # float16 has this many bits. bfloat16 has fewer, and rounds by this much.
 HALF_BITS = 11
 BFLOAT16_ERROR = 2.0**-8
+
+
+def with_taps(solve: Callable[[T], Axes], is_differentiable: bool) -> Callable[[T], Axes]:
+    def solve_tapped(inputs: T) -> Axes:
+        axes = solve(inputs)
+        variances = axes.variances
+        backend = backend_of(variances)
+        zeros = backend.xp.zeros_like(variances)
+        # Twice the tolerance is sure to include every pair that the derivative takes for close.
+        precision = precision_of(variances)
+        upper, lower = variances[..., :-1, :], variances[..., 1:, :]
+        widest = tolerance(greatest_blur(variances, precision)[..., 1:, :], precision)
+        is_close = upper - lower < 2 * at_least(widest, close_gap(precision)) * upper
+        reads = [zeros + 0 if backend.possibly_any(is_close) else None for _ in Taps._fields[1:]]
+        return axes._replace(taps=Taps(zeros * zeros.mT, *reads))
+
+    return solve_tapped if is_differentiable else solve
 
 
 def is_live(tap: Any) -> bool:
