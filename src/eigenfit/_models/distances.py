@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.linalg.matrices import count, total
-from eigenfit._engine.linalg.products import rows_times
+from eigenfit._engine.linalg.row_products import rows_times
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
 from eigenfit._engine.primitives.projection import project, standardise
 

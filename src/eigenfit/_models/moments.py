@@ -320,6 +320,11 @@ class Moments(Record[A]):
     @property
     def _tallies(self) -> tuple[Any, Any, Any, Any]:
         """`n_samples`, `n_dropped`, `_depth` and `_x_eps`, wherever a trace has left them."""
+        if not namespace(self.ok).isdtype(self.ok.dtype, "bool"):
+            raise TypeError(
+                "This summary's arrays have been added or averaged, as psum and pmean do, which "
+                "does not merge its rows. Use all_gather, and add the summaries with +."
+            )
         counts = (_if_known(a, np.int64) for a in (self.n_samples, self.n_dropped, self._depth))
         return (*counts, _if_known(self._x_eps, np.float64))
 

@@ -4,21 +4,15 @@ Adding the same value again and again rounds the same way each time. On counts, 
 repeated rows, the error of one long sum therefore grows with its length, not its square root.
 """
 
-import math
 from collections.abc import Callable
-from functools import partial
 
 from eigenfit._engine.backend import Array, backend_of, take_rows
-from eigenfit._engine.backend.derivatives import if_differentiated
 
-from .matrices import with_zero_rows
 from .precision import widened
 
 # BLAS sums a thin product from end to end, so it gets runs this short.
 SHORT_RUN = 256
-# The rounding of a gradient may be divided by a narrow gap, so its runs are shorter still.
-GRADIENT_RUN = 64
-# BLAS cuts a large product into such runs itself, but a GPU library need not.
+# It cuts a large product into such runs itself, but a GPU library need not.
 LONG_RUN = 2048
 # A product with at most this many entries, or columns on one side, is thin.
 THIN_ENTRIES = 1024
@@ -54,45 +48,14 @@ def _in_runs(reduce: Callable[..., Array], run: int, *arrays: Array) -> Array:
     return result + _in_runs(reduce, run, *(a[..., whole:, :] for a in arrays))
 
 
-def _run_for(widths: tuple[int, ...], short: int) -> int:
-    is_thin = math.prod(widths) <= THIN_ENTRIES or min(widths) <= THIN_COLUMNS
-    # The runs' results must not outgrow the rows they come from.
-    return short if is_thin else max(LONG_RUN, 2 * min(widths))
-
-
 def cross(a: Array, b: Array) -> Array:
     """`a.mT @ b`, in the widest float."""
     backend = backend_of(a)
-    run = _run_for((a.shape[-1], b.shape[-1]), SHORT_RUN)
+    widths = (a.shape[-1], b.shape[-1])
+    is_thin = widths[0] * widths[1] <= THIN_ENTRIES or min(widths) <= THIN_COLUMNS
+    # The runs' results must not outgrow the rows they come from.
+    run = SHORT_RUN if is_thin else max(LONG_RUN, 2 * min(widths))
     return _in_runs(lambda a, b: backend.matmul(a.mT, b), run, a, b)
-
-
-def _times_run_by_run(longest: int, rows: Array, matrix: Array) -> Array:
-    backend = backend_of(rows)
-    xp = backend.xp
-    *batch, length, width = rows.shape
-    # A run that crossed from one device to the next would gather the rows.
-    shards = backend.row_shards(rows)
-    own = length // shards
-    runs = math.ceil(own / longest)
-    run = math.ceil(own / runs)
-    parts = with_zero_rows(xp.reshape(rows, (*batch, shards, own, width)), runs * run)
-    parts = xp.reshape(parts, (*batch, shards * runs, run, width))
-    # Each run has its own view of the matrix, and so its own term in the matrix's gradient.
-    shape = (*matrix.shape[:-2], shards * runs, *matrix.shape[-2:])
-    images = parts @ xp.broadcast_to(matrix[..., None, :, :], shape)
-    *batch, _, _, width = images.shape
-    images = xp.reshape(images, (*batch, shards, runs * run, width))[..., :own, :]
-    return xp.reshape(images, (*batch, length, width))
-
-
-def rows_times(rows: Array, matrix: Array) -> Array:
-    """`rows @ matrix`. Its gradient by the matrix is a sum over the rows, and is taken in runs."""
-    run = _run_for(matrix.shape[-2:], GRADIENT_RUN)
-    if rows.shape[-2] <= run or not backend_of(matrix).is_differentiable(matrix):
-        return rows @ matrix
-    in_runs = partial(_times_run_by_run, run)
-    return if_differentiated(in_runs, lambda pair: pair[0] @ pair[1], rows, matrix)
 
 
 def column_sums(values: Array) -> Array:

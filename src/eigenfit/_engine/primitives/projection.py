@@ -3,7 +3,8 @@
 from eigenfit._engine.backend import Array, backend_of, primitive
 from eigenfit._engine.linalg.matrices import total
 from eigenfit._engine.linalg.precision import widened
-from eigenfit._engine.linalg.products import cross, rows_times
+from eigenfit._engine.linalg.products import cross
+from eigenfit._engine.linalg.row_products import rows_times
 
 from .blocks import Block, Projection, Standardisation, root_weighted, times
 

@@ -1,0 +1,58 @@
+"""Rows times a matrix that is being differentiated.
+
+The gradient by the matrix is a sum over all the rows, whose rounding would build up as `products`
+describes. At nearly equal variances, a PCA's derivative divides that rounding by their gap.
+"""
+
+import math
+
+from eigenfit._engine.backend import Array, backend_of
+from eigenfit._engine.backend.derivatives import if_differentiated
+
+from .matrices import with_zero_rows
+from .precision import widened
+
+# Repeated values cost a run of this length about two roundings.
+GRADIENT_RUN = 64
+
+
+def _run_by_run(rows: Array, matrix: Array) -> Array:
+    backend = backend_of(rows)
+    xp = backend.xp
+    *batch, length, width = rows.shape
+    if batch and matrix.ndim == 2:
+        images = _run_by_run(xp.reshape(rows, (math.prod(batch) * length, width)), matrix)
+        return xp.reshape(images, (*batch, length, matrix.shape[-1]))
+    # The runs' results must not outgrow the rows they come from.
+    longest = max(GRADIENT_RUN, min(matrix.shape[-2:]))
+    if length <= longest:
+        return rows @ matrix
+    # A run that crossed from one device to the next would gather the rows.
+    shards = backend.row_shards(rows)
+    own = length // shards
+    runs = math.ceil(own / longest)
+    run = math.ceil(own / runs)
+    parts = with_zero_rows(xp.reshape(rows, (*batch, shards, own, width)), runs * run)
+    parts = xp.reshape(parts, (*batch, shards * runs, run, width))
+    # Each run has its own view of the matrix, and so its own term in the matrix's gradient.
+    shape = (*matrix.shape[:-2], shards * runs, *matrix.shape[-2:])
+    images = parts @ xp.broadcast_to(matrix[..., None, :, :], shape)
+    *batch, _, _, width = images.shape
+    images = xp.reshape(images, (*batch, shards, runs * run, width))[..., :own, :]
+    return xp.reshape(images, (*batch, length, width))
+
+
+def _finely(rows: Array, matrix: Array) -> Array:
+    backend = backend_of(rows)
+    if backend.has_float64:
+        return backend.cast(widened(rows) @ widened(matrix), rows.dtype)
+    # The rows' own gradient goes round the runs. Through them, XLA miscompiles its column sums.
+    fixed = backend.constant(rows)
+    return (rows - fixed) @ matrix + _run_by_run(fixed, matrix)
+
+
+def rows_times(rows: Array, matrix: Array) -> Array:
+    """`rows @ matrix`. Its gradient by the matrix is summed in float64, or else in short runs."""
+    if not backend_of(matrix).is_differentiable(matrix):
+        return rows @ matrix
+    return if_differentiated(_finely, lambda pair: pair[0] @ pair[1], rows, matrix)
