@@ -6,30 +6,33 @@ pivoting on what is largest in those units, before the units are applied.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from eigenfit._engine.backend import Array, backend_of, namespace
+from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.linalg.factorisations import invert_factor, svd
 from eigenfit._engine.linalg.matrices import (
     anywhere,
     at_least,
     at_most,
-    count,
     largest,
     nonzero,
     norm,
     ratio,
     take_sorted,
 )
-from eigenfit._engine.linalg.precision import FACTORISATION_ROUNDINGS, precision_of
+from eigenfit._engine.linalg.precision import precision_of
 
 from .equilibrate import Equations, rank_threshold
 
 # Entries above this share of a typical one are never taken for noise, so a pivot always remains.
 MAX_NOISE = 0.1
-# Dependences that hold exactly owe a column's rounding no more than this share of its spread. They
-# may owe it some: if a column has few values, the rounding of its copy is one of their indicators.
+# Rounding that leaves no residual is taken for no more than this share of a column's spread. There
+# may be some: if a column has few values, the rounding of its copy is one of their indicators.
 EXACT_NOISE = 1e-3
+# The rounding that other columns took up is put at this many times what they left, for each column.
+RESIDUAL_MARGIN = 16
 
 
 class Noise(NamedTuple):
@@ -41,44 +44,60 @@ class Noise(NamedTuple):
     Its last columns are zero, one for each null vector.
     """
     shares: Array
-    """How much of that, and of the floor, each column can be off."""
+    """How much of that, and of the floor, each column can be off. The residuals show it."""
     floor: Array
     """What any entry may be off besides."""
+    slight: Array
+    """An entry up to this adds no more to its dependence than the rank allows."""
+    slight_shares: Array
+    """How much of that each column can be off without leaving a residual."""
 
     @property
     def worst(self) -> Array:
         return self.floor + norm(self.errors, -1)
 
+    def level(self, errors: Array, weighed: Callable[[Array], Array]) -> Array:
+        """The entries that count as zero, in vectors whose columns' shares are so `weighed`."""
+        backend = backend_of(errors)
+        xp = backend.xp
+        reach = self.floor + xp.sqrt(backend.row_squares(errors))
+        # Only rounding that is seen may be magnified, or it would excuse most of a dense vector.
+        unseen = weighed(self.slight_shares) * xp.minimum(reach, self.floor + self.slight)
+        ceiling = at_most(self.worst, MAX_NOISE / math.sqrt(errors.shape[-2]))
+        return xp.minimum(xp.maximum(weighed(self.shares) * reach, unseen), ceiling)
 
-def _rounding_shares(factor: Array, rank: Array, equations: Equations, is_needed: Array) -> Array:
-    """How much of each column's rounding its dependences may owe to it, as a column."""
-    backend = backend_of(factor)
-    roundings = ratio(equations.threshold * equations.size, equations.spread)
-    most = (EXACT_NOISE / at_least(roundings, EXACT_NOISE)).mT
-    whole = backend.xp.ones_like(most)
 
-    def unless_inexact() -> Array:
-        values = svd(factor / nonzero(equations.spread))[1]
-        rounding = FACTORISATION_ROUNDINGS * precision_of(factor).eps
-        return backend.xp.where(count(values > rounding) <= rank, most, whole)
-
-    return backend.when(anywhere((most < 1) & is_needed), unless_inexact, whole)
+def _residual_share(scaled: Array, lengths: Array, rank: Array) -> Array:
+    """The most that any dependence leaves, as a share of its columns' spreads."""
+    backend = backend_of(scaled)
+    values = svd(ratio(scaled, lengths.mT))[1]
+    return largest(backend.xp.where(backend.arange(scaled.shape[-1])[:, None] < rank, 0.0, values))
 
 
 def null_noise(
-    factor: Array, rank: Array, whitener: Array, equations: Equations, most: Array
+    scaled: Array, rank: Array, whitener: Array, equations: Equations, most: Array
 ) -> Noise:
     """If the rank is the `most` that the rows allow, no rounding of theirs moved the null space."""
-    xp = namespace(factor)
+    backend = backend_of(scaled)
+    xp = backend.xp
+    order = scaled.shape[-1]
     threshold = equations.threshold
-    lengths = (norm(factor, -2) / equations.size).mT
-    arithmetic = rank_threshold(precision_of(factor).eps, factor.shape[-1]) * lengths
+    lengths = norm(scaled, -2).mT
     is_short_of_rows = xp.astype(rank, most.dtype) >= most
-    shares = _rounding_shares(factor, rank, equations, ~is_short_of_rows)
-    shares = xp.where(is_short_of_rows, arithmetic / threshold, shares)
-    # A finely rounded column is long in these units, so its part in a dependence is small.
-    floor = threshold * (equations.size / equations.magnitude).mT
-    return Noise(threshold * whitener, shares, floor)
+    may_be_rounded = anywhere(~is_short_of_rows & (rank < order))
+    measure = partial(_residual_share, scaled, lengths, rank)
+    left = backend.when(may_be_rounded, measure, 0 * threshold)
+    arithmetic = rank_threshold(precision_of(scaled).eps, order)
+    seen = at_least(RESIDUAL_MARGIN * math.sqrt(order) * left, arithmetic) * lengths
+    slight = ratio(threshold, lengths)
+    return Noise(
+        errors=threshold * whitener,
+        shares=at_most(seen / threshold, 1.0),
+        # A finely rounded column is long in these units, so its part in a dependence is small.
+        floor=threshold * (equations.size / equations.magnitude).mT,
+        slight=slight,
+        slight_shares=xp.where(is_short_of_rows, 0.0, EXACT_NOISE / at_least(slight, EXACT_NOISE)),
+    )
 
 
 class _Elimination(NamedTuple):
@@ -109,15 +128,11 @@ def minimum_norm_basis(
         noise = noise._replace(errors=noise.errors[..., : max(1, order - int(xp.min(nullity)))])
     index = backend.arange(order)[:, None]
     slots = backend.arange(null.shape[-1])
-    ceiling = at_most(noise.worst, MAX_NOISE / math.sqrt(order))
-
-    def level_of(errors: Array, share: Array) -> Array:
-        return xp.minimum(share * (noise.floor + xp.sqrt(backend.row_squares(errors))), ceiling)
 
     def eliminate(old: _Elimination) -> _Elimination:
         is_free = old.pivots < 0
         lengths = xp.sqrt(backend.row_squares(old.remaining))
-        level = level_of(old.errors, at_most(norm(noise.shares * lengths), 1.0))
+        level = noise.level(old.errors, lambda shares: at_most(norm(shares * lengths), 1.0))
         merit = xp.where(is_free & (lengths > level), lengths * units, 0.0)
         pivot = backend.cast(xp.argmax(merit, axis=-2, keepdims=True), index.dtype)
         length = nonzero(take_sorted(lengths, pivot, -2))
@@ -143,7 +158,7 @@ def minimum_norm_basis(
     reduced = invert_factor(done.vectors @ pivots) @ done.vectors
     echelon = xp.where(done.pivots < 0, reduced.mT, pivots) @ pivots.mT
     sizes = abs(echelon) / nonzero(largest(abs(echelon), -2))
-    significant = sizes > level_of(done.errors, largest(noise.shares * sizes, -2))
+    significant = sizes > noise.level(done.errors, lambda shares: largest(shares * sizes, -2))
     echelon = xp.where(significant | (index == index.mT), echelon, 0.0)
     relative = xp.where(echelon == 0, 0.0, units / units.mT)
     return backend.eye(order, null.dtype) - ((echelon * relative) * relative).mT, echelon

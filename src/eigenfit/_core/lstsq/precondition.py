@@ -285,7 +285,7 @@ def _from_factor(
     # One correction makes the small entries of the null vectors accurate in relative terms.
     null = null - whitener @ (left.mT @ (scaled @ null))
     rank = count(kept)
-    noise = null_noise(factor, rank, whitener, equations, most)
+    noise = null_noise(scaled, rank, whitener, equations, most)
     units = (equations.x(equations.units) / equations.size).mT
     basis, echelon = minimum_norm_basis(null, count(~kept), noise, units)
     share = equations.x(equations.mean.high) / equations.size
