@@ -148,6 +148,24 @@ def test_too_few_rows_far_from_zero(xp, rng, columns):
     assert np.linalg.norm(coef - expected) < 1e-5 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("step", [2, 4])
+def test_too_few_spectra_with_one_repeated(meats, step):
+    x, y = (values[[*range(11), 3]].astype(np.float32) for values in meats)
+    expected = wide_ridge(x[:11, ::step], y[:11], 1e-60)
+    coef = ef.ols(x[:, ::step], y).coef
+    assert np.linalg.norm(coef - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.float32
+@pytest.mark.backends("jax-x32-xla")
+def test_too_few_spectra_without_float64(xp, meats):
+    x, y = meats[0][:12, ::2].astype(np.float32), meats[1][:12].astype(np.float32)
+    expected = wide_ridge(x, y, 1e-60)
+    coef = host(ef.ols(xp(x, np.float32), xp(y, np.float32)).coef)
+    # One rounding times the condition number, as from an SVD.
+    assert np.linalg.norm(coef - expected) < 2.0**-23 * 1e4 * np.linalg.norm(expected)
+
+
 def test_nested_factors(coarse_lapack, rng):
     rows = np.arange(72)
     data = pd.DataFrame({"pen": rows // 24, "bird": rows // 6, "x": rng.standard_normal(72)})

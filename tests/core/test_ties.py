@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from array_api_compat import array_namespace
 from scipy.linalg import hadamard
 
 import eigenfit as ef
@@ -480,22 +479,27 @@ def test_no_tie_is_divided_by_without_float64(xp, calculus, k):
     assert_close(gradient(xp(x, np.float32)), expected, 0, 1e-2 * abs(expected).max())
 
 
-@pytest.mark.parametrize(
-    ("shape", "few"), [((50_000, 6), True), ((50_000, 2), False), ((400, 3), False)]
-)
-def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, shape, few):
+@pytest.mark.float32
+@pytest.mark.backends("torch", "jax", "jax-x32")
+@pytest.mark.not_on("jax-x32-xla")
+@pytest.mark.parametrize("shape", [(50_000, 2), (3000, 16, 3), (400, 3)])
+def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, shape):
     def loss(x):
-        model = ef.pca(x)
-        scores = model.transform(x[:10] if few else x, whiten=True)
-        return (model.t2(x) ** 2).sum() + ((scores**2).sum(1) ** 2).sum()
+        model, rows = ef.pca(x), x.reshape(shape)
+        lengths = (model.transform(rows, whiten=True) ** 2).sum(-1)
+        return (model.t2(rows) ** 2).sum() + (lengths**2).sum()
 
     def by_hand(x):
         x = x - x.mean(0)
-        lengths = (x @ array_namespace(x).linalg.inv(x.T @ x / (len(x) - 1)) * x).sum(1)
-        return (lengths**2).sum() + (lengths[: 10 if few else None] ** 2).sum()
+        images = x @ np.linalg.inv(x.T @ x / (len(x) - 1))
+        seeds = 4 * (images * x).sum(1, keepdims=True) * images
+        gradient = 2 * (seeds - x @ (images.T @ seeds) / (len(x) - 1))
+        return gradient - gradient.mean(0)
 
-    gradient, reference = calculus.grad(loss), calculus.grad(by_hand)
+    gradient = calculus.grad(loss)
     for gap in (0, 3e-6, 3e-5):
-        x = whitened(rng.poisson(0.3, shape), gap, rng)
-        expected = host(reference(xp(x.astype(float))))
-        assert_close(gradient(xp(x, np.float32)), expected, 0, 1e-3 * abs(expected).max())
+        x = whitened(rng.poisson(0.3, shape).reshape(-1, shape[-1]), gap, rng)
+        expected = by_hand(x.astype(float))
+        # Without x64 a gap that is no tie leaves a rounding over that gap.
+        allowed = 2.0**-23 / gap if xp.name == "jax-x32" and gap > 1e-5 else 1e-3
+        assert_close(gradient(xp(x, np.float32)), expected, 0, allowed * abs(expected).max())

@@ -383,6 +383,34 @@ def test_what_cannot_be_traced_says_so(jax, data, name):
         assert caught.type in (TypeError, ValueError)
 
 
+@pytest.mark.parametrize(("name", "ways"), [("time", ()), ("clusters", (2,))])
+def test_labels_that_cannot_be_traced_are_named(jax, data, rng, name, ways):
+    labels = rng.integers(8, size=(64, *ways))
+    with pytest.raises(TypeError, match=f"{name} is sorted"):
+        jax.eval_shape(lambda labels: ef.ols(*data, **{name: labels}), labels)
+
+
+@pytest.mark.parametrize("name", ["psum", "pmean"])
+def test_summaries_cannot_be_summed_leaf_by_leaf(jax, data, name):
+    def merged(x):
+        return getattr(jax.lax, name)(ef.moments(x), "parts").covariance()
+
+    with pytest.raises(TypeError, match="all_gather"):
+        jax.eval_shape(jax.vmap(merged, axis_name="parts"), data[0].reshape(2, 32, 4))
+
+
+@pytest.mark.parametrize("shape", [(1024,), (1000,), (64, 16)])
+def test_a_gradient_through_held_out_rows(jax, data, rng, shape):
+    def loss(x, rows):
+        return (ef.pca(x, 2).t2(rows) ** 2).mean()
+
+    x, rows = host(data[0]).astype(float), rng.poisson(0.3, (*shape, 4)).astype(np.float32)
+    step = 1e-6 * rng.standard_normal(x.shape)
+    expected = (loss(x + step, rows.astype(float)) - loss(x - step, rows.astype(float))) / 2
+    found = host(jax.jit(jax.grad(loss))(data[0], rows))
+    assert_close((found * step).sum(), expected, 1e-3)
+
+
 @pytest.mark.slow
 def test_a_p_value_has_no_gradient(jax, data):
     x, y = data

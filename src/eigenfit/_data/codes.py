@@ -92,6 +92,18 @@ def _with_nulls(present: np.ndarray, null: np.ndarray) -> tuple[np.ndarray, np.n
     return values, missing
 
 
+def _downloaded(labels: Any, name: str) -> np.ndarray:
+    try:
+        return backend_of(labels).to_numpy(labels)
+    except TypeError as error:
+        if backend_of(labels).is_concrete(labels):
+            raise
+        raise TypeError(
+            f"{name} is sorted by its values here, so it cannot be traced. Let the function close "
+            "over it, instead of taking it as an argument."
+        ) from error
+
+
 def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
     """Labels as a NumPy array, which of them are missing, and their index."""
     if isinstance(labels, np.ma.MaskedArray):
@@ -112,7 +124,7 @@ def host_labels(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray, Any]:
         # NumPy's strings may have a missing value, which equals itself.
         values = labels.astype(object) if hasattr(labels.dtype, "na_object") else labels
     elif is_array_api_obj(labels):
-        values = backend_of(labels).to_numpy(labels)
+        values = _downloaded(labels, name)
     elif hasattr(labels, "to_pylist"):
         return host_labels(labels.to_pylist(), name)
     elif (array := imported(labels)) is not None:

@@ -31,7 +31,7 @@ MAX_NOISE = 0.1
 # Rounding that leaves no residual is taken for no more than this share of a column's spread. There
 # may be some: if a column has few values, the rounding of its copy is one of their indicators.
 EXACT_NOISE = 1e-3
-# The rounding that other columns took up is put at this many times what they left, for each column.
+# Of a dependence's rounding, the part along any one direction is under this many residuals.
 RESIDUAL_MARGIN = 16
 
 
@@ -87,8 +87,9 @@ def null_noise(
     may_be_rounded = anywhere(~is_short_of_rows & (rank < order))
     measure = partial(_residual_share, scaled, lengths, rank)
     left = backend.when(may_be_rounded, measure, 0 * threshold)
-    arithmetic = rank_threshold(precision_of(scaled).eps, order)
-    seen = at_least(RESIDUAL_MARGIN * math.sqrt(order) * left, arithmetic) * lengths
+    # The arithmetic rounds a null vector as it would one column.
+    arithmetic = rank_threshold(precision_of(scaled).eps, 1)
+    seen = at_least(RESIDUAL_MARGIN * left, arithmetic) * lengths
     slight = ratio(threshold, lengths)
     return Noise(
         errors=threshold * whitener,
