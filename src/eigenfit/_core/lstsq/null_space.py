@@ -31,8 +31,8 @@ MAX_NOISE = 0.1
 # Rounding that leaves no residual is taken for no more than this share of a column's spread. There
 # may be some: if a column has few values, the rounding of its copy is one of their indicators.
 EXACT_NOISE = 1e-3
-# Of a dependence's rounding, the part along any one direction is under this many residuals.
-RESIDUAL_MARGIN = 16
+# The other columns may take up a dependence's rounding, but hardly this many times what they leave.
+HIDDEN_RESIDUALS = 16
 
 
 class Noise(NamedTuple):
@@ -89,7 +89,7 @@ def null_noise(
     left = backend.when(may_be_rounded, measure, 0 * threshold)
     # The arithmetic rounds a null vector as it would one column.
     arithmetic = rank_threshold(precision_of(scaled).eps, 1)
-    seen = at_least(RESIDUAL_MARGIN * left, arithmetic) * lengths
+    seen = at_least(HIDDEN_RESIDUALS * left, arithmetic) * lengths
     slight = ratio(threshold, lengths)
     return Noise(
         errors=threshold * whitener,
