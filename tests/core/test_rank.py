@@ -166,6 +166,17 @@ def test_too_few_spectra_without_float64(xp, meats):
     assert np.linalg.norm(coef - expected) < 2.0**-23 * 1e4 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("copies", [1, 5])
+def test_a_rounded_copy_with_one_row_to_spare(rng, copies):
+    """By chance, the other columns may take up nearly all its rounding."""
+    for _ in range(100):
+        x = rng.standard_normal((6, 4)) + np.array([5, 0, 0, 0])
+        x[:, 2] = x[:, 1] + x[:, 2] / 1000
+        x = np.tile(np.c_[x, 2.54 * x[:, 0]], (copies, 1)).astype(np.float32)
+        fit = ef.ols(x, rng.standard_normal(len(x)).astype(np.float32))
+        assert np.isnan(fit.stderr).tolist() == [True, False, False, False, True]
+
+
 def test_nested_factors(coarse_lapack, rng):
     rows = np.arange(72)
     data = pd.DataFrame({"pen": rows // 24, "bird": rows // 6, "x": rng.standard_normal(72)})

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -409,6 +410,28 @@ def test_a_gradient_through_held_out_rows(jax, data, rng, shape):
     expected = (loss(x + step, rows.astype(float)) - loss(x - step, rows.astype(float))) / 2
     found = host(jax.jit(jax.grad(loss))(data[0], rows))
     assert_close((found * step).sum(), expected, 1e-3)
+
+
+def test_a_second_derivative_through_a_batch_of_rows(jax, xp, rng):
+    x, y, rows = (rng.normal(1, size=size) for size in [(150, 8), (150, 2), (64, 32, 8)])
+    fit, rows = ef.ols(xp(x, np.float32), xp(y, np.float32)), xp(rows, np.float32)
+    mean = xp(x.mean(0), np.float32)
+
+    def ours(coef, rows):
+        return replace(fit, coef=coef).predict(rows)
+
+    def by_hand(coef, rows):
+        return (rows - mean) @ coef + xp(y.mean(0), np.float32)
+
+    def twice(predict):
+        once = jax.grad(
+            lambda coef, shift, x: (predict(coef, x + shift).mean(0) ** 2).sum(), (0, 1)
+        )
+        return jax.grad(lambda *arrays: sum(part.sum() for part in once(*arrays)), (0, 1))
+
+    arrays = fit.coef, 0 * mean, rows
+    for found, expected in zip(jax.jit(twice(ours))(*arrays), twice(by_hand)(*arrays), strict=True):
+        assert_close(found, host(expected), 1e-4, 1e-4)
 
 
 @pytest.mark.slow

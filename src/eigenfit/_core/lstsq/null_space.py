@@ -22,7 +22,7 @@ from eigenfit._engine.linalg.matrices import (
     ratio,
     take_sorted,
 )
-from eigenfit._engine.linalg.precision import precision_of
+from eigenfit._engine.linalg.precision import SINGLE, precision_of
 
 from .equilibrate import Equations, rank_threshold
 
@@ -31,8 +31,13 @@ MAX_NOISE = 0.1
 # Rounding that leaves no residual is taken for no more than this share of a column's spread. There
 # may be some: if a column has few values, the rounding of its copy is one of their indicators.
 EXACT_NOISE = 1e-3
-# The other columns may take up a dependence's rounding, but hardly this many times what they leave.
-HIDDEN_RESIDUALS = 16
+# The other columns take up some of a dependence's rounding. Even if only one distinct row is to
+# spare, they will hardly take this many times what they leave...
+HIDDEN_RESIDUALS = 1e4
+# ...but then float32's own arithmetic would excuse any small part. There, with several rows to
+# spare, this many will do.
+HIDDEN_IN_FLOAT32 = 16
+SEVERAL_ROWS = 3
 
 
 class Noise(NamedTuple):
@@ -83,13 +88,16 @@ def null_noise(
     order = scaled.shape[-1]
     threshold = equations.threshold
     lengths = norm(scaled, -2).mT
-    is_short_of_rows = xp.astype(rank, most.dtype) >= most
+    spare_rows = most - xp.astype(rank, most.dtype)
+    is_short_of_rows = spare_rows <= 0
     may_be_rounded = anywhere(~is_short_of_rows & (rank < order))
     measure = partial(_residual_share, scaled, lengths, rank)
     left = backend.when(may_be_rounded, measure, 0 * threshold)
+    is_modest = (spare_rows >= SEVERAL_ROWS) & (precision_of(scaled) is SINGLE)
+    hidden = xp.where(is_modest, HIDDEN_IN_FLOAT32 * left, HIDDEN_RESIDUALS * left)
     # The arithmetic rounds a null vector as it would one column.
     arithmetic = rank_threshold(precision_of(scaled).eps, 1)
-    seen = at_least(HIDDEN_RESIDUALS * left, arithmetic) * lengths
+    seen = at_least(hidden, arithmetic) * lengths
     slight = ratio(threshold, lengths)
     return Noise(
         errors=threshold * whitener,

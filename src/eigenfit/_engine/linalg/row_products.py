@@ -31,7 +31,9 @@ def _run_by_run(rows: Array, matrix: Array) -> Array:
     shards = backend.row_shards(rows)
     own = length // shards
     runs = math.ceil(own / longest)
-    run = math.ceil(own / runs)
+    # There is always a row to cut off again. XLA miscompiles a batched product that it can fuse
+    # with a reshape and a sum, and it fuses nothing across that cut.
+    run = own // runs + 1
     parts = with_zero_rows(xp.reshape(rows, (*batch, shards, own, width)), runs * run)
     parts = xp.reshape(parts, (*batch, shards * runs, run, width))
     # Each run has its own view of the matrix, and so its own term in the matrix's gradient.
@@ -46,7 +48,7 @@ def _finely(rows: Array, matrix: Array) -> Array:
     backend = backend_of(rows)
     if backend.has_float64:
         return backend.cast(widened(rows) @ widened(matrix), rows.dtype)
-    # The rows' own gradient goes round the runs. Through them, XLA miscompiles its column sums.
+    # The rows' own gradient needs no runs.
     fixed = backend.constant(rows)
     return (rows - fixed) @ matrix + _run_by_run(fixed, matrix)
 
