@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -418,7 +417,8 @@ def test_a_second_derivative_through_a_batch_of_rows(jax, xp, rng):
     mean = xp(x.mean(0), np.float32)
 
     def ours(coef, rows):
-        return replace(fit, coef=coef).predict(rows)
+        model = jax.tree.map(lambda leaf: coef if np.array_equal(leaf, fit.coef) else leaf, fit)
+        return model.predict(rows)
 
     def by_hand(coef, rows):
         return (rows - mean) @ coef + xp(y.mean(0), np.float32)
