@@ -415,9 +415,10 @@ def test_a_second_derivative_through_a_batch_of_rows(jax, xp, rng):
     x, y, rows = (rng.normal(1, size=size) for size in [(150, 8), (150, 2), (64, 32, 8)])
     fit, rows = ef.ols(xp(x, np.float32), xp(y, np.float32)), xp(rows, np.float32)
     mean = xp(x.mean(0), np.float32)
+    is_coef = jax.tree.map(lambda leaf: np.array_equal(leaf, fit.coef), fit)
 
     def ours(coef, rows):
-        model = jax.tree.map(lambda leaf: coef if np.array_equal(leaf, fit.coef) else leaf, fit)
+        model = jax.tree.map(lambda leaf, is_own: coef if is_own else leaf, fit, is_coef)
         return model.predict(rows)
 
     def by_hand(coef, rows):
