@@ -482,18 +482,23 @@ def test_no_tie_is_divided_by_without_float64(xp, calculus, k):
 @pytest.mark.float32
 @pytest.mark.backends("torch", "jax", "jax-x32")
 @pytest.mark.not_on("jax-x32-xla")
-@pytest.mark.parametrize("shape", [(50_000, 2), (3000, 16, 3), (400, 3)])
-def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, shape):
+@pytest.mark.parametrize(
+    ("shape", "scored"),
+    [((50_000, 2), None), ((50_000, 6), 10), ((3000, 16, 3), None), ((400, 3), None)],
+)
+def test_a_long_sum_of_repeated_rows_is_no_rotation(xp, calculus, rng, shape, scored):
     def loss(x):
         model, rows = ef.pca(x), x.reshape(shape)
-        lengths = (model.transform(rows, whiten=True) ** 2).sum(-1)
+        lengths = (model.transform(rows[:scored], whiten=True) ** 2).sum(-1)
         return (model.t2(rows) ** 2).sum() + (lengths**2).sum()
 
     def by_hand(x):
         x = x - x.mean(0)
         images = x @ np.linalg.inv(x.T @ x / (len(x) - 1))
         seeds = 4 * (images * x).sum(1, keepdims=True) * images
-        gradient = 2 * (seeds - x @ (images.T @ seeds) / (len(x) - 1))
+        # A row's length counts once for its t2, and again if it is scored.
+        seeds[:scored] *= 2
+        gradient = seeds - x @ (images.T @ seeds) / (len(x) - 1)
         return gradient - gradient.mean(0)
 
     gradient = calculus.grad(loss)

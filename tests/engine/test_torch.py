@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 
 import eigenfit as ef
+from eigenfit._engine.backend.base import Backend
 from eigenfit._models.saving.contents import contents_of
 from tests.libraries import assert_close, need
 
@@ -202,6 +203,66 @@ def test_second_derivatives_of_wide_fits(torch, tensors, shape, ridge):
         return ef.ols(x, y, ridge=ridge).coef
 
     assert torch.autograd.gradgradcheck(coef, tensors(shape, shape[0]), fast_mode=True)
+
+
+def through_a_model(x):
+    model = ef.pca(x, 2)
+    scores = model.transform(x)
+    return (scores**4).sum() + (model.inverse_transform(scores) ** 2).sum() + model.q(x).sum()
+
+
+def through_eigh(torch, x):
+    centred = x - x.mean(-2, keepdim=True)
+    axes = torch.linalg.eigh(centred.mT @ centred)[1][..., -2:]
+    scores = centred @ axes
+    left = centred - scores @ axes.mT
+    return (scores**4).sum() + ((x - left) ** 2).sum() + (left**2).sum()
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    """Of 64 rows."""
+    monkeypatch.setattr(Backend, "block_values", 1)
+
+
+def spread_rows(torch, rng, shape):
+    values = rng.standard_normal(shape) * [4, 2, 1] + 1
+    return torch.tensor(values, dtype=torch.float32, requires_grad=True)
+
+
+@pytest.mark.usefixtures("short_blocks")
+@pytest.mark.parametrize("shape", [(64, 3), (65, 3), (2, 150, 3)])
+def test_two_derivatives_through_blocks_of_float32_rows(torch, rng, shape):
+    x = spread_rows(torch, rng, shape)
+    direction = torch.tensor(rng.standard_normal(shape))
+
+    def derivatives(loss, x):
+        (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
+        return first, *torch.autograd.grad((first * direction).sum(), x)
+
+    expected = derivatives(partial(through_eigh, torch), x.double())
+    for found, right in zip(derivatives(through_a_model, x), expected, strict=True):
+        assert (found - right).norm() < 1e-5 * right.norm()
+
+
+@pytest.mark.usefixtures("short_blocks")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+@pytest.mark.parametrize("way", ["jacrev", "vectorize", "vmap", "compile"])
+def test_transformations_through_blocks_of_float32_rows(torch, compiler, rng, way):
+    x, new = (spread_rows(torch, rng, shape) for shape in [(20, 3), (2, 150, 3)])
+
+    def sums(x, wrap=lambda method: method):
+        return (wrap(ef.pca(x, 2).transform)(new.to(x.dtype)) ** 4).sum((0, 1))
+
+    jacobian = torch.autograd.functional.jacobian
+    ways = {
+        "jacrev": torch.func.jacrev(sums),
+        "vectorize": partial(jacobian, sums, vectorize=True),
+        "vmap": partial(jacobian, partial(sums, wrap=torch.vmap)),
+        "compile": partial(jacobian, partial(sums, wrap=partial(compiler, fullgraph=True))),
+    }
+    expected = jacobian(sums, x.double())
+    assert (ways[way](x) - expected).norm() < 1e-5 * expected.norm()
 
 
 def gradient_error(torch, found, expected, values):

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from eigenfit._engine.backend import Array, backend_of
+from eigenfit._engine.backend import Array, backend_of, tree_map
 from eigenfit._engine.linalg.matrices import count, total
 from eigenfit._engine.linalg.row_products import rows_times
 from eigenfit._engine.primitives.blocks import Block, Projection, Standardisation
@@ -21,15 +21,20 @@ class Space(NamedTuple):
     """(..., k, p), back to the variables. For T², it has orthonormal rows, and so keeps lengths."""
 
 
+def _back_to_origin(rows: Array, space: Space) -> Array:
+    """Minus their projections. Adding it saves a backward pass a negated copy of the gradient."""
+    return rows_times(rows_times(rows, space.to_scores), -space.from_scores)
+
+
 def _off_the_model(block: Block, space: Space) -> tuple[Array, Array]:
     """What the components leave of each row, and one unless that can only be rounding."""
-    how, to_scores, from_scores = space
-    left = standardise(block, how)
-    # The second projection takes out the rounding of the first.
-    for _ in range(2):
-        left = left - rows_times(rows_times(left, to_scores), from_scores)
-    is_incomplete = count(total(abs(from_scores), -1) > 0) < left.shape[-1]
-    return left, backend_of(left).cast(is_incomplete, left.dtype)
+    left = standardise(block, space.how)
+    backend = backend_of(left)
+    left = left + _back_to_origin(left, space)
+    # A second projection takes out the rounding of the first, and so has no derivative.
+    left = left + _back_to_origin(*tree_map(backend.constant, (left, space)))
+    is_incomplete = count(total(abs(space.from_scores), -1) > 0) < left.shape[-1]
+    return left, backend.cast(is_incomplete, left.dtype)
 
 
 def block_contributions(block: Block, space: Space, statistic: Statistic) -> Array:

@@ -56,10 +56,8 @@ class Noise(NamedTuple):
     """An entry up to this adds no more to its dependence than the rank allows."""
     slight_shares: Array
     """How much of that each column can be off without leaving a residual."""
-
-    @property
-    def worst(self) -> Array:
-        return self.floor + norm(self.errors, -1)
+    worst: Array
+    """The most that an entry can be off."""
 
     def level(self, errors: Array, weighed: Callable[[Array], Array]) -> Array:
         """The entries that count as zero, in vectors whose columns' shares are so `weighed`."""
@@ -99,13 +97,16 @@ def null_noise(
     arithmetic = rank_threshold(precision_of(scaled).eps, 1)
     seen = at_least(hidden, arithmetic) * lengths
     slight = ratio(threshold, lengths)
+    errors = threshold * whitener
+    # A finely rounded column is long in these units, so its part in a dependence is small.
+    floor = threshold * (equations.size / equations.magnitude).mT
     return Noise(
-        errors=threshold * whitener,
+        errors=errors,
         shares=at_most(seen / threshold, 1.0),
-        # A finely rounded column is long in these units, so its part in a dependence is small.
-        floor=threshold * (equations.size / equations.magnitude).mT,
+        floor=floor,
         slight=slight,
         slight_shares=xp.where(is_short_of_rows, 0.0, EXACT_NOISE / at_least(slight, EXACT_NOISE)),
+        worst=floor + norm(errors, -1),
     )
 
 

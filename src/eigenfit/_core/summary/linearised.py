@@ -30,11 +30,22 @@ def in_types_of(solution: T, moved: T) -> T:
     return tree_map(in_type, solution, moved)
 
 
-def _narrow_product(change: Array, matrix: Array) -> Array:
-    """In the type of the `change`, which saves a wider copy of the rows and of their gradient."""
-    backend = backend_of(matrix)
-    size = backend.constant(nonzero(largest(abs(matrix), -2)))
-    return backend.cast(change @ backend.cast(matrix / size, change.dtype), matrix.dtype) * size
+class Change(NamedTuple):
+    """From rows to the same rows moved. Their difference is zero, and carries the derivative."""
+
+    new: Array
+    old: Array
+
+    def times(self, matrix: Array, is_transposed: bool = False) -> Array:
+        """In the rows' type, which saves a wider copy of them and of their gradient."""
+        backend = backend_of(matrix)
+        size = backend.constant(nonzero(largest(abs(matrix), -2)))
+        narrow = backend.cast(matrix / size, self.new.dtype)
+        if is_transposed:
+            product = backend.change_product(*self, narrow.mT, is_left=True).mT
+        else:
+            product = backend.change_product(*self, narrow, is_left=False)
+        return backend.cast(product, matrix.dtype) * size
 
 
 def nudges(block: Block) -> Array | None:
@@ -75,8 +86,8 @@ class Rows(NamedTuple):
 
     shifted: Array
     """In the widest float: a derivative's error grows with the condition."""
-    change: Array | None
-    """Zeros that carry the move's derivative in its place, if the rows are of a narrower float."""
+    change: Change | None
+    """It carries the move's derivative in place of `shifted`, if the rows are a narrower float."""
     shift: Array
     y: Any
     y_mean: Any
@@ -111,7 +122,7 @@ class Rows(NamedTuple):
         moved_rows = rows._replace(**weighted(new))
         if new.x.dtype == shift.dtype:
             return rows, moved_rows._replace(shifted=new.x - shift)
-        return rows, moved_rows._replace(change=new.x - old.x)
+        return rows, moved_rows._replace(change=Change(new.x, old.x))
 
     def over(self, unit: Array) -> Self:
         """With x divided by it."""
@@ -130,18 +141,22 @@ class Rows(NamedTuple):
 
     @property
     def uncentred(self) -> Array:
-        return self.shifted if self.change is None else self.shifted + self.change
+        if self.change is None:
+            return self.shifted
+        return self.shifted + (self.change.new - self.change.old)
 
     def times(self, matrix: Array) -> Array:
         """The centred x times it."""
         images = self.shifted @ matrix
-        images = images if self.change is None else images + _narrow_product(self.change, matrix)
+        images = images if self.change is None else images + self.change.times(matrix)
         return images - self.shares.mT @ images if self.center else images
 
     def _uncentred_sums(self, columns: Array) -> Array:
         # The other way round, XLA would make a transposed copy of the rows.
         sums = (columns.mT @ self.shifted).mT
-        return sums if self.change is None else sums + _narrow_product(self.change.mT, columns)
+        if self.change is None:
+            return sums
+        return sums + self.change.times(columns, is_transposed=True)
 
     def transposed_times(self, columns: Array) -> Array:
         return self._uncentred_sums(columns - self.center * self.shares * total(columns, -2))

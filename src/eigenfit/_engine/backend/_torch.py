@@ -232,6 +232,19 @@ class TorchBackend(Backend):
     def reseeded(self, arrays: T, backward: Callable[[T], T], forward: Any = None) -> T:
         return autograd.reseeded(arrays, backward)
 
+    def wide_product(self, rows: Native, matrix: Native) -> Native:
+        step = min(map(super().block_rows, (rows, matrix)))
+        if rows.dtype == torch.float64 or rows.shape[-2] <= step:
+            return super().wide_product(rows, matrix)
+        return autograd.WideProduct.apply(rows, matrix.double(), step)
+
+    def change_product(self, new: Native, old: Native, factor: Native, is_left: bool) -> Native:
+        return autograd.ChangeProduct.apply(new, old, factor, is_left)
+
+    def subtract_row(self, values: Native, row: Native) -> Native:
+        # A difference's gradient by the row would start with a negated copy as large as the values.
+        return values + -row
+
     def refuse_if(self, condition: Native, message: str) -> None:
         try:
             holds = self.known_any(condition)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from typing import Any, Generic, NoReturn
 
 import torch
@@ -174,6 +175,67 @@ def reseeded(tree: T, backward: Callable[[T], T]) -> T:
         return _tensors(backward(_refilled(outline, gradients)))
 
     return _refilled(outline, _Reseeded.apply(flat, *_tensors(tree)))
+
+
+def _cross(left: Native, right: Native) -> Native:
+    """`left.mT @ right`. BLAS is several times as fast with the thinner one first."""
+    return left.mT @ right if left.shape[-1] < right.shape[-1] else (right.mT @ left).mT
+
+
+class WideProduct(torch.autograd.Function):
+    """Narrow rows times a float64 matrix. Only `step` rows at a time are ever held in float64."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rows: Native, matrix: Native, step: int) -> Native:
+        parts = (part.double() @ matrix for part in rows.split(step, -2))
+        first = next(parts)
+        shape = (*first.shape[:-2], rows.shape[-2], first.shape[-1])
+        product = first.new_empty(shape, dtype=rows.dtype)
+        for place, part in zip(product.split(step, -2), chain([first], parts), strict=True):
+            place.copy_(part)
+        return product
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Native) -> None:
+        *factors, context.step = inputs
+        context.save_for_backward(*factors)
+
+    @staticmethod
+    def backward(context: Any, gradient: Native) -> tuple[Native, ...]:
+        rows, matrix = context.saved_tensors
+        step = context.step
+        by_rows = by_matrix = None
+        if context.needs_input_grad[0]:
+            by_rows = WideProduct.apply(gradient, matrix.mT, step)
+        if context.needs_input_grad[1]:
+            pairs = zip(rows.split(step, -2), gradient.split(step, -2), strict=True)
+            by_matrix = sum(_cross(part.double(), seeds.double()) for part, seeds in pairs)
+        return by_rows, by_matrix, None
+
+
+class ChangeProduct(torch.autograd.Function):
+    """See `Backend.change_product`. It is zero, so only its gradient needs working out."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(new: Native, old: Native, factor: Native, is_left: bool) -> Native:
+        left, right = (factor, new) if is_left else (new, factor)
+        batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        return factor.new_zeros((*batch, left.shape[-2], right.shape[-1]))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Native) -> None:
+        *_, factor, context.is_left = inputs
+        context.save_for_backward(factor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Native) -> tuple[Native, ...]:
+        (factor,) = context.saved_tensors
+        by_new = factor.mT @ gradient if context.is_left else gradient @ factor.mT
+        return by_new, -by_new if context.needs_input_grad[1] else None, None, None
 
 
 class Values(torch.autograd.Function):

@@ -355,6 +355,15 @@ class Backend:
     def matmul(self, a: Array, b: Array) -> Array:
         return a @ b
 
+    def wide_product(self, rows: Array, matrix: Array) -> Array:
+        """`rows @ matrix` in their own type. It and its gradients are worked out in float64."""
+        wide = self.xp.float64
+        return self.cast(self.cast(rows, wide) @ self.cast(matrix, wide), rows.dtype)
+
+    def change_product(self, new: Array, old: Array, factor: Array, is_left: bool) -> Array:
+        """`new - old` times a `factor`, on either side. They differ only in derivative."""
+        return factor @ (new - old) if is_left else (new - old) @ factor
+
     def own_product(self, rows: Array) -> Array:
         """`rows.mT @ rows`."""
         return rows.mT @ rows

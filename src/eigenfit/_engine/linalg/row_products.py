@@ -10,10 +10,11 @@ from eigenfit._engine.backend import Array, backend_of
 from eigenfit._engine.backend.derivatives import if_differentiated
 
 from .matrices import with_zero_rows
-from .precision import widened
 
 # Repeated values cost a run of this length about two roundings.
 GRADIENT_RUN = 64
+
+Factors = tuple[Array, Array]
 
 
 def _run_by_run(rows: Array, matrix: Array) -> Array:
@@ -44,17 +45,22 @@ def _run_by_run(rows: Array, matrix: Array) -> Array:
     return xp.reshape(images, (*batch, length, width))
 
 
-def _finely(rows: Array, matrix: Array) -> Array:
-    backend = backend_of(rows)
-    if backend.has_float64:
-        return backend.cast(widened(rows) @ widened(matrix), rows.dtype)
-    # The rows' own gradient needs no runs.
-    fixed = backend.constant(rows)
-    return (rows - fixed) @ matrix + _run_by_run(fixed, matrix)
+def _product(factors: Factors) -> Array:
+    return factors[0] @ factors[1]
+
+
+def _moved_product(_: Array, old: Factors, new: Factors) -> Array:
+    """The rows' own gradient needs no runs."""
+    return new[0] @ old[1] + _run_by_run(old[0], new[1])
 
 
 def rows_times(rows: Array, matrix: Array) -> Array:
     """`rows @ matrix`. Its gradient by the matrix is summed in float64, or else in short runs."""
-    if not backend_of(matrix).is_differentiable(matrix):
+    backend = backend_of(matrix)
+    if not backend.is_differentiable(matrix):
         return rows @ matrix
-    return if_differentiated(_finely, lambda pair: pair[0] @ pair[1], rows, matrix)
+    if backend.has_float64:
+        return if_differentiated(backend.wide_product, _product, rows, matrix)
+    if backend.is_concrete(matrix):
+        return _run_by_run(rows, matrix)
+    return backend.implicit(_product, _moved_product, (rows, matrix))

@@ -35,7 +35,9 @@ class Standardisation(NamedTuple):
 
     def apply(self, values: Array) -> Array:
         values = self.shifted(values)
-        return times(values if self.low is None else values - self.low, self.multiplier)
+        if self.low is not None:
+            values = backend_of(values).subtract_row(values, self.low)
+        return times(values, self.multiplier)
 
 
 class Projection(NamedTuple):
