@@ -54,7 +54,10 @@ def main():
         model = ef.pca(x, 2)
         return (model.transform(x) ** 4).sum() + model.q(x).sum()
 
-    assert_only_summaries_move(jax.jit(jax.grad(loss)).lower(x).compile())
+    # Without x64 the gradient is summed in runs of rows, which must not cross between devices.
+    narrow = jax.device_put(block[order].astype(np.float32), by_rows)
+    with jax.enable_x64(False):
+        assert_only_summaries_move(jax.jit(jax.grad(loss)).lower(narrow).compile())
 
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))
     x, y = jax.device_put((x, y), NamedSharding(mesh, PartitionSpec("rows")))
