@@ -95,20 +95,42 @@ def test_compiled_batch(race, lane, is_mapped):
     )
 
 
-def ridge_by_hand(xp, x, y):
-    x = x - x.mean(0)
-    gram = x.T @ x + xp.eye(x.shape[1], dtype=x.dtype)
-    return (xp.linalg.solve(gram, x.T @ (y - y.mean())) ** 2).sum()
+def ridge_by_hand(xp, centred, y):
+    gram = centred.T @ centred + xp.eye(centred.shape[1], dtype=centred.dtype)
+    return xp.linalg.solve(gram, centred.T @ (y - y.mean()))
 
 
-def pca_by_hand(xp, x, _):
-    x = x - x.mean(0)
-    return (xp.linalg.eigh(x.T @ x)[1][:, -K:] ** 4).sum()
+def predictions_by_hand(xp, x, y):
+    centred = x - x.mean(0)
+    return centred @ ridge_by_hand(xp, centred, y) + y.mean()
+
+
+def pca_by_hand(xp, centred):
+    return xp.linalg.eigh(centred.T @ centred)[1][:, -K:]
+
+
+def scores_by_hand(xp, x, _):
+    centred = x - x.mean(0)
+    return centred @ pca_by_hand(xp, centred)
 
 
 LOSSES = {
-    "ridge": (lambda x, y: (ef.ols(x, y, ridge=1.0).coef ** 2).sum(), ridge_by_hand),
-    "PCA, k = 10,": (lambda x, _: (ef.pca(x, K).components ** 4).sum(), pca_by_hand),
+    "ridge": (
+        lambda x, y: (ef.ols(x, y, ridge=1.0).coef ** 2).sum(),
+        lambda xp, x, y: (ridge_by_hand(xp, x - x.mean(0), y) ** 2).sum(),
+    ),
+    "ridge and predict,": (
+        lambda x, y: (ef.ols(x, y, ridge=1.0).predict(x) ** 4).sum(),
+        lambda *given: (predictions_by_hand(*given) ** 4).sum(),
+    ),
+    "PCA, k = 10,": (
+        lambda x, _: (ef.pca(x, K).components ** 4).sum(),
+        lambda xp, x, _: (pca_by_hand(xp, x - x.mean(0)) ** 4).sum(),
+    ),
+    "PCA and transform,": (
+        lambda x, _: (ef.pca(x, K).transform(x) ** 4).sum(),
+        lambda *given: (scores_by_hand(*given) ** 4).sum(),
+    ),
 }
 
 
