@@ -390,6 +390,35 @@ def test_a_frozen_model_passes_gradients_to_its_rows(torch, tensors, rng):
     assert_close(torch.vmap(model.transform)(torch.tensor(x)[None])[0], model.transform(x), 1e-10)
 
 
+@pytest.mark.parametrize("method", ["predict", "leverage", "predict_interval"])
+def test_vmap_over_the_rows_of_a_differentiated_fit(torch, tensors, method):
+    x, y, new = tensors((20, 3), 20, (5, 3))
+
+    def gradient(wrap):
+        values = wrap(getattr(ef.ols(x, y), method))(new)
+        return torch.autograd.grad(sum((part**2).sum() for part in values), x)[0]
+
+    assert_close(gradient(torch.vmap), gradient(lambda method: method).cpu(), 1e-10)
+
+
+UNDER_VMAP = {
+    "ols": lambda x: ef.ols(x[:, 1:], x[:, 0]).coef,
+    "pls": lambda x: ef.pls(x[:, 1:], x[:, 0], 1).coef,
+    "pca": lambda x: ef.pca(x, 2).components,
+    "pca_from_covariance": lambda x: ef.pca_from_covariance(x.T @ x, 2).components,
+    "covariance": ef.covariance,
+    "moments": lambda x: ef.moments(x).covariance(),
+    "integer rows": lambda x: ef.pca(np.eye(3), 1).transform(x.long()),
+}
+
+
+@pytest.mark.parametrize("name", UNDER_VMAP)
+def test_what_vmap_cannot_do_says_so(torch, tensors, name):
+    (x,) = tensors((2, 20, 3))
+    with pytest.raises(RuntimeError, match="Pass the batch itself"):
+        torch.vmap(UNDER_VMAP[name])(x.detach())
+
+
 GROUPS = np.arange(20) % 4
 WITHOUT_GRADIENT = {
     "pcr": lambda x, y: ef.pcr(x, y, 2),

@@ -14,6 +14,7 @@ from ._numpy import NumpyBackend
 from .base import VISITED, Backend, is_bfloat16
 from .conformance import check_conforms
 from .forks import cached_property
+from .packing import download, upload
 from .trees import Call, is_array_leaf, leaves, merge_in_order, spans, take_rows, tree_map
 from .types import Array, DType, Getter, Namespace, Native, P, T
 
@@ -296,7 +297,7 @@ def transfer(tree: T, target: Backend) -> T:
         return tree
     origin = backend_of(away[0])
     with (origin if target is HOST else target).scope():
-        moved = origin.download(away) if target is HOST else target.upload([*map(np.asarray, away)])
+        moved = download(origin, away) if target is HOST else upload(target, away)
     arrivals = iter(moved)
     return tree_map(lambda leaf: next(arrivals) if is_away(leaf) else leaf, tree)
 

@@ -27,9 +27,10 @@ from ._jax_loops import (
     varying_like,
 )
 from ._jax_mesh import explicit_mesh, on_automatic_axes
-from .base import MAX_EIGH_VALUES, MAX_PACKED_VALUES, VISITED, Backend, State, Visit
+from .base import MAX_EIGH_VALUES, VISITED, Backend, State, Visit
 from .forks import fork_safe_lock
 from .kernels import HOST_KERNELS, STANDARD, chosen_kernels
+from .packing import MAX_PACKED_VALUES
 from .threads import find_new_pools, holding_blas
 from .trees import Call, leaves, tree_map
 from .types import DType, LinearMap, Native, P, T
@@ -215,7 +216,7 @@ class JaxBackend(Backend):
         visited: Any = VISITED.get()
         return self.accelerator and getattr(visited, "had_float64", None) is not None
 
-    def download(self, arrays: list[Native]) -> list[np.ndarray]:
+    def all_to_numpy(self, arrays: list[Native]) -> list[np.ndarray]:
         return [np.array(array) for array in jax.device_get(arrays)]
 
     def on_device(self, device: Any) -> Self:

@@ -86,6 +86,11 @@ def _is_transformed(tensor: Native) -> bool:
     return torch.func.debug_unwrap(view) is not view
 
 
+def _is_mapped(tensor: Native) -> bool:
+    """Under `vmap` it hides an axis, and its values cannot be read."""
+    return bool(torch.func.debug_unwrap(tensor).ndim > tensor.ndim)
+
+
 def _as_numpy(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.numpy(force=True)
@@ -203,6 +208,14 @@ class TorchBackend(Backend):
 
     def tracks(self, array: Native) -> bool:
         return _is_tracked(array)
+
+    def known_any(self, condition: Native) -> bool:
+        if _is_mapped(condition):
+            autograd.refuse_vmap()
+        return super().known_any(condition)
+
+    def possibly_any(self, condition: Native) -> bool:
+        return _is_mapped(condition) or super().possibly_any(condition)
 
     def refusing_gradient(self, value: Native, origins: Any, what: str) -> Native:
         tracked = [*filter(_is_tracked, leaves(origins))]

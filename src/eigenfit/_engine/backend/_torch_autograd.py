@@ -67,6 +67,13 @@ class _Rule(Generic[T]):
         return [image for image in images if isinstance(image, torch.Tensor) or callable(image)]
 
 
+def refuse_vmap(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "eigenfit's fits cannot run under vmap, nor can their methods take integers there. "
+        "Pass the batch itself."
+    )
+
+
 class _Implicit(torch.autograd.Function):
     @staticmethod
     @eager  # torch.func turns the compiler back on around a forward.
@@ -84,10 +91,8 @@ class _Implicit(torch.autograd.Function):
         with context.rule.scope():
             return _Implicit._backward(context, gradients)
 
-    @staticmethod
-    def vmap(*_: Any) -> NoReturn:
-        """PyTorch skips this if no input is mapped, as in `jacrev`, but it must exist."""
-        raise RuntimeError("eigenfit's fits cannot run under vmap. Pass the batch itself.")
+    # PyTorch skips this if no input is mapped, as in `jacrev`, but it must exist.
+    vmap = staticmethod(refuse_vmap)
 
     @staticmethod
     def jvp(*_: Any) -> NoReturn:
@@ -249,7 +254,7 @@ class Values(torch.autograd.Function):
     def setup_context(*_: Any) -> None:
         """There is nothing to differentiate."""
 
-    vmap = staticmethod(_Implicit.vmap)
+    vmap = staticmethod(refuse_vmap)
 
 
 class Refusal(torch.autograd.Function):

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate, pairwise
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
 import array_api_compat
@@ -27,10 +26,6 @@ BLOCKS_IN_MEMORY = 64
 MAX_BLOCK_VALUES = 2**27
 # Tiles in a block, for a primitive that makes its own.
 TILES_PER_BLOCK = 10
-# Other libraries import an array without a copy only if it starts on such a boundary.
-ALIGNMENT_BYTES = 256
-# Larger arrays travel alone, since packing them would cost more than a trip.
-MAX_PACKED_VALUES = 2**17
 # cuSOLVER's eigensolver has been reported to fail above about this order, on about twice this many
 # matrices at once, and under JAX on more values than this.
 MAX_CUSOLVER_ORDER = 25_000
@@ -195,6 +190,12 @@ class Backend:
 
     def to_numpy(self, array: Native) -> np.ndarray:
         return np.from_dlpack(array)
+
+    def all_to_numpy(self, arrays: list[Native]) -> list[np.ndarray]:
+        return [self.to_numpy(array) for array in arrays]
+
+    def numpy_type(self, dtype: Any) -> np.dtype:
+        return np.dtype(next(name for name in NUMPY_TYPES if dtype == getattr(self.xp, name)))
 
     def compact(self, array: Array) -> Array:
         """`array` in row-major order without gaps, the one layout that every library imports."""
@@ -567,7 +568,7 @@ class Backend:
             start += length
         return cast(Array, whole)
 
-    # Moving many small arrays between the host and a device in one trip
+    # What a device leaves to the host
 
     @property
     def relays(self) -> bool:
@@ -581,44 +582,6 @@ class Backend:
     def relays_passes(self) -> bool:
         """Whether a whole solver may be put on the host, leaving only its passes here."""
         return self.relays
-
-    def numpy_type(self, dtype: Any) -> np.dtype:
-        return np.dtype(next(name for name in NUMPY_TYPES if dtype == getattr(self.xp, name)))
-
-    def download(self, arrays: list[Array]) -> list[np.ndarray]:
-        """With one wait. They travel as float64, which holds any count exactly."""
-        xp = self.xp
-        sizes = [math.prod(array.shape) for array in arrays]
-        if len(arrays) < 2 or not self.relays or sum(sizes) > 4 * MAX_PACKED_VALUES:
-            return [self.to_numpy(array) for array in arrays]
-        flat = [xp.reshape(self.cast(array, xp.float64), (-1,)) for array in arrays]
-        packed = self.to_numpy(xp.concat(flat))
-        edges = pairwise(accumulate(sizes, initial=0))
-        return [
-            packed[start:stop].astype(self.numpy_type(array.dtype)).reshape(array.shape)
-            for array, (start, stop) in zip(arrays, edges, strict=True)
-        ]
-
-    def upload(self, arrays: list[np.ndarray]) -> list[Array]:
-        """With one copy for each type. The results are views of it."""
-        moved = {}
-        packs = dict[np.dtype, list[int]]()
-        for i, array in enumerate(arrays):
-            if self.relays and array.size <= MAX_PACKED_VALUES:
-                packs.setdefault(array.dtype, []).append(i)
-            else:
-                moved[i] = self.from_numpy(array)
-        for dtype, members in packs.items():
-            unit = ALIGNMENT_BYTES // dtype.itemsize
-            room = (math.ceil(arrays[i].size / unit) * unit for i in members)
-            *starts, length = accumulate(room, initial=0)
-            packed = np.zeros(length + 1, dtype)
-            for i, start in zip(members, starts, strict=True):
-                packed[start : start + arrays[i].size] = arrays[i].ravel()
-            there = self.from_numpy(packed)
-            for i, start in zip(members, starts, strict=True):
-                moved[i] = self.xp.reshape(there[start : start + arrays[i].size], arrays[i].shape)
-        return [moved[i] for i in range(len(arrays))]
 
     # Compiled kernels
 

@@ -12,6 +12,7 @@ from eigenfit._core.lstsq.fit import Fit
 from eigenfit._core.lstsq.solve import least_squares, solve_if_easy
 from eigenfit._core.summary.solve import summarise, summarise_groups
 from eigenfit._engine.backend import Array, to_numpy, tree_map
+from eigenfit._engine.backend.packing import download
 from eigenfit._engine.linalg.aliasing import Aliasing
 from eigenfit._engine.sources import Source, UnusableDataError
 from eigenfit._engine.sources.buckets import buckets
@@ -52,7 +53,7 @@ def fit_groups(
     if kind is None and intercept and p + source.responses <= MAX_SUMMED_COLUMNS:
         summary = summarise_groups(source.with_columns(codes=codes[:, None]), groups)
         fit = solve_if_easy(summary, ridges(groups), source.dtype, aliasing is not None)
-        counted, ok = backend.download([summary.sums.tally, fit.ok])
+        counted, ok = download(backend, [summary.sums.tally, fit.ok])
         tally = counted.astype(np.int64)
         pending = ~ok | (tally[:, 0, 1] < fewest)
         if not pending.any():
