@@ -113,8 +113,17 @@ def main():
         )
         return each(x, y).sum()
 
+    def rebuilt(matrix, x):
+        """By one model for all the devices, and by one with each device's own mean."""
+        models = (ef.pca_from_covariance(matrix, 2, mean=mean) for mean in (matrix[0], x[0]))
+        points = sum(model.inverse_transform(model.transform(x)) for model in models)
+        return jax.lax.psum((points**2).sum(), "rows")
+
+    shared = PartitionSpec()
+    overall = jax.shard_map(rebuilt, mesh=mesh, in_specs=(shared, rows), out_specs=shared)
     with jax.set_mesh(mesh):
         assert jax.eval_shape(jax.grad(slopes_of), x).shape == x.shape
+        assert jax.eval_shape(jax.grad(overall), np.eye(COLUMNS), x).shape == (COLUMNS, COLUMNS)
 
     away = jax.device_put(block, jax.devices()[2])
     model = ef.pca(away, 2)

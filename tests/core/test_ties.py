@@ -342,19 +342,56 @@ def test_a_slight_rotation_is_felt_at_any_weight(xp, calculus, dtype):
     assert is_refused(gradient, x)
 
 
-@pytest.mark.backends("jax")
-def test_forward_mode_refuses_what_it_cannot_see(xp):
+def tangents(function, x, direction):
+    """PyTorch finds them by differentiating a backward pass."""
+    if hasattr(x, "requires_grad"):
+        import torch
+
+        return torch.autograd.functional.jvp(function, x, direction)[1]
     import jax
 
-    def parts(x):
+    return jax.jit(lambda x: jax.jvp(function, (x,), (direction,))[1])(x)
+
+
+def test_forward_mode_refuses_what_it_cannot_see(xp, rng):
+    def parts(x, mixing=MIXING):
         model, split = ef.pca(x, 3), ef.pca(x, 2)
         sure = model.components[0, 0] + likelihood(model, NEW) + model.transform(NEW)[0, 0]
-        return sure, (zca(model, MIXING), model.transform(NEW)[0, 1], split.q(NEW)[0])
+        return sure, zca(model, mixing), model.transform(NEW)[0, 1], split.q(NEW)[0]
 
     x = with_variances([3, 2, 2, 1])
-    sure, unsure = jax.jit(jax.jacfwd(parts))(xp(x))
-    assert_close(sure, differences(lambda x: parts(x)[0], x), 1e-6, 1e-8)
-    assert np.isnan(unsure).all()
+    direction = rng.standard_normal(x.shape)
+    sure, *unsure = tangents(lambda x: parts(x, xp(MIXING)), xp(x), xp(direction))
+    assert_close(sure, (differences(lambda x: parts(x)[0], x) * direction).sum(), 1e-6, 1e-8)
+    assert np.isnan([*map(host, unsure)]).all()
+
+
+@pytest.mark.float32
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("gap", [1.1e-3, 1.3e-3])
+def test_derivatives_of_a_backward_pass_at_a_near_tie(xp, calculus, rng, gap):
+    """On each side of the gap under which that pass takes out its own rounding."""
+    x = with_variances([3, 2 * (1 + gap), 2, 1]).astype(np.float32)
+    direction, new = (a.astype(np.float32) for a in (rng.standard_normal(x.shape), NEW))
+
+    def squared_scores(x):
+        return ef.pca(x).transform(new) ** 2
+
+    def distances(x):
+        centred = new - x.mean(0)
+        return (centred * np.linalg.solve(np.cov(x.T), centred.T).T).sum()
+
+    def along(function, step):
+        move = step * direction.astype(float)
+        return (function(x + move) - function(x - move)) / (2 * step)
+
+    first = along(squared_scores, 1e-7)
+    assert_close(tangents(squared_scores, xp(x), xp(direction)), first, 0, 1e-3 * abs(first).max())
+    second = along(lambda x: differences(distances, x), 1e-3)
+    hessian = calculus.hessian(lambda x: ef.pca(x).t2(new).sum())(xp(x))
+    found = np.tensordot(host(hessian), direction)
+    # A rounding divided by the gap twice is 0.1.
+    assert_close(found, second, 0, 0.1 * abs(second).max())
 
 
 @pytest.mark.backends("jax")

@@ -83,7 +83,9 @@ def sized(points: Array, mean: Array, scale: Array, tap: Array | None) -> Array:
     backend = backend_of(tap)
 
     def moved(points: Array, mean: Array, scale: Array, tap: Array) -> Array:
-        length, scale = map(backend.constant, (norm((points - mean) / scale), scale))
+        length = norm((points - mean) / scale)
+        # Under shard_map, all that `measure` reads must vary over the devices as the points do.
+        length, scale = map(backend.constant, (length, scale + 0 * length))
 
         def measure(seeds: tuple[Array, Array]) -> tuple[Array, Array]:
             size = precision_of(points).eps * length * norm(seeds[0] * scale)

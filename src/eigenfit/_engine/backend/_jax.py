@@ -371,7 +371,7 @@ class JaxBackend(Backend):
         @jax.custom_jvp  # type: ignore[untyped-decorator]
         def solved(data: Any) -> T:
             with self.scope():
-                return varying_like(solve(data), data)
+                return varying_like(solve(varying_like(data, data)), data)
 
         def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[T, T]:
             solution = solved(*primals)
@@ -389,6 +389,7 @@ class JaxBackend(Backend):
         return result
 
     def linear_solve(self, operator: LinearMap, inverse: LinearMap, right: Native) -> Native:
+        operator, inverse = varying_like((operator, inverse), right)
         return jax.lax.custom_linear_solve(
             operator.times, right, lambda _, vectors: inverse.times(vectors), symmetric=True
         )

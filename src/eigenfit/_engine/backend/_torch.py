@@ -242,8 +242,10 @@ class TorchBackend(Backend):
     def linear_solve(self, operator: LinearMap, inverse: LinearMap, right: Native) -> Native:
         return autograd.linear_solve(operator, inverse, right, self.scope)
 
-    def reseeded(self, arrays: T, backward: Callable[[T], T], forward: Any = None) -> T:
-        return autograd.reseeded(arrays, backward)
+    def reseeded(
+        self, arrays: T, backward: Callable[[T], T], forward: Callable[[T], T] = lambda same: same
+    ) -> T:
+        return autograd.reseeded(arrays, backward, forward)
 
     def wide_product(self, rows: Native, matrix: Native) -> Native:
         step = min(map(super().block_rows, (rows, matrix)))

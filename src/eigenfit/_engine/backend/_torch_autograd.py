@@ -158,28 +158,37 @@ def linear_solve(operator: LinearMap, inverse: LinearMap, right: Native, scope: 
 
 
 class _Reseeded(torch.autograd.Function):
+    """A backward pass's derivative by its seeds is a forward pass, so two changes take turns."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(backward: Callable[..., Any], *tensors: Native) -> tuple[Native, ...]:
+    def forward(changes: tuple[Any, Any], *tensors: Native) -> tuple[Native, ...]:
         return tuple(tensor.clone() for tensor in tensors)
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        context.replace = inputs[0]
+        context.changes = inputs[0]
 
     @staticmethod
     def backward(context: Any, *gradients: Native) -> tuple[Native, ...]:
-        return None, *context.replace(gradients)
+        now, later = context.changes
+        changed = now(gradients)
+        if not torch.is_grad_enabled():
+            return None, *changed
+        seeds = _Reseeded.apply((later, now), *gradients)
+        pairs = zip(changed, seeds, strict=True)
+        return None, *(value.detach() + (seed - seed.detach()) for value, seed in pairs)
 
 
-def reseeded(tree: T, backward: Callable[[T], T]) -> T:
+def reseeded(tree: T, backward: Callable[[T], T], forward: Callable[[T], T]) -> T:
     outline = _outline(tree)
 
-    def flat(gradients: Iterable[Native]) -> list[Native]:
-        return _tensors(backward(_refilled(outline, gradients)))
+    def flat(change: Callable[[T], T], gradients: Iterable[Native]) -> list[Native]:
+        return _tensors(change(_refilled(outline, gradients)))
 
-    return _refilled(outline, _Reseeded.apply(flat, *_tensors(tree)))
+    changes = partial(flat, backward), partial(flat, forward)
+    return _refilled(outline, _Reseeded.apply(changes, *_tensors(tree)))
 
 
 def _cross(left: Native, right: Native) -> Native:
