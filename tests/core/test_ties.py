@@ -342,28 +342,41 @@ def test_a_slight_rotation_is_felt_at_any_weight(xp, calculus, dtype):
     assert is_refused(gradient, x)
 
 
-def tangents(function, x, direction):
-    """PyTorch finds them by differentiating a backward pass."""
-    if hasattr(x, "requires_grad"):
-        import torch
-
-        return torch.autograd.functional.jvp(function, x, direction)[1]
+@pytest.mark.backends("jax")
+def test_forward_mode_refuses_what_it_cannot_see(xp):
     import jax
 
-    return jax.jit(lambda x: jax.jvp(function, (x,), (direction,))[1])(x)
-
-
-def test_forward_mode_refuses_what_it_cannot_see(xp, rng):
-    def parts(x, mixing=MIXING):
+    def parts(x):
         model, split = ef.pca(x, 3), ef.pca(x, 2)
         sure = model.components[0, 0] + likelihood(model, NEW) + model.transform(NEW)[0, 0]
-        return sure, zca(model, mixing), model.transform(NEW)[0, 1], split.q(NEW)[0]
+        return sure, (zca(model, MIXING), model.transform(NEW)[0, 1], split.q(NEW)[0])
 
     x = with_variances([3, 2, 2, 1])
+    sure, unsure = jax.jit(jax.jacfwd(parts))(xp(x))
+    assert_close(sure, differences(lambda x: parts(x)[0], x), 1e-6, 1e-8)
+    assert np.isnan(unsure).all()
+
+
+def tangents(function, x, direction):
+    """As PyTorch finds them, by differentiating a backward pass."""
+    import torch
+
+    return torch.autograd.functional.jvp(function, x, direction)[1]
+
+
+@pytest.mark.backends("torch")
+def test_derivatives_of_a_backward_pass_at_a_tie(xp, rng):
+    x = with_variances([3, 2, 2, 1])
     direction = rng.standard_normal(x.shape)
-    sure, *unsure = tangents(lambda x: parts(x, xp(MIXING)), xp(x), xp(direction))
-    assert_close(sure, (differences(lambda x: parts(x)[0], x) * direction).sum(), 1e-6, 1e-8)
-    assert np.isnan([*map(host, unsure)]).all()
+
+    def along(loss):
+        return lambda x: tangents(lambda x: loss(ef.pca(x, 3)), x, xp(direction))
+
+    for sure in [lambda model: model.transform(NEW)[0, 0], lambda model: likelihood(model, NEW)]:
+        slopes = differences(lambda x, loss=sure: loss(ef.pca(x, 3)), x)
+        assert_close(along(sure)(xp(x)), (slopes * direction).sum(), 1e-6, 1e-8)
+    assert is_refused(along(lambda model: zca(model, xp(MIXING))), xp(x))
+    assert is_refused(along(lambda model: model.transform(NEW)[0, 1]), xp(x))
 
 
 @pytest.mark.float32
@@ -390,8 +403,8 @@ def test_derivatives_of_a_backward_pass_at_a_near_tie(xp, calculus, rng, gap):
     second = along(lambda x: differences(distances, x), 1e-3)
     hessian = calculus.hessian(lambda x: ef.pca(x).t2(new).sum())(xp(x))
     found = np.tensordot(host(hessian), direction)
-    # A rounding divided by the gap twice is 0.1.
-    assert_close(found, second, 0, 0.1 * abs(second).max())
+    # A rounding divided by the gap twice is 0.05.
+    assert_close(found, second, 0, 0.05 * abs(second).max())
 
 
 @pytest.mark.backends("jax")
