@@ -7,7 +7,7 @@ from typing import Any
 from eigenfit._engine.backend import Array, T, backend_of, take_rows
 from eigenfit._engine.backend.derivatives import if_differentiated
 from eigenfit._engine.backend.trees import is_array_leaf
-from eigenfit._engine.linalg.matrices import anywhere, at_least, norm
+from eigenfit._engine.linalg.matrices import at_least, count, norm
 from eigenfit._engine.linalg.precision import SINGLE, precision_of
 
 from .axes import Axes, Taps
@@ -45,7 +45,7 @@ def _product_error(gradient: Array) -> Array:
     backend = backend_of(gradient)
     precision = precision_of(gradient)
     shifted = backend.barrier(gradient * 2.0 ** (precision.bits - HALF_BITS) + gradient)
-    is_fine = anywhere(shifted - (shifted - gradient) != gradient)[..., None, None]
+    is_fine = count(shifted - (shifted - gradient) != gradient) > 0
     usual = backend.float32_product_error * (precision is SINGLE)
     return backend.xp.where(is_fine, usual + 0 * gradient[..., :1], BFLOAT16_ERROR)
 

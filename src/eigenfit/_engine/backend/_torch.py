@@ -221,10 +221,9 @@ class TorchBackend(Backend):
         tracked = [*filter(_is_tracked, leaves(origins))]
         return autograd.Refusal.apply(what, value, *tracked) if tracked else value
 
-    def pad_rows(self, matrix: Native, rows: int) -> Native:
-        # A vectorised backward pass has no rule for `concat`.
-        *batch, length, width = matrix.shape
-        return torch.cat([matrix, self.full((*batch, rows - length, width), 0.0, matrix.dtype)], -2)
+    def concat(self, arrays: tuple[Native, ...], axis: int) -> Native:
+        # A vectorised backward pass has no rule for `torch.concat`.
+        return torch.cat(arrays, axis)
 
     def implicit(self, solve: Callable[[Any], T], linearised: Callable[..., T], data: Any) -> T:
         if not any(map(_is_tracked, leaves(data))):

@@ -34,6 +34,13 @@ def _alias(tensor: Native, is_varied: bool) -> Native:
     return alias
 
 
+def _is_vectorised(gradient: Native) -> bool:
+    """`vectorize=True` hides its history, so a custom function of it would lose its derivative."""
+    if not torch.is_grad_enabled() or torch.func.debug_unwrap(gradient) is not gradient:
+        return False
+    return not (gradient.new_zeros(()) + torch.zeros((), requires_grad=True)).requires_grad
+
+
 def _pulled_back(used: list[tuple[Native, Native]], moved: list[Native], again: bool) -> list[Any]:
     """The gradients of the `moved` tensors, from pairs of a tensor and its gradient."""
     if not used:
@@ -127,13 +134,22 @@ def implicit(solve: Callable[[Any], T], linearised: Callable[..., T], data: Any,
     return _refilled(rule.solution, outputs)
 
 
-class _LinearSolve(torch.autograd.Function):
-    generate_vmap_rule = True
+def _solved_plainly(maps: Callable[..., Any], right: Native, parts: list[Native]) -> Native:
+    """One step of refinement has the solution's first derivative."""
+    operator = maps(parts)[0]
+    inverse = maps(part.detach() for part in parts)[1]
+    first = inverse(right)
+    solution = first + inverse(right - operator(first))
+    # Its second would be wrong, and this power of zero has none.
+    change = sum((part - part.detach()).sum() for part in parts if part.requires_grad)
+    return solution * (1 + change**1.5)
 
+
+class _LinearSolve(torch.autograd.Function):
     @staticmethod
     @eager
     def forward(maps: Callable[..., Any], scope: Any, right: Native, *parts: Native) -> Native:
-        return maps(parts)[1].times(right)
+        return maps(parts)[1](right)
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Native) -> None:
@@ -141,25 +157,50 @@ class _LinearSolve(torch.autograd.Function):
         context.save_for_backward(output, *parts)
 
     @staticmethod
+    def vmap(_: Any, axes: Any, maps: Any, scope: Any, right: Native, *parts: Native) -> Any:
+        """Only `right` can be mapped, since fits cannot. A generated rule has no derivative."""
+
+        def mapped(tensors: Iterable[Native]) -> list[Callable[[Native], Native]]:
+            return [*map(torch.vmap, maps(tensors))]
+
+        return _LinearSolve.apply(mapped, scope, right.movedim(axes[2], 0), *parts), 0
+
+    @staticmethod
     def backward(context: Any, gradient: Native) -> tuple[Native, ...]:
         solution, *parts = context.saved_tensors
         is_varied = context.needs_input_grad[-len(parts) :]
         again = torch.is_grad_enabled()
+        is_vectorised = _is_vectorised(gradient)
         with context.scope(), torch.enable_grad():
-            adjoint = _LinearSolve.apply(context.maps, context.scope, gradient, *parts)
+            if is_vectorised:
+                adjoint = _solved_plainly(context.maps, gradient, parts)
+            else:
+                adjoint = _LinearSolve.apply(context.maps, context.scope, gradient, *parts)
             moved = [*map(_alias, parts, is_varied)]
-            used = [(context.maps(moved)[0].times(solution), -adjoint)] if any(is_varied) else []
+            used = [(context.maps(moved)[0](solution), -adjoint)] if any(is_varied) else []
             return None, None, adjoint, *_pulled_back(used, moved, again)
 
 
 def linear_solve(operator: LinearMap, inverse: LinearMap, right: Native, scope: Any) -> Native:
-    maps = partial(_refilled, _outline((operator, inverse)))
+    outline = _outline((operator, inverse))
+
+    def maps(tensors: Iterable[Native]) -> list[Callable[[Native], Native]]:
+        return [linear.times for linear in _refilled(outline, tensors)]
+
     return _LinearSolve.apply(maps, scope, right, *_tensors((operator, inverse)))
 
 
-class _Reseeded(torch.autograd.Function):
-    """A backward pass's derivative by its seeds is a forward pass, so two changes take turns."""
+def _varying_with(gradient: Native, slope: Native, value: Native) -> Native:
+    """`value`, with the gradient's own derivative, or with none where its `slope` is NaN."""
+    with torch.no_grad():
+        value, fixed = value.clone(), gradient.clone()
+    change = gradient - fixed
+    is_unknown = slope.isnan()
+    kink = torch.where(is_unknown, change**2, 1.0).sqrt()
+    return value + change + kink * is_unknown
 
+
+class _Reseeded(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -172,13 +213,14 @@ class _Reseeded(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Native) -> tuple[Native, ...]:
-        now, later = context.changes
-        changed = now(gradients)
+        backward, forward = context.changes
+        with torch.no_grad():
+            changed = backward(gradients)
         if not torch.is_grad_enabled():
             return None, *changed
-        seeds = _Reseeded.apply((later, now), *gradients)
-        pairs = zip(changed, seeds, strict=True)
-        return None, *(value.detach() + (seed - seed.detach()) for value, seed in pairs)
+        # A backward pass's derivative by its seeds is a forward pass.
+        slopes = forward([torch.ones(g.shape, dtype=g.dtype, device=g.device) for g in gradients])
+        return None, *map(_varying_with, gradients, slopes, changed)
 
 
 def reseeded(tree: T, backward: Callable[[T], T], forward: Callable[[T], T]) -> T:
@@ -221,7 +263,9 @@ class WideProduct(torch.autograd.Function):
         rows, matrix = context.saved_tensors
         step = context.step
         by_rows = by_matrix = None
-        if context.needs_input_grad[0]:
+        if context.needs_input_grad[0] and _is_vectorised(gradient):
+            by_rows = (gradient.double() @ matrix.mT).to(gradient.dtype)
+        elif context.needs_input_grad[0]:
             by_rows = WideProduct.apply(gradient, matrix.mT, step)
         if context.needs_input_grad[1]:
             pairs = zip(rows.split(step, -2), gradient.split(step, -2), strict=True)

@@ -378,11 +378,14 @@ class Backend:
     def at_most(self, array: Array, ceiling: float) -> Array:
         return self.xp.where(array > ceiling, ceiling, array)
 
+    def concat(self, arrays: tuple[Array, ...], axis: int) -> Array:
+        return self.xp.concat(arrays, axis=axis)
+
     def pad_rows(self, matrix: Array, rows: int) -> Array:
         """`matrix` with zeros below it, up to `rows` rows."""
         *batch, length, width = matrix.shape
         zeros = self.full((*batch, rows - length, width), 0.0, matrix.dtype)
-        return self.xp.concat([matrix, zeros], axis=-2)
+        return self.concat((matrix, zeros), -2)
 
     def subtract_row(self, values: Array, row: Array) -> Array:
         return values - row

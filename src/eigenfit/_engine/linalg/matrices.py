@@ -119,11 +119,11 @@ def diagonal_matrix(row: Array) -> Array:
 
 
 def beside(*matrices: Array) -> Array:
-    return namespace(matrices[0]).concat(matrices, axis=-1)
+    return backend_of(matrices[0]).concat(matrices, -1)
 
 
 def above(*matrices: Array) -> Array:
-    return namespace(matrices[0]).concat(matrices, axis=-2)
+    return backend_of(matrices[0]).concat(matrices, -2)
 
 
 def with_zero_rows(matrix: Array, rows: int) -> Array:

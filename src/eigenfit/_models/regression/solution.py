@@ -224,8 +224,10 @@ class Regression(Linear):
             # Every row lies in the whole space.
             basis = np.broadcast_to(np.eye(p, width), fit.whitener.shape)
             threshold = np.full((*batch, 1, 1), rank_threshold(precision_of(fit.coef).eps, p))
-            # No two leaves may share their memory, or a result could not be donated.
-            size = placed_like(to_numpy(fit.spread).copy(), fit.coef)
+            size = fit.spread
+            if self._backend.is_concrete(size):
+                # No two leaves may share their memory, or a result could not be donated.
+                size = placed_like(to_numpy(size).copy(), fit.coef)
             span = Span(placed_like(basis, fit.coef), size, placed_like(threshold, fit.coef))
             fit = fit._replace(span=span)
         elif fit.span is not None:
