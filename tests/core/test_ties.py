@@ -379,6 +379,20 @@ def test_derivatives_of_a_backward_pass_at_a_tie(xp, rng):
     assert is_refused(along(lambda model: model.transform(NEW)[0, 1]), xp(x))
 
 
+@pytest.mark.backends("torch")
+def test_a_vectorised_jacobian_at_a_tie(xp):
+    import torch
+
+    def parts(x):
+        model = ef.pca(x, 3)
+        return (model.components.T @ model.components)[0, 1], model.components[1, 0]
+
+    x = with_variances([3, 2, 2, 1])
+    sure, unsure = torch.autograd.functional.jacobian(parts, xp(x), vectorize=True)
+    assert_close(sure, differences(lambda x: parts(x)[0], x), 1e-6, 1e-8)
+    assert unsure.isnan().any()
+
+
 @pytest.mark.float32
 @pytest.mark.backends("torch")
 @pytest.mark.parametrize("gap", [1.1e-3, 1.3e-3])

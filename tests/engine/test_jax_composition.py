@@ -110,7 +110,9 @@ def test_a_tree_depends_only_on_options_and_shapes(xp, jax, rng, name, shape):
     awkward = np.c_[np.arange(len(x)) == 0, x[:, 2], x[:, 2:]].astype(np.float32)
     traced = outline(jax.eval_shape(TRACEABLE[name], x, y))
     for design in (x, awkward):
-        assert outline(TRACEABLE[name](xp(design), xp(y))) == traced
+        of_constants = partial(TRACEABLE[name], xp(design), xp(y))
+        assert outline(of_constants()) == traced
+        assert outline(jax.eval_shape(of_constants)) == traced
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import scipy.sparse
 
 import eigenfit as ef
 from eigenfit._engine.backend.base import Backend
+from eigenfit._engine.backend.kernels import STANDARD, chosen_kernels
 from eigenfit._models.saving.contents import contents_of
 from tests.libraries import assert_close, need
 
@@ -263,6 +265,59 @@ def test_transformations_through_blocks_of_float32_rows(torch, compiler, rng, wa
     }
     expected = jacobian(sums, x.double())
     assert (ways[way](x) - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("more", [0, 1])
+def test_only_small_calls_run_in_numpy(torch, rng, monkeypatch, more):
+    from eigenfit._engine.backend import _torch
+
+    lend = Mock(wraps=_torch._lent)
+    monkeypatch.setattr(_torch, "_lent", lend)
+    values = rng.standard_normal((_torch.MAX_LENT_VALUES // 8 + more, 8))
+    x = torch.tensor(values)
+    assert_close(ef.covariance(x), np.cov(values.T), 1e-12, 1e-14)
+    assert lend.called == (not more and x.is_cpu and chosen_kernels() != STANDARD)
+
+
+def repeated_column(x):
+    return ef.ols(x[:, [0, 1, 1]], x[:, 2]).coef
+
+
+PENALISED = {
+    "scores": ((12, 3), lambda x: ef.pca(x, 2).transform(x) ** 2),
+    "batch": ((2, 6, 3), lambda x: ef.pca(x, 2).t2(x)),
+    "blocks": ((70, 3), lambda x: (ef.pca(x, 2).transform(x) ** 4).sum(0)),
+    "wide": ((2, 4, 7), lambda x: ef.ols(x[..., 1:], x[..., 0], ridge=0.5).coef),
+    "deficient": ((12, 3), repeated_column),
+}
+
+
+@pytest.mark.usefixtures("short_blocks")
+@pytest.mark.filterwarnings("ignore::eigenfit.RankWarning")
+@pytest.mark.parametrize("way", ["jacrev", "vectorize"])
+@pytest.mark.parametrize("name", PENALISED)
+def test_the_gradient_of_a_batched_jacobian(torch, rng, name, way):
+    shape, function = PENALISED[name]
+    x, direction = torch.tensor(rng.standard_normal((2, *shape)), dtype=torch.float32)
+    jacobian = partial(torch.autograd.functional.jacobian, function)
+    ways = {
+        "jacrev": torch.func.jacrev(function),
+        "vectorize": partial(jacobian, vectorize=True, create_graph=True),
+    }
+    ends = [(jacobian(x.double() + step * direction.double()) ** 2).sum() for step in (1e-6, -1e-6)]
+    (found,) = torch.autograd.grad((ways[way](x.requires_grad_()) ** 2).sum(), x)
+    expected = (ends[0] - ends[1]) / 2e-6
+    assert abs((found * direction).sum() - expected) < 1e-5 * found.norm() * direction.norm()
+
+
+def test_a_vectorised_jacobian_has_no_wrong_second_derivative(torch, tensors):
+    (x,) = tensors((12, 3))
+    scores = PENALISED["scores"][1]
+    jacobian = torch.autograd.functional.jacobian(scores, x, vectorize=True, create_graph=True)
+    (first,) = torch.autograd.grad((jacobian**2).sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad((first**2).sum(), x)
+    assert first.isfinite().all()
+    assert second.isnan().all()
 
 
 def gradient_error(torch, found, expected, values):

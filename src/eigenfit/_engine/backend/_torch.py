@@ -72,8 +72,8 @@ _full_precision = SharedSetting(_ask_for_full_precision)
 
 NUMPY_FLOATS = {torch.float64: np.float64, torch.float32: np.float32}
 LENT_TYPES = {*NUMPY_FLOATS, torch.int64, torch.int32, torch.bool}
-# Up to this size PyTorch's dispatch is most of a call's time. Beyond, its own threads should work.
-MAX_LENT_VALUES = 2**17
+# Up to this size PyTorch's dispatch is much of a call's time. Beyond, its own threads should work.
+MAX_LENT_VALUES = 2**20
 
 
 def _is_tracked(leaf: Any) -> bool:
