@@ -196,6 +196,7 @@ def _varying_with(gradient: Native, slope: Native, value: Native) -> Native:
         value, fixed = value.clone(), gradient.clone()
     change = gradient - fixed
     is_unknown = slope.isnan()
+    # |t| has no derivative at zero.
     kink = torch.where(is_unknown, change**2, 1.0).sqrt()
     return value + change + kink * is_unknown
 

@@ -322,7 +322,8 @@ class Backend:
     ) -> T:
         """A tuple of `arrays`, whose gradients a backward pass replaces by `backward(gradients)`.
 
-        Likewise a forward pass their tangents. `forward` is linear, and may spoil the values.
+        Likewise a forward pass their tangents. `forward` keeps each entry or makes it NaN, and may
+        spoil the values.
         """
         return arrays
 
