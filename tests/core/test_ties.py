@@ -380,12 +380,49 @@ def test_derivatives_of_a_backward_pass_at_a_tie(xp, rng):
 
 
 @pytest.mark.backends("torch")
-def test_a_vectorised_jacobian_at_a_tie(xp):
+def test_a_tie_inside_a_gradient_by_something_else(xp):
+    import torch
+
+    def outer(loss):
+        inner = torch.func.grad(lambda weight, x: weight * loss(ef.pca(x, 3), xp(NEW)))
+        return torch.func.grad(lambda x: inner(torch.ones((), dtype=x.dtype), x))
+
+    x = with_variances([3, 2, 2, 1])
+    expected = differences(lambda x: geometry(ef.pca(x, 3), NEW), x)
+    assert_close(outer(geometry)(xp(x)), expected, 1e-6, 1e-8)
+    assert is_refused(outer(lambda model, new: model.transform(new)[0, 1]), xp(x))
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(("gap", "is_wide"), [(4e-4, False), (5e-4, True)])
+def test_a_third_derivative_needs_a_wider_gap(xp, rng, gap, is_wide):
+    from torch.func import grad
+
+    x = with_variances([3, 2 * (1 + gap), 2, 1])
+    direction = rng.standard_normal(x.shape)
+
+    def loss(step):
+        return ef.pca(xp(x) + step * xp(direction), 3).q(NEW).sum()
+
+    def by_hand(step):
+        moved = x + step * direction
+        last = np.linalg.eigh(np.cov(moved.T))[1][:, 0]
+        return (((NEW - moved.mean(0)) @ last) ** 2).sum()
+
+    found = grad(grad(grad(loss)))(xp(np.zeros(())))
+    expected = np.dot([-1, 2, -2, 1], [*map(by_hand, [-2e-3, -1e-3, 1e-3, 2e-3])]) / 2e-9
+    assert_close(found, expected if is_wide else np.nan, 1e-3)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("k", [3, 4])
+def test_a_vectorised_jacobian_at_a_tie(xp, k):
     import torch
 
     def parts(x):
-        model = ef.pca(x, 3)
-        return (model.components.T @ model.components)[0, 1], model.components[1, 0]
+        model = ef.pca(x, k)
+        projection = model.components.T @ model.components
+        return projection[0, 1] + model.t2(NEW)[0], model.components[1, 0]
 
     x = with_variances([3, 2, 2, 1])
     sure, unsure = torch.autograd.functional.jacobian(parts, xp(x), vectorize=True)

@@ -310,6 +310,27 @@ def test_the_gradient_of_a_batched_jacobian(torch, rng, name, way):
     assert abs((found * direction).sum() - expected) < 1e-5 * found.norm() * direction.norm()
 
 
+def inside_another_gradient(torch, function):
+    """The same function, as a gradient by a weight that its argument does not depend on."""
+    inner = torch.func.grad(lambda weight, x: weight * function(1 * x).sum())
+    return lambda x: inner(torch.ones((), dtype=x.dtype), x)
+
+
+@pytest.mark.parametrize("shape", [(12, 3), (4, 7)])
+def test_a_fit_inside_a_gradient_by_something_else(torch, tensors, shape):
+    (x,) = tensors(shape)
+    loss = inside_another_gradient(torch, lambda x: ef.ols(x[:, 1:], x[:, 0], ridge=x[0, 0]).coef)
+    assert torch.autograd.gradcheck(loss, x, fast_mode=True)
+    assert_close(torch.func.grad(loss)(x), torch.autograd.grad(loss(x), x)[0].cpu(), 1e-10)
+
+
+def test_refusals_inside_a_gradient_by_something_else(torch, tensors):
+    x, y = tensors((12, 3), 12)
+    for function in [lambda x: ef.ols(x, y.detach()).pvalue, lambda x: ef.moments(x).covariance()]:
+        with pytest.raises((RuntimeError, ValueError), match="no gradient"):
+            torch.func.grad(inside_another_gradient(torch, function))(x.detach())
+
+
 def test_a_vectorised_jacobian_has_no_wrong_second_derivative(torch, tensors):
     (x,) = tensors((12, 3))
     scores = PENALISED["scores"][1]

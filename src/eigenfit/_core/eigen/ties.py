@@ -8,7 +8,7 @@ rotation, and one that has read both. A forward pass cannot see the loss, and re
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from eigenfit._engine.backend import Array, backend_of, namespace, tree_map
 from eigenfit._engine.linalg.matrices import (
@@ -68,6 +68,12 @@ def _shared_variances(variances: Array) -> Array:
     return deviations.mT * (deviations + deviations.mT) / 2
 
 
+def _of_kept(pairs: Array) -> Array:
+    """The pairs of two kept axes. PyTorch cannot vectorise a slice that takes everything."""
+    k, order = pairs.shape[-2:]
+    return pairs if k == order else pairs[..., :k]
+
+
 def _levelled(gradient: Array, turns: Array, ties: Ties) -> Array:
     """The gradient by the components, as if the rows varied no more along any louder axis.
 
@@ -75,13 +81,12 @@ def _levelled(gradient: Array, turns: Array, ties: Ties) -> Array:
     """
     k = ties.variances.shape[-2]
     excess = 1 - at_most(root(ratio(ties.variances, ties.variances.mT)), 1.0)
-    return gradient - (excess * turns[..., :k]) @ ties.directions[..., :k, :]
+    return gradient - (excess * _of_kept(turns)) @ ties.directions[..., :k, :]
 
 
 def _mirrored(values: Array, ties: Ties) -> Array:
     """Of the other axis of each pair. A discarded one has zero."""
-    k, order = ties.gaps.shape[-2:]
-    return with_zero_rows((values + 0 * ties.gaps)[..., :k], order).mT
+    return with_zero_rows(_of_kept(values + 0 * ties.gaps), ties.gaps.shape[-1]).mT
 
 
 class _Slopes(NamedTuple):
@@ -161,7 +166,7 @@ def _backward(ties: Ties, precision: Precision, by: _Moved) -> _Moved:
     if precision is not SINGLE or backend.possibly_any(ties.is_tied):
         backend.refuse_if(is_unknown, NO_GRADIENT)
     by_products = xp.where(is_unknown, xp.nan, by_products)
-    by_coupling = xp.where(mixes[..., :k], 0.0, by.taps.coupling)
+    by_coupling = xp.where(_of_kept(mixes), 0.0, by.taps.coupling)
     return _Moved(by.components, by.taps._replace(coupling=by_coupling), by_products)
 
 
@@ -180,16 +185,17 @@ def _forward(ties: Ties, moved: _Moved) -> _Moved:
     return moved._replace(components=components, taps=moved.taps._replace(axes_read=read))
 
 
-def _parting(variances: Array, pairs: Array) -> Array:
-    """One, with no derivative if any of the `pairs` is true, so that a second derivative is NaN.
+def _parting(variances: Array, pairs: Array, order: Literal[2, 3] = 2) -> Array:
+    """One, which makes a derivative of this `order` NaN if any of the `pairs` is true.
 
-    It is 1 + |t| at zero, which is how tied variances part.
+    It is 1 + |t| at zero, which is how tied variances part. |t|^1.5 has one derivative more.
     """
     backend = backend_of(variances)
     xp = backend.xp
     is_paired = xp.any(pairs, axis=-1, keepdims=True)
-    change = variances - backend.constant(variances)
-    return 1 + total(xp.where(is_paired, xp.sqrt(xp.where(is_paired, change**2, 1.0)), 0.0))
+    change = xp.where(is_paired, variances - backend.constant(variances), 1.0)
+    kink = xp.sqrt(change**2) if order == 2 else abs(change) ** 1.5
+    return 1 + total(xp.where(is_paired, kink, 0.0))
 
 
 def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> Axes:
@@ -197,10 +203,11 @@ def at_ties(moved: Axes, ties: Ties, residuals: Array, precision: Precision) -> 
     backend = backend_of(residuals)
     xp = backend.xp
     k = residuals.shape[-2]
-    # A second derivative by kept axes divides by their gap twice, and so needs a wider one.
-    is_narrow = ratio(ties.gaps[..., :k], ties.variances) ** 2 < RESOLVED * precision.residual
-    is_narrow = is_narrow & (ties.variances > 0) & (backend.eye(k, residuals.dtype) == 0)
-    narrowing = _parting(ties.variances, is_narrow)
+    # Each further derivative by kept axes divides by their gap again, and so needs a wider one.
+    gaps = abs(ratio(_of_kept(ties.gaps), ties.variances))
+    is_pair = (ties.variances > 0) & (backend.eye(k, residuals.dtype) == 0)
+    twice, thrice = (is_pair & (gaps**n < RESOLVED * precision.residual) for n in (2, 3))
+    narrowing = _parting(ties.variances, twice) * _parting(ties.variances, thrice, 3)
     if moved.taps is None or not backend.possibly_any(ties.is_close):
         return moved._replace(components=moved.components * narrowing)
     products = residuals @ ties.directions.mT

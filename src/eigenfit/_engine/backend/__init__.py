@@ -254,7 +254,7 @@ def is_tracked(tree: Any) -> bool:
         if isinstance(leaf, tuple):
             if is_tracked(leaf):
                 return True
-        elif getattr(leaf, "requires_grad", False) is True and backend_of(leaf).tracks(leaf):
+        elif hasattr(type(leaf), "requires_grad") and backend_of(leaf).tracks(leaf):
             return True
     return False
 

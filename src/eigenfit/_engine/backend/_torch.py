@@ -77,7 +77,11 @@ MAX_LENT_VALUES = 2**20
 
 
 def _is_tracked(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
+    """Inside `torch.func`, a tensor says only whether the innermost transformation tracks it."""
+    if not isinstance(leaf, torch.Tensor) or not torch.is_grad_enabled():
+        return False
+    wrapped = torch.func.debug_unwrap(leaf, recurse=False)
+    return leaf.requires_grad or (wrapped is not leaf and _is_tracked(wrapped))
 
 
 def _is_transformed(tensor: Native) -> bool:
