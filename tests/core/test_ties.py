@@ -422,7 +422,7 @@ def test_a_vectorised_jacobian_at_a_tie(xp, k):
     def parts(x):
         model = ef.pca(x, k)
         projection = model.components.T @ model.components
-        return projection[0, 1] + model.t2(NEW)[0], model.components[1, 0]
+        return projection[0, 1] + model.t2(NEW)[0], model.components[1].sum()
 
     x = with_variances([3, 2, 2, 1])
     sure, unsure = torch.autograd.functional.jacobian(parts, xp(x), vectorize=True)
