@@ -56,8 +56,9 @@ def main():
 
     # Without x64 the gradient is summed in runs of rows, which must not cross between devices.
     narrow = jax.device_put(block[order].astype(np.float32), by_rows)
-    with jax.enable_x64(False):
-        assert_only_summaries_move(jax.jit(jax.grad(loss)).lower(narrow).compile())
+    jax.config.update("jax_enable_x64", False)
+    assert_only_summaries_move(jax.jit(jax.grad(loss)).lower(narrow).compile())
+    jax.config.update("jax_enable_x64", True)
 
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))
     x, y = jax.device_put((x, y), NamedSharding(mesh, PartitionSpec("rows")))
